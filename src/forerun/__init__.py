@@ -1,0 +1,1 @@
+"""forerun: a fast LLM inference engine in which the same seed gives the same text."""

@@ -1,0 +1,1 @@
+"""A loaded model on a machine."""
