@@ -1,0 +1,60 @@
+#include "arena.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <new>
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes)
+#endif
+
+namespace forerun {
+namespace {
+
+constexpr size_t kHugePage = 2 << 20;
+constexpr size_t kLargestBlock = 256 << 20;
+#ifdef __SANITIZE_ADDRESS__
+constexpr size_t kGuard = 4096;  // poisoned, after each request
+#else
+constexpr size_t kGuard = 0;
+#endif
+
+size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+}  // namespace
+
+Arena::~Arena() {
+  for (const Block& block : blocks_) {
+    ASAN_UNPOISON_MEMORY_REGION(block.start, block.bytes);
+    munmap(block.start, block.bytes);
+  }
+}
+
+void* Arena::take_bytes(size_t bytes) {
+  const size_t padded = round_up(bytes, 64) + kGuard;
+  if (padded > left_ || !next_) {
+    const size_t usual = blocks_.empty() ? kHugePage : std::min(2 * blocks_.back().bytes, kLargestBlock);
+    const size_t size = round_up(std::max(padded, usual), kHugePage), mapped = size + kHugePage;
+    blocks_.reserve(blocks_.size() + 1);
+    void* const start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED) throw std::bad_alloc();
+    blocks_.push_back({start, mapped});
+    ASAN_POISON_MEMORY_REGION(start, mapped);
+    next_ = reinterpret_cast<uint8_t*>(round_up(reinterpret_cast<uintptr_t>(start), kHugePage));
+    left_ = size;
+#ifdef MADV_HUGEPAGE
+    madvise(next_, size, MADV_HUGEPAGE);
+#endif
+  }
+  void* const taken = next_;
+  ASAN_UNPOISON_MEMORY_REGION(taken, bytes);
+  next_ += padded;
+  left_ -= padded;
+  return taken;
+}
+
+}  // namespace forerun

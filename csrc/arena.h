@@ -1,0 +1,36 @@
+// Zeroed memory on huge pages, taken from the system when first touched and freed all at once.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace forerun {
+
+class Arena {
+ public:
+  Arena() = default;
+  Arena(const Arena&) = delete;
+  Arena& operator=(const Arena&) = delete;
+  ~Arena();
+
+  // Starts on a cache line. Neighbouring requests lie end to end, so a prefetch runs on into the next.
+  template <class T>
+  T* take(size_t count) {
+    return static_cast<T*>(take_bytes(count * sizeof(T)));
+  }
+
+ private:
+  struct Block {
+    void* start;
+    size_t bytes;
+  };
+
+  void* take_bytes(size_t bytes);
+
+  std::vector<Block> blocks_;
+  uint8_t* next_ = nullptr;
+  size_t left_ = 0;
+};
+
+}  // namespace forerun

@@ -1,0 +1,47 @@
+#include "draw.h"
+
+#include <bit>
+#include <limits>
+
+#include "exact.h"
+
+namespace forerun {
+namespace {
+
+// Multiply and xor-shift, with the constants of SplitMix64 (Steele, Lea and Flood, 2014; Stafford's mix 13).
+constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
+uint64_t mix(uint64_t x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+uint64_t noise_bits(uint64_t key, int32_t id) { return mix(key + (uint64_t(id) + 1) * kGolden); }
+
+double gumbel_of(uint64_t bits) { return -exact::log(-exact::log((double(bits >> 12) + 0.5) * 0x1p-52)); }
+
+// No smaller than gumbel_of, with no logarithm: -log u > 1 - u, and n leading ones leave 1 - u > 2^-(n + 2).
+double gumbel_ceiling(uint64_t bits) { return (std::countl_one(bits) + 2) * 0.7; }
+
+}  // namespace
+
+// The key is mixed again first, so that the next key tells nothing of the noise that its token drew.
+uint64_t next_key(uint64_t key, uint64_t token) { return mix(mix(key ^ kGolden) + token * kGolden); }
+
+double gumbel(uint64_t key, int32_t id) { return gumbel_of(noise_bits(key, id)); }
+
+int32_t gumbel_argmax(std::span<const float> values, const int32_t* ids, double scale, uint64_t key) {
+  double best = -std::numeric_limits<double>::infinity();
+  int32_t winner = ids ? ids[0] : 0;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const int32_t id = ids ? ids[i] : int32_t(i);
+    const double logit = values[i] * scale;
+    const uint64_t bits = noise_bits(key, id);
+    if (logit + gumbel_ceiling(bits) < best) continue;
+    const double score = logit + gumbel_of(bits);
+    if (score > best || (score == best && id < winner)) best = score, winner = id;
+  }
+  return winner;
+}
+
+}  // namespace forerun

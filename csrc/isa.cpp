@@ -1,0 +1,66 @@
+#include "isa.h"
+
+#include <stdexcept>
+
+#if defined(FORERUN_HAS_AVX2)
+#include <cpuid.h>
+#elif defined(FORERUN_HAS_NEON) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace forerun {
+namespace tables {
+extern const Kernels avx512vnni, avxvnni, avx2, neon, portable;
+}
+
+namespace {
+
+#ifdef FORERUN_SIMDE
+[[maybe_unused]] constexpr bool kEmulated = true;
+#else
+[[maybe_unused]] constexpr bool kEmulated = false;
+#endif
+
+std::vector<const Kernels*> detect() {
+  std::vector<const Kernels*> usable;
+#ifdef FORERUN_HAS_AVX2
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+#ifdef FORERUN_HAS_AVX512VNNI
+    if (kEmulated || (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))) {
+      usable.push_back(&tables::avx512vnni);
+    }
+#endif
+#ifdef FORERUN_HAS_AVXVNNI
+    if (kEmulated || (__get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1)))
+      usable.push_back(&tables::avxvnni);
+#endif
+    usable.push_back(&tables::avx2);
+  }
+#endif
+#if defined(FORERUN_HAS_NEON) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&tables::neon);
+#elif defined(FORERUN_HAS_NEON) && defined(__APPLE__)
+  usable.push_back(&tables::neon);  // every Arm Mac has the dot product
+#endif
+  usable.push_back(&tables::portable);
+  return usable;
+}
+
+}  // namespace
+
+const std::vector<const Kernels*>& usable_kernels() {
+  static const auto usable = detect();
+  return usable;
+}
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const Kernels* kernels : usable_kernels()) {
+    if (name == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("this CPU cannot run the instruction set " + name);
+}
+
+}  // namespace forerun

@@ -1,0 +1,99 @@
+// Functions of floats that give the same bits at every vector width.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace forerun {
+namespace {
+
+constexpr float kInfinity = __builtin_inff();
+// Adding this rounds a small float to the even integer, and leaves that in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+template <class T>
+FORERUN_INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+FORERUN_INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+FORERUN_INLINE Ints lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kNumbers);
+}
+
+// Folds a vector's lanes by halves. Only for operations whose result does not depend on the order.
+template <int kWidth = kLanes, class V, class Op>
+FORERUN_INLINE auto fold(V x, Op op) {
+  if constexpr (kWidth == 1) {
+    return x[0];
+  } else {
+#ifdef __clang__
+    V other;
+    for (int i = 0; i < kLanes; ++i) other[i] = x[i ^ (kWidth / 2)];
+#else
+    const V other = __builtin_shuffle(x, lane_numbers() ^ (kWidth / 2));
+#endif
+    return fold<kWidth / 2>(op(x, other), op);
+  }
+}
+
+template <class V>
+FORERUN_INLINE auto largest_lane(V x) {
+  return fold(x, [](V a, V b) { return max(a, b); });
+}
+
+// A float sum across lanes always has 16 of them, and adds them in one order.
+struct Sum16 {
+  static constexpr int kParts = 16 / kLanes;
+  Floats parts[kParts] = {};
+
+  float total() const {
+    float lanes[16];
+    __builtin_memcpy(lanes, parts, sizeof lanes);
+    FORERUN_UNROLL
+    for (int width = 8; width > 0; width /= 2) {
+      for (int i = 0; i < width; ++i) lanes[i] += lanes[i + width];
+    }
+    return lanes[0];
+  }
+};
+
+// Within 2 ulp. exp(0) is 1 and NaN stays NaN; below -64 it is 0, which keeps slow subnormals out of sums.
+FORERUN_INLINE Floats exp(Floats x) {
+  const Floats bounded = min(splat(88.0f), x);
+  const Floats rounded = fma(bounded, splat(1.44269504f), splat(kRounder));
+  const Floats n = rounded - kRounder;
+  const Floats r = fma(n, splat(-1.42860677e-6f), fma(n, splat(-0.693145752f), bounded));  // x - n ln 2
+  Floats series = splat(1.0f / 5040);
+  series = fma(series, r, splat(1.0f / 720));
+  series = fma(series, r, splat(1.0f / 120));
+  series = fma(series, r, splat(1.0f / 24));
+  series = fma(series, r, splat(1.0f / 6));
+  series = fma(series, r, splat(0.5f));
+  series = fma(series, r, splat(1.0f));
+  series = fma(series, r, splat(1.0f));
+  const Floats power = Floats((Words(rounded) + 127) << 23);
+  return x < -64.0f ? Floats{} : series * power;
+}
+
+FORERUN_INLINE float exp(float x) { return exp(splat(x))[0]; }
+
+FORERUN_INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }
+
+inline float from_half(Half x) {
+  const Half lanes[kLanes] = {x};
+  return load_half(lanes)[0];
+}
+
+inline Half to_half(float x) {
+  Half lanes[kLanes];
+  store_half(lanes, splat(x));
+  return lanes[0];
+}
+
+}  // namespace
+}  // namespace forerun

@@ -1,0 +1,146 @@
+// The one matmul. A lane is an output, and it adds its groups' sums in order, so the bits depend neither on
+// the vector's width nor on which rows share a tile.
+#pragma once
+
+#include "kernels/pack.h"
+
+namespace forerun {
+namespace {
+
+constexpr size_t kPrefetchAhead = 3072;
+
+// Rows are dealt evenly into tiles; the first `longer` of them have one more. Staged activations lie
+// [tile][group][row], so a tile reads one stream.
+struct Tiling {
+  explicit Tiling(int rows)
+      : tiles((rows + kTileRows - 1) / kTileRows), size(rows / tiles), longer(rows % tiles) {}
+  int first_row(int tile) const { return tile * size + min(tile, longer); }
+  int rows(int tile) const { return size + (tile < longer); }
+  int tile_of(int row) const { return row < longer * (size + 1) ? row / (size + 1) : (row - longer) / size; }
+
+  int tiles, size, longer;
+};
+
+template <class F>
+FORERUN_INLINE void stage_group(const float* x, Staged<typename F::Input>& out) {
+  if constexpr (F::kQuantized) {
+    const float largest = magnitude(x);
+    const float inverse = largest > 1e-30f ? 127 / largest : 0;
+    int32_t integers[kGroup];
+    Ints total = {};
+    for (int i = 0; i < kGroup; i += kLanes) {
+      const Ints rounded = Ints(Words(load<Floats>(x + i) * inverse + kRounder) << 24) >> 24;
+      store(integers + i, rounded);
+      total += rounded;
+    }
+    for (int i = 0; i < kGroup; ++i) out.x[i] = typename F::Input(integers[i]);
+    out.scale = largest / 127;
+    if constexpr (F::kOffset != 0) out.seed = F::seed(fold(total, [](Ints a, Ints b) { return a + b; }));
+  } else {
+    __builtin_memcpy(out.x, x, sizeof out.x);
+  }
+}
+
+void stage(Form form, const float* x, int columns, int row, int rows, void* staged) {
+  with_form(form, [&]<class F>(F) {
+    static_assert(sizeof(Staged<typename F::Input>) <= kStagedBytes);
+    const Tiling tiling(rows);
+    const size_t groups = columns / kGroup;
+    const int tile = tiling.tile_of(row), first = tiling.first_row(tile), stride = tiling.rows(tile);
+    auto* out = static_cast<Staged<typename F::Input>*>(staged) + first * groups + (row - first);
+    for (size_t g = 0; g < groups; ++g) stage_group<F>(x + g * kGroup, out[g * stride]);
+  });
+}
+
+FORERUN_INLINE void finish(const Product& product, size_t row, size_t column, Floats y) {
+  if (product.finish != Finish::store) {
+    const Floats other = load<Floats>(product.other.data + row * product.other.stride + column);
+    y = product.finish == Finish::add ? other + y : silu(other) * y;
+  }
+  store(product.out.data + row * product.out.stride + column, y);
+}
+
+// Fetches weights ahead at an even pace through all of a panel's tiles, so that memory never waits for
+// arithmetic. It may run past the matrix: a prefetch cannot fault.
+struct Prefetcher {
+  uintptr_t at;
+  size_t pace;  // bytes a group
+};
+
+template <class F, int kRows>
+[[gnu::noinline]] void multiply_tile(const Panel<F>& panel, const Staged<typename F::Input>* x,
+                                     Prefetcher ahead, Floats (*out)[kVectors]) {
+  constexpr int kUnits = Panel<F>::kUnits;
+  Floats totals[kRows][kVectors] = {};
+  for (int g = 0; g < panel.groups; ++g, x += kRows, ahead.at += ahead.pace) {
+    for (size_t line = 0; line < ahead.pace; line += 64)
+      __builtin_prefetch(reinterpret_cast<void*>(ahead.at + line));
+    typename F::Sum sums[kRows][kVectors];
+    FORERUN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = F::start(x[r]);
+    }
+    FORERUN_UNROLL
+    for (int step = 0; step < kUnits * F::kFields; ++step) {
+      const int unit = step / F::kFields, field = step % F::kFields;
+      typename F::Sum weights[kVectors];
+      for (int v = 0; v < kVectors; ++v) weights[v] = F::weights(panel.unit(g, unit, v * kLanes), field);
+      FORERUN_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const auto inputs = F::inputs(x[r].x + (field * kUnits + unit) * F::kStep);
+        for (int v = 0; v < kVectors; ++v) sums[r][v] = F::add(sums[r][v], weights[v], inputs);
+      }
+    }
+    FORERUN_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      if constexpr (F::kQuantized) {
+        const Floats scales = load_half(panel.scale(g, v * kLanes));
+        FORERUN_UNROLL
+        for (int r = 0; r < kRows; ++r)
+          totals[r][v] = fma(F::finish(sums[r][v]), scales * x[r].scale, totals[r][v]);
+      } else {
+        FORERUN_UNROLL
+        for (int r = 0; r < kRows; ++r) totals[r][v] += sums[r][v];
+      }
+    }
+  }
+  FORERUN_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    for (int v = 0; v < kVectors; ++v) out[r][v] = totals[r][v];
+  }
+}
+
+// Calls `visit` with a count from 1 to kMost as a template argument.
+template <int kMost, class Visitor>
+FORERUN_INLINE void with_count(int count, Visitor visit) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_count<kMost - 1>(count, visit);
+  }
+  visit.template operator()<kMost>();
+}
+
+void matmul(const Product& product, int index, const void* staged, int rows) {
+  with_form(product.matrix.form, [&]<class F>(F) {
+    const Panel<F> panel(product.matrix, index);
+    const Tiling tiling(rows);
+    const size_t groups = panel.groups, bytes = panel.bytes(groups), share = bytes / tiling.tiles;
+    // The first tile reads the whole panel, so all but its own share must have arrived before it starts.
+    const uintptr_t lead = reinterpret_cast<uintptr_t>(panel.blocks) + bytes - share + kPrefetchAhead;
+    const size_t pace = (share + groups - 1) / groups;
+    for (int tile = 0; tile < tiling.tiles; ++tile) {
+      const int first = tiling.first_row(tile), count = tiling.rows(tile);
+      const auto* x = static_cast<const Staged<typename F::Input>*>(staged) + first * groups;
+      Floats totals[kTileRows][kVectors];
+      with_count<kTileRows>(count, [&]<int kRows>() {
+        multiply_tile<F, kRows>(panel, x, {lead + tile * share, pace}, totals);
+      });
+      for (int r = 0; r < count; ++r) {
+        for (int v = 0; v < kVectors; ++v)
+          finish(product, first + r, size_t(index) * kPanel + v * kLanes, totals[r][v]);
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace forerun

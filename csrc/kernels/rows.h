@@ -1,0 +1,77 @@
+// Kernels that work along one row: norm, rope, and the two passes of a softmax.
+#pragma once
+
+#include "kernels/math.h"
+
+namespace forerun {
+namespace {
+
+void norm(const float* x, const float* gain, float eps, int width, float* out) {
+  Sum16 squares;
+  for (int i = 0; i < width; i += 16) {
+    for (int p = 0; p < Sum16::kParts; ++p) {
+      const Floats part = load<Floats>(x + i + p * kLanes);
+      squares.parts[p] = fma(part, part, squares.parts[p]);
+    }
+  }
+  const float mean = squares.total() / float(width);
+  // Squares that overflow would silently zero the row; mean - mean makes it NaN.
+  const float scale = 1 / __builtin_sqrtf(mean + eps) + (mean - mean);
+  for (int i = 0; i < width; i += kLanes)
+    store(out + i, load<Floats>(x + i) * scale * load<Floats>(gain + i));
+}
+
+void rope(const float* __restrict x, const float* __restrict turn, int head_size, float* __restrict out) {
+  const int half = head_size / 2;
+  for (int i = 0; i < half; ++i) {
+    out[i] = x[i] * turn[i] - x[half + i] * turn[half + i];
+    out[half + i] = x[half + i] * turn[i] + x[i] * turn[half + i];
+  }
+}
+
+// Calls `visit` with each chunk of the row; the last is padded with -infinity.
+template <class Visitor>
+FORERUN_INLINE void for_chunks(const float* row, int count, Visitor visit) {
+  int at = 0;
+  for (; at + kChunk <= count; at += kChunk) visit(row + at);
+  if (at < count) {
+    float padded[kChunk];
+    for (int i = 0; i < kChunk; ++i) padded[i] = at + i < count ? row[at + i] : -kInfinity;
+    visit(padded);
+  }
+}
+
+FORERUN_INLINE float largest_of_chunk(const float* chunk) {
+  Floats largest = splat(-kInfinity);
+  for (int i = 0; i < kChunk; i += kLanes)
+    largest = max(load<Floats>(chunk + i), largest);  // passes NaN over
+  return largest_lane(largest);
+}
+
+float maxima(const float* row, int count, float* out) {
+  float largest = -kInfinity;
+  for_chunks(row, count,
+             [&](const float* chunk) { largest = max(largest, *out++ = largest_of_chunk(chunk)); });
+  return largest;
+}
+
+// A long float sum would lose the tail beside a likely token, so chunks are added up as doubles.
+double sum_exp(const float* row, int count, float largest, float scale) {
+  double lanes[16] = {};
+  for_chunks(row, count, [&](const float* chunk) {
+    Sum16 sum;
+    FORERUN_UNROLL
+    for (int v = 0; v < kChunk / kLanes; ++v) {
+      sum.parts[v % Sum16::kParts] += exp((load<Floats>(chunk + v * kLanes) - largest) * scale);
+    }
+    float parts[16];
+    store(parts, sum);
+    for (int i = 0; i < 16; ++i) lanes[i] += parts[i];
+  });
+  double total = 0;
+  for (const double lane : lanes) total += lane;
+  return total;
+}
+
+}  // namespace
+}  // namespace forerun

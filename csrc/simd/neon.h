@@ -1,0 +1,29 @@
+// NEON with the dot product extension.
+#pragma once
+
+#include <arm_neon.h>
+
+namespace forerun {
+namespace {
+
+constexpr int kVectors = 4;
+constexpr int kTileRows = 4;
+constexpr int kAccumulators = 24;
+
+FORERUN_INLINE Floats fma(Floats a, Floats b, Floats c) {
+  return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+}
+FORERUN_INLINE Floats load_half(const void* from) { return Floats(vcvt_f32_f16(load<float16x4_t>(from))); }
+FORERUN_INLINE Floats load_bfloat(const void* from) { return Floats(widen(from) << 16); }
+FORERUN_INLINE void store_half(Half* to, Floats x) { store(to, vcvt_f16_f32(float32x4_t(x))); }
+
+struct NarrowDot : ByteDot {
+  static Ints add(Ints sum, Ints w, Ints x) {
+    return Ints(vdotq_s32(int32x4_t(sum), int8x16_t(w), int8x16_t(x)));
+  }
+};
+
+using WideDot = NarrowDot;
+
+}  // namespace
+}  // namespace forerun

@@ -1,0 +1,49 @@
+// Any little-endian CPU: the compiler's generic vectors, and software for the rest. Right, and slow.
+#pragma once
+
+namespace forerun {
+namespace {
+
+constexpr int kVectors = 2;
+constexpr int kTileRows = 2;
+constexpr int kAccumulators = 4;
+
+inline Floats fma(Floats a, Floats b, Floats c) {
+  const auto lane = [&](int i) { return __builtin_fmaf(a[i], b[i], c[i]); };
+  return Floats{lane(0), lane(1), lane(2), lane(3)};
+}
+
+inline Floats load_bfloat(const void* from) { return Floats(widen(from) << 16); }
+
+inline Floats load_half(const void* from) {
+  const Words half = widen(from);
+  const Words size = half & 0x7fff;
+  const Words subnormal = Words(__builtin_convertvector(Ints(size), Floats) * 0x1p-24f);
+  const Words normal = (size << 13) + ((127 - 15) << 23);
+  const Words bits = size < 0x400 ? subnormal : size < 0x7c00 ? normal : normal | 0x7f800000;
+  return Floats(bits | (half & 0x8000) << 16);
+}
+
+inline void store_half(Half* to, Floats x) {
+  const Words size = Words(x) & 0x7fffffff;
+  // Floats near 0.5 are as far apart as subnormal halves, so the addition rounds to one.
+  const Words subnormal = Words(Floats(size) + 0.5f) - 0x3f000000;
+  const Words normal = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  const Words special = size > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
+  const Words bits = size < 0x38800000 ? subnormal : size < 0x47800000 ? normal : special;
+  for (int i = 0; i < kLanes; ++i) to[i] = Half(bits[i] | (Words(x)[i] >> 16 & 0x8000));
+}
+
+struct NarrowDot : ByteDot {
+  static Ints add(Ints sum, Ints w, Ints x) {
+    for (int shift = 0; shift < 32; shift += 8) {
+      sum += (Ints(Words(w) << shift) >> 24) * (Ints(Words(x) << shift) >> 24);
+    }
+    return sum;
+  }
+};
+
+using WideDot = NarrowDot;
+
+}  // namespace
+}  // namespace forerun

@@ -1,0 +1,73 @@
+// The vector types of the instruction set being built, and what every set does alike.
+//
+// A set's header gives:
+//   kLanes, kVectors, kTileRows  a matmul tile is kVectors * kLanes outputs by up to kTileRows rows
+//   kAccumulators                registers that a float tile may fill
+//   fma, load_half, store_half, load_bfloat
+//   NarrowDot, WideDot           exact dot products of int8 activations with 4-bit and 8-bit weights
+//
+// Each build lives in an unnamed namespace and uses no standard templates: the linker would be free to pick
+// one set's copy of those for all.
+#pragma once
+
+#include "kernels.h"
+
+#define FORERUN_INLINE [[gnu::always_inline]] inline
+#define FORERUN_UNROLL _Pragma("GCC unroll 32")
+
+namespace forerun {
+namespace {
+
+#if defined(FORERUN_AVX512VNNI)
+constexpr int kLanes = 16;
+#elif defined(FORERUN_AVX2) || defined(FORERUN_AVXVNNI)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+template <class T>
+FORERUN_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+FORERUN_INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+FORERUN_INLINE Floats splat(float x) { return x - Floats{}; }
+FORERUN_INLINE Ints splat(int32_t x) { return x + Ints{}; }
+
+// For sets on which the compiler finds a good widening load by itself.
+FORERUN_INLINE Words widen(const void* from) {
+  using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<Shorts>(from), Words);
+}
+
+// A dot product whose lanes each take 4 bytes of weights and 4 of activations, and sum in 32 bits.
+struct ByteDot {
+  using Input = int8_t;
+  static constexpr int kStep = 4;  // inputs a lane
+  static constexpr int kBias = 0;  // added to an 8-bit weight when it is packed
+  static Ints weights(const uint8_t* from) { return load<Ints>(from); }
+  static int32_t seed(int32_t start) { return start; }
+  static Ints finish(Ints sum) { return sum; }
+};
+
+}  // namespace
+}  // namespace forerun
+
+#if defined(FORERUN_AVX512VNNI) || defined(FORERUN_AVX2) || defined(FORERUN_AVXVNNI)
+#include "simd/x86.h"
+#elif defined(FORERUN_NEON)
+#include "simd/neon.h"
+#else
+#include "simd/portable.h"
+#endif
