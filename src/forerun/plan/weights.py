@@ -39,7 +39,9 @@ class Weight:
     shape: tuple[int, ...]
     stored: Form  # the encoding that `read` returns
     form: Form  # the encoding to compute in; a backend converts while it packs
-    read: Callable[[int, int], NDArray[np.uint8]]  # rows [start, stop) as contiguous [rows, bytes]; thread-safe
+    read: Callable[
+        [int, int], NDArray[np.uint8]
+    ]  # rows [start, stop) as contiguous [rows, bytes]; thread-safe
 
     @property
     def rows(self) -> int:

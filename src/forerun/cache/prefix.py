@@ -1,0 +1,185 @@
+"""The prefix tree: every page that holds text is a node, so any sequence can reuse what another computed.
+
+Full pages are shared. A part of a page is copied, since its owner may go on writing to it.
+"""
+
+from dataclasses import dataclass, field
+
+from forerun.cache.pages import PagePool, pages_for
+from forerun.plan.ops import PAGE
+
+
+@dataclass(eq=False, slots=True)
+class _Node:
+    page: int
+    tokens: list[int]
+    parent: "_Node | None" = None
+    children: list["_Node"] = field(default_factory=list)  # only a full page has any
+    users: int = 0  # a table that uses a node also uses its ancestors
+
+
+@dataclass(eq=False, slots=True)
+class PageTable:
+    """One sequence's share of the cache."""
+
+    length: int = 0  # tokens whose keys and values are in place
+    pages: list[int] = field(default_factory=list)  # the nodes' pages, then any that are only reserved
+    nodes: list[_Node] = field(default_factory=list)
+
+
+class PrefixCache:
+    def __init__(self, pool: PagePool, idle_limit: int) -> None:
+        self.pool = pool
+        self._idle_limit = (
+            idle_limit  # past this many unused pages, the oldest is reused before the pool grows
+        )
+        self._root = _Node(-1, [])
+        self._idle: dict[_Node, None] = {}  # oldest first; a node comes after all its descendants
+
+    @property
+    def available(self) -> int:
+        """Pages that no sequence is using."""
+        return self.pool.limit - self.pool.taken + len(self._idle)
+
+    def missing(self, table: PageTable, tokens: list[int], reusable: int) -> int:
+        """How many of the available pages it would take to hold `tokens`."""
+        shared = 0 if table.pages else sum(node.users > 0 for node in self._match(table, tokens, reusable)[0])
+        return max(pages_for(len(tokens)) - len(table.pages) - shared, 0)
+
+    def adopt(self, table: PageTable, tokens: list[int], reusable: int) -> None:
+        """Extends the table over as much of `tokens[:reusable]` as the tree already holds."""
+        full, part, count = self._match(table, tokens, reusable)
+        whole = table.length // PAGE
+        if full:
+            self._shorten(table, whole)
+            for node in full:
+                self._use(table, node)
+            table.length = len(table.nodes) * PAGE
+        if part is None or count <= table.length % PAGE:
+            return
+        if not table.length % PAGE and not part.users and count == len(part.tokens):
+            self._shorten(table, len(table.nodes))
+            self._use(table, part)
+            table.length += count
+            return
+        source, wanted = part.page * PAGE, part.tokens[table.length % PAGE : count]
+        if self.reserve(table, table.length + 1):  # if this evicts the source, its contents are still there
+            offsets = range(table.length % PAGE, count)
+            target = table.pages[table.length // PAGE] * PAGE
+            self.pool.copy([source + i for i in offsets], [target + i for i in offsets])
+            self.advance(table, wanted)
+
+    def reserve(self, table: PageTable, slots: int) -> bool:
+        """Gives the table pages for `slots` in all, or nothing if there are too few."""
+        count = pages_for(slots) - len(table.pages)
+        if count > 0 and count > self.available:
+            return False
+        for _ in range(count):
+            if self.pool.taken == self.pool.limit or len(self._idle) > self._idle_limit:
+                self._remove(next(iter(self._idle)))
+            table.pages.append(self.pool.take())
+        return True
+
+    def gather(self, table: PageTable, start: int, slots: list[int]) -> None:
+        """Moves the given slots, in rising order, to `start` and on: a tree's path becomes plain text."""
+        moves = [(slot, start + i) for i, slot in enumerate(slots) if slot != start + i]
+        if moves:
+            sides = zip(*moves, strict=True)
+            self.pool.copy(
+                *([table.pages[slot // PAGE] * PAGE + slot % PAGE for slot in side] for side in sides)
+            )
+
+    def advance(self, table: PageTable, tokens: list[int]) -> None:
+        """Records that the table's next slots hold `tokens`, and gives back the pages reserved past them."""
+        done = 0
+        while done < len(tokens):
+            if not table.length % PAGE:
+                parent = table.nodes[-1] if table.nodes else self._root
+                parent.children.append(_Node(table.pages[len(table.nodes)], [], parent, users=1))
+                table.nodes.append(parent.children[-1])
+            node = table.nodes[-1]
+            added = tokens[done : done + PAGE - len(node.tokens)]
+            node.tokens += added
+            table.length += len(added)
+            done += len(added)
+            if len(node.tokens) == PAGE and (twin := _twin(node)):
+                self._remove(node)
+                self._idle.pop(twin, None)
+                twin.users += 1
+                table.nodes[-1], table.pages[len(table.nodes) - 1] = twin, twin.page
+        while len(table.pages) > len(table.nodes):
+            self.pool.give(table.pages.pop())
+
+    def release(self, table: PageTable, *, keep: bool = True) -> None:
+        """Empties the table. Unless `keep`, the pages that no other sequence uses are forgotten too."""
+        first_unshared = next((node for node in table.nodes if node.users == 1), None)
+        self._shorten(table, 0)
+        if not keep and first_unshared in self._idle and first_unshared is not None:
+            self._remove(first_unshared)
+
+    def clear(self) -> None:
+        """Forgets every prefix that no sequence is using."""
+        while self._idle:
+            self._remove(next(iter(self._idle)))
+
+    def _match(
+        self, table: PageTable, tokens: list[int], limit: int
+    ) -> tuple[list[_Node], _Node | None, int]:
+        """The full pages that follow the table's own, then the page that shares most of what comes next."""
+        whole = table.length // PAGE
+        node = table.nodes[whole - 1] if whole else self._root
+        full: list[_Node] = []
+        while True:
+            start = (whole + len(full)) * PAGE
+            wanted = tokens[start : min(start + PAGE, limit)]
+            counts = [shared_length(child.tokens, wanted) for child in node.children]
+            if not any(counts):
+                return full, None, 0
+            count = max(counts)
+            node = node.children[counts.index(count)]
+            if count < PAGE:
+                return full, node, count
+            full.append(node)
+
+    def _use(self, table: PageTable, node: _Node) -> None:
+        self._idle.pop(node, None)
+        node.users += 1
+        table.nodes.append(node)
+        table.pages.append(node.page)
+
+    def _shorten(self, table: PageTable, pages: int) -> None:
+        while len(table.pages) > pages:
+            page = table.pages.pop()
+            if len(table.nodes) <= len(table.pages):
+                self.pool.give(page)
+                continue
+            node = table.nodes.pop()
+            node.users -= 1
+            if len(node.tokens) < PAGE and _twin(node):
+                self._remove(node)
+            elif not node.users:
+                self._idle[node] = None
+        table.length = min(table.length, pages * PAGE)
+
+    def _remove(self, top: _Node) -> None:
+        assert top.parent is not None
+        top.parent.children.remove(top)
+        below = [top]
+        while below:
+            node = below.pop()
+            below += node.children
+            self._idle.pop(node, None)
+            self.pool.give(node.page)
+
+
+def _twin(node: _Node) -> _Node | None:
+    """A sibling that holds all that this page does."""
+    assert node.parent is not None
+    size = len(node.tokens)
+    return next((x for x in node.parent.children if x is not node and x.tokens[:size] == node.tokens), None)
+
+
+def shared_length(a: list[int], b: list[int]) -> int:
+    if a == b:
+        return len(a)
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -1,0 +1,98 @@
+"""The thread that steps the engine while there is work, on behalf of any number of callers."""
+
+import atexit
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from forerun.engine.sequence import Sequence
+from forerun.engine.step import Engine
+from forerun.errors import ForerunError
+
+
+class Driver:
+    """Only its thread touches the engine, so Ctrl-C in a caller never leaves a step half done.
+
+    The thread ends when the work does, and an idle model holds nothing but memory.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._lock = threading.Lock()  # guards the three fields below
+        self._arrivals: list[Sequence] = []
+        self._thread: threading.Thread | None = None
+        self._failure: ForerunError | None = None
+        self._stepping = threading.Lock()
+        self._process = os.getpid()
+        _DRIVERS.add(self)
+
+    def submit(self, sequences: Iterable[Sequence]) -> None:
+        """Those submitted together reach the scheduler together."""
+        self.check_process()
+        with self._lock:
+            if self._failure:
+                raise ForerunError(str(self._failure)) from self._failure.__cause__
+            for sequence in sequences:
+                if sequence.result is None:
+                    self._arrivals.append(sequence)
+                else:
+                    sequence.deliver(sequence.result)
+            if self._thread is None:
+                thread = threading.Thread(target=self._run, name="forerun-engine", daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise ForerunError(
+                "this process was forked after the model was loaded; make a new LLM in the child"
+            )
+
+    @contextmanager
+    def paused(self) -> Iterator[Engine]:
+        """The engine, between two steps."""
+        with self._stepping:
+            yield self.engine
+
+    def stop(self, cause: ForerunError) -> None:
+        """Fails every request, now and later, and waits for the step in progress."""
+        if os.getpid() == self._process:
+            with self._lock:
+                self._failure = self._failure or cause
+                thread = self._thread
+            if thread:
+                thread.join()
+
+    def _run(self) -> None:
+        scheduler = self.engine.scheduler
+        while True:
+            with self._lock:
+                scheduler.waiting += self._arrivals
+                self._arrivals.clear()
+                if self._failure or not (scheduler.running or scheduler.waiting):
+                    self._thread = None
+                    if self._failure:
+                        for sequence in scheduler.running + scheduler.waiting:
+                            sequence.deliver(self._failure)
+                        scheduler.running, scheduler.waiting = [], []
+                    return
+            try:
+                with self._stepping:
+                    self.engine.step()
+            except BaseException as error:
+                # The cache may be half updated, so nothing more can be trusted to it.
+                with self._lock:
+                    self._failure = ForerunError(f"the engine stopped on {error!r}; load the model again")
+                    self._failure.__cause__ = error
+
+
+_DRIVERS: "weakref.WeakSet[Driver]" = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A thread must not be inside the kernels while the interpreter frees their memory."""
+    for driver in list(_DRIVERS):
+        driver.stop(ForerunError("the process is exiting"))

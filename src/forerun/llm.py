@@ -1,0 +1,175 @@
+"""The `LLM` facade: puts the parts together, and turns calls into requests."""
+
+import logging
+import os
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from queue import Empty, SimpleQueue
+from typing import Any, cast
+
+from forerun.engine import sequence as requests
+from forerun.engine.driver import Driver
+from forerun.engine.results import Output, Piece
+from forerun.engine.scheduler import Scheduler
+from forerun.engine.sequence import Event, Generation, Scoring
+from forerun.engine.step import Engine
+from forerun.errors import ContextOverflowError, ForerunError
+from forerun.load import chat_template, choose_forms, open_checkpoint
+from forerun.options import Options
+from forerun.runtime.runner import MAX_SEQUENCES, load_runner
+from forerun.sampling.params import SamplingParams, check_tokens, complete
+from forerun.sampling.sampler import Sampler
+
+Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+_Request = Callable[[Callable[[Event], None]], requests.Sequence]  # given where to deliver its events
+
+_log = logging.getLogger("forerun")
+_WINDOW = MAX_SEQUENCES // 2  # of one call's requests in the engine at once, so that other callers get a turn
+
+
+class LLM:
+    """A loaded model. Any thread may call it, and calls that overlap share batches.
+
+    `model` is a hub name, a folder of safetensors or a GGUF file. The options are listed in docs/python.md.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._options = Options.from_keywords(options)
+        self._checkpoint, self._weights = choose_forms(open_checkpoint(model), self._options.weights)
+        self._template = chat_template(self._checkpoint, self._options.chat_template)
+        self._runner = load_runner(self._checkpoint, self._options)
+        scheduler = Scheduler(self._runner.cache, self._options.prefill_chunk)
+        self._driver = Driver(Engine(self._runner, scheduler))
+        _log.info("%s: weights in %s", self._checkpoint.name, self._weights)
+        if self._runner.short_of_memory:
+            _log.info("the memory budget holds a context of %d tokens", self.context)
+
+    @property
+    def context(self) -> int:
+        """The most tokens in a prompt and its answer together."""
+        return self._runner.context
+
+    def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Output:
+        """Continues text or token ids, with no chat template."""
+        return self.generate_many([prompt], params)[0]
+
+    def generate_many(
+        self, prompts: Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+    ) -> list[Output]:
+        """Continues several prompts in shared batches. `params` serves them all, or is one for each."""
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise ForerunError("generate_many takes a list of prompts; for one prompt, call generate")
+        prompts = list(prompts)
+        each = list(params) if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise ForerunError(
+                f"there are {len(prompts)} prompts and {len(each)} params; give one, or one each"
+            )
+        work = [self._generation(self._encode(x), own) for x, own in zip(prompts, each, strict=True)]
+        outputs = dict(self._events(work))
+        return [cast(Output, outputs[i]) for i in range(len(work))]
+
+    def chat(
+        self,
+        messages: Messages,
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Output:
+        """Answers a conversation, through the model's chat template."""
+        return self.generate(self._encode_chat(messages, chat_template_kwargs), params)
+
+    def stream(
+        self,
+        prompt: Prompt | Messages,
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Generator[Piece, None, None]:
+        """Yields the answer to text, ids or messages as it comes. Closing the iterator cancels the request."""
+        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+            tokens = self._encode_chat(cast(Messages, prompt), chat_template_kwargs)
+        else:
+            tokens = self._encode(cast(Prompt, prompt))
+        return self._pieces(self._generation(tokens, params, stream=True))
+
+    def score(self, text: Prompt) -> list[float]:
+        """The log-probability of each token after the first."""
+        tokens = self._encode(text)
+        [(_, scores)] = self._events([lambda deliver: Scoring(tokens, deliver)])
+        return cast(list[float], scores)
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            return self._checked(self._checkpoint.tokenizer.encode(prompt))
+        if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
+            raise ForerunError(f"a prompt is text or a list of token ids, not {type(prompt).__name__}")
+        return self._checked(prompt)
+
+    def _encode_chat(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> list[int]:
+        if self._template is None:
+            raise ForerunError(f"{self._checkpoint.name} has no chat template; give one, or send plain text")
+        if not isinstance(variables, Mapping | None):
+            raise ForerunError(f"chat_template_kwargs must be a mapping, not {variables!r}")
+        variables = {**(self._options.chat_template_kwargs or {}), **(variables or {})}
+        return self._checked(self._template.encode(messages, variables))
+
+    def _checked(self, prompt: Iterable[int]) -> list[int]:
+        tokens = check_tokens("the prompt", prompt, self._runner.plan.vocabulary)
+        if not tokens:
+            raise ForerunError("the prompt is empty; give at least one token")
+        if len(tokens) > self.context:
+            remedy = " or raise memory" if self._runner.short_of_memory else ""
+            raise ContextOverflowError(
+                f"the prompt has {len(tokens)} tokens, and the context holds {self.context}; shorten it{remedy}"
+            )
+        return tokens
+
+    def _generation(self, tokens: list[int], params: SamplingParams | None, stream: bool = False) -> _Request:
+        vocabulary, checkpoint = self._runner.plan.vocabulary, self._checkpoint
+        settled = complete(
+            SamplingParams() if params is None else params, checkpoint.sampling_defaults, vocabulary
+        )
+
+        def request(deliver: Callable[[Event], None]) -> Generation:
+            sampler = Sampler(settled, tokens, vocabulary, self._options._switches.prefilter)
+            return Generation(tokens, deliver, sampler, checkpoint, self.context, stream)
+
+        return request
+
+    def _pieces(self, request: _Request) -> Generator[Piece, None, None]:
+        events = self._events([request])
+        try:
+            for _, piece in events:
+                yield cast(Piece, piece)
+        finally:
+            events.close()
+
+    def _events(self, work: list[_Request]) -> Generator[tuple[int, Event], None, None]:
+        """Runs the requests, and yields each event with its request's index. Leaving early cancels them."""
+        events: SimpleQueue[tuple[int, Event]] = SimpleQueue()
+        live: dict[int, requests.Sequence] = {}
+        started = 0
+
+        def mailbox(index: int) -> Callable[[Event], None]:
+            return lambda event: events.put((index, event))
+
+        try:
+            while live or started < len(work):
+                if fresh := range(started, min(started + _WINDOW - len(live), len(work))):
+                    live.update((i, work[i](mailbox(i))) for i in fresh)
+                    self._driver.submit([live[i] for i in fresh])
+                    started = fresh.stop
+                try:
+                    index, event = events.get(timeout=1)
+                except Empty:
+                    self._driver.check_process()  # a fork in mid-stream leaves the engine's thread behind
+                    continue
+                if isinstance(event, Exception):
+                    raise ForerunError(str(event)) from event.__cause__
+                if not isinstance(event, Piece) or event.output:
+                    del live[index]
+                yield index, event
+        finally:
+            for sequence in live.values():
+                sequence.cancelled = True

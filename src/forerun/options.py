@@ -1,0 +1,134 @@
+"""Options are defined once, as dataclass fields; the API checks them and the command line reads them."""
+
+import math
+import numbers
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
+from typing import Any
+
+from forerun.errors import ForerunError
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What an option accepts. A `kind` of list or dict is checked further by the class that owns it."""
+
+    kind: type
+    help: str
+    choices: tuple[str, ...] = ()
+    low: float = -math.inf
+    high: float = math.inf
+
+    def check(self, name: str, value: Any) -> Any:
+        """The value as a plain Python one, or an error that says what would do."""
+        if self.choices and value not in self.choices:
+            raise ForerunError(f"{name} must be one of {', '.join(self.choices)}, not {value!r}")
+        if self.kind is bool and not isinstance(value, bool):
+            raise ForerunError(f"{name} must be True or False, not {value!r}")
+        if self.kind not in (int, float):
+            return value
+        wanted = numbers.Integral if self.kind is int else numbers.Real
+        if isinstance(value, bool) or not isinstance(value, wanted) or not self._holds(value):
+            noun = "an integer" if self.kind is int else "a number"
+            span = f"of {self.low} or more" if self.high == math.inf else f"from {self.low} to {self.high}"
+            raise ForerunError(f"{name} must be {noun} {span}, not {value!r}")
+        return self.kind(value)
+
+    def _holds(self, value: Any) -> bool:
+        return bool(self.low <= value <= self.high)
+
+
+def option(default: Any, kind: type, help: str, **limits: Any) -> Any:
+    return field(default=default, metadata={"spec": Spec(kind, help, **limits)})
+
+
+def check_fields(options: Any) -> None:
+    """Checks a frozen dataclass of options in place. None is allowed where it is the default."""
+    for item in fields(options):
+        value = getattr(options, item.name)
+        if "spec" in item.metadata and not (value is None and item.default is None):
+            object.__setattr__(options, item.name, item.metadata["spec"].check(item.name, value))
+
+
+@dataclass(frozen=True)
+class Switches:
+    """Optimisations that can be turned off, to measure them or to show that they change no result."""
+
+    prefilter: bool = True  # sample from the backend's top candidates where they prove the answer
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a model is loaded and run: the keyword arguments of `LLM`."""
+
+    weights: str = option(
+        "auto",
+        str,
+        "Weight type. auto keeps a GGUF file's types and takes q8 for a full-precision checkpoint.",
+        choices=("auto", "bf16", "q8", "q4"),
+    )
+    kv: str = option("f16", str, "Type of the cached keys and values.", choices=("f16",))
+    context: int | None = option(
+        None,
+        int,
+        "Most tokens in a prompt and its answer. Default: the model's, or what memory holds.",
+        low=1,
+    )
+    threads: int | None = option(
+        None, int, "CPU threads. Default: the cores that affinity and the cgroup allow.", low=1, high=1024
+    )
+    device: str = option(
+        "auto",
+        str,
+        "Where to run. reference is slow NumPy, for checking.",
+        choices=("auto", "cpu", "reference"),
+    )
+    memory: int | str | None = option(
+        None, str, "Budget for weights and cache together, such as 4GB. Default: most of what is free."
+    )
+    prefill_chunk: int = option(128, int, "Prompt tokens to run in one step.", low=1, high=4096)
+    chat_template: str | None = option(
+        None, str, "A Jinja chat template, or a file that holds one, in place of the model's."
+    )
+    chat_template_kwargs: Mapping[str, Any] | None = option(
+        None, dict, "Extra variables for the chat template."
+    )
+    _switches: Switches = Switches()
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.memory is not None:
+            parse_size(self.memory)
+        if not isinstance(self.chat_template, str | None):
+            raise ForerunError(f"chat_template must be a string, not {self.chat_template!r}")
+        if not isinstance(self.chat_template_kwargs, Mapping | None):
+            raise ForerunError(f"chat_template_kwargs must be a mapping, not {self.chat_template_kwargs!r}")
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
+        names = [item.name for item in fields(cls)]
+        for name in keywords.keys() - names:
+            close = get_close_matches(name, names, n=1)
+            raise ForerunError(
+                f"there is no option {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
+            )
+        return cls(**keywords)
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes, from a count or from text such as 512MB (powers of 1000) or 4GiB and 4G (powers of 1024)."""
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(ib|b)?|b)?", str(size).strip().lower())
+    if not found:
+        raise ForerunError(f"memory must be a size such as 4GB or 512MiB, not {size!r}")
+    number, prefix, suffix = found.groups()
+    base: int = 1000 if suffix == "b" else 1024
+    return int(float(number) * base ** " kmgt".index(prefix or " "))
+
+
+def format_size(size: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6)):
+        if size >= scale:
+            return f"{size / scale:.3g} {unit}" if size < 999 * scale else f"{size / scale:.0f} {unit}"
+    return f"{size / 1e3:.0f} kB"

@@ -1,0 +1,126 @@
+"""The ops that a model is made of, and the plan that lists them."""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.plan.weights import Weight
+
+PAGE = 64  # positions in a page of the cache, and in a tile of attention
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A symbolic f32 activation, [rows, width]. One op writes it."""
+
+    width: int
+    selected: bool = False  # holds only the rows that want logits
+
+
+@dataclass(frozen=True)
+class Op:
+    out: Tensor
+
+    def inputs(self) -> dict[str, Tensor]:
+        values = ((item.name, getattr(self, item.name)) for item in fields(self)[1:])
+        return {name: value for name, value in values if isinstance(value, Tensor)}
+
+    def weights(self) -> list[Weight]:
+        return [value for value in vars(self).values() if isinstance(value, Weight)]
+
+
+@dataclass(frozen=True)
+class Embed(Op):
+    table: Weight
+
+
+@dataclass(frozen=True)
+class Norm(Op):
+    """x / sqrt(mean(x²) + eps) * gain"""
+
+    x: Tensor
+    gain: Weight
+    eps: float
+
+
+@dataclass(frozen=True)
+class Matmul(Op):
+    """x @ weightᵀ + residual. Against a quantized weight, x is first quantized to 8 bits in groups."""
+
+    x: Tensor
+    weight: Weight
+    residual: Tensor | None
+
+
+@dataclass(frozen=True)
+class GatedMatmul(Op):
+    """silu(x @ gateᵀ) * (x @ upᵀ)"""
+
+    x: Tensor
+    gate: Weight
+    up: Weight
+
+
+@dataclass(frozen=True)
+class RopeCache(Op):
+    """Rotates q and k, pairing the two halves of each head, and writes k and v to the cache. Gives q."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    layer: int
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """Each row attends to its own path in the cache, itself included."""
+
+    q: Tensor
+    layer: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class Select(Op):
+    """Keeps the rows that want logits."""
+
+    x: Tensor
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    layers: int
+    kv_heads: int
+    head_size: int
+
+    @property
+    def page_bytes(self) -> int:
+        return self.layers * self.kv_heads * self.head_size * PAGE * 2 * 2  # K and V, in f16
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A model's forward pass. The backend ends it with a row softmax and top-k of `logits`."""
+
+    ops: tuple[Op, ...]
+    logits: Tensor
+    cache: CacheShape
+    frequencies: NDArray[np.float64]  # radians a position, [head_size / 2]
+
+    @property
+    def vocabulary(self) -> int:
+        return self.logits.width
+
+    @property
+    def weights(self) -> list[Weight]:
+        return list(dict.fromkeys(weight for op in self.ops for weight in op.weights()))
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.weights)
+
+    @property
+    def matrices(self) -> list[Weight]:
+        """The weights that every step reads whole."""
+        return [weight for op in self.ops if isinstance(op, Matmul | GatedMatmul) for weight in op.weights()]

@@ -1,0 +1,61 @@
+"""What this process may use: cores and memory, as affinity and cgroups limit them."""
+
+import os
+import platform
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+_ROOT = Path("/")
+
+
+def usable_threads(root: Path = _ROOT) -> int:
+    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in _cgroups(root, "cpu"):
+        limit = (
+            _read(group / "cpu.max")
+            or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        )
+        if found := re.fullmatch(r"(\d+) ([1-9]\d*)", limit):
+            # Rounded down: a spinning thread beyond the quota would have the whole process throttled.
+            threads = min(threads, max(int(found[1]) // int(found[2]), 1))
+    return threads
+
+
+def free_memory(root: Path = _ROOT) -> int:
+    """Bytes that can be had without swapping. The page cache counts as free."""
+    free = 1024 * _entry(root / "proc/meminfo", "MemAvailable:")
+    free = free or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for group in _cgroups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            used = _entry(group / "memory.stat", "anon") or _entry(group / "memory.stat", "total_rss")
+            free = min(free, max(int(limit) - used, 0))
+    return free
+
+
+def cpu_name() -> str:
+    found = re.search(r"^model name\s*: (.*)$", _read(_ROOT / "proc/cpuinfo"), re.MULTILINE)
+    return found[1] if found else platform.processor() or platform.machine()
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and its ancestors, in version 1 or 2: a limit on any of them binds."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / part for part in (group, *group.parents))
+
+
+def _entry(path: Path, key: str) -> int:
+    found = re.search(rf"^{key}\s+(\d+)", _read(path), re.MULTILINE)
+    return int(found[1]) if found else 0
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""

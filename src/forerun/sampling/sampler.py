@@ -1,0 +1,139 @@
+"""The one sampler: bias, penalties, temperature, top-k, top-p, min-p, then the keyed draw."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import _native
+from forerun.errors import ForerunError
+from forerun.plan.batch import Logits
+from forerun.sampling.noise import first_key, next_key
+from forerun.sampling.params import SamplingParams
+from forerun.sampling.penalties import Penalties
+
+_COLDEST = 1e-6  # a lower temperature is greedy
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """A generated token's log-probability, and those of the likeliest tokens in its place."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # by token id, likeliest first
+
+
+class Survivors(NamedTuple):
+    """The tokens that may be drawn, with their logits after bias and penalties."""
+
+    ids: NDArray[np.int32] | None  # best first; None is the whole vocabulary in order
+    values: NDArray[np.float32]
+
+
+class Sampler:
+    """One sequence's sampling state. `params` has been through `complete`."""
+
+    def __init__(
+        self, params: SamplingParams, prompt: list[int], vocabulary: int, prefilter: bool = True
+    ) -> None:
+        temperature = params.temperature or 0.0
+        self.params = params
+        self.key = first_key(params.seed or 0, prompt)
+        self.greedy = temperature < _COLDEST
+        self.scale = 1.0 if self.greedy else 1 / temperature
+        self._top_k = (
+            1 if self.greedy else params.top_k if params.top_k and 0 < params.top_k < vocabulary else 0
+        )
+        self._top_p = 1.0 if self.greedy or params.top_p is None else params.top_p
+        self._min_p = 0.0 if self.greedy else params.min_p or 0.0
+        self._penalties = Penalties(params, prompt, vocabulary) if Penalties.needed(params) else None
+        self._prefilter = prefilter
+
+    def observe(self, token: int) -> None:
+        self.key = next_key(self.key, token)
+        if self._penalties:
+            self._penalties.observe(token)
+
+    def draw(self, logits: Logits, row: int) -> int:
+        check_finite(logits, row)
+        if self.greedy and self._prefilter and not self._penalties:
+            return int(logits.top_ids.item(row, 0))
+        ids, values = self.survivors(logits, row)
+        return _native.gumbel_argmax(values, ids, self.scale, self.key)
+
+    def survivors(self, logits: Logits, row: int) -> Survivors:
+        if not self._top_k and self._top_p == 1 and not self._min_p:
+            return Survivors(None, self._whole(logits, row))
+        log_mass = None
+        if not self._top_k and self._top_p < 1:
+            log_mass = _native.log_sum_exp(self._whole(logits, row), self.scale)
+        for ids, values in self._rankings(logits, row):
+            if len(ids) >= max(self._top_k, 1):
+                count = self._cut(values[: self._top_k or None], log_mass)
+                if self._top_k or count < len(ids):
+                    break
+        return Survivors(ids[:count], values[:count])
+
+    def logprob(self, logits: Logits, row: int, token: int) -> TokenLogprob:
+        """For the token just drawn from this row, before it is observed."""
+        count = self.params.logprobs or 0
+        if self.params.post_sampling_probs:
+            ids, values = self.survivors(logits, row)
+            scale, log_sum = self.scale, _native.log_sum_exp(values, self.scale)
+            value = values.item(token if ids is None else int(np.argmax(ids == token)))
+            if ids is None:
+                ids, values = _native.top_k(values, count)
+        else:
+            ids, values = logits.top_ids[row], logits.top_values[row]
+            if count > len(ids) or not self._prefilter:
+                ids, values = _native.top_k(logits.whole[row], count)
+            scale, log_sum = 1.0, logits.log_sums.item(row)
+            listed = ids.tolist()
+            value = values.item(listed.index(token)) if token in listed else logits.whole.item(row, token)
+        best = zip(ids[:count].tolist(), values[:count].tolist(), strict=True)
+        top = {i: logit * scale - log_sum for i, logit in best if logit > -math.inf}
+        return TokenLogprob(token, value * scale - log_sum, top)
+
+    def _whole(self, logits: Logits, row: int) -> NDArray[np.float32]:
+        values: NDArray[np.float32] = logits.whole[row]
+        return self._penalties.apply(values, slice(None)) if self._penalties else values
+
+    def _rankings(self, logits: Logits, row: int) -> Iterator[tuple[NDArray[np.int32], NDArray[np.float32]]]:
+        """Ever longer heads of the processed row, best first. The last is the whole row."""
+        ids, values = logits.top_ids[row], logits.top_values[row]
+        if self._prefilter and not self._penalties:
+            yield ids, values
+        elif self._prefilter and self._penalties and self._penalties.only_lower:
+            lowered = self._penalties.apply(values, ids)
+            # A candidate that sank to the last one's level may have been passed by a token from outside.
+            proven = np.lexsort((ids, -lowered))[: np.count_nonzero(lowered > values[-1])]
+            yield ids[proven], lowered[proven]
+        whole = self._whole(logits, row)
+        count = self._top_k or 256
+        while count < len(whole):
+            yield _native.top_k(whole, count)
+            count *= 8
+        yield _native.top_k(whole, len(whole))
+
+    def _cut(self, values: NDArray[np.float32], log_mass: float | None) -> int:
+        """How many of these pass top-p and min-p. Without `log_mass`, they hold all the probability."""
+        count = len(values)
+        if self._top_p == 1 and not self._min_p:
+            return count
+        odds = _native.odds(values, self.scale)  # against the first
+        if self._top_p < 1:
+            running = odds.cumsum()  # strictly in order, unlike sum
+            mass = running[-1] if log_mass is None else _native.exp(log_mass - values.item(0) * self.scale)
+            count = min(count, int(running.searchsorted(self._top_p * mass)) + 1)
+        return min(count, int(np.count_nonzero(odds >= self._min_p))) if self._min_p else count
+
+
+def check_finite(logits: Logits, row: int) -> None:
+    if not math.isfinite(logits.log_sums.item(row)):
+        raise ForerunError(
+            "the model gave logits that are not finite; its weights are damaged or overflow f16"
+        )

@@ -1,0 +1,27 @@
+"""Finds the path through a draft tree that the target would have taken alone."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from forerun.plan.batch import Logits
+from forerun.sampling.sampler import Sampler
+from forerun.speculate.tree import ROOT, DraftTree
+
+
+class Draw(NamedTuple):
+    token: int
+    row: int  # of the logits that it was drawn from
+    node: int | None  # the guess that it confirms
+
+
+def walk(sampler: Sampler, tree: DraftTree, logits: Logits, root_row: int) -> Iterator[Draw]:
+    """Draws a token and goes on while a child holds it.
+
+    It is lazy on purpose: each token is committed, and so has moved the sampler on, before the next is drawn.
+    """
+    node: int | None = ROOT
+    while node is not None:
+        row = root_row + 1 + node
+        token = sampler.draw(logits, row)
+        node = tree.child(node, token)
+        yield Draw(token, row, node)
