@@ -1,0 +1,20 @@
+"""A model as its files describe it, in one vocabulary whatever the format."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from forerun.load.tokenizer import Tokenizer
+from forerun.plan.weights import Weight
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # as the user gave it, for messages
+    config: Mapping[str, Any]  # transformers' keys, with all of rope under "rope_parameters"
+    tensors: Mapping[str, Weight] = field(repr=False)  # under transformers' names
+    tokenizer: Tokenizer
+    chat_template: str | None
+    end_tokens: frozenset[int]
+    sampling_defaults: Mapping[str, float | int]  # only those that the checkpoint states
+    format: Literal["safetensors", "gguf"] = "safetensors"

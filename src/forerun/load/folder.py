@@ -1,0 +1,169 @@
+"""A folder as transformers saves it."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from forerun.errors import ForerunError
+from forerun.load.checkpoint import Checkpoint
+from forerun.load.safetensors import read_tensors
+from forerun.load.text import one_line, read_file, read_json
+from forerun.load.tokenizer import Tokenizer
+
+_SAMPLING = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repeat_penalty",
+}
+_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def open_folder(folder: Path, name: str) -> Checkpoint:
+    if not (folder / "config.json").exists():
+        inside = sorted(folder.glob("*.gguf"))
+        fix = f"name the file itself, such as {inside[0]}" if inside else "give a model's folder"
+        raise ForerunError(f"{name} has no config.json; {fix}")
+    outer = read_json(folder / "config.json")
+    config = _text_config(outer, folder / "config.json")
+    tensors = read_tensors(folder)
+    generation = _optional_json(folder / "generation_config.json")
+    settings = _optional_json(folder / "special_tokens_map.json") | _optional_json(
+        folder / "tokenizer_config.json"
+    )
+    tokenizer = _tokenizer(folder / "tokenizer.json", settings)
+    ends = {
+        *_end_ids(outer, folder / "config.json"),
+        *_end_ids(config, folder / "config.json"),
+        *_end_ids(generation, folder / "generation_config.json"),
+        tokenizer.named_id("eos_token"),
+    }
+    return Checkpoint(
+        name=name,
+        config=config,
+        tensors=tensors,
+        tokenizer=tokenizer,
+        chat_template=_template(folder, settings),
+        end_tokens=frozenset(token for token in ends if token is not None and token >= 0),
+        sampling_defaults=_sampling_defaults(generation, folder / "generation_config.json"),
+    )
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _section(config: dict[str, Any], key: str, path: Path) -> dict[str, Any]:
+    section = config.get(key) or {}
+    if not isinstance(section, dict):
+        raise ForerunError(f"{path}: {key} must be a JSON object")
+    return dict(section)
+
+
+def _text_config(outer: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The language model's own config, with rope's old and new spellings as one."""
+    config = _section(outer, "text_config", path) or dict(outer)
+    for key in ("tie_word_embeddings", "quantization_config"):
+        if key in outer:
+            config.setdefault(key, outer[key])
+    if quantization := _section(config, "quantization_config", path):
+        raise ForerunError(
+            f"{path} has a quantization_config ({quantization.get('quant_method', 'unnamed')!r}), which is "
+            "not supported; use the full-precision checkpoint or a GGUF file"
+        )
+    rope = _section(config, "rope_parameters", path)
+    scaling = _section(config, "rope_scaling", path)
+    rope_type = next(
+        (part[key] for part in (scaling, rope) for key in ("rope_type", "type") if part.get(key)), "default"
+    )
+    rope = {"rope_theta": config.get("rope_theta", 10000.0), **rope, **scaling, "rope_type": rope_type}
+    rope.pop("type", None)
+    if "partial_rotary_factor" in rope:
+        config["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
+    config.pop("rope_theta", None)
+    config.pop("rope_scaling", None)
+    return config | {"rope_parameters": rope}
+
+
+def _end_ids(config: dict[str, Any], path: Path) -> list[int]:
+    stated = config.get("eos_token_id")
+    ids = [] if stated is None else stated if isinstance(stated, list) else [stated]
+    if not all(type(token) is int for token in ids):
+        raise ForerunError(f"{path}: eos_token_id must be an integer or a list of integers")
+    return ids
+
+
+def _sampling_defaults(generation: dict[str, Any], path: Path) -> dict[str, float | int]:
+    defaults: dict[str, float | int] = {}
+    for theirs, ours in _SAMPLING.items():
+        value = generation.get(theirs)
+        if value is None:
+            continue
+        if type(value) not in (int, float) or not -math.inf < value < math.inf:
+            raise ForerunError(f"{path}: {theirs} must be a number, not {value!r}")
+        defaults[ours] = max(int(value), 0) if ours == "top_k" else value
+    if generation.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults
+
+
+def _tokenizer(path: Path, settings: dict[str, Any]) -> Tokenizer:
+    if not path.exists():
+        raise ForerunError(f"{path} is missing; save the tokenizer with transformers, which writes it")
+    text = read_file(path)
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise ForerunError(f"{path} is not a valid tokenizer: {one_line(error)}") from error
+    try:
+        named = _add_configured_tokens(backend, settings)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ForerunError(
+            f"{path.with_name('tokenizer_config.json')} has a malformed token: {one_line(error)}"
+        ) from error
+    return Tokenizer(backend, named, str(path))
+
+
+def _add_configured_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
+    """Add the tokens that only tokenizer_config.json lists. Returns those that have roles."""
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    listed = settings.get("added_tokens_decoder") or {}
+    for entry in (listed[key] for key in sorted(listed, key=int)):
+        if entry["content"] not in known:
+            flags = {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
+            backend.add_tokens([tokenizers.AddedToken(entry["content"], **flags)])
+            known.add(entry["content"])
+
+    named = {role: _spelling(settings[role]) for role in _ROLES if settings.get(role)}
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    if isinstance(extra, dict):
+        named |= {role: _spelling(token) for role, token in extra.items()}
+        extra = []
+    specials = (*named.values(), *map(_spelling, extra))
+    backend.add_special_tokens([token for token in specials if token not in known])
+    return named
+
+
+def _spelling(token: Any) -> str:
+    return token if isinstance(token, str) else str(token["content"])
+
+
+def _template(folder: Path, settings: dict[str, Any]) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return read_file(folder / "chat_template.jinja")
+    stated = settings.get("chat_template") or _optional_json(folder / "chat_template.json").get(
+        "chat_template"
+    )
+    if isinstance(stated, list):
+        stated = {
+            str(entry.get("name")): entry.get("template") for entry in stated if isinstance(entry, dict)
+        }
+    if isinstance(stated, dict):
+        stated = stated.get("default", next(iter(stated.values()), None))
+    if stated is not None and not isinstance(stated, str):
+        raise ForerunError(f"{folder}: chat_template must be a string or a list of named templates")
+    return stated or None

@@ -1,0 +1,49 @@
+"""Which form each weight is computed in."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+from forerun.errors import ForerunError
+from forerun.load.checkpoint import Checkpoint
+from forerun.plan.weights import GROUP, Form, Weight
+
+_CHOICES = ("auto", "bf16", "q8", "q4")
+_VOCABULARY = ("model.embed_tokens.weight", "lm_head.weight")  # the matrices that 4 bits harm most
+
+
+def choose_forms(checkpoint: Checkpoint, weights: str) -> tuple[Checkpoint, str]:
+    """Set each matrix's form, and say in a phrase what was chosen. Backends do the converting."""
+    if weights not in _CHOICES:
+        raise ForerunError(f"weights must be one of {', '.join(_CHOICES)}, not {weights!r}")
+    default = None if checkpoint.format == "gguf" else Form.Q8
+    wanted = default if weights == "auto" else Form(weights)
+    tensors = {
+        name: replace(weight, form=_form(weight, wanted)) for name, weight in checkpoint.tensors.items()
+    }
+
+    matrices = [weight for weight in tensors.values() if len(weight.shape) > 1]
+    changed = [weight for weight in matrices if weight.form is not weight.stored]
+    phrase = _by_share(weight.form for weight in matrices)
+    if not changed:
+        phrase += ", as stored"
+    else:
+        shrunk = any(w.form.quantized and w.form.nbytes(GROUP) < w.stored.nbytes(GROUP) for w in changed)
+        phrase += f", {'quantized' if shrunk else 'converted'} from {_by_share(w.stored for w in changed)}"
+        if weights == "auto":
+            exact = all(weight.stored is Form.BF16 for weight in changed)
+            phrase += f" (weights=bf16 keeps {'full' if exact else 'more'} precision)"
+    return replace(checkpoint, tensors=tensors), phrase
+
+
+def _form(weight: Weight, wanted: Form | None) -> Form:
+    if wanted is None or len(weight.shape) < 2 or (wanted.quantized and weight.columns % GROUP):
+        return weight.stored
+    if wanted is Form.Q4 and weight.name in _VOCABULARY and weight.stored is not Form.Q4:
+        return Form.Q8
+    return wanted
+
+
+def _by_share(forms: Iterable[Form]) -> str:
+    """The forms' names, the one with most matrices first."""
+    return " and ".join(form.value for form, _ in Counter(forms).most_common())

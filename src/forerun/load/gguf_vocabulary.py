@@ -1,0 +1,158 @@
+"""The tokenizer that a GGUF file's metadata describes."""
+
+from dataclasses import dataclass
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+
+from forerun.errors import ForerunError
+from forerun.load.gguf_file import Metadata
+from forerun.load.tokenizer import SPACE_MARK, Tokenizer
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+
+# A file has room for one id of each kind, so the others that end a turn are known by their spelling.
+_TURN_ENDS = frozenset(
+    ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>")
+)
+
+
+@dataclass(frozen=True)
+class _Splitting:
+    """What a file leaves out of its byte-level tokenizer, and only names in tokenizer.ggml.pre."""
+
+    pattern: str | None = None  # None is GPT-2's
+    single_digits: bool = False
+    whole_words: bool = False  # a word that is in the vocabulary skips the merges
+    composed: bool = False  # NFC
+    adds_bos: bool = False  # unless the file says
+
+
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|" + _LEAD + r"\p{L}+"
+_CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LLAMA3 = _Splitting(rf"{_WORDS}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}", whole_words=True, adds_bos=True)
+_SPLITTINGS = {
+    "default": _Splitting(),
+    "gpt-2": _Splitting(),
+    "smollm": _Splitting(single_digits=True),
+    "llama-bpe": _LLAMA3,
+    "llama3": _LLAMA3,
+    "llama-v3": _LLAMA3,
+    "qwen2": _Splitting(rf"{_WORDS}|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}", composed=True),
+    "tekken": _Splitting(
+        rf"{_CASED_WORDS}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}", whole_words=True, adds_bos=True
+    ),
+}
+
+
+def read_tokenizer(metadata: Metadata) -> Tokenizer:
+    tokens = metadata.list_of("tokenizer.ggml.tokens", str)
+    typed = "tokenizer.ggml.token_type" in metadata.values
+    kinds = metadata.list_of("tokenizer.ggml.token_type", int) if typed else [_NORMAL] * len(tokens)
+    if len(kinds) != len(tokens):
+        raise ForerunError(f"{metadata.path} has {len(tokens)} tokens but {len(kinds)} token types")
+    ids = {role: _token_id(metadata, key) for role, key in _ROLES.items()}
+    named = {role: tokens[token] for role, token in ids.items() if token is not None}
+    # Converters fill the list up to the embedding's height; those ids are no tokens.
+    vocabulary = {
+        text: token for token, text in enumerate(tokens) if text[:4] != "[PAD" or text != f"[PAD{token}]"
+    }
+
+    model = metadata.need("tokenizer.ggml.model", str)
+    if model == "gpt2":
+        backend, adds_bos = _byte_level(metadata, vocabulary)
+    elif model == "llama":
+        backend, adds_bos = _sentencepiece(metadata, vocabulary, kinds), True
+    else:
+        raise ForerunError(f"{metadata.path}: the tokenizer {model!r} is not supported; use gpt2 or llama")
+    backend.add_tokens(
+        [
+            tokenizers.AddedToken(text, special=kinds[token] != _USER_DEFINED, normalized=False)
+            for text, token in vocabulary.items()
+            if _UNKNOWN <= kinds[token] <= _USER_DEFINED
+        ]
+    )
+
+    def added(key: str, default: bool) -> list[tuple[str, int]]:
+        wanted, token = metadata.get(f"tokenizer.ggml.add_{key}_token", bool), ids[f"{key}_token"]
+        return [(key, token)] if (default if wanted is None else wanted) and token is not None else []
+
+    before, after = added("bos", adds_bos), added("eos", False)
+    backend.post_processor = processors.TemplateProcessing(
+        single=[*dict(before), "$A", *dict(after)], special_tokens=before + after
+    )
+    return Tokenizer(backend, named, str(metadata.path), size=max(vocabulary.values(), default=-1) + 1)
+
+
+def end_tokens(metadata: Metadata, tokenizer: Tokenizer) -> frozenset[int]:
+    stated = {_token_id(metadata, key) for key in ("eos", "eot", "eom")}
+    known = {token for text, token in tokenizer.controls.items() if text in _TURN_ENDS}
+    return frozenset(token for token in stated | known if token is not None)
+
+
+def _token_id(metadata: Metadata, key: str) -> int | None:
+    """Converters write -1, signed or not, for a token that the model lacks."""
+    token = metadata.get(f"tokenizer.ggml.{key}_token_id", int)
+    return (
+        token
+        if token is not None and 0 <= token < len(metadata.need("tokenizer.ggml.tokens", list))
+        else None
+    )
+
+
+def _byte_level(metadata: Metadata, vocabulary: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
+    """The tokenizer, and whether its family adds BOS."""
+    name = metadata.get("tokenizer.ggml.pre", str) or "default"
+    splitting = _SPLITTINGS.get(name)
+    if splitting is None:
+        raise ForerunError(
+            f"{metadata.path}: the pre-tokenizer {name!r} is not supported; use the original checkpoint"
+        )
+    merges = []
+    for merge in metadata.list_of("tokenizer.ggml.merges", str):
+        left, _, right = merge.partition(" ")
+        # Checked here because the library can panic on a bad merge.
+        if left not in vocabulary or right not in vocabulary or left + right not in vocabulary:
+            raise ForerunError(
+                f"{metadata.path} is damaged: the merge {merge!r:.40} is not in its vocabulary"
+            )
+        merges.append((left, right))
+
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
+    steps: list[pre_tokenizers.PreTokenizer] = []
+    if splitting.single_digits:
+        steps.append(pre_tokenizers.Digits(individual_digits=True))
+    if splitting.pattern:
+        steps.append(pre_tokenizers.Split(tokenizers.Regex(splitting.pattern), "isolated"))
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern))
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    if splitting.composed:
+        backend.normalizer = normalizers.NFC()
+    backend.decoder = decoders.ByteLevel()
+    return backend, splitting.adds_bos
+
+
+def _sentencepiece(metadata: Metadata, vocabulary: dict[str, int], kinds: list[int]) -> tokenizers.Tokenizer:
+    """SentencePiece joins the neighbours that make the best-scored piece: every cut of a piece is a merge."""
+    scores = metadata.list_of("tokenizer.ggml.scores", float)
+    if len(scores) != len(kinds):
+        raise ForerunError(f"{metadata.path} has {len(kinds)} tokens but {len(scores)} scores")
+    pieces = [text for text, token in vocabulary.items() if kinds[token] == _NORMAL and len(text) <= 512]
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(pieces, key=lambda piece: -scores[vocabulary[piece]])
+        for cut in range(1, len(piece))
+        if piece[:cut] in vocabulary and piece[cut:] in vocabulary
+    ]
+    unknown = next((text for text, token in vocabulary.items() if kinds[token] == _UNKNOWN), None)
+    model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
+    scheme = "never" if metadata.get("tokenizer.ggml.add_space_prefix", bool) is False else "first"
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE_MARK, prepend_scheme=scheme, split=False)
+    backend.decoder = decoders.Sequence([decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback()])
+    return backend

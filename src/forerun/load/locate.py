@@ -1,0 +1,34 @@
+"""From the name that a user gives to the reader that suits it."""
+
+import os
+import re
+from pathlib import Path
+
+from forerun.errors import ForerunError
+from forerun.load.checkpoint import Checkpoint
+from forerun.load.folder import open_folder
+from forerun.load.gguf import open_gguf
+from forerun.load.hub import fetch
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json", ".pt", ".pth")
+
+
+def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
+    """Describe a hub model, a folder of safetensors or a GGUF file. No weight is read."""
+    name = os.fspath(model)
+    if not name:
+        raise ForerunError("the model's name is empty; give a hub name, a folder or a GGUF file")
+    path = os.path.expanduser(name)
+    try:
+        if os.path.isdir(path):
+            return open_folder(Path(path), name)
+        if os.path.exists(path):
+            return open_gguf(Path(path), name)
+        if isinstance(model, str) and _HUB_NAME.fullmatch(name) and not name.lower().endswith(_FILE_SUFFIXES):
+            return open_folder(fetch(name), name)
+    except OSError as error:
+        raise ForerunError(f"cannot read {error.filename or name}: {error.strerror}") from error
+    raise ForerunError(
+        f"{name}: no such file or folder; give a hub name (owner/model), a folder or a GGUF file"
+    )

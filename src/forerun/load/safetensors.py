@@ -1,0 +1,96 @@
+"""Safetensors files: a length, a JSON table of tensors, then their bytes."""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from forerun.errors import ForerunError
+from forerun.load.text import parse_json, read_json
+from forerun.load.weight_file import MAX_HEADER, WeightFile
+from forerun.plan.weights import Form, Weight
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+_FORMS = {"BF16": Form.BF16, "F16": Form.F16, "F32": Form.F32}
+_NOT_TEXT = re.compile(
+    r"(model\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|mm_projector|connector|image_newline)\b"
+    r"|.*\.inv_freq$"
+)
+_WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)(language_model|text_model)\.")
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The files that hold a folder's weights, whether or not they are there."""
+    index = folder / INDEX
+    if (folder / SINGLE).exists() or not index.exists():
+        return [SINGLE]
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not shards or not all(isinstance(s, str) for s in shards.values()):
+        raise ForerunError(f"{index} has no weight_map from tensors to files")
+    names = sorted(set(shards.values()))
+    for name in names:
+        # By spelling, not by resolving: the hub's cache is made of links that leave the folder.
+        if name.startswith("/") or ".." in PurePosixPath(name).parts or not name.isprintable():
+            raise ForerunError(f"{index} names {name!r}, which is outside the model's folder")
+        if not name.endswith(".safetensors"):
+            raise ForerunError(f"{index} names {name!r}, which is not a safetensors file")
+    return names
+
+
+def read_tensors(folder: Path) -> dict[str, Weight]:
+    """The language model's tensors, from every shard."""
+    tensors: dict[str, Weight] = {}
+    for shard in shard_names(folder):
+        if not (folder / shard).exists():
+            raise _missing(folder, shard)
+        file = WeightFile(folder / shard)
+        for weight in _weights(file):
+            if tensors.setdefault(weight.name, weight) is not weight:
+                raise file.damaged(f"it holds a second copy of {weight.name!r}")
+    return tensors
+
+
+def _missing(folder: Path, shard: str) -> ForerunError:
+    if shard != SINGLE:
+        return ForerunError(f"{folder / shard} is missing, though {INDEX} names it; download it")
+    if any(folder.glob("model-*-of-*.safetensors")):
+        return ForerunError(f"{folder / INDEX} is missing, and the shards need it; download it")
+    pickles = sorted(path.name for path in folder.iterdir() if path.suffix in (".bin", ".pt", ".pth"))
+    if pickles:
+        return ForerunError(
+            f"{folder} has only pickled weights ({pickles[0]}), which can run code; use safetensors"
+        )
+    return ForerunError(f"{folder / SINGLE} is missing; only safetensors and GGUF weights are loaded")
+
+
+def _weights(file: WeightFile) -> Iterator[Weight]:
+    length = int.from_bytes(file.read(0, 8).tobytes(), "little")
+    if length > MAX_HEADER:
+        raise file.damaged("it does not start with a safetensors header")
+    table = parse_json(file.read(8, length).tobytes(), f"the header of {file.path}")
+    table.pop("__metadata__", None)
+    for name, entry in table.items():
+        if _NOT_TEXT.match(name):
+            continue
+        if not _well_formed(entry):
+            raise file.damaged(f"the entry for {name!r} is malformed")
+        stored = _FORMS.get(entry["dtype"])
+        if stored is None:
+            raise ForerunError(
+                f"{file.path}: tensor {name!r} has type {entry['dtype']!r}, which is not supported; "
+                f"use a checkpoint in {', '.join(_FORMS)}"
+            )
+        start, end = entry["data_offsets"]
+        if end - start != stored.nbytes(math.prod(entry["shape"])):
+            raise file.damaged(f"the size of {name!r} does not match its shape")
+        yield file.weight(_WRAPPER.sub("", name), tuple(entry["shape"]), stored, 8 + length + start)
+
+
+def _well_formed(entry: Any) -> bool:
+    match entry:
+        case {"dtype": str(), "shape": list(shape), "data_offsets": [start, end]} if len(shape) <= 8:
+            return all(type(number) is int and 0 <= number < 1 << 63 for number in (*shape, start, end))
+    return False

@@ -1,0 +1,69 @@
+"""Text files as editors on any system write them."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from forerun.errors import ForerunError
+
+# UTF-32 comes first: its little-endian mark starts with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+# Without a mark, the zero bytes of the first characters give a wide encoding away.
+_ZEROS: dict[tuple[bool, ...], str] = {
+    (False, True, True, True): "utf-32-le",
+    (True, True, True, False): "utf-32-be",
+    (False, True, False, True): "utf-16-le",
+    (True, False, True, False): "utf-16-be",
+}
+
+
+def read_text(data: bytes, name: str) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, without the byte order mark and with CRLF as LF."""
+    marked = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
+    encoding = marked or _ZEROS.get(tuple(byte == 0 for byte in data[:4]), "utf-8")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise ForerunError(
+            f"{name} is not valid {encoding.upper()} text at byte {error.start}; save it as UTF-8"
+        ) from error
+    return text.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def read_file(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ForerunError(f"cannot read {path}: {error.strerror}") from error
+    refuse_lfs_pointer(data, path)
+    return read_text(data, str(path))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(read_file(path), str(path))
+
+
+def parse_json(text: str | bytes, name: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ForerunError(f"{name} is not valid JSON: {one_line(error)}") from error
+    if not isinstance(value, dict):
+        raise ForerunError(f"{name} must hold a JSON object")
+    return value
+
+
+def refuse_lfs_pointer(head: bytes, path: Path) -> None:
+    if head.startswith(b"version https://git-lfs"):
+        raise ForerunError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, fit to quote in one of ours."""
+    return " ".join(str(error).split())[:300] or type(error).__name__

@@ -1,0 +1,123 @@
+"""Text to token ids, and token ids to bytes."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+
+import tokenizers
+from tokenizers import normalizers
+
+from forerun.errors import ForerunError
+from forerun.load.quoting import Quoting
+from forerun.load.text import one_line
+
+SPACE_MARK = "\u2581"  # SentencePiece's spelling of a space
+
+# Byte-level BPE spells a visible Latin-1 byte as itself, and the others in order from U+0100.
+_INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_TO_LATIN1 = {0x100 + n: byte for n, byte in enumerate(_INVISIBLE)}
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, named: Mapping[str, str], source: str, size: int | None = None
+    ) -> None:
+        """Takes `backend` over. `named` spells the tokens that have roles, such as "bos_token"."""
+        decoder = backend.decoder.__getstate__().decode() if backend.decoder is not None else ""
+        self._byte_level = '"ByteLevel"' in decoder
+        self._byte_fallback = '"ByteFallback"' in decoder
+        if not self._byte_level and SPACE_MARK not in decoder:
+            raise ForerunError(
+                f"{source}: a {type(backend.model).__name__} tokenizer that is neither byte-level nor "
+                "SentencePiece is not supported"
+            )
+        added = backend.get_added_tokens_decoder()
+        self.size: int = size or max(backend.get_vocab_size(False), max(added, default=-1) + 1)
+        self.named = dict(named)
+        self.controls: Mapping[str, int] = {
+            token.content: id_ for id_, token in added.items() if token.special and token.content
+        }
+        self._control_ids = frozenset(self.controls.values())
+        self._quoting = Quoting(self.controls)
+        # Filled as tokens are asked for. An added token is spelled plainly, not in the byte alphabet.
+        self._bytes = {id_: t.content.encode() for id_, t in added.items() if t.special or self._byte_level}
+
+        backend.no_truncation()
+        backend.no_padding()
+        # Quoting needs control tokens to be matched before the text is normalized, as nearly all are.
+        late = [token for token in added.values() if token.special and token.normalized]
+        backend.add_special_tokens([_matched_early(token) for token in late])
+        steps = [
+            normalizers.Replace(stand_in, opener) for opener, stand_in in self._quoting.stand_ins.items()
+        ]
+        own = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([*steps, *own])
+        self._backend = backend
+
+    def encode(self, text: str) -> list[int]:
+        """A raw prompt: control tokens in it are parsed, and BOS is added if the model wants it."""
+        encoding = self._encode(self._quoting.verbatim(text), add_special_tokens=True)
+        ids: list[int] = encoding.ids
+        if len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[:2] == [1, 0]:
+            return ids[1:]  # the text has its own BOS
+        return ids
+
+    def quote(self, text: str) -> str:
+        """Mark text so that `encode_quoted` makes no control token of it."""
+        return self._quoting.quote(text)
+
+    def encode_quoted(self, text: str) -> list[int]:
+        """A template's output, with quoted text in it. Nothing is added."""
+        return list(self._encode(text, add_special_tokens=False).ids)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to the text, which may be part of a character. Padding ids add nothing."""
+        found = self._bytes.get(token)
+        if found is None:
+            found = self._bytes[token] = self._spell(token)
+        return found
+
+    def is_control(self, token: int) -> bool:
+        return token in self._control_ids
+
+    def named_id(self, role: str) -> int | None:
+        """The id of "bos_token", "eos_token" and the like."""
+        return self._backend.token_to_id(self.named[role]) if role in self.named else None
+
+    def fingerprint(self) -> str:
+        """Equal for two tokenizers whose ids all mean the same bytes."""
+        table = [self._bytes.get(token) or self._spell(token) for token in range(self.size)]
+        while table and not table[-1]:
+            table.pop()
+        return hashlib.sha256(b"".join(len(data).to_bytes(4, "little") + data for data in table)).hexdigest()
+
+    def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ForerunError(
+                f"the text holds a lone surrogate, U+{ord(text[error.start]):04X}; send valid Unicode"
+            ) from error
+        try:
+            return self._backend.encode(text, add_special_tokens=add_special_tokens)
+        except Exception as error:  # the library raises nothing narrower
+            raise ForerunError(f"the model's tokenizer cannot encode the text: {one_line(error)}") from error
+
+    def _spell(self, token: int) -> bytes:
+        piece: str | None = self._backend.id_to_token(token) if 0 <= token < self.size else None
+        if piece is None:
+            return b""
+        if self._byte_level:
+            try:
+                return piece.translate(_TO_LATIN1).encode("latin-1")
+            except UnicodeEncodeError:  # a piece outside the byte alphabet stands for itself
+                return piece.encode()
+        if self._byte_fallback and (match := _BYTE_PIECE.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        return piece.replace(SPACE_MARK, " ").encode()
+
+
+def _matched_early(token: tokenizers.AddedToken) -> tokenizers.AddedToken:
+    edges = {"single_word": token.single_word, "lstrip": token.lstrip, "rstrip": token.rstrip}
+    return tokenizers.AddedToken(token.content, **edges, normalized=False, special=True)

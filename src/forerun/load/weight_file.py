@@ -1,0 +1,72 @@
+"""An open file of weights. It is read, never mapped, so that its pages do not count as resident memory."""
+
+import math
+import os
+import weakref
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.errors import ForerunError
+from forerun.load.text import refuse_lfs_pointer
+from forerun.plan.weights import Form, Weight
+
+MAX_HEADER = 256 << 20  # far above any real header; bounds what a damaged length can allocate
+_MAX_READ = 1 << 30  # macOS refuses a single read of 2 GiB
+
+
+class WeightFile:
+    """The descriptor lives as long as any weight made from it."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise ForerunError(f"{path} is not a regular file")
+        self.path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self.size = os.fstat(self._descriptor).st_size
+        refuse_lfs_pointer(self.read(0, min(self.size, 64)).tobytes(), path)
+
+    def damaged(self, cause: str) -> ForerunError:
+        return ForerunError(f"{self.path} is damaged: {cause}; download it again")
+
+    def require(self, end: int) -> None:
+        if end > self.size:
+            raise ForerunError(
+                f"{self.path} is truncated: it has {self.size:,} bytes and needs at least {end:,}; "
+                "download it again"
+            )
+
+    def read(self, offset: int, count: int) -> NDArray[np.uint8]:
+        self.require(offset + count)
+        out = np.empty(count, np.uint8)
+        done = 0
+        while done < count:
+            try:
+                got = os.preadv(self._descriptor, [out.data[done : done + _MAX_READ]], offset + done)
+            except OSError as error:
+                raise ForerunError(f"cannot read {self.path}: {error.strerror}") from error
+            if not got:
+                raise ForerunError(f"{self.path} shrank while it was being read; load it again")
+            done += got
+        return out
+
+    def weight(self, name: str, shape: tuple[int, ...], stored: Form, offset: int) -> Weight:
+        """The row-major tensor that starts at `offset`."""
+        shape = shape or (1,)
+        rows = shape[0] if len(shape) > 1 else 1
+        row_bytes = stored.nbytes(math.prod(shape[1:] or shape))
+        self.require(offset + rows * row_bytes)
+
+        def read(start: int, stop: int) -> NDArray[np.uint8]:
+            check_rows(name, rows, start, stop)
+            raw = self.read(offset + start * row_bytes, (stop - start) * row_bytes)
+            return raw.reshape(stop - start, row_bytes)
+
+        return Weight(name, shape, stored, stored, read)
+
+
+def check_rows(name: str, rows: int, start: int, stop: int) -> None:
+    if not 0 <= start <= stop <= rows:
+        raise IndexError(f"rows [{start}, {stop}) of {name}, which has {rows}")
