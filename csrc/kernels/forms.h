@@ -1,7 +1,9 @@
 // The packed forms: how each lies in a panel, and how the one microkernel reads it.
 //
-// A panel is kPanel outputs: their f16 scales [group][output], if any, then a block for each group. A block
-// is [unit][output][kUnit bytes], so that one load gives every lane of a vector its next few weights.
+// A panel is kPanel outputs, with a block for each group: the outputs' f16 scales, if any, and then
+// [unit][output][kUnit bytes], so that one load gives every lane of a vector its next few weights.
+// Even groups lie in the first half of a matrix and odd ones in the second, panel after panel: a core reads
+// two streams faster than one.
 #pragma once
 
 #include "kernels/math.h"
@@ -78,33 +80,35 @@ FORERUN_INLINE auto with_form(Form form, Visitor visit) {
 }
 
 template <class F>
-struct Panel {
-  static constexpr size_t kBlockBytes = F::kGroupBytes * kPanel;
+struct Block {
+  static constexpr size_t kScaleBytes = F::kQuantized ? kPanel * sizeof(Half) : 0;
+  static constexpr size_t kBytes = kScaleBytes + F::kGroupBytes * kPanel;
   static constexpr int kUnits = F::kGroupBytes / F::kUnit;
 
-  // Padded, so that blocks start on a cache line.
-  static size_t scale_bytes(int groups) {
-    return F::kQuantized ? (groups * kPanel * sizeof(Half) + 63) / 64 * 64 : 0;
+  uint8_t* scale(int output) const { return start + output * sizeof(Half); }
+  uint8_t* unit(int unit, int output) const {
+    return start + kScaleBytes + (unit * kPanel + output) * F::kUnit;
   }
-  static size_t bytes(int groups) { return scale_bytes(groups) + groups * kBlockBytes; }
 
-  Panel(const Matrix& matrix, int index)
-      : groups(matrix.columns / kGroup),
-        start(matrix.data + index * bytes(groups)),
-        blocks(start + scale_bytes(groups)) {}
+  uint8_t* start;
+};
 
-  uint8_t* scale(int group, int output) const { return start + (group * kPanel + output) * sizeof(Half); }
-  uint8_t* unit(int group, int unit, int output) const {
-    return blocks + group * kBlockBytes + (unit * kPanel + output) * F::kUnit;
+template <class F>
+struct Panel {
+  Panel(const Matrix& matrix, size_t index) : groups(matrix.columns / kGroup) {
+    const size_t panels = (matrix.rows + kPanel - 1) / kPanel, evens = (groups + 1) / 2, odds = groups / 2;
+    streams[0] = matrix.data + index * evens * Block<F>::kBytes;
+    streams[1] = matrix.data + (panels * evens + index * odds) * Block<F>::kBytes;
   }
+
+  Block<F> block(size_t group) const { return {streams[group % 2] + group / 2 * Block<F>::kBytes}; }
 
   int groups;
-  uint8_t* start;
-  uint8_t* blocks;
+  uint8_t* streams[2];
 };
 
 size_t panel_bytes(Form form, int columns) {
-  return with_form(form, [&]<class F>(F) { return Panel<F>::bytes(columns / kGroup); });
+  return with_form(form, [&]<class F>(F) { return columns / kGroup * Block<F>::kBytes; });
 }
 
 }  // namespace

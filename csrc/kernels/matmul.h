@@ -7,7 +7,7 @@
 namespace forerun {
 namespace {
 
-constexpr size_t kPrefetchAhead = 3072;
+constexpr size_t kPrefetchAhead = 1024;  // in each stream
 
 // Rows are dealt evenly into tiles; the first `longer` of them have one more. Staged activations lie
 // [tile][group][row], so a tile reads one stream.
@@ -63,18 +63,20 @@ FORERUN_INLINE void finish(const Product& product, size_t row, size_t column, Fl
 // Fetches weights ahead at an even pace through all of a panel's tiles, so that memory never waits for
 // arithmetic. It may run past the matrix: a prefetch cannot fault.
 struct Prefetcher {
-  uintptr_t at;
-  size_t pace;  // bytes a group
+  size_t lead;  // bytes past the start of a stream, at the first group
+  size_t pace;  // bytes a block
 };
 
 template <class F, int kRows>
 [[gnu::noinline]] void multiply_tile(const Panel<F>& panel, const Staged<typename F::Input>* x,
                                      Prefetcher ahead, Floats (*out)[kVectors]) {
-  constexpr int kUnits = Panel<F>::kUnits;
+  constexpr int kUnits = Block<F>::kUnits;
   Floats totals[kRows][kVectors] = {};
-  for (int g = 0; g < panel.groups; ++g, x += kRows, ahead.at += ahead.pace) {
+  for (size_t g = 0; g < size_t(panel.groups); ++g, x += kRows) {
+    const Block<F> block = panel.block(g);
+    const uintptr_t wanted = uintptr_t(panel.streams[g % 2]) + ahead.lead + g / 2 * ahead.pace;
     for (size_t line = 0; line < ahead.pace; line += 64)
-      __builtin_prefetch(reinterpret_cast<void*>(ahead.at + line));
+      __builtin_prefetch(reinterpret_cast<void*>(wanted + line));
     typename F::Sum sums[kRows][kVectors];
     FORERUN_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -84,7 +86,7 @@ template <class F, int kRows>
     for (int step = 0; step < kUnits * F::kFields; ++step) {
       const int unit = step / F::kFields, field = step % F::kFields;
       typename F::Sum weights[kVectors];
-      for (int v = 0; v < kVectors; ++v) weights[v] = F::weights(panel.unit(g, unit, v * kLanes), field);
+      for (int v = 0; v < kVectors; ++v) weights[v] = F::weights(block.unit(unit, v * kLanes), field);
       FORERUN_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const auto inputs = F::inputs(x[r].x + (field * kUnits + unit) * F::kStep);
@@ -94,7 +96,7 @@ template <class F, int kRows>
     FORERUN_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       if constexpr (F::kQuantized) {
-        const Floats scales = load_half(panel.scale(g, v * kLanes));
+        const Floats scales = load_half(block.scale(v * kLanes));
         FORERUN_UNROLL
         for (int r = 0; r < kRows; ++r)
           totals[r][v] = fma(F::finish(sums[r][v]), scales * x[r].scale, totals[r][v]);
@@ -123,10 +125,10 @@ void matmul(const Product& product, int index, const void* staged, int rows) {
   with_form(product.matrix.form, [&]<class F>(F) {
     const Panel<F> panel(product.matrix, index);
     const Tiling tiling(rows);
-    const size_t groups = panel.groups, bytes = panel.bytes(groups), share = bytes / tiling.tiles;
-    // The first tile reads the whole panel, so all but its own share must have arrived before it starts.
-    const uintptr_t lead = reinterpret_cast<uintptr_t>(panel.blocks) + bytes - share + kPrefetchAhead;
-    const size_t pace = (share + groups - 1) / groups;
+    const size_t groups = panel.groups, blocks = (groups + 1) / 2;  // in a stream
+    const size_t pace = (Block<F>::kBytes + tiling.tiles - 1) / tiling.tiles, share = blocks * pace;
+    // The first tile reads the whole panel, so the other tiles' shares must have arrived before it starts.
+    const size_t lead = (tiling.tiles - 1) * share + kPrefetchAhead;
     for (int tile = 0; tile < tiling.tiles; ++tile) {
       const int first = tiling.first_row(tile), count = tiling.rows(tile);
       const auto* x = static_cast<const Staged<typename F::Input>*>(staged) + first * groups;

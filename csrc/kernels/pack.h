@@ -97,12 +97,13 @@ void pack(const Matrix& matrix, int first_row, int rows, Form stored, const uint
           from = converted;
         }
         if constexpr (F::kQuantized) {
-          store(panel.scale(g, row % kPanel), load<Half>(from));
+          store(panel.block(g).scale(row % kPanel), load<Half>(from));
           from += sizeof(Half);
         }
-        uint8_t* const to = panel.unit(g, 0, row % kPanel);
+        uint8_t* const to = panel.block(g).unit(0, row % kPanel);
         FORERUN_UNROLL
-        for (int u = 0; u < panel.kUnits; ++u) copy_unit<F>(to + u * kPanel * F::kUnit, from + u * F::kUnit);
+        for (int u = 0; u < Block<F>::kUnits; ++u)
+          copy_unit<F>(to + u * kPanel * F::kUnit, from + u * F::kUnit);
       }
     }
   });
@@ -115,10 +116,11 @@ void unpack_row(const Matrix& matrix, int row, float* out) {
       uint8_t group[kGroup * sizeof(float)];
       uint8_t* to = group;
       if constexpr (F::kQuantized) {
-        store(to, load<Half>(panel.scale(g, row % kPanel)));
+        store(to, load<Half>(panel.block(g).scale(row % kPanel)));
         to += sizeof(Half);
       }
-      for (int u = 0; u < panel.kUnits; ++u) copy_unit<F>(to + u * F::kUnit, panel.unit(g, u, row % kPanel));
+      for (int u = 0; u < Block<F>::kUnits; ++u)
+        copy_unit<F>(to + u * F::kUnit, panel.block(g).unit(u, row % kPanel));
       decode_group(matrix.form, group, out + g * kGroup);
     }
   });

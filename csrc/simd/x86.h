@@ -1,7 +1,15 @@
 // AVX-512 VNNI, AVX-VNNI and AVX2. With FORERUN_SIMDE the two VNNI sets are emulated on AVX2, for tests.
 #pragma once
 
+#if defined(__GNUC__) && !defined(__clang__)  // GCC 12 warns of its own AVX-512 header
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #include <immintrin.h>
+#pragma GCC diagnostic pop
+#else
+#include <immintrin.h>
+#endif
 
 #ifdef FORERUN_SIMDE
 #define SIMDE_ENABLE_NATIVE_ALIASES

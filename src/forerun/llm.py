@@ -86,7 +86,7 @@ class LLM:
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[Piece, None, None]:
-        """Yields the answer to text, ids or messages as it comes. Closing the iterator cancels the request."""
+        """Yields the answer to text, ids or messages as it comes. Closing the iterator cancels it."""
         if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
             tokens = self._encode_chat(cast(Messages, prompt), chat_template_kwargs)
         else:
@@ -121,7 +121,8 @@ class LLM:
         if len(tokens) > self.context:
             remedy = " or raise memory" if self._runner.short_of_memory else ""
             raise ContextOverflowError(
-                f"the prompt has {len(tokens)} tokens, and the context holds {self.context}; shorten it{remedy}"
+                f"the prompt has {len(tokens)} tokens, and the context holds {self.context}; "
+                f"shorten it{remedy}"
             )
         return tokens
 

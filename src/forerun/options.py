@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, cast
 
 from forerun.errors import ForerunError
 
@@ -34,7 +34,7 @@ class Spec:
             noun = "an integer" if self.kind is int else "a number"
             span = f"of {self.low} or more" if self.high == math.inf else f"from {self.low} to {self.high}"
             raise ForerunError(f"{name} must be {noun} {span}, not {value!r}")
-        return self.kind(value)
+        return cast(Any, self.kind)(value)
 
     def _holds(self, value: Any) -> bool:
         return bool(self.low <= value <= self.high)

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 class Segment(NamedTuple):
     """One sequence's rows. Row i's key and value go to slot `start + i`, which lies in `pages[slot // PAGE]`.
 
-    The sequence's last `len(parents)` slots, new or already filled, form a tree; the slots before them are the
-    trunk, which is plain text. A node sees the trunk and its ancestors, at the positions they would have as text.
+    The sequence's last `len(parents)` slots, new or already filled, form a tree; the slots before them are
+    the trunk, which is plain text. A node sees the trunk and its ancestors, at the positions that they would
+    have as text.
     """
 
     tokens: list[int]

@@ -1,0 +1,98 @@
+"""Nothing reaches a kernel unchecked."""
+
+import contextlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from plans import ISAS, backend, outputs, recorder, text, weight
+
+from forerun import ForerunError, _native
+from forerun._native import Finish, Form
+from forerun.backends.cpu import chosen_isa
+from forerun.plan.batch import Segment
+
+
+@pytest.fixture(scope="module")
+def made():
+    f = recorder(2, 16)
+    x = f.embed(weight(np.random.default_rng(0).standard_normal((10, 32))))
+    return backend(f.finish(f.attention(x, x, x, 0, 1.0)), ISAS[0], pages=8)
+
+
+@pytest.mark.parametrize(
+    ("segment", "cause"),
+    [
+        (Segment([], 0, [0], [], 0), "no tokens"),
+        (Segment([10], 0, [0], [], 1), "token id"),
+        (Segment([-1], 0, [0], [], 1), "token id"),
+        (Segment([0], -1, [0], [], 1), "start"),
+        (Segment([0], 2**31 - 1, [0], [], 1), "start"),
+        (Segment([0], 64, [0], [], 1), "page table"),
+        (Segment([0], 0, [8], [], 1), "page is out"),
+        (Segment([0], 0, [-1], [], 1), "page is out"),
+        (Segment([0], 0, [0], [], 2), "logits"),
+        (Segment([0], 0, [0], [], -1), "logits"),
+        (Segment([0], 0, [0], [-1, 0], 1), "too many nodes"),
+        (Segment([0], 300, [0] * 5, [-1] * 257, 1), "too many nodes"),
+        (Segment([0, 0], 0, [0], [-1, 1], 1), "parent"),
+        (Segment([0, 0], 0, [0], [-2, 0], 1), "parent"),
+        (Segment([0] * 257, 0, [0] * 5, [], 1), "more rows"),
+    ],
+)
+def test_a_bad_segment_is_refused_and_harms_nothing(made, segment, cause):
+    before = outputs(made, text([1, 2, 3]))
+    with pytest.raises(ValueError, match=cause):
+        made.run([segment])
+    np.testing.assert_array_equal(outputs(made, text([1, 2, 3])), before)
+
+
+@pytest.mark.parametrize(("sources", "targets"), [([0], []), ([-1], [0]), ([0], [512]), ([2**62], [0])])
+def test_a_bad_copy_is_refused(made, sources, targets):
+    with pytest.raises(ValueError, match=r"pair up|out of range"):
+        made.copy_slots(sources, targets)
+
+
+@pytest.mark.parametrize(
+    ("first_row", "size", "cause"),
+    [(0, 33, "whole rows"), (-1, 34, "range"), (3, 68, "range"), (2**31 - 1, 34, "range")],
+)
+def test_weights_that_do_not_fit_their_matrix_are_refused(first_row, size, cause):
+    program = _native.Program(ISAS[0], _native.Pool(1), 4, 1, 1, [1.0] * 8)
+    with pytest.raises(ValueError, match=cause):
+        program.pack(program.add_matrix(Form.Q8, 4, 32), first_row, Form.Q8, np.zeros(size, np.uint8))
+
+
+small = st.integers(-1, 5)
+norms = st.sampled_from([16, 32, 40, 64]).map(lambda width: (np.ones(width, np.float32), 1e-5))
+calls = st.one_of(
+    st.tuples(st.just("embed"), small, small),
+    st.tuples(st.just("norm"), small, small, norms),
+    st.tuples(st.just("matmul"), small, st.none() | norms, st.lists(st.tuples(small, small, st.sampled_from(Finish), small), max_size=2)),
+    st.tuples(st.just("rope_cache"), small, small, small, small, st.integers(-1, 1)),
+    st.tuples(st.just("attention"), small, small, st.integers(-1, 1), st.just(1.0)),
+    st.tuples(st.just("select"), small, small),
+    st.tuples(st.just("softmax"), small, st.integers(-1, 41)),
+)  # fmt: skip
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(st.lists(calls, min_size=20, max_size=40))
+def test_whatever_program_is_accepted_stays_in_its_own_memory(calls):
+    program = _native.Program(ISAS[0], _native.Pool(1), 3, 1, 2, [1.0] * 8)
+    for width, selected in [(32, False), (32, False), (64, False), (32, True), (40, True)]:
+        program.add_buffer(width, selected)
+    for form, rows, columns in [(Form.Q8, 32, 32), (Form.Q4, 64, 32), (Form.F16, 40, 32), (Form.F32, 32, 64)]:
+        program.add_matrix(form, rows, columns)
+    program.add_pages(2)
+    for name, *arguments in calls:
+        with contextlib.suppress(ValueError):
+            getattr(program, name)(*arguments)
+    assert program.run([Segment([0, 1, 31], 63, [1, 0], [-1, -1], 2)]) is None  # the sanitizers are the judge
+
+
+def test_an_instruction_set_that_the_machine_lacks_is_refused_by_name(monkeypatch):
+    monkeypatch.setenv("FORERUN_ISA", "mmx")
+    with pytest.raises(ForerunError, match=r"'mmx'.*portable"):
+        chosen_isa()

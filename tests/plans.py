@@ -1,0 +1,68 @@
+"""Plans of a few ops on arrays in memory. An embedding table stands for the input: token i is its row i."""
+
+import os
+from unittest import mock
+
+import gguf
+import numpy as np
+
+from forerun import _native
+from forerun.backends.cpu import CpuBackend
+from forerun.backends.reference import ReferenceBackend
+from forerun.plan.batch import Capacity, Segment
+from forerun.plan.ops import PAGE, CacheShape
+from forerun.plan.record import Recorder
+from forerun.plan.weights import Form, Weight
+
+ISAS = _native.usable_isas()
+CAPACITY = Capacity(rows=256, top_k=8)
+
+
+def weight(values, stored=Form.F32, form=None):
+    values = np.asarray(values, np.float32)
+    kind = gguf.GGMLQuantizationType[stored.name + ("_0" if stored.quantized else "")]
+    raw = np.ascontiguousarray(gguf.quantize(np.atleast_2d(values), kind)).view(np.uint8)
+    return Weight("test", values.shape, stored, form or stored, lambda start, stop: raw[start:stop])
+
+
+def recorder(kv_heads=1, head_size=16, layers=1):
+    frequencies = 10000.0 ** -np.linspace(0, 1, head_size // 2, endpoint=False)
+    return Recorder(CacheShape(layers, kv_heads, head_size), frequencies)
+
+
+def backend(plan, isa, *, threads=2, pages=4):
+    if isa == "reference":
+        made = ReferenceBackend(plan, CAPACITY)
+    else:
+        with mock.patch.dict(os.environ, FORERUN_ISA=isa):
+            made = CpuBackend(plan, CAPACITY, threads)
+    made.add_pages(pages)
+    return made
+
+
+def outputs(made, *batch):
+    return made.run(batch).whole[: sum(segment.logits for segment in batch)].copy()
+
+
+def text(tokens, start=0, pages=None):
+    tokens = [int(token) for token in tokens]
+    pages = list(range((start + len(tokens)) // PAGE + 1)) if pages is None else pages
+    return Segment(tokens, start, pages, [], len(tokens))
+
+
+def assert_same_bits(a, b):
+    np.testing.assert_array_equal(a.view(np.uint32), b.view(np.uint32))
+
+
+def on_every_isa(plan, rows):
+    """The plan's output for tokens 0 to rows - 1, which must be the same bits everywhere."""
+    results = [
+        outputs(backend(plan, isa, threads=1 + i % 3), text(range(rows))) for i, isa in enumerate(ISAS)
+    ]
+    for result in results[1:]:
+        assert_same_bits(result, results[0])
+    return results[0]
+
+
+def on_reference(plan, rows):
+    return outputs(backend(plan, "reference"), text(range(rows)))
