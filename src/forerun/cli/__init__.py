@@ -1,0 +1,59 @@
+"""The command line. Commands import NumPy and the engine only when they run, so that help is quick."""
+
+import os
+import sys
+from typing import NoReturn
+
+import typer
+
+from forerun.cli.app import app
+from forerun.cli.terminal import note, prepare_streams
+from forerun.errors import ForerunError
+
+_INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports death by SIGINT and SIGPIPE
+
+
+def main() -> NoReturn:
+    prepare_streams()
+    try:
+        status = _dispatch(sys.argv[1:] or ["--help"])
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
+    except BrokenPipeError:
+        _drop_output()
+        status = _PIPE_CLOSED
+    except OSError as error:
+        _drop_output()
+        status = _fail(
+            f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+        )
+    sys.exit(status)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    # Not `app()`, which has its own ideas about errors, Ctrl-C and closed pipes.
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("forerun", arguments) as context:
+            command.invoke(context)
+    except typer.Exit as end:
+        return end.exit_code
+    except typer.TyperException as error:
+        path = getattr(getattr(error, "ctx", None), "command_path", "forerun")
+        return _fail(f"{error.format_message()} (see `{path} --help`)", error.exit_code)
+    except ForerunError as error:
+        return _fail(str(error))
+    except MemoryError:
+        return _fail("out of memory; free some, or try --weights q4, a smaller --context or a smaller model")
+    return 0
+
+
+def _fail(message: str, status: int = 1) -> int:
+    note("forerun: " + " ".join(message.splitlines()))
+    return status
+
+
+def _drop_output() -> None:
+    """Python flushes at exit, and would meet the same fault again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

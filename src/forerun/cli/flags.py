@@ -1,0 +1,76 @@
+"""Flags from dataclasses of options, so that an option is defined once."""
+
+import json
+from collections.abc import Callable
+from dataclasses import Field, fields, is_dataclass
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any, get_args, get_origin
+
+import typer
+
+from forerun.errors import ForerunError
+from forerun.options import Spec
+
+MODEL_HELP = "A hub name, a folder of safetensors or a GGUF file."
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")]
+
+_METAVARS: dict[Any, str] = {int: "N", float: "X", str: "TEXT", dict: "JSON"}
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives typer a flag for each option in the command's dataclass parameters, and the command instances."""
+    parameters = signature(command).parameters
+    groups: dict[str, Any] = {
+        name: item.annotation for name, item in parameters.items() if is_dataclass(item.annotation)
+    }
+
+    def call(**values: Any) -> None:
+        built = {
+            name: group(**{item.name: _value(item, values.pop(item.name)) for item in _options(group)})
+            for name, group in groups.items()
+        }
+        command(**values, **built)
+
+    own = [item for name, item in parameters.items() if name not in groups]
+    flags = [_flag(item) for group in groups.values() for item in _options(group)]
+    call.__name__, call.__doc__ = command.__name__, command.__doc__
+    call.__annotations__ = {item.name: item.annotation for item in own + flags}
+    vars(call)["__signature__"] = Signature(own + flags)
+    return call
+
+
+def _options(group: Any) -> list[Field[Any]]:
+    return [item for item in fields(group) if "spec" in item.metadata]
+
+
+def _name(item: Field[Any]) -> str:
+    return "--" + item.name.replace("_", "-")
+
+
+def _flag(item: Field[Any]) -> Parameter:
+    spec: Spec = item.metadata["spec"]
+    name, text = _name(item), spec.help
+    kind: Any = str if spec.kind is dict else spec.kind
+    metavar = "|".join(spec.choices) or _METAVARS.get(spec.kind)
+    if get_origin(kind) is list:
+        metavar, text = _METAVARS[get_args(kind)[0]], f"{text} Repeatable."
+    if kind is bool and item.default is not False:
+        name += f"/--no-{name[2:]}"
+    option = typer.Option(name, help=text, metavar=metavar)
+    annotation = Annotated[kind | None, option]
+    return Parameter(item.name, Parameter.KEYWORD_ONLY, default=item.default, annotation=annotation)
+
+
+def _value(item: Field[Any], given: Any) -> Any:
+    if given is None or given == []:
+        return item.default
+    if item.metadata["spec"].kind is not dict:
+        return given
+    try:
+        value = json.loads(given)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise ForerunError(f"{_name(item)} takes a JSON object, such as '{{\"2\": 1}}', not {given!r:.80}")
+    return value

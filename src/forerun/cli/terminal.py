@@ -1,0 +1,90 @@
+"""Results go to standard output and all else to standard error, and text is never taken as a command."""
+
+import io
+import json
+import logging
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+_CLEAR_LINE = "\r\x1b[K"
+
+
+def prepare_streams() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # closed by the shell
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    logger = logging.getLogger("forerun")
+    logger.setLevel(logging.INFO)
+    logger.handlers, logger.propagate = [_Notices()], False
+
+
+def write(text: str) -> None:
+    _send(sys.stdout, text)
+
+
+def note(line: str) -> None:
+    if _redraws():
+        sys.stderr.write(_CLEAR_LINE)
+    _send(sys.stderr, line + "\n")
+
+
+def write_json(value: Any) -> None:
+    """One line of ASCII. JSON has no infinity, so a number that is not finite is null."""
+    write(json.dumps(_finite(value), allow_nan=False) + "\n")
+
+
+def write_columns(rows: Iterable[Sequence[str]]) -> None:
+    """Aligned columns, never wrapped or cut. A row's last cell may run past its column."""
+    rows = list(rows)
+    widths = [
+        max(len(row[i]) for row in rows if i < len(row) - 1)
+        for i in range(max(map(len, rows), default=1) - 1)
+    ]
+    for row in rows:
+        write("  ".join([*map(str.ljust, row[:-1], widths), *row[-1:]]).rstrip() + "\n")
+
+
+@contextmanager
+def progress_line() -> Iterator[Callable[[str], None]]:
+    """Redrawn only when told: a spinner's thread would take time from what is being measured."""
+
+    def redraw(text: str) -> None:
+        print(_CLEAR_LINE + text, end="", file=sys.stderr, flush=True)
+
+    try:
+        yield redraw if _redraws() else note
+    finally:
+        if _redraws():
+            redraw("")
+
+
+def _redraws() -> bool:
+    return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def _send(stream: TextIO, text: str) -> None:
+    if stream.isatty():
+        text = _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+    stream.write(text)
+    stream.flush()
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())

@@ -1,0 +1,1 @@
+"""Benchmarks. A speed is a ratio taken in one run, with the limit of the machine beside it."""

@@ -1,0 +1,174 @@
+"""The benchmark of one sequence: a function a section, run in an order that keeps each honest."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+
+from forerun.errors import ForerunError
+from forerun.llm import LLM
+from forerun.load import Checkpoint, open_checkpoint
+from forerun.measure.arm import Arm, OwnArm, greedy
+from forerun.measure.limits import Limits
+from forerun.measure.passage import passage_tokens
+from forerun.measure.peers import PeerSetup, find_peer
+from forerun.measure.report import Memory, PythonTime, Report, RowCost, Speed, Startup
+from forerun.measure.resident import peak_bytes, resident_bytes
+from forerun.measure.rounds import Figure, Rounds
+from forerun.measure.settings import BenchSettings
+from forerun.measure.startup import time_startup
+from forerun.measure.work import main_form, prefill_multiply_adds, step_bytes
+from forerun.options import Options
+from forerun.runtime.machine import cpu_name
+from forerun.sampling.params import SamplingParams
+
+ROW_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+DEPTH = 32  # prompt tokens before the steps that decode and the row curve time
+_PYTHON_STEPS = 32
+
+
+def bench(model: str, options: Options, settings: BenchSettings, progress: Callable[[str], None]) -> Report:
+    start_peer = None if settings.peer is None else find_peer(settings.peer)
+    checkpoint = open_checkpoint(model)
+    if start_peer and (checkpoint.format != "gguf" or options.weights != "auto"):
+        raise ForerunError("a peer must run the same weights; give a GGUF file, and leave weights as auto")
+    file_bytes, prompt = _file_bytes(checkpoint), passage_tokens(checkpoint.tokenizer, DEPTH)
+    del checkpoint  # its tokenizer would count as the engine's memory
+    rounds, wants = Rounds(settings.rounds, progress), settings.wants
+
+    # New processes come first, so that the model is never in memory twice.
+    startup = _startup(model, options, prompt, rounds) if wants("startup") else None
+    progress("loading")
+    run = _Run(LLM(model, **vars(options)), settings, rounds)
+    # Memory comes before the probe's buffer exists, since a peak never falls.
+    memory = run.memory(file_bytes) if wants("memory") else None
+    with ExitStack() as stack:
+        peer = None
+        if start_peer and wants("decode", "prefill", "rows"):
+            progress("starting the peer")
+            setup = PeerSetup(os.path.expanduser(model), run.runner.threads, len(run.tokens))
+            run.arms["peer"] = peer = stack.enter_context(closing(start_peer(setup)))
+        return Report(
+            model=model,
+            weights=run.llm._weights,
+            kv=options.kv,
+            main_form=main_form(run.runner.plan).value,
+            cpu=cpu_name(),
+            isa=run.limits.isa,
+            threads=run.runner.threads,
+            rounds=settings.rounds,
+            startup=startup,
+            memory=memory,
+            decode=run.decode() if wants("decode") else None,
+            prefill=run.prefill() if wants("prefill") else None,
+            rows=run.rows() if wants("rows") else None,
+            python=run.python() if wants("python") else None,
+            peer=peer.describe() if peer else None,
+        )
+
+
+def _startup(model: str, options: Options, prompt: list[int], rounds: Rounds) -> Startup:
+    samples = rounds.run("startup", {"own": partial(time_startup, model, options, prompt)})["own"]
+    load, first_token = map(Figure.of, zip(*samples, strict=True))
+    return Startup(load_seconds=load, first_token_seconds=first_token)
+
+
+class _Run:
+    """The sections that share one loaded model."""
+
+    def __init__(self, llm: LLM, settings: BenchSettings, rounds: Rounds) -> None:
+        self.llm, self.runner = llm, llm._runner
+        self.limits = Limits(self.runner)
+        self.tokens = passage_tokens(llm._checkpoint.tokenizer, _context_needed(settings, llm.context))
+        self._own = OwnArm(llm)
+        self.arms: dict[str, Arm] = {"own": self._own}
+        self._settings, self._rounds = settings, rounds
+
+    def memory(self, file_bytes: int) -> Memory:
+        self._rounds.progress("memory")
+        loaded, loading_peak = resident_bytes(), peak_bytes()
+        self._own.prefill(self.tokens[: self._settings.prefill_tokens])
+        self._own.decode(self.tokens[:DEPTH], self._settings.decode_tokens)
+        return Memory(
+            file_bytes=file_bytes,
+            loaded_bytes=loaded,
+            loading_peak_bytes=loading_peak,
+            peak_bytes=peak_bytes(),
+            cache_bytes=self.runner.cache.pool.size * self.runner.plan.cache.page_bytes,
+        )
+
+    def decode(self) -> Speed:
+        steps, prompt = self._settings.decode_tokens, self.tokens[:DEPTH]
+        work = steps * step_bytes(self.runner.plan, DEPTH + (steps + 1) / 2)
+        return self._speed(
+            "decode", steps, work, self.limits.bandwidth, lambda arm: arm.decode(prompt, steps)
+        )
+
+    def prefill(self) -> Speed:
+        plan, prompt = self.runner.plan, self.tokens[: self._settings.prefill_tokens]
+        work, peak = prefill_multiply_adds(plan, len(prompt)), partial(self.limits.peak, main_form(plan))
+        return self._speed("prefill", len(prompt), work, peak, lambda arm: arm.prefill(prompt))
+
+    def rows(self) -> list[RowCost]:
+        arms = {name: partial(arm.rows, self.tokens, DEPTH, ROW_COUNTS) for name, arm in self.arms.items()}
+        curves = {
+            name: [Figure.of(costs) for costs in zip(*filter(None, samples), strict=True)]
+            for name, samples in self._rounds.run("rows", arms).items()
+        }
+        own, peer = curves["own"], curves.get("peer")
+        return [
+            RowCost(
+                rows=count,
+                seconds=own[i],
+                times_one_row=own[i].over(own[0]),
+                peer_seconds=peer[i] if peer else None,
+                peer_times_one_row=peer[i].over(peer[0]) if peer else None,
+            )
+            for i, count in enumerate(ROW_COUNTS)
+        ]
+
+    def python(self) -> PythonTime:
+        count = min(self._settings.decode_tokens, _PYTHON_STEPS) + 1
+        ways = {"greedy": greedy(count), "sampled": SamplingParams(max_tokens=count, ignore_eos=True, seed=0)}
+        arms = {name: partial(self._own.python, self.tokens[:DEPTH], params) for name, params in ways.items()}
+        return PythonTime(**self._rounds.figures("python", arms))
+
+    def _speed(
+        self, title: str, tokens: int, work: float, limit: Callable[[], float], time: Callable[[Arm], float]
+    ) -> Speed:
+        def rate(arm: Arm) -> float:
+            return tokens / time(arm)
+
+        arms: dict[str, Callable[[], float]] = {name: partial(rate, arm) for name, arm in self.arms.items()}
+        found = self._rounds.figures(title, arms | {"limit": limit})
+        own, peer = found["own"], found.get("peer")
+        done = own.times(work / tokens)
+        return Speed(
+            tokens=tokens,
+            tokens_per_second=own,
+            work_per_second=done,
+            limit_per_second=found["limit"],
+            share_of_limit=done.over(found["limit"]),
+            peer_tokens_per_second=peer,
+            times_peer=own.over(peer) if peer else None,
+        )
+
+
+def _context_needed(settings: BenchSettings, context: int) -> int:
+    needs = [
+        (settings.prefill_tokens + 1, "lower prefill_tokens", ("prefill", "memory")),
+        (DEPTH + settings.decode_tokens + 1, "lower decode_tokens", ("decode", "memory", "python")),
+        (DEPTH + max(ROW_COUNTS), "leave out the rows section", ("rows",)),
+    ]
+    needed, remedy, _ = max((need for need in needs if settings.wants(*need[2])), default=(DEPTH, "", ()))
+    if needed > context:
+        raise ForerunError(f"the benchmark needs {needed} tokens, and the context holds {context}; {remedy}")
+    return needed
+
+
+def _file_bytes(checkpoint: Checkpoint) -> int:
+    """The file's size, or that of the stored tensors where there are several files."""
+    stored = sum(replace(weight, form=weight.stored).nbytes for weight in checkpoint.tensors.values())
+    path = os.path.expanduser(checkpoint.name)
+    return max(stored, os.path.getsize(path) if os.path.isfile(path) else 0)

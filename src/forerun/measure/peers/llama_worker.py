@@ -1,0 +1,114 @@
+"""Times llama.cpp on request. It is run as a script by a Python that may have only llama_cpp.
+
+Each line of input is a JSON object, and gets one in answer. The first gives the file, threads and context;
+each later one names a measure. The C API is used throughout, so that Python costs llama.cpp next to nothing.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import sys
+from time import perf_counter
+from typing import Any
+
+_BATCH = 512
+_F16 = 1  # ggml's number for the type
+
+
+class Context:
+    """The measures are those of forerun.measure.arm.Arm, and each returns a list of seconds."""
+
+    def __init__(self, api: Any, model: Any, threads: int, context: int, flash: bool) -> None:
+        params = api.llama_context_default_params()
+        params.n_ctx = max(context, _BATCH)
+        params.n_batch = params.n_ubatch = _BATCH
+        params.n_threads = params.n_threads_batch = threads
+        params.type_k = params.type_v = _F16
+        params.flash_attn_type = int(flash)
+        params.no_perf = True
+        self._api = api
+        self._context = api.llama_init_from_model(model, params)
+        if not self._context:
+            raise RuntimeError("llama.cpp could not make a context")
+        self._memory = api.llama_get_memory(self._context)
+        self._vocabulary = api.llama_model_get_vocab(model)
+        self._sampler = api.llama_sampler_init_greedy()
+        self._batch = api.llama_batch_init(_BATCH, 0, 1)
+        for row in range(_BATCH):
+            self._batch.n_seq_id[row], self._batch.seq_id[row][0] = 1, 0
+        self._piece = ctypes.create_string_buffer(1024)
+        self.decode([0, 0], 1)  # maps the weights in
+
+    def decode(self, prompt: list[int], steps: int) -> list[float]:
+        self._forget(0)
+        token = self._next(prompt, 0)
+        started = perf_counter()
+        for position in range(len(prompt), len(prompt) + steps):
+            token = self._next([token], position)
+        return [perf_counter() - started]
+
+    def prefill(self, prompt: list[int]) -> list[float]:
+        self._forget(0)
+        started = perf_counter()
+        self._next(prompt, 0)
+        return [perf_counter() - started]
+
+    def rows(self, tokens: list[int], depth: int, counts: list[int], tries: int) -> list[float]:
+        def step(count: int) -> float:
+            self._forget(depth)
+            started = perf_counter()
+            self._run(tokens[depth : depth + count], depth, count)
+            self._api.llama_synchronize(self._context)
+            return perf_counter() - started
+
+        self._forget(0)
+        self._next(tokens[:depth], 0)
+        return [min(step(count) for _ in range(tries)) for count in counts]
+
+    def _forget(self, start: int) -> None:
+        self._api.llama_memory_seq_rm(self._memory, 0, start, -1)
+
+    def _next(self, tokens: list[int], start: int) -> int:
+        for at in range(0, len(tokens), _BATCH):
+            self._run(tokens[at : at + _BATCH], start + at, int(at + _BATCH >= len(tokens)))
+        token: int = self._api.llama_sampler_sample(self._sampler, self._context, -1)
+        self._api.llama_token_to_piece(self._vocabulary, token, self._piece, len(self._piece), 0, False)
+        return token
+
+    def _run(self, tokens: list[int], start: int, wanted: int) -> None:
+        batch = self._batch
+        ids, positions, logits = batch.token, batch.pos, batch.logits
+        batch.n_tokens = len(tokens)
+        for row, token in enumerate(tokens):
+            ids[row], positions[row], logits[row] = token, start + row, row >= len(tokens) - wanted
+        if status := self._api.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+
+
+def main() -> None:
+    # Native code may print, so answers go to a copy of standard output and all else to standard error.
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    import llama_cpp
+
+    setup = json.loads(sys.stdin.readline())
+    llama_cpp.llama_backend_init()
+    params = llama_cpp.llama_model_default_params()
+    params.n_gpu_layers = 0
+    model = llama_cpp.llama_model_load_from_file(os.fsencode(setup["file"]), params)
+    if not model:
+        raise RuntimeError(f"llama.cpp could not load {setup['file']}")
+    contexts = [
+        Context(llama_cpp, model, setup["threads"], setup["context"], flash) for flash in (False, True)
+    ]
+    print(json.dumps({"name": f"llama.cpp (llama_cpp {llama_cpp.__version__})"}), file=answers)
+    for line in sys.stdin:
+        question = json.loads(line)
+        measure = getattr(contexts[question.pop("flash")], question.pop("measure"))
+        print(json.dumps({"seconds": measure(**question)}), file=answers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+"""Another engine, as an arm of a benchmark."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from forerun.measure.arm import Arm
+
+
+@dataclass(frozen=True)
+class PeerSetup:
+    """What both arms share."""
+
+    file: str
+    threads: int
+    context: int
+
+
+class Peer(Arm, Protocol):
+    def describe(self) -> dict[str, str]:
+        """Its `name`, and the settings that it has run with."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,114 @@
+"""A server on this machine that speaks llama-server's /completion."""
+
+import ipaddress
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
+from time import perf_counter
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from forerun.errors import ForerunError
+from forerun.load.text import one_line, parse_json
+from forerun.measure.peers.peer import PeerSetup
+
+_TIMEOUT_SECONDS = 600  # of silence: a large model's prefill takes minutes
+
+
+class Address(NamedTuple):
+    url: str
+    host: str  # a numeric address, so that no resolver has a say
+    port: int
+    path: str
+
+
+def loopback_address(url: str) -> Address:
+    try:
+        parts = urlsplit(url)
+        host = ipaddress.ip_address("127.0.0.1" if parts.hostname == "localhost" else parts.hostname or "")
+        if parts.scheme == "http" and host.is_loopback and parts.username is None:
+            return Address(url, str(host), parts.port or 80, parts.path.rstrip("/").removesuffix("/v1"))
+    except ValueError:
+        pass
+    raise ForerunError(
+        f"a peer's URL must be plain http on this machine, such as http://127.0.0.1:8080, not {url!r}"
+    )
+
+
+class ServerPeer:
+    """Tokens are timed as they arrive. http.client uses no proxy and follows no redirect."""
+
+    def __init__(self, address: Address, setup: PeerSetup) -> None:
+        self._address = address
+        self._setup = setup
+        self._name = f"the server at {address.url}"
+        self._complete([0], 1)  # a server that is not there is found before any round is spent
+
+    def decode(self, prompt: list[int], steps: int) -> float:
+        arrivals = self._complete(prompt, steps + 1)
+        if len(arrivals) < 2:
+            raise ForerunError(f"{self._name} sent its answer in one piece, so decode cannot be timed")
+        return arrivals[-1] - arrivals[0]
+
+    def prefill(self, prompt: list[int]) -> float:
+        return self._complete(prompt, 1)[0]
+
+    def rows(self, tokens: list[int], depth: int, counts: Sequence[int]) -> None:
+        return None
+
+    def describe(self) -> dict[str, str]:
+        setup = self._setup
+        wanted = f"{setup.file}, {setup.threads} threads and an f16 cache"
+        return {"name": self._name, "settings": f"its own, which compare fairly only with {wanted}"}
+
+    def close(self) -> None:
+        pass
+
+    def _complete(self, prompt: list[int], count: int) -> list[float]:
+        """When each event came, from the request."""
+        request = {
+            "prompt": prompt,
+            "n_predict": count,
+            "temperature": 0,
+            "top_k": 1,
+            "repeat_penalty": 1,
+            "ignore_eos": True,
+            "cache_prompt": False,
+            "stream": True,
+        }
+        started = perf_counter()
+        arrivals = []
+        for event in self._events(request):
+            arrivals.append(perf_counter() - started)
+            if event.get("stop"):
+                self._check_counts(event, len(prompt), count)
+                return arrivals
+        raise ForerunError(f"{self._name} did not finish its answer; is it a llama-server?")
+
+    def _check_counts(self, last: dict[str, Any], prompt: int, count: int) -> None:
+        timings = last.get("timings")
+        done = (timings.get("prompt_n"), timings.get("predicted_n")) if isinstance(timings, dict) else None
+        if done not in (None, (prompt, count)):
+            raise ForerunError(
+                f"{self._name} reports {done} prompt and new tokens, not {(prompt, count)}, so the times do "
+                "not compare; give it a larger context, and no prompt cache"
+            )
+
+    def _events(self, request: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        _, host, port, path = self._address
+        try:
+            with closing(HTTPConnection(host, port, timeout=_TIMEOUT_SECONDS)) as connection:
+                headers = {"Content-Type": "application/json"}
+                connection.request("POST", f"{path}/completion", json.dumps(request).encode(), headers)
+                with connection.getresponse() as response:
+                    if response.status != 200:
+                        raise ForerunError(f"{self._name} answered {response.status} {response.reason}")
+                    for line in response:
+                        if line.startswith(b"data:"):
+                            event = parse_json(line[5:], f"an event from {self._name}")
+                            if "error" in event:
+                                raise ForerunError(f"{self._name} failed: {event['error']!s:.200}")
+                            yield event
+        except (OSError, HTTPException, UnicodeError) as error:
+            raise ForerunError(f"no answer from {self._name} ({one_line(error)}); is it running?") from error

@@ -1,0 +1,26 @@
+"""The bytes and multiply-adds that a plan needs, to set beside the machine's limits."""
+
+from collections import Counter
+
+from forerun.plan.ops import PAGE, GatedMatmul, Matmul, Plan
+from forerun.plan.weights import Form
+
+
+def step_bytes(plan: Plan, depth: float) -> float:
+    """What one step reads for a row that sees `depth` positions."""
+    return sum(weight.nbytes for weight in plan.matrices) + depth * plan.cache.page_bytes / PAGE
+
+
+def prefill_multiply_adds(plan: Plan, tokens: int) -> int:
+    """In the matmuls alone. Past the last attention, only the prompt's last row is computed."""
+    return sum(
+        weight.rows * weight.columns * (1 if op.out.selected else tokens)
+        for op in plan.ops
+        if isinstance(op, Matmul | GatedMatmul)
+        for weight in op.weights()
+    )
+
+
+def main_form(plan: Plan) -> Form:
+    """The form that most matrices have."""
+    return Counter(weight.form for weight in plan.matrices).most_common(1)[0][0]
