@@ -25,6 +25,7 @@ class Driver:
         self._thread: threading.Thread | None = None
         self._failure: ForerunError | None = None
         self._stepping = threading.Lock()
+        self._pausing = threading.Lock()  # locks are not fair: this one holds the next step back
         self._process = os.getpid()
         _DRIVERS.add(self)
 
@@ -41,7 +42,10 @@ class Driver:
                     sequence.deliver(sequence.result)
             if self._thread is None:
                 thread = threading.Thread(target=self._run, name="forerun-engine", daemon=True)
-                thread.start()
+                try:
+                    thread.start()
+                except RuntimeError as error:
+                    raise ForerunError(f"could not start the engine's thread ({error}); try again") from error
                 self._thread = thread
 
     def check_process(self) -> None:
@@ -53,7 +57,7 @@ class Driver:
     @contextmanager
     def paused(self) -> Iterator[Engine]:
         """The engine, between two steps."""
-        with self._stepping:
+        with self._pausing, self._stepping:
             yield self.engine
 
     def stop(self, cause: ForerunError) -> None:
@@ -66,10 +70,13 @@ class Driver:
                 thread.join()
 
     def _run(self) -> None:
-        scheduler = self.engine.scheduler
+        scheduler, thread = self.engine.scheduler, threading.current_thread()
         while True:
             with self._lock:
-                scheduler.waiting += self._arrivals
+                if self._thread is not thread:
+                    return  # Ctrl-C cut `submit` short as this thread started; the next call starts another
+                for sequence in self._arrivals:
+                    scheduler.add(sequence)
                 self._arrivals.clear()
                 if self._failure or not (scheduler.running or scheduler.waiting):
                     self._thread = None
@@ -78,14 +85,17 @@ class Driver:
                             sequence.deliver(self._failure)
                         scheduler.running, scheduler.waiting = [], []
                     return
+            with self._pausing:
+                self._stepping.acquire()
             try:
-                with self._stepping:
-                    self.engine.step()
+                self.engine.step()
             except BaseException as error:
                 # The cache may be half updated, so nothing more can be trusted to it.
                 with self._lock:
                     self._failure = ForerunError(f"the engine stopped on {error!r}; load the model again")
                     self._failure.__cause__ = error
+            finally:
+                self._stepping.release()
 
 
 _DRIVERS: "weakref.WeakSet[Driver]" = weakref.WeakSet()

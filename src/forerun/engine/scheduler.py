@@ -1,5 +1,7 @@
 """Decides which rows run in each step, and who holds the cache's pages."""
 
+import itertools
+from bisect import insort
 from typing import NamedTuple
 
 from forerun.cache.prefix import PrefixCache
@@ -8,6 +10,7 @@ from forerun.runtime.runner import MAX_SEQUENCES
 
 _SHARED = 8  # tokens in common that make it cheaper to wait a step for another sequence than to compute them
 _OVERTAKES = 32  # times that smaller requests may pass one that is waiting for pages
+_TURN = 4  # in one of this many steps, the oldest prompt goes before the shortest
 
 
 class Work(NamedTuple):
@@ -19,12 +22,20 @@ class Work(NamedTuple):
 
 
 class Scheduler:
+    """Both lists stay in order of arrival, and the youngest gives way, so the oldest request always ends."""
+
     def __init__(self, cache: PrefixCache, prefill_chunk: int) -> None:
-        self.running: list[Sequence] = []  # oldest first
+        self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self._cache = cache
         self._chunk = prefill_chunk
         self._overtakes = 0
+        self._ranks: dict[Sequence, int] = {}
+        self._arrivals, self._prefills = itertools.count(), itertools.count(1)
+
+    def add(self, sequence: Sequence) -> None:
+        self._ranks[sequence] = next(self._arrivals)
+        self.waiting.append(sequence)
 
     def next(self) -> list[Work]:
         """One row for each sequence that is decoding, and a chunk's worth for those with prompts to run."""
@@ -41,8 +52,10 @@ class Scheduler:
         return work + self._prefill(prefilling) if prefilling else work
 
     def finish(self, sequence: Sequence, result: Event | None) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        # The pages go first: should that fail, the sequence is still listed, and its caller hears of it.
         self._cache.release(sequence.table, keep=not isinstance(result, Exception))
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        del self._ranks[sequence]
         if result is not None:
             sequence.deliver(result)
 
@@ -63,7 +76,7 @@ class Scheduler:
                 spare -= missing
                 self._overtakes = 0 if first else self._overtakes + 1
                 self.waiting.remove(sequence)
-                self.running.append(sequence)
+                insort(self.running, sequence, key=self._ranks.__getitem__)
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Finds a slot for one more token. Short of pages, the youngest sequence gives its own back."""
@@ -76,22 +89,22 @@ class Scheduler:
         sequence = self.running.pop()
         sequence.stats.preemptions += sequence.table.length > 0
         self._cache.release(sequence.table)
-        self.waiting.insert(0, sequence)
+        insort(self.waiting, sequence, key=self._ranks.__getitem__)
         return sequence
 
     def _prefill(self, sequences: list[Sequence]) -> list[Work]:
-        """The shortest go first, so none waits behind a long prompt; the oldest keeps a share, so it ends."""
-        oldest = sequences[0]
-        rows, kept = self._chunk, min(self._chunk // 4, oldest.pending)
+        """The shortest go first, so none waits behind a long prompt; the oldest has its turns, so it ends."""
+        for sequence in sequences:
+            self._adopt(sequence)  # a long prompt that is mostly cached is a short one
+        favoured = None if next(self._prefills) % _TURN else sequences[0]
+        rows = self._chunk
         work: list[Work] = []
-        for sequence in sorted(sequences, key=lambda x: x.pending):
-            kept = 0 if sequence is oldest else kept
-            if rows <= kept:
-                continue
-            self._adopt(sequence)
+        for sequence in sorted(sequences, key=lambda x: 0 if x is favoured else x.pending):
+            if not rows:
+                break
             if any(_about_to_compute(other.sequence, sequence) for other in work):
                 continue
-            count = min(sequence.pending, rows - kept)
+            count = min(sequence.pending, rows)
             end = sequence.table.length + count
             if self._cache.reserve(sequence.table, end):
                 work.append(Work(sequence, count, min(max(end - sequence.first_wanted, 0), count)))
