@@ -1,15 +1,19 @@
 """How tokens are chosen, and when to stop."""
 
+import logging
 import math
 import numbers
+import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.options import Spec, check_fields, option
 
+_log = logging.getLogger("forerun")
 _FALLBACKS = {"temperature": 0.8, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repeat_penalty": 1.0}
 _BIAS = Spec(float, "", low=-1_000_000, high=1_000_000)
 
@@ -88,7 +92,8 @@ def complete(params: SamplingParams, defaults: Mapping[str, Any], vocabulary: in
     check_tokens("logit_bias", params.logit_bias or (), vocabulary)
     if sum(banned) == vocabulary:
         raise ForerunError("logit_bias bans every token; leave at least one")
-    filled = {**_FALLBACKS, **defaults, "seed": secrets.randbits(32)}
+    usable = {name: value for name, value in defaults.items() if _in_range(name, value)}
+    filled = {**_FALLBACKS, **usable, "seed": secrets.randbits(32)}
     return replace(params, **{name: value for name, value in filled.items() if getattr(params, name) is None})
 
 
@@ -105,6 +110,17 @@ def check_tokens(where: str, tokens: Iterable[Any], vocabulary: int) -> list[int
     return checked
 
 
+@cache  # so that it warns once
+def _in_range(name: str, default: float) -> bool:
+    setting: dict[str, Any] = {name: default}
+    try:
+        SamplingParams(**setting)
+    except ForerunError as error:
+        _log.warning("ignoring a sampling default of the checkpoint: %s", error)
+        return False
+    return True
+
+
 def _listed(name: str, values: Any) -> tuple[Any, ...]:
     if not isinstance(values, Iterable):
         raise ForerunError(f"{name} must be a list, not {values!r}")
@@ -112,6 +128,7 @@ def _listed(name: str, values: Any) -> tuple[Any, ...]:
 
 
 def _bias(token: Any, bias: Any) -> tuple[Any, float]:
-    if isinstance(token, str) and token.isascii() and token.isdigit():  # as JSON spells a key
+    if isinstance(token, str) and re.fullmatch("[0-9]{1,18}", token):  # as JSON spells a key
         token = int(token)
-    return token, bias if isinstance(bias, float) and bias == -math.inf else _BIAS.check("a logit_bias", bias)
+    banned = isinstance(bias, numbers.Real) and bias == -math.inf
+    return token, -math.inf if banned else _BIAS.check("a logit_bias", bias)

@@ -52,6 +52,7 @@ class Sampler:
         self._min_p = 0.0 if self.greedy else params.min_p or 0.0
         self._penalties = Penalties(params, prompt, vocabulary) if Penalties.needed(params) else None
         self._prefilter = prefilter
+        self._listed = min(params.logprobs or 0, vocabulary)
 
     def observe(self, token: int) -> None:
         self.key = next_key(self.key, token)
@@ -80,7 +81,7 @@ class Sampler:
 
     def logprob(self, logits: Logits, row: int, token: int) -> TokenLogprob:
         """For the token just drawn from this row, before it is observed."""
-        count = self.params.logprobs or 0
+        count = self._listed
         if self.params.post_sampling_probs:
             ids, values = self.survivors(logits, row)
             scale, log_sum = self.scale, _native.log_sum_exp(values, self.scale)
