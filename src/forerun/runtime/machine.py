@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
+_UNRECLAIMABLE = ("anon", "shmem", "total_rss")  # version 2 calls it anon, version 1 total_rss
 
 
 def usable_threads(root: Path = _ROOT) -> int:
@@ -27,10 +28,10 @@ def free_memory(root: Path = _ROOT) -> int:
     free = 1024 * _entry(root / "proc/meminfo", "MemAvailable:")
     free = free or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for group in _cgroups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        if limit.isdigit():
-            used = _entry(group / "memory.stat", "anon") or _entry(group / "memory.stat", "total_rss")
-            free = min(free, max(int(limit) - used, 0))
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            if (limit := _read(group / name)).isdigit():
+                used = sum(_entry(group / "memory.stat", key) for key in _UNRECLAIMABLE)
+                free = min(free, max(int(limit) - used, 0))
     return free
 
 
@@ -41,10 +42,12 @@ def cpu_name() -> str:
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's group and its ancestors, in version 1 or 2: a limit on any of them binds."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
+    for controllers, path in re.findall(
+        r"^\d+:([^:\n]*):(.*)$", _read(root / "proc/self/cgroup"), re.MULTILINE
+    ):
         if not controllers or controller in controllers.split(","):
-            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            mount = root / "sys/fs/cgroup" / controllers
+            mount = mount if mount.is_dir() else mount.with_name(controller)
             group = Path(path.lstrip("/"))
             yield from (mount / part for part in (group, *group.parents))
 
