@@ -11,6 +11,7 @@ from forerun.plan.weights import Weight
 
 def llama(source: Source) -> Plan:
     source.require(hidden_act="silu", attention_bias=False, mlp_bias=False, partial_rotary_factor=1)
+    source.require(num_local_experts=0)  # GGUF files of Mixtral call themselves llama
     width, inner = source.count("hidden_size"), source.count("intermediate_size")
     layers, vocabulary = source.count("num_hidden_layers"), source.count("vocab_size")
     heads = source.count("num_attention_heads")

@@ -1,6 +1,5 @@
 """A checkpoint as an architecture reads it: every setting and shape is checked on the way out."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +28,7 @@ class Source:
         self, key: str, default: float | None = None, within: Mapping[str, Any] | None = None
     ) -> float:
         value = (self.config if within is None else within).get(key, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e38:
             raise self.refusal(f"its config's {key} must be a positive number, not {value!r}")
         return float(value)
 
