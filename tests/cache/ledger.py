@@ -1,0 +1,70 @@
+"""A backend that computes nothing and remembers everything, and the cache's invariants."""
+
+from collections import Counter
+
+from forerun.cache.pages import PagePool
+from forerun.cache.prefix import PrefixCache
+from forerun.plan.ops import PAGE
+
+
+class Ledger:
+    """A slot holds a hash of the text up to its token, as keys and values depend on just that."""
+
+    def __init__(self, pages, idle_limit=None):
+        self.slots = []
+        self.cache = PrefixCache(PagePool(self, 4 << 20, pages), pages if idle_limit is None else idle_limit)
+
+    def add_pages(self, count):
+        self.slots += [None] * (count * PAGE)
+
+    def copy_slots(self, sources, targets):
+        for source, target in zip(sources, targets, strict=True):
+            self.slots[target] = self.slots[source]
+
+    def write(self, table, tokens):
+        """Fills the slots after the table's text, as a step would."""
+        state = self.slots[address(table, table.length - 1)] if table.length else 0
+        for slot, token in enumerate(tokens, table.length):
+            state = self.slots[address(table, slot)] = hash((state, token))
+
+    def check(self, texts):
+        """`texts` maps every live table to its tokens."""
+        cache, pool = self.cache, self.cache.pool
+        users = Counter(node for table in texts for node in table.nodes)
+        idle = {node: order for order, node in enumerate(cache._idle)}
+        pages = pool._free + [page for table in texts for page in table.pages[len(table.nodes) :]]
+        nodes, below = set(), [(node, 0) for node in cache._root.children]
+        while below:
+            node, state = below.pop()
+            nodes.add(node)
+            pages.append(node.page)
+            for slot, token in enumerate(node.tokens, node.page * PAGE):
+                state = hash((state, token))
+                assert self.slots[slot] == state
+            assert node.users == users[node]
+            assert (node in idle) == (not node.users)
+            assert len(node.tokens) == PAGE or (node.users <= 1 and not node.children)
+            if node.parent in idle:
+                assert idle[node] < idle[node.parent]
+            below += [(child, state) for child in node.children]
+        assert nodes == {*users, *idle}
+        assert sorted(pages) == list(range(pool.size))
+        assert pool.size <= pool.limit
+        for table, tokens in texts.items():
+            assert [token for node in table.nodes for token in node.tokens] == tokens[: table.length]
+            assert [node.page for node in table.nodes] == table.pages[: len(table.nodes)]
+
+
+def address(table, slot):
+    return table.pages[slot // PAGE] * PAGE + slot % PAGE
+
+
+def related_text(rng, longest):
+    """Texts from here share prefixes that end anywhere in a page, and often at its edge."""
+    length = min(
+        rng.choice([rng.randint(1, longest), rng.randint(1, 4) * PAGE + rng.randint(-1, 1)]), longest
+    )
+    tokens = [position % 7 for position in range(length)]
+    for _ in range(rng.randrange(3)):
+        tokens[rng.choice([0, 20, 63, 64, 100, 128, 150]) % length] = 9
+    return tokens

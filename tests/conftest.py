@@ -1,0 +1,41 @@
+import hypothesis
+import numpy as np
+import pytest
+import tiny
+
+from forerun import LLM
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """Its context is long enough to cross a span of attention."""
+    return tiny.write_folder(tmp_path_factory.mktemp("tiny"), max_position_embeddings=1024)
+
+
+@pytest.fixture
+def llm(tiny_folder):
+    return LLM(tiny_folder, threads=1)
+
+
+@pytest.fixture
+def reciting(tmp_path):
+    """Makes a model that follows each token of `chain`, text or ids, with the next. No token may repeat."""
+
+    def load(chain, **settings):
+        ids = tiny.build_tokenizer().encode(chain).ids if isinstance(chain, str) else chain
+        assert len(set(ids)) == len(ids)
+
+        def edit(tensors):
+            for name, value in tensors.items():
+                if name.endswith(("o_proj.weight", "down_proj.weight", "lm_head.weight")):
+                    value[:] = 0
+            tensors["model.norm.weight"] = np.ones_like(tensors["model.norm.weight"])
+            tensors["lm_head.weight"][ids[1:]] = 4 * tensors["model.embed_tokens.weight"][ids[:-1]]
+
+        folder = tiny.write_folder(tmp_path / "reciting", edit=edit, tie_word_embeddings=False, **settings)
+        return LLM(folder, threads=1)
+
+    return load

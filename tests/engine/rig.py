@@ -1,0 +1,91 @@
+"""Ways to watch a real engine, to squeeze it, and to feed it guesses."""
+
+import random
+import threading
+
+from forerun import LLM
+from forerun.backends.cpu import activation_bytes
+from forerun.engine.sequence import Generation
+from forerun.speculate.tree import NO_DRAFT, ROOT, DraftTree
+
+
+def text(length, seed=0):
+    """Ordinary token ids. Those of one seed are prefixes of each other."""
+    rng = random.Random(seed)
+    return [rng.randrange(3, 279) for _ in range(length)]
+
+
+def bits(output):
+    logprobs = [
+        (x.token_id, x.logprob.hex(), [(i, v.hex()) for i, v in x.top.items()]) for x in output.logprobs
+    ]
+    return output.token_ids, output.text, output.finish_reason, logprobs
+
+
+def with_pages(model, pages, **options):
+    """An LLM whose budget holds exactly this many pages."""
+    runner = LLM(model, **options)._runner
+    fixed = runner.plan.weight_bytes + activation_bytes(runner.plan, runner.capacity)
+    return LLM(model, memory=fixed + pages * runner.plan.cache.page_bytes, **options)
+
+
+def watch(llm, before=lambda step: None):
+    """A list that gains each step's row count. `before` runs on the engine's thread, ahead of each step."""
+    backend, rows = llm._runner.backend, []
+    run = backend.run
+
+    def counted(batch):
+        before(len(rows))
+        rows.append(sum(len(segment.tokens) for segment in batch))
+        return run(batch)
+
+    backend.run = counted
+    return rows
+
+
+def settle():
+    """Waits until every engine has run out of work."""
+    for thread in threading.enumerate():
+        if thread.name == "forerun-engine":
+            thread.join()
+
+
+def pages_in_use(llm):
+    cache = llm._runner.cache
+    return cache.pool.limit - cache.available
+
+
+class Oracle:
+    """A speculator that knows the texts, and hides their next tokens among wrong guesses."""
+
+    def __init__(self, llm, texts, depths=range(7)):
+        self._runner, self._texts, self._depths = llm._runner, texts, depths
+        self._rng = random.Random(0)
+        llm._driver.engine.speculator = self
+
+    def draft(self, work):
+        rows = self._runner.capacity.rows - sum(item.count for item in work)
+        trees = []
+        for sequence, _, wanted in work:
+            tree = self._tree(sequence.tokens) if wanted and isinstance(sequence, Generation) else NO_DRAFT
+            slots = len(sequence.tokens) + len(tree)
+            fits = 0 < len(tree) <= rows and self._runner.cache.reserve(sequence.table, slots)
+            trees.append(tree if fits else NO_DRAFT)
+            rows -= len(trees[-1])
+        return trees
+
+    def _tree(self, so_far):
+        rng, size = self._rng, len(so_far)
+        ahead = next((x[size:] for x in self._texts if len(x) > size and x[:size] == so_far), [])
+        tokens, parents, tip = [], [], ROOT
+        for token in [*ahead[: rng.choice(self._depths)], None]:
+            for _ in range(rng.randrange(4)):  # decoys, among them right tokens in wrong places
+                decoy = rng.choice([*ahead[:4], rng.randrange(279)]), rng.randrange(ROOT, len(tokens))
+                if decoy != (token, tip):
+                    tokens.append(decoy[0])
+                    parents.append(decoy[1])
+            if token is not None:
+                tokens.append(token)
+                parents.append(tip)
+                tip = len(tokens) - 1
+        return DraftTree(tokens, parents)

@@ -1,0 +1,226 @@
+"""Same seed, same text. A feature that must not change a bit joins by adding one `@variant`."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+import tiny
+from engine.rig import Oracle, bits, text, with_pages
+
+from forerun import LLM, SamplingParams, _native
+from forerun.cache.pages import pages_for
+from forerun.engine.sequence import Scoring
+from forerun.options import Switches
+
+GREEDY = SamplingParams(max_tokens=24, temperature=0, logprobs=3, ignore_eos=True)
+SEEDED = replace(GREEDY, temperature=1.1, seed=5)
+PENALISED = replace(SEEDED, top_k=40, repeat_penalty=1.2, presence_penalty=0.3, frequency_penalty=0.2)
+NUCLEUS = replace(SEEDED, top_p=0.9, logit_bias={7: 2.0}, post_sampling_probs=True)
+# Prompts and answers end before, at and past the edges of a page (64) and of a span (512).
+REQUESTS = [
+    (text(1, 1), GREEDY),
+    (text(50, 2), PENALISED),
+    (text(63), SEEDED),
+    (text(64), GREEDY),
+    (text(65), NUCLEUS),
+    (text(100) + text(20, 3), PENALISED),
+    (text(500, 4), GREEDY),
+    (text(500, 4)[:300] + text(212, 5), PENALISED),
+    (text(570, 6), SEEDED),
+]
+SCORED = [text(2), text(66), text(530, 4)]
+
+
+@dataclass
+class Case:
+    """A model, and what it answers to each request alone, on one thread and a cold cache."""
+
+    model: Path
+    weights: str
+
+    def __post_init__(self):
+        self.outputs, self.scores = cold(self.load())
+        self.texts = [prompt + x.token_ids for (prompt, _), x in zip(REQUESTS, self.outputs, strict=True)]
+
+    def load(self, **options):
+        return LLM(self.model, **{"weights": self.weights, "threads": 1} | options)
+
+    def check(self, outputs, scores):
+        assert [bits(x) for x in outputs] == [bits(x) for x in self.outputs]
+        assert scores == self.scores
+
+
+def cold(llm):
+    outputs = []
+    for request in REQUESTS:
+        with llm._driver.paused() as engine:
+            engine.runner.cache.clear()
+        outputs.append(llm.generate(*request))
+        assert outputs[-1].stats.cached_tokens == 0
+    return outputs, [llm.score(x) for x in SCORED]
+
+
+def together(llm):
+    with ThreadPoolExecutor(len(SCORED)) as callers:
+        scores = callers.map(llm.score, SCORED)
+        return llm.generate_many(*zip(*REQUESTS, strict=True)), list(scores)
+
+
+VARIANTS = []
+
+
+def variant(*settings):
+    """Registers `run(case, setting)`, which gives the outputs of REQUESTS and the scores of SCORED."""
+
+    def register(run):
+        VARIANTS.extend(pytest.param(run, x, id=f"{run.__name__}-{x}") for x in settings)
+        return run
+
+    return register
+
+
+@variant(2, 3)
+def threads(case, count):
+    return together(case.load(threads=count))
+
+
+@variant(1, 7, 64, 65, 1024)
+def prefill_chunk(case, size):
+    return together(case.load(prefill_chunk=size))
+
+
+@variant(*_native.usable_isas())
+def instruction_set(case, name):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FORERUN_ISA", name)
+        llm = case.load()
+    assert llm._runner.backend.isa == name
+    return cold(llm)
+
+
+@variant("prefilter")
+def switched_off(case, name):
+    return together(case.load(_switches=Switches(**{name: False})))
+
+
+@variant(37, 64, 128, 1024)
+def warm_cache(case, known):
+    llm, outputs = case.load(), []
+    for prompt, params in REQUESTS:
+        llm.generate([*prompt[:known], 0, 1], replace(GREEDY, max_tokens=2))
+        outputs.append(llm.generate(prompt, params))
+        assert outputs[-1].stats.cached_tokens >= min(known, len(prompt) - 1)
+    return outputs, [llm.score(x) for x in SCORED]
+
+
+@variant(16, 1024)
+def preemption(case, chunk):
+    """Older requests fill the other pages and then outgrow them: in prefill, if the chunk is small."""
+    llm = with_pages(case.model, 10, weights=case.weights, threads=1, prefill_chunk=chunk)
+    outputs = []
+    for n, (prompt, params) in enumerate(REQUESTS):
+        rivals = [text(58, 100 * n + 10 + i) for i in range(10 - pages_for(len(prompt)))]
+        outputs.append(llm.generate_many([*rivals, prompt], [GREEDY] * len(rivals) + [params])[-1])
+    assert sum(x.stats.preemptions > 0 for x in outputs) > len(outputs) // 2
+    return outputs, [llm.score(x) for x in SCORED]
+
+
+@variant("cold", "together", "squeezed")
+def hostile_drafts(case, how):
+    llm = with_pages(case.model, 10 if how == "squeezed" else 100, weights=case.weights, threads=2)
+    Oracle(llm, case.texts)
+    outputs, scores = cold(llm) if how == "cold" else together(llm)
+    assert 0 < sum(x.stats.accepted for x in outputs) < sum(x.stats.drafted for x in outputs)
+    return outputs, scores
+
+
+@variant("pieces")
+def streamed(case, _):
+    llm, outputs = case.load(), []
+    for request in REQUESTS:
+        pieces = list(llm.stream(*request))
+        outputs.append(
+            replace(
+                pieces[-1].output,
+                text="".join(piece.text for piece in pieces),
+                token_ids=[token for piece in pieces for token in piece.token_ids],
+                logprobs=[entry for piece in pieces for entry in piece.logprobs],
+            )
+        )
+    return outputs, [llm.score(x) for x in SCORED]
+
+
+@pytest.fixture(scope="module", params=["bf16", "q8", "q4"])
+def case(request, tiny_folder):
+    return Case(tiny_folder, request.param)
+
+
+@pytest.mark.parametrize(("run", "setting"), VARIANTS)
+def test_no_bit_changes_with(case, run, setting):
+    case.check(*run(case, setting))
+
+
+def test_a_folder_gives_the_bits_of_its_gguf_file(case, tmp_path):
+    kind = {"bf16": "BF16", "q8": "Q8_0", "q4": "Q4_0"}[case.weights]
+    case.check(*together(LLM(tiny.write_gguf(case.model, tmp_path / "tiny.gguf", kind), threads=1)))
+
+
+def test_scoring_an_answer_gives_the_bits_that_generating_it_did(case):
+    llm = case.load()
+    for (prompt, params), output in zip(REQUESTS, case.outputs, strict=True):
+        if not params.post_sampling_probs:
+            assert llm.score(prompt + output.token_ids)[len(prompt) - 1 :] == [
+                x.logprob for x in output.logprobs
+            ]
+
+
+def test_scoring_that_is_preempted_goes_on_where_it_was(case):
+    llm, scorings = with_pages(case.model, 10, weights=case.weights, threads=1, prefill_chunk=16), []
+
+    def scoring(deliver):
+        scorings.append(Scoring(SCORED[-1], deliver))
+        return scorings[0]
+
+    rival = llm._generation(text(60, 9), replace(GREEDY, max_tokens=400))
+    assert dict(llm._events([rival, scoring]))[1] == case.scores[-1]
+    assert scorings[0].stats.preemptions > 0
+
+
+@pytest.mark.parametrize("ending", ["stop_token_ids", "stop", "max_tokens"])
+@pytest.mark.parametrize("at", range(3, 9))
+def test_an_ending_inside_an_accepted_block_is_that_of_plain_decoding(tiny_folder, ending, at):
+    plain, drafted = (LLM(tiny_folder, threads=1) for _ in range(2))
+    letters = dict.fromkeys(range(67, 93), 30.0)
+    prompt, params = text(58), replace(PENALISED, logit_bias=letters, presence_penalty=20)
+    pieces = list(plain.stream(prompt, params))
+    whole = pieces[-1].output.token_ids
+    endings = {
+        "stop_token_ids": [whole[at]],
+        "stop": pieces[at - 1].text + pieces[at].text,
+        "max_tokens": at + 1,
+    }
+    params = replace(params, **{ending: endings[ending]})
+    Oracle(drafted, [prompt + whole], depths=[12])
+
+    output = drafted.generate(prompt, params)
+    assert bits(output) == bits(plain.generate(prompt, params))
+    assert (output.token_ids, output.stats.steps) == (whole[: at + 1], 1)
+
+    onward = drafted.generate(prompt + whole, GREEDY)
+    assert onward.stats.cached_tokens == len(prompt) + at
+    assert bits(onward) == bits(LLM(tiny_folder, threads=1).generate(prompt + whole, GREEDY))
+
+
+def test_the_real_model_keeps_its_bits():
+    prompt = "A lighthouse keeper writes down the weather each night. " * 6 + "Tonight she wrote:"
+    params = replace(PENALISED, max_tokens=12)
+    alone = LLM(tiny.REAL, threads=1).generate(prompt, params)
+
+    llm = LLM(tiny.REAL, threads=2, prefill_chunk=23)
+    llm.generate(prompt[:100], replace(GREEDY, max_tokens=1))
+    Oracle(llm, [llm._encode(prompt) + alone.token_ids])
+    crowded = llm.generate_many(["Hello", prompt], [replace(GREEDY, max_tokens=6), params])[1]
+    assert crowded.stats.cached_tokens > 0
+    assert crowded.stats.accepted > 0
+    assert bits(crowded) == bits(alone)

@@ -1,0 +1,47 @@
+from dataclasses import fields
+
+import pytest
+
+from forerun import LLM, ForerunError
+from forerun.options import Options, format_size, parse_size
+
+BAD = {
+    "weights": ["q3", None, 8],
+    "kv": ["f64", None],
+    "context": [0, 1.5, "64", True],
+    "threads": [0, -1, 2000, 2.0],
+    "device": ["tpu", ["cpu"]],
+    "memory": ["lots", "", "4XB", -1, True, float("nan"), float("inf"), [1]],
+    "prefill_chunk": [0, 5000, None],
+    "chat_template": [3, b"{{ x }}"],
+    "chat_template_kwargs": ["{}", [1]],
+}
+
+
+@pytest.mark.parametrize("name", [item.name for item in fields(Options) if "spec" in item.metadata])
+def test_a_bad_value_gets_one_line_that_names(tiny_folder, name):
+    for value in BAD[name]:
+        with pytest.raises(ForerunError, match=name) as caught:
+            LLM(tiny_folder, **{name: value})
+        assert "\n" not in str(caught.value)
+
+
+def test_a_misspelt_option_gets_the_nearest_name(tiny_folder):
+    with pytest.raises(ForerunError, match="'treads'; did you mean 'threads'"):
+        LLM(tiny_folder, treads=2)
+
+
+@pytest.mark.parametrize(
+    ("size", "count"),
+    [(123, 123), ("10 B", 10), ("4GB", 4 * 10**9), ("4G", 4 << 30), (" 1.5 mib", 3 << 19), (2e9, 2 * 10**9)],
+)
+def test_sizes_are_read_in_decimal_and_binary_units(size, count):
+    assert parse_size(size) == count
+
+
+@pytest.mark.parametrize(
+    ("count", "size"),
+    [(50_000, "50 kB"), (1_234_000, "1.23 MB"), (999_900_000, "1000 MB"), (3.5e9, "3.5 GB")],
+)
+def test_sizes_are_written_without_exponents(count, size):
+    assert format_size(count) == size
