@@ -1,6 +1,7 @@
 """The command line. Commands import NumPy and the engine only when they run, so that help is quick."""
 
 import os
+import signal
 import sys
 from typing import NoReturn
 
@@ -28,6 +29,9 @@ def main() -> NoReturn:
         status = _fail(
             f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
         )
+    signal.signal(
+        signal.SIGINT, signal.SIG_DFL
+    )  # exit waits for the step in progress; Ctrl-C cuts that short
     sys.exit(status)
 
 

@@ -1,4 +1,4 @@
-"""`forerun bench`"""
+"""`forerun bench`: runs the benchmark, and lays out its report."""
 
 from dataclasses import asdict
 

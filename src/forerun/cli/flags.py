@@ -58,8 +58,9 @@ def _flag(item: Field[Any]) -> Parameter:
     if kind is bool and item.default is not False:
         name += f"/--no-{name[2:]}"
     option = typer.Option(name, help=text, metavar=metavar)
+    default = item.default if spec.kind in (int, float, str, bool) else None
     annotation = Annotated[kind | None, option]
-    return Parameter(item.name, Parameter.KEYWORD_ONLY, default=item.default, annotation=annotation)
+    return Parameter(item.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
 def _value(item: Field[Any], given: Any) -> Any:

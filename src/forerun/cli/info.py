@@ -1,4 +1,4 @@
-"""`forerun info`"""
+"""`forerun info`: facts about the machine and a model."""
 
 from collections import Counter
 from typing import Annotated, Any
@@ -8,12 +8,6 @@ import typer
 from forerun.cli.flags import MODEL_HELP, Json
 from forerun.cli.terminal import write_columns, write_json
 from forerun.options import Options, format_size
-
-_SHAPE = {
-    "hidden_size": "hidden_size",
-    "intermediate_size": "intermediate_size",
-    "heads": "num_attention_heads",
-}
 
 
 def info(
@@ -71,7 +65,9 @@ def _model(name: str, options: Options) -> dict[str, Any]:
         "architecture": checkpoint.config["model_type"],
         "parameters": sum(weight.rows * weight.columns for weight in plan.weights),
         "layers": plan.cache.layers,
-        **{ours: checkpoint.config.get(theirs) for ours, theirs in _SHAPE.items()},
+        "hidden_size": checkpoint.config.get("hidden_size"),
+        "intermediate_size": checkpoint.config.get("intermediate_size"),
+        "heads": checkpoint.config.get("num_attention_heads"),
         "kv_heads": plan.cache.kv_heads,
         "head_size": plan.cache.head_size,
         "vocabulary": plan.vocabulary,

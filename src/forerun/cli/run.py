@@ -1,4 +1,4 @@
-"""`forerun run`"""
+"""`forerun run`: one prompt, or a chat."""
 
 import sys
 from contextlib import closing, suppress

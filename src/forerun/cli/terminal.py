@@ -72,7 +72,7 @@ def _redraws() -> bool:
 
 def _send(stream: TextIO, text: str) -> None:
     if stream.isatty():
-        text = _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+        text = _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r", ""))
     stream.write(text)
     stream.flush()
 

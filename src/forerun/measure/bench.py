@@ -1,4 +1,4 @@
-"""The benchmark of one sequence: a function a section, run in an order that keeps each honest."""
+"""The benchmark of one sequence: its sections, in an order in which none disturbs another."""
 
 import os
 from collections.abc import Callable

@@ -1,0 +1,34 @@
+import json
+
+import pytest
+
+SHORT = ["--rounds", 1, "--decode-tokens", 4, "--prefill-tokens", 40]
+
+
+def test_bench_prints_every_section(forerun, model):
+    done = forerun("bench", model, *SHORT)
+    assert done.returncode == 0
+    for text in ["first token", "x the file", "read bandwidth", "int8 peak", "to one row", "Python's time"]:
+        assert text in done.stdout
+    assert "round 1 of 1" in done.stderr
+
+
+def test_only_picks_the_sections_of_the_json(forerun, model):
+    report = json.loads(forerun("bench", model, *SHORT, "--json", "--only", "rows,python").stdout)
+    assert [cost["rows"] for cost in report["rows"]] == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32]
+    assert report["rows"][0]["times_one_row"]["median"] == 1
+    assert len(report["python"]["sampled"]["samples"]) == 1
+    assert [report[name] for name in ("startup", "memory", "decode", "prefill", "peer")] == [None] * 5
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--only", "prefill", "--context", 100], "lower prefill_tokens"),
+        (["--memory", "1kB"], "raise memory"),
+    ],
+)
+def test_a_benchmark_that_does_not_fit_says_what_to_change(forerun, model, flags, cause):
+    done = forerun("bench", model, *flags)
+    assert done.returncode == 1
+    assert cause in done.stderr.splitlines()[-1]

@@ -1,0 +1,143 @@
+import json
+import re
+import signal
+import subprocess
+
+import pytest
+import tiny
+
+from forerun import LLM, SamplingParams
+
+FLAGS = ["--seed", 5, "--max-tokens", 12, "--ignore-eos", "--logprobs", 0]
+PARAMS = SamplingParams(seed=5, max_tokens=12, ignore_eos=True, logprobs=0)
+
+
+@pytest.fixture(scope="module")
+def llm(model):
+    return LLM(model)
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def strict(text):
+    return json.loads(text, parse_constant=pytest.fail)
+
+
+def same(result, output):
+    """Log-probabilities differ for any change of prompt, where a tiny model's tokens may not."""
+    return [entry["logprob"] for entry in result["logprobs"]] == [x.logprob for x in output.logprobs]
+
+
+def only(llm, *texts):
+    """Flags under which the model says nothing but these one-byte texts."""
+    tokens = [llm._checkpoint.tokenizer.encode(text) for text in texts]
+    return ["--logit-bias", json.dumps({token: 1000 for [token] in tokens})]
+
+
+def test_the_answer_goes_to_standard_output_and_statistics_to_standard_error(forerun, model, llm):
+    done = forerun("run", model, "hello", *FLAGS)
+    assert done.stdout.removesuffix("\n") == llm.chat([user("hello")], PARAMS).text.removesuffix("\n")
+    notice, closing = done.stderr.splitlines()
+    assert "weights in q8" in notice
+    assert re.fullmatch(r"prompt: \d+ tokens, .*/s \| answer: 12 tokens, .*--max-tokens \| seed: 5", closing)
+
+
+def test_a_drawn_seed_is_reported_and_repeats_the_answer(forerun, model):
+    first = forerun("run", model, "hello", "--max-tokens", 20)
+    seed = first.stderr.split()[-1]
+    assert forerun("run", model, "hello", "--max-tokens", 20, "--seed", seed).stdout == first.stdout
+
+
+def test_json_holds_the_whole_result_of_a_chat_with_a_system_message(forerun, model, llm):
+    result = strict(forerun("run", model, "hello", "--system", "be brief", "--json", *FLAGS).stdout)
+    output = llm.chat([{"role": "system", "content": "be brief"}, user("hello")], PARAMS)
+    assert same(result, output)
+    assert (result["text"], result["token_ids"], result["seed"]) == (output.text, output.token_ids, 5)
+    assert result["stats"]["prompt_tokens"] == output.stats.prompt_tokens
+
+
+def test_raw_input_is_continued_as_it_is(forerun, model, llm):
+    done = forerun("run", model, "-", "--raw", "--json", *FLAGS, stdin=b"hello\n")
+    assert same(strict(done.stdout), llm.generate("hello\n", PARAMS))
+
+
+def test_a_model_without_a_template_runs_raw_and_says_so(forerun, folder, llm, tmp_path):
+    bare = tiny.write_gguf(folder, tmp_path / "bare.gguf", metadata={"tokenizer.chat_template": None})
+    done = forerun("run", bare, "hello", "--json", *FLAGS)
+    assert "no chat template" in done.stderr
+    assert same(strict(done.stdout), llm.generate("hello", PARAMS))
+    assert "--system needs a chat template" in forerun("run", bare, "hello", "--system", "x").stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_standard_input_is_read_as_the_clean_file_is(forerun, model, llm, encoding):
+    done = forerun("run", model, "--json", *FLAGS, stdin="café\r\nhello\r\n".encode(encoding))
+    assert same(strict(done.stdout), llm.chat([user("café\nhello")], PARAMS))
+
+
+@pytest.mark.parametrize(("data", "cause"), [(b"caf\xe9 noir", "not valid UTF-8"), (b"GGUF\3\0\0", "binary")])
+def test_standard_input_that_is_not_text_is_refused(forerun, model, data, cause):
+    done = forerun("run", model, stdin=data)
+    assert done.returncode == 1
+    assert cause in done.stderr
+
+
+def test_a_prompt_longer_than_the_context_gets_both_numbers(forerun, model):
+    done = forerun("run", model, "1" * 50, "--raw", "--context", 20)
+    assert done.returncode == 1
+    assert re.search("50 tokens.* 20", done.stderr.splitlines()[-1])
+
+
+def test_an_answer_of_no_tokens_still_has_its_closing_line(forerun, model):
+    done = forerun("run", model, "hello", "--max-tokens", 0)
+    assert (done.returncode, done.stdout) == (0, "")
+    assert "answer: 0 tokens" in done.stderr
+
+
+def test_an_output_encoding_that_lacks_a_character_replaces_it(forerun, model, llm):
+    done = forerun("run", model, "hi", "--max-tokens", 2, *only(llm, "é"), env={"PYTHONIOENCODING": "ascii"})
+    assert (done.returncode, done.stdout) == (0, "??\n")
+
+
+def test_escapes_reach_a_pipe_but_not_a_terminal(forerun, terminal, model, llm):
+    arguments = ["run", model, "hi", "--max-tokens", 2, *only(llm, "\x1b")]
+    assert forerun(*arguments).stdout == "\x1b\x1b\n"
+    assert terminal(*arguments, stderr=subprocess.DEVNULL).until("\r\n") == r"\x1b\x1b"
+
+
+def test_a_chat_remembers_its_turns_until_it_is_cleared(terminal, model, llm):
+    chat = terminal("run", model, "--json", *FLAGS, stdout=subprocess.PIPE)
+    chat.type("one\n\ntwo\n/clear\nthree\n\x04")
+    chat.until("Ctrl-D")
+    first, second, third = map(strict, chat.process.stdout)
+    assert chat.process.wait() == 0
+    assert same(
+        second, llm.chat([user("one"), {"role": "assistant", "content": first["text"]}, user("two")], PARAMS)
+    )
+    assert second["stats"]["cached_tokens"] > 0
+    assert same(third, llm.chat([user("three")], PARAMS))
+
+
+def test_ctrl_c_in_a_chat_ends_only_the_answer(terminal, model, llm):
+    chat = terminal("run", model, *only(llm, "z"))
+    for _ in range(2):
+        chat.until("> ")
+        chat.type("hello\n")
+        chat.until("zzz")
+        chat.process.send_signal(signal.SIGINT)
+        chat.until("interrupted")
+    chat.until("> ")
+    chat.type("\x04")
+    assert chat.process.wait() == 0
+
+
+def test_a_chat_survives_a_message_that_is_too_long(terminal, model):
+    chat = terminal("run", model, "--context", 40, "--max-tokens", 2)
+    chat.until("> ")
+    chat.type("1" * 50 + "\n")
+    chat.until("start over with /clear")
+    chat.until("> ")
+    chat.type("hi\n")
+    chat.until("seed:")

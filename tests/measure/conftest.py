@@ -1,0 +1,17 @@
+import pytest
+import tiny
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return tiny.write_folder(tmp_path_factory.mktemp("measure") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def model(folder):
+    return str(tiny.write_gguf(folder, folder.with_suffix(".gguf")))
+
+
+@pytest.fixture(autouse=True)
+def no_settling(monkeypatch):
+    monkeypatch.setattr("forerun.measure.rounds._SETTLE_SECONDS", 0)

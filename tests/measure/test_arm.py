@@ -1,0 +1,46 @@
+import pytest
+
+from forerun import LLM
+from forerun.measure.arm import ROW_TRIES, OwnArm, greedy
+
+TOKENS = list(range(10, 110))
+
+
+@pytest.fixture
+def llm(model):
+    return LLM(model)
+
+
+@pytest.fixture
+def steps(llm, monkeypatch):
+    """Each step's first position, rows, and rows with logits."""
+    seen, run = [], llm._runner.backend.run
+
+    def record(batch):
+        seen.extend((segment.start, len(segment.tokens), segment.logits) for segment in batch)
+        return run(batch)
+
+    monkeypatch.setattr(llm._runner.backend, "run", record)
+    return seen
+
+
+def test_no_round_reuses_the_prefix_of_another(llm, steps):
+    for _ in range(2):
+        OwnArm(llm).prefill(TOKENS)
+    assert steps == [(0, 100, 1)] * 2
+
+
+def test_decode_runs_the_given_steps_after_the_first_token(llm, steps):
+    OwnArm(llm).decode(TOKENS[:8], 3)
+    assert steps == [(0, 8, 1), (8, 1, 1), (9, 1, 1), (10, 1, 1)]
+
+
+def test_the_curve_asks_for_every_row_at_one_depth_and_gives_its_pages_back(llm, steps):
+    assert len(OwnArm(llm).rows(TOKENS, 60, [1, 8])) == 2
+    assert steps[1:] == [(60, 1, 1)] * ROW_TRIES + [(60, 8, 8)] * ROW_TRIES
+    assert llm._runner.cache.pool.taken == 0
+
+
+def test_timing_python_leaves_the_engine_as_it_was(llm):
+    OwnArm(llm).python(TOKENS, greedy(4))
+    assert llm._driver.engine.runner is llm._runner

@@ -1,0 +1,126 @@
+import json
+import sys
+from contextlib import closing
+
+import pytest
+
+from forerun import ForerunError
+from forerun.measure.bench import bench
+from forerun.measure.peers import PeerSetup, find_peer
+from forerun.measure.settings import BenchSettings
+from forerun.options import Options
+
+SETUP = PeerSetup("model.gguf", threads=3, context=700)
+
+# Flash attention is faster in all but decode.
+SCRIPTED = """
+import json, sys
+for line in sys.stdin:
+    with open(__file__ + ".log", "a") as log:
+        log.write(line)
+    question = json.loads(line)
+    cost = 1 if question.get("flash") == (question.get("measure") != "decode") else 2
+    seconds = [cost * rows for rows in question.get("counts", [1])]
+    print(json.dumps({"name": "scripted", "seconds": seconds}), flush=True)
+"""
+
+# As much of the C API as the worker calls. It logs each context's settings and each batch.
+STAND_IN = """
+import json
+from types import SimpleNamespace as Struct
+__version__ = "0"
+print("chatter on standard output")
+def log(entry):
+    with open(__file__ + ".log", "a") as file:
+        print(json.dumps(entry), file=file)
+def llama_batch_init(rows, *_):
+    arrays = {name: [0] * rows for name in ("token", "pos", "logits", "n_seq_id")}
+    return Struct(seq_id=[[0] for _ in range(rows)], **arrays)
+def llama_init_from_model(model, params):
+    log(vars(params))
+    return params
+def llama_decode(context, batch):
+    log([batch.pos[0], batch.n_tokens, sum(batch.logits[: batch.n_tokens])])
+def __getattr__(name):
+    return lambda *_: Struct()
+"""
+
+
+def program(tmp_path, source):
+    """A stand-in for another environment's Python, which runs `source` in place of the worker."""
+    (tmp_path / "worker.py").write_text(source)
+    path = tmp_path / "python"
+    path.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{tmp_path / "worker.py"}"\n')
+    path.chmod(0o755)
+    return str(path)
+
+
+def logged(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_the_peer_gets_the_same_work_and_its_faster_setting_for_each_measure(model, tmp_path):
+    settings = BenchSettings(
+        only=["decode,prefill,rows"],
+        rounds=2,
+        decode_tokens=5,
+        prefill_tokens=70,
+        peer=program(tmp_path, SCRIPTED),
+    )
+    report = bench(model, Options(threads=1), settings, lambda text: None)
+    setup, *questions = logged(tmp_path / "worker.py.log")
+    assert (setup["file"], setup["threads"]) == (model, 1)
+    assert {(q["measure"], len(q["prompt"])) for q in questions if "prompt" in q} == {
+        ("decode", 32),
+        ("prefill", 70),
+    }
+    assert report.peer["settings"] == "flash attention off for decode, on for prefill, on for rows"
+    assert report.decode.peer_tokens_per_second.samples == (5, 5)
+    assert report.prefill.times_peer == report.prefill.tokens_per_second.over(
+        report.prefill.peer_tokens_per_second
+    )
+    assert [cost.peer_times_one_row.median for cost in report.rows] == [cost.rows for cost in report.rows]
+
+
+def test_the_worker_runs_the_batches_that_forerun_runs(tmp_path, monkeypatch):
+    (tmp_path / "llama_cpp.py").write_text(STAND_IN)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    log = tmp_path / "llama_cpp.py.log"
+
+    def batches(measure, *arguments):
+        measure(*arguments)
+        log.write_text("")
+        measure(*arguments)
+        return logged(log)
+
+    with closing(find_peer("llama.cpp")(SETUP)) as peer:
+        contexts = [entry for entry in logged(log) if isinstance(entry, dict)]
+        assert [(x["flash_attn_type"], x["n_threads"], x["n_threads_batch"]) for x in contexts] == [
+            (0, 3, 3),
+            (1, 3, 3),
+        ]
+        assert batches(peer.decode, [7] * 8, 2) == [[0, 8, 1], [8, 1, 1], [9, 1, 1]]
+        assert batches(peer.prefill, [7] * 600) == [[0, 512, 0], [512, 88, 1]]
+        assert batches(peer.rows, [7] * 12, 8, [4]) == [[0, 8, 1], [8, 4, 4], [8, 4, 4]]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("import absent_package", "status 1: ModuleNotFoundError"), ("print('hello')", "not a JSON object")],
+)
+def test_a_peer_that_fails_is_reported_with_its_cause(tmp_path, source, cause):
+    with pytest.raises(ForerunError, match=cause):
+        find_peer(program(tmp_path, source))(SETUP)
+
+
+def test_a_missing_package_is_named(monkeypatch):
+    monkeypatch.setattr("forerun.measure.peers.find_spec", lambda name: None)
+    with pytest.raises(ForerunError, match="pip install llama-cpp-python"):
+        find_peer("llama.cpp")
+
+
+def test_a_peer_is_refused_unless_both_arms_run_the_same_weights(folder, model):
+    for name, options in [(str(folder), Options()), (model, Options(weights="q4"))]:
+        with pytest.raises(ForerunError, match="same weights"):
+            bench(name, options, BenchSettings(peer=sys.executable), print)

@@ -1,0 +1,114 @@
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from forerun import ForerunError
+from forerun.measure.bench import bench
+from forerun.measure.peers import PeerSetup, find_peer
+from forerun.measure.peers.server import loopback_address
+from forerun.measure.settings import BenchSettings
+from forerun.options import Options
+
+SETUP = PeerSetup("model.gguf", threads=1, context=100)
+
+
+class Completion(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append((self.path, request))
+        self.send_response(self.server.status)
+        self.send_header("Location", "/elsewhere")
+        self.end_headers()
+        timings = {"prompt_n": len(request["prompt"]), "predicted_n": request["n_predict"]}
+        events = [{"content": "a", "stop": False}] * request["n_predict"]
+        events.append({"stop": True, "timings": timings} | self.server.last_event)
+        self.wfile.write("".join(f"data: {json.dumps(event)}\n\n" for event in events).encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server():
+    with HTTPServer(("127.0.0.1", 0), Completion) as server:
+        server.requests, server.status, server.last_event = [], 200, {}
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def dead_url():
+    """A port that is held, and not listened on."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+
+def test_a_server_gets_token_ids_with_its_cache_off_and_no_proxy_between(
+    model, server, dead_url, monkeypatch
+):
+    monkeypatch.setenv("http_proxy", dead_url)
+    monkeypatch.setenv("no_proxy", "")
+    settings = BenchSettings(
+        only=["decode,prefill,rows"], rounds=1, decode_tokens=5, prefill_tokens=70, peer=server.url + "/v1/"
+    )
+    report = bench(model, Options(), settings, lambda text: None)
+    asked = [(path, len(x["prompt"]), x["n_predict"], x["cache_prompt"]) for path, x in server.requests[1:]]
+    assert asked == [("/completion", 32, 6, False)] * 2 + [("/completion", 70, 1, False)] * 2
+    assert report.decode.times_peer is not None
+    assert report.rows[0].peer_seconds is None
+
+
+def test_a_redirect_is_not_followed(server):
+    server.status = 307
+    with pytest.raises(ForerunError, match="answered 307"):
+        find_peer(server.url)(SETUP)
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("last_event", "cause"),
+    [
+        ({"timings": {"prompt_n": 0, "predicted_n": 1}}, "do not compare"),
+        ({"error": {"message": "no slot"}}, "no slot"),
+        ({"stop": False}, "did not finish"),
+    ],
+)
+def test_an_answer_that_did_other_work_is_refused(server, last_event, cause):
+    server.last_event = last_event
+    with pytest.raises(ForerunError, match=cause):
+        find_peer(server.url)(SETUP)
+
+
+def test_a_server_that_is_not_running_is_named(dead_url):
+    with pytest.raises(ForerunError, match="is it running"):
+        find_peer(dead_url)(SETUP)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://peer.invalid",
+        "http://192.0.2.1:8080",
+        "http://localhost.invalid",
+        "http://127.0.0.1@peer.invalid",
+        "https://127.0.0.1",
+        "http://127.0.0.1:port",
+        "http://[::1",
+    ],
+)
+def test_any_other_address_is_refused_without_a_socket(url, monkeypatch):
+    monkeypatch.delattr(socket, "socket")
+    monkeypatch.delattr(socket, "getaddrinfo")
+    with pytest.raises(ForerunError, match="on this machine"):
+        loopback_address(url)
+
+
+@pytest.mark.parametrize(("url", "host"), [("http://localhost:81", "127.0.0.1"), ("http://[::1]:81/", "::1")])
+def test_a_loopback_name_needs_no_resolver(url, host):
+    assert loopback_address(url)[1:] == (host, 81, "")
