@@ -63,9 +63,9 @@ def test_the_real_model_in_bf16_is_within_a_kl_of_1e_4_of_transformers():
     llm = LLM(tiny.REAL, weights="bf16")
     tokens = llm._encode(topics["execmodel"][:7000])[:1000]
     assert len(tokens) == 1000
-    pairs = zip(their_logits(tiny.REAL, tokens), our_logits(llm, tokens), strict=True)
-    logs = ((theirs.double().log_softmax(0), ours.double().log_softmax(0)) for theirs, ours in pairs)
-    assert np.mean([(p.exp() * (p - q)).sum().item() for p, q in logs]) < 1e-4
+    pairs = zip(their_logits(tiny.REAL, tokens).split(100), our_logits(llm, tokens).split(100), strict=True)
+    logs = ((theirs.double().log_softmax(1), ours.double().log_softmax(1)) for theirs, ours in pairs)
+    assert np.mean([(p.exp() * (p - q)).sum(1).mean().item() for p, q in logs]) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -141,6 +141,11 @@ def test_draws_follow_the_exact_distribution(chosen):
     assert chi_square < freedom + 4 * math.sqrt(2 * freedom)
 
 
+def test_a_candidate_that_sinks_to_a_tie_loses_to_a_lower_id_outside_the_candidates():
+    logits = logits_of([0, 1, 1, 1, 4], k=2)  # ids 4 and 1
+    assert sampler_for(5, temperature=0, logit_bias={1: -1, 4: -3}).draw(logits, 0) == 2
+
+
 def worst_error(llm, params, alter=lambda logits: logits):
     """An answer, and how far its log-probabilities are from a float64 softmax of each whole row."""
     backend, exact = llm._runner.backend, []

@@ -17,7 +17,7 @@ class Work(NamedTuple):
     """A sequence's next `count` tokens, of which the last `wanted` need logits."""
 
     sequence: Sequence
-    count: int
+    count: int  # type: ignore[assignment]  # hides tuple.count
     wanted: int
 
 
