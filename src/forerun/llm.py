@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Set
 from queue import Empty, SimpleQueue
 from typing import Any, cast
 
@@ -89,6 +89,8 @@ class LLM:
         """Yields the answer to text, ids or messages as it comes. Closing the iterator cancels it."""
         if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
             tokens = self._encode_chat(cast(Messages, prompt), chat_template_kwargs)
+        elif chat_template_kwargs:
+            raise ForerunError("chat_template_kwargs apply to messages, and this prompt has no chat template")
         else:
             tokens = self._encode(cast(Prompt, prompt))
         return self._pieces(self._generation(tokens, params, stream=True))
@@ -102,7 +104,11 @@ class LLM:
     def _encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             return self._checked(self._checkpoint.tokenizer.encode(prompt))
-        if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
+        if (
+            isinstance(prompt, bytes | Mapping | Set)
+            or not isinstance(prompt, Iterable)
+            or getattr(prompt, "ndim", 1) != 1
+        ):
             raise ForerunError(f"a prompt is text or a list of token ids, not {type(prompt).__name__}")
         return self._checked(prompt)
 

@@ -66,15 +66,16 @@ def test_weights_that_do_not_fit_their_matrix_are_refused(first_row, size, cause
 
 small = st.integers(-1, 5)
 norms = st.sampled_from([16, 32, 40, 64]).map(lambda width: (np.ones(width, np.float32), 1e-5))
+parts = st.lists(st.tuples(small, small, st.sampled_from(Finish), small), max_size=2)
 calls = st.one_of(
     st.tuples(st.just("embed"), small, small),
     st.tuples(st.just("norm"), small, small, norms),
-    st.tuples(st.just("matmul"), small, st.none() | norms, st.lists(st.tuples(small, small, st.sampled_from(Finish), small), max_size=2)),
+    st.tuples(st.just("matmul"), small, st.none() | norms, parts),
     st.tuples(st.just("rope_cache"), small, small, small, small, st.integers(-1, 1)),
     st.tuples(st.just("attention"), small, small, st.integers(-1, 1), st.just(1.0)),
     st.tuples(st.just("select"), small, small),
     st.tuples(st.just("softmax"), small, st.integers(-1, 41)),
-)  # fmt: skip
+)
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)

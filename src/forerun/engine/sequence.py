@@ -64,6 +64,9 @@ class Generation(Sequence):
             *(params.stop_token_ids or ()),
             *(() if params.ignore_eos else checkpoint.end_tokens),
         }
+        # A control token adds no text, so a stop string that spells one could never match.
+        controls = self._tokenizer.controls
+        self._end_tokens.update(controls[stop] for stop in params.stop or () if stop in controls)
         self._text = TextStream(params.stop or ())
         self._texts: list[str] = []
         wants_logprobs = params.logprobs is not None or params.post_sampling_probs

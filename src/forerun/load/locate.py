@@ -16,6 +16,8 @@ _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json", ".pt", ".pth")
 
 def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
     """Describe a hub model, a folder of safetensors or a GGUF file. No weight is read."""
+    if not isinstance(model, str | os.PathLike):
+        raise ForerunError(f"a model is a hub name, a folder or a GGUF file, not {model!r}")
     name = os.fspath(model)
     if not name:
         raise ForerunError("the model's name is empty; give a hub name, a folder or a GGUF file")
