@@ -1,6 +1,9 @@
 #include "draw.h"
 
+#include <algorithm>
 #include <bit>
+#include <cmath>
+#include <functional>
 #include <limits>
 
 #include "exact.h"
@@ -42,6 +45,28 @@ int32_t gumbel_argmax(std::span<const float> values, const int32_t* ids, double 
     if (score > best || (score == best && id < winner)) best = score, winner = id;
   }
   return winner;
+}
+
+std::pair<std::vector<int32_t>, std::vector<double>> likeliest(std::span<const float> values,
+                                                               const int32_t* ids, double noise, uint64_t key,
+                                                               double sharpness, size_t count) {
+  constexpr double kLeastShare = 0.004;
+  std::vector<std::pair<double, int32_t>> scores;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const double score = values[i] + (noise ? noise * gumbel(key, ids[i]) : 0);
+    if (std::isfinite(score)) scores.emplace_back(score, ids[i]);
+  }
+  std::ranges::stable_sort(scores, std::greater(), [](const auto& it) { return it.first; });
+  const double best = scores.empty() ? 0 : scores[0].first;
+  double total = 0;
+  for (auto& [score, id] : scores) total += score = exact::exp((score - best) * sharpness);
+  std::pair<std::vector<int32_t>, std::vector<double>> kept;
+  for (const auto& [odds, id] : scores) {
+    if (kept.first.size() == count || odds < kLeastShare * total) break;
+    kept.first.push_back(id);
+    kept.second.push_back(odds / total);
+  }
+  return kept;
 }
 
 }  // namespace forerun

@@ -8,6 +8,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "draw.h"
 #include "exact.h"
 #include "isa.h"
@@ -65,9 +67,15 @@ void bind_sampling(nb::module_& m) {
   });
   m.def("odds", [](const Input<float>& values, double scale) {
     const auto row = row_of(values);
+    const double largest = *std::ranges::max_element(row);
     auto odds = new_array<double>(row.size());
-    for (size_t i = 0; i < row.size(); ++i) odds.data()[i] = exact::exp((double(row[i]) - row[0]) * scale);
+    for (size_t i = 0; i < row.size(); ++i) odds.data()[i] = exact::exp((row[i] - largest) * scale);
     return odds;
+  });
+  m.def("likeliest", [](const Input<float>& values, const Input<int32_t>& ids, double noise, uint64_t key,
+                        double sharpness, size_t count) {
+    require(ids.size() == values.size(), "ids and values must pair up");
+    return likeliest(row_of(values), ids.data(), noise, key, sharpness, count);
   });
   m.def(
       "gumbel_argmax",

@@ -17,7 +17,7 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture
 def llm(tiny_folder):
-    return LLM(tiny_folder, threads=1)
+    return LLM(tiny_folder, threads=1, draft="off")
 
 
 @pytest.fixture

@@ -115,7 +115,9 @@ def test_an_answer_ends_where_the_context_does(tiny_folder, room):
         ([1.0], "integers"),
         ([True], "integers"),
         (["a"], "integers"),
-        (np.ones((2, 2), int)[:, :1], "integers"),
+        (np.ones((2, 2), int)[:, :1], "ndarray"),
+        (np.array(3), "ndarray"),
+        ({1, 2}, "set"),
         (None, "NoneType"),
         (5, "int"),
         (b"a", "bytes"),
@@ -136,6 +138,8 @@ def test_a_bad_prompt_is_refused_at_the_call(llm, prompt, cause):
         (lambda llm: llm.generate_many(["a", "b"], [GREEDY]), "2 prompts and 1 params"),
         (lambda llm: llm.generate("a", {"top_k": 1}), "SamplingParams"),
         (lambda llm: llm.stream("a", SamplingParams(logit_bias={279: 1})), "logit_bias"),
+        (lambda llm: llm.stream("a", chat_template_kwargs={"x": 1}), "apply to messages"),
+        (lambda llm: LLM(None), "not None"),
         (lambda llm: llm.chat("Hi"), "messages"),
         (lambda llm: llm.chat([]), "messages"),
         (lambda llm: llm.chat([{"content": "Hi"}]), "role"),
@@ -145,6 +149,11 @@ def test_a_bad_prompt_is_refused_at_the_call(llm, prompt, cause):
 def test_a_bad_call_names_its_cause(llm, call, cause):
     with pytest.raises(ForerunError, match=cause):
         call(llm)
+
+
+def test_a_stop_string_may_spell_a_control_token(reciting):
+    output = reciting(">a<|im_start|>b").generate(">", replace(GREEDY, stop="<|im_start|>"))
+    assert (output.text, output.finish_reason) == ("a", "stop")
 
 
 def test_a_model_with_no_template_says_so(tmp_path):

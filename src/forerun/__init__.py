@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from forerun.llm import LLM
     from forerun.sampling.params import SamplingParams
     from forerun.sampling.sampler import TokenLogprob
+    from forerun.speculate.drafters.custom import Drafter
 
-__all__ = ["LLM", "ForerunError", "Output", "Piece", "SamplingParams", "Stats", "TokenLogprob"]
+__all__ = ["LLM", "Drafter", "ForerunError", "Output", "Piece", "SamplingParams", "Stats", "TokenLogprob"]
 
 # Imported on first use, so that the command line can start without NumPy.
 _HOMES = {
     "LLM": "llm",
+    "Drafter": "speculate.drafters.custom",
     "Output": "engine.results",
     "Piece": "engine.results",
     "SamplingParams": "sampling.params",

@@ -15,9 +15,10 @@ from forerun.engine.step import Engine
 from forerun.errors import ContextOverflowError, ForerunError
 from forerun.load import chat_template, choose_forms, open_checkpoint
 from forerun.options import Options
-from forerun.runtime.runner import MAX_SEQUENCES, load_runner
+from forerun.runtime.runner import MAX_SEQUENCES
 from forerun.sampling.params import SamplingParams, check_tokens, complete
 from forerun.sampling.sampler import Sampler
+from forerun.speculate.setup import load_with_drafters
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -37,9 +38,10 @@ class LLM:
         self._options = Options.from_keywords(options)
         self._checkpoint, self._weights = choose_forms(open_checkpoint(model), self._options.weights)
         self._template = chat_template(self._checkpoint, self._options.chat_template)
-        self._runner = load_runner(self._checkpoint, self._options)
-        scheduler = Scheduler(self._runner.cache, self._options.prefill_chunk)
-        self._driver = Driver(Engine(self._runner, scheduler))
+        self._runner, speculator = load_with_drafters(self._checkpoint, self._options)
+        most_running = speculator.most_sequences if speculator else MAX_SEQUENCES
+        scheduler = Scheduler(self._runner.cache, self._options.prefill_chunk, most_running)
+        self._driver = Driver(Engine(self._runner, scheduler, speculator))
         _log.info("%s: weights in %s", self._checkpoint.name, self._weights)
         if self._runner.short_of_memory:
             _log.info("the memory budget holds a context of %d tokens", self.context)
@@ -137,10 +139,12 @@ class LLM:
         settled = complete(
             SamplingParams() if params is None else params, checkpoint.sampling_defaults, vocabulary
         )
+        prediction = checkpoint.tokenizer.encode_quoted(checkpoint.tokenizer.quote(settled.prediction or ""))
+        prediction = [token for token in prediction if token < vocabulary]
 
         def request(deliver: Callable[[Event], None]) -> Generation:
             sampler = Sampler(settled, tokens, vocabulary, self._options._switches.prefilter)
-            return Generation(tokens, deliver, sampler, checkpoint, self.context, stream)
+            return Generation(tokens, deliver, sampler, checkpoint, self.context, stream, prediction)
 
         return request
 

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -9,6 +10,8 @@ from difflib import get_close_matches
 from typing import Any, cast
 
 from forerun.errors import ForerunError
+
+MAX_GUESSES = 128  # rows in one step, for all its sequences together
 
 
 @dataclass(frozen=True)
@@ -95,12 +98,39 @@ class Options:
     chat_template_kwargs: Mapping[str, Any] | None = option(
         None, dict, "Extra variables for the chat template."
     )
+    draft: Any = option(
+        "auto", list[str], "Who guesses tokens: auto (the default), off, lookup, recycle, self, or a model."
+    )
+    verify: str = option(
+        "coupled",
+        str,
+        "How guesses are checked. specinfer keeps the distribution, and the others the very text.",
+        choices=("coupled", "specinfer", "naive"),
+    )
+    draft_weights: str = option("q4", str, "Weight type of a draft model.", choices=("q4", "q8"))
+    draft_rows: int | None = option(
+        None,
+        int,
+        "Guess this many tokens a step, whatever they cost. Default: as many as pay.",
+        low=0,
+        high=64,
+    )
+    draft_depth: int | None = option(None, int, "Most guesses in a row.", low=1, high=64)
+    draft_branches: int | None = option(None, int, "Most guesses for one place.", low=1, high=64)
+    draft_split: float = option(0.0, float, "The chance that a place's second guess needs.", low=0, high=1)
+    draft_costs: str | os.PathLike[str] | None = option(
+        None,
+        str,
+        "A file that pins the cost curve, so that drafting repeats. A missing one is measured and written.",
+    )
     _switches: Switches = Switches()
 
     def __post_init__(self) -> None:
         check_fields(self)
         if self.memory is not None:
             parse_size(self.memory)
+        if not isinstance(self.draft_costs, str | os.PathLike | None):
+            raise ForerunError(f"draft_costs must be the path of a file, not {self.draft_costs!r}")
         if not isinstance(self.chat_template, str | None):
             raise ForerunError(f"chat_template must be a string, not {self.chat_template!r}")
         if not isinstance(self.chat_template_kwargs, Mapping | None):

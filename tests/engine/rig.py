@@ -74,6 +74,9 @@ class Oracle:
             rows -= len(trees[-1])
         return trees
 
+    def learn(self, logits, first_rows):
+        """It knows all already."""
+
     def _tree(self, so_far):
         rng, size = self._rng, len(so_far)
         ahead = next((x[size:] for x in self._texts if len(x) > size and x[:size] == so_far), [])

@@ -44,7 +44,7 @@ class Case:
         self.texts = [prompt + x.token_ids for (prompt, _), x in zip(REQUESTS, self.outputs, strict=True)]
 
     def load(self, **options):
-        return LLM(self.model, **{"weights": self.weights, "threads": 1} | options)
+        return LLM(self.model, **{"weights": self.weights, "threads": 1, "draft": "off"} | options)
 
     def check(self, outputs, scores):
         assert [bits(x) for x in outputs] == [bits(x) for x in self.outputs]

@@ -15,7 +15,8 @@ class Stats:
     preemptions: int = 0
     prefill_seconds: float = 0.0  # from the request to its first token
     decode_seconds: float = 0.0  # from the first token to the last
-    draft_seconds: float = 0.0
+    draft_seconds: float = 0.0  # of the decoding, in guessing
+    target_seconds: float = 0.0  # and in the model's passes; a batch's sequences each count the whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,7 @@ class Output:
     finish_reason: str  # "stop" or "length"
     seed: int
     logprobs: list[TokenLogprob] | None  # one for each of `token_ids`, if asked for
+    guessed_by: list[str | None]  # for each of `token_ids`, the drafter that had guessed it
     stats: Stats
 
 
@@ -35,4 +37,5 @@ class Piece:
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None
+    guessed_by: list[str | None]
     output: Output | None  # the whole result, on the last piece

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from forerun.cache.prefix import PrefixCache
 from forerun.engine.sequence import Event, Sequence
 from forerun.runtime.runner import MAX_SEQUENCES
+from forerun.speculate.tree import Subject
 
 _SHARED = 8  # tokens in common that make it cheaper to wait a step for another sequence than to compute them
 _OVERTAKES = 32  # times that smaller requests may pass one that is waiting for pages
@@ -20,15 +21,24 @@ class Work(NamedTuple):
     count: int  # type: ignore[assignment]  # hides tuple.count
     wanted: int
 
+    @property
+    def subject(self) -> Subject | None:
+        return self.sequence.subject if self.sequence.pending == 1 else None
+
+    @property
+    def extent(self) -> tuple[int, int, int]:
+        return self.sequence.table.length, self.count, self.wanted
+
 
 class Scheduler:
     """Both lists stay in order of arrival, and the youngest gives way, so the oldest request always ends."""
 
-    def __init__(self, cache: PrefixCache, prefill_chunk: int) -> None:
+    def __init__(self, cache: PrefixCache, prefill_chunk: int, most_running: int = MAX_SEQUENCES) -> None:
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self._cache = cache
         self._chunk = prefill_chunk
+        self._most_running = most_running
         self._overtakes = 0
         self._ranks: dict[Sequence, int] = {}
         self._arrivals, self._prefills = itertools.count(), itertools.count(1)
@@ -70,7 +80,7 @@ class Scheduler:
         spare = self._spare()
         for sequence in self.waiting[:MAX_SEQUENCES]:
             first = sequence is self.waiting[0]
-            if len(self.running) == MAX_SEQUENCES or (not first and self._overtakes >= _OVERTAKES):
+            if len(self.running) == self._most_running or (not first and self._overtakes >= _OVERTAKES):
                 return
             if (missing := self._missing(sequence)) <= spare:
                 spare -= missing

@@ -10,7 +10,7 @@ from forerun.engine.text import TextStream
 from forerun.load import Checkpoint
 from forerun.plan.batch import Logits
 from forerun.sampling.sampler import Sampler, TokenLogprob, check_finite
-from forerun.speculate.tree import DraftTree
+from forerun.speculate.tree import DraftTree, Subject
 from forerun.speculate.verify import Draw, walk
 
 Event = Piece | Output | list[float] | Exception
@@ -23,6 +23,7 @@ class Sequence(ABC):
         self.stats = Stats(prompt_tokens=len(prompt))
         self.deliver = deliver
         self.result: Event | None = None  # delivered once the pages are back
+        self.subject: Subject | None = None  # once its next tokens may be guessed
         self.cancelled = False  # any thread may set it
 
     @property
@@ -53,12 +54,15 @@ class Generation(Sequence):
         checkpoint: Checkpoint,
         context: int,
         stream: bool,
+        prediction: list[int],
     ) -> None:
         super().__init__(prompt, deliver)
         params = sampler.params
         self.sampler = sampler
         self.limit = context if params.max_tokens is None else min(context, len(prompt) + params.max_tokens)
         self._stream = stream
+        self._prediction = prediction
+        self._guessed_by: list[str | None] = []
         self._tokenizer = checkpoint.tokenizer
         self._end_tokens = {
             *(params.stop_token_ids or ()),
@@ -91,8 +95,12 @@ class Generation(Sequence):
             self._logprobs.append(self.sampler.logprob(logits, draw.row, token))
         if self._first_token is None:
             self._first_token = perf_counter()
+            self.subject = Subject(
+                self.tokens, self.table, self.sampler, len(self.tokens), self.limit, self._prediction
+            )
         self.tokens.append(token)
         self.sampler.observe(token)
+        self._guessed_by.append(draw.source)
         self.stats.accepted += draw.node is not None
 
         ended = token in self._end_tokens
@@ -118,13 +126,16 @@ class Generation(Sequence):
             finish_reason=reason,
             seed=self.sampler.params.seed or 0,
             logprobs=self._logprobs,
+            guessed_by=self._guessed_by,
             stats=self.stats,
         )
         self.result = self._piece(tokens, text, output) if self._stream else output
 
     def _piece(self, tokens: list[int], text: str, output: Output | None) -> Piece:
         logprobs = None if self._logprobs is None else self._logprobs[-1:]
-        return Piece(text=text, token_ids=tokens, logprobs=logprobs, output=output)
+        return Piece(
+            text=text, token_ids=tokens, logprobs=logprobs, guessed_by=self._guessed_by[-1:], output=output
+        )
 
 
 class Scoring(Sequence):

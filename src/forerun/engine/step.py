@@ -1,19 +1,17 @@
 """One step of the one generation loop: schedule, draft, run, verify, commit."""
 
 from collections.abc import Iterator
-from typing import Protocol
+from itertools import accumulate
+from time import perf_counter
 
+from forerun.engine.results import Stats
 from forerun.engine.scheduler import Scheduler, Work
 from forerun.errors import ForerunError
 from forerun.plan.batch import Logits, Segment
 from forerun.runtime.runner import Runner
+from forerun.speculate.speculator import Speculator
 from forerun.speculate.tree import NO_DRAFT, DraftTree
 from forerun.speculate.verify import Draw
-
-
-class Speculator(Protocol):
-    def draft(self, work: list[Work]) -> list[DraftTree]:
-        """A tree for each item, with the pages for its rows reserved."""
 
 
 class Engine:
@@ -26,11 +24,26 @@ class Engine:
         work = self.scheduler.next()
         if not work:
             return
-        trees = self.speculator.draft(work) if self.speculator else [NO_DRAFT] * len(work)
+        trees = self._draft(work)
         logits = self._run(work, trees)
-        paths = self._verify(work, trees, logits)
-        for item, path in zip(work, paths, strict=True):
+        first_rows = [
+            0,
+            *accumulate(item.wanted + len(tree.tokens) for item, tree in zip(work, trees, strict=True)),
+        ]
+        for item, tree, first_row in zip(work, trees, first_rows, strict=False):
+            path = item.sequence.verify(tree, logits, first_row, item.wanted) if item.wanted else iter(())
             self._commit(item, path, logits)
+        if self.speculator:
+            self.speculator.learn(logits, first_rows[:-1])
+
+    def _draft(self, work: list[Work]) -> list[DraftTree]:
+        if not self.speculator:
+            return [NO_DRAFT] * len(work)
+        started = perf_counter()
+        trees = self.speculator.draft(work)
+        for stats in _decoding(work):
+            stats.draft_seconds += perf_counter() - started
+        return trees
 
     def _run(self, work: list[Work], trees: list[DraftTree]) -> Logits:
         batch = []
@@ -38,14 +51,11 @@ class Engine:
             table = sequence.table
             tokens = sequence.tokens[table.length : table.length + count] + tree.tokens
             batch.append(Segment(tokens, table.length, table.pages, tree.parents, wanted + len(tree.tokens)))
-        return self.runner.backend.run(batch)
-
-    def _verify(self, work: list[Work], trees: list[DraftTree], logits: Logits) -> list[Iterator[Draw]]:
-        paths, row = [], 0
-        for (sequence, _, wanted), tree in zip(work, trees, strict=True):
-            paths.append(sequence.verify(tree, logits, row, wanted) if wanted else iter(()))
-            row += wanted + len(tree.tokens)
-        return paths
+        started = perf_counter()
+        logits = self.runner.run(batch)
+        for stats in _decoding(work):
+            stats.target_seconds += perf_counter() - started
+        return logits
 
     def _commit(self, item: Work, path: Iterator[Draw], logits: Logits) -> None:
         """The only place where a token becomes real. They come one at a time, however many were guessed."""
@@ -68,3 +78,7 @@ class Engine:
         cache.advance(sequence.table, sequence.tokens[start : trunk + len(kept)])
         if sequence.result is not None:
             self.scheduler.finish(sequence, sequence.result)
+
+
+def _decoding(work: list[Work]) -> list[Stats]:
+    return [item.sequence.stats for item in work if item.sequence.subject]

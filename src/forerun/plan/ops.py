@@ -1,6 +1,6 @@
 """The ops that a model is made of, and the plan that lists them."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -111,6 +111,13 @@ class Plan:
     @property
     def vocabulary(self) -> int:
         return self.logits.width
+
+    def with_head(self, head: Weight) -> "Plan":
+        """The same plan with another matrix for its logits, which may have fewer rows."""
+        logits = Tensor(head.rows, selected=True)
+        last = self.ops[-1]
+        assert isinstance(last, Matmul)
+        return replace(self, ops=(*self.ops[:-1], replace(last, out=logits, weight=head)), logits=logits)
 
     @property
     def weights(self) -> list[Weight]:

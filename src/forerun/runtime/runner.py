@@ -1,6 +1,8 @@
-"""A model ready to run: its backend and its cache, sized to the memory budget."""
+"""Models ready to run: each with its backend, its cache and its costs, all under one memory budget."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from time import perf_counter
 
 from forerun.backends.cpu import CpuBackend, activation_bytes
 from forerun.backends.reference import ReferenceBackend
@@ -9,14 +11,29 @@ from forerun.cache.prefix import PrefixCache
 from forerun.errors import ForerunError
 from forerun.load import Checkpoint
 from forerun.models import record_plan, trained_context
-from forerun.options import Options, format_size, parse_size
-from forerun.plan.batch import Backend, Capacity
+from forerun.options import MAX_GUESSES, Options, format_size, parse_size
+from forerun.plan.batch import Backend, Batch, Capacity, Logits
 from forerun.plan.ops import PAGE, Plan
+from forerun.runtime.costs import CostCurve
 from forerun.runtime.machine import free_memory, usable_threads
 
 MAX_SEQUENCES = 64  # that run at once; more wait their turn
 TOP_K = 64  # candidates a row: room for the usual top_k of 40 or 50, and for a few that penalties push out
+_DRAFT_TOP_K = 24
 _FREE_SHARE = 0.9  # of free memory, as the budget when none is given
+
+
+@dataclass(frozen=True)
+class Model:
+    """A plan that has no memory yet."""
+
+    name: str
+    plan: Plan
+    context: int  # as trained
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Model":
+        return cls(checkpoint.name, record_plan(checkpoint), trained_context(checkpoint))
 
 
 @dataclass(frozen=True)
@@ -24,44 +41,64 @@ class Runner:
     plan: Plan
     backend: Backend
     cache: PrefixCache
+    costs: CostCurve
     capacity: Capacity
     context: int
     threads: int
     short_of_memory: bool  # the budget set the context, not the model or the user
 
+    def run(self, batch: Batch) -> Logits:
+        started = perf_counter()
+        logits = self.backend.run(batch)
+        seconds = perf_counter() - started
+        self.costs.observe(self.costs.load([(x.start, len(x.tokens), x.logits) for x in batch]), seconds)
+        return logits
 
-def load_runner(checkpoint: Checkpoint, options: Options) -> Runner:
-    plan = record_plan(checkpoint)
-    capacity = Capacity(options.prefill_chunk + MAX_SEQUENCES, TOP_K)
-    trained = trained_context(checkpoint)
-    context = options.context or trained
-    if context > trained:
+
+def load_runners(models: Sequence[Model], options: Options) -> list[Runner]:
+    """The target, then its draft models. They share threads, and each may hold the same count of pages."""
+    target = models[0]
+    context = options.context or target.context
+    if context > target.context:
         raise ForerunError(
-            f"context is {context}, but {checkpoint.name} reaches {trained} tokens; ask for fewer"
+            f"context is {context}, but {target.name} reaches {target.context} tokens; ask for fewer"
         )
-    pages = _page_limit(checkpoint.name, plan, plan.weight_bytes + activation_bytes(plan, capacity), options)
-
-    threads = options.threads or usable_threads()
-    backend: Backend
-    if options.device == "reference":
-        backend = ReferenceBackend(plan, capacity)
-    else:
-        backend = CpuBackend(plan, capacity, threads)
+    pages = page_limit(models, options)
     # Old prefixes may fill a budget that the user set; unasked, they keep one context's worth.
     idle_limit = pages_for(context) if options.memory is None else pages
-    cache = PrefixCache(PagePool(backend, plan.cache.page_bytes, pages), idle_limit)
-    return Runner(plan, backend, cache, capacity, min(context, pages * PAGE), threads, pages * PAGE < context)
+    threads = options.threads or usable_threads()
+
+    runners = []
+    pool = None
+    for model in models:
+        plan, capacity = model.plan, _capacity(options, TOP_K if model is target else _DRAFT_TOP_K)
+        backend: Backend
+        if options.device == "reference":
+            backend = ReferenceBackend(plan, capacity)
+        else:
+            backend = CpuBackend(plan, capacity, threads, pool)
+            pool = backend.pool
+        cache = PrefixCache(PagePool(backend, plan.cache.page_bytes, pages), idle_limit)
+        held = min(context, model.context, pages * PAGE)
+        runners.append(
+            Runner(plan, backend, cache, CostCurve(plan), capacity, held, threads, pages * PAGE < context)
+        )
+    return runners
 
 
-def _page_limit(name: str, plan: Plan, fixed: int, options: Options) -> int:
-    """How many pages the budget holds beside `fixed` bytes of weights and activations."""
+def page_limit(models: Sequence[Model], options: Options) -> int:
+    """How many pages of each model the budget holds beside their weights and activations."""
     if options.memory is None:
         budget, remedy = int(free_memory() * _FREE_SHARE), "free some memory"
     else:
         budget, remedy = parse_size(options.memory), "raise memory"
-    needed = fixed + pages_for(options.context or 1) * plan.cache.page_bytes
+    capacity = _capacity(options, TOP_K)
+    fixed = sum(model.plan.weight_bytes + activation_bytes(model.plan, capacity) for model in models)
+    page_bytes = sum(model.plan.cache.page_bytes for model in models)
+    needed = fixed + pages_for(options.context or 1) * page_bytes
     if needed > budget:
-        what = f"{name} with a context of {options.context}" if options.context else name
+        what = models[0].name + (" and its draft" if len(models) > 1 else "")
+        what += f" with a context of {options.context}" if options.context else ""
         smaller = (
             "a smaller context" if options.context and fixed < budget else "weights=q4 or a smaller model"
         )
@@ -69,4 +106,8 @@ def _page_limit(name: str, plan: Plan, fixed: int, options: Options) -> int:
             f"{what} needs {format_size(needed)} of memory, and the budget is {format_size(budget)}; "
             f"{remedy}, or try {smaller}"
         )
-    return (budget - fixed) // plan.cache.page_bytes
+    return (budget - fixed) // page_bytes
+
+
+def _capacity(options: Options, top_k: int) -> Capacity:
+    return Capacity(options.prefill_chunk + MAX_SEQUENCES + MAX_GUESSES, top_k)

@@ -67,9 +67,12 @@ class SamplingParams:
     post_sampling_probs: bool = option(
         False, bool, "Report log-probabilities after bias, penalties, temperature and truncation."
     )
+    prediction: str | None = option(None, str, "Text that the answer may repeat. It changes only the speed.")
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if not isinstance(self.prediction, str | None):
+            raise ForerunError(f"prediction must be text, not {type(self.prediction).__name__}")
         if self.stop is not None:
             stop = _listed("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
             if not all(isinstance(text, str) and text for text in stop):

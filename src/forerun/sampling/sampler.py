@@ -79,6 +79,19 @@ class Sampler:
                     break
         return Survivors(ids[:count], values[:count])
 
+    def shortlist(
+        self, ids: NDArray[np.int32], values: NDArray[np.float32]
+    ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        """A drafter's best few as this sampler would leave them now, were they the whole row."""
+        if self._penalties:
+            values = self._penalties.apply(values, ids)
+            order = np.lexsort((ids, -values))
+            ids, values = ids[order], values[order]
+        if self.greedy or not (self._top_k or self._top_p < 1 or self._min_p):
+            return ids, values  # a greedy drafter's second choice may be the target's first
+        count = max(self._cut(values[: self._top_k or None], None), 1)
+        return ids[:count], values[:count]
+
     def logprob(self, logits: Logits, row: int, token: int) -> TokenLogprob:
         """For the token just drawn from this row, before it is observed."""
         count = self._listed
@@ -125,7 +138,7 @@ class Sampler:
         count = len(values)
         if self._top_p == 1 and not self._min_p:
             return count
-        odds = _native.odds(values, self.scale)  # against the first
+        odds = _native.odds(values, self.scale)  # against the best
         if self._top_p < 1:
             running = odds.cumsum()  # strictly in order, unlike sum
             mass = running[-1] if log_mass is None else _native.exp(log_mass - values.item(0) * self.scale)

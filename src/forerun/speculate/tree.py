@@ -1,8 +1,73 @@
-"""A tree of guesses."""
+"""Trees of guesses: as they grow, and as the target is given them."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from forerun.cache.prefix import PageTable
+from forerun.sampling.noise import next_key
+from forerun.sampling.sampler import Sampler
 
 ROOT = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """A sequence as drafters see it. Its last token is the root of its next tree."""
+
+    tokens: list[int]  # the sequence's own list, which grows
+    table: PageTable
+    sampler: Sampler
+    prompt_length: int
+    limit: int  # the most tokens that it will ever hold
+    prediction: list[int]
+
+
+class Offer(NamedTuple):
+    """A drafter's candidates for the next token, with the chance that it gives each."""
+
+    tokens: list[int]
+    chances: list[float]
+
+
+class Node:
+    """A guess, or the root, while a tree grows."""
+
+    def __init__(self, subject: Subject, parent: "Node | None" = None, token: int = 0) -> None:
+        self.subject = subject
+        self.parent = parent
+        self.token: int = token if parent else subject.tokens[-1]
+        self.before: int = parent.token if parent else subject.tokens[-2]
+        self.path: tuple[int, ...] = (*parent.path, token) if parent else ()
+        self.depth = len(self.path)
+        self.length = len(subject.tokens) + self.depth  # of the text that ends here
+        self.key: int = next_key(parent.key, token) if parent else subject.sampler.key  # of the next draw
+        self.value = 1.0  # the chance that the target gets this far
+        self.offers: dict[int, Offer | None] = {}  # by the drafters that have been asked
+        self.ranked: list[tuple[float, int]] | None = None  # the offers merged: (chance, token), best first
+        self.children: dict[int, Node] = {}
+
+    def committed(self) -> "list[tuple[Node, int]]":
+        """From a root whose step is over: the nodes that the text went through, each with the next token."""
+        node: Node | None = self
+        passed = []
+        for token in self.subject.tokens[self.length :]:
+            if node is None:
+                break
+            passed.append((node, token))
+            node = node.children.get(token)
+        return passed
+
+    def child(self, token: int) -> "Node":
+        if token not in self.children:
+            self.children[token] = Node(self.subject, self, token)
+        return self.children[token]
+
+
+class Trial(NamedTuple):
+    """A sampled guess, with the distribution that it was sampled from."""
+
+    token: int
+    chances: dict[int, float]
 
 
 @dataclass(frozen=True)
@@ -11,6 +76,8 @@ class DraftTree:
 
     tokens: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
+    sources: list[str] = field(default_factory=list)  # who guessed each, if anyone is to be named
+    trials: dict[int, list[Trial]] = field(default_factory=dict)  # by parent; only `specinfer` has any
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -23,3 +90,19 @@ class DraftTree:
 
 
 NO_DRAFT = DraftTree()
+
+
+def flatten(root: Node, nodes: list[Node]) -> tuple[list[Node], list[int]]:
+    """The nodes depth first, and their parents. The likeliest path leads, so its keys seldom have to move."""
+    below: dict[Node | None, list[Node]] = {}
+    for node in reversed(nodes):
+        below.setdefault(node.parent, []).append(node)
+    order: list[Node] = []
+    parents: list[int] = []
+    stack = [(node, ROOT) for node in below.get(root, ())]
+    while stack:
+        node, parent = stack.pop()
+        stack += [(child, len(order)) for child in below.get(node, ())]
+        order.append(node)
+        parents.append(parent)
+    return order, parents

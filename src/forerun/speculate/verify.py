@@ -1,10 +1,11 @@
-"""Finds the path through a draft tree that the target would have taken alone."""
+"""Finds the path through a draft tree that the target takes."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from forerun.plan.batch import Logits
 from forerun.sampling.sampler import Sampler
+from forerun.speculate.specinfer import draw_by_trials
 from forerun.speculate.tree import ROOT, DraftTree
 
 
@@ -12,6 +13,7 @@ class Draw(NamedTuple):
     token: int
     row: int  # of the logits that it was drawn from
     node: int | None  # the guess that it confirms
+    source: str | None = None  # who made that guess
 
 
 def walk(sampler: Sampler, tree: DraftTree, logits: Logits, root_row: int) -> Iterator[Draw]:
@@ -21,7 +23,7 @@ def walk(sampler: Sampler, tree: DraftTree, logits: Logits, root_row: int) -> It
     """
     node: int | None = ROOT
     while node is not None:
-        row = root_row + 1 + node
-        token = sampler.draw(logits, row)
+        row, trials = root_row + 1 + node, tree.trials.get(node)
+        token = draw_by_trials(sampler, logits, row, trials) if trials else sampler.draw(logits, row)
         node = tree.child(node, token)
-        yield Draw(token, row, node)
+        yield Draw(token, row, node, tree.sources[node] if node is not None and tree.sources else None)

@@ -25,10 +25,12 @@ def chosen_isa() -> str:
 
 
 class CpuBackend:
-    def __init__(self, plan: Plan, capacity: Capacity, threads: int) -> None:
+    def __init__(
+        self, plan: Plan, capacity: Capacity, threads: int, pool: _native.Pool | None = None
+    ) -> None:
         self.isa = chosen_isa()
         try:
-            self.pool = _native.Pool(threads)
+            self.pool = pool or _native.Pool(threads)
         except RuntimeError as error:
             raise ForerunError(f"could not start {threads} threads ({error}); ask for fewer") from error
         self._program = _native.Program(

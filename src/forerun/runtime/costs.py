@@ -1,0 +1,90 @@
+"""What a step costs on this machine, learnt from the steps themselves."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from forerun.plan.ops import PAGE, Attention, GatedMatmul, Matmul, Plan
+
+_OVERHEAD = 2e-4  # seconds of Python around a pass
+_ATTENTION = 3  # attention multiplies floats, at about this many times the cost of a matmul's integers
+_NOISE = 0.1**2  # variance of the log of one step's time
+_DRIFT_TOGETHER, _DRIFT_APART = 0.02**2, 0.005**2  # of the log of the two prices, each step
+
+
+class Load(NamedTuple):
+    """What a batch asks of the machine."""
+
+    read: float  # bytes
+    work: float  # multiply-adds
+
+
+class Prices(NamedTuple):
+    """Seconds for a byte read, and for a multiply-add."""
+
+    read: float = 1 / 30e9
+    work: float = 1 / 120e9
+
+
+class CostCurve:
+    """Reading and arithmetic overlap, so a step takes about the longer of the two: their 4-norm fits well.
+
+    Only the two prices are unknown, and a Kalman filter on their logarithms follows them. That one curve
+    serves any number of rows, at any depth, in any batch.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.prices = Prices()
+        self.pinned = False
+        self._weight_bytes = sum(weight.nbytes for weight in plan.matrices)
+        self._position_bytes = plan.cache.page_bytes / PAGE
+        products = [op for op in plan.ops if isinstance(op, Matmul | GatedMatmul)]
+        self._row_work, self._logits_work = (
+            sum(w.rows * w.columns for op in products if op.out.selected == selected for w in op.weights())
+            for selected in (False, True)
+        )
+        self._position_work = (
+            _ATTENTION * 2 * sum(op.out.width for op in plan.ops if isinstance(op, Attention))
+        )
+        self._variance = (1.0, 0.0, 1.0)  # of the read price, between the two, of the work price
+
+    def load(self, segments: Iterable[tuple[int, int, int]]) -> Load:
+        """For segments given as (positions before, rows, rows with logits)."""
+        read, work = float(self._weight_bytes), 0.0
+        for start, rows, logits in segments:
+            read += start * self._position_bytes
+            work += (
+                rows * (self._row_work + (start + rows / 2) * self._position_work)
+                + logits * self._logits_work
+            )
+        return Load(read, work)
+
+    def row_work(self, depth: int) -> float:
+        """What one more row with logits adds."""
+        return self._row_work + self._logits_work + depth * self._position_work
+
+    def seconds(self, read: float, work: float) -> float:
+        reading, working = read * self.prices.read, work * self.prices.work
+        return _OVERHEAD + math.sqrt(math.hypot(reading * reading, working * working))
+
+    def observe(self, load: Load, seconds: float) -> None:
+        if self.pinned or seconds <= 0:
+            return
+        reading, working = (load.read * self.prices.read) ** 4, (load.work * self.prices.work) ** 4
+        share = reading / (reading + working)  # the slope of log time against the log of the read price
+        a, ab, b = self._variance
+        a, b = (x + _DRIFT_TOGETHER + _DRIFT_APART for x in (a, b))
+        ab += _DRIFT_TOGETHER
+        pull_a, pull_b = a * share + ab * (1 - share), ab * share + b * (1 - share)
+        spread = pull_a * share + pull_b * (1 - share) + _NOISE
+        # A step that the system interrupted counts as no more than two deviations.
+        limit = 2 * math.sqrt(spread)
+        error = max(min(math.log(seconds) - math.log(reading + working) / 4, limit), -limit) / spread
+        self.prices = Prices(
+            self.prices.read * math.exp(pull_a * error), self.prices.work * math.exp(pull_b * error)
+        )
+        self._variance = (
+            a - pull_a * pull_a / spread,
+            ab - pull_a * pull_b / spread,
+            b - pull_b * pull_b / spread,
+        )

@@ -1,0 +1,75 @@
+"""A file of prices, which takes the clock out of drafting."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import cast
+
+from forerun.errors import ForerunError
+from forerun.load import read_text
+from forerun.plan.batch import Segment
+from forerun.runtime.costs import Prices
+from forerun.runtime.runner import Runner
+
+_VERSION = 1
+_KEYS = ("seconds_per_byte", "seconds_per_multiply")
+
+
+def pin_costs(path: str | os.PathLike[str], runners: Mapping[str, Runner]) -> None:
+    """Pins each runner to the prices under its name. A missing file is measured and written first."""
+    path = Path(path)
+    try:
+        if not path.exists():
+            _write(path, {name: _measure(runner) for name, runner in runners.items()})
+        text = read_text(path.read_bytes(), str(path))
+    except OSError as error:
+        raise ForerunError(f"cannot use {path} for draft_costs: {error.strerror}") from error
+    for runner, prices in zip(runners.values(), _parse(text, list(runners), path), strict=True):
+        runner.costs.prices, runner.costs.pinned = prices, True
+
+
+def _measure(runner: Runner) -> Prices:
+    pool = runner.cache.pool
+    page = pool.take()
+    try:
+        for rows in (1, 16) * 4:
+            runner.run([Segment([0] * rows, 0, [page], [], rows)])
+    finally:
+        pool.give(page)
+    return runner.costs.prices
+
+
+def _write(path: Path, prices: Mapping[str, Prices]) -> None:
+    models = {name: dict(zip(_KEYS, pair, strict=True)) for name, pair in prices.items()}
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(
+            json.dumps({"version": _VERSION, "models": models}, indent=2) + "\n", encoding="utf-8"
+        )
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _parse(text: str, names: list[str], path: Path) -> list[Prices]:
+    def refusal(cause: str) -> ForerunError:
+        return ForerunError(
+            f"{path} {cause}; name a file that does not exist, and costs are measured into it"
+        )
+
+    try:
+        content = json.loads(text)
+        version, models = content["version"], dict(content["models"])
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise refusal("is not a file of draft costs") from error
+    if version != _VERSION:
+        raise refusal(f"has version {version!r}, and this forerun reads version {_VERSION}")
+    found = []
+    for name in names:
+        entry = models.get(name)
+        pair = [entry.get(key) for key in _KEYS] if isinstance(entry, dict) else [None]
+        if not all(type(price) is float and 1e-20 < price < 1 for price in pair):
+            raise refusal(f"has no usable prices for {name!r}")
+        found.append(Prices(*cast(list[float], pair)))
+    return found

@@ -1,0 +1,66 @@
+"""What guessing may cost. Time is priced in tokens: a second is worth what decoding would make of it."""
+
+from dataclasses import dataclass
+
+from forerun.runtime.costs import CostCurve, Load
+
+_HOPELESS = 0.9  # no guess is likelier than this often enough to pay for looking
+_ALLOWANCE = 0.01  # of plain decoding's time, which drafting may lose
+_MOST_SAVED = 6  # plain steps' time that a good run may lay by for a bad one
+_MEMORY = 0.95  # of the speed-up's running sums, each step
+
+
+@dataclass(frozen=True)
+class Quote:
+    """The prices of one step."""
+
+    costs: CostCurve
+    load: Load  # with no guesses
+    row_work: float
+    rate: float  # tokens a second
+    plain_token: float  # seconds that a token takes undrafted
+
+    def seconds(self, rows: int) -> float:
+        return self.costs.seconds(self.load.read, self.load.work + rows * self.row_work)
+
+    def price(self, row: int) -> float:
+        """The chance of acceptance at which one more guess, after `row` others, breaks even."""
+        return self.rate * (self.seconds(row + 1) - self.seconds(row))
+
+
+class Budget:
+    """Quotes each step, and keeps an account of the time that drafting has saved and lost.
+
+    When the account is overdrawn, drafting rests until a small allowance has refilled it. So whatever the
+    drafters do, they lose little more than that allowance.
+    """
+
+    def __init__(self, costs: CostCurve) -> None:
+        self._costs = costs
+        self._balance = 0.0  # seconds
+        self._plain, self._taken = 1.0, 1.0  # running sums of undrafted and of actual time, in plain steps
+
+    @property
+    def speedup(self) -> float:
+        return max(self._plain / self._taken, 1)
+
+    def quote(self, load: Load, depths: list[int]) -> Quote:
+        """For a batch of this load in which sequences at these depths are decoding."""
+        costs = self._costs
+        token = costs.seconds(*costs.load([(depth, 1, 1) for depth in depths])) / len(depths)
+        return Quote(costs, load, costs.row_work(sum(depths) // len(depths)), self.speedup / token, token)
+
+    def forgive(self) -> None:
+        """New text may be easier to guess, so it gets a try."""
+        self._balance = max(self._balance, 0)
+
+    def allows(self, quote: Quote) -> bool:
+        return self._balance >= 0 and quote.price(0) < _HOPELESS
+
+    def settle(self, quote: Quote, sequences: int, rows: int, accepted: int, draft_seconds: float) -> None:
+        step = quote.plain_token * sequences
+        saved, spent = accepted * quote.plain_token, quote.seconds(rows) - quote.seconds(0) + draft_seconds
+        self._balance = min(self._balance + saved - spent + _ALLOWANCE * step, _MOST_SAVED * step)
+        self._balance = max(self._balance, -_MOST_SAVED * step)
+        self._plain = self._plain * _MEMORY + 1 + saved / step
+        self._taken = self._taken * _MEMORY + 1 + min(spent / step, _MOST_SAVED)

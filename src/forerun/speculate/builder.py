@@ -1,0 +1,119 @@
+"""The one tree builder: merges all drafters' offers, and keeps the guesses that are worth their rows."""
+
+from dataclasses import dataclass
+from heapq import heappop, heappush
+
+from forerun.options import MAX_GUESSES
+from forerun.speculate.budget import Quote
+from forerun.speculate.calibration import Calibration
+from forerun.speculate.consultant import Consultant
+from forerun.speculate.drafters.base import InstantSource, Source
+from forerun.speculate.drafters.model import DraftModel
+from forerun.speculate.tree import Node
+
+_LEAST_VALUE = 0.02  # a guess is never cheaper than this, for the Python that it takes
+
+
+@dataclass(frozen=True)
+class Shape:
+    rows: int | None  # for each sequence, whatever they cost; None leaves it to the budget
+    depth: int
+    branches: int
+    split: float  # the chance that a guess needs if it is not its parent's first
+
+    def allows_below(self, node: Node) -> bool:
+        """A guess at the sequence's last token would gain nothing: that one is drawn anyway."""
+        return node.depth < self.depth and node.length + 1 < node.subject.limit
+
+
+class Builder:
+    """Grows the batch's trees best first, so that all sequences compete for the same rows.
+
+    The instant drafters grow a tree; a draft model is asked about those of its nodes that seem worth a pass;
+    the tree is grown again from the better offers; and so on, until no pass would pay.
+    """
+
+    def __init__(self, sources: list[Source], shape: Shape, coupled: bool) -> None:
+        self._sources = sources
+        self._shape = shape
+        self._instant = [(i, source) for i, source in enumerate(sources) if isinstance(source, InstantSource)]
+        self.consultants = [
+            Consultant(i, source, coupled)
+            for i, source in enumerate(sources)
+            if isinstance(source, DraftModel)
+        ]
+        alone, beside_model = ([source.trust[i] for source in sources] for i in (0, 1))
+        self._calibration = Calibration(alone, beside_model, {x.index for x in self.consultants})
+
+    def build(self, roots: list[Node], quote: Quote) -> list[Node]:
+        """The guesses to verify, likeliest first."""
+        prices: list[float] = []
+        while True:
+            chosen, bar = self._choose(roots, quote, prices)
+            open_nodes = [node for node in roots + chosen if node.ranked is not None]
+            pricing = None if self._shape.rows else quote
+            if not any(consultant.consult(open_nodes, bar, pricing) for consultant in self.consultants):
+                return chosen
+
+    def learn(self, root: Node) -> None:
+        for node, truth in root.committed():
+            if node.offers:
+                self._calibration.learn(node, truth)
+                for consultant in self.consultants:
+                    consultant.learn(node, truth)
+
+    def source_of(self, node: Node) -> str:
+        """The drafter that was surest of this guess."""
+        assert node.parent is not None
+        claims = [
+            (offer.chances[offer.tokens.index(node.token)], -i)
+            for i, offer in node.parent.offers.items()
+            if offer and node.token in offer.tokens
+        ]
+        return self._sources[-max(claims)[1]].name
+
+    def _choose(self, roots: list[Node], quote: Quote, prices: list[float]) -> tuple[list[Node], float]:
+        """The best nodes that the present offers give, and the value that a new one would have to beat."""
+        shape = self._shape
+        heap: list[tuple[float, int, int, Node]] = []  # (-value, order of arrival, rank, parent)
+        chosen: list[Node] = []
+        counts = dict.fromkeys((root.subject for root in roots), 0)
+        arrivals = 0
+
+        def consider(parent: Node, rank: int) -> None:
+            nonlocal arrivals
+            if parent.ranked is None and shape.allows_below(parent):
+                parent.ranked = self._rank(parent)
+            if parent.ranked and rank < min(len(parent.ranked), shape.branches):
+                chance = parent.ranked[rank][0]
+                if not rank or chance >= shape.split:
+                    arrivals += 1
+                    heappush(heap, (-parent.value * chance, arrivals, rank, parent))
+
+        for root in roots:
+            consider(root, 0)
+        while len(chosen) < MAX_GUESSES:
+            if len(prices) == len(chosen):  # rows get dearer, so the first that does not pay is the last
+                prices.append(0 if shape.rows else max(quote.price(len(chosen)), _LEAST_VALUE))
+            if not heap or -heap[0][0] <= prices[len(chosen)]:
+                break
+            value, _, rank, parent = heappop(heap)
+            if counts[parent.subject] != shape.rows:
+                assert parent.ranked is not None
+                node = parent.child(parent.ranked[rank][1])
+                node.value = -value
+                chosen.append(node)
+                counts[node.subject] += 1
+                consider(node, 0)
+                consider(parent, rank + 1)
+
+        # A new node either takes a new row, or the place of the weakest.
+        weakest = chosen[-1].value if chosen else 1
+        if len(chosen) == (min(shape.rows * len(roots), MAX_GUESSES) if shape.rows else MAX_GUESSES):
+            return chosen, weakest
+        return chosen, min(prices[len(chosen)], weakest)
+
+    def _rank(self, node: Node) -> list[tuple[float, int]]:
+        if not node.offers:
+            node.offers = {i: source.offer(node) for i, source in self._instant}
+        return self._calibration.rank(node)

@@ -1,0 +1,53 @@
+"""From what drafters claim to the chance that the target agrees."""
+
+import math
+
+from forerun.speculate.tree import Node, Offer
+
+_RATE = 0.04
+_LEAST = 1e-3  # of a chance, and of the chance that all of a drafter's candidates miss
+
+
+class Calibration:
+    """A multinomial logistic regression over a node's candidates and "none of them", learnt as text is made.
+
+    A drafter adds `slope * log(chance / chance that it misses) + offset` to each token that it offers. Beside
+    a draft model the others say less that is new, so there they have weights of their own.
+    """
+
+    def __init__(
+        self, alone: list[tuple[float, float]], beside_model: list[tuple[float, float]], models: set[int]
+    ):
+        self._weights = [[list(pair) for pair in pairs] for pairs in (alone, beside_model)]
+        self._models = models
+
+    def rank(self, node: Node) -> list[tuple[float, int]]:
+        """(chance, token), likeliest first."""
+        weights = self._weights_for(node)
+        odds: dict[int, float] = {}
+        for drafter, offer in node.offers.items():
+            if offer:
+                slope, offset = weights[drafter]
+                factor = math.exp(offset) / _miss(offer) ** slope
+                for token, chance in zip(*offer, strict=True):
+                    odds[token] = odds.get(token, 1.0) * factor * (chance + _LEAST) ** slope
+        total = 1 + sum(odds.values())
+        return sorted([(value / total, token) for token, value in odds.items()], reverse=True)
+
+    def learn(self, node: Node, truth: int) -> None:
+        weights = self._weights_for(node)
+        errors = {token: (token == truth) - chance for chance, token in node.ranked or self.rank(node)}
+        for drafter, offer in node.offers.items():
+            if offer:
+                pair, miss = weights[drafter], _miss(offer)
+                evidence = [math.log((chance + _LEAST) / miss) for chance in offer.chances]
+                slope = sum(errors[token] * x for token, x in zip(offer.tokens, evidence, strict=True))
+                pair[0] = min(max(pair[0] + _RATE / 4 * slope, 0), 3)
+                pair[1] = min(max(pair[1] + _RATE * sum(errors[token] for token in offer.tokens), -10), 5)
+
+    def _weights_for(self, node: Node) -> list[list[float]]:
+        return self._weights[not self._models.isdisjoint(node.offers)]
+
+
+def _miss(offer: Offer) -> float:
+    return max(1 - sum(offer.chances), 0) + 10 * _LEAST

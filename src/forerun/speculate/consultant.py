@@ -1,0 +1,93 @@
+"""When a draft model is worth asking, about which nodes, and how much of the prompt it should read."""
+
+from time import perf_counter
+
+from forerun.speculate.budget import Quote
+from forerun.speculate.drafters.base import likeliest_draws
+from forerun.speculate.drafters.model import LEAST_WINDOW, DraftModel
+from forerun.speculate.tree import Node
+
+_USUAL_ANSWER = 256  # tokens that an answer is expected to go on for, if its limit allows
+_READING_SHARE = 0.15  # of the time that drafting is expected to save, which may go on reading the prompt
+_GOOD_LIFT = 0.35
+_MEMORY = 100  # trials that the lift remembers
+_PROBE_SHARE = 0.005  # of the time, in which a model that seems useless gets another try
+_FOLLOW_ON = 1.3  # a right guess also opens the way to the one after it
+
+
+class Consultant:
+    def __init__(self, index: int, model: DraftModel, coupled: bool) -> None:
+        self.index = index  # among the sources
+        self.spent = 0.0  # seconds in this step's passes, by the cost curve
+        self.reading_seconds = 0.0  # in this step's catching up, by the clock
+        self._model = model
+        self._coupled = coupled
+        self._lift, self._trials = 0.5, 4  # how often its first guess is right where the others' is not
+        self._unasked = float("inf")  # seconds of drafted steps since its last pass
+        self._unaided: dict[Node, int | None] = {}  # the first guess after each node before it was asked
+        self._unready: set[object] = set()  # subjects that it cannot read in this step
+
+    def begin_step(self, quote: Quote) -> None:
+        self._unasked += quote.seconds(0)
+        self.spent = self.reading_seconds = 0.0
+        self._unaided.clear()
+        self._unready.clear()
+
+    def consult(self, nodes: list[Node], bar: float, quote: Quote | None) -> bool:
+        """One pass, if it would pay; with no quote, if it could change the tree. `nodes` are best first."""
+        nodes = [
+            x for x in nodes if x not in self._unaided and x.subject not in self._unready and x.value > bar
+        ]
+        if nodes and quote:
+            nodes = self._worthwhile(nodes, bar, quote)
+        if not nodes:
+            return False
+        started = perf_counter()
+        for root in nodes:
+            if not root.parent and not self._model.catch_up(root, self._window(root, quote)):
+                self._unready.add(root.subject)
+        self.reading_seconds += perf_counter() - started
+        nodes = [node for node in nodes if node.subject not in self._unready]
+        self._unaided.update((node, node.ranked[0][1] if node.ranked else None) for node in nodes)
+        for node, ids, values in self._model.ask(nodes):
+            node.offers[self.index] = likeliest_draws(node, ids, values, self._coupled)
+            node.ranked = None
+        self._unready.update(node.subject for node in nodes if self.index not in node.offers)
+        self._unasked = 0
+        return True
+
+    def learn(self, node: Node, truth: int) -> None:
+        if (offer := node.offers.get(self.index)) and offer.tokens and self._unaided[node] != truth:
+            self._trials = min(self._trials + 1, _MEMORY)
+            self._lift += ((offer.tokens[0] == truth) - self._lift) / self._trials
+
+    def _worthwhile(self, nodes: list[Node], bar: float, quote: Quote) -> list[Node]:
+        """The first few nodes, as many as give the most tokens over what their pass costs."""
+        costs = self._model.runner.costs
+        read, work = costs.load(())
+        gain, best, count, seconds = 0.0, 0.0, 0, 0.0
+        for i, node in enumerate(nodes):
+            if not node.parent:
+                work += costs.row_work(0) * min(self._model.unread(node) or 1, 4) - costs.row_work(0)
+            work += costs.row_work(min(node.length, self._model.runner.context))
+            known = node.ranked[0][0] if node.ranked else 0
+            hoped = known + (1 - known) * self._lift
+            gain += _FOLLOW_ON * max(node.value * hoped - max(node.value * known, bar), 0)
+            if (net := gain - quote.rate * costs.seconds(read, work)) > best:
+                best, count, seconds = net, i + 1, costs.seconds(read, work)
+        if not count and not nodes[0].parent:
+            probe = costs.seconds(*costs.load([(0, LEAST_WINDOW, 1)]))
+            count = int(self._unasked * _PROBE_SHARE > probe)
+        self.spent += seconds
+        return nodes[:count]
+
+    def _window(self, root: Node, quote: Quote | None) -> int:
+        """A short answer, or a model that has yet to prove itself, does not repay reading a long prompt."""
+        if quote is None:
+            return root.length
+        remaining = min(root.subject.limit - root.length, _USUAL_ANSWER)
+        saving = remaining * (quote.plain_token - 1 / quote.rate) * min(self._lift / _GOOD_LIFT, 1)
+        costs = self._model.runner.costs
+        return int(
+            _READING_SHARE * saving / (costs.load([(root.length // 2, 1, 0)]).work * costs.prices.work)
+        )

@@ -1,0 +1,53 @@
+"""Which small model goes with a target, and how a checkpoint is cut down to be a draft."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from forerun.load import Checkpoint, choose_forms
+from forerun.plan.weights import Form
+from forerun.runtime.runner import Model
+
+_LEAST_RATIO = 5  # of the target's weights to the draft's; below it, a draft model seldom pays
+_HEAD_ROWS = (
+    65536  # BPE numbers tokens roughly by frequency, so the later rows of a large head are seldom right
+)
+
+
+class _Family(NamedTuple):
+    model_type: str
+    marker: tuple[str, int]  # a control token and its id, which tell the vocabulary
+    sibling: str
+    weights: float
+
+
+_FAMILIES = (
+    _Family("llama", ("<|im_end|>", 2), "HuggingFaceTB/SmolLM2-135M-Instruct", 135e6),
+    _Family("llama", ("<|eot_id|>", 128009), "meta-llama/Llama-3.2-1B-Instruct", 1.24e9),
+    _Family("qwen2", ("<|im_end|>", 151645), "Qwen/Qwen2.5-0.5B-Instruct", 494e6),
+    _Family("qwen3", ("<|im_end|>", 151645), "Qwen/Qwen3-0.6B", 596e6),
+)
+
+
+def sibling_of(checkpoint: Checkpoint, target: Model) -> str | None:
+    size = sum(weight.rows * weight.columns for weight in target.plan.matrices)
+    for model_type, (marker, token), sibling, weights in _FAMILIES:
+        if (
+            checkpoint.config.get("model_type") == model_type
+            and checkpoint.tokenizer.controls.get(marker) == token
+        ):
+            return sibling if size >= _LEAST_RATIO * weights else None
+    return None
+
+
+def as_draft(checkpoint: Checkpoint, target: Model, weights: str) -> Model:
+    """In `weights` or a smaller stored form, with a head of its own that names no token the target lacks."""
+    model = Model.of(checkpoint)  # refuses a faulty checkpoint before it is altered
+    stored = checkpoint.tensors
+    tensors = dict(choose_forms(checkpoint, weights)[0].tensors)
+    tied = checkpoint.config.get("tie_word_embeddings")
+    head = stored["model.embed_tokens.weight" if tied else "lm_head.weight"]
+    rows = min(model.plan.vocabulary, target.plan.vocabulary, _HEAD_ROWS)
+    tensors.update({name: replace(w, form=w.stored) for name, w in stored.items() if w.stored is Form.Q4})
+    whole = Model.of(replace(checkpoint, tensors=tensors))
+    form = Form.Q4 if head.stored is Form.Q4 else Form(weights)
+    return replace(whole, plan=whole.plan.with_head(replace(head, shape=(rows, head.columns), form=form)))

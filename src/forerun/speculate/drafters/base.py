@@ -1,0 +1,50 @@
+"""What drafters have in common."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import _native
+from forerun.plan.batch import Logits
+from forerun.speculate.tree import Node, Offer, Subject
+
+_CANDIDATES = 4  # that one drafter offers for one place
+_DOUBT = 0.7  # how far a drafter's logits usually are from the target's; it turns their gaps into chances
+
+
+class Source:
+    """A drafter as the speculator holds it."""
+
+    name: str
+    # The (slope, offset) that calibration starts from: alone, and beside a draft model.
+    trust: ClassVar[tuple[tuple[float, float], tuple[float, float]]] = ((1, 0), (1, 0))
+
+    def learn(self, root: Node, rows: list[Node], logits: Logits, first_row: int) -> None:
+        """The step is committed. The target ran `rows`, the root first, and their logits are still there."""
+
+    def release(self, subject: Subject) -> None:
+        """The sequence has ended, or has lost its place."""
+
+    def forget(self) -> None:
+        """Drops all memory of past text."""
+
+
+class InstantSource(Source, ABC):
+    """One that answers in microseconds, and so is asked at every node."""
+
+    @abstractmethod
+    def offer(self, node: Node) -> Offer | None: ...
+
+
+def likeliest_draws(node: Node, ids: NDArray[np.int32], values: NDArray[np.float32], coupled: bool) -> Offer:
+    """The tokens that the target is likeliest to draw after `node`, if its logits are near these.
+
+    Coupled, the target's own noise is known, and what remains unknown is as small as when it is greedy.
+    """
+    sampler = node.subject.sampler
+    ids, values = sampler.shortlist(ids, values)
+    temperature = 0 if sampler.greedy else 1 / sampler.scale
+    noise, doubt = (temperature, _DOUBT) if coupled else (0, max(temperature, _DOUBT))
+    return Offer(*_native.likeliest(values, ids, noise, node.key, 1 / doubt, _CANDIDATES))

@@ -1,0 +1,55 @@
+"""Guesses from what the target thought likely the last time that it saw the same token or two.
+
+The idea is Token Recycling's (Luo et al., 2024): the candidates come with every row, rejected ones too.
+"""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.plan.batch import Logits
+from forerun.speculate.drafters.base import InstantSource, likeliest_draws
+from forerun.speculate.tree import Node, Offer, Subject
+
+_KEPT = 8  # candidates a row
+_MOST_ENTRIES = 1 << 15
+_PAIR, _SINGLE = 0.6, 0.3  # how often a remembered distribution still holds, by what matched
+
+_Successors = dict[int | tuple[int, int], tuple[NDArray[np.int32], NDArray[np.float32]]]
+
+
+class Recycle(InstantSource):
+    name = "recycle"
+    trust = ((1, 0), (0.2, 0.6))
+
+    def __init__(self, coupled: bool, shared: bool) -> None:
+        """Unless `shared`, a sequence remembers only its own rows, so no other can sway its guesses."""
+        self._coupled = coupled
+        self._shared = shared
+        self._memories: dict[Subject | None, _Successors] = defaultdict(dict)
+
+    def offer(self, node: Node) -> Offer | None:
+        successors = self._memories[None if self._shared else node.subject]
+        for key, share in (((node.before, node.token), _PAIR), (node.token, _SINGLE)):
+            if found := successors.get(key):
+                tokens, chances = likeliest_draws(node, *found, self._coupled)
+                return Offer(tokens, [chance * share for chance in chances])
+        return None
+
+    def learn(self, root: Node, rows: list[Node], logits: Logits, first_row: int) -> None:
+        successors = self._memories[None if self._shared else root.subject]
+        if len(successors) > _MOST_ENTRIES:
+            for key in list(successors)[: _MOST_ENTRIES // 2]:
+                del successors[key]
+        for row, node in enumerate(rows, first_row):
+            if math.isfinite(logits.log_sums.item(row)):
+                found = logits.top_ids[row, :_KEPT].copy(), logits.top_values[row, :_KEPT].copy()
+                successors[node.before, node.token] = successors[node.token] = found
+
+    def release(self, subject: Subject) -> None:
+        self._memories.pop(subject, None)
+
+    def forget(self) -> None:
+        self._memories.clear()

@@ -1,0 +1,82 @@
+"""Trees for `specinfer`. The shape is fixed first and then filled with samples, so neither the values drawn
+nor the clock can bias it, and a seed repeats."""
+
+from heapq import heappop, heappush
+
+from forerun import _native
+from forerun.speculate.builder import Shape
+from forerun.speculate.drafters.base import InstantSource, Source
+from forerun.speculate.drafters.model import DraftModel
+from forerun.speculate.specinfer import sample_trials
+from forerun.speculate.tree import Node, Offer, Trial
+
+DEFAULT_ROWS = 4
+_FIRST, _SECOND, _FALL = (
+    0.68,
+    0.12,
+    0.4,
+)  # usual acceptance of a first child and a second; of each later, relative
+
+Place = tuple[int, ...]  # a node of the shape, as the ranks on the way to it
+
+
+class SampledTrees:
+    """One drafter fills a node: the draft model if there is one, else the first that has an offer."""
+
+    def __init__(self, sources: list[Source], shape: Shape) -> None:
+        self._shape = shape
+        self._fans = _fans(shape)
+        self._model = next((source for source in sources if isinstance(source, DraftModel)), None)
+        self._instant = [source for source in sources if isinstance(source, InstantSource)]
+
+    def build(self, roots: list[Node]) -> tuple[list[Node], dict[Node, tuple[str, list[Trial]]]]:
+        """The guesses, and for each of their parents who filled it and the trials to make there."""
+        chosen: list[Node] = []
+        filled: dict[Node, tuple[str, list[Trial]]] = {}
+        level: dict[Node, Place] = dict.fromkeys(roots, ())
+        while level := {
+            x: place for x, place in level.items() if place in self._fans and self._shape.allows_below(x)
+        }:
+            below: dict[Node, Place] = {}
+            for node, (name, offer) in self._distributions(list(level)).items():
+                filled[node] = name, sample_trials(offer, node.key, self._fans[level[node]])
+                for rank, trial in enumerate(filled[node][1]):
+                    below.setdefault(node.child(trial.token), (*level[node], rank))
+            chosen += below
+            level = below
+        return chosen, filled
+
+    def _distributions(self, nodes: list[Node]) -> dict[Node, tuple[str, Offer]]:
+        found = {}
+        if model := self._model:
+            ready = [node for node in nodes if node.parent or model.catch_up(node, node.length, patient=True)]
+            for node, ids, values in model.ask(ready):
+                sampler = node.subject.sampler
+                ids, values = sampler.shortlist(ids, values)
+                odds = [1.0] if sampler.greedy else _native.odds(values, sampler.scale).tolist()
+                if odds[0] > 0:  # not so if a bias has banned every candidate
+                    found[node] = model.name, Offer(ids[: len(odds)].tolist(), odds)
+            return found
+        for node in nodes:
+            for source in self._instant:
+                if (offer := source.offer(node)) and offer.tokens:
+                    found[node] = source.name, Offer(offer.tokens[:1], [1.0])
+                    break
+        return found
+
+
+def _fans(shape: Shape) -> dict[Place, int]:
+    """How many children each place has, in the tree that is best at the usual rates of acceptance."""
+    fans: dict[Place, int] = {}
+    heap: list[tuple[float, Place, float]] = [(-_FIRST, (0,), 1.0)]  # (-value, place, its parent's value)
+    for _ in range(shape.rows or DEFAULT_ROWS):
+        if not heap:
+            break
+        value, place, above = heappop(heap)
+        fans[place[:-1]] = place[-1] + 1
+        if len(place) < shape.depth:
+            heappush(heap, (value * _FIRST, (*place, 0), -value))
+        chance = _SECOND * _FALL ** place[-1]
+        if place[-1] + 1 < shape.branches and chance >= shape.split:
+            heappush(heap, (-above * chance, (*place[:-1], place[-1] + 1), above))
+    return fans

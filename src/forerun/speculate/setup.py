@@ -1,0 +1,99 @@
+"""From the `draft` option to a target, its draft models and its drafters."""
+
+import logging
+import os
+from typing import Any
+
+from forerun.errors import ForerunError
+from forerun.load import Checkpoint, open_checkpoint
+from forerun.options import Options
+from forerun.plan.ops import PAGE, Embed
+from forerun.runtime.pinned_costs import pin_costs
+from forerun.runtime.runner import Model, Runner, load_runners, page_limit
+from forerun.speculate.draft_models import as_draft, sibling_of
+from forerun.speculate.drafters.base import Source
+from forerun.speculate.drafters.custom import Custom, Drafter
+from forerun.speculate.drafters.lookup import Lookup
+from forerun.speculate.drafters.model import DraftModel
+from forerun.speculate.drafters.recycle import Recycle
+from forerun.speculate.speculator import Speculator
+
+_log = logging.getLogger("forerun")
+_INSTANT = ("lookup", "recycle")
+_ROOMY = 4096  # tokens of context that a draft which nobody asked for must leave the target
+
+
+def load_with_drafters(checkpoint: Checkpoint, options: Options) -> tuple[Runner, Speculator | None]:
+    target = Model.of(checkpoint)
+    names = _names(options)
+    drafts: dict[str, Model] = {}
+    for name in names:
+        if name == "self":
+            drafts["self"] = as_draft(checkpoint, target, options.draft_weights)
+        elif name == "auto":
+            drafts.update(_sibling(checkpoint, target, options))
+        elif isinstance(name, str | os.PathLike) and name not in _INSTANT:
+            label = "model" if "model" not in drafts else f"model {len(drafts) + 1}"
+            drafts[label] = _named(name, checkpoint, target, options)
+    runner, *draft_runners = load_runners([target, *drafts.values()], options)
+    if options.draft_costs is not None:
+        pin_costs(options.draft_costs, {"target": runner, **dict(zip(drafts, draft_runners, strict=True))})
+
+    sources: list[Source] = []
+    if "lookup" in names or "auto" in names:
+        sources.append(Lookup())
+    if "recycle" in names or "auto" in names:
+        sources.append(Recycle(options.verify == "coupled", shared=options.verify != "specinfer"))
+    sources += [Custom(name, target.plan.vocabulary) for name in names if isinstance(name, Drafter)]
+    for label, draft_runner in zip(drafts, draft_runners, strict=True):
+        readable = min(op.table.rows for op in draft_runner.plan.ops if isinstance(op, Embed))
+        sources.append(DraftModel(label, draft_runner, readable))
+    return runner, Speculator(runner, sources, options) if sources else None
+
+
+def _names(options: Options) -> list[Any]:
+    names = list(options.draft) if isinstance(options.draft, list | tuple) else [options.draft]
+    for name in names:
+        if isinstance(name, type) or not isinstance(name, str | os.PathLike | Drafter):
+            raise ForerunError(
+                "draft must be auto, off, lookup, recycle, self, a model, an object with a guess method, "
+                f"or a list of these, not {name!r}"
+            )
+    if "mtp" in names:
+        raise ForerunError(
+            "draft=mtp needs a model with a multi-token-prediction head, and this one has none"
+        )
+    if "off" in names and len(names) > 1:
+        raise ForerunError("draft is both off and on; give off alone")
+    return [] if "off" in names or options.draft_rows == 0 else names
+
+
+def _named(name: str | os.PathLike[str], checkpoint: Checkpoint, target: Model, options: Options) -> Model:
+    try:
+        draft = open_checkpoint(name)
+    except ForerunError as error:
+        raise ForerunError(
+            f"the draft is not auto, off, lookup, recycle or self, and as a model: {error}"
+        ) from error
+    if draft.tokenizer.fingerprint() != checkpoint.tokenizer.fingerprint():
+        raise ForerunError(
+            f"the draft {draft.name} has another tokenizer than {checkpoint.name}; "
+            "pick a model of the same family"
+        )
+    return as_draft(draft, target, options.draft_weights)
+
+
+def _sibling(checkpoint: Checkpoint, target: Model, options: Options) -> dict[str, Model]:
+    name = sibling_of(checkpoint, target)
+    if name is None or options.device == "reference":
+        return {}
+    alone = page_limit([target], options)
+    try:
+        draft = _named(name, checkpoint, target, options)
+        if page_limit([target, draft], options) < min(alone, (options.context or _ROOMY) // PAGE):
+            raise ForerunError("memory is short")
+    except ForerunError as error:
+        _log.info("drafting without %s: %s", name, error.__cause__ or error)
+        return {}
+    _log.info("drafting with %s (draft=off turns that off)", name)
+    return {"model": draft}

@@ -1,0 +1,143 @@
+"""The draft stage of a step, and what is learnt once the step is over."""
+
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Protocol
+
+from forerun.options import MAX_GUESSES, Options
+from forerun.plan.batch import Logits
+from forerun.plan.ops import PAGE
+from forerun.runtime.runner import MAX_SEQUENCES, Runner
+from forerun.speculate.budget import Budget, Quote
+from forerun.speculate.builder import Builder, Shape
+from forerun.speculate.drafters.base import Source
+from forerun.speculate.sampled_trees import DEFAULT_ROWS, SampledTrees
+from forerun.speculate.tree import NO_DRAFT, ROOT, DraftTree, Node, Subject, Trial, flatten
+
+_PINNED_PYTHON = 1e-4  # seconds that drafting is taken to cost where the clock must not be asked
+
+
+class Item(Protocol):
+    """One sequence's part of a step."""
+
+    @property
+    def subject(self) -> Subject | None:
+        """None unless it is decoding: a first token never waits for a draft."""
+
+    @property
+    def extent(self) -> tuple[int, int, int]:
+        """Positions before, rows, and rows with logits."""
+
+
+class Speculator:
+    def __init__(self, runner: Runner, sources: list[Source], options: Options) -> None:
+        self.sources = sources
+        self._runner = runner
+        self._shape = Shape(
+            options.draft_rows,
+            options.draft_depth or MAX_GUESSES,
+            options.draft_branches or MAX_GUESSES,
+            options.draft_split,
+        )
+        self._budget = Budget(runner.costs)
+        self._builder = Builder(sources, self._shape, coupled=options.verify == "coupled")
+        self._sampled = SampledTrees(sources, self._shape) if options.verify == "specinfer" else None
+        self._subjects: set[Subject] = set()
+        self._batch: list[Subject | None] = []
+        self._quote: Quote | None = None
+        self._rows: dict[Subject, list[Node]] = {}  # in this step: the root, then its guesses
+        self._seconds = 0.0
+
+    @property
+    def most_sequences(self) -> int:
+        """Under `specinfer` a smaller tree is another text, so sequences wait rather than share rows."""
+        if self._sampled:
+            return min(MAX_GUESSES // (self._shape.rows or DEFAULT_ROWS), MAX_SEQUENCES)
+        return MAX_SEQUENCES
+
+    def draft(self, work: Sequence[Item]) -> list[DraftTree]:
+        """A tree for each item, with the pages for its rows reserved."""
+        started = perf_counter()
+        subjects = self._batch = [item.subject for item in work]
+        decoding = [subject for subject in subjects if subject]
+        self._track(decoding)
+        self._rows, self._quote = {}, None
+        if not decoding:
+            return [NO_DRAFT] * len(work)
+        load = self._runner.costs.load([item.extent for item in work])
+        quote = self._quote = self._budget.quote(load, [subject.table.length for subject in decoding])
+        if not (self._sampled or self._shape.rows or self._budget.allows(quote)):
+            return [NO_DRAFT] * len(work)
+
+        roots = {subject: Node(subject) for subject in decoding}
+        for consultant in self._builder.consultants:
+            consultant.begin_step(quote)
+        filled: dict[Node, tuple[str, list[Trial]]] = {}
+        if self._sampled:
+            chosen, filled = self._sampled.build(list(roots.values()))
+        else:
+            chosen = self._builder.build(list(roots.values()), quote)
+        guesses: dict[Subject, list[Node]] = {subject: [] for subject in decoding}
+        for node in chosen:
+            guesses[node.subject].append(node)
+        trees = [self._tree(roots[x], guesses[x], filled) if x else NO_DRAFT for x in subjects]
+        self._seconds = perf_counter() - started
+        return trees
+
+    def learn(self, logits: Logits, first_rows: list[int]) -> None:
+        """After the commit, while the target's logits are still there."""
+        if not self._quote:
+            return
+        started = perf_counter()
+        rows = accepted = 0
+        for subject, first_row in zip(self._batch, first_rows, strict=True):
+            if subject and (nodes := self._rows.get(subject)):
+                root = nodes[0]
+                rows += len(nodes) - 1
+                accepted += max(len(subject.tokens) - root.length - 1, 0)
+                self._builder.learn(root)
+                for source in self.sources:
+                    source.learn(root, nodes, logits, first_row)
+        seconds = self._own_seconds(perf_counter() - started) if self._rows else 0
+        self._budget.settle(self._quote, len(self._subjects), rows, accepted, seconds)
+
+    def forget(self) -> None:
+        """Drops the drafters' memory of past text. The costs and the calibration stay."""
+        self._track([])
+        for source in self.sources:
+            source.forget()
+
+    def _own_seconds(self, learning: float) -> float:
+        """What this step's drafting cost. Reading a prompt is left out: it has a limit of its own."""
+        consultants = self._builder.consultants
+        if self._runner.costs.pinned:
+            return _PINNED_PYTHON + sum(consultant.spent for consultant in consultants)
+        return self._seconds + learning - sum(consultant.reading_seconds for consultant in consultants)
+
+    def _track(self, decoding: list[Subject]) -> None:
+        present = set(decoding)
+        if present != self._subjects:
+            for subject in self._subjects - present:
+                for source in self.sources:
+                    source.release(subject)
+            if present - self._subjects:
+                self._budget.forgive()
+            self._subjects = present
+
+    def _tree(
+        self, root: Node, guesses: list[Node], filled: dict[Node, tuple[str, list[Trial]]]
+    ) -> DraftTree:
+        table, cache = root.subject.table, self._runner.cache
+        if guesses and not cache.reserve(table, root.length + len(guesses)):
+            # Sampled guesses go all or none: to drop one for its value would bias the rest.
+            guesses = [] if filled else guesses[: len(table.pages) * PAGE - root.length]
+        nodes, parents = flatten(root, guesses)
+        self._rows[root.subject] = [root, *nodes]
+        if not nodes:
+            return NO_DRAFT
+        tokens = [node.token for node in nodes]
+        if not filled:
+            return DraftTree(tokens, parents, [self._builder.source_of(node) for node in nodes])
+        sources = [filled[node.parent][0] for node in nodes if node.parent]
+        trials = {i: filled[node][1] for i, node in enumerate([root, *nodes], ROOT) if node in filled}
+        return DraftTree(tokens, parents, sources, {} if root.subject.sampler.greedy else trials)
