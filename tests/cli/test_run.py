@@ -14,7 +14,7 @@ PARAMS = SamplingParams(seed=5, max_tokens=12, ignore_eos=True, logprobs=0)
 
 @pytest.fixture(scope="module")
 def llm(model):
-    return LLM(model)
+    return LLM(model, draft="off")
 
 
 def user(text):

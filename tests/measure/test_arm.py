@@ -8,7 +8,7 @@ TOKENS = list(range(10, 110))
 
 @pytest.fixture
 def llm(model):
-    return LLM(model)
+    return LLM(model, draft="off")
 
 
 @pytest.fixture

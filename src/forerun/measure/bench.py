@@ -40,7 +40,7 @@ def bench(model: str, options: Options, settings: BenchSettings, progress: Calla
     # New processes come first, so that the model is never in memory twice.
     startup = _startup(model, options, prompt, rounds) if wants("startup") else None
     progress("loading")
-    run = _Run(LLM(model, **vars(options)), settings, rounds)
+    run = _Run(LLM(model, **vars(replace(options, draft="off"))), settings, rounds)
     # Memory comes before the probe's buffer exists, since a peak never falls.
     memory = run.memory(file_bytes) if wants("memory") else None
     with ExitStack() as stack:
