@@ -8,11 +8,10 @@ from forerun.speculate.drafters.model import LEAST_WINDOW, DraftModel
 from forerun.speculate.tree import Node
 
 _USUAL_ANSWER = 256  # tokens that an answer is expected to go on for, if its limit allows
-_READING_SHARE = 0.15  # of the time that drafting is expected to save, which may go on reading the prompt
+_READING_SHARE = 0.3  # of the time that drafting is expected to save, which may go on reading the prompt
 _GOOD_LIFT = 0.35
 _MEMORY = 100  # trials that the lift remembers
 _PROBE_SHARE = 0.005  # of the time, in which a model that seems useless gets another try
-_FOLLOW_ON = 1.3  # a right guess also opens the way to the one after it
 
 
 class Consultant:
@@ -72,7 +71,7 @@ class Consultant:
             work += costs.row_work(min(node.length, self._model.runner.context))
             known = node.ranked[0][0] if node.ranked else 0
             hoped = known + (1 - known) * self._lift
-            gain += _FOLLOW_ON * max(node.value * hoped - max(node.value * known, bar), 0)
+            gain += max(node.value * hoped - max(node.value * known, bar), 0)
             if (net := gain - quote.rate * costs.seconds(read, work)) > best:
                 best, count, seconds = net, i + 1, costs.seconds(read, work)
         if not count and not nodes[0].parent:

@@ -14,7 +14,7 @@ def _spell(tokens: list[int] | tuple[int, ...]) -> str:
 
 class Lookup(InstantSource):
     name = "lookup"
-    trust = ((1, 0), (0.7, 1.0))
+    trust = ((0.8, 0.4), (0.6, 0.6))
 
     def __init__(self) -> None:
         self._texts: dict[Subject, tuple[str, str]] = {}  # the text so far, and the prediction

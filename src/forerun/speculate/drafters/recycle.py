@@ -22,7 +22,7 @@ _Successors = dict[int | tuple[int, int], tuple[NDArray[np.int32], NDArray[np.fl
 
 class Recycle(InstantSource):
     name = "recycle"
-    trust = ((1, 0), (0.2, 0.6))
+    trust = ((0.7, -0.1), (0.3, 0.1))
 
     def __init__(self, coupled: bool, shared: bool) -> None:
         """Unless `shared`, a sequence remembers only its own rows, so no other can sway its guesses."""
