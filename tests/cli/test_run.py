@@ -37,7 +37,7 @@ def only(llm, *texts):
 
 
 def test_the_answer_goes_to_standard_output_and_statistics_to_standard_error(forerun, model, llm):
-    done = forerun("run", model, "hello", *FLAGS)
+    done = forerun("run", model, "hello", "--draft", "off", *FLAGS)
     assert done.stdout.removesuffix("\n") == llm.chat([user("hello")], PARAMS).text.removesuffix("\n")
     notice, closing = done.stderr.splitlines()
     assert "weights in q8" in notice
@@ -141,3 +141,15 @@ def test_a_chat_survives_a_message_that_is_too_long(terminal, model):
     chat.until("> ")
     chat.type("hi\n")
     chat.until("seed:")
+
+
+def test_colour_marks_guessed_tokens_and_the_closing_line_counts_them(forerun, model, llm):
+    drafting = ["--draft", "lookup", "--draft", "recycle", "--draft-rows", 2]
+    done = forerun("run", model, "hi", "--color", "--max-tokens", 12, *drafting, *only(llm, "\x1b"))
+    guessed = re.findall(r"\x1b\[3[23]m\\x1b\x1b\[0m", done.stdout)
+    assert re.sub(r"\x1b\[\d+m", "", done.stdout) == r"\x1b" * 12 + "\n"
+    *_, legend, closing = done.stderr.splitlines()
+    assert legend.startswith(f"not guessed (plain): {12 - len(guessed)} | ")
+    assert re.search(
+        rf"drafted \d+, accepted {len(guessed)} \(\d+%\), [\d.]+ tokens a step \| draft .* s, target", closing
+    )

@@ -1,6 +1,7 @@
 """`forerun run`: one prompt, or a chat."""
 
 import sys
+from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from importlib import import_module
@@ -9,17 +10,18 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from forerun.cli.flags import Json, Model
-from forerun.cli.terminal import note, write, write_json
+from forerun.cli.terminal import note, note_painted, write, write_json, write_painted
 from forerun.errors import ContextOverflowError, ForerunError
 from forerun.options import Options
 from forerun.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
-    from forerun.engine.results import Output
+    from forerun.engine.results import Output, Piece
     from forerun.llm import LLM
 
 _Messages = list[dict[str, str]]
 _PROMPT_HELP = "The prompt, or - for standard input. Default: standard input, or a chat on a terminal."
+_COLOUR_OF = {"lookup": "green", "recycle": "yellow", "model": "cyan", "self": "blue"}
 
 
 def run(
@@ -28,6 +30,7 @@ def run(
     *,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    color: Annotated[bool, typer.Option("--color", help="Colour each token by who guessed it.")] = False,
     as_json: Json = False,
     params: SamplingParams,
     options: Options,
@@ -44,7 +47,7 @@ def run(
             raise ForerunError(f"--system needs a chat template, and {model} has none; give --chat-template")
         note(f"{model} has no chat template, so the prompt is continued as plain text")
         raw = True
-    speaker = _Speaker(llm, params, as_json)
+    speaker = _Speaker(llm, params, as_json, color and not as_json)
     opening = [] if system is None else [_message("system", system)]
     if text is None:
         _chat(speaker, opening, raw)
@@ -76,6 +79,7 @@ class _Speaker:
     llm: "LLM"
     params: SamplingParams
     as_json: bool
+    color: bool
 
     def answer(self, prompt: str | _Messages, said: list[str]) -> None:
         """Prints the answer as it comes. `said` gathers its text, and keeps it through a Ctrl-C."""
@@ -84,15 +88,22 @@ class _Speaker:
                 for piece in pieces:
                     if piece.text:
                         said.append(piece.text)
-                        if not self.as_json:
-                            write(piece.text)
+                        self._show(piece)
             finally:
                 if said and not self.as_json and not said[-1].endswith("\n"):
                     write("\n")
         assert piece.output is not None
         if self.as_json:
             write_json(asdict(piece.output))
+        if self.color:
+            _legend(piece.output)
         note(self._statistics(piece.output))
+
+    def _show(self, piece: "Piece") -> None:
+        if self.color:
+            write_painted(piece.text, _colour(piece.guessed_by[-1]))
+        elif not self.as_json:
+            write(piece.text)
 
     def _statistics(self, output: "Output") -> str:
         stats, count = output.stats, len(output.token_ids)
@@ -108,7 +119,27 @@ class _Speaker:
             answer += ", cut at " + (
                 "--max-tokens" if count == self.params.max_tokens else "the context's end"
             )
-        return f"{prompt} | {answer} | seed: {output.seed}"
+        parts = [prompt, answer]
+        if self.llm._driver.engine.speculator and stats.steps > 1:
+            share = f" ({stats.accepted / stats.drafted:.0%})" if stats.drafted else ""
+            a_step = (count - 1) / (stats.steps - 1)  # the first token and step are the prompt's
+            parts += [
+                f"drafted {stats.drafted}, accepted {stats.accepted}{share}, {a_step:.2f} tokens a step",
+                f"draft {stats.draft_seconds:.2f} s, target {stats.target_seconds:.2f} s",
+            ]
+        return " | ".join([*parts, f"seed: {output.seed}"])
+
+
+def _colour(drafter: str | None) -> str | None:
+    return None if drafter is None else _COLOUR_OF.get(drafter, "magenta")
+
+
+def _legend(output: "Output") -> None:
+    counts = Counter(output.guessed_by)
+    parts: list[tuple[str, str | None]] = [(f"not guessed (plain): {counts.pop(None, 0)}", None)]
+    for drafter, count in counts.most_common():
+        parts += [(" | ", None), (f"{drafter} ({_colour(drafter)}): {count}", _colour(drafter))]
+    note_painted(parts)
 
 
 def _chat(speaker: _Speaker, opening: _Messages, raw: bool) -> None:

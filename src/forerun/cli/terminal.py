@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 _CLEAR_LINE = "\r\x1b[K"
+_COLOURS = {"red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
 
 
 def prepare_streams() -> None:
@@ -30,10 +31,21 @@ def write(text: str) -> None:
     _send(sys.stdout, text)
 
 
+def write_painted(text: str, colour: str | None) -> None:
+    """Whatever reads colours obeys escapes, so the text's own are spelled out even for a pipe."""
+    sys.stdout.write(_painted(text, colour))
+    sys.stdout.flush()
+
+
 def note(line: str) -> None:
     if _redraws():
         sys.stderr.write(_CLEAR_LINE)
     _send(sys.stderr, line + "\n")
+
+
+def note_painted(parts: Iterable[tuple[str, str | None]]) -> None:
+    line = "".join(_painted(text, colour if _redraws() else None) for text, colour in parts)
+    print(line, file=sys.stderr, flush=True)
 
 
 def write_json(value: Any) -> None:
@@ -71,10 +83,16 @@ def _redraws() -> bool:
 
 
 def _send(stream: TextIO, text: str) -> None:
-    if stream.isatty():
-        text = _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r", ""))
-    stream.write(text)
+    stream.write(_spelled_out(text) if stream.isatty() else text)
     stream.flush()
+
+
+def _spelled_out(text: str) -> str:
+    return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r", ""))
+
+
+def _painted(text: str, colour: str | None) -> str:
+    return f"\x1b[{_COLOURS[colour]}m{_spelled_out(text)}\x1b[0m" if colour else _spelled_out(text)
 
 
 def _finite(value: Any) -> Any:
