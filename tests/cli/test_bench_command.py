@@ -32,3 +32,29 @@ def test_a_benchmark_that_does_not_fit_says_what_to_change(forerun, model, flags
     done = forerun("bench", model, *flags)
     assert done.returncode == 1
     assert cause in done.stderr.splitlines()[-1]
+
+
+def test_prompts_give_a_row_for_each_task_and_arm(forerun, model):
+    flags = [
+        "--task",
+        "chat,math",
+        "--per-task",
+        2,
+        "--max-tokens",
+        6,
+        "--draft-rows",
+        2,
+        "--drafters",
+        "self",
+    ]
+    done = forerun("bench", model, "--prompts", "builtin", *flags)
+    assert done.returncode == 0
+    rows = [line.split()[:2] for line in done.stdout.splitlines()]
+    assert all([task, arm] in rows for task in ("chat", "math", "overall") for arm in ("off", "self"))
+    for text in ["acceptance", "self 100%", "over off", "in target", "Python"]:
+        assert text in done.stdout
+    assert "prompt 4 of 4" in done.stderr
+
+
+def test_first_token_is_a_section_of_its_own(forerun, model):
+    assert "to off" in forerun("bench", model, *SHORT, "--only", "first-token").stdout

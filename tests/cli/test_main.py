@@ -41,6 +41,9 @@ def test_version_is_printed(forerun):
         (["run", "[bold]no\nne.gguf", "hi"], 1, "[bold]no ne.gguf: no such file"),
         (["bench", "none.gguf", "--only", "decode,speed"], 1, "'speed'"),
         (["bench", "none.gguf", "--peer", "no-such-peer"], 1, "peer must be"),
+        (["bench", "none.gguf", "--compare-verify"], 1, "--compare-verify needs prompts"),
+        (["bench", "none.gguf", "--prompts", "none.jsonl"], 1, "cannot read none.jsonl"),
+        (["bench", "none.gguf", "--only", "decode,first-token"], 1, "runs by itself"),
     ],
 )
 def test_a_mistake_is_one_line_and_is_found_before_the_model_loads(forerun, arguments, status, cause):

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import tiny
 
@@ -15,3 +17,11 @@ def model(folder):
 @pytest.fixture(autouse=True)
 def no_settling(monkeypatch):
     monkeypatch.setattr("forerun.measure.rounds._SETTLE_SECONDS", 0)
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    entries = [("a", "one two one two"), ("a", "three"), ("b", "four five")]
+    path = tmp_path / "prompts.jsonl"
+    path.write_text("\n".join(json.dumps({"category": task, "turns": [text]}) for task, text in entries))
+    return str(path)

@@ -6,8 +6,9 @@ import pytest
 
 from forerun import ForerunError
 from forerun.measure.bench import bench
-from forerun.measure.peers import PeerSetup, find_peer
+from forerun.measure.peers import PeerSetup, find_peer, split_lookup
 from forerun.measure.settings import BenchSettings
+from forerun.measure.trials import Request
 from forerun.options import Options
 
 SETUP = PeerSetup("model.gguf", threads=3, context=700)
@@ -43,6 +44,22 @@ def llama_decode(context, batch):
     log([batch.pos[0], batch.n_tokens, sum(batch.logits[: batch.n_tokens])])
 def __getattr__(name):
     return lambda *_: Struct()
+"""
+
+# A model that counts, and ends its text at 8.
+COUNTING = """
+logged_decode = llama_decode
+def llama_decode(context, batch):
+    context.rows = batch.token[: batch.n_tokens]
+    logged_decode(context, batch)
+def llama_sampler_sample(sampler, context, row):
+    return context.rows[row] + 1
+def llama_vocab_is_eog(vocabulary, token):
+    return token == 8
+"""
+ONE_RIGHT_GUESS = """
+def LlamaPromptLookupDecoding(match, count):
+    return lambda text: text[-1:].repeat(count) + 1
 """
 
 
@@ -124,3 +141,29 @@ def test_a_peer_is_refused_unless_both_arms_run_the_same_weights(folder, model):
     for name, options in [(str(folder), Options()), (model, Options(weights="q4"))]:
         with pytest.raises(ForerunError, match="same weights"):
             bench(name, options, BenchSettings(peer=sys.executable), print)
+
+
+def test_the_worker_checks_guesses_keeps_the_prompt_and_stops_at_the_end_of_text(tmp_path, monkeypatch):
+    package = tmp_path / "llama_cpp"
+    package.mkdir()
+    (package / "__init__.py").write_text(STAND_IN + COUNTING)
+    (package / "llama_speculative.py").write_text(ONE_RIGHT_GUESS)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    request, log = (
+        Request(tokens=[1, 2, 3], max_tokens=20, temperature=0, seed=0),
+        package / "__init__.py.log",
+    )
+    with closing(find_peer("llama.cpp")(SETUP)) as peer:
+        [plain] = peer.answer(request, 0).answers
+        peer.answer(request, 2)
+        log.write_text("")
+        [drafted] = peer.answer(request, 2).answers
+    assert plain.token_ids == drafted.token_ids == [4, 5, 6, 7, 8]
+    assert (plain.steps, drafted.steps, drafted.drafted, drafted.accepted) == (4, 2, 4, 2)
+    assert logged(log) == [[2, 1, 1], [3, 3, 3], [5, 3, 3]]
+
+
+def test_lookup_is_asked_of_a_package_by_an_ending():
+    names = ["a/python", "a/python+lookup", "llama.cpp+lookup=10"]
+    assert [split_lookup(name) for name in names] == [("a/python", 0), ("a/python", 2), ("llama.cpp", 10)]

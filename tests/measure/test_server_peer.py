@@ -1,6 +1,7 @@
 import json
 import socket
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -9,7 +10,9 @@ from forerun import ForerunError
 from forerun.measure.bench import bench
 from forerun.measure.peers import PeerSetup, find_peer
 from forerun.measure.peers.server import loopback_address
-from forerun.measure.settings import BenchSettings
+from forerun.measure.settings import BenchSettings, Workload
+from forerun.measure.trials import Request
+from forerun.measure.workload import bench_workload
 from forerun.options import Options
 
 SETUP = PeerSetup("model.gguf", threads=1, context=100)
@@ -23,6 +26,7 @@ class Completion(BaseHTTPRequestHandler):
         self.send_header("Location", "/elsewhere")
         self.end_headers()
         timings = {"prompt_n": len(request["prompt"]), "predicted_n": request["n_predict"]}
+        timings |= {"predicted_ms": 500, "draft_n": 8, "draft_n_accepted": 4}
         events = [{"content": "a", "stop": False}] * request["n_predict"]
         events.append({"stop": True, "timings": timings} | self.server.last_event)
         self.wfile.write("".join(f"data: {json.dumps(event)}\n\n" for event in events).encode())
@@ -112,3 +116,20 @@ def test_any_other_address_is_refused_without_a_socket(url, monkeypatch):
 @pytest.mark.parametrize(("url", "host"), [("http://localhost:81", "127.0.0.1"), ("http://[::1]:81/", "::1")])
 def test_a_loopback_name_needs_no_resolver(url, host):
     assert loopback_address(url)[1:] == (host, 81, "")
+
+
+def test_a_server_answers_the_prompts_by_its_own_clock_and_reports_its_guesses(model, prompts, server):
+    timings = {"prompt_n": 1, "predicted_n": 1}
+    server.last_event = {"timings": timings}
+    with closing(find_peer(server.url)(SETUP)) as peer, pytest.raises(ForerunError, match="no timings"):
+        peer.answer(Request(tokens=[1], max_tokens=2, temperature=0, seed=0), 0)
+
+    server.last_event = {}
+    workload = Workload(prompts=prompts, max_tokens=9, temperature=0.5)
+    report = bench_workload(model, Options(), BenchSettings(peer=[server.url]), workload, lambda text: None)
+    asked = [request for _, request in server.requests[-3:]]
+    assert [len(x["prompt"]) for x in asked] == [prompt.tokens for prompt in report.prompts]
+    assert all(x["cache_prompt"] and x["temperature"] == 0.5 and "ignore_eos" not in x for x in asked)
+    *_, own, peer = report.summaries
+    assert (peer.tokens_per_second.value, peer.acceptance.value, peer.tokens_a_step.value) == (16, 0.5, 2)
+    assert set(own.speedups) == {"off", "peer 1"}

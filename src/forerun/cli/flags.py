@@ -16,6 +16,7 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_def
 Json = Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")]
 
 _METAVARS: dict[Any, str] = {int: "N", float: "X", str: "TEXT", dict: "JSON"}
+_OWN_METAVARS = {"draft": "DRAFTER", "drafters": "DRAFTER[+...]", "draft_costs": "FILE", "prompts": "FILE"}
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -57,7 +58,7 @@ def _flag(item: Field[Any]) -> Parameter:
         metavar, text = _METAVARS[get_args(kind)[0]], f"{text} Repeatable."
     if kind is bool and item.default is not False:
         name += f"/--no-{name[2:]}"
-    option = typer.Option(name, help=text, metavar=metavar)
+    option = typer.Option(name, help=text, metavar=_OWN_METAVARS.get(item.name, metavar))
     default = item.default if spec.kind in (int, float, str, bool) else None
     annotation = Annotated[kind | None, option]
     return Parameter(item.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

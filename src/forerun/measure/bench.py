@@ -12,11 +12,11 @@ from forerun.load import Checkpoint, open_checkpoint
 from forerun.measure.arm import Arm, OwnArm, greedy
 from forerun.measure.limits import Limits
 from forerun.measure.passage import passage_tokens
-from forerun.measure.peers import PeerSetup, find_peer
+from forerun.measure.peers import PeerSetup, find_peer, require_same_weights, split_lookup
 from forerun.measure.report import Memory, PythonTime, Report, RowCost, Speed, Startup
 from forerun.measure.resident import peak_bytes, resident_bytes
 from forerun.measure.rounds import Figure, Rounds
-from forerun.measure.settings import BenchSettings
+from forerun.measure.settings import ROUNDS, BenchSettings
 from forerun.measure.startup import time_startup
 from forerun.measure.work import main_form, prefill_multiply_adds, step_bytes
 from forerun.options import Options
@@ -29,13 +29,15 @@ _PYTHON_STEPS = 32
 
 
 def bench(model: str, options: Options, settings: BenchSettings, progress: Callable[[str], None]) -> Report:
-    start_peer = None if settings.peer is None else find_peer(settings.peer)
+    if len(settings.peers) > 1 or any(split_lookup(name)[1] for name in settings.peers):
+        raise ForerunError("these sections take one peer, without +lookup; for more, give --prompts")
+    start_peer = find_peer(settings.peers[0]) if settings.peers else None
     checkpoint = open_checkpoint(model)
-    if start_peer and (checkpoint.format != "gguf" or options.weights != "auto"):
-        raise ForerunError("a peer must run the same weights; give a GGUF file, and leave weights as auto")
+    if start_peer:
+        require_same_weights(checkpoint, options)
     file_bytes, prompt = _file_bytes(checkpoint), passage_tokens(checkpoint.tokenizer, DEPTH)
     del checkpoint  # its tokenizer would count as the engine's memory
-    rounds, wants = Rounds(settings.rounds, progress), settings.wants
+    rounds, wants = Rounds(settings.rounds or ROUNDS, progress), settings.wants
 
     # New processes come first, so that the model is never in memory twice.
     startup = _startup(model, options, prompt, rounds) if wants("startup") else None
@@ -57,7 +59,7 @@ def bench(model: str, options: Options, settings: BenchSettings, progress: Calla
             cpu=cpu_name(),
             isa=run.limits.isa,
             threads=run.runner.threads,
-            rounds=settings.rounds,
+            rounds=rounds.count,
             startup=startup,
             memory=memory,
             decode=run.decode() if wants("decode") else None,

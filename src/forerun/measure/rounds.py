@@ -31,6 +31,16 @@ class Figure:
         return Figure.of(sample * factor for sample in self.samples)
 
 
+def take_turns(arms: Mapping[str, Callable[[], T]], number: int) -> dict[str, T]:
+    """Runs each arm once. The order rotates by one for each `number`."""
+    names = list(arms)
+    first, results = number % len(names), {}
+    for name in names[first:] + names[:first]:
+        time.sleep(_SETTLE_SECONDS)
+        results[name] = arms[name]()
+    return results
+
+
 @dataclass(frozen=True)
 class Rounds:
     count: int
@@ -38,14 +48,10 @@ class Rounds:
 
     def run(self, title: str, arms: Mapping[str, Callable[[], T]]) -> dict[str, list[T]]:
         """Each arm's result in each round, after one round to warm up. The order rotates by one a round."""
-        names = list(arms)
-        results: dict[str, list[T]] = {name: [] for name in names}
+        results: dict[str, list[T]] = {name: [] for name in arms}
         for number in range(self.count + 1):
             self.progress(f"{title}: round {number} of {self.count}" if number else f"{title}: warming up")
-            first = number % len(names)
-            for name in names[first:] + names[:first]:
-                time.sleep(_SETTLE_SECONDS)
-                result = arms[name]()
+            for name, result in take_turns(arms, number).items():
                 if number:
                     results[name].append(result)
         return results

@@ -1,6 +1,7 @@
 """Engines to compare with."""
 
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable
@@ -8,11 +9,30 @@ from functools import partial
 from importlib.util import find_spec
 
 from forerun.errors import ForerunError
+from forerun.load import Checkpoint
 from forerun.measure.peers.package import PackagePeer
 from forerun.measure.peers.peer import Peer, PeerSetup
 from forerun.measure.peers.server import ServerPeer, loopback_address
+from forerun.options import Options
 
-__all__ = ["Peer", "PeerSetup", "find_peer"]
+__all__ = ["Peer", "PeerSetup", "find_peer", "require_same_weights", "split_lookup"]
+
+_LOOKUP_GUESSES = 2  # a step, as llama-cpp-python advises for a CPU
+
+
+def split_lookup(name: str) -> tuple[str, int]:
+    """The peer, and the guesses a step that an ending of `+lookup` or `+lookup=N` asks of it."""
+    found = re.fullmatch(r"(.+)\+lookup(?:=([1-9][0-9]?))?", name)
+    if not found:
+        return name, 0
+    if "://" in name:
+        raise ForerunError("a server speculates as it was started; give its URL without +lookup")
+    return found[1], int(found[2] or _LOOKUP_GUESSES)
+
+
+def require_same_weights(checkpoint: Checkpoint, options: Options) -> None:
+    if checkpoint.format != "gguf" or options.weights != "auto":
+        raise ForerunError("a peer must run the same weights; give a GGUF file, and leave weights as auto")
 
 
 def find_peer(name: str) -> Callable[[PeerSetup], Peer]:

@@ -10,15 +10,18 @@ import ctypes
 import json
 import os
 import sys
+from collections.abc import Callable
+from importlib import import_module
 from time import perf_counter
 from typing import Any
 
 _BATCH = 512
+_LOOKUP_MATCH = 3  # tokens in the longest match that prompt lookup tries
 _F16 = 1  # ggml's number for the type
 
 
 class Context:
-    """The measures are those of forerun.measure.arm.Arm, and each returns a list of seconds."""
+    """The measures are those of forerun.measure.arm.Arm, each a list of seconds, and `answer`."""
 
     def __init__(self, api: Any, model: Any, threads: int, context: int, flash: bool) -> None:
         params = api.llama_context_default_params()
@@ -39,6 +42,7 @@ class Context:
         for row in range(_BATCH):
             self._batch.n_seq_id[row], self._batch.seq_id[row][0] = 1, 0
         self._piece = ctypes.create_string_buffer(1024)
+        self._held: list[int] = []  # the prompt that `answer` left in the cache
         self.decode([0, 0], 1)  # maps the weights in
 
     def decode(self, prompt: list[int], steps: int) -> list[float]:
@@ -67,13 +71,54 @@ class Context:
         self._next(tokens[:depth], 0)
         return [min(step(count) for _ in range(tries)) for count in counts]
 
+    def answer(
+        self, prompt: list[int], most: int, temperature: float, seed: int, lookup: int
+    ) -> dict[str, Any]:
+        """Until the text ends. The guesses are the package's own, checked here without its slower loop."""
+        api, guess = self._api, _prompt_lookup(lookup)
+        sampler = api.llama_sampler_chain_init(api.llama_sampler_chain_default_params())
+        if temperature:
+            api.llama_sampler_chain_add(sampler, api.llama_sampler_init_temp(temperature))
+            api.llama_sampler_chain_add(sampler, api.llama_sampler_init_dist(seed))
+        else:
+            api.llama_sampler_chain_add(sampler, api.llama_sampler_init_greedy())
+        kept = len(prompt) - 1 if prompt == self._held else 0
+        self._forget(kept)
+        text = [*prompt, self._next(prompt[kept:], kept, sampler)]
+        self._held, limit = prompt, len(prompt) + most
+
+        def ended() -> bool:
+            return len(text) >= limit or bool(api.llama_vocab_is_eog(self._vocabulary, text[-1]))
+
+        counts = {"steps": 0, "drafted": 0, "accepted": 0}
+        started = perf_counter()
+        while not ended():
+            guesses = guess(text)[: limit - len(text) - 1]
+            self._run([text[-1], *guesses], len(text) - 1, 1 + len(guesses))
+            counts["steps"] += 1
+            counts["drafted"] += len(guesses)
+            for row, guessed in enumerate([*guesses, None]):
+                text.append(self._draw(sampler, row))
+                counts["accepted"] += text[-1] == guessed
+                if text[-1] != guessed or ended():
+                    break
+            if guesses:
+                self._forget(len(text) - 1)
+        seconds = perf_counter() - started
+        api.llama_sampler_free(sampler)
+        return {"seconds": seconds, "token_ids": text[len(prompt) :], **counts}
+
     def _forget(self, start: int) -> None:
+        self._held = self._held[:start]
         self._api.llama_memory_seq_rm(self._memory, 0, start, -1)
 
-    def _next(self, tokens: list[int], start: int) -> int:
+    def _next(self, tokens: list[int], start: int, sampler: Any = None) -> int:
         for at in range(0, len(tokens), _BATCH):
             self._run(tokens[at : at + _BATCH], start + at, int(at + _BATCH >= len(tokens)))
-        token: int = self._api.llama_sampler_sample(self._sampler, self._context, -1)
+        return self._draw(sampler or self._sampler, -1)
+
+    def _draw(self, sampler: Any, row: int) -> int:
+        token: int = self._api.llama_sampler_sample(sampler, self._context, row)
         self._api.llama_token_to_piece(self._vocabulary, token, self._piece, len(self._piece), 0, False)
         return token
 
@@ -85,6 +130,15 @@ class Context:
             ids[row], positions[row], logits[row] = token, start + row, row >= len(tokens) - wanted
         if status := self._api.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
+
+
+def _prompt_lookup(count: int) -> Callable[[list[int]], list[int]]:
+    if not count:
+        return lambda text: []
+    import numpy as np  # llama_cpp needs it too
+
+    drafter = import_module("llama_cpp.llama_speculative").LlamaPromptLookupDecoding(_LOOKUP_MATCH, count)
+    return lambda text: drafter(np.array(text, np.intc)).tolist()
 
 
 def main() -> None:
@@ -107,7 +161,8 @@ def main() -> None:
     for line in sys.stdin:
         question = json.loads(line)
         measure = getattr(contexts[question.pop("flash")], question.pop("measure"))
-        print(json.dumps({"seconds": measure(**question)}), file=answers)
+        found = measure(**question)
+        print(json.dumps(found if isinstance(found, dict) else {"seconds": found}), file=answers)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """llama.cpp through the llama_cpp package, in a process of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from forerun.measure.arm import ROW_TRIES
 from forerun.measure.child import Child
 from forerun.measure.peers.peer import PeerSetup
+from forerun.measure.trials import Answer, Request, Trial
 
 _WORKER = Path(__file__).with_name("llama_worker.py")
 _CLEAR_LEAD = 1.15  # a smaller one may be noise, and earns both settings another try
@@ -16,7 +17,7 @@ _CLEAR_LEAD = 1.15  # a smaller one may be noise, and earns both settings anothe
 class PackagePeer:
     def __init__(self, python: str, setup: PeerSetup) -> None:
         self._child = Child(f"the peer {python}", [python, str(_WORKER)])
-        self._flash: dict[str, bool] = {}  # by measure
+        self._flash: dict[str, bool] = {}  # by kind of work
         try:
             self._name: str = self._child.ask(**asdict(setup))["name"]
         except BaseException:
@@ -24,13 +25,28 @@ class PackagePeer:
             raise
 
     def decode(self, prompt: list[int], steps: int) -> float:
-        return self._at_best("decode", prompt=prompt, steps=steps)[0]
+        return self._seconds("decode", prompt=prompt, steps=steps)[0]
 
     def prefill(self, prompt: list[int]) -> float:
-        return self._at_best("prefill", prompt=prompt)[0]
+        return self._seconds("prefill", prompt=prompt)[0]
 
     def rows(self, tokens: list[int], depth: int, counts: Sequence[int]) -> list[float]:
-        return self._at_best("rows", tokens=tokens, depth=depth, counts=counts, tries=ROW_TRIES)
+        return self._seconds("rows", tokens=tokens, depth=depth, counts=counts, tries=ROW_TRIES)
+
+    def answer(self, request: Request, lookup: int) -> Trial:
+        found = self._at_best(
+            f"lookup of {lookup}" if lookup else "plain answers",
+            lambda x: x["seconds"] / max(x["steps"], 1),
+            measure="answer",
+            prompt=request.tokens,
+            most=request.max_tokens,
+            temperature=request.temperature,
+            seed=request.seed,
+            lookup=lookup,
+        )
+        seconds, steps = found.pop("seconds"), found["steps"]
+        answer = Answer(tokens=len(found["token_ids"]), **found)
+        return Trial(answers=[answer], decode_seconds=seconds, passes=steps)
 
     def describe(self) -> dict[str, str]:
         choices = (f"{'on' if flash else 'off'} for {measure}" for measure, flash in self._flash.items())
@@ -39,16 +55,20 @@ class PackagePeer:
     def close(self) -> None:
         self._child.close()
 
-    def _at_best(self, measure: str, **arguments: Any) -> list[float]:
-        """A measure's first call, which is the warm-up, settles whether flash attention is faster for it."""
+    def _seconds(self, measure: str, **arguments: Any) -> list[float]:
+        found = self._at_best(measure, lambda x: sum(x["seconds"]), measure=measure, **arguments)
+        return list(found["seconds"])
 
-        def seconds(flash: bool) -> list[float]:
-            return list(self._child.ask(measure=measure, flash=flash, **arguments)["seconds"])
+    def _at_best(self, work: str, cost: Callable[[dict[str, Any]], float], **question: Any) -> dict[str, Any]:
+        """The first call for a kind of work, which is the warm-up, settles whether flash attention helps."""
 
-        if measure in self._flash:
-            return seconds(self._flash[measure])
-        on, off = seconds(True), seconds(False)
-        if 1 / _CLEAR_LEAD < sum(on) / sum(off) < _CLEAR_LEAD:
-            off, on = min(off, seconds(False), key=sum), min(on, seconds(True), key=sum)
-        self._flash[measure] = sum(on) < sum(off)
-        return min(on, off, key=sum)
+        def ask(flash: bool) -> dict[str, Any]:
+            return self._child.ask(flash=flash, **question)
+
+        if work in self._flash:
+            return ask(self._flash[work])
+        on, off = ask(True), ask(False)
+        if cost(off) / _CLEAR_LEAD < cost(on) < cost(off) * _CLEAR_LEAD:
+            off, on = min(off, ask(False), key=cost), min(on, ask(True), key=cost)
+        self._flash[work] = cost(on) < cost(off)
+        return min(on, off, key=cost)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from forerun.measure.arm import Arm
+from forerun.measure.trials import Request, Trial
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,9 @@ class PeerSetup:
 
 
 class Peer(Arm, Protocol):
+    def answer(self, request: Request, lookup: int) -> Trial:
+        """Generates until the text ends, with `lookup` guesses a step if it can be told to make them."""
+
     def describe(self) -> dict[str, str]:
         """Its `name`, and the settings that it has run with."""
 

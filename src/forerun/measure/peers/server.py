@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from forerun.errors import ForerunError
 from forerun.load.text import one_line, parse_json
 from forerun.measure.peers.peer import PeerSetup
+from forerun.measure.trials import Answer, Request, Trial
 
 _TIMEOUT_SECONDS = 600  # of silence: a large model's prefill takes minutes
 
@@ -56,6 +57,31 @@ class ServerPeer:
 
     def rows(self, tokens: list[int], depth: int, counts: Sequence[int]) -> None:
         return None
+
+    def answer(self, request: Request, lookup: int) -> Trial:
+        """By the server's own clock, which starts at the first token."""
+        sampling = {"top_k": 0 if request.temperature else 1, "top_p": 1, "min_p": 0, "repeat_penalty": 1}
+        body = {
+            "prompt": request.tokens,
+            "n_predict": request.max_tokens,
+            "temperature": request.temperature,
+            "seed": request.seed,
+            "cache_prompt": True,
+            "stream": True,
+        }
+        events = list(self._events(body | sampling))
+        try:
+            timings = events[-1]["timings"]
+            tokens, seconds = int(timings["predicted_n"]), float(timings["predicted_ms"]) / 1e3
+            drafted, accepted = (int(timings.get(key, 0)) for key in ("draft_n", "draft_n_accepted"))
+        except (LookupError, TypeError, ValueError) as error:
+            raise ForerunError(f"{self._name} gave no timings; is it a llama-server?") from error
+        if events[-1].get("truncated"):
+            raise ForerunError(f"{self._name} cut the text short; give it a context of {self._setup.context}")
+        text = "".join(str(event.get("content", "")) for event in events)
+        steps = max(tokens - 1 - accepted, min(tokens - 1, 1), 0)
+        answer = Answer(tokens=tokens, steps=steps, drafted=drafted, accepted=accepted, text=text)
+        return Trial(answers=[answer], decode_seconds=seconds, passes=steps)
 
     def describe(self) -> dict[str, str]:
         setup = self._setup

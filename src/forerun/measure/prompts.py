@@ -1,0 +1,71 @@
+"""Files of prompts: JSON Lines as Spec-Bench and MT-Bench write them."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from forerun.errors import ForerunError
+from forerun.llm import LLM
+from forerun.load.text import parse_json, read_file
+from forerun.measure.settings import Workload
+
+_BUILTIN = Path(__file__).with_name("prompts.jsonl")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    task: str
+    text: str
+    prediction: str | None = None
+    line: int = 0
+
+    def encode(self, llm: LLM) -> list[int]:
+        """As a user's message, or as plain text for a model with no chat template."""
+        try:
+            if llm._template is None:
+                return llm._encode(self.text)
+            return llm._encode_chat([{"role": "user", "content": self.text}])
+        except ForerunError as error:
+            raise ForerunError(f"line {self.line} of the prompts: {error}") from error
+
+
+def chosen_prompts(workload: Workload) -> list[Prompt]:
+    assert workload.prompts is not None
+    prompts = read_prompts(workload.prompts)
+    tasks = list(dict.fromkeys(prompt.task for prompt in prompts))
+    wanted = [
+        x.strip() for names in workload.task or () for x in ([names] if names in tasks else names.split(","))
+    ]
+    for name in wanted:
+        if name not in tasks:
+            raise ForerunError(f"{workload.prompts} has no task {name!r}; it has {', '.join(tasks)}")
+    seen: Counter[str] = Counter()
+    chosen = []
+    for prompt in prompts:
+        seen[prompt.task] += 1
+        if prompt.task in (wanted or tasks) and seen[prompt.task] <= (workload.per_task or len(prompts)):
+            chosen.append(prompt)
+    return chosen
+
+
+def read_prompts(name: str) -> list[Prompt]:
+    # Not `splitlines`: a JSON string may hold U+2028 and its like unescaped.
+    lines = read_file(_BUILTIN if name == "builtin" else Path(os.path.expanduser(name))).split("\n")
+    prompts = [_parse(line, name, number) for number, line in enumerate(lines, 1) if line.strip()]
+    if not prompts:
+        raise ForerunError(f"{name} holds no prompts; give a JSON object on each line")
+    return prompts
+
+
+def _parse(line: str, name: str, number: int) -> Prompt:
+    where = f"line {number} of {name}"
+    entry = parse_json(line, where)
+    turns = entry.get("turns")
+    text = turns[0] if isinstance(turns, list) and turns else entry.get("prompt")
+    if not isinstance(text, str) or not text.strip():
+        raise ForerunError(f'{where} has no prompt; give "turns": ["text"] or "prompt": "text"')
+    for key in ("category", "prediction"):
+        if not isinstance(entry.get(key), str | None):
+            raise ForerunError(f"{where}: {key} must be text, not {entry[key]!r:.80}")
+    return Prompt((entry.get("category") or "").strip() or "other", text, entry.get("prediction"), number)

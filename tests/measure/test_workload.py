@@ -1,0 +1,115 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from forerun import ForerunError, cli
+from forerun.measure.first_token import bench_first_token
+from forerun.measure.lineup import Lineup
+from forerun.measure.settings import BenchSettings, Workload
+from forerun.measure.workload import bench_workload
+from forerun.options import Options
+from forerun.runtime.runner import Runner
+
+
+def run(model, prompts, options=None, **workload):
+    options = Options(threads=1, **({"draft_rows": 2} if options is None else options))
+    workload = Workload(prompts=prompts, max_tokens=10, **workload)
+    return bench_workload(model, options, BenchSettings(), workload, lambda text: None)
+
+
+def overall(report):
+    return {row.arm: row for row in report.summaries if row.task is None}
+
+
+@pytest.fixture
+def starts(monkeypatch):
+    """For each runner, how many rows it ran each time that it began a text from nothing."""
+    seen, original = {}, Runner.run
+
+    def record(runner, batch):
+        seen.setdefault(id(runner.cache), []).extend(len(x.tokens) for x in batch if not x.start)
+        return original(runner, batch)
+
+    monkeypatch.setattr(Runner, "run", record)
+    return seen
+
+
+def test_each_arm_has_only_its_own_drafters_and_gives_the_text_of_off(model, prompts):
+    report = run(model, prompts, drafters=["lookup+recycle", "self", model, "auto"], temperature=0.8)
+    described = {arm: text.partition(",")[0] for arm, text in report.setting.arms.items()}
+    assert described.pop("tiny.gguf").startswith("model")
+    assert described == {
+        "off": "plain decoding",
+        "lookup+recycle": "lookup + recycle",
+        "self": "self",
+        "auto": "lookup + recycle",
+    }
+    rows = overall(report)
+    assert (rows["off"].drafted, rows["off"].tokens_a_step.value) == (0, 1)
+    assert (rows["self"].accepted_from, rows["self"].same_text) == ({"self": 1}, True)
+    assert report.changed_text == []
+
+
+def test_the_order_of_arms_rotates_from_prompt_to_prompt(model, prompts):
+    report = run(model, prompts, drafters=["lookup", "recycle"])
+    assert [next(iter(heat.trials)) for heat in report.heats] == ["off", "lookup", "recycle"]
+
+
+def test_a_draft_model_reads_each_prompt_afresh_in_every_arm(model, prompts, starts):
+    run(model, prompts, drafters=["self", "self+lookup"], per_task=1)
+    target, draft = starts.values()
+    assert len(target) == 1  # later prompts find the template's opening in the cache
+    assert len(draft) == 2 * 3
+
+
+def test_prompts_at_once_share_every_pass(model, prompts):
+    [heat] = run(model, prompts, concurrency=16).heats
+    assert heat.prompts == [0, 1, 2]
+    assert all(trial.passes == max(x.steps for x in trial.answers) for trial in heat.trials.values())
+
+
+def test_verifiers_are_compared_with_one_drafter_and_a_chain_of_three(model, prompts):
+    report = run(model, prompts, {"draft": ["lookup", "self"]}, compare_verify=True)
+    assert report.setting.arms == {
+        f"{verify} at {heat}": f"self, {verify}, rows 3, branches 1, temperature {heat}"
+        for heat in (0.7, 1)
+        for verify in ("coupled", "specinfer", "naive")
+    }
+    rows = overall(report)
+    assert all(row.drafted for row in rows.values())
+    assert (rows["naive at 1"].same_text, rows["specinfer at 1"].same_text) == (True, None)
+
+
+def test_changed_text_is_reported_and_fails_the_command(model, prompts, monkeypatch, capsys):
+    original = Lineup.answer
+
+    def faulty(lineup, arm, requests):
+        trial = original(lineup, arm, requests)
+        return trial if arm == "off" else replace(trial, answers=[replace(trial.answers[0], token_ids=[])])
+
+    monkeypatch.setattr(Lineup, "answer", faulty)
+    assert cli._dispatch(["bench", model, "--prompts", prompts, "--max-tokens", "3", "--json"]) == 1
+    out, errors = capsys.readouterr()
+    assert json.loads(out)["changed_text"][0] == "auto differs from off on line 1"
+    assert "CHANGED THE TEXT" in errors
+
+
+@pytest.mark.parametrize(
+    ("options", "workload", "cause"),
+    [
+        ({"context": 5}, {}, "line 1 of the prompts"),
+        ({}, {"drafters": ["lookup+"]}, "joined by"),
+        ({"draft": "off"}, {"compare_verify": True}, "needs one arm that drafts"),
+    ],
+)
+def test_a_workload_that_cannot_run_says_why(model, prompts, options, workload, cause):
+    with pytest.raises(ForerunError, match=cause):
+        run(model, prompts, options, **workload)
+
+
+def test_every_first_token_starts_from_an_empty_cache(model, starts):
+    settings = BenchSettings(only=["first-token"], rounds=2, prefill_tokens=70)
+    report = bench_first_token(model, Options(threads=1), settings, Workload(), lambda text: None)
+    assert list(starts.values()) == [[70] * 6]
+    assert report.times_off["auto"] == report.seconds["auto"].over(report.seconds["off"])
