@@ -51,6 +51,13 @@ def test_each_arm_has_only_its_own_drafters_and_gives_the_text_of_off(model, pro
     assert report.changed_text == []
 
 
+def test_auto_keeps_its_sibling_beside_the_draft_model_of_another_arm(model, prompts, monkeypatch):
+    monkeypatch.setattr("forerun.measure.lineup.sibling_of", lambda checkpoint, target: model)
+    arms = run(model, prompts, drafters=["self", "auto"]).setting.arms
+    assert arms["auto"].startswith("lookup + recycle + model")
+    assert arms["self"].startswith("self,")
+
+
 def test_the_order_of_arms_rotates_from_prompt_to_prompt(model, prompts):
     report = run(model, prompts, drafters=["lookup", "recycle"])
     assert [next(iter(heat.trials)) for heat in report.heats] == ["off", "lookup", "recycle"]

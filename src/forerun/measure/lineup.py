@@ -1,5 +1,6 @@
 """forerun's arms in the benchmark of drafting. They share one loaded target, and differ in who guesses."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from forerun.cache.prefix import PageTable
 from forerun.engine.results import Output
 from forerun.errors import ForerunError
 from forerun.llm import LLM
+from forerun.load import open_checkpoint
 from forerun.measure.arm import greedy
 from forerun.measure.drafting_report import Setting
 from forerun.measure.limits import Limits
@@ -21,14 +23,16 @@ from forerun.measure.trials import Answer, Request, Trial
 from forerun.options import Options
 from forerun.plan.batch import Backend, Batch, Logits
 from forerun.runtime.machine import cpu_name
-from forerun.runtime.runner import MAX_SEQUENCES
+from forerun.runtime.runner import MAX_SEQUENCES, Model
 from forerun.sampling.params import SamplingParams
+from forerun.speculate.draft_models import sibling_of
 from forerun.speculate.drafters.base import Source
 from forerun.speculate.drafters.lookup import Lookup
 from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.drafters.recycle import Recycle
 from forerun.speculate.speculator import Speculator
 
+_log = logging.getLogger("forerun")
 OFF = "off"
 _INSTANT = ("lookup", "recycle")
 
@@ -56,6 +60,7 @@ def drafter_sets(options: Options, workload: Workload) -> dict[str, tuple[str, .
 
 class Lineup:
     def __init__(self, model: str, options: Options, entries: Mapping[str, Entry]) -> None:
+        entries = _with_sibling_named(model, options, entries)
         asked = dict.fromkeys(name for entry in entries.values() for name in entry.drafters)
         names = sorted(asked, key=lambda name: name != "auto")
         self.llm = LLM(model, **vars(replace(options, draft=names or OFF)))
@@ -162,6 +167,23 @@ class Lineup:
                 if value := getattr(entry.options, f"draft_{limit}"):
                     parts.append(f"{limit} {value}")
         return ", ".join([*parts, f"temperature {entry.temperature:g}"])
+
+
+def _with_sibling_named(model: str, options: Options, entries: Mapping[str, Entry]) -> Mapping[str, Entry]:
+    """auto loads no sibling beside a draft model that was asked for, even one that is another arm's."""
+    modelless = [arm for arm, entry in entries.items() if {*entry.drafters} <= {"auto", *_INSTANT}]
+    needy = [arm for arm in modelless if "auto" in entries[arm].drafters]
+    if not needy or len(modelless) == len(entries) or options.device == "reference":
+        return entries
+    checkpoint = open_checkpoint(model)
+    if (sibling := sibling_of(checkpoint, Model.of(checkpoint))) is None:
+        return entries
+    try:
+        open_checkpoint(sibling)
+    except ForerunError as error:
+        _log.info("auto drafts without %s: %s", sibling, error)
+        return entries
+    return {**entries, **{x: replace(entries[x], drafters=(*entries[x].drafters, sibling)) for x in needy}}
 
 
 @dataclass(frozen=True)
