@@ -21,9 +21,12 @@ class Engine:
         self.speculator = speculator
 
     def step(self) -> None:
-        work = self.scheduler.next()
-        if not work:
-            return
+        if work := self.scheduler.next():
+            self._advance(work)
+        if self.speculator and not self.scheduler.running:
+            self.speculator.release()  # there may be no next draft to notice who has left
+
+    def _advance(self, work: list[Work]) -> None:
         trees = self._draft(work)
         logits = self._run(work, trees)
         first_rows = [

@@ -10,12 +10,9 @@ from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.specinfer import sample_trials
 from forerun.speculate.tree import Node, Offer, Trial
 
-DEFAULT_ROWS = 4
-_FIRST, _SECOND, _FALL = (
-    0.68,
-    0.12,
-    0.4,
-)  # usual acceptance of a first child and a second; of each later, relative
+_DEFAULT_ROWS = 4
+_FIRST, _SECOND = 0.68, 0.12  # how often a first child and a second are accepted
+_FALL = 0.4  # and each later one, against the one before
 
 Place = tuple[int, ...]  # a node of the shape, as the ranks on the way to it
 
@@ -26,6 +23,7 @@ class SampledTrees:
     def __init__(self, sources: list[Source], shape: Shape) -> None:
         self._shape = shape
         self._fans = _fans(shape)
+        self.rows = sum(self._fans.values())  # the most in one tree
         self._model = next((source for source in sources if isinstance(source, DraftModel)), None)
         self._instant = [source for source in sources if isinstance(source, InstantSource)]
 
@@ -69,7 +67,7 @@ def _fans(shape: Shape) -> dict[Place, int]:
     """How many children each place has, in the tree that is best at the usual rates of acceptance."""
     fans: dict[Place, int] = {}
     heap: list[tuple[float, Place, float]] = [(-_FIRST, (0,), 1.0)]  # (-value, place, its parent's value)
-    for _ in range(shape.rows or DEFAULT_ROWS):
+    for _ in range(shape.rows or _DEFAULT_ROWS):
         if not heap:
             break
         value, place, above = heappop(heap)

@@ -11,7 +11,7 @@ from forerun.runtime.runner import MAX_SEQUENCES, Runner
 from forerun.speculate.budget import Budget, Quote
 from forerun.speculate.builder import Builder, Shape
 from forerun.speculate.drafters.base import Source
-from forerun.speculate.sampled_trees import DEFAULT_ROWS, SampledTrees
+from forerun.speculate.sampled_trees import SampledTrees
 from forerun.speculate.tree import NO_DRAFT, ROOT, DraftTree, Node, Subject, Trial, flatten
 
 _PINNED_PYTHON = 1e-4  # seconds that drafting is taken to cost where the clock must not be asked
@@ -52,7 +52,7 @@ class Speculator:
     def most_sequences(self) -> int:
         """Under `specinfer` a smaller tree is another text, so sequences wait rather than share rows."""
         if self._sampled:
-            return min(MAX_GUESSES // (self._shape.rows or DEFAULT_ROWS), MAX_SEQUENCES)
+            return min(MAX_GUESSES // self._sampled.rows, MAX_SEQUENCES)
         return MAX_SEQUENCES
 
     def draft(self, work: Sequence[Item]) -> list[DraftTree]:
@@ -101,9 +101,14 @@ class Speculator:
         seconds = self._own_seconds(perf_counter() - started) if self._rows else 0
         self._budget.settle(self._quote, len(self._subjects), rows, accepted, seconds)
 
+    def release(self) -> None:
+        """Gives back what the drafters hold for each sequence."""
+        self._track([])
+        self._batch, self._rows = [], {}
+
     def forget(self) -> None:
         """Drops the drafters' memory of past text. The costs and the calibration stay."""
-        self._track([])
+        self.release()
         for source in self.sources:
             source.forget()
 
@@ -128,8 +133,9 @@ class Speculator:
         self, root: Node, guesses: list[Node], filled: dict[Node, tuple[str, list[Trial]]]
     ) -> DraftTree:
         table, cache = root.subject.table, self._runner.cache
-        if guesses and not cache.reserve(table, root.length + len(guesses)):
-            # Sampled guesses go all or none: to drop one for its value would bias the rest.
+        # Sampled guesses go all or none, by the shape's size: their own count depends on their values.
+        rows = self._sampled.rows if self._sampled else len(guesses)
+        if guesses and not cache.reserve(table, root.length + rows):
             guesses = [] if filled else guesses[: len(table.pages) * PAGE - root.length]
         nodes, parents = flatten(root, guesses)
         self._rows[root.subject] = [root, *nodes]
