@@ -33,6 +33,8 @@ class Driver:
         """Those submitted together reach the scheduler together."""
         self.check_process()
         with self._lock:
+            if self._thread is threading.current_thread():
+                raise ForerunError("a drafter cannot call the model that waits for it; load a second LLM")
             if self._failure:
                 raise ForerunError(str(self._failure)) from self._failure.__cause__
             for sequence in sequences:

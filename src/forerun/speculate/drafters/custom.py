@@ -48,7 +48,7 @@ class Custom(InstantSource):
             for token, chance in chances.items():
                 if not (0 <= token < self._vocabulary and 0 <= chance <= 1):
                     raise ValueError(f"guess gave the token {token} a chance of {chance}")
-        except Exception as error:
+        except BaseException as error:  # Ctrl-C never reaches this thread, so even an exit is the drafter's
             self._dismiss(error)
             return None
         tokens = nlargest(
@@ -61,9 +61,9 @@ class Custom(InstantSource):
         try:
             if learn := getattr(self._drafter, "learn", None):
                 learn(list(root.subject.tokens), len(root.subject.tokens) - root.length)
-        except Exception as error:
+        except BaseException as error:
             self._dismiss(error)
 
-    def _dismiss(self, error: Exception) -> None:
+    def _dismiss(self, error: BaseException) -> None:
         self._drafter = None
         _log.warning("the drafter %s failed with %r; going on without it", self.name, error)
