@@ -18,7 +18,7 @@ _KEYS = ("seconds_per_byte", "seconds_per_multiply")
 
 def pin_costs(path: str | os.PathLike[str], runners: Mapping[str, Runner]) -> None:
     """Pins each runner to the prices under its name. A missing file is measured and written first."""
-    path = Path(path)
+    path = Path(os.path.expanduser(path))
     try:
         if not path.exists():
             _write(path, {name: _measure(runner) for name, runner in runners.items()})
@@ -60,11 +60,11 @@ def _parse(text: str, names: list[str], path: Path) -> list[Prices]:
 
     try:
         content = json.loads(text)
-        version, models = content["version"], dict(content["models"])
+        if (version := content["version"]) != _VERSION:
+            raise refusal(f"has version {version!r}, and this forerun reads version {_VERSION}")
+        models = dict(content["models"])
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise refusal("is not a file of draft costs") from error
-    if version != _VERSION:
-        raise refusal(f"has version {version!r}, and this forerun reads version {_VERSION}")
     found = []
     for name in names:
         entry = models.get(name)

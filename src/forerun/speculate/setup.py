@@ -4,10 +4,11 @@ import logging
 import os
 from typing import Any
 
+from forerun.cache.pages import pages_for
 from forerun.errors import ForerunError
 from forerun.load import Checkpoint, open_checkpoint
 from forerun.options import Options
-from forerun.plan.ops import PAGE, Embed
+from forerun.plan.ops import Embed
 from forerun.runtime.pinned_costs import pin_costs
 from forerun.runtime.runner import Model, Runner, load_runners, page_limit
 from forerun.speculate.draft_models import as_draft, sibling_of
@@ -30,11 +31,11 @@ def load_with_drafters(checkpoint: Checkpoint, options: Options) -> tuple[Runner
     for name in names:
         if name == "self":
             drafts["self"] = as_draft(checkpoint, target, options.draft_weights)
-        elif name == "auto":
-            drafts.update(_sibling(checkpoint, target, options))
-        elif isinstance(name, str | os.PathLike) and name not in _INSTANT:
+        elif isinstance(name, str | os.PathLike) and name not in ("auto", *_INSTANT):
             label = "model" if "model" not in drafts else f"model {len(drafts) + 1}"
             drafts[label] = _named(name, checkpoint, target, options)
+    if "auto" in names and not drafts:  # a draft model that was asked for takes the sibling's place
+        drafts = _sibling(checkpoint, target, options)
     runner, *draft_runners = load_runners([target, *drafts.values()], options)
     if options.draft_costs is not None:
         pin_costs(options.draft_costs, {"target": runner, **dict(zip(drafts, draft_runners, strict=True))})
@@ -87,10 +88,10 @@ def _sibling(checkpoint: Checkpoint, target: Model, options: Options) -> dict[st
     name = sibling_of(checkpoint, target)
     if name is None or options.device == "reference":
         return {}
-    alone = page_limit([target], options)
+    wanted = min(page_limit([target], options), pages_for(options.context or min(target.context, _ROOMY)))
     try:
         draft = _named(name, checkpoint, target, options)
-        if page_limit([target, draft], options) < min(alone, (options.context or _ROOMY) // PAGE):
+        if page_limit([target, draft], options) < wanted:
             raise ForerunError("memory is short")
     except ForerunError as error:
         _log.info("drafting without %s: %s", name, error.__cause__ or error)
