@@ -15,6 +15,18 @@ def tiny_folder(tmp_path_factory):
     return tiny.write_folder(tmp_path_factory.mktemp("tiny"), max_position_embeddings=1024)
 
 
+@pytest.fixture(scope="session")
+def kin_folder(tmp_path_factory):
+    """The tiny model's first layer alone: a draft that is often right and often wrong."""
+
+    def edit(tensors):
+        whole = tiny.random_tensors(tiny.CONFIG, 0)
+        tensors.update({name: whole[name] for name in tensors})
+
+    path = tmp_path_factory.mktemp("kin")
+    return tiny.write_folder(path, edit=edit, num_hidden_layers=1, max_position_embeddings=1024)
+
+
 @pytest.fixture
 def llm(tiny_folder):
     return LLM(tiny_folder, threads=1, draft="off")
@@ -24,7 +36,7 @@ def llm(tiny_folder):
 def reciting(tmp_path):
     """Makes a model that follows each token of `chain`, text or ids, with the next. No token may repeat."""
 
-    def load(chain, **settings):
+    def load(chain, options=None, **settings):
         ids = tiny.build_tokenizer().encode(chain).ids if isinstance(chain, str) else chain
         assert len(set(ids)) == len(ids)
 
@@ -36,6 +48,6 @@ def reciting(tmp_path):
             tensors["lm_head.weight"][ids[1:]] = 4 * tensors["model.embed_tokens.weight"][ids[:-1]]
 
         folder = tiny.write_folder(tmp_path / "reciting", edit=edit, tie_word_embeddings=False, **settings)
-        return LLM(folder, threads=1)
+        return LLM(folder, **{"threads": 1, "draft": "off"} | (options or {}))
 
     return load

@@ -15,6 +15,14 @@ BAD = {
     "prefill_chunk": [0, 5000, None],
     "chat_template": [3, b"{{ x }}"],
     "chat_template_kwargs": ["{}", [1]],
+    "draft": [None, 3, ["off", "auto"], "mtp"],
+    "verify": ["exact", None],
+    "draft_weights": ["bf16", None],
+    "draft_rows": [-1, 65, 1.5],
+    "draft_depth": [0, 65],
+    "draft_branches": [0, True],
+    "draft_split": [-0.1, 1.1, None],
+    "draft_costs": [3, b"costs.json", ""],
 }
 
 

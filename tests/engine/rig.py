@@ -1,11 +1,13 @@
 """Ways to watch a real engine, to squeeze it, and to feed it guesses."""
 
+import json
 import random
 import threading
 
 from forerun import LLM
 from forerun.backends.cpu import activation_bytes
 from forerun.engine.sequence import Generation
+from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.tree import NO_DRAFT, ROOT, DraftTree
 
 
@@ -23,10 +25,17 @@ def bits(output):
 
 
 def with_pages(model, pages, **options):
-    """An LLM whose budget holds exactly this many pages."""
-    runner = LLM(model, **options)._runner
-    fixed = runner.plan.weight_bytes + activation_bytes(runner.plan, runner.capacity)
-    return LLM(model, memory=fixed + pages * runner.plan.cache.page_bytes, **options)
+    """An LLM whose budget holds exactly this many pages. It drafts only if asked to."""
+    options = {"draft": "off"} | options
+    llm = LLM(model, **options)
+    plans = [runner.plan for runner in (llm._runner, *draft_runners(llm))]
+    fixed = sum(plan.weight_bytes + activation_bytes(plan, llm._runner.capacity) for plan in plans)
+    return LLM(model, memory=fixed + pages * sum(plan.cache.page_bytes for plan in plans), **options)
+
+
+def draft_runners(llm):
+    speculator = llm._driver.engine.speculator
+    return [x.runner for x in speculator.sources if isinstance(x, DraftModel)] if speculator else []
 
 
 def watch(llm, before=lambda step: None):
@@ -51,8 +60,31 @@ def settle():
 
 
 def pages_in_use(llm):
-    cache = llm._runner.cache
-    return cache.pool.limit - cache.available
+    """In the target's cache and in its drafts'."""
+    return sum(x.cache.pool.limit - x.cache.available for x in (llm._runner, *draft_runners(llm)))
+
+
+def write_costs(folder, row_price=1e-10, draft_share=0.02):
+    """Prices at which a tiny target's step takes some 60 ms, and a draft's takes a share of that."""
+    shares = {"target": 1.0} | dict.fromkeys(["self", "model", "model 2"], draft_share)
+    models = {
+        name: {"seconds_per_byte": 7e-7 * share, "seconds_per_multiply": row_price * share}
+        for name, share in shares.items()
+    }
+    path = folder / "costs.json"
+    path.write_text(json.dumps({"version": 1, "models": models}), encoding="utf-8")
+    return path
+
+
+class Knowing:
+    """A user's drafter that knows the texts, and guesses wrong once it has left them."""
+
+    def __init__(self, texts):
+        self._texts = texts
+
+    def guess(self, tokens):
+        size = len(tokens)
+        return {next((x[size] for x in self._texts if len(x) > size and x[:size] == tokens), 0): 0.95}
 
 
 class Oracle:
@@ -76,6 +108,9 @@ class Oracle:
 
     def learn(self, logits, first_rows):
         """It knows all already."""
+
+    def release(self):
+        """It holds nothing."""
 
     def _tree(self, so_far):
         rng, size = self._rng, len(so_far)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from engine.rig import Oracle, bits, text, with_pages
+from engine.rig import Knowing, Oracle, bits, pages_in_use, settle, text, with_pages, write_costs
 
 from forerun import LLM, SamplingParams, _native
 from forerun.cache.pages import pages_for
@@ -38,6 +38,8 @@ class Case:
 
     model: Path
     weights: str
+    kin: Path  # a draft model for it
+    costs: Path  # prices at which drafting pays
 
     def __post_init__(self):
         self.outputs, self.scores = cold(self.load())
@@ -114,10 +116,13 @@ def warm_cache(case, known):
     return outputs, [llm.score(x) for x in SCORED]
 
 
-@variant(16, 1024)
-def preemption(case, chunk):
+@variant("16 off", "1024 off", "1024 self")
+def preemption(case, setting):
     """Older requests fill the other pages and then outgrow them: in prefill, if the chunk is small."""
-    llm = with_pages(case.model, 10, weights=case.weights, threads=1, prefill_chunk=chunk)
+    chunk, draft = setting.split()
+    llm = with_pages(
+        case.model, 10, weights=case.weights, threads=1, prefill_chunk=int(chunk), draft=draft, draft_rows=2
+    )
     outputs = []
     for n, (prompt, params) in enumerate(REQUESTS):
         rivals = [text(58, 100 * n + 10 + i) for i in range(10 - pages_for(len(prompt)))]
@@ -132,6 +137,45 @@ def hostile_drafts(case, how):
     Oracle(llm, case.texts)
     outputs, scores = cold(llm) if how == "cold" else together(llm)
     assert 0 < sum(x.stats.accepted for x in outputs) < sum(x.stats.drafted for x in outputs)
+    return outputs, scores
+
+
+@variant(
+    "lookup coupled rows cold",
+    "lookup naive budget together",
+    "recycle coupled budget cold",
+    "recycle naive rows together",
+    "kin coupled budget together",
+    "kin coupled rows squeezed",
+    "kin naive rows cold",
+    "self coupled rows together",
+    "self naive budget squeezed",
+    "kin+twin coupled budget together",
+    "user coupled rows squeezed",
+    "user naive budget cold",
+    "auto coupled budget squeezed",
+    "auto+user+kin+self coupled rows together",
+    "auto+kin coupled clock together",
+)
+def drafting(case, setting):
+    names, verify, sizing, how = setting.split()
+    known = {"kin": case.kin, "twin": case.model, "user": Knowing(case.texts)}
+    llm = with_pages(
+        case.model,
+        10 if how == "squeezed" else 100,
+        weights=case.weights,
+        threads=1,
+        draft=[known.get(name, name) for name in names.split("+")],
+        verify=verify,
+        **{"rows": {"draft_rows": 7}, "budget": {"draft_costs": case.costs}, "clock": {}}[sizing],
+    )
+    if how == "cold":
+        outputs, scores = cold(llm)
+    else:
+        outputs, scores = llm.generate_many(*zip(*REQUESTS, strict=True)), [llm.score(x) for x in SCORED]
+    assert sizing == "clock" or sum(x.stats.drafted for x in outputs) > 0
+    settle()
+    assert pages_in_use(llm) == 0
     return outputs, scores
 
 
@@ -152,8 +196,8 @@ def streamed(case, _):
 
 
 @pytest.fixture(scope="module", params=["bf16", "q8", "q4"])
-def case(request, tiny_folder):
-    return Case(tiny_folder, request.param)
+def case(request, tiny_folder, kin_folder, tmp_path_factory):
+    return Case(tiny_folder, request.param, kin_folder, write_costs(tmp_path_factory.mktemp("costs")))
 
 
 @pytest.mark.parametrize(("run", "setting"), VARIANTS)
@@ -190,7 +234,7 @@ def test_scoring_that_is_preempted_goes_on_where_it_was(case):
 @pytest.mark.parametrize("ending", ["stop_token_ids", "stop", "max_tokens"])
 @pytest.mark.parametrize("at", range(3, 9))
 def test_an_ending_inside_an_accepted_block_is_that_of_plain_decoding(tiny_folder, ending, at):
-    plain, drafted = (LLM(tiny_folder, threads=1) for _ in range(2))
+    plain, drafted = (LLM(tiny_folder, threads=1, draft="off") for _ in range(2))
     letters = dict.fromkeys(range(67, 93), 30.0)
     prompt, params = text(58), replace(PENALISED, logit_bias=letters, presence_penalty=20)
     pieces = list(plain.stream(prompt, params))
@@ -215,7 +259,7 @@ def test_an_ending_inside_an_accepted_block_is_that_of_plain_decoding(tiny_folde
 def test_the_real_model_keeps_its_bits():
     prompt = "A lighthouse keeper writes down the weather each night. " * 6 + "Tonight she wrote:"
     params = replace(PENALISED, max_tokens=12)
-    alone = LLM(tiny.REAL, threads=1).generate(prompt, params)
+    alone = LLM(tiny.REAL, threads=1, draft="off").generate(prompt, params)
 
     llm = LLM(tiny.REAL, threads=2, prefill_chunk=23)
     llm.generate(prompt[:100], replace(GREEDY, max_tokens=1))
@@ -224,3 +268,12 @@ def test_the_real_model_keeps_its_bits():
     assert crowded.stats.cached_tokens > 0
     assert crowded.stats.accepted > 0
     assert bits(crowded) == bits(alone)
+
+
+def test_the_real_model_keeps_its_bits_with_every_drafter():
+    prompts = ["Monday: rain. Tuesday: fog. Monday: rain. Tuesday:", "def add(a, b):"]
+    params = [replace(GREEDY, max_tokens=12), replace(PENALISED, max_tokens=12)]
+    plain = LLM(tiny.REAL, threads=1, draft="off").generate_many(prompts, params)
+    drafted = LLM(tiny.REAL, threads=1, draft=["auto", "self"], draft_rows=4).generate_many(prompts, params)
+    assert [bits(x) for x in drafted] == [bits(x) for x in plain]
+    assert all(x.stats.accepted > 0 for x in drafted)

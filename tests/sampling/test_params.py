@@ -23,6 +23,7 @@ BAD = {
     "seed": [2**64, -(2**63) - 1, 0.5],
     "logprobs": [-1, True],
     "post_sampling_probs": ["yes"],
+    "prediction": [3, b"a", [1]],
 }
 
 

@@ -1,0 +1,119 @@
+"""What `draft=` loads, and what it refuses."""
+
+import gc
+import logging
+import weakref
+
+import pytest
+import tiny
+from engine.rig import Knowing, draft_runners, settle, text, with_pages
+
+from forerun import LLM, ForerunError, SamplingParams
+from forerun.load import locate
+from forerun.speculate import draft_models
+
+PARAMS = SamplingParams(max_tokens=30, temperature=0, ignore_eos=True)
+
+
+@pytest.fixture
+def hub(monkeypatch, caplog, kin_folder):
+    """Stands in for the hub: it serves the tiny draft as the sibling, and lists what it was asked for."""
+    asked = []
+
+    def fetch(name):
+        asked.append(name)
+        if name != tiny.REAL:
+            raise ForerunError(f"{name} is neither a path here nor a model on the hub")
+        return kin_folder
+
+    monkeypatch.setattr(locate, "fetch", fetch)
+    caplog.set_level(logging.INFO, "forerun")
+    return asked
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """The tiny model has SmolLM2's control tokens; this makes it count as large enough for a sibling."""
+    monkeypatch.setattr(draft_models, "_FAMILIES", [x._replace(weights=1e3) for x in draft_models._FAMILIES])
+
+
+def test_auto_drafts_with_a_large_models_sibling_and_says_so(tiny_folder, hub, large, caplog):
+    output = LLM(tiny_folder, threads=1, draft_rows=4).generate(text(20), PARAMS)
+    assert hub == [tiny.REAL]
+    assert f"drafting with {tiny.REAL}" in caplog.text
+    assert "model" in output.guessed_by
+
+
+def test_auto_seeks_no_sibling_for_a_small_model(tiny_folder, hub):
+    assert (draft_runners(LLM(tiny_folder)), hub) == ([], [])
+
+
+def test_auto_seeks_no_sibling_for_an_unknown_family(tmp_path, hub, large, monkeypatch):
+    monkeypatch.setattr(tiny, "CONTROLS", [*tiny.CONTROLS[:2], "</s>"])
+    monkeypatch.setattr(tiny, "TOKENS", tiny.CONTROLS + tiny.TOKENS[3:])
+    assert (draft_runners(LLM(tiny.write_folder(tmp_path))), hub) == ([], [])
+
+
+@pytest.mark.parametrize("options", [{"draft": "off"}, {"draft": "lookup"}, {"draft_rows": 0}])
+def test_only_auto_seeks_a_sibling(tiny_folder, hub, large, options):
+    assert (draft_runners(LLM(tiny_folder, **options)), hub) == ([], [])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_named_draft_takes_the_siblings_place(tiny_folder, hub, large, order):
+    llm = LLM(tiny_folder, draft=[tiny_folder, "auto"][::order])
+    assert (len(draft_runners(llm)), hub) == (1, [])
+
+
+def test_auto_does_without_the_sibling_when_offline(tiny_folder, hub, large, monkeypatch, caplog):
+    def offline(name):
+        raise ForerunError("the hub did not serve it")
+
+    monkeypatch.setattr(locate, "fetch", offline)
+    llm = LLM(tiny_folder, threads=1, draft_rows=4)
+    assert f"drafting without {tiny.REAL}: the hub did not serve it" in caplog.text
+    assert llm.generate(text(20) * 2, PARAMS).stats.drafted > 0
+
+
+@pytest.mark.parametrize(("pages", "drafts"), [(15, 0), (16, 1)])
+def test_the_sibling_never_shortens_a_modest_context(
+    tiny_folder, kin_folder, hub, large, caplog, pages, drafts
+):
+    llm = LLM(tiny_folder, memory=with_pages(tiny_folder, pages, draft=kin_folder)._options.memory)
+    assert (llm.context, len(draft_runners(llm))) == (1024, drafts)
+    assert ("memory is short" in caplog.text) == (not drafts)
+
+
+def test_a_named_draft_that_does_not_fit_is_refused(tiny_folder):
+    with pytest.raises(ForerunError, match="and its draft needs"):
+        LLM(tiny_folder, draft="self", memory=with_pages(tiny_folder, 2)._options.memory)
+
+
+@pytest.mark.parametrize(
+    ("draft", "message"),
+    [
+        *((x, "draft must be auto, off") for x in (None, True, 3, b"auto", {"auto"}, [["auto"]], Knowing)),
+        ("lokup", "not auto, off, lookup, recycle or self.*lokup"),
+        ("absent.gguf", "absent.gguf: no such file"),
+        ("", "name is empty"),
+        ("mtp", "multi-token-prediction head"),
+        (["off", "lookup"], "give off alone"),
+    ],
+)
+def test_a_bad_draft_is_refused_in_one_line(tiny_folder, hub, draft, message):
+    with pytest.raises(ForerunError, match=message) as refusal:
+        LLM(tiny_folder, draft=draft)
+    assert "\n" not in str(refusal.value)
+
+
+def test_an_idle_model_and_its_draft_are_freed_without_the_collector(tiny_folder):
+    llm = LLM(tiny_folder, threads=2, draft=["auto", "self", Knowing([])], draft_rows=4)
+    llm.generate(text(20), PARAMS)
+    settle()
+    parts = [weakref.ref(x) for x in (llm, llm._runner.backend, draft_runners(llm)[0].backend)]
+    gc.disable()
+    try:
+        del llm
+        assert [part() for part in parts] == [None] * 3
+    finally:
+        gc.enable()
