@@ -81,7 +81,7 @@ struct alignas(64) Scratch {
 struct Kernels {
   const char* name;
   int panel;
-  size_t (*panel_bytes)(Form form, int columns);
+  size_t (*matrix_bytes)(const Matrix& matrix);
   void (*pack)(const Matrix& matrix, int first_row, int rows, Form stored, const uint8_t* source);
   void (*unpack_row)(const Matrix& matrix, int row, float* out);
 

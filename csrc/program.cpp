@@ -48,7 +48,7 @@ int Program::add_matrix(Form form, int rows, int columns) {
   require(rows > 0 && rows <= kMaxWidth && columns > 0 && columns <= kMaxWidth && columns % kGroup == 0,
           "a matrix needs rows, and columns in whole groups");
   Matrix added = {form, rows, columns, nullptr};
-  added.data = weights_.take<uint8_t>(panels_of(added) * kernels_.panel_bytes(form, columns));
+  added.data = weights_.take<uint8_t>(kernels_.matrix_bytes(added));
   matrices_.push_back(added);
   return int(matrices_.size()) - 1;
 }

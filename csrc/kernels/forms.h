@@ -1,9 +1,9 @@
 // The packed forms: how each lies in a panel, and how the one microkernel reads it.
 //
-// A panel is kPanel outputs, with a block for each group: the outputs' f16 scales, if any, and then
+// A panel is kPanel outputs. For each group it has their f16 scales, if any, and their weights as
 // [unit][output][kUnit bytes], so that one load gives every lane of a vector its next few weights.
-// Even groups lie in the first half of a matrix and odd ones in the second, panel after panel: a core reads
-// two streams faster than one.
+// A group's units are dealt among four streams, and its scales go to a fifth; each stream runs through the
+// whole matrix, panel after panel. A core reads several streams at once faster than it reads one.
 #pragma once
 
 #include "kernels/math.h"
@@ -79,36 +79,44 @@ FORERUN_INLINE auto with_form(Form form, Visitor visit) {
   }
 }
 
-template <class F>
-struct Block {
-  static constexpr size_t kScaleBytes = F::kQuantized ? kPanel * sizeof(Half) : 0;
-  static constexpr size_t kBytes = kScaleBytes + F::kGroupBytes * kPanel;
-  static constexpr int kUnits = F::kGroupBytes / F::kUnit;
-
-  uint8_t* scale(int output) const { return start + output * sizeof(Half); }
-  uint8_t* unit(int unit, int output) const {
-    return start + kScaleBytes + (unit * kPanel + output) * F::kUnit;
-  }
-
-  uint8_t* start;
-};
+constexpr int kStreams = 4;
+constexpr size_t kSkew = 17 * 64;  // between streams, so that they do not march through the same cache sets
 
 template <class F>
 struct Panel {
+  static constexpr int kUnits = F::kGroupBytes / F::kUnit, kSliceUnits = kUnits / kStreams;
+  static constexpr size_t kUnitBytes = kPanel * F::kUnit;
+  static constexpr size_t kSliceBytes = kSliceUnits * kUnitBytes;  // of one group in one stream
+  static constexpr size_t kScaleBytes = F::kQuantized ? kPanel * sizeof(Half) : 0;
+
+  static size_t slices(const Matrix& matrix) {
+    return size_t(matrix.rows + kPanel - 1) / kPanel * (matrix.columns / kGroup);
+  }
+  static size_t stream_bytes(const Matrix& matrix) { return slices(matrix) * kSliceBytes + kSkew; }
+
   Panel(const Matrix& matrix, size_t index) : groups(matrix.columns / kGroup) {
-    const size_t panels = (matrix.rows + kPanel - 1) / kPanel, evens = (groups + 1) / 2, odds = groups / 2;
-    streams[0] = matrix.data + index * evens * Block<F>::kBytes;
-    streams[1] = matrix.data + (panels * evens + index * odds) * Block<F>::kBytes;
+    for (int s = 0; s < kStreams; ++s)
+      streams[s] = matrix.data + s * stream_bytes(matrix) + index * groups * kSliceBytes;
+    scales = matrix.data + kStreams * stream_bytes(matrix) + index * groups * kScaleBytes;
   }
 
-  Block<F> block(size_t group) const { return {streams[group % 2] + group / 2 * Block<F>::kBytes}; }
+  uint8_t* scale(size_t group, int output) const {
+    return scales + group * kScaleBytes + output * sizeof(Half);
+  }
+  uint8_t* unit(size_t group, int unit, int output) const {
+    return streams[unit / kSliceUnits] + group * kSliceBytes + unit % kSliceUnits * kUnitBytes +
+           output * F::kUnit;
+  }
 
-  int groups;
-  uint8_t* streams[2];
+  size_t groups;
+  uint8_t* streams[kStreams];
+  uint8_t* scales;
 };
 
-size_t panel_bytes(Form form, int columns) {
-  return with_form(form, [&]<class F>(F) { return columns / kGroup * Block<F>::kBytes; });
+size_t matrix_bytes(const Matrix& matrix) {
+  return with_form(matrix.form, [&]<class F>(F) {
+    return kStreams * Panel<F>::stream_bytes(matrix) + Panel<F>::slices(matrix) * Panel<F>::kScaleBytes;
+  });
 }
 
 }  // namespace

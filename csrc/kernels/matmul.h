@@ -7,7 +7,7 @@
 namespace forerun {
 namespace {
 
-constexpr size_t kPrefetchAhead = 1024;  // in each stream
+constexpr size_t kPrefetchAhead = 512;  // in each stream
 
 // Rows are dealt evenly into tiles; the first `longer` of them have one more. Staged activations lie
 // [tile][group][row], so a tile reads one stream.
@@ -63,20 +63,23 @@ FORERUN_INLINE void finish(const Product& product, size_t row, size_t column, Fl
 // Fetches weights ahead at an even pace through all of a panel's tiles, so that memory never waits for
 // arithmetic. It may run past the matrix: a prefetch cannot fault.
 struct Prefetcher {
-  size_t lead;  // bytes past the start of a stream, at the first group
-  size_t pace;  // bytes a block
+  size_t lead;  // bytes past the panel's start in each stream, at the first group
+  size_t hop;   // bytes further for each cache line that is read
+
+  static void fetch(const uint8_t* stream, size_t offset) {
+    __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(stream) + offset));
+  }
 };
 
 template <class F, int kRows>
-[[gnu::noinline]] void multiply_tile(const Panel<F>& panel, const Staged<typename F::Input>* x,
+[[gnu::noinline]] void multiply_tile(const Panel<F> panel, const Staged<typename F::Input>* x,
                                      Prefetcher ahead, Floats (*out)[kVectors]) {
-  constexpr int kUnits = Block<F>::kUnits;
+  using P = Panel<F>;
+  constexpr int kUnits = P::kUnits;
   Floats totals[kRows][kVectors] = {};
-  for (size_t g = 0; g < size_t(panel.groups); ++g, x += kRows) {
-    const Block<F> block = panel.block(g);
-    const uintptr_t wanted = uintptr_t(panel.streams[g % 2]) + ahead.lead + g / 2 * ahead.pace;
-    for (size_t line = 0; line < ahead.pace; line += 64)
-      __builtin_prefetch(reinterpret_cast<void*>(wanted + line));
+  for (size_t g = 0; g < panel.groups; ++g, x += kRows, ahead.lead += ahead.hop * P::kSliceBytes / 64) {
+    if constexpr (F::kQuantized)
+      ahead.fetch(panel.scales, ahead.lead / (P::kSliceBytes / P::kScaleBytes) + 128);
     typename F::Sum sums[kRows][kVectors];
     FORERUN_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -85,8 +88,12 @@ template <class F, int kRows>
     FORERUN_UNROLL
     for (int step = 0; step < kUnits * F::kFields; ++step) {
       const int unit = step / F::kFields, field = step % F::kFields;
+      for (size_t at = unit % P::kSliceUnits * P::kUnitBytes, end = at + P::kUnitBytes; !field && at < end;
+           at += 64) {
+        if (at % 64 == 0) ahead.fetch(panel.streams[unit / P::kSliceUnits], ahead.lead + at / 64 * ahead.hop);
+      }
       typename F::Sum weights[kVectors];
-      for (int v = 0; v < kVectors; ++v) weights[v] = F::weights(block.unit(unit, v * kLanes), field);
+      for (int v = 0; v < kVectors; ++v) weights[v] = F::weights(panel.unit(g, unit, v * kLanes), field);
       FORERUN_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const auto inputs = F::inputs(x[r].x + (field * kUnits + unit) * F::kStep);
@@ -96,7 +103,7 @@ template <class F, int kRows>
     FORERUN_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       if constexpr (F::kQuantized) {
-        const Floats scales = load_half(block.scale(v * kLanes));
+        const Floats scales = load_half(panel.scale(g, v * kLanes));
         FORERUN_UNROLL
         for (int r = 0; r < kRows; ++r)
           totals[r][v] = fma(F::finish(sums[r][v]), scales * x[r].scale, totals[r][v]);
@@ -125,17 +132,16 @@ void matmul(const Product& product, int index, const void* staged, int rows) {
   with_form(product.matrix.form, [&]<class F>(F) {
     const Panel<F> panel(product.matrix, index);
     const Tiling tiling(rows);
-    const size_t groups = panel.groups, blocks = (groups + 1) / 2;  // in a stream
-    const size_t pace = (Block<F>::kBytes + tiling.tiles - 1) / tiling.tiles, share = blocks * pace;
+    const size_t groups = panel.groups, hop = (64 + tiling.tiles - 1) / tiling.tiles;
+    const size_t share = groups * panel.kSliceBytes / tiling.tiles;
     // The first tile reads the whole panel, so the other tiles' shares must have arrived before it starts.
     const size_t lead = (tiling.tiles - 1) * share + kPrefetchAhead;
     for (int tile = 0; tile < tiling.tiles; ++tile) {
       const int first = tiling.first_row(tile), count = tiling.rows(tile);
       const auto* x = static_cast<const Staged<typename F::Input>*>(staged) + first * groups;
       Floats totals[kTileRows][kVectors];
-      with_count<kTileRows>(count, [&]<int kRows>() {
-        multiply_tile<F, kRows>(panel, x, {lead + tile * share, pace}, totals);
-      });
+      with_count<kTileRows>(
+          count, [&]<int kRows>() { multiply_tile<F, kRows>(panel, x, {lead + tile * share, hop}, totals); });
       for (int r = 0; r < count; ++r) {
         for (int v = 0; v < kVectors; ++v)
           finish(product, first + r, size_t(index) * kPanel + v * kLanes, totals[r][v]);

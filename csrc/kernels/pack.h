@@ -87,7 +87,7 @@ void pack(const Matrix& matrix, int first_row, int rows, Form stored, const uint
     const size_t stored_bytes = kStoredBytes[int(stored)];
     for (int row = first_row; row < first_row + rows; ++row) {
       const Panel<F> panel(matrix, row / kPanel);
-      for (int g = 0; g < panel.groups; ++g, source += stored_bytes) {
+      for (size_t g = 0; g < panel.groups; ++g, source += stored_bytes) {
         alignas(64) uint8_t converted[kGroup * sizeof(float)];
         const uint8_t* from = source;
         if (stored != matrix.form) {
@@ -97,13 +97,12 @@ void pack(const Matrix& matrix, int first_row, int rows, Form stored, const uint
           from = converted;
         }
         if constexpr (F::kQuantized) {
-          store(panel.block(g).scale(row % kPanel), load<Half>(from));
+          store(panel.scale(g, row % kPanel), load<Half>(from));
           from += sizeof(Half);
         }
-        uint8_t* const to = panel.block(g).unit(0, row % kPanel);
         FORERUN_UNROLL
-        for (int u = 0; u < Block<F>::kUnits; ++u)
-          copy_unit<F>(to + u * kPanel * F::kUnit, from + u * F::kUnit);
+        for (int u = 0; u < panel.kUnits; ++u)
+          copy_unit<F>(panel.unit(g, u, row % kPanel), from + u * F::kUnit);
       }
     }
   });
@@ -112,15 +111,14 @@ void pack(const Matrix& matrix, int first_row, int rows, Form stored, const uint
 void unpack_row(const Matrix& matrix, int row, float* out) {
   with_form(matrix.form, [&]<class F>(F) {
     const Panel<F> panel(matrix, row / kPanel);
-    for (int g = 0; g < panel.groups; ++g) {
+    for (size_t g = 0; g < panel.groups; ++g) {
       uint8_t group[kGroup * sizeof(float)];
       uint8_t* to = group;
       if constexpr (F::kQuantized) {
-        store(to, load<Half>(panel.block(g).scale(row % kPanel)));
+        store(to, load<Half>(panel.scale(g, row % kPanel)));
         to += sizeof(Half);
       }
-      for (int u = 0; u < Block<F>::kUnits; ++u)
-        copy_unit<F>(to + u * F::kUnit, panel.block(g).unit(u, row % kPanel));
+      for (int u = 0; u < panel.kUnits; ++u) copy_unit<F>(to + u * F::kUnit, panel.unit(g, u, row % kPanel));
       decode_group(matrix.form, group, out + g * kGroup);
     }
   });

@@ -10,7 +10,7 @@ namespace forerun::tables {
 extern const Kernels FORERUN_ISA = {
     .name = FORERUN_NAME(FORERUN_ISA),
     .panel = kPanel,
-    .panel_bytes = panel_bytes,
+    .matrix_bytes = matrix_bytes,
     .pack = pack,
     .unpack_row = unpack_row,
     .stage = stage,
