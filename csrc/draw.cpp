@@ -26,6 +26,8 @@ double gumbel_of(uint64_t bits) { return -exact::log(-exact::log((double(bits >>
 // No smaller than gumbel_of, with no logarithm: -log u > 1 - u, and n leading ones leave 1 - u > 2^-(n + 2).
 double gumbel_ceiling(uint64_t bits) { return (std::countl_one(bits) + 2) * 0.7; }
 
+constexpr uint64_t kRare = uint64_t{0xff} << 56;  // one noise in 256 reaches this
+
 }  // namespace
 
 // The key is mixed again first, so that the next key tells nothing of the noise that its token drew.
@@ -36,13 +38,19 @@ double gumbel(uint64_t key, int32_t id) { return gumbel_of(noise_bits(key, id));
 int32_t gumbel_argmax(std::span<const float> values, const int32_t* ids, double scale, uint64_t key) {
   double best = -std::numeric_limits<double>::infinity();
   int32_t winner = ids ? ids[0] : 0;
+  double hopeless = best;  // with ordinary noise, a logit under this cannot win
   for (size_t i = 0; i < values.size(); ++i) {
     const int32_t id = ids ? ids[i] : int32_t(i);
     const double logit = values[i] * scale;
     const uint64_t bits = noise_bits(key, id);
+    if (bits < kRare && logit < hopeless) [[likely]]
+      continue;
     if (logit + gumbel_ceiling(bits) < best) continue;
     const double score = logit + gumbel_of(bits);
-    if (score > best || (score == best && id < winner)) best = score, winner = id;
+    if (score > best || (score == best && id < winner)) {
+      best = score, winner = id;
+      hopeless = best - gumbel_ceiling(kRare - 1);
+    }
   }
   return winner;
 }

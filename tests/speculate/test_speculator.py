@@ -178,12 +178,12 @@ def priced(llm, prompts, params):
 @pytest.mark.parametrize("useless", ["model", "user"])
 def test_a_useless_draft_is_soon_given_up(tiny_folder, tmp_path, useless, row_price, sequences):
     draft = Knowing([]) if useless == "user" else tiny.write_folder(tmp_path / "stranger", seed=7)
-    costs, params = write_costs(tmp_path, row_price, draft_share=0.1), replace(GREEDY, max_tokens=400)
+    costs, params = write_costs(tmp_path, row_price, draft_share=0.1), replace(GREEDY, max_tokens=128)
     plain, drafted = (
         priced(LLM(tiny_folder, threads=1, draft=x, draft_costs=costs), PROMPTS[:sequences], params)
         for x in ("off", draft)
     )
-    assert drafted < 1.04 * plain
+    assert drafted < 1.03 * plain
 
 
 def test_a_good_draft_is_used_and_pays(tiny_folder, tmp_path):

@@ -26,15 +26,12 @@ from forerun.runtime.machine import cpu_name
 from forerun.runtime.runner import MAX_SEQUENCES, Model
 from forerun.sampling.params import SamplingParams
 from forerun.speculate.draft_models import sibling_of
-from forerun.speculate.drafters.base import Source
-from forerun.speculate.drafters.lookup import Lookup
 from forerun.speculate.drafters.model import DraftModel
-from forerun.speculate.drafters.recycle import Recycle
+from forerun.speculate.setup import INSTANT, built_in_sources
 from forerun.speculate.speculator import Speculator
 
 _log = logging.getLogger("forerun")
 OFF = "off"
-_INSTANT = ("lookup", "recycle")
 
 
 @dataclass(frozen=True)
@@ -73,7 +70,7 @@ class Lineup:
         for draft in models:
             draft.runner = replace(draft.runner, backend=_Logged(draft.runner.backend, self._passes, False))
         # Draft models load in the order of their names. Only auto, which is first, may bring none.
-        by_name = dict(zip(reversed([x for x in names if x not in _INSTANT]), reversed(models), strict=False))
+        by_name = dict(zip(reversed([x for x in names if x not in INSTANT]), reversed(models), strict=False))
         self._speculators = {arm: self._speculator(entry, by_name) for arm, entry in entries.items()}
 
     def setting(self, model: str) -> Setting:
@@ -147,12 +144,7 @@ class Lineup:
     def _speculator(self, entry: Entry, models: Mapping[str, DraftModel]) -> Speculator | None:
         names, verify = {*entry.drafters}, entry.options.verify
         own_models = [model for name, model in reversed([*models.items()]) if name in names]
-        sources: list[Source] = []
-        if names & {"auto", "lookup"}:
-            sources.append(Lookup())
-        if names & {"auto", "recycle"}:
-            shared = verify != "specinfer" and not entry.like_specinfer
-            sources.append(Recycle(verify == "coupled", shared=shared))
+        sources = built_in_sources(names, verify, shared=not entry.like_specinfer)
         sources = [own_models[0]] if entry.like_specinfer and own_models else [*sources, *own_models]
         if not sources or entry.options.draft_rows == 0:
             return None
@@ -171,7 +163,7 @@ class Lineup:
 
 def _with_sibling_named(model: str, options: Options, entries: Mapping[str, Entry]) -> Mapping[str, Entry]:
     """auto loads no sibling beside a draft model that was asked for, even one that is another arm's."""
-    modelless = [arm for arm, entry in entries.items() if {*entry.drafters} <= {"auto", *_INSTANT}]
+    modelless = [arm for arm, entry in entries.items() if {*entry.drafters} <= {"auto", *INSTANT}]
     needy = [arm for arm in modelless if "auto" in entries[arm].drafters]
     if not needy or len(modelless) == len(entries) or options.device == "reference":
         return entries

@@ -1,5 +1,6 @@
 """What guessing may cost. Time is priced in tokens: a second is worth what decoding would make of it."""
 
+import math
 from dataclasses import dataclass
 
 from forerun.runtime.costs import CostCurve, Load
@@ -7,6 +8,7 @@ from forerun.runtime.costs import CostCurve, Load
 _HOPELESS = 0.9  # no guess is likelier than this often enough to pay for looking
 _ALLOWANCE = 0.01  # of plain decoding's time, which drafting may lose
 _MOST_SAVED = 6  # plain steps' time that a good run may lay by for a bad one
+_CREDIT = 0.35  # of a plain step, which rows may cost beyond what has been saved
 _MEMORY = 0.95  # of the speed-up's running sums, each step
 
 
@@ -19,13 +21,17 @@ class Quote:
     row_work: float
     rate: float  # tokens a second
     plain_token: float  # seconds that a token takes undrafted
+    funds: float  # seconds that guessed rows may add
 
     def seconds(self, rows: int) -> float:
         return self.costs.seconds(self.load.read, self.load.work + rows * self.row_work)
 
     def price(self, row: int) -> float:
         """The chance of acceptance at which one more guess, after `row` others, breaks even."""
-        return self.rate * (self.seconds(row + 1) - self.seconds(row))
+        seconds = self.seconds(row + 1)
+        if seconds - self.seconds(0) > self.funds:
+            return math.inf
+        return self.rate * (seconds - self.seconds(row))
 
 
 class Budget:
@@ -48,7 +54,10 @@ class Budget:
         """For a batch of this load in which sequences at these depths are decoding."""
         costs = self._costs
         token = costs.seconds(*costs.load([(depth, 1, 1) for depth in depths])) / len(depths)
-        return Quote(costs, load, costs.row_work(sum(depths) // len(depths)), self.speedup / token, token)
+        funds = self._balance + _CREDIT * token * len(depths)
+        return Quote(
+            costs, load, costs.row_work(sum(depths) // len(depths)), self.speedup / token, token, funds
+        )
 
     def forgive(self) -> None:
         """New text may be easier to guess, so it gets a try."""

@@ -11,7 +11,7 @@ _USUAL_ANSWER = 256  # tokens that an answer is expected to go on for, if its li
 _READING_SHARE = 0.3  # of the time that drafting is expected to save, which may go on reading the prompt
 _GOOD_LIFT = 0.35
 _MEMORY = 100  # trials that the lift remembers
-_PROBE_SHARE = 0.005  # of the time, in which a model that seems useless gets another try
+_PROBE_SHARE = 0.003  # of the time, in which a model that seems useless gets another try
 
 
 class Consultant:
@@ -76,7 +76,8 @@ class Consultant:
                 best, count, seconds = net, i + 1, costs.seconds(read, work)
         if not count and not nodes[0].parent:
             probe = costs.seconds(*costs.load([(0, LEAST_WINDOW, 1)]))
-            count = int(self._unasked * _PROBE_SHARE > probe)
+            if self._unasked * _PROBE_SHARE > probe:
+                count, seconds = 1, probe
         self.spent += seconds
         return nodes[:count]
 

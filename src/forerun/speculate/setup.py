@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Container
 from typing import Any
 
 from forerun.cache.pages import pages_for
@@ -20,7 +21,7 @@ from forerun.speculate.drafters.recycle import Recycle
 from forerun.speculate.speculator import Speculator
 
 _log = logging.getLogger("forerun")
-_INSTANT = ("lookup", "recycle")
+INSTANT = ("lookup", "recycle")
 _ROOMY = 4096  # tokens of context that a draft which nobody asked for must leave the target
 
 
@@ -31,7 +32,7 @@ def load_with_drafters(checkpoint: Checkpoint, options: Options) -> tuple[Runner
     for name in names:
         if name == "self":
             drafts["self"] = as_draft(checkpoint, target, options.draft_weights)
-        elif isinstance(name, str | os.PathLike) and name not in ("auto", *_INSTANT):
+        elif isinstance(name, str | os.PathLike) and name not in ("auto", *INSTANT):
             label = "model" if "model" not in drafts else f"model {len(drafts) + 1}"
             drafts[label] = _named(name, checkpoint, target, options)
     if "auto" in names and not drafts:  # a draft model that was asked for takes the sibling's place
@@ -40,16 +41,22 @@ def load_with_drafters(checkpoint: Checkpoint, options: Options) -> tuple[Runner
     if options.draft_costs is not None:
         pin_costs(options.draft_costs, {"target": runner, **dict(zip(drafts, draft_runners, strict=True))})
 
-    sources: list[Source] = []
-    if "lookup" in names or "auto" in names:
-        sources.append(Lookup())
-    if "recycle" in names or "auto" in names:
-        sources.append(Recycle(options.verify == "coupled", shared=options.verify != "specinfer"))
+    sources = built_in_sources(names, options.verify)
     sources += [Custom(name, target.plan.vocabulary) for name in names if isinstance(name, Drafter)]
     for label, draft_runner in zip(drafts, draft_runners, strict=True):
         readable = min(op.table.rows for op in draft_runner.plan.ops if isinstance(op, Embed))
         sources.append(DraftModel(label, draft_runner, readable))
     return runner, Speculator(runner, sources, options) if sources else None
+
+
+def built_in_sources(names: Container[Any], verify: str, shared: bool = True) -> list[Source]:
+    """Those that need no model. Under `specinfer` a guess decides the text, so requests share no memory."""
+    sources: list[Source] = []
+    if "lookup" in names or "auto" in names:
+        sources.append(Lookup())
+    if "recycle" in names or "auto" in names:
+        sources.append(Recycle(verify == "coupled", shared and verify != "specinfer"))
+    return sources
 
 
 def _names(options: Options) -> list[Any]:
