@@ -6,6 +6,10 @@ option(FORERUN_DIGEST "Build the test program that prints each instruction set's
 option(FORERUN_SIMDE "Emulate the VNNI instruction sets on AVX2, for tests" OFF)
 set(FORERUN_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+  message(FATAL_ERROR "forerun needs GCC 11 or later, or Clang; set CXX to one of those")
+endif()
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -14,7 +18,7 @@ find_package(Threads REQUIRED)
 include(CheckCXXCompilerFlag)
 
 # Every machine must round alike: the only fused multiply-adds are the ones spelled out.
-add_compile_options(-ffp-contract=off -fno-fast-math -fno-math-errno)
+add_compile_options(-fno-fast-math -fno-math-errno -ffp-contract=off)
 if(FORERUN_SANITIZE)
   add_compile_options(-fsanitize=${FORERUN_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${FORERUN_SANITIZE})

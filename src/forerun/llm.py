@@ -38,7 +38,12 @@ class LLM:
         self._options = Options.from_keywords(options)
         self._checkpoint, self._weights = choose_forms(open_checkpoint(model), self._options.weights)
         self._template = chat_template(self._checkpoint, self._options.chat_template)
-        self._runner, speculator = load_with_drafters(self._checkpoint, self._options)
+        try:
+            self._runner, speculator = load_with_drafters(self._checkpoint, self._options)
+        except MemoryError as error:
+            raise ForerunError(
+                f"the system refused the memory for {self._checkpoint.name}; try weights=q4"
+            ) from error
         most_running = speculator.most_sequences if speculator else MAX_SEQUENCES
         scheduler = Scheduler(self._runner.cache, self._options.prefill_chunk, most_running)
         self._driver = Driver(Engine(self._runner, scheduler, speculator))
@@ -177,7 +182,8 @@ class LLM:
                     self._driver.check_process()  # a fork in mid-stream leaves the engine's thread behind
                     continue
                 if isinstance(event, Exception):
-                    raise ForerunError(str(event)) from event.__cause__
+                    which = f"prompt {index}: " if len(work) > 1 else ""
+                    raise ForerunError(f"{which}{event}") from event.__cause__
                 if not isinstance(event, Piece) or event.output:
                     del live[index]
                 yield index, event

@@ -200,3 +200,26 @@ def test_acceptance_holds_for_each_of_eight_requests_at_once(tiny_folder):
     alone = [llm.generate(prompt, SEEDED).stats for prompt in PROMPTS]
     for own, output in zip(alone, llm.generate_many(PROMPTS, SEEDED), strict=True):
         assert output.stats.accepted > 0.8 * own.accepted > 20
+
+
+@pytest.mark.parametrize("useless", ["user", "model"])
+def test_a_useless_draft_gets_no_fresh_start_from_each_short_request(tiny_folder, tmp_path, useless):
+    draft = Knowing([]) if useless == "user" else tiny.write_folder(tmp_path / "stranger", seed=7)
+    costs, params = write_costs(tmp_path, 1e-7, draft_share=0.1), replace(GREEDY, max_tokens=8)
+    plain, drafted = (
+        sum(priced(llm, [prompt], params) for prompt in PROMPTS * 4)
+        for llm in (LLM(tiny_folder, threads=1, draft=x, draft_costs=costs) for x in ("off", draft))
+    )
+    assert drafted < 1.03 * plain
+
+
+@pytest.mark.parametrize("stage", ["offer", "learn"])
+def test_a_fault_in_a_built_in_drafter_costs_only_speed(tiny_folder, monkeypatch, caplog, stage):
+    def fail(*arguments):
+        raise MemoryError
+
+    monkeypatch.setattr(f"forerun.speculate.drafters.recycle.Recycle.{stage}", fail)
+    plain, drafted = (LLM(tiny_folder, threads=1, draft=x, draft_rows=3) for x in ("off", "auto"))
+    for prompt in PROMPTS[:2]:
+        assert drafted.generate(prompt, SEEDED).token_ids == plain.generate(prompt, SEEDED).token_ids
+    assert caplog.text.count("drafting failed") == 1

@@ -1,6 +1,8 @@
 """One step of the one generation loop: schedule, draft, run, verify, commit."""
 
+import logging
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from time import perf_counter
 
@@ -12,6 +14,8 @@ from forerun.runtime.runner import Runner
 from forerun.speculate.speculator import Speculator
 from forerun.speculate.tree import NO_DRAFT, DraftTree
 from forerun.speculate.verify import Draw
+
+_log = logging.getLogger("forerun")
 
 
 class Engine:
@@ -37,13 +41,25 @@ class Engine:
             path = item.sequence.verify(tree, logits, first_row, item.wanted) if item.wanted else iter(())
             self._commit(item, path, logits)
         if self.speculator:
-            self.speculator.learn(logits, first_rows[:-1])
+            with self._guarded():
+                self.speculator.learn(logits, first_rows[:-1])
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Drafting is optional, and changes nothing of the target's but its reserved pages."""
+        try:
+            yield
+        except Exception as error:
+            self.speculator = None
+            _log.warning("drafting failed with %r; going on without it", error)
 
     def _draft(self, work: list[Work]) -> list[DraftTree]:
+        trees = [NO_DRAFT] * len(work)
         if not self.speculator:
-            return [NO_DRAFT] * len(work)
+            return trees
         started = perf_counter()
-        trees = self.speculator.draft(work)
+        with self._guarded():
+            trees = self.speculator.draft(work)
         for stats in _decoding(work):
             stats.draft_seconds += perf_counter() - started
         return trees

@@ -67,7 +67,7 @@ class SamplingParams:
     post_sampling_probs: bool = option(
         False, bool, "Report log-probabilities after bias, penalties, temperature and truncation."
     )
-    prediction: str | None = option(None, str, "Text that the answer may repeat. It changes only the speed.")
+    prediction: str | None = option(None, str, "Text that the answer may repeat, to draft from.")
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from forerun.runtime.costs import CostCurve, Load
 
 _HOPELESS = 0.9  # no guess is likelier than this often enough to pay for looking
-_ALLOWANCE = 0.01  # of plain decoding's time, which drafting may lose
+_ALLOWANCE = 0.007  # of plain decoding's time, which drafting may lose
+_GRANT = 1.5  # plain steps' time to start with, so that a few early misses stop nothing
 _MOST_SAVED = 6  # plain steps' time that a good run may lay by for a bad one
 _CREDIT = 0.35  # of a plain step, which rows may cost beyond what has been saved
 _MEMORY = 0.95  # of the speed-up's running sums, each step
@@ -38,12 +39,13 @@ class Budget:
     """Quotes each step, and keeps an account of the time that drafting has saved and lost.
 
     When the account is overdrawn, drafting rests until a small allowance has refilled it. So whatever the
-    drafters do, they lose little more than that allowance.
+    drafters do, they lose little more than that allowance. One large loss may be the system's doing, so debt
+    has a limit, which doubles each time that it is reached.
     """
 
     def __init__(self, costs: CostCurve) -> None:
         self._costs = costs
-        self._balance = 0.0  # seconds
+        self._balance, self._most_debt = _GRANT, 1.0  # in plain steps
         self._plain, self._taken = 1.0, 1.0  # running sums of undrafted and of actual time, in plain steps
 
     @property
@@ -54,22 +56,21 @@ class Budget:
         """For a batch of this load in which sequences at these depths are decoding."""
         costs = self._costs
         token = costs.seconds(*costs.load([(depth, 1, 1) for depth in depths])) / len(depths)
-        funds = self._balance + _CREDIT * token * len(depths)
+        funds = (self._balance + _CREDIT) * token * len(depths)
         return Quote(
             costs, load, costs.row_work(sum(depths) // len(depths)), self.speedup / token, token, funds
         )
-
-    def forgive(self) -> None:
-        """New text may be easier to guess, so it gets a try."""
-        self._balance = max(self._balance, 0)
 
     def allows(self, quote: Quote) -> bool:
         return self._balance >= 0 and quote.price(0) < _HOPELESS
 
     def settle(self, quote: Quote, sequences: int, rows: int, accepted: int, draft_seconds: float) -> None:
-        step = quote.plain_token * sequences
-        saved, spent = accepted * quote.plain_token, quote.seconds(rows) - quote.seconds(0) + draft_seconds
-        self._balance = min(self._balance + saved - spent + _ALLOWANCE * step, _MOST_SAVED * step)
-        self._balance = max(self._balance, -_MOST_SAVED * step)
-        self._plain = self._plain * _MEMORY + 1 + saved / step
-        self._taken = self._taken * _MEMORY + 1 + min(spent / step, _MOST_SAVED)
+        saved = accepted / sequences
+        spent = (quote.seconds(rows) - quote.seconds(0) + draft_seconds) / (quote.plain_token * sequences)
+        self._balance += saved - spent + _ALLOWANCE
+        if self._balance > _MOST_SAVED:
+            self._balance, self._most_debt = _MOST_SAVED, 1.0
+        elif self._balance < -self._most_debt:
+            self._balance, self._most_debt = -self._most_debt, 2 * self._most_debt
+        self._plain = self._plain * _MEMORY + 1 + saved
+        self._taken = self._taken * _MEMORY + 1 + min(spent, _MOST_SAVED)

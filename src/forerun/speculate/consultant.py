@@ -19,6 +19,7 @@ class Consultant:
         self.index = index  # among the sources
         self.spent = 0.0  # seconds in this step's passes, by the cost curve
         self.reading_seconds = 0.0  # in this step's catching up, by the clock
+        self.overread = 0.0  # seconds of that, by the cost curve, which it was not expected to repay
         self._model = model
         self._coupled = coupled
         self._lift, self._trials = 0.5, 4  # how often its first guess is right where the others' is not
@@ -28,7 +29,7 @@ class Consultant:
 
     def begin_step(self, quote: Quote) -> None:
         self._unasked += quote.seconds(0)
-        self.spent = self.reading_seconds = 0.0
+        self.spent = self.reading_seconds = self.overread = 0.0
         self._unaided.clear()
         self._unready.clear()
 
@@ -41,11 +42,9 @@ class Consultant:
             nodes = self._worthwhile(nodes, bar, quote)
         if not nodes:
             return False
-        started = perf_counter()
         for root in nodes:
-            if not root.parent and not self._model.catch_up(root, self._window(root, quote)):
-                self._unready.add(root.subject)
-        self.reading_seconds += perf_counter() - started
+            if not root.parent:
+                self._catch_up(root, quote)
         nodes = [node for node in nodes if node.subject not in self._unready]
         self._unaided.update((node, node.ranked[0][1] if node.ranked else None) for node in nodes)
         for node, ids, values in self._model.ask(nodes):
@@ -59,6 +58,20 @@ class Consultant:
         if (offer := node.offers.get(self.index)) and offer.tokens and self._unaided[node] != truth:
             self._trials = min(self._trials + 1, _MEMORY)
             self._lift += ((offer.tokens[0] == truth) - self._lift) / self._trials
+
+    def _catch_up(self, root: Node, quote: Quote | None) -> None:
+        model, window, started = self._model, self._window(root, quote), perf_counter()
+        before = model.tokens_read
+        if not model.catch_up(root, window):
+            self._unready.add(root.subject)
+        self.reading_seconds += perf_counter() - started
+        self.overread += max(model.tokens_read - before - window, 0) * self._token_seconds(root)
+
+    def _token_seconds(self, root: Node) -> float:
+        costs = self._model.runner.costs
+        return (
+            costs.load([(min(root.length, self._model.runner.context) // 2, 1, 0)]).work * costs.prices.work
+        )
 
     def _worthwhile(self, nodes: list[Node], bar: float, quote: Quote) -> list[Node]:
         """The first few nodes, as many as give the most tokens over what their pass costs."""
@@ -87,7 +100,4 @@ class Consultant:
             return root.length
         remaining = min(root.subject.limit - root.length, _USUAL_ANSWER)
         saving = remaining * (quote.plain_token - 1 / quote.rate) * min(self._lift / _GOOD_LIFT, 1)
-        costs = self._model.runner.costs
-        return int(
-            _READING_SHARE * saving / (costs.load([(root.length // 2, 1, 0)]).work * costs.prices.work)
-        )
+        return int(_READING_SHARE * saving / self._token_seconds(root))

@@ -113,11 +113,11 @@ class Speculator:
             source.forget()
 
     def _own_seconds(self, learning: float) -> float:
-        """What this step's drafting cost. Reading a prompt is left out: it has a limit of its own."""
+        """What this step's drafting cost. Reading a prompt counts only where it passed its own limit."""
         consultants = self._builder.consultants
         if self._runner.costs.pinned:
-            return _PINNED_PYTHON + sum(consultant.spent for consultant in consultants)
-        return self._seconds + learning - sum(consultant.reading_seconds for consultant in consultants)
+            return _PINNED_PYTHON + sum(x.spent + x.overread for x in consultants)
+        return self._seconds + learning + sum(x.overread - x.reading_seconds for x in consultants)
 
     def _track(self, decoding: list[Subject]) -> None:
         present = set(decoding)
@@ -125,8 +125,6 @@ class Speculator:
             for subject in self._subjects - present:
                 for source in self.sources:
                     source.release(subject)
-            if present - self._subjects:
-                self._budget.forgive()
             self._subjects = present
 
     def _tree(

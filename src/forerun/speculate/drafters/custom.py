@@ -16,7 +16,7 @@ _CANDIDATES = 8
 
 @runtime_checkable
 class Drafter(Protocol):
-    """Guesses tokens for `LLM(draft=...)`. Whatever it does, the text stays the same.
+    """Guesses tokens for `LLM(draft=...)`. Except under `specinfer`, it cannot change the text.
 
     It is called on the engine's thread, for every sequence. If it also has a method `learn(tokens, count)`,
     that is called after each step that it took part in, with the text so far, of which the last `count`

@@ -37,6 +37,7 @@ class DraftModel(Source):
     def __init__(self, name: str, runner: Runner, vocabulary: int) -> None:
         self.name = name
         self.runner = runner
+        self.tokens_read = 0  # in catching up
         self._vocabulary = vocabulary  # ids that it can read; the target may have more, as padding
         self._readings: dict[Subject, _Reading] = {}
 
@@ -76,6 +77,7 @@ class DraftModel(Source):
                     break
                 self.runner.run([Segment(chunk, table.length, table.pages, [], 0)])
                 cache.advance(table, chunk)
+                self.tokens_read += len(chunk)
         return len(text) - table.length <= _INLINE
 
     def ask(self, nodes: list[Node]) -> Iterator[tuple[Node, NDArray[np.int32], NDArray[np.float32]]]:
