@@ -11,6 +11,7 @@ namespace forerun {
 namespace {
 
 constexpr int kMaxWidth = 1 << 24;
+constexpr int64_t kTaskProducts = 1 << 18;
 constexpr int kRowsAtOnce = 16;  // in a task that does little for each
 
 int divide_up(int count, int size) { return (count + size - 1) / size; }
@@ -97,14 +98,14 @@ void Program::norm(int out_index, int x_index, Norm norm) {
 void Program::matmul(int x_index, std::optional<Norm> norm, const std::vector<Part>& parts) {
   struct Chain {
     std::vector<Product> products;
-    int first_task;
+    int first_panel;  // counted over all chains
   };
   const Buffer x = buffer(x_index);
   require(!parts.empty(), "a matmul needs a matrix");
   if (norm) check_norm(*norm, x.width);
   const Form form = matrix(parts[0].matrix).form;
   std::vector<Chain> chains;
-  int tasks = 0;
+  int panels = 0;
   for (size_t i = 0; i < parts.size(); ++i) {
     const Part& part = parts[i];
     const Matrix weights = matrix(part.matrix);
@@ -114,8 +115,8 @@ void Program::matmul(int x_index, std::optional<Norm> norm, const std::vector<Pa
                 other.selected == x.selected,
             "a matmul's output must match its matrix");
     if (i == 0 || part.finish == Finish::store || part.other != parts[i - 1].out) {
-      chains.push_back({{}, tasks});
-      tasks += panels_of(weights);
+      chains.push_back({{}, panels});
+      panels += panels_of(weights);
     }
     chains.back().products.push_back({weights, part.finish, out, other});
   }
@@ -125,7 +126,7 @@ void Program::matmul(int x_index, std::optional<Norm> norm, const std::vector<Pa
     staged_width_ = x.width;
   }
 
-  instructions_.push_back([this, x, norm, form, chains, tasks] {
+  instructions_.push_back([this, x, norm, form, chains, panels] {
     const int rows = rows_of(x);
     if (!rows) return;
     pool_->run(rows, [&](int row, int thread) {
@@ -133,11 +134,16 @@ void Program::matmul(int x_index, std::optional<Norm> norm, const std::vector<Pa
       if (norm) kernels_.norm(x.row(row), norm->gain.data(), norm->eps, x.width, input);
       kernels_.stage(form, input, x.width, row, rows, staged_);
     });
-    pool_->run(tasks, [&](int task, int) {
-      const Chain* chain = &chains.back();
-      while (chain->first_task > task) --chain;
-      for (const Product& product : chain->products)
-        kernels_.matmul(product, task - chain->first_task, staged_, rows);
+    // Taking a task stalls the reads in flight, so small panels go several at a time.
+    const int64_t wanted = kTaskProducts / (int64_t{rows} * x.width * kernels_.panel);
+    const int size = std::max(int(std::min<int64_t>(wanted, panels / (4 * pool_->threads()))), 1);
+    pool_->run(divide_up(panels, size), [&](int task, int) {
+      for (int panel = task * size; panel < std::min((task + 1) * size, panels); ++panel) {
+        const Chain* chain = &chains.back();
+        while (chain->first_panel > panel) --chain;
+        for (const Product& product : chain->products)
+          kernels_.matmul(product, panel - chain->first_panel, staged_, rows);
+      }
     });
   });
 }

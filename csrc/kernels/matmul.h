@@ -7,7 +7,7 @@
 namespace forerun {
 namespace {
 
-constexpr size_t kPrefetchAhead = 512;  // in each stream
+constexpr size_t kPrefetchAhead = 1024;  // in each stream
 
 // Rows are dealt evenly into tiles; the first `longer` of them have one more. Staged activations lie
 // [tile][group][row], so a tile reads one stream.
