@@ -43,9 +43,9 @@ class Budget:
     has a limit, which doubles each time that it is reached.
     """
 
-    def __init__(self, costs: CostCurve) -> None:
+    def __init__(self, costs: CostCurve, vouched: bool) -> None:
         self._costs = costs
-        self._balance, self._most_debt = _GRANT, 1.0  # in plain steps
+        self._balance, self._most_debt = _GRANT * (2 if vouched else 1), 1.0  # in plain steps
         self._plain, self._taken = 1.0, 1.0  # running sums of undrafted and of actual time, in plain steps
 
     @property

@@ -7,8 +7,8 @@ from forerun.speculate.drafters.base import likeliest_draws
 from forerun.speculate.drafters.model import LEAST_WINDOW, DraftModel
 from forerun.speculate.tree import Node
 
-_USUAL_ANSWER = 256  # tokens that an answer is expected to go on for, if its limit allows
-_READING_SHARE = 0.3  # of the time that drafting is expected to save, which may go on reading the prompt
+_FIRST_STRETCH, _STRETCH = 32, 3  # an answer is expected to go on for this, plus this many times its length
+_READING_SHARE = 0.2  # of the time that drafting is expected to save, which may go on reading the prompt
 _GOOD_LIFT = 0.35
 _MEMORY = 100  # trials that the lift remembers
 _PROBE_SHARE = 0.003  # of the time, in which a model that seems useless gets another try
@@ -95,9 +95,14 @@ class Consultant:
         return nodes[:count]
 
     def _window(self, root: Node, quote: Quote | None) -> int:
-        """A short answer, or a model that has yet to prove itself, does not repay reading a long prompt."""
+        """The whole text if the rest of the answer should repay reading it, and else nothing.
+
+        A part is of little use: the draft's guesses get better about as slowly as the reading gets dearer.
+        """
         if quote is None:
             return root.length
-        remaining = min(root.subject.limit - root.length, _USUAL_ANSWER)
+        written = root.length - root.subject.prompt_length
+        remaining = min(root.subject.limit - root.length, _FIRST_STRETCH + _STRETCH * written)
         saving = remaining * (quote.plain_token - 1 / quote.rate) * min(self._lift / _GOOD_LIFT, 1)
-        return int(_READING_SHARE * saving / self._token_seconds(root))
+        length = min(root.length, self._model.runner.context)
+        return root.length if length * self._token_seconds(root) <= _READING_SHARE * saving else 0

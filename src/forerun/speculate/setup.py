@@ -35,7 +35,8 @@ def load_with_drafters(checkpoint: Checkpoint, options: Options) -> tuple[Runner
         elif isinstance(name, str | os.PathLike) and name not in ("auto", *INSTANT):
             label = "model" if "model" not in drafts else f"model {len(drafts) + 1}"
             drafts[label] = _named(name, checkpoint, target, options)
-    if "auto" in names and not drafts:  # a draft model that was asked for takes the sibling's place
+    by_family = "auto" in names and not drafts  # a draft model that was asked for takes the sibling's place
+    if by_family:
         drafts = _sibling(checkpoint, target, options)
     runner, *draft_runners = load_runners([target, *drafts.values()], options)
     if options.draft_costs is not None:
@@ -45,7 +46,7 @@ def load_with_drafters(checkpoint: Checkpoint, options: Options) -> tuple[Runner
     sources += [Custom(name, target.plan.vocabulary) for name in names if isinstance(name, Drafter)]
     for label, draft_runner in zip(drafts, draft_runners, strict=True):
         readable = min(op.table.rows for op in draft_runner.plan.ops if isinstance(op, Embed))
-        sources.append(DraftModel(label, draft_runner, readable))
+        sources.append(DraftModel(label, draft_runner, readable, vouched=by_family))
     return runner, Speculator(runner, sources, options) if sources else None
 
 

@@ -39,7 +39,7 @@ class Speculator:
             options.draft_branches or MAX_GUESSES,
             options.draft_split,
         )
-        self._budget = Budget(runner.costs)
+        self._budget = Budget(runner.costs, any(source.vouched for source in sources))
         self._builder = Builder(sources, self._shape, coupled=options.verify == "coupled")
         self._sampled = SampledTrees(sources, self._shape) if options.verify == "specinfer" else None
         self._subjects: set[Subject] = set()

@@ -18,6 +18,7 @@ class Source:
     """A drafter as the speculator holds it."""
 
     name: str
+    vouched = False  # known to suit the target, so early misses are only bad luck
     # The (slope, offset) that calibration starts from: alone, and beside a draft model.
     trust: ClassVar[tuple[tuple[float, float], tuple[float, float]]] = ((1, 0), (1, 0))
 

@@ -13,7 +13,7 @@ from forerun.runtime.runner import Runner
 from forerun.speculate.drafters.base import Source
 from forerun.speculate.tree import ROOT, Node, Subject
 
-LEAST_WINDOW = 48  # tokens of text that the draft reads, however little time there is
+LEAST_WINDOW = 64  # tokens of text that the draft reads, however little time there is
 _SINKS = 4  # the first tokens stay when the middle is left out: attention leans on them
 _MOST_NODES = 200  # in one sequence's tree of asked nodes
 _INLINE = 8  # unread tokens that share a pass with nodes; more are a catch-up of their own
@@ -34,9 +34,10 @@ class _Reading:
 class DraftModel(Source):
     trust = ((1, 0), (0.75, -0.6))
 
-    def __init__(self, name: str, runner: Runner, vocabulary: int) -> None:
+    def __init__(self, name: str, runner: Runner, vocabulary: int, vouched: bool = False) -> None:
         self.name = name
         self.runner = runner
+        self.vouched = vouched
         self.tokens_read = 0  # in catching up
         self._vocabulary = vocabulary  # ids that it can read; the target may have more, as padding
         self._readings: dict[Subject, _Reading] = {}
@@ -119,7 +120,7 @@ class DraftModel(Source):
     def _should_restart(self, reading: _Reading, length: int, window: int) -> bool:
         held = length - reading.skipped
         out_of_room, far_behind = held > self.runner.context, held - reading.table.length > 2 * window
-        return out_of_room or far_behind or min(window, length) >= 3 * held
+        return out_of_room or far_behind or min(window, length) >= 1.5 * held
 
     def _readable(self, nodes: list[Node]) -> list[int]:
         return [node.token if node.token < self._vocabulary else 0 for node in nodes]
