@@ -12,6 +12,7 @@ from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.tree import Node
 
 _LEAST_VALUE = 0.02  # a guess is never cheaper than this, for the Python that it takes
+_STAGES = (0.04, 0.0)  # the least value of a guess, as a tree of fixed size fills
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,17 @@ class Builder:
 
     def build(self, roots: list[Node], quote: Quote) -> list[Node]:
         """The guesses to verify, likeliest first."""
-        prices: list[float] = []
-        while True:
-            chosen, bar = self._choose(roots, quote, prices)
-            open_nodes = [node for node in roots + chosen if node.ranked is not None]
+        # A tree of fixed size starts with its likely nodes. Filled at once, it would be grown mostly from
+        # weak guesses that the model's first answers then throw away.
+        for least in _STAGES if self._shape.rows and self.consultants else (0.0,):
+            prices = [least] * (MAX_GUESSES + 1) if self._shape.rows else []
             pricing = None if self._shape.rows else quote
-            if not any(consultant.consult(open_nodes, bar, pricing) for consultant in self.consultants):
-                return chosen
+            while True:
+                chosen, bar = self._choose(roots, quote, prices)
+                open_nodes = [node for node in roots + chosen if node.ranked is not None]
+                if not any(consultant.consult(open_nodes, bar, pricing) for consultant in self.consultants):
+                    break
+        return chosen
 
     def learn(self, root: Node) -> None:
         for node, truth in root.committed():
@@ -94,7 +99,7 @@ class Builder:
             consider(root, 0)
         while len(chosen) < MAX_GUESSES:
             if len(prices) == len(chosen):  # rows get dearer, so the first that does not pay is the last
-                prices.append(0 if shape.rows else max(quote.price(len(chosen)), _LEAST_VALUE))
+                prices.append(max(quote.price(len(chosen)), _LEAST_VALUE))
             if not heap or -heap[0][0] <= prices[len(chosen)]:
                 break
             value, _, rank, parent = heappop(heap)

@@ -10,6 +10,7 @@ from forerun.speculate.tree import Node
 _FIRST_STRETCH, _STRETCH = 32, 3  # an answer is expected to go on for this, plus this many times its length
 _READING_SHARE = 0.2  # of the time that drafting is expected to save, which may go on reading the prompt
 _GOOD_LIFT = 0.35
+_LIKELY = 0.5  # a first guess's usual chance: a pass whose best node needs more is not made
 _MEMORY = 100  # trials that the lift remembers
 _PROBE_SHARE = 0.003  # of the time, in which a model that seems useless gets another try
 
@@ -40,6 +41,8 @@ class Consultant:
         ]
         if nodes and quote:
             nodes = self._worthwhile(nodes, bar, quote)
+        elif nodes and nodes[0].parent and nodes[0].value * _LIKELY <= bar:
+            return False
         if not nodes:
             return False
         for root in nodes:
