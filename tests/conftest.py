@@ -1,9 +1,14 @@
+import signal
+
 import hypothesis
 import numpy as np
 import pytest
 import tiny
 
 from forerun import LLM
+
+# A shell starts a background job with SIGINT ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

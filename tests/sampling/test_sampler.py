@@ -173,7 +173,7 @@ def worst_error(llm, params, alter=lambda logits: logits):
 def test_the_prefilter_changes_nothing_and_logprobs_are_under_the_whole_row(tiny_folder, chosen, count):
     params = SamplingParams(max_tokens=30, seed=3, logprobs=count, ignore_eos=True, **chosen)
     (fast, fast_error), (plain, plain_error) = (
-        worst_error(LLM(tiny_folder, threads=1, _switches=Switches(prefilter=on)), params)
+        worst_error(LLM(tiny_folder, threads=1, draft="off", _switches=Switches(prefilter=on)), params)
         for on in (True, False)
     )
     assert fast.token_ids == plain.token_ids
