@@ -22,6 +22,7 @@ class _Node:
 class PageTable:
     """One sequence's share of the cache."""
 
+    prompt: int = 0  # pages that begin before this position are prompt pages, and the rest decode pages
     length: int = 0  # tokens whose keys and values are in place
     pages: list[int] = field(default_factory=list)  # the nodes' pages, then any that are only reserved
     nodes: list[_Node] = field(default_factory=list)

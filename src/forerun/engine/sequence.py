@@ -19,7 +19,7 @@ Event = Piece | Output | list[float] | Exception
 class Sequence(ABC):
     def __init__(self, prompt: list[int], deliver: Callable[[Event], None]) -> None:
         self.tokens = list(prompt)
-        self.table = PageTable()
+        self.table = PageTable(prompt=len(prompt))
         self.stats = Stats(prompt_tokens=len(prompt))
         self.deliver = deliver
         self.result: Event | None = None  # delivered once the pages are back
