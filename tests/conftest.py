@@ -14,6 +14,14 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_tuned_layouts(tmp_path_factory):
+    """No test, and no command that one starts, sees the user's profiles."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FORERUN_PROFILES", str(tmp_path_factory.mktemp("profiles") / "none"))
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     """Its context is long enough to cross a span of attention."""

@@ -1,0 +1,107 @@
+"""The layouts that `forerun tune` chose: one small file for each model shape, KV type and machine."""
+
+import json
+import logging
+import os
+import zlib
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from forerun.backends.cpu.backend import chosen_isa
+from forerun.errors import ForerunError
+from forerun.load import read_text
+from forerun.plan.layout import Layouts
+from forerun.plan.ops import Attention, Plan
+from forerun.runtime.machine import cpu_name
+
+_VERSION = 1
+_log = logging.getLogger("forerun")
+
+
+def tuned_layouts(plan: Plan, threads: int) -> Layouts | None:
+    """None if the model was not tuned here. A profile that cannot be used is ignored, with a warning."""
+    if not os.path.isdir(_folder()):
+        return None
+    path = profile_path(plan, threads)
+    try:
+        return _parse(read_text(path.read_bytes(), "it"), _subject(plan, threads))
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        _warn(path, error.strerror)
+    except ForerunError as error:
+        _warn(path, str(error).partition(";")[0])
+    return None
+
+
+def save_layouts(plan: Plan, threads: int, layouts: Layouts) -> Path:
+    path = profile_path(plan, threads)
+    content = {"version": _VERSION, **_subject(plan, threads), "layouts": asdict(layouts)}
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise ForerunError(
+            f"cannot write {path}: {error.strerror}; set FORERUN_PROFILES to a folder that can be written"
+        ) from error
+    return path
+
+
+def profile_path(plan: Plan, threads: int) -> Path:
+    """Named by what it is for, so that machines which share a home folder keep their own."""
+    subject = json.dumps(_subject(plan, threads), sort_keys=True)
+    return _folder() / f"layouts-{zlib.crc32(subject.encode()):08x}.json"
+
+
+def _folder() -> Path:
+    named = os.environ.get("FORERUN_PROFILES")
+    return Path(os.path.expanduser(named)) if named else platformdirs.user_data_path("forerun") / "profiles"
+
+
+def _subject(plan: Plan, threads: int) -> dict[str, dict[str, Any]]:
+    """All that the best layouts depend on. The weights are no part of it."""
+    shape = plan.cache
+    width = max((op.q.width for op in plan.ops if isinstance(op, Attention)), default=0)
+    return {
+        "machine": {"cpu": cpu_name(), "isa": chosen_isa(), "threads": threads},
+        "model": {
+            "layers": shape.layers,
+            "heads": width // shape.head_size,
+            "kv_heads": shape.kv_heads,
+            "head_size": shape.head_size,
+            **{side: form.value for side, form in vars(shape).items() if side in ("keys", "values")},
+        },
+    }
+
+
+def _parse(text: str, subject: dict[str, dict[str, Any]]) -> Layouts:
+    try:
+        content = json.loads(text)
+        if (version := content["version"]) != _VERSION:
+            raise ForerunError(f"it has version {version!r:.20}, and this forerun reads version {_VERSION}")
+        for name, wanted in subject.items():
+            if content[name] != wanted:
+                raise ForerunError(f"it was made for another {name}")
+        layouts = Layouts(*(content["layouts"][name] for name in ("compute", "prompt", "decode")))
+        known = layouts.compute in ("0123", "0213") and all(
+            order == "tiled" or sorted(order) == list("0123") for order in (layouts.prompt, layouts.decode)
+        )
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise ForerunError("it is damaged") from error
+    if not known:
+        raise ForerunError("it names a layout that this forerun lacks")
+    return layouts
+
+
+@cache  # so that it warns once
+def _warn(path: Path, cause: str | None) -> None:
+    _log.warning("ignoring the profile %s: %s; delete it, or run `forerun tune` again", path, cause)
