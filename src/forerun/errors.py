@@ -7,3 +7,9 @@ class ForerunError(Exception):
 
 class ContextOverflowError(ForerunError):
     """A prompt that the context cannot hold."""
+
+    tokens = context = 0  # in the prompt, and the most that there may be
+
+
+class GrammarError(ForerunError):
+    """A schema, regex or grammar that cannot be compiled, or cannot be followed."""

@@ -3,21 +3,24 @@
 import logging
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Set
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, cast
 
 from forerun.engine import sequence as requests
 from forerun.engine.driver import Driver
-from forerun.engine.results import Output, Piece
+from forerun.engine.generation import Generation
+from forerun.engine.job import Job
+from forerun.engine.request import Extras, Request
+from forerun.engine.results import Output, Piece, Status
 from forerun.engine.scheduler import Scheduler
-from forerun.engine.sequence import Event, Generation, Scoring
+from forerun.engine.sequence import Event, Scoring
 from forerun.engine.step import Engine
 from forerun.errors import ContextOverflowError, ForerunError
 from forerun.load import chat_template, choose_forms, open_checkpoint
-from forerun.options import Options
+from forerun.options import Options, Spec
 from forerun.runtime.runner import MAX_SEQUENCES
 from forerun.sampling.params import SamplingParams, check_tokens, complete
-from forerun.sampling.sampler import Sampler
 from forerun.speculate.setup import load_with_drafters
 
 Prompt = str | Sequence[int]
@@ -45,7 +48,9 @@ class LLM:
                 f"the system refused the memory for {self._checkpoint.name}; try weights=q4"
             ) from error
         most_running = speculator.most_sequences if speculator else MAX_SEQUENCES
-        scheduler = Scheduler(self._runner.cache, self._options.prefill_chunk, most_running)
+        scheduler = Scheduler(
+            self._runner.cache, self._options.prefill_chunk, most_running, self._runner.costs
+        )
         self._driver = Driver(Engine(self._runner, scheduler, speculator))
         _log.info("%s: weights in %s", self._checkpoint.name, self._weights)
         if self._runner.short_of_memory:
@@ -108,6 +113,17 @@ class LLM:
         [(_, scores)] = self._events([lambda deliver: Scoring(tokens, deliver)])
         return cast(list[float], scores)
 
+    def _prepare(self, tokens: list[int], params: SamplingParams | None, extras: Extras) -> Job:
+        """For a server. This and `_encode` do all that is slow, on any thread and apart from the engine."""
+        return Job(self._request(tokens, params, extras), self._driver)
+
+    def _status(self) -> Status:
+        return self._driver.status()
+
+    def _limit_running(self, most: int) -> None:
+        most = Spec(int, "", low=1).check("the count of sequences that run at once", most)
+        self._driver.engine.scheduler.limit_running(most)
+
     def _encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             return self._checked(self._checkpoint.tokenizer.encode(prompt))
@@ -133,25 +149,33 @@ class LLM:
             raise ForerunError("the prompt is empty; give at least one token")
         if len(tokens) > self.context:
             remedy = " or raise memory" if self._runner.short_of_memory else ""
-            raise ContextOverflowError(
+            error = ContextOverflowError(
                 f"the prompt has {len(tokens)} tokens, and the context holds {self.context}; "
                 f"shorten it{remedy}"
             )
+            error.tokens, error.context = len(tokens), self.context
+            raise error
         return tokens
 
-    def _generation(self, tokens: list[int], params: SamplingParams | None, stream: bool = False) -> _Request:
+    def _request(self, tokens: list[int], params: SamplingParams | None, extras: Extras) -> Request:
         vocabulary, checkpoint = self._runner.plan.vocabulary, self._checkpoint
         settled = complete(
             SamplingParams() if params is None else params, checkpoint.sampling_defaults, vocabulary
         )
         prediction = checkpoint.tokenizer.encode_quoted(checkpoint.tokenizer.quote(settled.prediction or ""))
-        prediction = [token for token in prediction if token < vocabulary]
+        return Request(
+            prompt=tokens,
+            params=settled,
+            extras=extras,
+            prediction=[token for token in prediction if token < vocabulary],
+            checkpoint=checkpoint,
+            vocabulary=vocabulary,
+            context=self.context,
+            prefilter=self._options._switches.prefilter,
+        )
 
-        def request(deliver: Callable[[Event], None]) -> Generation:
-            sampler = Sampler(settled, tokens, vocabulary, self._options._switches.prefilter)
-            return Generation(tokens, deliver, sampler, checkpoint, self.context, stream, prediction)
-
-        return request
+    def _generation(self, tokens: list[int], params: SamplingParams | None, stream: bool = False) -> _Request:
+        return partial(Generation, self._request(tokens, params, Extras(stream=stream)))
 
     def _pieces(self, request: _Request) -> Generator[Piece, None, None]:
         events = self._events([request])

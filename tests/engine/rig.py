@@ -6,7 +6,7 @@ import threading
 
 from forerun import LLM
 from forerun.backends.cpu import activation_bytes
-from forerun.engine.sequence import Generation
+from forerun.engine.generation import Generation
 from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.tree import NO_DRAFT, ROOT, DraftTree
 

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from forerun.engine.results import Status
 from forerun.engine.sequence import Sequence
 from forerun.engine.step import Engine
 from forerun.errors import ForerunError
@@ -38,7 +39,7 @@ class Driver:
             if self._failure:
                 raise ForerunError(str(self._failure)) from self._failure.__cause__
             for sequence in sequences:
-                if sequence.result is None:
+                if sequence.result is None or sequence.leader:
                     self._arrivals.append(sequence)
                 else:
                     sequence.deliver(sequence.result)
@@ -49,6 +50,19 @@ class Driver:
                 except RuntimeError as error:
                     raise ForerunError(f"could not start the engine's thread ({error}); try again") from error
                 self._thread = thread
+
+    def status(self) -> Status:
+        """Takes no lock, so it answers during a step, and its counts may be a moment apart."""
+        scheduler, cache = self.engine.scheduler, self.engine.runner.cache
+        used = max(cache.pool.limit - cache.available, 0)
+        return Status(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + len(self._arrivals),
+            pages_used=used,
+            pages_idle=max(cache.pool.taken - used, 0),
+            pages_limit=cache.pool.limit,
+            failure=str(self._failure) if self._failure else None,
+        )
 
     def check_process(self) -> None:
         if os.getpid() != self._process:

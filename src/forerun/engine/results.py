@@ -1,6 +1,6 @@
 """What a request gives back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from forerun.sampling.sampler import TokenLogprob
 
@@ -17,6 +17,11 @@ class Stats:
     decode_seconds: float = 0.0  # from the first token to the last
     draft_seconds: float = 0.0  # of the decoding, in guessing
     target_seconds: float = 0.0  # and in the model's passes; a batch's sequences each count the whole
+    drafted_by: dict[str, int] = field(default_factory=dict)  # `drafted`, by the drafter's name
+    accepted_by: dict[str, int] = field(default_factory=dict)
+    prediction_accepted: int = 0  # of the guesses that were taken from `prediction`
+    prediction_rejected: int = 0
+    thinking_tokens: int = 0  # of a block of thinking that the request declared, with its tags
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +33,7 @@ class Output:
     logprobs: list[TokenLogprob] | None  # one for each of `token_ids`, if asked for
     guessed_by: list[str | None]  # for each of `token_ids`, the drafter that had guessed it
     stats: Stats
+    stopped_by: str | int | None = None  # the stop string, or the token id, that ended the text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,3 +45,20 @@ class Piece:
     logprobs: list[TokenLogprob] | None
     guessed_by: list[str | None]
     output: Output | None  # the whole result, on the last piece
+
+
+@dataclass(frozen=True)
+class Echo:
+    logprobs: list[TokenLogprob]  # for each token of the prompt after the first
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """The engine at about this moment."""
+
+    running: int
+    waiting: int
+    pages_used: int
+    pages_idle: int  # hold a prefix that no sequence is using
+    pages_limit: int
+    failure: str | None  # why the engine has stopped, if it has

@@ -1,17 +1,23 @@
 """Decides which rows run in each step, and who holds the cache's pages."""
 
 import itertools
-from bisect import insort
+from bisect import bisect, insort
+from collections.abc import Callable
 from typing import NamedTuple
 
 from forerun.cache.prefix import PrefixCache
 from forerun.engine.sequence import Event, Sequence
+from forerun.errors import ForerunError
+from forerun.runtime.costs import CostCurve
 from forerun.runtime.runner import MAX_SEQUENCES
 from forerun.speculate.tree import Subject
 
 _SHARED = 8  # tokens in common that make it cheaper to wait a step for another sequence than to compute them
 _OVERTAKES = 32  # times that smaller requests may pass one that is waiting for pages
 _TURN = 4  # in one of this many steps, the oldest prompt goes before the shortest
+_PAUSE = 0.5  # seconds that a step may take while a prompt runs beside sequences that are decoding
+_SLOWDOWN = 1.5  # or this many times their own step, if that is longer
+_LEAST_CHUNK = 8  # rows, whatever they cost, so that the prompt ends
 
 
 class Work(NamedTuple):
@@ -23,7 +29,7 @@ class Work(NamedTuple):
 
     @property
     def subject(self) -> Subject | None:
-        return self.sequence.subject if self.sequence.pending == 1 else None
+        return self.sequence.subject if self.sequence.pending == 1 and self.sequence.may_draft else None
 
     @property
     def extent(self) -> tuple[int, int, int]:
@@ -33,15 +39,25 @@ class Work(NamedTuple):
 class Scheduler:
     """Both lists stay in order of arrival, and the youngest gives way, so the oldest request always ends."""
 
-    def __init__(self, cache: PrefixCache, prefill_chunk: int, most_running: int = MAX_SEQUENCES) -> None:
+    def __init__(
+        self,
+        cache: PrefixCache,
+        prefill_chunk: int,
+        most_running: int = MAX_SEQUENCES,
+        costs: CostCurve | None = None,
+    ) -> None:
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self._cache = cache
         self._chunk = prefill_chunk
         self._most_running = most_running
+        self._costs = costs
         self._overtakes = 0
         self._ranks: dict[Sequence, int] = {}
         self._arrivals, self._prefills = itertools.count(), itertools.count(1)
+
+    def limit_running(self, most: int) -> None:
+        self._most_running = min(self._most_running, most)
 
     def add(self, sequence: Sequence) -> None:
         self._ranks[sequence] = next(self._arrivals)
@@ -49,8 +65,11 @@ class Scheduler:
 
     def next(self) -> list[Work]:
         """One row for each sequence that is decoding, and a chunk's worth for those with prompts to run."""
-        for sequence in [x for x in self.running + self.waiting if x.cancelled]:
-            self.finish(sequence, None)
+        for sequence in self.running + self.waiting:
+            if sequence.cancelled:
+                self.finish(sequence, None)
+            elif sequence.result is not None and not self._held(sequence):
+                self.finish(sequence, sequence.result)
         if self.waiting:
             self._admit()
         work, prefilling = [], []
@@ -59,7 +78,7 @@ class Scheduler:
                 prefilling.append(sequence)
             elif self._make_room(sequence):
                 work.append(Work(sequence, 1, 1))
-        return work + self._prefill(prefilling) if prefilling else work
+        return work + self._prefill(prefilling, work) if prefilling else work
 
     def finish(self, sequence: Sequence, result: Event | None) -> None:
         # The pages go first: should that fail, the sequence is still listed, and its caller hears of it.
@@ -69,31 +88,56 @@ class Scheduler:
         if result is not None:
             sequence.deliver(result)
 
+    def _held(self, sequence: Sequence) -> bool:
+        """Whether its leader has yet to put their prompt in the cache."""
+        leader = sequence.leader
+        return leader is not None and leader.subject is None and leader in self._ranks
+
     def _spare(self) -> int:
         """Pages left once every running sequence has room for the tokens it already has."""
         return self._cache.available - sum(self._missing(sequence) for sequence in self.running)
 
     def _missing(self, sequence: Sequence) -> int:
-        return self._cache.missing(sequence.table, sequence.tokens, sequence.first_wanted)
+        return self._cache.missing(sequence.table, sequence.tokens, sequence.reusable)
 
     def _admit(self) -> None:
         spare = self._spare()
-        for sequence in self.waiting[:MAX_SEQUENCES]:
-            first = sequence is self.waiting[0]
-            if len(self.running) == self._most_running or (not first and self._overtakes >= _OVERTAKES):
+        first = True  # nobody before it has been passed over
+        for sequence in list(
+            itertools.islice(itertools.filterfalse(self._held, self.waiting), MAX_SEQUENCES)
+        ):
+            if len(self.running) >= self._most_running or (not first and self._overtakes >= _OVERTAKES):
                 return
             if (missing := self._missing(sequence)) <= spare:
                 spare -= missing
                 self._overtakes = 0 if first else self._overtakes + 1
                 self.waiting.remove(sequence)
                 insort(self.running, sequence, key=self._ranks.__getitem__)
+            else:
+                first = False
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Finds a slot for one more token. Short of pages, the youngest sequence gives its own back."""
-        while not self._cache.reserve(sequence.table, len(sequence.tokens)):
-            if self._preempt() is sequence:
+        while not self._reserve(sequence, len(sequence.tokens)):
+            if sequence.result is not None or self._preempt() is sequence:
                 return False
         return True
+
+    def _reserve(self, sequence: Sequence, slots: int) -> bool:
+        return bool(self._allocating(sequence, lambda: self._cache.reserve(sequence.table, slots)))
+
+    def _allocating(self, sequence: Sequence, take_pages: Callable[[], bool | None]) -> bool | None:
+        """The system may refuse what the budget allows. Old prefixes then go, and after them this request."""
+        for _ in range(2):
+            try:
+                return take_pages()
+            except MemoryError:
+                self._cache.clear()
+        sequence.result = ForerunError(
+            f"the system refused the memory to cache {len(sequence.tokens)} tokens; "
+            "free some memory, or send less at once"
+        )
+        return False
 
     def _preempt(self) -> Sequence:
         sequence = self.running.pop()
@@ -102,7 +146,7 @@ class Scheduler:
         insort(self.waiting, sequence, key=self._ranks.__getitem__)
         return sequence
 
-    def _prefill(self, sequences: list[Sequence]) -> list[Work]:
+    def _prefill(self, sequences: list[Sequence], decoding: list[Work]) -> list[Work]:
         """The shortest go first, so none waits behind a long prompt; the oldest has its turns, so it ends."""
         for sequence in sequences:
             self._adopt(sequence)  # a long prompt that is mostly cached is a short one
@@ -112,29 +156,51 @@ class Scheduler:
         for sequence in sorted(sequences, key=lambda x: 0 if x is favoured else x.pending):
             if not rows:
                 break
-            if any(_about_to_compute(other.sequence, sequence) for other in work):
+            if sequence.result is not None or any(
+                _about_to_compute(other.sequence, sequence) for other in work
+            ):
                 continue
-            count = min(sequence.pending, rows)
-            end = sequence.table.length + count
-            if self._cache.reserve(sequence.table, end):
-                work.append(Work(sequence, count, min(max(end - sequence.first_wanted, 0), count)))
+            count = self._affordable(sequence, min(sequence.pending, rows), decoding, work)
+            if count and self._reserve(sequence, sequence.table.length + count):
+                work.append(_chunk(sequence, count))
                 rows -= count
-        if not work and len(sequences) == len(self.running):
+        if not work and len(sequences) == len(self.running) and all(x.result is None for x in sequences):
             self._preempt()  # all hold part of their pages and wait for more
         return work
 
+    def _affordable(self, sequence: Sequence, most: int, decoding: list[Work], chunks: list[Work]) -> int:
+        """How many of its rows fit in this step, without a pause in the answers that are under way."""
+        costs = self._costs
+        if costs is None or not any(item.sequence.subject for item in decoding):
+            return most
+
+        def seconds(work: list[Work]) -> float:
+            return costs.seconds(*costs.load([item.extent for item in work]))
+
+        allowed = max(_PAUSE, _SLOWDOWN * seconds(decoding))
+        count = bisect(
+            range(1, most + 1), allowed, key=lambda n: seconds([*decoding, *chunks, _chunk(sequence, n)])
+        )
+        return min(max(count, _LEAST_CHUNK - sum(item.count for item in chunks)), most)
+
     def _adopt(self, sequence: Sequence) -> None:
         before = sequence.table.length
-        self._cache.adopt(sequence.table, sequence.tokens, sequence.first_wanted)
+        self._allocating(
+            sequence, lambda: self._cache.adopt(sequence.table, sequence.tokens, sequence.reusable)
+        )
         if not sequence.stats.preemptions:
             sequence.stats.cached_tokens += sequence.table.length - before
+
+
+def _chunk(sequence: Sequence, count: int) -> Work:
+    return Work(sequence, count, min(max(sequence.table.length + count - sequence.first_wanted, 0), count))
 
 
 def _about_to_compute(leader: Sequence, follower: Sequence) -> bool:
     """Whether the leader's rows in this step hold tokens that the follower could take in the next."""
     start = follower.table.length
     end = start + _SHARED
-    if end > follower.first_wanted or leader.table.length >= end:
+    if end > follower.reusable or leader.table.length >= end:
         return False
     return (
         leader.tokens[start:end] == follower.tokens[start:end]

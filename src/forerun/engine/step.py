@@ -28,7 +28,8 @@ class Engine:
         if work := self.scheduler.next():
             self._advance(work)
         if self.speculator and not self.scheduler.running:
-            self.speculator.release()  # there may be no next draft to notice who has left
+            with self._guarded():
+                self.speculator.release()  # there may be no next draft to notice who has left
 
     def _advance(self, work: list[Work]) -> None:
         trees = self._draft(work)

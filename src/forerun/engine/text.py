@@ -8,10 +8,14 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 
 class TextStream:
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+        self.stop: str | None = None  # the one that ended the text
         self._stops = stops
         self._decoder = _Decoder(errors="replace")
         self._held = ""  # the end of the text, while it could still grow into a stop string
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop is not None
 
     def push(self, data: bytes) -> str:
         """The text that these bytes make certain."""
@@ -21,8 +25,9 @@ class TextStream:
         # The stop that ends first wins, so the result does not depend on how the text was cut into tokens.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stop, self._held = text[start:end], ""
+            return text[:start]
         cut = min(_opening(text, stop) for stop in self._stops)
         self._held = text[cut:]
         return text[:cut]

@@ -38,11 +38,16 @@ class Sampler:
     """One sequence's sampling state. `params` has been through `complete`."""
 
     def __init__(
-        self, params: SamplingParams, prompt: list[int], vocabulary: int, prefilter: bool = True
+        self,
+        params: SamplingParams,
+        prompt: list[int],
+        vocabulary: int,
+        prefilter: bool = True,
+        choice: int = 0,
     ) -> None:
         temperature = params.temperature or 0.0
         self.params = params
-        self.key = first_key(params.seed or 0, prompt)
+        self.key = first_key(params.seed or 0, prompt, choice)
         self.greedy = temperature < _COLDEST
         self.scale = 1.0 if self.greedy else 1 / temperature
         self._top_k = (
@@ -94,23 +99,25 @@ class Sampler:
 
     def logprob(self, logits: Logits, row: int, token: int) -> TokenLogprob:
         """For the token just drawn from this row, before it is observed."""
-        count = self._listed
-        if self.params.post_sampling_probs:
-            ids, values = self.survivors(logits, row)
-            scale, log_sum = self.scale, _native.log_sum_exp(values, self.scale)
-            value = values.item(token if ids is None else int(np.argmax(ids == token)))
-            if ids is None:
-                ids, values = _native.top_k(values, count)
-        else:
-            ids, values = logits.top_ids[row], logits.top_values[row]
-            if count > len(ids) or not self._prefilter:
-                ids, values = _native.top_k(logits.whole[row], count)
-            scale, log_sum = 1.0, logits.log_sums.item(row)
-            listed = ids.tolist()
-            value = values.item(listed.index(token)) if token in listed else logits.whole.item(row, token)
-        best = zip(ids[:count].tolist(), values[:count].tolist(), strict=True)
-        top = {i: logit * scale - log_sum for i, logit in best if logit > -math.inf}
-        return TokenLogprob(token, value * scale - log_sum, top)
+        if not self.params.post_sampling_probs:
+            return self.raw_logprob(logits, row, token, self._listed)
+        ids, values = self.survivors(logits, row)
+        log_sum = _native.log_sum_exp(values, self.scale)
+        value = values.item(token if ids is None else int(np.argmax(ids == token)))
+        if ids is None:
+            ids, values = _native.top_k(values, self._listed)
+        top = _top(ids[: self._listed], values[: self._listed], self.scale, log_sum)
+        return TokenLogprob(token, value * self.scale - log_sum, top)
+
+    def raw_logprob(self, logits: Logits, row: int, token: int, count: int) -> TokenLogprob:
+        """Under the model's whole row, with its `count` likeliest tokens."""
+        check_finite(logits, row)
+        ids, values = logits.top_ids[row], logits.top_values[row]
+        if count > len(ids) or not self._prefilter:
+            ids, values = _native.top_k(logits.whole[row], count)
+        log_sum, listed = logits.log_sums.item(row), ids.tolist()
+        value = values.item(listed.index(token)) if token in listed else logits.whole.item(row, token)
+        return TokenLogprob(token, value - log_sum, _top(ids[:count], values[:count], 1.0, log_sum))
 
     def _whole(self, logits: Logits, row: int) -> NDArray[np.float32]:
         values: NDArray[np.float32] = logits.whole[row]
@@ -144,6 +151,13 @@ class Sampler:
             mass = running[-1] if log_mass is None else _native.exp(log_mass - values.item(0) * self.scale)
             count = min(count, int(running.searchsorted(self._top_p * mass)) + 1)
         return min(count, int(np.count_nonzero(odds >= self._min_p))) if self._min_p else count
+
+
+def _top(
+    ids: NDArray[np.int32], values: NDArray[np.float32], scale: float, log_sum: float
+) -> dict[int, float]:
+    best = zip(ids.tolist(), values.tolist(), strict=True)
+    return {i: logit * scale - log_sum for i, logit in best if logit > -math.inf}
 
 
 def check_finite(logits: Logits, row: int) -> None:

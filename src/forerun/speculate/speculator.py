@@ -140,8 +140,11 @@ class Speculator:
         if not nodes:
             return NO_DRAFT
         tokens = [node.token for node in nodes]
+        predicted = {i for i, node in enumerate(nodes) if node.parent and node.parent.predicted == node.token}
         if not filled:
-            return DraftTree(tokens, parents, [self._builder.source_of(node) for node in nodes])
+            return DraftTree(
+                tokens, parents, [self._builder.source_of(node) for node in nodes], {}, predicted
+            )
         sources = [filled[node.parent][0] for node in nodes if node.parent]
         trials = {i: filled[node][1] for i, node in enumerate([root, *nodes], ROOT) if node in filled}
-        return DraftTree(tokens, parents, sources, {} if root.subject.sampler.greedy else trials)
+        return DraftTree(tokens, parents, sources, {} if root.subject.sampler.greedy else trials, predicted)

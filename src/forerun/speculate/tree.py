@@ -1,5 +1,6 @@
 """Trees of guesses: as they grow, and as the target is given them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -45,6 +46,7 @@ class Node:
         self.offers: dict[int, Offer | None] = {}  # by the drafters that have been asked
         self.ranked: list[tuple[float, int]] | None = None  # the offers merged: (chance, token), best first
         self.children: dict[int, Node] = {}
+        self.predicted: int | None = None  # the token after it in the request's prediction
 
     def committed(self) -> "list[tuple[Node, int]]":
         """From a root whose step is over: the nodes that the text went through, each with the next token."""
@@ -78,6 +80,7 @@ class DraftTree:
     parents: list[int] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)  # who guessed each, if anyone is to be named
     trials: dict[int, list[Trial]] = field(default_factory=dict)  # by parent; only `specinfer` has any
+    predicted: Collection[int] = ()  # the guesses that were taken from the request's prediction
 
     def __len__(self) -> int:
         return len(self.tokens)

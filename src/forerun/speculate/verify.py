@@ -14,6 +14,7 @@ class Draw(NamedTuple):
     row: int  # of the logits that it was drawn from
     node: int | None  # the guess that it confirms
     source: str | None = None  # who made that guess
+    predicted: bool = False  # whether the request's prediction held it
 
 
 def walk(sampler: Sampler, tree: DraftTree, logits: Logits, root_row: int) -> Iterator[Draw]:
@@ -26,4 +27,5 @@ def walk(sampler: Sampler, tree: DraftTree, logits: Logits, root_row: int) -> It
         row, trials = root_row + 1 + node, tree.trials.get(node)
         token = draw_by_trials(sampler, logits, row, trials) if trials else sampler.draw(logits, row)
         node = tree.child(node, token)
-        yield Draw(token, row, node, tree.sources[node] if node is not None and tree.sources else None)
+        source = tree.sources[node] if node is not None and tree.sources else None
+        yield Draw(token, row, node, source, node in tree.predicted)

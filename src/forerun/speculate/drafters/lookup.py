@@ -22,9 +22,10 @@ class Lookup(InstantSource):
     def offer(self, node: Node) -> Offer | None:
         text, prediction = self._text(node.subject)
         ending = text[-_LENGTHS[-1] :] + _spell(node.path)
-        level, token = max(
-            _longest_match(prediction, ending), _longest_match(text, ending), key=lambda found: found[0]
-        )
+        predicted = _longest_match(prediction, ending)
+        level, token = max(predicted, _longest_match(text, ending), key=lambda found: found[0])
+        if predicted[0] >= 0 and predicted[1] == token:
+            node.predicted = token
         return Offer([token], [_CHANCES[level]]) if level >= 0 else None
 
     def release(self, subject: Subject) -> None:

@@ -24,8 +24,8 @@ _CATCH_UP = 2048  # tokens in one step, so that a step stays short
 class _Reading:
     """How far the draft has read one sequence."""
 
-    table: PageTable = field(default_factory=PageTable)
-    skipped: int = 0  # tokens after the sinks that it leaves out
+    table: PageTable
+    skipped: int  # tokens after the sinks that it leaves out
     text: list[int] = field(default_factory=list)  # as it reads the sequence in this step
     slots: dict[Node, int] = field(default_factory=dict)  # this step's nodes, numbered from the text's end
     parents: list[int] = field(default_factory=list)
@@ -62,8 +62,9 @@ class DraftModel(Source):
         window = min(max(window, LEAST_WINDOW), room if root.length < room else room // 2)
         if reading is None or self._should_restart(reading, root.length, window):
             self.release(subject)
+            skipped = max(root.length - max(window, _SINKS + 1), 0)
             reading = self._readings[subject] = _Reading(
-                skipped=max(root.length - max(window, _SINKS + 1), 0)
+                PageTable(prompt=max(subject.prompt_length - skipped, 0)), skipped
             )
         text = subject.tokens[:_SINKS] + subject.tokens[_SINKS + reading.skipped :]
         if max(text[reading.table.length :]) >= self._vocabulary:
