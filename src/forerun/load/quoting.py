@@ -16,11 +16,13 @@ _ESCAPED_STAND_IN = re.compile(r"\\u2e0e\\u(a[0-4][0-9a-f]{2})")
 
 
 class Quoting:
-    def __init__(self, spellings: Collection[str]) -> None:
+    def __init__(self, spellings: Collection[str], tags: Collection[str] = ()) -> None:
+        """`tags` are tokens such as <tool_call> that start with "<", and are not control tokens."""
+        self._tags = re.compile(f"<(?={'|'.join(re.escape(tag[1:]) for tag in tags)})") if tags else None
         self._spellings = frozenset(spellings)
         self._lengths = sorted({len(spelling) for spelling in spellings})
         # The mark comes last, so that undoing the stand-ins in order never makes a new one.
-        openers = [*sorted({spelling[0] for spelling in spellings} - {_MARK}), _MARK]
+        openers = [*sorted({spelling[0] for spelling in (*spellings, *tags)} - {_MARK}), _MARK]
         self.stand_ins = {opener: _MARK + chr(_SYLLABLES + n) for n, opener in enumerate(openers)}
         self._openers = re.compile("|".join(map(re.escape, openers)))
 
@@ -44,6 +46,15 @@ class Quoting:
             return opener
 
         return self._openers.sub(swap, text)
+
+    def quote_tags(self, quoted: str) -> str:
+        """Quoted text in which the tokenizer finds no tag either."""
+        return self._tags.sub(self.stand_ins["<"], quoted) if self._tags else quoted
+
+    def unquote(self, text: str) -> str:
+        for opener, stand_in in self.stand_ins.items():
+            text = text.replace(stand_in, opener)
+        return text
 
 
 def keep_stand_ins(ascii_json: str) -> str:

@@ -1,23 +1,98 @@
 """The Jinja dialect that chat templates are written in. A template comes with a model, and is not trusted."""
 
 import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import TemplateError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 from forerun.load.quoting import keep_stand_ins
 
+Render = Callable[[Mapping[str, Any]], str]
 
-def compile_template(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
-    )
-    environment.filters["tojson"] = _to_json
-    return environment.from_string(source, {"raise_exception": _refuse, "strftime_now": _now})
+# A turn of a loop is one step, and a call five. Published templates take a few dozen for each message.
+MOST_STEPS = 2_000_000
+MOST_CHARACTERS = 1 << 27  # in any one value, and in the prompt
+_steps_left: ContextVar[int] = ContextVar("steps_left")
+
+
+def compile_template(source: str) -> Render:
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
+    environment.filters |= {"tojson": _to_json, "_counted": _counted, "_bounded": _bounded}
+    tree = _Metering().visit(environment.parse(source)).set_environment(environment)
+    template = environment.from_string(tree, {"raise_exception": _refuse, "strftime_now": _now})
+
+    def render(variables: Mapping[str, Any]) -> str:
+        _steps_left.set(MOST_STEPS)
+        pieces, size = [], 0
+        for piece in template.generate(variables):
+            pieces.append(piece)
+            _check_size(size := size + len(piece))
+        return "".join(pieces)
+
+    return render
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"+", "*", "**"})
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        _step(5)
+        return _bounded(super().call(context, function, *args, **kwargs))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator != "+" and isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() + right.bit_length() if operator == "*" else left.bit_length() * right
+            if bits > 4096:
+                _refuse("it computes too large a number")
+        elif operator == "*":
+            for items, times in ((left, right), (right, left)):
+                if isinstance(items, Sized) and isinstance(times, int):
+                    _check_size(len(items) * times)
+        return _bounded(super().call_binop(context, operator, left, right))
+
+
+class _Metering(NodeTransformer):
+    """Jinja has no hook for loops or for `~`, so they go through filters."""
+
+    def visit_For(self, node: nodes.For) -> nodes.Node:
+        self.generic_visit(node)
+        node.iter = nodes.Filter(node.iter, "_counted", [], [], None, None, lineno=node.lineno)
+        return node
+
+    def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
+        return nodes.Filter(self.generic_visit(node), "_bounded", [], [], None, None, lineno=node.lineno)
+
+
+@pass_context  # or Jinja would run it while compiling, on a constant
+def _counted(_: Context, items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _step(1)
+        yield item
+
+
+def _step(cost: int) -> None:
+    if (left := _steps_left.get() - cost) < 0:
+        _refuse(f"it took more than {MOST_STEPS:,} steps, and may never end")
+    _steps_left.set(left)
+
+
+def _bounded(value: Any) -> Any:
+    if isinstance(value, str | list | tuple):
+        _check_size(len(value))
+    return value
+
+
+def _check_size(size: int) -> None:
+    if size > MOST_CHARACTERS:
+        _refuse(f"it makes more than {MOST_CHARACTERS:,} characters")
 
 
 class _Generation(Extension):

@@ -12,7 +12,7 @@ from forerun.load.text import one_line, read_file
 from forerun.load.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from jinja2 import Template
+    from forerun.load.sandbox import Render
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -20,7 +20,7 @@ Messages = Sequence[Mapping[str, Any]]
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source = source
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
 
     def render(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> str:
         """The prompt as text, ready for the assistant's turn unless `add_generation_prompt` is false."""
@@ -28,14 +28,21 @@ class ChatTemplate:
 
     def encode(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> list[int]:
         """The prompt as ids. Only the template makes control tokens, BOS among them."""
+        return self.tokenizer.encode_quoted(self.quoted(messages, variables))
+
+    def quoted(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> str:
+        """The prompt as text for `Tokenizer.encode_quoted`."""
+        inputs = _inputs(messages, variables)
+        # Tools and their results are third parties' text, which may not even make a tag like <tool_call>.
         try:
-            quoted = self._quote(_inputs(messages, variables))
+            messages = [self._quote(item, item["role"] == "tool") for item in inputs.pop("messages")]
+            inputs = {name: self._quote(value, name == "tools") for name, value in inputs.items()}
         except RecursionError as error:
             raise ForerunError("the messages are nested too deeply") from error
-        return self._tokenizer.encode_quoted(self._render(quoted))
+        return self._render(inputs | {"messages": messages})
 
     @cached_property
-    def _compiled(self) -> "Template":
+    def _compiled(self) -> "Render":
         from forerun.load.sandbox import compile_template  # a raw prompt never pays for importing Jinja
 
         try:
@@ -44,23 +51,41 @@ class ChatTemplate:
             line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
             raise ForerunError(f"the chat template is not valid Jinja{line}: {one_line(error)}") from error
 
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some multimodal models' templates show a list of parts, and drop a plain string."""
+
+        def shows(content: Any) -> bool:
+            try:
+                return "probe" in self._run({"messages": [{"role": "user", "content": content}]})
+            except ForerunError:
+                return False
+
+        return not shows("probe") and shows(_as_parts("probe"))
+
     def _render(self, inputs: dict[str, Any]) -> str:
-        template = self._compiled
+        if self._wants_parts:
+            parted = [message | {"content": _as_parts(message["content"])} for message in inputs["messages"]]
+            inputs = inputs | {"messages": parted}
+        return self._run(inputs)
+
+    def _run(self, inputs: dict[str, Any]) -> str:
+        render = self._compiled
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return template.render(defaults | self._tokenizer.named | inputs)
+            return render(defaults | self.tokenizer.named | inputs)
         except Exception as error:  # a template is a program, and can raise anything
             raise ForerunError(f"the chat template failed on these messages: {one_line(error)}") from error
 
-    def _quote(self, value: Any) -> Any:
+    def _quote(self, value: Any, tags: bool) -> Any:
         if isinstance(value, str):
-            return self._tokenizer.quote(value)
+            return self.tokenizer.quote(value, tags)
         if isinstance(value, Mapping):
-            return {self._quote(key): self._quote(item) for key, item in value.items()}
+            return {self._quote(key, tags): self._quote(item, tags) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._quote(item) for item in value]
+            return [self._quote(item, tags) for item in value]
         if isinstance(value, tuple):
-            return tuple(self._quote(item) for item in value)
+            return tuple(self._quote(item, tags) for item in value)
         return value
 
 
@@ -77,16 +102,21 @@ def chat_template(checkpoint: Checkpoint, override: str | None) -> ChatTemplate 
     return None if source is None else ChatTemplate(source, checkpoint.tokenizer)
 
 
-def _inputs(messages: object, variables: object) -> dict[str, Any]:
+def plain_messages(messages: object) -> list[dict[str, Any]]:
     if not isinstance(messages, list | tuple) or not messages:
         raise ForerunError('messages must be a list of at least one {"role": ..., "content": ...}')
+    return [_message(message, n) for n, message in enumerate(messages)]
+
+
+def _inputs(messages: object, variables: object) -> dict[str, Any]:
+    plain = plain_messages(messages)
     if variables is None:
         variables = {}
     if not isinstance(variables, Mapping) or not all(isinstance(key, str) for key in variables):
         raise ForerunError("the chat template's variables must map names to values")
     if "messages" in variables:
         raise ForerunError("the chat template's variables cannot replace messages")
-    return {**variables, "messages": [_message(message, n) for n, message in enumerate(messages)]}
+    return {**variables, "messages": plain}
 
 
 def _message(message: object, index: int) -> dict[str, Any]:
@@ -103,6 +133,10 @@ def _message(message: object, index: int) -> dict[str, Any]:
     elif not isinstance(content, str):
         raise ForerunError(f"the content of message {index} must be a string or a list of text parts")
     return {**message, "content": content}
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
 
 
 def _part_text(part: object, index: int) -> str:

@@ -16,6 +16,8 @@ SPACE_MARK = "\u2581"  # SentencePiece's spelling of a space
 # Byte-level BPE spells a visible Latin-1 byte as itself, and the others in order from U+0100.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN1 = {0x100 + n: byte for n, byte in enumerate(_INVISIBLE)}
+_LONG = 8192  # characters
+_TAG = re.compile(r"<\S+>")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -39,7 +41,8 @@ class Tokenizer:
             token.content: id_ for id_, token in added.items() if token.special and token.content
         }
         self._control_ids = frozenset(self.controls.values())
-        self._quoting = Quoting(self.controls)
+        tags = [t.content for t in added.values() if not t.special and _TAG.fullmatch(t.content)]
+        self._quoting = Quoting(self.controls, tags)
         # Filled as tokens are asked for. An added token is spelled plainly, not in the byte alphabet.
         self._bytes = {id_: t.content.encode() for id_, t in added.items() if t.special or self._byte_level}
 
@@ -63,9 +66,13 @@ class Tokenizer:
             return ids[1:]  # the text has its own BOS
         return ids
 
-    def quote(self, text: str) -> str:
-        """Mark text so that `encode_quoted` makes no control token of it."""
-        return self._quoting.quote(text)
+    def quote(self, text: str, tags: bool = False) -> str:
+        """Mark text so that `encode_quoted` makes no control token of it, nor with `tags` an added tag."""
+        quoted = self._quoting.quote(text)
+        return self._quoting.quote_tags(quoted) if tags else quoted
+
+    def unquote(self, text: str) -> str:
+        return self._quoting.unquote(text)
 
     def encode_quoted(self, text: str) -> list[int]:
         """A template's output, with quoted text in it. Nothing is added."""
@@ -100,7 +107,10 @@ class Tokenizer:
                 f"the text holds a lone surrogate, U+{ord(text[error.start]):04X}; send valid Unicode"
             ) from error
         try:
-            return self._backend.encode(text, add_special_tokens=add_special_tokens)
+            if len(text) < _LONG:
+                return self._backend.encode(text, add_special_tokens=add_special_tokens)
+            # Unlike `encode`, this lets go of the GIL, so a long text holds up no other thread.
+            return self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
         except Exception as error:  # the library raises nothing narrower
             raise ForerunError(f"the model's tokenizer cannot encode the text: {one_line(error)}") from error
 

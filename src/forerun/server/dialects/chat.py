@@ -1,0 +1,111 @@
+"""From a conversation to a prompt, a grammar and a reader for the answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from forerun.errors import ForerunError
+from forerun.load import ChatTemplate
+from forerun.sampling.params import SamplingParams
+from forerun.sampling.thinking import Thinking
+from forerun.server.dialects.conversation import Conversation, Tool
+from forerun.server.dialects.dialect import Dialect
+from forerun.server.dialects.enforce import enforce
+from forerun.server.dialects.history import Message, fitted, normalised
+from forerun.server.dialects.json_calls import Hermes, Llama3
+from forerun.server.dialects.reader import Reader
+from forerun.server.dialects.traits import Traits, traits_of
+from forerun.server.dialects.xml_calls import QwenXml
+
+DIALECTS: dict[str, Dialect] = {"hermes": Hermes(), "qwen-xml": QwenXml(), "llama3": Llama3()}
+DIALECTS["generic"] = DIALECTS["hermes"]
+_OPEN, _CLOSE = Thinking().open, Thinking().close
+
+
+@dataclass(frozen=True)
+class Turn:
+    tokens: list[int]
+    params: SamplingParams
+    thinking: Thinking | None
+    dialect: Dialect
+    tools: Sequence[Tool]  # that the answer may call
+
+    @property
+    def keep_special(self) -> tuple[str, ...]:
+        return self.dialect.tags if self.tools else ()
+
+    def reader(self) -> Reader:
+        return Reader(self.dialect, self.tools, self.thinking)
+
+
+class ChatFormat:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+
+    @property
+    def dialect(self) -> str:
+        return self._traits.dialect
+
+    @property
+    def thinks(self) -> bool:
+        return self._traits.thinks
+
+    def render(self, conversation: Conversation) -> str:
+        return self._template.tokenizer.unquote(self._prompt(conversation)[0])
+
+    def encode(self, conversation: Conversation) -> list[int]:
+        return self._template.tokenizer.encode_quoted(self._prompt(conversation)[0])
+
+    def prepare(self, conversation: Conversation, params: SamplingParams) -> Turn:
+        tokenizer, dialect = self._template.tokenizer, DIALECTS[self.dialect]
+        prompt, thinking = self._prompt(conversation)
+        params = enforce(dialect, conversation, params, tokenizer.controls)
+        return Turn(tokenizer.encode_quoted(prompt), params, thinking, dialect, conversation.callable_tools)
+
+    @cached_property
+    def _traits(self) -> Traits:
+        return traits_of(self._template)
+
+    def _prompt(self, conversation: Conversation) -> tuple[str, Thinking | None]:
+        """Quoted text, and where the answer stands in its reasoning: None if that is over."""
+        messages = normalised(conversation.messages)
+        begun = messages.pop() if _continues(conversation, messages) else {"content": ""}
+        variables: dict[str, Any] = dict(conversation.variables or {})
+        if conversation.thinking is not None:
+            variables["enable_thinking"] = conversation.thinking
+        if conversation.tools and self.dialect != "generic":
+            variables["tools"] = [tool.declaration() for tool in conversation.tools]
+        prompt = self._template.quoted(fitted(messages, conversation.tools, self._traits), variables)
+
+        quote = self._template.tokenizer.quote
+        content, reasoning = begun["content"], begun.get("reasoning_content", "")
+        if not self.thinks or not variables.get("add_generation_prompt", True):
+            return prompt + quote(content), None
+        if content.lstrip().startswith(_OPEN):
+            reasoning, closed, content = content.lstrip().removeprefix(_OPEN).partition(_CLOSE)
+            reasoning, content = reasoning.lstrip("\n"), content.lstrip("\n")
+            wanted, answering = True, bool(closed)
+        else:
+            wanted = bool(reasoning)
+            answering = bool(content) or variables.get("enable_thinking") is False
+        if prompt.rstrip().endswith(_CLOSE):  # the template has ruled reasoning out
+            if not wanted:
+                return prompt + quote(content), None
+            prompt = prompt[: prompt.rfind(_OPEN)] if _OPEN in prompt[-64:] else prompt
+        inside = prompt.rstrip().endswith(_OPEN)
+        if not inside and not wanted and (content or not answering):
+            return prompt + quote(content), None if content else Thinking()
+        prompt += "" if inside else _OPEN + "\n"
+        if answering:  # which also stops a model whose template has no switch
+            return f"{prompt}{quote(reasoning.rstrip())}\n{_CLOSE}\n\n{quote(content)}", None
+        return prompt + quote(reasoning), Thinking(inside=True)
+
+
+def _continues(conversation: Conversation, messages: list[Message]) -> bool:
+    can = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+    if conversation.continue_final and not can:
+        raise ForerunError("only a final assistant message without tool calls can be continued")
+    if can and conversation.continue_final is not False and len(messages) == 1:
+        raise ForerunError("there is only the assistant's message to continue; put a user's before it")
+    return can and conversation.continue_final is not False

@@ -1,0 +1,76 @@
+"""What a client asks of a chat model, whatever its protocol."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from forerun.errors import ForerunError
+
+# Templates write a name into JSON and XML without escaping it.
+_NAME = re.compile(r"[\w.:/@+-]{1,256}")
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: Mapping[str, Any] | None = None  # a JSON Schema; None takes no arguments
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
+            raise ForerunError(
+                f"{self.name!r:.80} cannot name a tool; use up to 256 letters, digits and any of _-.:/@+"
+            )
+        if not isinstance(self.description, str | None):
+            raise ForerunError(f"the description of the tool {self.name} must be text")
+        if not isinstance(self.parameters, Mapping | None):
+            raise ForerunError(f"the parameters of the tool {self.name} must be a JSON Schema object")
+
+    def declaration(self) -> dict[str, Any]:
+        """In the shape that templates expect."""
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        function = {"name": self.name, "description": self.description or "", "parameters": parameters}
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    messages: Sequence[Mapping[str, Any]]  # in the shape of OpenAI's chat
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool_name: str | None = None  # the answer is one call of this tool
+    parallel_calls: bool = True
+    thinking: bool | None = None  # None leaves it to the template
+    continue_final: bool | None = None  # None continues a final assistant message that has no calls
+    variables: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        names: set[str] = set()
+        for tool in self.tools:
+            if tool.name in names:
+                raise ForerunError(f"two tools are named {tool.name}; give each its own name")
+            names.add(tool.name)
+        if self.tool_choice not in ("auto", "none", "required"):
+            raise ForerunError(
+                f"tool_choice must be auto, none, required or a tool, not {self.tool_choice!r:.80}"
+            )
+        if self.tool_name is not None and self.tool_name not in names:
+            raise ForerunError(f"tool_choice names {self.tool_name!r:.80}, which is not among the tools")
+        if self.tool_choice == "required" and not names:
+            raise ForerunError("tool_choice requires a call, and there are no tools; give at least one")
+
+    @property
+    def callable_tools(self) -> Sequence[Tool]:
+        if self.tool_name is not None:
+            return [tool for tool in self.tools if tool.name == self.tool_name]
+        return () if self.tool_choice == "none" else self.tools
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice == "required" or self.tool_name is not None
+
+    @property
+    def many_calls(self) -> bool:
+        return self.parallel_calls and self.tool_name is None

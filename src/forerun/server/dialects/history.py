@@ -1,0 +1,145 @@
+"""Puts a client's messages into a shape that the template shows in full.
+
+Every change depends on a message and those next to it, never on how the conversation goes on. So one turn's
+prompt is the start of the next one's, as far as the template allows.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from forerun.errors import ForerunError
+from forerun.load.template import plain_messages
+from forerun.server.dialects.conversation import Tool
+from forerun.server.dialects.generic import spelled_out
+from forerun.server.dialects.traits import Traits
+from forerun.server.dialects.transcript import json_value
+
+Message = dict[str, Any]
+
+_ROLES = {"system", "user", "assistant", "tool"}
+_OTHER_NAMES = {"developer": "system", "function": "tool", "ipython": "tool"}
+
+
+def normalised(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """Four roles, text for content, objects for arguments, and results in the order of their calls."""
+    if isinstance(messages, list | tuple):
+        messages = [_with_content(message) for message in messages]
+    tidy = [_message(message, n) for n, message in enumerate(plain_messages(messages))]
+    result: list[Message] = []
+    for role, group in groupby(tidy, lambda message: message["role"]):
+        run = list(group)
+        result += _matched(run, result[-1] if result else {}) if role == "tool" else run
+    return result
+
+
+def fitted(messages: list[Message], tools: Sequence[Tool], traits: Traits) -> list[Message]:
+    lead = next((n for n, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    if lead > 1 and (tools or not traits.late_system):  # templates put the tools beside just one
+        messages = [_joined(messages[:lead]), *messages[lead:]]
+    messages = spelled_out(messages, tools) if traits.dialect == "generic" else _calls_apart(messages, traits)
+    messages = [
+        message | {"role": "user"}
+        if message["role"] == "system" and not (traits.late_system if n else traits.system)
+        else message
+        for n, message in enumerate(messages)
+    ]
+    if traits.repeats:
+        return messages
+    result: list[Message] = []
+    for role, group in groupby(messages, lambda message: message["role"]):
+        run = list(group)
+        apart = role == "tool" or any("tool_calls" in message for message in run)
+        result += run if apart else [_joined(run)]
+    return result
+
+
+def _with_content(message: Any) -> Any:
+    """An assistant's message may hold only reasoning, or a call in the older form."""
+    if isinstance(message, Mapping) and message.get("role") == "assistant":
+        return {"content": None, **message}
+    return message
+
+
+def _message(message: Message, index: int) -> Message:
+    role = _OTHER_NAMES.get(message["role"], message["role"])
+    if role not in _ROLES:
+        raise ForerunError(
+            f"message {index} has the role {role!r:.40}; use system, developer, user, assistant or tool"
+        )
+    # Templates ask whether a key is there, not whether it holds anything.
+    result = {key: value for key, value in message.items() if value is not None} | {"role": role}
+    calls, old_call = result.pop("tool_calls", []), result.pop("function_call", None)
+    if not isinstance(calls, list | tuple):
+        raise ForerunError(f"the tool_calls of message {index} must be a list")
+    if calls := calls or ([old_call] if old_call else []):
+        if role != "assistant":
+            raise ForerunError(f"message {index} has tool_calls, which only the assistant can make")
+        result["tool_calls"] = [_call(call, index) for call in calls]
+    reasoning = result.pop("reasoning_content", None) or result.pop("reasoning", None)
+    if not isinstance(reasoning, str | None):
+        raise ForerunError(f"the reasoning of message {index} must be text")
+    return result | {"reasoning_content": reasoning} if reasoning else result
+
+
+def _call(call: Any, index: int) -> Message:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ForerunError(f"a tool call in message {index} has no function's name")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str) and isinstance(json_value(arguments.strip() or "{}"), dict):
+        try:
+            arguments = json.loads(arguments.strip() or "{}")
+        except ValueError as error:
+            raise ForerunError(f"a tool call in message {index} holds too long a number") from error
+    if not isinstance(arguments, Mapping):
+        # Agents send back calls that were cut off. Refusing one would end the whole session.
+        arguments = {"invalid_arguments": arguments}
+    function = {"name": function["name"], "arguments": arguments}
+    return {"id": str(call.get("id") or ""), "type": "function", "function": function}
+
+
+def _matched(results: list[Message], asking: Message) -> list[Message]:
+    """Few templates show ids, so only its place tells the model which call a result answers."""
+    calls = asking.get("tool_calls", [])
+    places = {call["id"]: n for n, call in enumerate(calls)}
+    found = [places.get(str(result.get("tool_call_id"))) for result in results]
+    if None in found or len(places) < len(calls):
+        return results
+    ordered = sorted(results, key=lambda result: places[str(result["tool_call_id"])])
+    return [
+        {"name": calls[places[str(item["tool_call_id"])]]["function"]["name"], **item} for item in ordered
+    ]
+
+
+def _calls_apart(messages: list[Message], traits: Traits) -> list[Message]:
+    result: list[Message] = []
+    waiting: list[Message] = []  # calls that each follow the result of the one before
+    for message in messages:
+        if message["role"] != "tool":
+            result += waiting
+            waiting = []
+        elif waiting and result[-1]["role"] == "tool":
+            result.append(waiting.pop(0))
+        if calls := message.get("tool_calls"):
+            if traits.arguments_as_text:
+                calls = [_as_text(call) for call in calls]
+            if message["content"] and not traits.text_beside_calls:
+                result.append({key: value for key, value in message.items() if key != "tool_calls"})
+                message = {"role": "assistant", "content": ""}
+            if not traits.many_calls:
+                waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
+                calls = calls[:1]
+            message = message | {"tool_calls": calls}
+        result.append(message)
+    return result + waiting
+
+
+def _as_text(call: Message) -> Message:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _joined(messages: list[Message]) -> Message:
+    return messages[0] | {"content": "\n\n".join(message["content"] for message in messages)}

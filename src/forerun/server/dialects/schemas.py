@@ -1,0 +1,151 @@
+"""Reads and loosens tools' JSON Schemas. They come from clients, so any part may be of the wrong shape."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+Schema = Mapping[str, Any]
+
+ANY_OBJECT: Schema = {"type": "object"}
+_ALL_KINDS = {"string", "number", "boolean", "null", "array", "object"}
+_KINDS = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
+_NAMED = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
+_LISTED = {"anyOf", "oneOf", "allOf", "prefixItems"}
+_SINGLE = {"items", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames"}
+_SHAPE = {"type", "properties", "required", "additionalProperties", "items", "enum", "const", "anyOf"}
+_SHAPE |= {"$ref", "$defs", "definitions"}
+_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minItems", "maxItems"}
+_BOUNDS |= {"minLength", "maxLength", "allOf", "prefixItems"}
+_NOTES = {"description", "title", "default", "examples", "$comment", "$schema", "x-guidance"}
+_MOST_BRANCHES = 256  # references can make a small schema branch without end
+
+
+class Unenforceable(Exception):
+    """No grammar holds a call to this schema."""
+
+
+def loosened(schema: Schema) -> Iterator[Schema]:
+    """The schema, and then less and less of it."""
+    yield schema
+    for words in (_SHAPE | _BOUNDS | {"pattern"}, _SHAPE | _BOUNDS, _SHAPE):
+        yield _keeping(schema, words)
+    top = members(schema)
+    types = {key: {"type": sorted(kinds(value, schema))} for key, value in top["properties"].items()}
+    yield {"type": "object", "properties": types, "required": top["required"]}
+    yield ANY_OBJECT
+
+
+def as_arguments(schema: Schema | None) -> Schema:
+    """An object. One that lists its properties gets no others unless it says so, or a model invents some."""
+    top: dict[str, Any] = {"properties": {}} if schema is None else _mapped(schema, _without_notes)
+    open_ended = {"additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref"} & set(top)
+    if "properties" in top and not open_ended:
+        listed = members(top)
+        if set(listed["required"]) <= set(listed["properties"]):
+            top["additionalProperties"] = False
+    return {**top, "type": "object"}
+
+
+def members(root: Schema) -> dict[str, Any]:
+    """The top of a schema, with a mapping of `properties` and a list of `required` names."""
+    top = _followed(root, root)
+    properties, required = top.get("properties"), top.get("required")
+    top["properties"] = dict(properties) if isinstance(properties, Mapping) else {}
+    top["required"] = [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
+    return top
+
+
+def branches(schema: Any, root: Schema) -> list[Schema]:
+    """The alternatives that a value may fit, with references followed."""
+    found: list[Schema] = []
+    waiting = [schema]
+    for _ in range(_MOST_BRANCHES):
+        if not waiting:
+            return found
+        node = _followed(waiting.pop(), root)
+        choices = node.pop("anyOf", None) or node.pop("oneOf", None)
+        if isinstance(choices, list):
+            waiting += [node | _followed(choice, root) for choice in reversed(choices)]
+        else:
+            found.append(node)
+    return [{}]
+
+
+def kinds(schema: Any, root: Schema) -> set[str]:
+    """The JSON types that a value may have. An integer is a number."""
+    found: set[str] = set()
+    for branch in branches(schema, root):
+        stated = branch.get("type")
+        names = {str(name) for name in (stated if isinstance(stated, list) else [stated])}
+        allowed = {"number" if name == "integer" else name for name in names} & _ALL_KINDS or _ALL_KINDS
+        listed = [branch["const"]] if "const" in branch else branch.get("enum")
+        found |= allowed & set(map(kind_of, listed)) if isinstance(listed, list) else allowed
+    return found
+
+
+def kind_of(value: Any) -> str:
+    return _KINDS.get(type(value), "null")
+
+
+def moved(schema: Any, pointer: str) -> Any:
+    """With its references right for when its root lies at `pointer` in another schema."""
+
+    def move(node: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(target := node.get("$ref"), str) and target.startswith("#"):
+            node["$ref"] = f"#{pointer}{target[1:]}"
+        return {word: value for word, value in node.items() if word not in ("$id", "$schema")}
+
+    return _mapped(schema, move)
+
+
+def _without_notes(node: dict[str, Any]) -> dict[str, Any]:
+    """Descriptions are most of an agent's schemas, and would only fill the grammar."""
+    return {word: value for word, value in node.items() if word not in _NOTES}
+
+
+def _keeping(schema: Schema, words: set[str]) -> Schema:
+    def keep(node: dict[str, Any]) -> dict[str, Any]:
+        if "oneOf" in node:
+            node.setdefault("anyOf", node["oneOf"])
+        if "patternProperties" in node:
+            node.pop("additionalProperties", None)
+        if "prefixItems" in node and "prefixItems" not in words:
+            node.pop("items", None)
+        return {word: value for word, value in node.items() if word in words}
+
+    kept: Schema = _mapped(schema, keep)
+    return kept
+
+
+def _mapped(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """Changes each schema within, and nothing that only looks like one, such as a constant."""
+    if not isinstance(schema, Mapping):
+        return schema
+    node = change(dict(schema))
+    for word, value in node.items():
+        if word in _NAMED and isinstance(value, Mapping):
+            node[word] = {name: _mapped(item, change) for name, item in value.items()}
+        elif word in _LISTED and isinstance(value, list):
+            node[word] = [_mapped(item, change) for item in value]
+        elif word in _SINGLE:
+            node[word] = _mapped(value, change)
+    return node
+
+
+def _followed(schema: Any, root: Schema) -> dict[str, Any]:
+    """With its reference, or its `allOf` of one, folded in."""
+    node = dict(schema) if isinstance(schema, Mapping) else {}
+    for _ in range(32):
+        if isinstance(parts := node.get("allOf"), list) and len(parts) == 1:
+            target = node.pop("allOf")[0]
+        elif isinstance(node.get("$ref"), str):
+            target = root
+            for step in unquote(node.pop("$ref")).split("/")[1:]:
+                step = step.replace("~1", "/").replace("~0", "~")
+                if isinstance(target, list):
+                    target = {str(n): item for n, item in enumerate(target)}
+                target = target.get(step) if isinstance(target, Mapping) else None
+        else:
+            break
+        node = {**target, **node} if isinstance(target, Mapping) else node
+    return node

@@ -1,0 +1,78 @@
+"""What a chat template can do, found by rendering small conversations and looking for their words."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from forerun.errors import ForerunError
+from forerun.load import ChatTemplate
+from forerun.server.dialects.conversation import Tool
+
+_SPELLINGS = {
+    "qwen-xml": r"<tool_call>\s*<function=probe_a>\s*<parameter=key>\s*probe_value",
+    "hermes": r'<tool_call>\s*\{"name": ?"probe_a", ?"arguments": ?\{"key": ?"probe_value"',
+    "llama3": r'\{"name": "probe_a", "parameters": \{"key": "probe_value"',
+}
+_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_TOOLS = [Tool(name, "probe_description", _SCHEMA).declaration() for name in ("probe_a", "probe_b")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    dialect: str  # "generic" if the template spells calls in no way that is known here, or not at all
+    thinks: bool
+    system: bool  # it shows a first system message
+    late_system: bool  # and one anywhere else
+    repeats: bool  # it takes two messages in a row from one role
+    arguments_as_text: bool = False
+    many_calls: bool = True  # in one message
+    text_beside_calls: bool = True
+
+
+def traits_of(template: ChatTemplate) -> Traits:
+    def render(*messages: dict[str, Any], tools: Any = None) -> str:
+        try:
+            return template.render(messages, {"tools": tools})
+        except ForerunError:
+            return ""
+
+    def shows(*roles: str) -> bool:
+        text = render(*(_said(role, f"probe_{n}") for n, role in enumerate(roles)))
+        return re.search(".*".join(f"probe_{n}" for n in range(len(roles))), text, re.DOTALL) is not None
+
+    def called(names: list[str], arguments: Any, content: str = "") -> str:
+        ids = [f"call0000{n}" for n in range(len(names))]
+        calls = [
+            {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+            for id_, name in zip(ids, names, strict=True)
+        ]
+        results = [
+            _said("tool", "probe_result") | {"tool_call_id": id_, "name": name}
+            for id_, name in zip(ids, names, strict=True)
+        ]
+        return render(
+            _said("user", "Hi"), _said("assistant", content) | {"tool_calls": calls}, *results, tools=_TOOLS
+        )
+
+    plain = {
+        "thinks": "<think>" in template.source or "</think>" in template.source,
+        "system": shows("system", "user"),
+        "late_system": shows("system", "user", "assistant", "system", "user"),
+        "repeats": shows("user", "user", "assistant", "assistant", "user"),
+    }
+    for arguments in ({"key": "probe_value"}, '{"key": "probe_value"}'):
+        text = called(["probe_a"], arguments)
+        dialect = next((name for name, spelling in _SPELLINGS.items() if re.search(spelling, text)), None)
+        if dialect and "probe_description" in text and "probe_result" in text:
+            return Traits(
+                dialect=dialect,
+                **plain,
+                arguments_as_text=isinstance(arguments, str),
+                many_calls=called(["probe_a", "probe_b"], arguments).count("probe_value") == 2,
+                text_beside_calls="probe_text" in called(["probe_a"], arguments, "probe_text"),
+            )
+    return Traits(dialect="generic", **plain)
+
+
+def _said(role: str, content: str) -> dict[str, Any]:
+    return {"role": role, "content": content}
