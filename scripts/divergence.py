@@ -1,49 +1,102 @@
-"""How far forerun's and llama.cpp's distributions are from transformers' in float32.
+"""How far forerun's and llama.cpp's distributions are from exact ones.
+
+The loss from the weights, against transformers in float32:
 
     python scripts/divergence.py HUB_NAME [FILE.gguf ...] [--peer PYTHON_WITH_LLAMA_CPP]
 
-The text is the opening of Python's own reference on the data model, so nothing is downloaded but the model.
+The loss from the cache, each engine against its own f16 cache on the same file:
+
+    python scripts/divergence.py FILE.gguf [...] --kv q8 --kv q4 [--peer PYTHON_WITH_LLAMA_CPP]
+
+The default text is from Python's own reference on the data model, so nothing is downloaded but the model.
 """
 
 import argparse
 import json
 import subprocess
+import sys
+from collections.abc import Iterable, Iterator
 from pydoc_data.topics import topics
+from tempfile import TemporaryFile
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from transformers import AutoModelForCausalLM
 
-from forerun import LLM
-from forerun.cache.prefix import PageTable
-from forerun.plan.batch import Segment
+from forerun import LLM, ForerunError
+from forerun.load import open_checkpoint
+from forerun.measure.quality.evaluate import read_prose
+from forerun.measure.quality.likelihood import likelihood
+from forerun.measure.quality.scoring import Row, Window, cut_windows, logit_rows, opening, plain_tokens
+from forerun.runtime.machine import usable_threads
 
-POSITIONS = 1000
+PEER_TYPES = {"f16": (1, 1), "q8": (8, 8), "q4": (2, 2), "q8-q4": (8, 2)}  # ggml's F16, Q8_0 and Q4_0
 PEER = """
 import json, sys, llama_cpp
-path, tokens = json.load(sys.stdin)
-model = llama_cpp.Llama(path, n_ctx=len(tokens) + 1, logits_all=True, verbose=False)
+path, tokens, settings = json.load(sys.stdin)
+model = llama_cpp.Llama(path, n_ctx=len(tokens) + 1, logits_all=True, verbose=False, **settings)
 model.eval(tokens)
-sys.stdout.buffer.write(model.scores[: len(tokens)].tobytes())
+sys.stdout.buffer.write(model.scores[: len(tokens)].data)
 """
 
 
-def own_logits(llm: LLM, tokens: list[int]) -> NDArray[np.float32]:
-    runner, table, rows = llm._runner, PageTable(), []
-    runner.cache.reserve(table, len(tokens))
-    for start in range(0, len(tokens), runner.capacity.rows):
-        chunk = tokens[start : start + runner.capacity.rows]
-        rows.append(
-            runner.run([Segment(chunk, start, table.pages, [], len(chunk))]).whole[: len(chunk)].copy()
-        )
-    return np.concatenate(rows)
+def own_rows(model: str, window: Window, **options: str) -> Iterator[Row]:
+    return logit_rows(LLM(model, draft="off", context=len(window.tokens), **options), window)
 
 
-def peer_logits(python: str, path: str, tokens: list[int]) -> NDArray[np.float32]:
-    question = json.dumps([path, tokens]).encode()
-    answer = subprocess.run([python, "-c", PEER], input=question, capture_output=True, check=True)
-    return np.frombuffer(answer.stdout, np.float32).reshape(len(tokens), -1)
+def peer_rows(python: str, path: str, window: Window, kv: str | None = None) -> Iterable[Row]:
+    settings = dict.fromkeys(("n_threads", "n_threads_batch"), usable_threads())
+    if kv:  # llama.cpp quantizes V only under flash attention
+        settings |= {"flash_attn": True, "type_k": PEER_TYPES[kv][0], "type_v": PEER_TYPES[kv][1]}
+    inputs = window.tokens[:-1]
+    with TemporaryFile() as file:
+        question = json.dumps([path, inputs, settings]).encode()
+        if subprocess.run([python, "-c", PEER], input=question, stdout=file).returncode:
+            raise ForerunError(f"llama.cpp failed on {path}")
+        return np.memmap(file, np.float32, "r").reshape(len(inputs), -1)[window.depth - 1 :]
+
+
+def kept(rows: Iterable[Row]) -> Iterable[Row]:
+    """On disk, to be read once for each candidate."""
+    with TemporaryFile() as file:
+        for row in rows:
+            file.write(row.tobytes())
+        file.flush()
+        return np.memmap(file, np.float32, "r").reshape(-1, len(row))
+
+
+def report(name: str, window: Window, rows: Iterable[Row], truth: Iterable[Row]) -> None:
+    found = likelihood(window.targets, rows, truth)
+    apart = found.divergence
+    print(
+        f"{name}: mean KL {apart.kl.value:.3g} +/- {apart.kl.error or float('nan'):.2g}, "
+        f"99th percentile {apart.kl_p99:.3g}, top-1 agreement {apart.top1_agreement.value:.1%}, "
+        f"perplexity {found.perplexity.value:.3f} against {apart.baseline_perplexity.value:.3f}, "
+        f"{found.tokens} positions",
+        flush=True,
+    )
+
+
+def compare_weights(model: str, files: list[str], window: Window, peer: str | None) -> None:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    with torch.no_grad():
+        oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        truth = oracle(torch.tensor([window.tokens[:-1]])).logits[0, window.depth - 1 :].numpy()
+    report("forerun bf16", window, own_rows(model, window, weights="bf16"), truth)
+    for path in files:
+        report(f"forerun {path}", window, own_rows(path, window), truth)
+        if peer:
+            report(f"llama.cpp {path}", window, peer_rows(peer, path, window), truth)
+
+
+def compare_caches(path: str, types: list[str], window: Window, peer: str | None) -> None:
+    truth = kept(own_rows(path, window, kv="f16"))
+    for kv in types:
+        report(f"forerun {path}, {kv} cache", window, own_rows(path, window, kv=kv), truth)
+    if peer:
+        truth = peer_rows(peer, path, window, "f16")
+        for kv in types:
+            report(f"llama.cpp {path}, {kv} cache", window, peer_rows(peer, path, window, kv), truth)
 
 
 def main() -> None:
@@ -51,26 +104,24 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("files", nargs="*")
     parser.add_argument("--peer")
+    parser.add_argument("--kv", action="append", choices=list(PEER_TYPES), help="a cache type; repeatable")
+    parser.add_argument("--text", help="a text file, or builtin")
+    parser.add_argument("--tokens", type=int, default=1000, help="positions to run")
+    parser.add_argument("--depth", type=int, default=1, help="tokens at the start that are not scored")
     args = parser.parse_args()
 
-    exact = LLM(args.model, weights="bf16", draft="off")
-    tokens = exact._encode(topics["objects"] + topics["types"][:2000])[:POSITIONS]
-    with torch.no_grad():
-        oracle = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-        truth = oracle(torch.tensor([tokens])).logits[0].double().log_softmax(-1)
-
-    def report(name: str, logits: NDArray[np.float32]) -> None:
-        found = torch.tensor(logits).double().log_softmax(-1)
-        divergence = (truth.exp() * (truth - found)).sum(-1).mean()
-        agreement = (truth.argmax(-1) == found.argmax(-1)).double().mean()
-        print(f"{name}: mean KL {divergence:.3g}, top-1 agreement {agreement:.1%}, {len(tokens)} positions")
-
-    report("forerun bf16", own_logits(exact, tokens))
-    for path in args.files:
-        report(f"forerun {path}", own_logits(LLM(path, draft="off"), tokens))
-        if args.peer:
-            report(f"llama.cpp {path}", peer_logits(args.peer, path, tokens))
+    tokenizer = open_checkpoint(args.model).tokenizer
+    text = read_prose(args.text) if args.text else topics["objects"] + topics["types"]
+    window = cut_windows(plain_tokens(tokenizer, text), opening(tokenizer), args.tokens + 1, args.depth)[0]
+    if args.kv:
+        for path in [args.model, *args.files]:
+            compare_caches(path, args.kv, window, args.peer)
+    else:
+        compare_weights(args.model, args.files, window, args.peer)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except ForerunError as error:
+        sys.exit(str(error))

@@ -1,0 +1,1 @@
+"""What a configuration costs in quality, beside a baseline."""
