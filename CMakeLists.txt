@@ -29,8 +29,8 @@ endif()
 set(own_options ${optimize} -Wall -Wextra -Wno-psabi)
 
 add_library(core STATIC
-  csrc/arena.cpp csrc/cache.cpp csrc/draw.cpp csrc/exact.cpp csrc/isa.cpp csrc/pool.cpp csrc/probe.cpp
-  csrc/program.cpp csrc/ranking.cpp csrc/step.cpp)
+  csrc/arena.cpp csrc/attention.cpp csrc/cache.cpp csrc/draw.cpp csrc/exact.cpp csrc/isa.cpp csrc/pool.cpp
+  csrc/probe.cpp csrc/program.cpp csrc/ranking.cpp csrc/scan.cpp csrc/step.cpp)
 target_include_directories(core PUBLIC csrc)
 target_compile_options(core PRIVATE ${own_options})
 target_link_libraries(core PUBLIC Threads::Threads)

@@ -1,27 +1,75 @@
 #include "cache.h"
 
-#include <cstring>
+#include <algorithm>
+#include <numeric>
 
 #include "require.h"
 
 namespace forerun {
+namespace {
 
-Cache::Cache(int layers, int kv_heads, int head_size)
-    : layers(layers), kv_heads(kv_heads), head_size(head_size) {
+constexpr int kAxes[] = {0, 1, 2, 3};
+constexpr size_t kLine = 64;
+
+// What one position of one head has in an array.
+struct Cell {
+  size_t elements, element_bytes;
+};
+
+Cell scales_of(Form form, size_t size) { return {form == Form::f16 ? 0 : size / kGroup, sizeof(Half)}; }
+
+Cell numbers_of(Form form, size_t size) {
+  return {form == Form::q4 ? size / 2 : size, form == Form::f16 ? sizeof(Half) : 1};
+}
+
+}  // namespace
+
+Cache::Cache(const Kernels& kernels, int layers, int kv_heads, HeadShape shape)
+    : layers(layers), kv_heads(kv_heads), shape(shape), kernels_(kernels) {
   require(layers > 0 && layers <= 4096 && kv_heads > 0 && kv_heads <= 4096,
           "layers and KV heads number 1 to 4096");
-  require(head_size > 0 && head_size <= kMaxHeadSize && head_size % 16 == 0,
+  require(shape.size > 0 && shape.size <= kMaxHeadSize && shape.size % 16 == 0,
           "the head size must be a multiple of 16, up to 512");
+  for (const Form form : shape.forms) {
+    require(form == Form::f16 || ((form == Form::q8 || form == Form::q4) && shape.size % kGroup == 0),
+            "a cache is f16, or q8 or q4 with heads of whole groups");
+  }
 }
 
-void Cache::add_pages(int count) {
+void Cache::add_pages(int count, std::span<const int> order) {
   require(count > 0 && count <= 65536, "a slab has 1 to 65536 pages");
-  const size_t size = tile_offset(layers, 0);
-  Half* const slab = arena_.take<Half>(count * size);
-  for (int i = 0; i < count; ++i) pages_.push_back(slab + i * size);
+  require(order.empty() || std::ranges::is_permutation(order, kAxes), "a layout orders the axes 0 to 3");
+  Geometry geometry = {};
+  geometry.tiled = order.empty();
+  size_t bytes = 0;  // of a head if tiled, and else of a layer
+  int heads_in_line = heads_in_line_;
+  const auto place = [&](Grid& grid, Cell cell) {
+    grid.start = bytes;
+    if (geometry.tiled) return void(bytes += kPage * cell.elements * cell.element_bytes);
+    const size_t extents[] = {size_t(count), kPage, size_t(kv_heads), cell.elements};
+    size_t* const strides[] = {&grid.page, &grid.position, &grid.head, &grid.element};
+    size_t stride = cell.element_bytes;
+    for (int i = 3; i >= 0; --i) *strides[order[i]] = stride, stride *= extents[order[i]];
+    bytes += stride;
+    if (stride) heads_in_line = std::max(heads_in_line, int(kLine / std::gcd(grid.head, kLine)));
+  };
+  for (const Side side : {kKeys, kValues}) {
+    place(geometry.scales[side], scales_of(shape.forms[side], shape.size));
+    place(geometry.numbers[side], numbers_of(shape.forms[side], shape.size));
+  }
+  geometry.layer = geometry.tiled ? bytes * kv_heads : bytes;
+  for (Grid* grids : {geometry.scales, geometry.numbers}) {
+    for (int side = 0; side < 2 && geometry.tiled; ++side)
+      grids[side].head = bytes, grids[side].page = layers * geometry.layer;
+  }
+
+  uint8_t* const slab = arena_.take<uint8_t>(layers * geometry.layer * (geometry.tiled ? count : 1));
+  slabs_.push_back(geometry);
+  for (int i = 0; i < count; ++i) pages_.push_back({slab, &slabs_.back(), i});
+  heads_in_line_ = heads_in_line;
 }
 
-Half* Cache::page(int64_t index) const {
+Page Cache::page(int64_t index) const {
   require(index >= 0 && index < int64_t(pages_.size()), "a page is out of range");
   return pages_[index];
 }
@@ -32,14 +80,10 @@ void Cache::copy_slots(std::span<const int64_t> sources, std::span<const int64_t
     for (const int64_t slot : slots) page(slot < 0 ? -1 : slot / kPage);
   }
   pool.run(layers * kv_heads, [&](int tile, int) {
-    const size_t offset = tile_offset(0, tile);
+    const int layer = tile / kv_heads, head = tile % kv_heads;
     for (size_t i = 0; i < sources.size(); ++i) {
-      const Half* const from = pages_[sources[i] / kPage] + offset;
-      Half* const to = pages_[targets[i] / kPage] + offset;
-      const int source = int(sources[i] % kPage), target = int(targets[i] % kPage);
-      for (int d = 0; d < head_size; ++d) to[d * kPage + target] = from[d * kPage + source];
-      std::memmove(to + (kPage + target) * head_size, from + (kPage + source) * head_size,
-                   head_size * sizeof(Half));
+      kernels_.copy_slot(shape, {pages_[sources[i] / kPage], layer, head}, int(sources[i] % kPage),
+                         {pages_[targets[i] / kPage], layer, head}, int(targets[i] % kPage));
     }
   });
 }

@@ -1,6 +1,7 @@
-// The memory of the paged cache. Python decides who uses which page.
+// The memory of the paged cache. Python decides who uses which page, and in which layout.
 #pragma once
 
+#include <deque>
 #include <span>
 #include <vector>
 
@@ -10,25 +11,30 @@
 
 namespace forerun {
 
-// A page is [layer][KV head] tiles; a tile is K as [dimension][position], then V as [position][dimension].
+// A tiled slab is [page][layer][KV head][K, V]. Any other is [layer][K, V][scales, numbers], and each of
+// those is an array over page, position, KV head and dimension, in the slab's order.
 class Cache {
  public:
-  Cache(int layers, int kv_heads, int head_size);
+  Cache(const Kernels& kernels, int layers, int kv_heads, HeadShape shape);
 
-  void add_pages(int count);
+  // One slab. Stored axis i is logical axis order[i]; with no order it is tiled.
+  void add_pages(int count, std::span<const int> order);
   // Pair by pair, in order. A slot's address is page * kPage + offset.
   void copy_slots(std::span<const int64_t> sources, std::span<const int64_t> targets, Pool& pool);
 
-  Half* page(int64_t index) const;
-  size_t tile_offset(int layer, int head) const {
-    return (size_t(layer) * kv_heads + head) * 2 * kPage * head_size;
-  }
+  Page page(int64_t index) const;
+  // The fewest neighbouring KV heads that share no cache line with the next ones, in any slab.
+  int heads_in_line() const { return heads_in_line_; }
 
-  const int layers, kv_heads, head_size;
+  const int layers, kv_heads;
+  const HeadShape shape;
 
  private:
+  const Kernels& kernels_;
   Arena arena_;
-  std::vector<Half*> pages_;
+  std::deque<Geometry> slabs_;
+  std::vector<Page> pages_;
+  int heads_in_line_ = 1;
 };
 
 }  // namespace forerun

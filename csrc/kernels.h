@@ -13,6 +13,7 @@ inline constexpr int kSpan = 512;  // positions in one online softmax; spans fol
 inline constexpr int kMaxHeadSize = 512;
 inline constexpr int kMaxTree = 256;    // nodes
 inline constexpr int kMaxQueries = 48;  // that share one read of K and V
+inline constexpr int kMaxHeld = 256;    // queries of all the heads in an output tile
 inline constexpr int kMaxPanel = 32;    // outputs; a row of activations is padded to this
 inline constexpr int kChunk = 64;       // logits that share an entry of `maxima`
 
@@ -52,30 +53,83 @@ struct Product {
   Rows other;
 };
 
+enum Side { kKeys, kValues };
+
+// What the cache holds for one position of one KV head. Each side is f16, q8 or q4.
+struct HeadShape {
+  int size;
+  Form forms[2];  // by side
+};
+
+// An array over the four logical axes, as strides in bytes. An element is an f16, or a byte of integers.
+struct Grid {
+  size_t start, page, position, head, element;
+};
+
+// Where things lie in a slab of pages. Within a tiled head, the kernels' own order stands in for the
+// strides of position and element.
+struct Geometry {
+  bool tiled;
+  size_t layer;
+  Grid scales[2], numbers[2];  // by side
+};
+
+struct Page {
+  uint8_t* slab;
+  const Geometry* geometry;
+  int index;  // in the slab
+};
+
+// One KV head of one layer in one page.
+struct Tile {
+  Page page;
+  int layer, head;
+};
+
 struct Query {
   const float* q;
   float* out;
-  int position;
-  const int* branch;  // the slots of positions trunk..position
+  int first, position;  // it sees these positions and those between
+  const int* branch;    // the slots of positions trunk..position; null if each is its position
 };
 
-// Queries of one sequence against one KV head. A page holds K as [dimension][position], then V as
-// [position][dimension], at `offset`.
+// How much of an output tile's spans a piece holds, and so where its results go.
+enum class Role {
+  whole,    // all: it writes the output
+  opening,  // the first: it folds them into one partial
+  closing,  // later ones: each leaves a partial of its own, since the fold must run in order
+};
+
+// A partial is a query's weighted values, then the largest score and the sum of shares that go with them.
+inline constexpr int kPartialExtra = 16;
+
+// Some spans of one output tile, which is a block of one sequence's queries for a few neighbouring KV heads.
 struct Attention {
-  Half* const* pages;
-  size_t offset;
-  int head_size;
+  const Page* pages;
+  int layer;
+  HeadShape shape;
   float scale;
   int trunk;  // slots before this one hold the position of the same number
-  int slots;
-  const Query* queries;
+  int first_head, heads;
+  int next_head;         // where the worker is likely to go on, or -1
+  const Query* queries;  // of the first head
   int count;
+  size_t q_stride, out_stride;  // from a KV head's query to the next head's
+  int first_span, end_span;
+  Role role;
+  float* partials;  // [span][head][query]
 };
 
 struct alignas(64) Scratch {
   float scores[kMaxQueries][kPage];
-  float tree_scores[kMaxQueries][kMaxTree + kPage];  // by slot, from the tile in which the trunk ends
-  float values[kMaxQueries * kMaxHeadSize];
+  float steps[kMaxQueries];
+  int16_t shares[kMaxQueries * kMaxHeadSize / kGroup * kPage];  // [group][query][position]
+  uint8_t loaded[2][kPage * kMaxHeadSize * sizeof(Half)];       // a tile of another layout, by side
+  uint8_t gathered[2][kPage * kMaxHeadSize * sizeof(Half)];     // a tile as a tree's row sees it
+  float sums[kMaxHeld][16];
+  float queries[kMaxHeld * kMaxHeadSize];
+  float spans[kMaxHeld * (kMaxHeadSize + kPartialExtra)];
+  float totals[kMaxHeld * (kMaxHeadSize + kPartialExtra)];
 };
 
 struct Kernels {
@@ -92,8 +146,12 @@ struct Kernels {
 
   // `turn` is the cosines, then the sines.
   void (*rope)(const float* x, const float* turn, int head_size, float* out);
-  void (*write_cache)(const float* k, const float* v, int head_size, int offset, Half* tile);
-  void (*attend)(const Attention& task, Scratch& scratch);
+  // Leaves `x` changed.
+  void (*write_slot)(const HeadShape& shape, Side side, float* x, const Tile& tile, int offset);
+  void (*copy_slot)(const HeadShape& shape, const Tile& from, int source, const Tile& to, int target);
+  void (*attend)(const Attention& piece, Scratch& scratch);
+  // The fix-up: folds an output tile's partials, `end_span - first_span` for each query, into its output.
+  void (*close)(const Attention& output);
 
   // Returns the largest of the row, and writes the largest of each chunk.
   float (*maxima)(const float* row, int count, float* maxima);
@@ -103,6 +161,7 @@ struct Kernels {
   // The machine's limits: a loop that only reads, and one that only multiplies (it returns how many times).
   int (*read)(const uint8_t* data, size_t bytes, int streams, int ahead);
   double (*multiply)(Form form, int rounds);
+  double (*multiply_pairs)(int rounds);
 };
 
 }  // namespace forerun

@@ -90,9 +90,9 @@ void bind_program(nb::module_& m) {
   nb::class_<Program>(m, "Program")
       .def("__init__",
            [](Program* self, const std::string& isa, std::shared_ptr<Pool> pool, int rows, int layers,
-              int kv_heads, std::vector<double> frequencies) {
-             new (self)
-                 Program(kernels_named(isa), std::move(pool), rows, layers, kv_heads, std::move(frequencies));
+              int kv_heads, std::vector<double> frequencies, Form keys, Form values) {
+             new (self) Program(kernels_named(isa), std::move(pool), rows, layers, kv_heads,
+                                std::move(frequencies), keys, values);
            })
       .def("add_buffer", &Program::add_buffer)
       .def("add_matrix", &Program::add_matrix)
@@ -115,7 +115,7 @@ void bind_program(nb::module_& m) {
           },
           nb::arg(), nb::arg().none(), nb::arg())
       .def("rope_cache", &Program::rope_cache)
-      .def("attention", &Program::attention)
+      .def("attention", &Program::attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("select", &Program::select)
       .def("softmax",
            [](Program& self, int logits, int count) {
@@ -129,7 +129,20 @@ void bind_program(nb::module_& m) {
                                Output<float>(it.whole.data, {rows, size_t(it.vocabulary)}, owner,
                                              {int64_t(it.whole.stride), 1}));
            })
-      .def("add_pages", &Program::add_pages, Unlocked())
+      .def(
+          "schedule",
+          [](Program& self, bool heads_outermost, bool scan_once, bool alignment) {
+            self.schedule({heads_outermost, scan_once, alignment});
+          },
+          Unlocked())
+      .def("counts",
+           [](const Program& self) {
+             return std::tuple(self.counts().scans, self.counts().fix_ups, self.counts().tiles);
+           })
+      .def(
+          "add_pages",
+          [](Program& self, int count, const std::vector<int>& order) { self.add_pages(count, order); },
+          Unlocked())
       .def(
           "copy_slots",
           [](Program& self, const std::vector<int64_t>& sources, const std::vector<int64_t>& targets) {
@@ -170,7 +183,8 @@ NB_MODULE(_native, m) {
       .def("__init__", [](Probe* self, const std::string& isa, std::shared_ptr<Pool> pool,
                           size_t bytes) { new (self) Probe(kernels_named(isa), std::move(pool), bytes); })
       .def("read", &Probe::read, Unlocked())
-      .def("multiply", &Probe::multiply, Unlocked());
+      .def("multiply", &Probe::multiply, Unlocked())
+      .def("multiply_pairs", &Probe::multiply_pairs, Unlocked());
   bind_program(m);
   bind_sampling(m);
 }

@@ -9,6 +9,7 @@ namespace forerun {
 namespace {
 
 constexpr size_t kPiece = 4 << 20;
+constexpr int kRounds = 100'000;
 
 template <class Task>
 double seconds(Pool& pool, int count, const Task& task) {
@@ -16,6 +17,13 @@ double seconds(Pool& pool, int count, const Task& task) {
   const auto start = std::chrono::steady_clock::now();
   pool.run(count, task);
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+// `loop` returns how much it did.
+template <class Loop>
+double rate(Pool& pool, const Loop& loop) {
+  const int count = 64 * pool.threads();
+  return count * loop() / seconds(pool, count, [&](int, int) { loop(); });
 }
 
 }  // namespace
@@ -36,10 +44,11 @@ double Probe::read(int streams, int ahead) {
 }
 
 double Probe::multiply(Form form) {
-  constexpr int kRounds = 100'000;
-  const int count = 64 * pool_->threads();
-  return count * kernels_.multiply(form, kRounds) /
-         seconds(*pool_, count, [&](int, int) { kernels_.multiply(form, kRounds); });
+  return rate(*pool_, [&] { return kernels_.multiply(form, kRounds); });
+}
+
+double Probe::multiply_pairs() {
+  return rate(*pool_, [&] { return kernels_.multiply_pairs(kRounds); });
 }
 
 }  // namespace forerun

@@ -17,6 +17,8 @@ class Probe {
   double read(int streams, int ahead);
   // Multiply-adds a second, with the instructions that this form's matmul uses.
   double multiply(Form form);
+  // The same for the 16-bit products that weigh quantized values.
+  double multiply_pairs();
 
  private:
   const Kernels& kernels_;

@@ -12,7 +12,6 @@ namespace {
 
 constexpr int kMaxWidth = 1 << 24;
 constexpr int64_t kTaskProducts = 1 << 18;
-constexpr int kRowsAtOnce = 16;  // in a task that does little for each
 
 int divide_up(int count, int size) { return (count + size - 1) / size; }
 
@@ -21,20 +20,25 @@ void check_norm(const Program::Norm& norm, int width) {
           "a norm's gain must match a width in sixteens");
 }
 
+std::shared_ptr<Pool> checked(std::shared_ptr<Pool> pool, int most_rows) {
+  require(pool && most_rows > 0 && most_rows <= 8192, "a program has a pool, and 1 to 8192 rows");
+  return pool;
+}
+
 }  // namespace
 
 Program::Program(const Kernels& kernels, std::shared_ptr<Pool> pool, int most_rows, int layers, int kv_heads,
-                 std::vector<double> frequencies)
+                 std::vector<double> frequencies, Form keys, Form values)
     : kernels_(kernels),
-      pool_(std::move(pool)),
+      pool_(checked(std::move(pool), most_rows)),
       most_rows_(most_rows),
       frequencies_(std::move(frequencies)),
-      cache_(layers, kv_heads, 2 * int(std::min<size_t>(frequencies_.size(), kMaxHeadSize))) {
-  require(pool_ && most_rows > 0 && most_rows <= 8192, "a program has a pool, and 1 to 8192 rows");
+      cache_(kernels, layers, kv_heads,
+             {2 * int(std::min<size_t>(frequencies_.size(), kMaxHeadSize)), {keys, values}}),
+      attention_(kernels, *pool_, cache_, step_) {
   for (const double frequency : frequencies_)
     require(std::abs(frequency) <= 1024, "a frequency is out of range");
-  turns_ = activations_.take<float>(size_t(most_rows) * cache_.head_size);
-  scratch_ = activations_.take<Scratch>(pool_->threads());
+  turns_ = activations_.take<float>(size_t(most_rows) * cache_.shape.size);
 }
 
 int Program::add_buffer(int width, bool selected) {
@@ -149,7 +153,7 @@ void Program::matmul(int x_index, std::optional<Norm> norm, const std::vector<Pa
 }
 
 int Program::group_of(const Buffer& out, const Buffer& q, int layer) const {
-  const int kv_width = cache_.kv_heads * cache_.head_size;
+  const int kv_width = cache_.kv_heads * cache_.shape.size;
   require(layer >= 0 && layer < cache_.layers, "no such layer");
   require(out.width == q.width && q.width % kv_width == 0, "query heads must divide among the KV heads");
   require(out.data != q.data && !out.selected && !q.selected,
@@ -159,55 +163,18 @@ int Program::group_of(const Buffer& out, const Buffer& q, int layer) const {
 
 void Program::rope_cache(int out_index, int q_index, int k_index, int v_index, int layer) {
   const Buffer out = buffer(out_index), q = buffer(q_index), k = buffer(k_index), v = buffer(v_index);
-  const int group = group_of(out, q, layer), size = cache_.head_size;
+  const int group = group_of(out, q, layer), size = cache_.shape.size;
   require(k.width == cache_.kv_heads * size && v.width == k.width && !k.selected && !v.selected,
           "keys and values must match the cache");
-  instructions_.push_back([=, this] {
-    const int rows = rows_of(q), blocks = divide_up(rows, kRowsAtOnce);
-    pool_->run(cache_.kv_heads * blocks, [&](int task, int) {
-      const int head = task / blocks, first = task % blocks * kRowsAtOnce;
-      for (int row = first; row < std::min(first + kRowsAtOnce, rows); ++row) {
-        const float* const turn = turns_ + size_t(row) * size;
-        for (int at = head * group * size; at < (head + 1) * group * size; at += size) {
-          kernels_.rope(q.row(row) + at, turn, size, out.row(row) + at);
-        }
-        float key[kMaxHeadSize];
-        kernels_.rope(k.row(row) + head * size, turn, size, key);
-        kernels_.write_cache(key, v.row(row) + head * size, size, step_.rows[row].offset,
-                             step_.rows[row].page + cache_.tile_offset(layer, head));
-      }
-    });
-  });
+  require(out.data != k.data && out.data != v.data, "turned queries need a buffer of their own");
+  instructions_.push_back([=, this] { attention_.rope_cache(out, q, k, v, turns_, group, layer); });
 }
 
-void Program::attention(int out_index, int q_index, int layer, float scale) {
+void Program::attention(int out_index, int q_index, int layer, float scale, std::optional<int> window) {
   const Buffer out = buffer(out_index), q = buffer(q_index);
-  const int group = group_of(out, q, layer), size = cache_.head_size;
-  // A task is one KV head for a block of one sequence's queries, which are numbered [row][head of the group].
-  const int block = group > 2 ? kMaxQueries : kMaxQueries / 2;
-  instructions_.push_back([=, this] {
-    int blocks = 0;
-    for (const Step::Sequence& sequence : step_.sequences) blocks += divide_up(sequence.rows * group, block);
-    pool_->run(cache_.kv_heads * blocks, [&](int task, int thread) {
-      const int head = task / blocks;
-      const Step::Sequence* sequence = step_.sequences.data();
-      int first = task % blocks * block;
-      for (; first >= sequence->rows * group; ++sequence)
-        first -= divide_up(sequence->rows * group, block) * block;
-      Query queries[kMaxQueries];
-      const int count = std::min(block, sequence->rows * group - first);
-      for (int i = 0; i < count; ++i) {
-        const int row = sequence->first_row + (first + i) / group,
-                  at = (head * group + (first + i) % group) * size;
-        const Step::Row& place = step_.rows[row];
-        queries[i] = {q.row(row) + at, out.row(row) + at, place.position,
-                      step_.branches.data() + place.branch};
-      }
-      kernels_.attend({&step_.pages[sequence->first_page], cache_.tile_offset(layer, head), size, scale,
-                       sequence->trunk, sequence->slots, queries, count},
-                      scratch_[thread]);
-    });
-  });
+  require(window.value_or(1) > 0, "a window holds a position or more");
+  Scan* const scan = &attention_.scan_for({group_of(out, q, layer), window.value_or(INT32_MAX)});
+  instructions_.push_back([=, this] { attention_.attend(out, q, *scan, layer, scale); });
 }
 
 void Program::select(int out_index, int x_index) {
@@ -241,9 +208,14 @@ void Program::softmax(int logits_index, int k) {
   });
 }
 
-void Program::add_pages(int count) {
+void Program::schedule(Schedule schedule) {
   const auto claim = pool_->claim();
-  cache_.add_pages(count);
+  attention_.schedule = schedule;
+}
+
+void Program::add_pages(int count, std::span<const int> order) {
+  const auto claim = pool_->claim();
+  cache_.add_pages(count, order);
 }
 
 void Program::copy_slots(std::span<const int64_t> sources, std::span<const int64_t> targets) {
@@ -254,6 +226,7 @@ void Program::copy_slots(std::span<const int64_t> sources, std::span<const int64
 void Program::run(std::span<const Segment> batch) {
   const auto claim = pool_->claim();
   step_.prepare(batch, cache_, most_rows_, vocabulary_);
+  attention_.begin_step();
   const size_t half = frequencies_.size();
   for (size_t row = 0; row < step_.rows.size(); ++row) {
     for (size_t i = 0; i < half; ++i) {

@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "attention.h"
 #include "ranking.h"
-#include "step.h"
 
 namespace forerun {
 
@@ -37,7 +37,7 @@ class Program {
   };
 
   Program(const Kernels& kernels, std::shared_ptr<Pool> pool, int most_rows, int layers, int kv_heads,
-          std::vector<double> frequencies);
+          std::vector<double> frequencies, Form keys, Form values);
 
   // A selected buffer holds only the rows that want logits.
   int add_buffer(int width, bool selected);
@@ -52,15 +52,18 @@ class Program {
   // before it wrote follows it panel by panel, in the same task.
   void matmul(int x, std::optional<Norm> norm, const std::vector<Part>& parts);
   void rope_cache(int out, int q, int k, int v, int layer);
-  void attention(int out, int q, int layer, float scale);
+  // `q` is what rope_cache wrote. A row sees the last `window` positions of its path, or all.
+  void attention(int out, int q, int layer, float scale, std::optional<int> window);
   void select(int out, int x);
   void softmax(int logits, int k);
 
-  void add_pages(int count);
+  void schedule(Schedule schedule);
+  void add_pages(int count, std::span<const int> order);
   void copy_slots(std::span<const int64_t> sources, std::span<const int64_t> targets);
   void run(std::span<const Segment> batch);
 
   int most_rows() const { return most_rows_; }
+  const AttentionCounts& counts() const { return attention_.counts; }
   const Results& results() const { return results_; }
 
  private:
@@ -91,8 +94,8 @@ class Program {
   int vocabulary_ = INT32_MAX;  // of the shortest embedding
 
   Step step_;
+  AttentionOps attention_;
   float* turns_;                 // [row][cosines, sines]
-  Scratch* scratch_;             // [thread]
   int staged_width_ = 0;         // the widest input of any matmul
   uint8_t* staged_ = nullptr;    // a matmul's input, as its form reads it
   float* normed_ = nullptr;      // [thread][staged_width_]

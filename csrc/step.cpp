@@ -23,7 +23,7 @@ void Step::prepare(std::span<const Segment> batch, const Cache& cache, int most_
               "a parent must come before its child");
     }
 
-    const Sequence sequence = {int(rows.size()), count, int(pages.size()), trunk, slots};
+    const Sequence sequence = {int(rows.size()), count, int(pages.size()), trunk};
     sequences.push_back(sequence);
     for (int i = 0; i * kPage < slots; ++i) pages.push_back(cache.page(segment.pages[i]));
     for (int i = 0; i < count; ++i) {
@@ -33,8 +33,8 @@ void Step::prepare(std::span<const Segment> batch, const Cache& cache, int most_
       std::reverse(branches.begin() + branch, branches.end());
       const int position = slot < trunk ? slot : trunk + int(branches.size()) - branch - 1;
       if (i >= count - segment.logits) selected.push_back(int(rows.size()));
-      rows.push_back(
-          {segment.tokens[i], position, pages[sequence.first_page + slot / kPage], slot % kPage, branch});
+      rows.push_back({segment.tokens[i], position, pages[sequence.first_page + slot / kPage], slot % kPage,
+                      position == slot ? -1 : branch});
     }
   }
 }

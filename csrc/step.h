@@ -1,4 +1,4 @@
-// A batch, checked and worked out once for all layers: each row's position and slot, and attention's tasks.
+// A batch, checked and worked out once for all layers: each row's position, slot and branch.
 #pragma once
 
 #include <span>
@@ -21,15 +21,15 @@ struct Step {
   struct Row {
     int token;
     int position;
-    Half* page;
+    Page page;
     int offset;  // in the page
-    int branch;  // where its slots past the trunk begin, in `branches`
+    int branch;  // where its slots past the trunk begin, in `branches`; -1 if each is its position
   };
 
   struct Sequence {
     int first_row, rows;
     int first_page;  // in `pages`
-    int trunk, slots;
+    int trunk;
   };
 
   void prepare(std::span<const Segment> batch, const Cache& cache, int most_rows, int vocabulary);
@@ -37,7 +37,7 @@ struct Step {
   std::vector<Row> rows;
   std::vector<int> selected;  // the rows that want logits
   std::vector<Sequence> sequences;
-  std::vector<Half*> pages;
+  std::vector<Page> pages;
   std::vector<int> branches;
 };
 

@@ -16,6 +16,8 @@ from forerun.plan.weights import Form, Weight
 
 ISAS = _native.usable_isas()
 CAPACITY = Capacity(rows=256, top_k=8)
+TOKENS = 50  # of an attention plan
+POISON = TOKENS  # its query, key and value are NaN
 
 
 def weight(values, stored=Form.F32, form=None):
@@ -25,9 +27,29 @@ def weight(values, stored=Form.F32, form=None):
     return Weight("test", values.shape, stored, form or stored, lambda start, stop: raw[start:stop])
 
 
-def recorder(kv_heads=1, head_size=16, layers=1):
+def recorder(kv_heads=1, head_size=16, layers=1, kv="f16"):
     frequencies = 10000.0 ** -np.linspace(0, 1, head_size // 2, endpoint=False)
-    return Recorder(CacheShape(layers, kv_heads, head_size), frequencies)
+    return Recorder(CacheShape(layers, kv_heads, head_size).stored_as(kv), frequencies)
+
+
+def attention_plan(rng, kv_heads, group, head_size, kv="f16", window=None):
+    f = recorder(kv_heads, head_size, layers=2, kv=kv)
+    tables = [
+        rng.standard_normal((TOKENS + 1, heads * head_size))
+        for heads in (kv_heads * group, kv_heads, kv_heads)
+    ]
+    for table in tables:
+        table[POISON] = np.nan
+    q, k, v = (f.embed(weight(table)) for table in tables)
+    return f.finish(f.attention(q, k, v, layer=1, scale=2 / np.sqrt(head_size), window=window))
+
+
+def random_tree(rng, nodes):
+    return [int(rng.integers(-1, node)) if rng.random() < 0.4 else node - 1 for node in range(nodes)]
+
+
+def path_to(node, parents):
+    return [] if node < 0 else [*path_to(parents[node], parents), node]
 
 
 def backend(plan, isa, *, threads=2, pages=4):
@@ -36,7 +58,8 @@ def backend(plan, isa, *, threads=2, pages=4):
     else:
         with mock.patch.dict(os.environ, FORERUN_ISA=isa):
             made = CpuBackend(plan, CAPACITY, threads)
-    made.add_pages(pages)
+    if pages:
+        made.add_pages(pages)
     return made
 
 

@@ -8,6 +8,8 @@ from forerun.options import Options, format_size, parse_size
 BAD = {
     "weights": ["q3", None, 8],
     "kv": ["f64", None],
+    "kv_layout": ["0124", "0213-", "tiled-0213-0132", "auto-tiled", 213, None],
+    "compute_layout": ["0132", "0123-0213", 213],
     "context": [0, 1.5, "64", True],
     "threads": [0, -1, 2000, 2.0],
     "device": ["tpu", ["cpu"]],

@@ -1,8 +1,8 @@
-// Flash attention over pages. For K a lane is a position and for V a dimension, so every sum runs in one
-// order: over dimensions, or over positions as the text has them. An unseen position is never multiplied in.
+// Flash attention over pages: an online softmax over the tiles of each span, and a fold of spans in order.
+// Tiles and spans are fixed by positions in the text, so neither a tree nor a split changes a bit.
 #pragma once
 
-#include "kernels/matmul.h"
+#include "kernels/products.h"
 #include "kernels/rows.h"
 
 namespace forerun {
@@ -10,205 +10,255 @@ namespace {
 
 static_assert(kPage == kChunk && kSpan % kPage == 0);
 
-void write_cache(const float* k, const float* v, int head_size, int offset, Half* tile) {
-  Half key[kMaxHeadSize];
-  Half* const value = tile + (kPage + offset) * head_size;
-  for (int d = 0; d < head_size; d += kLanes) {
-    store_half(key + d, load<Floats>(k + d));
-    store_half(value + d, load<Floats>(v + d));
-  }
-  for (int d = 0; d < head_size; ++d) tile[d * kPage + offset] = key[d];
+constexpr size_t kFetchAhead = 4096;  // bytes, rounded up to whole tiles
+
+void rescale(float* x, int size, float factor) {
+  for (int d = 0; d < size; d += kLanes) store(x + d, load<Floats>(x + d) * factor);
 }
 
-// c[query][column] += a[query][i] * b[i][column], for i in order.
-struct Accumulation {
-  const float* const* a;
-  float* const* c;
-  const Half* b;
-  int depth, width;
-  bool fresh;        // c starts from zero
-  const Half* next;  // a tile of b's size to prefetch
+// A query's values over some positions, scaled by exp(-largest) as their sum of shares is.
+struct Partial {
+  float* values;
+  int size;
+
+  float& largest() const { return values[size]; }
+  float& sum() const { return values[size + 1]; }  // zero only if the query saw none of the positions
+
+  void clear() const {
+    __builtin_memset(values, 0, size * sizeof(float));
+    largest() = -kInfinity, sum() = 0;
+  }
+
+  void fold_in(const Partial& later) const {
+    if (later.sum() == 0) return;
+    if (sum() == 0) return void(__builtin_memcpy(values, later.values, (size + 2) * sizeof(float)));
+    const float top = max(largest(), later.largest());
+    const float before = exp(largest() - top), now = exp(later.largest() - top);
+    for (int d = 0; d < size; d += kLanes)
+      store(values + d, load<Floats>(values + d) * before + load<Floats>(later.values + d) * now);
+    largest() = top, sum() = sum() * before + later.sum() * now;
+  }
 };
 
-template <int kQueries, int kWide>
-FORERUN_INLINE void accumulate_columns(const Accumulation& job, int column) {
-  Floats sums[kQueries][kWide];
-  const float* a[kQueries];
-  FORERUN_UNROLL
-  for (int q = 0; q < kQueries; ++q) {
-    a[q] = job.a[q];
-    FORERUN_UNROLL
-    for (int v = 0; v < kWide; ++v)
-      sums[q][v] = job.fresh ? Floats{} : load<Floats>(job.c[q] + column + v * kLanes);
-  }
-  const Half* b = job.b + column;
-  const Half* next = job.next + column * job.depth;
-  for (int i = 0; i < job.depth; ++i, b += job.width, next += kWide * kLanes) {
-    for (int line = 0; line < kWide * kLanes; line += 32) __builtin_prefetch(next + line);
-    FORERUN_UNROLL
-    for (int v = 0; v < kWide; ++v) {
-      const Floats row = load_half(b + v * kLanes);
-      FORERUN_UNROLL
-      for (int q = 0; q < kQueries; ++q) sums[q][v] = fma(splat(a[q][i]), row, sums[q][v]);
-    }
-  }
-  FORERUN_UNROLL
-  for (int q = 0; q < kQueries; ++q) {
-    FORERUN_UNROLL
-    for (int v = 0; v < kWide; ++v) store(job.c[q] + column + v * kLanes, sums[q][v]);
-  }
+Partial partial(float* partials, size_t index, int size) {
+  return {partials + index * (size + kPartialExtra), size};
 }
 
-template <int kQueries, int kWide = 8>
-FORERUN_INLINE void accumulate_from(const Accumulation& job, int column) {
-  if constexpr (kQueries * kWide <= kAccumulators) {
-    for (; column + kWide * kLanes <= job.width; column += kWide * kLanes) {
-      accumulate_columns<kQueries, kWide>(job, column);
-    }
-  }
-  if constexpr (kWide > 1) accumulate_from<kQueries, kWide / 2>(job, column);
-}
-
-[[gnu::noinline]] void accumulate(Accumulation job, int queries) {
-  constexpr int kMost = kAccumulators / 4;
-  for (; queries > 0; queries -= kMost, job.a += kMost, job.c += kMost) {
-    with_count<kMost>(queries, [&]<int kQueries>() { accumulate_from<kQueries>(job, 0); });
-    if (queries <= kMost) break;
+void write_outputs(const Attention& piece, float* totals) {
+  const int size = piece.shape.size;
+  for (int i = 0; i < piece.heads * piece.count; ++i) {
+    const Partial total = partial(totals, i, size);
+    rescale(total.values, size, 1 / total.sum());
+    if (piece.shape.forms[kValues] != Form::f16) hadamard(total.values, size);
+    __builtin_memcpy(piece.queries[i % piece.count].out + i / piece.count * piece.out_stride, total.values,
+                     size * sizeof(float));
   }
 }
-
-// One query's softmax so far: the weighted values that go with it are scaled by exp(-largest) too.
-struct Running {
-  Sum16 sum;
-  float largest = -kInfinity;
-};
 
 class Attender {
  public:
-  Attender(const Attention& task, Scratch& scratch) : task_(task), scratch_(scratch), size_(task.head_size) {
-    for (int q = 0; q < task.count; ++q) {
-      queries_[q] = task.queries[q].q;
-      shares_[q] = scratch.scores[q];
-      values_[q] = scratch.values + q * size_;
-      end_ = max(end_, task.queries[q].position + 1);
-      shared_ = min(shared_, task.queries[q].position + 1);
+  Attender(const Attention& piece, Scratch& scratch)
+      : piece_(piece), scratch_(scratch), size_(piece.shape.size), held_(piece.heads * piece.count) {
+    for (int q = 0; q < piece.count; ++q) {
+      const Query& query = piece.queries[q];
+      some_ = {min(some_.first, query.first), max(some_.end, query.position + 1)};
+      all_ = {max(all_.first, query.first), min(all_.end, query.branch ? piece.trunk : query.position + 1)};
     }
+    some_ = {max(some_.first / kPage * kPage, piece.first_span * kSpan),
+             min(some_.end, piece.end_span * kSpan)};
+    with_stored<kKeys>(piece.shape, [&]<class T>(T) {
+      query_stride_ = query_stride<T>(size_);
+      for (int i = 0; i < held_; ++i) {
+        stage_query<T>(piece.queries[i % piece.count].q + i / piece.count * piece.q_stride, size_,
+                       scratch.queries + i * query_stride_);
+      }
+    });
+    size_t tile_bytes = 0;
+    for_sides(piece.shape, [&]<class T>(T) { tile_bytes += T::bytes(size_); });
+    later_ = {some_.first, piece.first_head, piece.first_head};
+    for (size_t lead = tile_bytes; lead < kFetchAhead; lead += tile_bytes) advance_later();
   }
 
   void run() {
-    float largest[kMaxQueries], sums[kMaxQueries];
-    for (int span = 0; span < end_; span += kSpan) {
-      Running running[kMaxQueries];
-      __builtin_memset(scratch_.values, 0, task_.count * size_ * sizeof(float));
-      for (int start = span; start < min(span + kSpan, end_); start += kPage) {
-        score(start);
-        for (int q = 0; q < task_.count; ++q) soften(q, start, running[q]);
-        weigh(start);
+    float* const totals = piece_.role == Role::whole ? scratch_.totals : piece_.partials;
+    const bool folds = piece_.role != Role::closing;
+    for (int span = piece_.first_span; span < piece_.end_span; ++span) {
+      const size_t number = span - piece_.first_span;
+      spans_ = folds && number ? scratch_.spans : partial(totals, number * held_, size_).values;
+      for (int i = 0; i < held_; ++i) partial(spans_, i, size_).clear();
+      __builtin_memset(scratch_.sums, 0, held_ * sizeof scratch_.sums[0]);
+      const int end = min((span + 1) * kSpan, some_.end);
+      for (int start = max(span * kSpan, some_.first); start < end; start += kPage) {
+        for (int head = 0; head < piece_.heads; ++head) visit(start, head);
       }
-      for (int q = 0; q < task_.count; ++q) {
-        if (task_.queries[q].position >= span) fold_span(q, span == 0, running[q], largest[q], sums[q]);
+      for (int i = 0; i < held_; ++i) {
+        partial(spans_, i, size_).sum() = load<Sum16>(scratch_.sums[i]).total();
+        if (spans_ == scratch_.spans) partial(totals, i, size_).fold_in(partial(spans_, i, size_));
       }
     }
-    for (int q = 0; q < task_.count; ++q) rescale(task_.queries[q].out, 1 / sums[q]);
+    if (piece_.role == Role::whole) write_outputs(piece_, totals);
   }
 
  private:
-  const Half* keys(int slot) const { return task_.pages[slot / kPage] + task_.offset; }
-  const Half* value(int slot) const { return keys(slot) + (kPage + slot % kPage) * size_; }
-  int seen(int q, int start) const { return min(task_.queries[q].position + 1 - start, kPage); }
-  int slot_of(int q, int position) const {
-    return position < task_.trunk ? position : task_.queries[q].branch[position - task_.trunk];
+  struct Sides {
+    const uint8_t* bytes[2];
+  };
+
+  Tile tile_at(int slot, int head) const { return {piece_.pages[slot / kPage], piece_.layer, head}; }
+
+  // Moves the place that is being fetched one tile on. Past this piece it goes on to the next heads.
+  void advance_later() {
+    Later next = later_;
+    if (++next.head == next.first_head + piece_.heads) next.head = next.first_head, next.start += kPage;
+    if (next.start >= some_.end) {
+      if (piece_.next_head < 0 || next.first_head == piece_.next_head) return;
+      next = {some_.first, piece_.next_head, piece_.next_head};
+    }
+    later_ = next;
   }
 
-  void score_slots(int start, float* const* out) const {
-    accumulate({queries_, out, keys(start), size_, kPage, true, value(start)}, task_.count);
+  // Runs one tile of one head, for each run of queries that see the same slots at its positions.
+  void visit(int start, int head) {
+    advance_later();
+    const Tile tile = tile_at(start, piece_.first_head + head), later = tile_at(later_.start, later_.head);
+    Sides stored = {}, ahead = {};
+    for (const Side side : kSides) {
+      if (later.page.geometry->tiled) ahead.bytes[side] = address(later, later.page.geometry->scales[side]);
+    }
+    const auto in_place = [&] {
+      if (stored.bytes[kKeys]) return stored;
+      for_sides(piece_.shape, [&]<class T>(T) {
+        stored.bytes[T::kSide] = load_side<T>(tile, later, size_, scratch_.loaded[T::kSide]);
+      });
+      return stored;
+    };
+    if (start >= all_.first && start + kPage <= all_.end)
+      return attend_tile(in_place(), ahead, head * piece_.count, piece_.count, nullptr);
+
+    Seen seen[kMaxQueries];
+    for (int q = 0; q < piece_.count; ++q)
+      seen[q] = {max(piece_.queries[q].first - start, 0), min(piece_.queries[q].position + 1 - start, kPage)};
+    const auto branch = [&](int q) {
+      return start + kPage > piece_.trunk ? piece_.queries[q].branch : nullptr;
+    };
+    const auto sees = [&](int q) { return seen[q].first < seen[q].end; };
+    bool begun = false;
+    for (int first = 0, end; first < piece_.count; first = end) {
+      end = first + 1;
+      if (!sees(first)) continue;
+      while (end < piece_.count && sees(end) && branch(end) == branch(first)) ++end;
+      if (branch(first) && !begun) begin_gathering(start < piece_.trunk ? in_place() : Sides{}), begun = true;
+      attend_tile(branch(first) ? gather(start, tile.head, branch(first), seen[first]) : in_place(), ahead,
+                  head * piece_.count + first, end - first, seen + first);
+      ahead = {};
+    }
   }
 
-  // Where a tree begins, all its slots are scored once, and each query gathers its own path from them.
-  void score(int start) {
-    const int base = task_.trunk / kPage * kPage;
-    if (start < base || task_.trunk >= end_) return score_slots(start, shares_);
-    for (int slot = base; start == base && slot < task_.slots; slot += kPage) {
-      float* out[kMaxQueries];
-      for (int q = 0; q < task_.count; ++q) out[q] = scratch_.tree_scores[q] + (slot - base);
-      score_slots(slot, out);
+  void begin_gathering(Sides trunk) {
+    for (int& slot : gathered_) slot = -1;
+    for_sides(piece_.shape, [&]<class T>(T) {
+      if (const uint8_t* from = trunk.bytes[T::kSide])
+        __builtin_memcpy(scratch_.gathered[T::kSide], from, T::bytes(size_));
+    });
+  }
+
+  // The tile as it would be if this branch were plain text. Only what the last branch lacks is copied.
+  Sides gather(int start, int head, const int* branch, Seen seen) {
+    for (int i = max(piece_.trunk - start, seen.first); i < seen.end; ++i) {
+      const int slot = branch[start + i - piece_.trunk];
+      if (gathered_[i] == slot) continue;
+      gathered_[i] = slot;
+      for_sides(piece_.shape, [&]<class T>(T) {
+        Slot raw;
+        for_slot<T>(tile_at(slot, head), size_, slot % kPage, raw, kGet);
+        for_tiled<T>(scratch_.gathered[T::kSide], size_, i, raw, kPut);
+      });
     }
-    for (int q = 0; q < task_.count; ++q) {
-      const float* const scores = scratch_.tree_scores[q];
-      if (start == base) __builtin_memcpy(shares_[q], scores, kPage * sizeof(float));
-      for (int i = max(task_.trunk - start, 0); i < seen(q, start); ++i)
-        shares_[q][i] = scores[slot_of(q, start + i) - base];
-    }
+    return {{scratch_.gathered[kKeys], scratch_.gathered[kValues]}};
+  }
+
+  // For `count` of the held queries, from `first`. Without `seen`, they all see the whole tile.
+  void attend_tile(Sides tile, Sides ahead, int first, int count, const Seen* seen) {
+    const auto fetcher = [&](Side side) {
+      return ahead.bytes[side] ? Fetcher(ahead.bytes[side]) : Fetcher();
+    };
+    with_stored<kKeys>(piece_.shape, [&]<class T>(T) {
+      score<T>(scratch_.queries + first * query_stride_, count, tile.bytes[kKeys], size_, scratch_.scores,
+               fetcher(kKeys));
+    });
+    Seen all = {0, kPage};
+    for (int q = 0; q < count && seen; ++q) all = {max(all.first, seen[q].first), min(all.end, seen[q].end)};
+    soften(first, count, seen);
+    with_stored<kValues>(piece_.shape, [&]<class T>(T) {
+      weigh<T>(tile.bytes[kValues], size_, seen, all, count,
+               {partial(spans_, first, size_).values, size_t(size_ + kPartialExtra)}, scratch_,
+               fetcher(kValues));
+    });
   }
 
   // Turns a tile's scores into shares, and brings what was summed before to their scale.
-  void soften(int q, int start, Running& running) {
-    const int count = seen(q, start);
-    if (count <= 0) return;
-    float* const x = shares_[q];
-    for (int i = 0; i < kPage; i += kLanes) {
-      store(x + i, lane_numbers() < count - i ? load<Floats>(x + i) * task_.scale : splat(-kInfinity));
-    }
-    if (const float largest = largest_of_chunk(x); largest > running.largest) {
-      const float fade = exp(running.largest - largest);
-      for (Floats& part : running.sum.parts) part *= fade;
-      rescale(values_[q], fade);
-      running.largest = largest;
-    }
-    FORERUN_UNROLL
-    for (int v = 0; v < kPage / kLanes; ++v) {
-      const Floats share = exp(load<Floats>(x + v * kLanes) - running.largest);
-      running.sum.parts[v % Sum16::kParts] += share;
-      store(x + v * kLanes, share);
-    }
-  }
-
-  // The positions that all queries see are weighed together; each query then finishes its own.
-  void weigh(int start) {
-    const int common = max(min(min(shared_, task_.trunk) - start, kPage), 0);
-    const Half* const next = keys(start + kPage < end_ ? start + kPage : start);
-    if (common) accumulate({shares_, values_, value(start), common, size_, false, next}, task_.count);
-    for (int q = 0; q < task_.count && common < kPage; ++q) {
-      for (int i = common, run; i < seen(q, start); i += run) {
-        const int slot = slot_of(q, start + i);
-        for (run = 1;
-             i + run < seen(q, start) && (slot + run) % kPage && slot_of(q, start + i + run) == slot + run;)
-          ++run;
-        const float* const shares = shares_[q] + i;
-        accumulate({&shares, values_ + q, value(slot), run, size_, false, value(slot)}, 1);
+  void soften(int first, int count, const Seen* seen) {
+    const float scale = piece_.scale;
+    for (int q = 0; q < count; ++q) {
+      float* const x = scratch_.scores[q];
+      Floats peaks = splat(-kInfinity);
+      FORERUN_UNROLL
+      for (int i = 0; i < kPage; i += kLanes) {
+        Floats scores = load<Floats>(x + i) * scale;
+        if (seen) {
+          const Ints at = lane_numbers() + i;
+          scores = (at >= seen[q].first) & (at < seen[q].end) ? scores : splat(-kInfinity);
+        }
+        peaks = max(scores, peaks);  // passes NaN over
+        store(x + i, scores);
+      }
+      const Partial span = partial(spans_, first + q, size_);
+      if (const float largest = largest_lane(peaks); largest > span.largest()) {
+        const float fade = exp(span.largest() - largest);
+        rescale(scratch_.sums[first + q], 16, fade);
+        rescale(span.values, size_, fade);
+        span.largest() = largest;
       }
     }
-  }
-
-  void fold_span(int q, bool first, const Running& span, float& largest, float& sum) const {
-    float* const out = task_.queries[q].out;
-    if (first) {
-      __builtin_memcpy(out, values_[q], size_ * sizeof(float));
-      largest = span.largest, sum = span.sum.total();
-      return;
+    for (int q = 0; q < count; ++q) {
+      float* const x = scratch_.scores[q];
+      const float largest = partial(spans_, first + q, size_).largest();
+      Sum16 sum = load<Sum16>(scratch_.sums[first + q]);
+      FORERUN_UNROLL
+      for (int v = 0; v < kPage / kLanes; ++v) {
+        const Floats share = exp(load<Floats>(x + v * kLanes) - largest);
+        sum.parts[v % Sum16::kParts] += share;
+        store(x + v * kLanes, share);
+      }
+      store(scratch_.sums[first + q], sum);
     }
-    const float top = max(largest, span.largest), before = exp(largest - top), now = exp(span.largest - top);
-    for (int d = 0; d < size_; d += kLanes) {
-      store(out + d, load<Floats>(out + d) * before + load<Floats>(values_[q] + d) * now);
-    }
-    largest = top, sum = sum * before + span.sum.total() * now;
   }
 
-  void rescale(float* x, float factor) const {
-    for (int d = 0; d < size_; d += kLanes) store(x + d, load<Floats>(x + d) * factor);
-  }
+  static constexpr Side kSides[] = {kKeys, kValues};
 
-  const Attention& task_;
+  const Attention& piece_;
   Scratch& scratch_;
-  const int size_;
-  int end_ = 0;             // positions that some query sees
-  int shared_ = INT32_MAX;  // positions that every query sees
-  const float* queries_[kMaxQueries];
-  float* shares_[kMaxQueries];
-  float* values_[kMaxQueries];
+  const int size_, held_;
+  int query_stride_;
+  Seen some_ = {INT32_MAX, 0};  // this piece's positions that some query sees, from the start of a tile
+  Seen all_ = {0, INT32_MAX};   // positions that every query sees, in the slots of the same number
+  float* spans_;                // the partials of the span in hand, [head][query]
+  int gathered_[kPage];         // the slot at each position of the gathered tile
+  struct Later {
+    int start, first_head, head;
+  } later_;
 };
 
-void attend(const Attention& task, Scratch& scratch) { Attender(task, scratch).run(); }
+void attend(const Attention& piece, Scratch& scratch) { Attender(piece, scratch).run(); }
+
+void close(const Attention& output) {
+  const size_t held = output.heads * output.count, size = output.shape.size;
+  for (int span = 1; span < output.end_span - output.first_span; ++span) {
+    for (size_t i = 0; i < held; ++i)
+      partial(output.partials, i, size).fold_in(partial(output.partials, span * held + i, size));
+  }
+  write_outputs(output, output.partials);
+}
 
 }  // namespace
 }  // namespace forerun

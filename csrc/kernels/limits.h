@@ -22,28 +22,37 @@ int read(const uint8_t* data, size_t bytes, int streams, int ahead) {
   return largest_lane(seen);
 }
 
+template <class Sum, class Add>
+FORERUN_INLINE double repeat(int rounds, int step, Add add) {
+  int32_t zeros[3] = {};
+  const auto unknown = [&](int i) {  // read afresh, so that no product can be kept for the next round
+    asm volatile("" : "+m"(zeros));
+    return Sum(splat(zeros[i]));
+  };
+  Sum sums[kAccumulators / 2][2] = {};
+  const Sum weights[] = {unknown(0), unknown(1)};
+  for (int round = 0; round < rounds; ++round) {
+    FORERUN_UNROLL
+    for (auto& pair : sums) {
+      const Sum inputs = unknown(2);
+      for (int v = 0; v < 2; ++v) pair[v] = add(pair[v], weights[v], inputs);
+    }
+  }
+  Ints all = {};
+  FORERUN_UNROLL
+  for (const auto& pair : sums) all |= Ints(pair[0]) | Ints(pair[1]);
+  return double(rounds) * kAccumulators * kLanes * step + largest_lane(all);
+}
+
 double multiply(Form form, int rounds) {
   return with_form(form, [&]<class F>(F) {
     using Sum = typename F::Sum;
-    int32_t zeros[3] = {};
-    const auto unknown = [&](int i) {  // read afresh, so that no product can be kept for the next round
-      asm volatile("" : "+m"(zeros));
-      return Sum(splat(zeros[i]));
-    };
-    Sum sums[kAccumulators / 2][2] = {};
-    const Sum weights[] = {unknown(0), unknown(1)};
-    for (int round = 0; round < rounds; ++round) {
-      FORERUN_UNROLL
-      for (auto& pair : sums) {
-        const Sum inputs = unknown(2);
-        for (int v = 0; v < 2; ++v) pair[v] = F::add(pair[v], weights[v], inputs);
-      }
-    }
-    Ints all = {};
-    FORERUN_UNROLL
-    for (const auto& pair : sums) all |= Ints(pair[0]) | Ints(pair[1]);
-    return double(rounds) * kAccumulators * kLanes * F::kStep + largest_lane(all);
+    return repeat<Sum>(rounds, F::kStep, [](Sum sum, Sum w, Sum x) { return F::add(sum, w, x); });
   });
+}
+
+double multiply_pairs(int rounds) {
+  return repeat<Ints>(rounds, 2, [](Ints sum, Ints w, Ints x) { return dot_pairs(sum, Shorts(w), x); });
 }
 
 }  // namespace

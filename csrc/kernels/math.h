@@ -25,20 +25,32 @@ FORERUN_INLINE Ints lane_numbers() {
   return load<Ints>(kNumbers);
 }
 
+// Lane i takes the value of lane i ^ kDistance.
+template <int kDistance, class V>
+FORERUN_INLINE V swap_lanes(V x) {
+#ifdef __clang__
+  V other;
+  for (int i = 0; i < kLanes; ++i) other[i] = x[i ^ kDistance];
+  return other;
+#else
+  return __builtin_shuffle(x, lane_numbers() ^ kDistance);
+#endif
+}
+
 // Folds a vector's lanes by halves. Only for operations whose result does not depend on the order.
 template <int kWidth = kLanes, class V, class Op>
 FORERUN_INLINE auto fold(V x, Op op) {
   if constexpr (kWidth == 1) {
     return x[0];
   } else {
-#ifdef __clang__
-    V other;
-    for (int i = 0; i < kLanes; ++i) other[i] = x[i ^ (kWidth / 2)];
-#else
-    const V other = __builtin_shuffle(x, lane_numbers() ^ (kWidth / 2));
-#endif
-    return fold<kWidth / 2>(op(x, other), op);
+    return fold<kWidth / 2>(op(x, swap_lanes<kWidth / 2>(x)), op);
   }
+}
+
+// Of integers, or of floats that hold small ones.
+template <class V>
+FORERUN_INLINE auto sum_of_lanes(V x) {
+  return fold(x, [](V a, V b) { return a + b; });
 }
 
 template <class V>

@@ -35,7 +35,7 @@ FORERUN_INLINE void stage_group(const float* x, Staged<typename F::Input>& out) 
     }
     for (int i = 0; i < kGroup; ++i) out.x[i] = typename F::Input(integers[i]);
     out.scale = largest / 127;
-    if constexpr (F::kOffset != 0) out.seed = F::seed(fold(total, [](Ints a, Ints b) { return a + b; }));
+    if constexpr (F::kOffset != 0) out.seed = F::seed(sum_of_lanes(total));
   } else {
     __builtin_memcpy(out.x, x, sizeof out.x);
   }

@@ -17,12 +17,15 @@ extern const Kernels FORERUN_ISA = {
     .matmul = matmul,
     .norm = norm,
     .rope = rope,
-    .write_cache = write_cache,
+    .write_slot = write_slot,
+    .copy_slot = copy_slot,
     .attend = attend,
+    .close = close,
     .maxima = maxima,
     .sum_exp = sum_exp,
     .read = read,
     .multiply = multiply,
+    .multiply_pairs = multiply_pairs,
 };
 
 }  // namespace forerun::tables

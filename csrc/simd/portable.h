@@ -34,6 +34,13 @@ inline void store_half(Half* to, Floats x) {
   for (int i = 0; i < kLanes; ++i) to[i] = Half(bits[i] | (Words(x)[i] >> 16 & 0x8000));
 }
 
+inline Shorts load_bytes(const void* from) { return widen_bytes(from); }
+inline Shorts narrow(Ints a, Ints b) { return low_halves(a, b); }
+
+inline Ints dot_pairs(Ints sum, Shorts w, Ints x) {
+  return sum + (Ints(Words(w) << 16) >> 16) * (Ints(Words(x) << 16) >> 16) + (Ints(w) >> 16) * (x >> 16);
+}
+
 struct NarrowDot : ByteDot {
   static Ints add(Ints sum, Ints w, Ints x) {
     for (int shift = 0; shift < 32; shift += 8) {

@@ -4,6 +4,8 @@
 //   kLanes, kVectors, kTileRows  a matmul tile is kVectors * kLanes outputs by up to kTileRows rows
 //   kAccumulators                registers that a float tile may fill
 //   fma, load_half, store_half, load_bfloat
+//   load_bytes, dot_pairs        signed bytes as 16-bit integers, and exact dot products of pairs of those
+//   narrow                       two vectors whose lanes fit 16 bits, as one
 //   NarrowDot, WideDot           exact dot products of int8 activations with 4-bit and 8-bit weights
 //
 // Each build lives in an unnamed namespace and uses no standard templates: the linker would be free to pick
@@ -29,6 +31,7 @@ constexpr int kLanes = 4;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 
 template <class T>
 FORERUN_INLINE T load(const void* from) {
@@ -45,10 +48,19 @@ FORERUN_INLINE void store(void* to, T value) {
 FORERUN_INLINE Floats splat(float x) { return x - Floats{}; }
 FORERUN_INLINE Ints splat(int32_t x) { return x + Ints{}; }
 
-// For sets on which the compiler finds a good widening load by itself.
+// For sets on which the compiler finds good conversions by itself.
 FORERUN_INLINE Words widen(const void* from) {
-  using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
-  return __builtin_convertvector(load<Shorts>(from), Words);
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<Halves>(from), Words);
+}
+FORERUN_INLINE Shorts widen_bytes(const void* from) {
+  using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<Bytes>(from), Shorts);
+}
+FORERUN_INLINE Shorts low_halves(Ints a, Ints b) {
+  using Part = int16_t __attribute__((vector_size(2 * kLanes)));
+  const Part parts[] = {__builtin_convertvector(a, Part), __builtin_convertvector(b, Part)};
+  return load<Shorts>(parts);
 }
 
 // A dot product whose lanes each take 4 bytes of weights and 4 of activations, and sum in 32 bits.

@@ -14,8 +14,10 @@
 #ifdef FORERUN_SIMDE
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/dpwssd.h>
 #include <simde/x86/avx512/fmadd.h>
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
 #endif
 
 namespace forerun {
@@ -45,6 +47,7 @@ FORERUN_INLINE Floats load_half(const void* from) {
   return load<Floats>(halves);
 }
 FORERUN_INLINE Floats load_bfloat(const void* from) { return Floats(widen(from) << 16); }
+FORERUN_INLINE Shorts load_bytes(const void* from) { return widen_bytes(from); }
 FORERUN_INLINE void store_half(Half* to, Floats x) {
   for (int i = 0; i < kLanes; ++i) to[i] = _cvtss_sh(x[i], _MM_FROUND_TO_NEAREST_INT);
 }
@@ -53,13 +56,20 @@ FORERUN_INLINE Floats load_half(const void* from) { return _mm512_cvtph_ps(load<
 FORERUN_INLINE Floats load_bfloat(const void* from) {
   return Floats(Words(_mm512_cvtepu16_epi32(load<__m256i>(from))) << 16);
 }
+FORERUN_INLINE Shorts load_bytes(const void* from) {
+  return Shorts(_mm512_cvtepi8_epi16(load<__m256i>(from)));
+}
 FORERUN_INLINE void store_half(Half* to, Floats x) {
   store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 #endif
 
+FORERUN_INLINE Shorts narrow(Ints a, Ints b) { return low_halves(a, b); }
 FORERUN_INLINE Ints dot_unsigned(Ints sum, Ints w, Ints x) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
+}
+FORERUN_INLINE Ints dot_pairs(Ints sum, Shorts w, Ints x) {
+  return pinned(Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(w), __m512i(x))));
 }
 
 #else
@@ -72,13 +82,26 @@ FORERUN_INLINE Floats load_half(const void* from) { return _mm256_cvtph_ps(load<
 FORERUN_INLINE Floats load_bfloat(const void* from) {
   return Floats(Words(_mm256_cvtepu16_epi32(load<__m128i>(from))) << 16);
 }
+FORERUN_INLINE Shorts load_bytes(const void* from) {
+  return Shorts(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+}
 FORERUN_INLINE void store_half(Half* to, Floats x) {
   store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+FORERUN_INLINE Shorts narrow(Ints a, Ints b) {
+  return Shorts(_mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(a), __m256i(b)), 0xd8));
 }
 
 #ifdef FORERUN_AVXVNNI
 FORERUN_INLINE Ints dot_unsigned(Ints sum, Ints w, Ints x) {
   return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(w), __m256i(x)));
+}
+FORERUN_INLINE Ints dot_pairs(Ints sum, Shorts w, Ints x) {
+  return pinned(Ints(_mm256_dpwssd_avx_epi32(__m256i(sum), __m256i(w), __m256i(x))));
+}
+#else
+FORERUN_INLINE Ints dot_pairs(Ints sum, Shorts w, Ints x) {
+  return pinned(sum + Ints(_mm256_madd_epi16(__m256i(w), __m256i(x))));
 }
 #endif
 
@@ -101,10 +124,8 @@ struct NarrowDot : ByteDot {
 struct WideDot : ByteDot {
   using Input = int16_t;
   static constexpr int kStep = 2;
-  static Ints weights(const uint8_t* from) { return Ints(_mm256_cvtepi8_epi16(load<__m128i>(from))); }
-  static Ints add(Ints sum, Ints w, Ints x) {
-    return pinned(sum + Ints(_mm256_madd_epi16(__m256i(w), __m256i(x))));
-  }
+  static Ints weights(const uint8_t* from) { return Ints(load_bytes(from)); }
+  static Ints add(Ints sum, Ints w, Ints x) { return dot_pairs(sum, Shorts(w), x); }
 };
 
 #else

@@ -7,11 +7,14 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
+from itertools import permutations
 from typing import Any, cast
 
 from forerun.errors import ForerunError
 
 MAX_GUESSES = 128  # rows in one step, for all its sequences together
+COMPUTE_LAYOUTS = ("0123", "0213")
+CACHE_LAYOUTS = ("tiled", *map("".join, permutations("0123")))
 
 
 @dataclass(frozen=True)
@@ -21,13 +24,15 @@ class Spec:
     kind: type
     help: str
     choices: tuple[str, ...] = ()
+    paired: tuple[str, ...] = ()  # choices of which two may also be joined by a hyphen
     low: float = -math.inf
     high: float = math.inf
 
     def check(self, name: str, value: Any) -> Any:
         """The value as a plain Python one, or an error that says what would do."""
-        if self.choices and value not in self.choices:
-            raise ForerunError(f"{name} must be one of {', '.join(self.choices)}, not {value!r}")
+        if self.choices and value not in self.choices and not self._is_pair(value):
+            also = f", or two joined by a hyphen, as in {'-'.join(self.paired[1:3])}" if self.paired else ""
+            raise ForerunError(f"{name} must be one of {', '.join(self.choices)}{also}, not {value!r}")
         if self.kind is bool and not isinstance(value, bool):
             raise ForerunError(f"{name} must be True or False, not {value!r}")
         if self.kind not in (int, float):
@@ -39,8 +44,17 @@ class Spec:
             raise ForerunError(f"{name} must be {noun} {span}, not {value!r}")
         return cast(Any, self.kind)(value)
 
+    def _is_pair(self, value: Any) -> bool:
+        return isinstance(value, str) and all(part in self.paired for part in pair(value))
+
     def _holds(self, value: Any) -> bool:
         return bool(self.low <= value <= self.high)
+
+
+def pair(text: str) -> tuple[str, str]:
+    """The two sides of a hyphen, or the one value twice."""
+    first, hyphen, second = text.partition("-")
+    return first, second if hyphen else first
 
 
 def option(default: Any, kind: type, help: str, **limits: Any) -> Any:
@@ -60,6 +74,8 @@ class Switches:
     """Optimisations that can be turned off, to measure them or to show that they change no result."""
 
     prefilter: bool = True  # sample from the backend's top candidates where they prove the answer
+    scan_once: bool = True  # list the cache's live tiles once a step, and not for each layer
+    alignment: bool = True  # cut attention's work at output tiles; read heads that share lines together
 
 
 @dataclass(frozen=True)
@@ -72,7 +88,27 @@ class Options:
         "Weight type. auto keeps a GGUF file's types and takes q8 for a full-precision checkpoint.",
         choices=("auto", "bf16", "q8", "q4"),
     )
-    kv: str = option("f16", str, "Type of the cached keys and values.", choices=("f16",))
+    kv: str = option(
+        "f16",
+        str,
+        "Type of the cached keys and values, or one for each, as in q8-q4.",
+        choices=("f16", "q8", "q4"),
+        paired=("f16", "q8", "q4"),
+    )
+    kv_layout: str = option(
+        "auto",
+        str,
+        "The cache's order in memory: tiled or an order of axes, or one for prompt pages and one for decode "
+        "pages, as in 0213-0132. auto takes what `forerun tune` chose, or tiled.",
+        choices=("auto", *CACHE_LAYOUTS),
+        paired=CACHE_LAYOUTS,
+    )
+    compute_layout: str = option(
+        "auto",
+        str,
+        "Attention walks positions outermost (0123) or heads (0213). auto takes the tuned one, or 0213.",
+        choices=("auto", *COMPUTE_LAYOUTS),
+    )
     context: int | None = option(
         None,
         int,

@@ -1,35 +1,33 @@
+import gguf
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from plans import ISAS, assert_same_bits, backend, outputs, recorder, text, weight
+from plans import (
+    ISAS,
+    POISON,
+    TOKENS,
+    assert_same_bits,
+    attention_plan,
+    backend,
+    outputs,
+    path_to,
+    random_tree,
+    recorder,
+    text,
+    weight,
+)
 
+from forerun import ForerunError
+from forerun.options import Switches
 from forerun.plan.batch import Segment
 from forerun.plan.ops import PAGE
 
-TOKENS = 50
-POISON = TOKENS  # its key and value are NaN
 PAGES = 20
+Q4_0 = gguf.GGMLQuantizationType.Q4_0
 
 depths = st.sampled_from([0, 1, 30, 57, 63, 64, 65, 127, 128, 500, 511, 512, 513, 1020])
-shapes = st.tuples(st.integers(1, 2), st.sampled_from([1, 3, 8]), st.sampled_from([16, 64, 80, 128]))
-
-
-def attention_plan(rng, kv_heads, group, head_size):
-    f = recorder(kv_heads, head_size, layers=2)
-    tables = [
-        rng.standard_normal((TOKENS + 1, heads * head_size))
-        for heads in (kv_heads * group, kv_heads, kv_heads)
-    ]
-    for table in tables:
-        table[POISON] = np.nan
-    q, k, v = (f.embed(weight(table)) for table in tables)
-    return f.finish(f.attention(q, k, v, layer=1, scale=2 / np.sqrt(head_size)))
-
-
-def whole_groups(shape):
-    kv_heads, group, head_size = shape
-    return (2 if head_size % 32 else kv_heads), group, head_size
+kv_types = pytest.mark.parametrize("kv", ["f16", "q8", "q4"])
 
 
 def filled(plan, isa, tokens, pages, **options):
@@ -42,46 +40,18 @@ def filled(plan, isa, tokens, pages, **options):
     return made
 
 
-def random_tree(rng, nodes):
-    return [int(rng.integers(-1, node)) if rng.random() < 0.4 else node - 1 for node in range(nodes)]
-
-
-def path_to(node, parents):
-    return [] if node < 0 else [*path_to(parents[node], parents), node]
-
-
-@settings(max_examples=25, deadline=None, derandomize=True)
-@given(
-    seed=st.integers(0, 2**32), shape=shapes, depth=depths, chunk=st.integers(0, 40), nodes=st.integers(1, 20)
-)
-def test_chunks_and_trees_match_the_reference_and_read_no_dead_slot(seed, shape, depth, chunk, nodes):
-    rng = np.random.default_rng(seed)
-    plan = attention_plan(rng, *whole_groups(shape))
-    before, pages = rng.integers(TOKENS, size=depth), rng.permutation(PAGES).tolist()
-    batch = (
-        text(rng.integers(TOKENS, size=3), 0, [pages.pop()]),
-        text(rng.integers(TOKENS, size=chunk + nodes), depth, pages)._replace(
-            parents=random_tree(rng, nodes)
-        ),
-    )
-    results = [
-        outputs(filled(plan, isa, before, pages, threads=1 + i % 3), *batch) for i, isa in enumerate(ISAS)
-    ]
-    # A key that lies between two halves may round the other way, and that moves a result by about this much.
-    np.testing.assert_allclose(
-        results[0], outputs(filled(plan, "reference", before, pages), *batch), atol=2e-3
-    )
-    assert np.isfinite(results[0]).all()
-    for result in results[1:]:
-        assert_same_bits(result, results[0])
-
-
+@kv_types
 @pytest.mark.parametrize("isa", ISAS)
 @settings(max_examples=12, deadline=None, derandomize=True)
-@given(seed=st.integers(0, 2**32), depth=depths, nodes=st.sampled_from([2, 9, 20, 150]))
-def test_a_tree_row_has_the_bits_of_its_path_as_plain_text(isa, seed, depth, nodes):
+@given(
+    seed=st.integers(0, 2**32),
+    depth=depths,
+    nodes=st.sampled_from([2, 9, 20, 150]),
+    window=st.sampled_from([None, 3, 70]),
+)
+def test_a_tree_row_has_the_bits_of_its_path_as_plain_text(isa, kv, seed, depth, nodes, window):
     rng = np.random.default_rng(seed)
-    plan, pages = attention_plan(rng, 2, 2, 16), list(range(PAGES))
+    plan, pages = attention_plan(rng, 2, 2, 16 if kv == "f16" else 32, kv, window), list(range(PAGES))
     made = filled(plan, isa, rng.integers(TOKENS, size=depth), pages)
     tokens, parents = rng.integers(TOKENS, size=nodes).tolist(), random_tree(rng, nodes)
     if nodes == 150:  # a branch that spans whole tiles
@@ -100,13 +70,99 @@ def test_a_tree_row_has_the_bits_of_its_path_as_plain_text(isa, seed, depth, nod
         assert_same_bits(np.concatenate(singly), at_once[path])
 
 
+@kv_types
 @pytest.mark.parametrize("isa", [*ISAS, "reference"])
-def test_a_path_copied_into_place_serves_as_plain_text(isa):
+def test_a_path_copied_into_place_serves_as_plain_text(isa, kv):
     rng = np.random.default_rng(0)
-    plan, pages = attention_plan(rng, 2, 1, 32), list(range(PAGES))
+    plan, pages = attention_plan(rng, 2, 1, 32, kv), list(range(PAGES))
     before = rng.integers(TOKENS, size=62).tolist()
     made = filled(plan, isa, before, pages)
     made.run([Segment([POISON, 5, POISON, 6], 62, pages, [-1, -1, 0, 1], 0)])
     made.copy_slots([63, 65], [62, 63])
     plain = filled(plan, isa, [*before, 5, 6], pages)
     assert_same_bits(outputs(made, text([7], 64)), outputs(plain, text([7], 64)))
+
+
+@kv_types
+@pytest.mark.parametrize("isa", [*ISAS, "reference"])
+@pytest.mark.parametrize(
+    ("side", "fault"), [("key", np.nan), ("value", np.nan), ("value", np.inf), ("value", 1e30)]
+)
+def test_a_key_or_value_that_is_not_finite_is_never_hidden(isa, kv, fault, side):
+    rows = np.random.default_rng(0).standard_normal((3, 32))
+    faulty = rows.copy()
+    faulty[1, 5] = fault
+    f = recorder(1, 32, kv=kv)
+    tables = (rows, faulty, rows) if side == "key" else (rows, rows, faulty)
+    result = outputs(
+        backend(f.finish(f.attention(*map(f.embed, map(weight, tables)), 0, 0.1)), isa), text([0, 1, 2])
+    )
+    assert np.isfinite(result[0]).all()
+    assert not np.isfinite(result[2]).all()
+
+
+@pytest.mark.parametrize("kv", ["q8", "q4"])
+@pytest.mark.parametrize("isa", [*ISAS, "reference"])
+def test_heads_of_zeros_give_zeros(isa, kv):
+    f = recorder(1, 32, kv=kv)
+    x = f.embed(weight(np.zeros((2, 32))))
+    assert not outputs(backend(f.finish(f.attention(x, x, x, 0, 1.0)), isa), text([0, 1])).any()
+
+
+def test_q4_keys_stay_usable_beside_an_outlier_channel():
+    rng = np.random.default_rng(0)
+    q, k, v = rng.standard_normal((3, 200, 128))
+    k[:, [63, 127]] += 20  # unrotated, their groups' other channels would all round to zero
+    q[:, [63, 127]] = 0
+
+    def result(kv, keys):
+        f = recorder(1, 128, kv=kv)
+        plan = f.finish(f.attention(*(f.embed(weight(x)) for x in (q, keys, v)), 0, 128**-0.5))
+        return outputs(backend(plan, ISAS[0]), text(range(200)))[100:]
+
+    unrotated = gguf.dequantize(gguf.quantize(k.astype(np.float32), Q4_0), Q4_0)
+    exact = result("f16", k)
+    assert np.linalg.norm(result("q4-f16", k) - exact) < 0.6 * np.linalg.norm(
+        result("f16", unrotated) - exact
+    )
+
+
+def test_a_head_size_that_cannot_be_quantized_is_refused_with_what_is_valid():
+    with pytest.raises(ForerunError, match=r"kv=f16-q4 needs .* multiple of 32.* 80.*valid.* f16"):
+        recorder(2, 80, kv="f16-q4")
+
+
+def layered(windows, kv_heads=1):
+    f = recorder(kv_heads, 32, layers=len(windows))
+    x = f.embed(weight(np.random.default_rng(0).standard_normal((2, 32 * kv_heads))))
+    for layer, window in enumerate(windows):
+        x = f.attention(x, x, x, layer, 0.1, window)
+    return f.finish(x)
+
+
+def counts(made, *batch):
+    made.run(batch)
+    return dict(zip(("scans", "fix_ups", "tiles"), made._program.counts(), strict=True))
+
+
+def test_layers_with_one_window_share_a_scan_unless_that_is_switched_off():
+    made = backend(layered([None, 100, None, 100, None]), ISAS[0])
+    assert counts(made, text([0], 200))["scans"] == 2
+    made.configure("0213", Switches(scan_once=False))
+    assert counts(made, text([0], 200))["scans"] == 5
+
+
+def test_only_live_tiles_are_listed():
+    batch = text([0], 2000, list(range(32))), text([0], 70, [32, 33])
+    assert counts(backend(layered([None]), ISAS[0], pages=200), *batch)["tiles"] == 32 + 2
+    assert counts(backend(layered([100]), ISAS[0], pages=200), *batch)["tiles"] == 3 + 2
+
+
+def test_threads_share_a_deep_head_and_aligned_cuts_avoid_fix_ups_where_they_can():
+    deep = text([0], 4000)
+    assert counts(backend(layered([None]), ISAS[0], pages=64), deep)["fix_ups"] == 1
+    assert counts(backend(layered([None]), ISAS[0], pages=64, threads=1), deep)["fix_ups"] == 0
+    many = backend(layered([None], kv_heads=21), ISAS[0], pages=64)
+    assert counts(many, deep)["fix_ups"] == 0
+    many.configure("0213", Switches(alignment=False))
+    assert counts(many, deep)["fix_ups"] > 0

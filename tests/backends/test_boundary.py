@@ -59,7 +59,7 @@ def test_a_bad_copy_is_refused(made, sources, targets):
     [(0, 33, "whole rows"), (-1, 34, "range"), (3, 68, "range"), (2**31 - 1, 34, "range")],
 )
 def test_weights_that_do_not_fit_their_matrix_are_refused(first_row, size, cause):
-    program = _native.Program(ISAS[0], _native.Pool(1), 4, 1, 1, [1.0] * 8)
+    program = _native.Program(ISAS[0], _native.Pool(1), 4, 1, 1, [1.0] * 8, Form.F16, Form.F16)
     with pytest.raises(ValueError, match=cause):
         program.pack(program.add_matrix(Form.Q8, 4, 32), first_row, Form.Q8, np.zeros(size, np.uint8))
 
@@ -72,7 +72,7 @@ calls = st.one_of(
     st.tuples(st.just("norm"), small, small, norms),
     st.tuples(st.just("matmul"), small, st.none() | norms, parts),
     st.tuples(st.just("rope_cache"), small, small, small, small, st.integers(-1, 1)),
-    st.tuples(st.just("attention"), small, small, st.integers(-1, 1), st.just(1.0)),
+    st.tuples(st.just("attention"), small, small, st.integers(-1, 1), st.just(1.0), st.none() | small),
     st.tuples(st.just("select"), small, small),
     st.tuples(st.just("softmax"), small, st.integers(-1, 41)),
 )
@@ -81,12 +81,12 @@ calls = st.one_of(
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.lists(calls, min_size=20, max_size=40))
 def test_whatever_program_is_accepted_stays_in_its_own_memory(calls):
-    program = _native.Program(ISAS[0], _native.Pool(1), 3, 1, 2, [1.0] * 8)
+    program = _native.Program(ISAS[0], _native.Pool(1), 3, 1, 2, [1.0] * 8, Form.F16, Form.F16)
     for width, selected in [(32, False), (32, False), (64, False), (32, True), (40, True)]:
         program.add_buffer(width, selected)
     for form, rows, columns in [(Form.Q8, 32, 32), (Form.Q4, 64, 32), (Form.F16, 40, 32), (Form.F32, 32, 64)]:
         program.add_matrix(form, rows, columns)
-    program.add_pages(2)
+    program.add_pages(2, [])
     for name, *arguments in calls:
         with contextlib.suppress(ValueError):
             getattr(program, name)(*arguments)

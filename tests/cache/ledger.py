@@ -14,7 +14,7 @@ class Ledger:
         self.slots = []
         self.cache = PrefixCache(PagePool(self, 4 << 20, pages), pages if idle_limit is None else idle_limit)
 
-    def add_pages(self, count):
+    def add_pages(self, count, layout):
         self.slots += [None] * (count * PAGE)
 
     def copy_slots(self, sources, targets):
@@ -32,7 +32,8 @@ class Ledger:
         cache, pool = self.cache, self.cache.pool
         users = Counter(node for table in texts for node in table.nodes)
         idle = {node: order for order, node in enumerate(cache._idle)}
-        pages = pool._free + [page for table in texts for page in table.pages[len(table.nodes) :]]
+        pages = [page for free in pool._free.values() for page in free]
+        pages += [page for table in texts for page in table.pages[len(table.nodes) :]]
         nodes, below = set(), [(node, 0) for node in cache._root.children]
         while below:
             node, state = below.pop()

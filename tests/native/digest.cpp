@@ -43,7 +43,7 @@ void build(Program& program, Form form, Random& random) {
                     {k, matrix(kHeadSize, kWidth), Finish::store, 0},
                     {v, matrix(kHeadSize, kWidth), Finish::store, 0}});
     program.rope_cache(turned, q, k, v, layer);
-    program.attention(q, turned, layer, 0.1f);
+    program.attention(q, turned, layer, 0.1f, {});
     program.matmul(q, {}, {{x, matrix(kWidth, kWidth), Finish::add, x}});
     program.matmul(x, norm,
                    {{inner, matrix(kInner, kWidth), Finish::store, 0},
@@ -53,7 +53,7 @@ void build(Program& program, Form form, Random& random) {
   program.select(last, x);
   program.matmul(last, norm, {{logits, table, Finish::store, 0}});
   program.softmax(logits, kTop);
-  program.add_pages(11);
+  program.add_pages(11, {});
 }
 
 uint64_t digest(const Kernels& kernels, int threads) {
@@ -62,7 +62,7 @@ uint64_t digest(const Kernels& kernels, int threads) {
     Random random;
     std::vector<double> frequencies(kHeadSize / 2, 1);
     for (size_t i = 1; i < frequencies.size(); ++i) frequencies[i] = frequencies[i - 1] * 0.7;
-    Program program(kernels, std::make_shared<Pool>(threads), kRows, 2, 1, frequencies);
+    Program program(kernels, std::make_shared<Pool>(threads), kRows, 2, 1, frequencies, Form::f16, Form::f16);
     build(program, form, random);
     const Program::Results& results = program.results();
     int start = 0;

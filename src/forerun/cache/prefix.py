@@ -78,7 +78,7 @@ class PrefixCache:
         for _ in range(count):
             if self.pool.taken == self.pool.limit or len(self._idle) > self._idle_limit:
                 self._remove(next(iter(self._idle)))
-            table.pages.append(self.pool.take())
+            table.pages.append(self.pool.take(for_prompt=len(table.pages) * PAGE < table.prompt))
         return True
 
     def gather(self, table: PageTable, start: int, slots: list[int]) -> None:

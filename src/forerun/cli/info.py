@@ -76,7 +76,7 @@ def _model(name: str, options: Options) -> dict[str, Any]:
         "tensors": dict(Counter(weight.form.value for weight in plan.weights).most_common()),
         "weights_stored_bytes": sum(w.rows * w.stored.nbytes(w.columns) for w in plan.weights),
         "weights_loaded_bytes": plan.weight_bytes,
-        "cache_per_token_bytes": plan.cache.page_bytes // PAGE,
+        "cache_per_token_bytes": plan.cache.stored_as(options.kv).page_bytes // PAGE,
         "chat_template": chat_template(checkpoint, options.chat_template) is not None,
         "end_tokens": {
             token: tokenizer.token_bytes(token).decode(errors="replace")

@@ -47,8 +47,8 @@ class Backend(Protocol):
 
     def run(self, batch: Batch) -> Logits: ...
 
-    def add_pages(self, count: int) -> None:
-        """Pages are numbered from 0, in the order added."""
+    def add_pages(self, count: int, layout: str = "tiled") -> None:
+        """Adds one slab. Pages are numbered from 0, in the order added, and any mix of layouts may serve."""
 
     def copy_slots(self, sources: list[int], targets: list[int]) -> None:
         """Copies keys and values pair by pair, in order. A slot's address is page * PAGE + offset."""

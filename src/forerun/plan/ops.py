@@ -5,7 +5,9 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.plan.weights import Weight
+from forerun.errors import ForerunError
+from forerun.options import pair
+from forerun.plan.weights import GROUP, Form, Weight
 
 PAGE = 64  # positions in a page of the cache, and in a tile of attention
 
@@ -64,7 +66,10 @@ class GatedMatmul(Op):
 
 @dataclass(frozen=True)
 class RopeCache(Op):
-    """Rotates q and k, pairing the two halves of each head, and writes k and v to the cache. Gives q."""
+    """Rotates q and k, pairing the two halves of each head, and writes k and v to the cache.
+
+    It gives q in an order of the backend's choosing, which only Attention may read.
+    """
 
     q: Tensor
     k: Tensor
@@ -74,11 +79,12 @@ class RopeCache(Op):
 
 @dataclass(frozen=True)
 class Attention(Op):
-    """Each row attends to its own path in the cache, itself included."""
+    """Each row attends to its own path in the cache, itself included: to all of it, or its last `window`."""
 
     q: Tensor
     layer: int
     scale: float
+    window: int | None
 
 
 @dataclass(frozen=True)
@@ -93,10 +99,26 @@ class CacheShape:
     layers: int
     kv_heads: int
     head_size: int
+    keys: Form = Form.F16
+    values: Form = Form.F16
 
     @property
     def page_bytes(self) -> int:
-        return self.layers * self.kv_heads * self.head_size * PAGE * 2 * 2  # K and V, in f16
+        count = self.layers * self.kv_heads * self.head_size * PAGE
+        return self.keys.nbytes(count) + self.values.nbytes(count)
+
+    @property
+    def quantizable(self) -> bool:
+        return self.head_size % GROUP == 0
+
+    def stored_as(self, kv: str) -> "CacheShape":
+        keys, values = map(Form, pair(kv))
+        if (keys.quantized or values.quantized) and not self.quantizable:
+            raise ForerunError(
+                f"kv={kv} needs a head size that is a multiple of {GROUP}, and this model's is "
+                f"{self.head_size}; the one valid type for it is f16"
+            )
+        return replace(self, keys=keys, values=values)
 
 
 @dataclass(frozen=True, eq=False)

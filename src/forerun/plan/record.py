@@ -31,9 +31,11 @@ class Recorder:
     def gated_matmul(self, x: Tensor, gate: Weight, up: Weight) -> Tensor:
         return self._add(ops.GatedMatmul(Tensor(gate.rows), x, gate, up))
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, layer: int, scale: float) -> Tensor:
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, layer: int, scale: float, window: int | None = None
+    ) -> Tensor:
         q = self._add(ops.RopeCache(Tensor(q.width), q, k, v, layer))
-        return self._add(ops.Attention(Tensor(q.width), q, layer, scale))
+        return self._add(ops.Attention(Tensor(q.width), q, layer, scale, window))
 
     def finish(self, logits: Tensor) -> Plan:
         """Past the last attention no row affects another, so only rows that want logits go on from there."""

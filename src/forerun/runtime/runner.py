@@ -1,7 +1,7 @@
 """Models ready to run: each with its backend, its cache and its costs, all under one memory budget."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 
 from forerun.backends.cpu import CpuBackend, activation_bytes
@@ -11,11 +11,13 @@ from forerun.cache.prefix import PrefixCache
 from forerun.errors import ForerunError
 from forerun.load import Checkpoint
 from forerun.models import record_plan, trained_context
-from forerun.options import MAX_GUESSES, Options, format_size, parse_size
+from forerun.options import MAX_GUESSES, Options, format_size, pair, parse_size
 from forerun.plan.batch import Backend, Batch, Capacity, Logits
+from forerun.plan.layout import Layouts
 from forerun.plan.ops import PAGE, Plan
 from forerun.runtime.costs import CostCurve
 from forerun.runtime.machine import free_memory, usable_threads
+from forerun.runtime.profile import tuned_layouts
 
 MAX_SEQUENCES = 64  # that run at once; more wait their turn
 TOP_K = 64  # candidates a row: room for the usual top_k of 40 or 50, and for a few that penalties push out
@@ -46,6 +48,7 @@ class Runner:
     context: int
     threads: int
     short_of_memory: bool  # the budget set the context, not the model or the user
+    layouts: Layouts
 
     def run(self, batch: Batch) -> Logits:
         started = perf_counter()
@@ -70,19 +73,19 @@ def load_runners(models: Sequence[Model], options: Options) -> list[Runner]:
 
     runners = []
     pool = None
-    for model in models:
-        plan, capacity = model.plan, _capacity(options, TOP_K if model is target else _DRAFT_TOP_K)
+    for model, plan in zip(models, _plans(models, options), strict=True):
+        capacity = _capacity(options, TOP_K if model is target else _DRAFT_TOP_K)
+        layouts = _layouts(plan, options, threads)
         backend: Backend
         if options.device == "reference":
             backend = ReferenceBackend(plan, capacity)
         else:
             backend = CpuBackend(plan, capacity, threads, pool)
+            backend.configure(layouts.compute, options._switches)
             pool = backend.pool
-        cache = PrefixCache(PagePool(backend, plan.cache.page_bytes, pages), idle_limit)
-        held = min(context, model.context, pages * PAGE)
-        runners.append(
-            Runner(plan, backend, cache, CostCurve(plan), capacity, held, threads, pages * PAGE < context)
-        )
+        cache = PrefixCache(PagePool(backend, plan.cache.page_bytes, pages, layouts), idle_limit)
+        held, short = min(context, model.context, pages * PAGE), pages * PAGE < context
+        runners.append(Runner(plan, backend, cache, CostCurve(plan), capacity, held, threads, short, layouts))
     return runners
 
 
@@ -93,8 +96,9 @@ def page_limit(models: Sequence[Model], options: Options) -> int:
     else:
         budget, remedy = parse_size(options.memory), "raise memory"
     capacity = _capacity(options, TOP_K)
-    fixed = sum(model.plan.weight_bytes + activation_bytes(model.plan, capacity) for model in models)
-    page_bytes = sum(model.plan.cache.page_bytes for model in models)
+    plans = _plans(models, options)
+    fixed = sum(plan.weight_bytes + activation_bytes(plan, capacity) for plan in plans)
+    page_bytes = sum(plan.cache.page_bytes for plan in plans)
     needed = fixed + pages_for(options.context or 1) * page_bytes
     if needed > budget:
         what = models[0].name + (" and its draft" if len(models) > 1 else "")
@@ -107,6 +111,26 @@ def page_limit(models: Sequence[Model], options: Options) -> int:
             f"{remedy}, or try {smaller}"
         )
     return (budget - fixed) // page_bytes
+
+
+def _plans(models: Sequence[Model], options: Options) -> list[Plan]:
+    """With their KV types. Beside a quantized cache a draft's is q8: q4 would cost it right guesses."""
+    target, *drafts = (model.plan for model in models)
+    shape = target.cache.stored_as(options.kv)
+    small = shape.keys.quantized or shape.values.quantized
+    return [
+        replace(target, cache=shape),
+        *(replace(x, cache=x.cache.stored_as("q8")) if small and x.cache.quantizable else x for x in drafts),
+    ]
+
+
+def _layouts(plan: Plan, options: Options, threads: int) -> Layouts:
+    asks = "auto" in (options.kv_layout, options.compute_layout) and options.device != "reference"
+    auto = (asks and tuned_layouts(plan, threads)) or Layouts()
+    prompt, decode = (auto.prompt, auto.decode) if options.kv_layout == "auto" else pair(options.kv_layout)
+    return Layouts(
+        auto.compute if options.compute_layout == "auto" else options.compute_layout, prompt, decode
+    )
 
 
 def _capacity(options: Options, top_k: int) -> Capacity:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from forerun import _native
 from forerun.backends.cpu.compiler import compile_plan
 from forerun.errors import ForerunError
+from forerun.options import Switches
 from forerun.plan.batch import Batch, Capacity, Logits
 from forerun.plan.ops import Plan
 from forerun.plan.weights import Weight
@@ -40,6 +41,8 @@ class CpuBackend:
             plan.cache.layers,
             plan.cache.kv_heads,
             plan.frequencies.tolist(),
+            _native.Form[plan.cache.keys.name],
+            _native.Form[plan.cache.values.name],
         )
         matrices, logits = compile_plan(plan, self._program)
         self._logits = Logits(*self._program.softmax(logits, min(capacity.top_k, plan.vocabulary)))
@@ -60,8 +63,12 @@ class CpuBackend:
         self._program.run(batch)
         return self._logits
 
-    def add_pages(self, count: int) -> None:
-        self._program.add_pages(count)
+    def add_pages(self, count: int, layout: str = "tiled") -> None:
+        self._program.add_pages(count, [] if layout == "tiled" else [int(axis) for axis in layout])
+
+    def configure(self, compute_layout: str, switches: Switches) -> None:
+        """Sets how attention is scheduled, from the next step on."""
+        self._program.schedule(compute_layout == "0213", switches.scan_once, switches.alignment)
 
     def copy_slots(self, sources: list[int], targets: list[int]) -> None:
         self._program.copy_slots(sources, targets)

@@ -64,7 +64,7 @@ def compile_plan(plan: Plan, program: _native.Program) -> tuple[dict[Weight, int
             case ops.RopeCache():
                 program.rope_cache(buffer[op.out], buffer[op.q], buffer[op.k], buffer[op.v], op.layer)
             case ops.Attention():
-                program.attention(buffer[op.out], buffer[op.q], op.layer, op.scale)
+                program.attention(buffer[op.out], buffer[op.q], op.layer, op.scale, op.window)
             case ops.Select():
                 program.select(buffer[op.out], buffer[op.x])
             case _:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from forerun.backends.reference import ops as compute
+from forerun.backends.reference.cache import stored
 from forerun.backends.reference.ops import Floats, Matrix
 from forerun.plan import ops
 from forerun.plan.batch import Batch, Capacity, Logits, Segment
@@ -15,10 +16,10 @@ class ReferenceBackend:
         self._top_k = min(capacity.top_k, plan.vocabulary)
         self._weights = {weight: Matrix.of(weight) for weight in plan.weights}
         shape = plan.cache
-        self._cache = np.empty((0, shape.layers, 2, shape.kv_heads, shape.head_size), np.float16)  # by slot
+        self._cache = np.empty((0, shape.layers, 2, shape.kv_heads, shape.head_size), np.float32)  # by slot
 
-    def add_pages(self, count: int) -> None:
-        unwritten = np.full((count * PAGE, *self._cache.shape[1:]), np.nan, np.float16)
+    def add_pages(self, count: int, layout: str = "tiled") -> None:
+        unwritten = np.full((count * PAGE, *self._cache.shape[1:]), np.nan, np.float32)
         self._cache = np.concatenate([self._cache, unwritten])
 
     def copy_slots(self, sources: list[int], targets: list[int]) -> None:
@@ -44,6 +45,7 @@ class ReferenceBackend:
     def _forward(self, token: int, path: list[int], wanted: bool) -> dict[Tensor, Floats]:
         values: dict[Tensor, Floats] = {}
         weights, frequencies, position = self._weights, self._plan.frequencies, len(path) - 1
+        shape = self._plan.cache
         for op in self._plan.ops:
             match op:
                 case ops.Embed():
@@ -58,11 +60,12 @@ class ReferenceBackend:
                     out = compute.gated_matmul(values[op.x], weights[op.gate], weights[op.up])
                 case ops.RopeCache():
                     key = compute.rope(values[op.k], position, frequencies)
-                    self._cache[path[-1], op.layer] = key, values[op.v].reshape(key.shape)
+                    value = values[op.v].reshape(key.shape)
+                    self._cache[path[-1], op.layer] = stored(key, shape.keys), stored(value, shape.values)
                     out = compute.rope(values[op.q], position, frequencies).reshape(-1)
                 case ops.Attention():
-                    seen = self._cache[path, op.layer]
-                    out = compute.attention(values[op.q], seen[:, 0], seen[:, 1], op.scale)
+                    seen = self._cache[path[-(op.window or 0) :], op.layer]
+                    out = compute.attention(values[op.q], seen[:, 0], seen[:, 1], op.scale, shape)
                 case ops.Select() if wanted:
                     out = values[op.x]
                 case ops.Select():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.plan.ops import CacheShape
 from forerun.plan.weights import GROUP, Form, Weight, decode
 
 Floats = NDArray[np.float32]
@@ -30,13 +31,26 @@ def _convert(values: Floats, form: Form) -> Floats:
     return decode(gguf.quantize(values, kind).view(np.uint8), form)
 
 
-def quantize(x: Floats) -> NDArray[np.float64]:
-    """x as a quantized weight meets it: each group scaled so that its largest is 127, and rounded to even."""
-    groups = x.reshape(-1, GROUP)
+def quantize_groups(groups: Floats) -> tuple[Floats, Floats]:
+    """Integers and scales: each group scaled so that its largest is 127, and rounded to even."""
     largest = np.abs(groups).max(axis=1, keepdims=True)
     inverse = np.divide(np.float32(127), largest, out=np.zeros_like(largest), where=largest > 1e-30)
-    rounded: NDArray[np.float64] = np.rint(groups * inverse).astype(np.float64) * (largest / np.float32(127))
-    return rounded.reshape(-1)
+    return np.rint(groups * inverse), largest / np.float32(127)
+
+
+def quantize(x: Floats) -> NDArray[np.float64]:
+    """x as a quantized weight or key meets it."""
+    integers, scales = quantize_groups(x.reshape(-1, GROUP))
+    return (integers.astype(np.float64) * scales).reshape(x.shape)
+
+
+def hadamard(heads: Floats) -> Floats:
+    """Turns each head, in blocks of the largest power of two that divides it. It is its own inverse."""
+    block, x = heads.shape[-1] & -heads.shape[-1], heads
+    for level in range(block.bit_length() - 1):
+        a, b = x.reshape(-1, 2, 1 << level).swapaxes(0, 1)
+        x = np.stack([a + b, a - b], axis=1)
+    return np.asarray(x.reshape(heads.shape) * (1 / np.sqrt(np.float32(block))), np.float32)
 
 
 def matmul(x: Floats, matrix: Matrix) -> Floats:
@@ -56,18 +70,19 @@ def norm(x: Floats, gain: Floats, eps: float) -> Floats:
 def rope(x: Floats, position: int, frequencies: NDArray[np.float64]) -> Floats:
     """[heads * head_size] to [heads, head_size]"""
     first, second = np.split(x.reshape(-1, 2 * len(frequencies)), 2, axis=1)
-    cos, sin = np.cos(position * frequencies), np.sin(position * frequencies)
-    return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=1).astype(np.float32)
+    cos, sin = (f(position * frequencies).astype(np.float32) for f in (np.cos, np.sin))
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=1)
 
 
-def attention(q: Floats, keys: NDArray[np.float16], values: NDArray[np.float16], scale: float) -> Floats:
-    """q is [heads * head_size]; keys and values are [positions, kv_heads, head_size]."""
-    _, kv_heads, head_size = keys.shape
-    grouped = q.astype(np.float64).reshape(kv_heads, -1, head_size)
-    scores = np.einsum("kgd,pkd->kgp", grouped, keys.astype(np.float64)) * scale
+def attention(q: Floats, keys: Floats, values: Floats, scale: float, shape: CacheShape) -> Floats:
+    """q is [heads * head_size]; keys and values are [positions, kv_heads, head_size], as stored."""
+    grouped = q.reshape(shape.kv_heads, -1, shape.head_size)
+    met = quantize(hadamard(grouped)) if shape.keys.quantized else grouped.astype(np.float64)
+    scores = met @ keys.transpose(1, 2, 0) * scale
     shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
     shares /= shares.sum(axis=-1, keepdims=True)
-    return np.asarray(np.einsum("kgp,pkd->kgd", shares, values.astype(np.float64)), np.float32).reshape(-1)
+    out = np.asarray(shares @ values.transpose(1, 0, 2), np.float32)
+    return (hadamard(out) if shape.values.quantized else out).reshape(-1)
 
 
 def log_sum_exp(row: Floats) -> float:

@@ -1,0 +1,117 @@
+#include "attention.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace forerun {
+namespace {
+
+constexpr int kRowsAtOnce = 16;
+
+}  // namespace
+
+AttentionOps::AttentionOps(const Kernels& kernels, Pool& pool, const Cache& cache, const Step& step)
+    : kernels_(kernels),
+      pool_(pool),
+      cache_(cache),
+      step_(step),
+      scratch_(arena_.take<Scratch>(pool.threads())) {}
+
+Scan& AttentionOps::scan_for(Scan::Key key) {
+  const auto found = std::ranges::find(scans_, key, &Scan::key);
+  if (found != scans_.end()) return *found;
+  scans_.emplace_back().key = key;
+  return scans_.back();
+}
+
+void AttentionOps::begin_step() {
+  counts = {};
+  for (Scan& scan : scans_) scan.fresh = false;
+}
+
+AttentionOps::QueryOrder AttentionOps::query_order(Rows q) const {
+  const size_t size = cache_.shape.size;
+  return schedule.heads_outermost ? QueryOrder{size, step_.rows.size() * size} : QueryOrder{q.stride, size};
+}
+
+void AttentionOps::rope_cache(Rows out, Rows q, Rows k, Rows v, const float* turns, int group,
+                              int layer) const {
+  const size_t size = cache_.shape.size;
+  const int rows = int(step_.rows.size()), blocks = (rows + kRowsAtOnce - 1) / kRowsAtOnce;
+  const QueryOrder order = query_order(out);
+  pool_.run(cache_.kv_heads * blocks, [&](int task, int) {
+    const int head = task / blocks, first = task % blocks * kRowsAtOnce;
+    for (int row = first; row < std::min(first + kRowsAtOnce, rows); ++row) {
+      const float* const turn = turns + row * size;
+      for (int at = head * group; at < (head + 1) * group; ++at) {
+        kernels_.rope(q.data + row * q.stride + at * size, turn, int(size),
+                      out.data + row * order.row + at * order.head);
+      }
+      const Step::Row& place = step_.rows[row];
+      float x[kMaxHeadSize];
+      kernels_.rope(k.data + row * k.stride + head * size, turn, int(size), x);
+      kernels_.write_slot(cache_.shape, kKeys, x, {place.page, layer, head}, place.offset);
+      std::memcpy(x, v.data + row * v.stride + head * size, size * sizeof(float));
+      kernels_.write_slot(cache_.shape, kValues, x, {place.page, layer, head}, place.offset);
+    }
+  });
+}
+
+void AttentionOps::attend(Rows out, Rows q, Scan& scan, int layer, float scale) {
+  const size_t size = cache_.shape.size, partial_size = size + kPartialExtra;
+  if (!scan.fresh) {
+    scan.build(step_, cache_, schedule, pool_.threads());
+    scan.fresh = schedule.scan_once;
+    ++counts.scans;
+    counts.fix_ups += int(scan.fix_ups.size());
+    for (const Scan::Output& it : scan.outputs)
+      counts.tiles += int64_t{it.heads} * ((it.end - 1) / kPage + 1 - it.first / kPage);
+  }
+  if (scan.partials > partial_room_) {
+    partials_ = arena_.take<float>(2 * scan.partials * partial_size);
+    partial_room_ = 2 * scan.partials;
+  }
+  const int group = scan.key.group;
+  const QueryOrder order = query_order(q);
+  const auto describe = [&](const Scan::Piece& piece, Query* queries) -> Attention {
+    const Scan::Output& output = scan.outputs[piece.output];
+    const Step::Sequence& sequence = step_.sequences[output.sequence];
+    for (int i = 0; i < output.count; ++i) {
+      const size_t row = sequence.first_row + (output.first_query + i) / group;
+      const size_t head = output.first_head * group + (output.first_query + i) % group;
+      const Step::Row& place = step_.rows[row];
+      queries[i] = {q.data + row * order.row + head * order.head, out.data + row * out.stride + head * size,
+                    std::max(place.position + 1 - scan.key.window, 0), place.position,
+                    place.branch < 0 ? nullptr : step_.branches.data() + place.branch};
+    }
+    const int next_head = output.first_head + output.heads;
+    const bool goes_on = piece.role == Role::whole && next_head + output.heads <= cache_.kv_heads;
+    return {.pages = &step_.pages[sequence.first_page],
+            .layer = layer,
+            .shape = cache_.shape,
+            .scale = scale,
+            .trunk = sequence.trunk,
+            .first_head = output.first_head,
+            .heads = output.heads,
+            .next_head = goes_on ? next_head : -1,
+            .queries = queries,
+            .count = output.count,
+            .q_stride = group * order.head,
+            .out_stride = group * size,
+            .first_span = piece.first_span,
+            .end_span = piece.end_span,
+            .role = piece.role,
+            .partials = partials_ + piece.partials * partial_size};
+  };
+  pool_.run(int(scan.shares.size()) - 1, [&](int share, int thread) {
+    Query queries[kMaxQueries];
+    for (int piece = scan.shares[share]; piece < scan.shares[share + 1]; ++piece)
+      kernels_.attend(describe(scan.pieces[piece], queries), scratch_[thread]);
+  });
+  pool_.run(int(scan.fix_ups.size()), [&](int fix_up, int) {
+    Query queries[kMaxQueries];
+    kernels_.close(describe(scan.fix_ups[fix_up], queries));
+  });
+}
+
+}  // namespace forerun

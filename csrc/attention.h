@@ -1,0 +1,51 @@
+// The two ops that touch the cache: writing a step's keys and values, and attending to them.
+#pragma once
+
+#include <deque>
+
+#include "scan.h"
+
+namespace forerun {
+
+// As the last step left them.
+struct AttentionCounts {
+  int scans = 0;
+  int fix_ups = 0;
+  int64_t tiles = 0;  // of one head, as often as they were listed
+};
+
+class AttentionOps {
+ public:
+  AttentionOps(const Kernels& kernels, Pool& pool, const Cache& cache, const Step& step);
+
+  // The scan that all layers with this key share.
+  Scan& scan_for(Scan::Key key);
+  void begin_step();
+
+  // Leaves the turned queries in `out` in the compute layout's order, which only `attend` reads.
+  // `turns` is [row][cosines, sines].
+  void rope_cache(Rows out, Rows q, Rows k, Rows v, const float* turns, int group, int layer) const;
+  void attend(Rows out, Rows q, Scan& scan, int layer, float scale);
+
+  Schedule schedule;
+  AttentionCounts counts;
+
+ private:
+  struct QueryOrder {
+    size_t row, head;  // strides
+  };
+
+  QueryOrder query_order(Rows q) const;
+
+  const Kernels& kernels_;
+  Pool& pool_;
+  const Cache& cache_;
+  const Step& step_;
+  Arena arena_;
+  Scratch* scratch_;  // [thread]
+  std::deque<Scan> scans_;
+  float* partials_ = nullptr;
+  size_t partial_room_ = 0;
+};
+
+}  // namespace forerun

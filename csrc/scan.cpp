@@ -1,0 +1,97 @@
+#include "scan.h"
+
+#include <algorithm>
+
+namespace forerun {
+namespace {
+
+constexpr int kSharesEach = 8;  // for a thread, so that a faster one has something to steal
+constexpr int kReadCost = 3;    // reading a tile takes about as long as multiplying it for this many queries
+
+int divide_up(int count, int size) { return (count + size - 1) / size; }
+
+// Of the output's live tiles between two positions.
+int64_t cost(const Scan::Output& output, int first, int end) {
+  const int tiles = divide_up(std::min(end, output.end), kPage) - std::max(first, output.first) / kPage;
+  return int64_t{tiles} * output.heads * (kReadCost + output.count);
+}
+
+}  // namespace
+
+void Scan::build(const Step& step, const Cache& cache, const Schedule& schedule, int threads) {
+  outputs.clear(), pieces.clear(), shares.clear(), fix_ups.clear();
+  list_outputs(step, cache, schedule, threads);
+  cut(threads == 1 ? 1 : threads * kSharesEach, schedule.alignment);
+  assign_partials();
+}
+
+void Scan::list_outputs(const Step& step, const Cache& cache, const Schedule& schedule, int threads) {
+  const int in_line = schedule.alignment ? cache.heads_in_line() : 1;
+  // With positions outermost, a thread takes its part of the heads at each tile.
+  const int together = schedule.heads_outermost ? 1 : divide_up(cache.kv_heads, threads);
+  for (int number = 0; number < int(step.sequences.size()); ++number) {
+    const Step::Sequence& sequence = step.sequences[number];
+    const int queries = sequence.rows * key.group,
+              block = divide_up(queries, divide_up(queries, kMaxQueries));
+    const int blocks = divide_up(queries, block), room = kMaxHeld / block;
+    const int heads =
+        std::min(divide_up(together, in_line) * in_line, room < in_line ? room : room / in_line * in_line);
+    const int bundles = divide_up(cache.kv_heads, heads);
+    for (int i = 0; i < bundles * blocks; ++i) {
+      const int first_head = (schedule.heads_outermost ? i / blocks : i % bundles) * heads;
+      const int first_query = (schedule.heads_outermost ? i % blocks : i / bundles) * block;
+      Output output = {number,
+                       first_query,
+                       std::min(block, queries - first_query),
+                       first_head,
+                       std::min(heads, cache.kv_heads - first_head),
+                       INT32_MAX,
+                       0};
+      for (int row = first_query / key.group; row * key.group < first_query + output.count; ++row) {
+        const int end = step.rows[sequence.first_row + row].position + 1;
+        output.first = std::min(output.first, std::max(end - key.window, 0));
+        output.end = std::max(output.end, end);
+      }
+      outputs.push_back(output);
+    }
+  }
+}
+
+// A cut falls at the nearest edge of a span. Aligned, it moves to the edge of an output tile that is close.
+void Scan::cut(int count, bool aligned) {
+  int64_t total = 0, done = 0;
+  for (const Output& output : outputs) total += cost(output, 0, output.end);
+  const int64_t share = std::max<int64_t>((total + count - 1) / count, 1), slack = aligned ? share / 2 : 0;
+  int64_t due = 0;  // where the next share should begin
+  for (int number = 0; number < int(outputs.size()); ++number) {
+    const Output& output = outputs[number];
+    const int first = output.first / kSpan, end = divide_up(output.end, kSpan);
+    const int64_t last = done + cost(output, 0, output.end);
+    for (int span = first; span < end; ++span) {
+      const int64_t own = cost(output, span * kSpan, (span + 1) * kSpan);
+      const int64_t reach = done + std::max(own / 2, span == first ? slack : 0);
+      const bool cuts = reach >= due && (span == first || last - due > slack);
+      if (cuts) shares.push_back(int(pieces.size())), due = (reach / share + 1) * share;
+      if (cuts || span == first)
+        pieces.push_back({number, span, span, span == first ? Role::opening : Role::closing, 0});
+      ++pieces.back().end_span;
+      done += own;
+    }
+    if (pieces.back().role == Role::opening) pieces.back().role = Role::whole;
+  }
+  shares.push_back(int(pieces.size()));
+}
+
+void Scan::assign_partials() {
+  partials = 0;
+  for (Piece& piece : pieces) {
+    if (piece.role == Role::whole) continue;
+    if (piece.role == Role::opening) fix_ups.push_back({piece.output, 0, 0, Role::whole, partials});
+    const int rows = piece.role == Role::opening ? 1 : piece.end_span - piece.first_span;
+    piece.partials = partials;
+    partials += size_t(rows) * outputs[piece.output].heads * outputs[piece.output].count;
+    fix_ups.back().end_span += rows;
+  }
+}
+
+}  // namespace forerun

@@ -1,0 +1,57 @@
+// Attention's work for one step, in the manner of stream-k: the live spans of all sequences and heads form
+// one list, which is cut into even shares. An output tile that a cut runs through is folded in a fix-up.
+#pragma once
+
+#include <vector>
+
+#include "step.h"
+
+namespace forerun {
+
+// How attention is scheduled. Nothing here changes a result.
+struct Schedule {
+  bool heads_outermost = true;  // compute layout 0213, as against 0123
+  bool scan_once = true;
+  bool alignment = true;
+};
+
+struct Scan {
+  // What a scan depends on besides the step. Layers with one key share one scan.
+  struct Key {
+    int group;   // query heads for each KV head
+    int window;  // positions that a row sees, its own included
+    bool operator==(const Key&) const = default;
+  };
+
+  // A block of one sequence's queries, which are numbered [row][head of the group], for some KV heads.
+  struct Output {
+    int sequence;
+    int first_query, count;
+    int first_head, heads;
+    int first, end;  // its live positions
+  };
+
+  struct Piece {
+    int output;
+    int first_span, end_span;
+    Role role;
+    size_t partials;  // the number of its first
+  };
+
+  void build(const Step& step, const Cache& cache, const Schedule& schedule, int threads);
+
+  Key key;
+  bool fresh = false;  // built for the step in hand
+  std::vector<Output> outputs;
+  std::vector<Piece> pieces;
+  std::vector<int> shares;     // share i is pieces shares[i] to shares[i + 1]
+  std::vector<Piece> fix_ups;  // their spans count rows of partials
+  size_t partials = 0;
+
+ private:
+  void list_outputs(const Step& step, const Cache& cache, const Schedule& schedule, int threads);
+  void cut(int count, bool aligned);
+  void assign_partials();
+};
+
+}  // namespace forerun

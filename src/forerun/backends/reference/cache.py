@@ -1,0 +1,33 @@
+"""What the cache keeps of a key or a value. Each step is in float32, in the kernels' order, since a number
+that rounds to the other integer would move a result far more than the rounding itself."""
+
+import numpy as np
+
+from forerun.backends.reference.ops import Floats, hadamard, quantize_groups
+from forerun.plan.weights import GROUP, Form
+
+_GRID = np.float32(512)
+_REACHES = np.array([8, 7, 7.5, 8.5, 9], np.float32)  # where a group's peak may fall, the first best winning
+
+
+def stored(heads: Floats, form: Form) -> Floats:
+    """[heads, head_size] as it reads back. A quantized head stays in the Hadamard basis."""
+    if not form.quantized:
+        return heads.astype(np.float16).astype(np.float32)
+    groups = hadamard(heads).reshape(-1, GROUP)
+    integers, scales = quantize_groups(groups) if form is Form.Q8 else _nibbles(groups)
+    return (integers * scales.astype(np.float16).astype(np.float32)).reshape(heads.shape)
+
+
+def _nibbles(groups: Floats) -> tuple[Floats, Floats]:
+    """Integers from -8 to 7 that point most nearly along each group, and the scale that leaves an error at
+    right angles to it."""
+    size = np.abs(groups).max(axis=1, keepdims=True)
+    peak = np.where(groups.max(axis=1, keepdims=True) == size, -size, size)
+    usable = (size > 1e-30) & np.isfinite(size)
+    fine = np.rint(groups * (_GRID / peak))
+    tries = np.clip(np.rint(fine * (_REACHES / _GRID)[:, None, None]), -8, 7)
+    dots = (tries * fine).sum(axis=2)
+    best = np.argmax(dots * dots / (tries * tries).sum(axis=2), axis=0), np.arange(len(groups))
+    scales = peak / _GRID * ((fine * fine).sum(axis=1) / dots[best])[:, None]
+    return np.where(usable, tries[best], 0), np.where(usable, scales, size - size)
