@@ -11,7 +11,7 @@ from forerun.engine import sequence as requests
 from forerun.engine.driver import Driver
 from forerun.engine.generation import Generation
 from forerun.engine.job import Job
-from forerun.engine.request import Extras, Request
+from forerun.engine.request import Extras, Intake
 from forerun.engine.results import Output, Piece, Status
 from forerun.engine.scheduler import Scheduler
 from forerun.engine.sequence import Event, Scoring
@@ -20,7 +20,7 @@ from forerun.errors import ContextOverflowError, ForerunError
 from forerun.load import chat_template, choose_forms, open_checkpoint
 from forerun.options import Options, Spec
 from forerun.runtime.runner import MAX_SEQUENCES
-from forerun.sampling.params import SamplingParams, check_tokens, complete
+from forerun.sampling.params import SamplingParams, check_tokens
 from forerun.speculate.setup import load_with_drafters
 
 Prompt = str | Sequence[int]
@@ -52,6 +52,9 @@ class LLM:
             self._runner.cache, self._options.prefill_chunk, most_running, self._runner.costs
         )
         self._driver = Driver(Engine(self._runner, scheduler, speculator))
+        self._intake = Intake(
+            self._checkpoint, self._runner.plan.vocabulary, self.context, self._options._switches.prefilter
+        )
         _log.info("%s: weights in %s", self._checkpoint.name, self._weights)
         if self._runner.short_of_memory:
             _log.info("the memory budget holds a context of %d tokens", self.context)
@@ -115,7 +118,7 @@ class LLM:
 
     def _prepare(self, tokens: list[int], params: SamplingParams | None, extras: Extras) -> Job:
         """For a server. This and `_encode` do all that is slow, on any thread and apart from the engine."""
-        return Job(self._request(tokens, params, extras), self._driver)
+        return Job(self._intake.request(tokens, params, extras), self._driver)
 
     def _status(self) -> Status:
         return self._driver.status()
@@ -157,25 +160,8 @@ class LLM:
             raise error
         return tokens
 
-    def _request(self, tokens: list[int], params: SamplingParams | None, extras: Extras) -> Request:
-        vocabulary, checkpoint = self._runner.plan.vocabulary, self._checkpoint
-        settled = complete(
-            SamplingParams() if params is None else params, checkpoint.sampling_defaults, vocabulary
-        )
-        prediction = checkpoint.tokenizer.encode_quoted(checkpoint.tokenizer.quote(settled.prediction or ""))
-        return Request(
-            prompt=tokens,
-            params=settled,
-            extras=extras,
-            prediction=[token for token in prediction if token < vocabulary],
-            checkpoint=checkpoint,
-            vocabulary=vocabulary,
-            context=self.context,
-            prefilter=self._options._switches.prefilter,
-        )
-
     def _generation(self, tokens: list[int], params: SamplingParams | None, stream: bool = False) -> _Request:
-        return partial(Generation, self._request(tokens, params, Extras(stream=stream)))
+        return partial(Generation, self._intake.request(tokens, params, Extras(stream=stream)))
 
     def _pieces(self, request: _Request) -> Generator[Piece, None, None]:
         events = self._events([request])

@@ -24,9 +24,9 @@ class Generation(Sequence):
         self._stream = extras.stream
         self._prediction = request.prediction
         self._guessed_by: list[str | None] = []
-        self._tokenizer = request.checkpoint.tokenizer
-        self._end_tokens = request.end_tokens()
-        self._shown = request.shown_controls()
+        self._tokenizer = request.tokenizer
+        self._end_tokens = request.end_tokens
+        self._shown = request.shown
         self._stops = params.stop or ()
         self._text = TextStream(self._stops)
         self._texts: list[str] = []
@@ -35,6 +35,8 @@ class Generation(Sequence):
         self._first_token: float | None = None
         if len(self.tokens) >= self.limit:
             self._finish("length", [], "")
+        elif self.sampler.constraint and self.sampler.constraint.complete:
+            self._finish("stop", [], "")
 
     @property
     def first_wanted(self) -> int:
@@ -72,6 +74,8 @@ class Generation(Sequence):
             self._finish("stop", [token], text, spelling if spelling in self._stops else token)
         elif self._text.stopped:
             self._finish("stop", [token], text, self._text.stop)
+        elif self.sampler.constraint and self.sampler.constraint.complete:
+            self._finish("stop", [token], text)
         elif len(self.tokens) >= self.limit:
             self._finish("length", [token], text)
         else:
@@ -89,6 +93,8 @@ class Generation(Sequence):
 
     def _finish(self, reason: str, tokens: list[int], text: str, cause: str | int | None = None) -> None:
         text += self._text.flush()
+        if self.sampler.constraint:
+            self.stats.thinking_tokens = self.sampler.constraint.thinking_tokens
         if self._first_token is not None:
             self.stats.prefill_seconds = self._first_token - self.started
             self.stats.decode_seconds = perf_counter() - self._first_token

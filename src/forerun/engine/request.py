@@ -2,12 +2,17 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import lru_cache, partial
 
 from forerun.load import Checkpoint
+from forerun.load.tokenizer import Tokenizer
 from forerun.options import check_fields, option
-from forerun.sampling.params import SamplingParams
+from forerun.sampling.constraint import Constraint, Rules
+from forerun.sampling.grammar import Grammars
+from forerun.sampling.lexicon import Lexicon
+from forerun.sampling.params import SamplingParams, complete
 from forerun.sampling.sampler import Sampler
-from forerun.sampling.thinking import Thinking
+from forerun.sampling.thinking import Tags, Thinking
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,33 +33,68 @@ class Extras:
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """What its choices share."""
+
     prompt: list[int]
     params: SamplingParams  # completed
     extras: Extras
+    limit: int  # the most tokens in the prompt and the answer together
     prediction: list[int]
-    checkpoint: Checkpoint
+    end_tokens: set[int]
+    shown: set[int]  # control tokens that are text all the same
+    rules: Rules | None
+    tokenizer: Tokenizer
     vocabulary: int
-    context: int
     prefilter: bool
 
-    @property
-    def limit(self) -> int:
-        """The most tokens in the prompt and the answer together."""
-        most = self.params.max_tokens
-        return self.context if most is None else min(self.context, len(self.prompt) + most)
-
     def sampler(self, choice: int) -> Sampler:
-        return Sampler(self.params, self.prompt, self.vocabulary, self.prefilter, choice)
+        constraint = Constraint(self.rules) if self.rules else None
+        return Sampler(self.params, self.prompt, self.vocabulary, self.prefilter, choice, constraint)
 
-    def end_tokens(self) -> set[int]:
-        params, controls = self.params, self.checkpoint.tokenizer.controls
-        ends = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.checkpoint.end_tokens)}
+
+class Intake:
+    """Makes one model's requests. It shares nothing with the engine, so any thread may call it."""
+
+    def __init__(self, checkpoint: Checkpoint, vocabulary: int, context: int, prefilter: bool) -> None:
+        self._checkpoint, self._context, self._prefilter = checkpoint, context, prefilter
+        self._lexicon = Lexicon(checkpoint, vocabulary)
+        self._grammars = Grammars(self._lexicon)
+        self._tags = lru_cache(16)(partial(Tags, lexicon=self._lexicon))
+
+    def request(self, prompt: list[int], params: SamplingParams | None, extras: Extras) -> Request:
+        checkpoint, tokenizer, vocabulary = self._checkpoint, self._checkpoint.tokenizer, self._lexicon.size
+        params = complete(
+            SamplingParams() if params is None else params, checkpoint.sampling_defaults, vocabulary
+        )
+        prediction = tokenizer.encode_quoted(tokenizer.quote(params.prediction)) if params.prediction else []
+        ends = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else checkpoint.end_tokens)}
         # A control token adds no text, so a stop string that spells one could never match.
-        return ends | {controls[stop] for stop in params.stop or () if stop in controls}
+        ends.update(tokenizer.controls[stop] for stop in params.stop or () if stop in tokenizer.controls)
+        room = self._context if params.max_tokens is None else len(prompt) + params.max_tokens
+        return Request(
+            prompt=prompt,
+            params=params,
+            extras=extras,
+            limit=min(room, self._context),
+            prediction=[token for token in prediction if token < vocabulary],
+            end_tokens=ends,
+            shown=self._shown(extras),
+            rules=self._rules(params, extras.thinking, ends),
+            tokenizer=tokenizer,
+            vocabulary=vocabulary,
+            prefilter=self._prefilter,
+        )
 
-    def shown_controls(self) -> set[int]:
-        controls, thinking = self.checkpoint.tokenizer.controls, self.extras.thinking
-        shown = {controls[text] for text in self.extras.keep_special if text in controls}
+    def _shown(self, extras: Extras) -> set[int]:
+        controls, thinking = self._checkpoint.tokenizer.controls, extras.thinking
+        shown = {controls[text] for text in extras.keep_special if text in controls}
         if thinking:
-            shown.update(id_ for text, id_ in controls.items() if text in thinking.open + thinking.close)
+            shown.update(i for text, i in controls.items() if text in thinking.open or text in thinking.close)
         return shown
+
+    def _rules(self, params: SamplingParams, thinking: Thinking | None, ends: set[int]) -> Rules | None:
+        grammar = self._grammars.compile(params)
+        if grammar is None and thinking is None:
+            return None
+        tags = self._tags(thinking) if thinking else None
+        return Rules(grammar, tags, ends & self._lexicon.special, self._lexicon.size)

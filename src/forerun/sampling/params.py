@@ -15,6 +15,7 @@ from forerun.options import Spec, check_fields, option
 
 _log = logging.getLogger("forerun")
 _FALLBACKS = {"temperature": 0.8, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repeat_penalty": 1.0}
+_FORMATS = ("json_mode", "json_schema", "regex", "grammar")
 _BIAS = Spec(float, "", low=-1_000_000, high=1_000_000)
 
 
@@ -68,11 +69,20 @@ class SamplingParams:
         False, bool, "Report log-probabilities after bias, penalties, temperature and truncation."
     )
     prediction: str | None = option(None, str, "Text that the answer may repeat, to draft from.")
+    json_mode: bool = option(False, bool, "Answer with one JSON object.")
+    json_schema: Mapping[str, Any] | None = option(None, dict, "Answer with JSON that fits this schema.")
+    regex: str | None = option(None, str, "Answer with text that this regular expression matches whole.")
+    grammar: str | None = option(None, str, "Answer with text that this GBNF or Lark grammar allows.")
 
     def __post_init__(self) -> None:
         check_fields(self)
-        if not isinstance(self.prediction, str | None):
-            raise ForerunError(f"prediction must be text, not {type(self.prediction).__name__}")
+        for name in ("prediction", "regex", "grammar"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise ForerunError(f"{name} must be text, not {type(value).__name__}")
+        if not isinstance(self.json_schema, Mapping | None):
+            raise ForerunError(f"json_schema must be a mapping, not {type(self.json_schema).__name__}")
+        if len(given := [name for name in _FORMATS if getattr(self, name) not in (None, False)]) > 1:
+            raise ForerunError(f"{' and '.join(given)} each fix the answer's form; give one of them")
         if self.stop is not None:
             stop = _listed("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
             if not all(isinstance(text, str) and text for text in stop):

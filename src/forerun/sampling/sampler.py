@@ -1,4 +1,4 @@
-"""The one sampler: bias, penalties, temperature, top-k, top-p, min-p, then the keyed draw."""
+"""The one sampler: grammar, bias, penalties, temperature, top-k, top-p, min-p, then the keyed draw."""
 
 import math
 from collections.abc import Iterator
@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, GrammarError
 from forerun.plan.batch import Logits
+from forerun.sampling.constraint import Constraint
 from forerun.sampling.noise import first_key, next_key
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.penalties import Penalties
@@ -44,9 +45,11 @@ class Sampler:
         vocabulary: int,
         prefilter: bool = True,
         choice: int = 0,
+        constraint: Constraint | None = None,
     ) -> None:
         temperature = params.temperature or 0.0
         self.params = params
+        self.constraint = constraint
         self.key = first_key(params.seed or 0, prompt, choice)
         self.greedy = temperature < _COLDEST
         self.scale = 1.0 if self.greedy else 1 / temperature
@@ -63,10 +66,12 @@ class Sampler:
         self.key = next_key(self.key, token)
         if self._penalties:
             self._penalties.observe(token)
+        if self.constraint:
+            self.constraint.observe(token)
 
     def draw(self, logits: Logits, row: int) -> int:
         check_finite(logits, row)
-        if self.greedy and self._prefilter and not self._penalties:
+        if self.greedy and self._prefilter and not self._penalties and self._mask() is None:
             return int(logits.top_ids.item(row, 0))
         ids, values = self.survivors(logits, row)
         return _native.gumbel_argmax(values, ids, self.scale, self.key)
@@ -119,19 +124,33 @@ class Sampler:
         value = values.item(listed.index(token)) if token in listed else logits.whole.item(row, token)
         return TokenLogprob(token, value - log_sum, _top(ids[:count], values[:count], 1.0, log_sum))
 
+    def _mask(self) -> NDArray[np.bool_] | None:
+        return self.constraint.mask() if self.constraint else None
+
     def _whole(self, logits: Logits, row: int) -> NDArray[np.float32]:
         values: NDArray[np.float32] = logits.whole[row]
-        return self._penalties.apply(values, slice(None)) if self._penalties else values
+        if self._penalties:
+            values = self._penalties.apply(values, slice(None))
+        if (mask := self._mask()) is not None:
+            values = np.where(mask, values, np.float32(-np.inf))
+            if values.max() == -np.inf:
+                raise GrammarError(
+                    "the grammar allows no token here that the model has and logit_bias leaves; loosen one"
+                )
+        return values
 
     def _rankings(self, logits: Logits, row: int) -> Iterator[tuple[NDArray[np.int32], NDArray[np.float32]]]:
         """Ever longer heads of the processed row, best first. The last is the whole row."""
         ids, values = logits.top_ids[row], logits.top_values[row]
+        last = values[-1]
+        if (mask := self._mask()) is not None:
+            ids, values = ids[mask[ids]], values[mask[ids]]
         if self._prefilter and not self._penalties:
             yield ids, values
         elif self._prefilter and self._penalties and self._penalties.only_lower:
             lowered = self._penalties.apply(values, ids)
             # A candidate that sank to the last one's level may have been passed by a token from outside.
-            proven = np.lexsort((ids, -lowered))[: np.count_nonzero(lowered > values[-1])]
+            proven = np.lexsort((ids, -lowered))[: np.count_nonzero(lowered > last)]
             yield ids[proven], lowered[proven]
         whole = self._whole(logits, row)
         count = self._top_k or 256

@@ -8,10 +8,12 @@ from forerun.speculate.budget import Quote
 from forerun.speculate.calibration import Calibration
 from forerun.speculate.consultant import Consultant
 from forerun.speculate.drafters.base import InstantSource, Source
+from forerun.speculate.drafters.grammar import Forced
 from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.tree import Node
 
 _LEAST_VALUE = 0.02  # a guess is never cheaper than this, for the Python that it takes
+_MOST_CERTAIN = 32  # rows in a step that go unpriced: they cannot lose, but the step must stay short
 _STAGES = (0.04, 0.0)  # the least value of a guess, as a tree of fixed size fills
 
 
@@ -37,7 +39,9 @@ class Builder:
     def __init__(self, sources: list[Source], shape: Shape, coupled: bool) -> None:
         self._sources = sources
         self._shape = shape
-        self._instant = [(i, source) for i, source in enumerate(sources) if isinstance(source, InstantSource)]
+        instant = [(i, source) for i, source in enumerate(sources) if isinstance(source, InstantSource)]
+        self._instant = [(i, source) for i, source in instant if not isinstance(source, Forced)]
+        self._forced = [(i, source) for i, source in instant if isinstance(source, Forced)]
         self.consultants = [
             Consultant(i, source, coupled)
             for i, source in enumerate(sources)
@@ -60,9 +64,18 @@ class Builder:
                     break
         return chosen
 
+    def certain(self, roots: list[Node]) -> list[Node]:
+        """Only the guesses that cannot be wrong, for a step in which no others would pay."""
+        chosen: list[Node] = []
+        for node in roots:
+            while len(chosen) < _MOST_CERTAIN and self._shape.allows_below(node) and self._is_forced(node):
+                node = node.child(node.forced[0])
+                chosen.append(node)
+        return chosen
+
     def learn(self, root: Node) -> None:
         for node, truth in root.committed():
-            if node.offers:
+            if node.offers and not node.forced:
                 self._calibration.learn(node, truth)
                 for consultant in self.consultants:
                     consultant.learn(node, truth)
@@ -100,7 +113,8 @@ class Builder:
         while len(chosen) < MAX_GUESSES:
             if len(prices) == len(chosen):  # rows get dearer, so the first that does not pay is the last
                 prices.append(max(quote.price(len(chosen)), _LEAST_VALUE))
-            if not heap or -heap[0][0] <= prices[len(chosen)]:
+            certain = heap and -heap[0][0] == 1 and len(chosen) < _MOST_CERTAIN
+            if not certain and (not heap or -heap[0][0] <= prices[len(chosen)]):
                 break
             value, _, rank, parent = heappop(heap)
             if counts[parent.subject] != shape.rows:
@@ -119,6 +133,11 @@ class Builder:
         return chosen, min(prices[len(chosen)], weakest)
 
     def _rank(self, node: Node) -> list[tuple[float, int]]:
-        if not node.offers:
-            node.offers = {i: source.offer(node) for i, source in self._instant}
-        return self._calibration.rank(node)
+        if not node.offers and not self._is_forced(node):
+            node.offers = {i: node.sift(source.offer(node)) for i, source in self._instant}
+        return [(1.0, node.forced[0])] if node.forced else self._calibration.rank(node)
+
+    def _is_forced(self, node: Node) -> bool:
+        if node.subject.sampler.constraint:
+            node.offers.update((i, offer) for i, source in self._forced if (offer := source.offer(node)))
+        return bool(node.forced)

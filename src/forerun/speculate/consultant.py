@@ -1,14 +1,16 @@
 """When a draft model is worth asking, about which nodes, and how much of the prompt it should read."""
 
+import math
 from time import perf_counter
 
 from forerun.speculate.budget import Quote
 from forerun.speculate.drafters.base import likeliest_draws
-from forerun.speculate.drafters.model import LEAST_WINDOW, DraftModel
+from forerun.speculate.drafters.model import CATCH_UP, LEAST_WINDOW, DraftModel
 from forerun.speculate.tree import Node
 
 _FIRST_STRETCH, _STRETCH = 32, 3  # an answer is expected to go on for this, plus this many times its length
 _READING_SHARE = 0.2  # of the time that drafting is expected to save, which may go on reading the prompt
+_PAUSE = 0.3  # seconds of reading in one step, while other sequences wait for it
 _GOOD_LIFT = 0.35
 _LIKELY = 0.5  # a first guess's usual chance: a pass whose best node needs more is not made
 _MEMORY = 100  # trials that the lift remembers
@@ -25,10 +27,12 @@ class Consultant:
         self._coupled = coupled
         self._lift, self._trials = 0.5, 4  # how often its first guess is right where the others' is not
         self._unasked = float("inf")  # seconds of drafted steps since its last pass
+        self._reading_left = math.inf  # seconds in this step, by the cost curve
         self._unaided: dict[Node, int | None] = {}  # the first guess after each node before it was asked
         self._unready: set[object] = set()  # subjects that it cannot read in this step
 
-    def begin_step(self, quote: Quote) -> None:
+    def begin_step(self, quote: Quote, alone: bool) -> None:
+        self._reading_left = math.inf if alone else _PAUSE
         self._unasked += quote.seconds(0)
         self.spent = self.reading_seconds = self.overread = 0.0
         self._unaided.clear()
@@ -64,11 +68,12 @@ class Consultant:
 
     def _catch_up(self, root: Node, quote: Quote | None) -> None:
         model, window, started = self._model, self._window(root, quote), perf_counter()
-        before = model.tokens_read
-        if not model.catch_up(root, window):
+        before, each = model.tokens_read, self._token_seconds(root)
+        if not model.catch_up(root, window, most=int(min(max(self._reading_left, 0) / each, CATCH_UP))):
             self._unready.add(root.subject)
         self.reading_seconds += perf_counter() - started
-        self.overread += max(model.tokens_read - before - window, 0) * self._token_seconds(root)
+        self.overread += max(model.tokens_read - before - window, 0) * each
+        self._reading_left -= (model.tokens_read - before) * each
 
     def _token_seconds(self, root: Node) -> float:
         costs = self._model.runner.costs

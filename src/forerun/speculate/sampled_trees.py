@@ -5,7 +5,8 @@ from heapq import heappop, heappush
 
 from forerun import _native
 from forerun.speculate.builder import Shape
-from forerun.speculate.drafters.base import InstantSource, Source
+from forerun.speculate.drafters.base import InstantSource, Source, shortlist
+from forerun.speculate.drafters.grammar import Forced
 from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.specinfer import sample_trials
 from forerun.speculate.tree import Node, Offer, Trial
@@ -25,7 +26,8 @@ class SampledTrees:
         self._fans = _fans(shape)
         self.rows = sum(self._fans.values())  # the most in one tree
         self._model = next((source for source in sources if isinstance(source, DraftModel)), None)
-        self._instant = [source for source in sources if isinstance(source, InstantSource)]
+        self._forced = next((source for source in sources if isinstance(source, Forced)), None)
+        self._instant = [x for x in sources if isinstance(x, InstantSource) and x is not self._forced]
 
     def build(self, roots: list[Node]) -> tuple[list[Node], dict[Node, tuple[str, list[Trial]]]]:
         """The guesses, and for each of their parents who filled it and the trials to make there."""
@@ -46,18 +48,25 @@ class SampledTrees:
 
     def _distributions(self, nodes: list[Node]) -> dict[Node, tuple[str, Offer]]:
         found = {}
+        for node in nodes:
+            if self._forced and (offer := self._forced.offer(node)):
+                found[node] = self._forced.name, offer
         if model := self._model:
-            ready = [node for node in nodes if node.parent or model.catch_up(node, node.length, patient=True)]
+            ready = [
+                node for node in nodes if node.parent or model.catch_up(node, node.length, most=node.length)
+            ]
             for node, ids, values in model.ask(ready):
                 sampler = node.subject.sampler
-                ids, values = sampler.shortlist(ids, values)
+                ids, values = shortlist(node, ids, values)
+                if node in found or not len(ids):
+                    continue  # it was asked all the same, since its children are read after it
                 odds = [1.0] if sampler.greedy else _native.odds(values, sampler.scale).tolist()
                 if odds[0] > 0:  # not so if a bias has banned every candidate
                     found[node] = model.name, Offer(ids[: len(odds)].tolist(), odds)
             return found
         for node in nodes:
-            for source in self._instant:
-                if (offer := source.offer(node)) and offer.tokens:
+            for source in () if node in found else self._instant:
+                if (offer := node.sift(source.offer(node))) and offer.tokens:
                     found[node] = source.name, Offer(offer.tokens[:1], [1.0])
                     break
         return found

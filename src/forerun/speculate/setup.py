@@ -15,13 +15,14 @@ from forerun.runtime.runner import Model, Runner, load_runners, page_limit
 from forerun.speculate.draft_models import as_draft, sibling_of
 from forerun.speculate.drafters.base import Source
 from forerun.speculate.drafters.custom import Custom, Drafter
+from forerun.speculate.drafters.grammar import Forced
 from forerun.speculate.drafters.lookup import Lookup
 from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.drafters.recycle import Recycle
 from forerun.speculate.speculator import Speculator
 
 _log = logging.getLogger("forerun")
-INSTANT = ("lookup", "recycle")
+INSTANT = ("lookup", "recycle", "grammar")
 _ROOMY = 4096  # tokens of context that a draft which nobody asked for must leave the target
 
 
@@ -57,6 +58,8 @@ def built_in_sources(names: Container[Any], verify: str, shared: bool = True) ->
         sources.append(Lookup())
     if "recycle" in names or "auto" in names:
         sources.append(Recycle(verify == "coupled", shared and verify != "specinfer"))
+    if "grammar" in names or "auto" in names:
+        sources.append(Forced())
     return sources
 
 
@@ -65,8 +68,8 @@ def _names(options: Options) -> list[Any]:
     for name in names:
         if isinstance(name, type) or not isinstance(name, str | os.PathLike | Drafter):
             raise ForerunError(
-                "draft must be auto, off, lookup, recycle, self, a model, an object with a guess method, "
-                f"or a list of these, not {name!r}"
+                "draft must be auto, off, lookup, recycle, grammar, self, a model, an object with a guess "
+                f"method, or a list of these, not {name!r}"
             )
     if "mtp" in names:
         raise ForerunError(
@@ -82,7 +85,7 @@ def _named(name: str | os.PathLike[str], checkpoint: Checkpoint, target: Model, 
         draft = open_checkpoint(name)
     except ForerunError as error:
         raise ForerunError(
-            f"the draft is not auto, off, lookup, recycle or self, and as a model: {error}"
+            f"the draft is not auto, off, lookup, recycle, grammar or self, and as a model: {error}"
         ) from error
     if draft.tokenizer.fingerprint() != checkpoint.tokenizer.fingerprint():
         raise ForerunError(

@@ -66,21 +66,23 @@ class Speculator:
             return [NO_DRAFT] * len(work)
         load = self._runner.costs.load([item.extent for item in work])
         quote = self._quote = self._budget.quote(load, [subject.table.length for subject in decoding])
-        if not (self._sampled or self._shape.rows or self._budget.allows(quote)):
+        resting = not (self._sampled or self._shape.rows or self._budget.allows(quote))
+        roots = {x: Node(x) for x in decoding if not resting or x.sampler.constraint}
+        chosen = self._builder.certain(list(roots.values())) if resting else []
+        if resting and not chosen:
             return [NO_DRAFT] * len(work)
 
-        roots = {subject: Node(subject) for subject in decoding}
         for consultant in self._builder.consultants:
-            consultant.begin_step(quote)
+            consultant.begin_step(quote, alone=len(work) == 1)
         filled: dict[Node, tuple[str, list[Trial]]] = {}
         if self._sampled:
             chosen, filled = self._sampled.build(list(roots.values()))
-        else:
+        elif not resting:
             chosen = self._builder.build(list(roots.values()), quote)
         guesses: dict[Subject, list[Node]] = {subject: [] for subject in decoding}
         for node in chosen:
             guesses[node.subject].append(node)
-        trees = [self._tree(roots[x], guesses[x], filled) if x else NO_DRAFT for x in subjects]
+        trees = [self._tree(roots[x], guesses[x], filled) if x and x in roots else NO_DRAFT for x in subjects]
         self._seconds = perf_counter() - started
         return trees
 

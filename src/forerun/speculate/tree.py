@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import NamedTuple
 
 from forerun.cache.prefix import PageTable
@@ -46,6 +47,7 @@ class Node:
         self.offers: dict[int, Offer | None] = {}  # by the drafters that have been asked
         self.ranked: list[tuple[float, int]] | None = None  # the offers merged: (chance, token), best first
         self.children: dict[int, Node] = {}
+        self.forced: list[int] = []  # tokens that are known to follow it
         self.predicted: int | None = None  # the token after it in the request's prediction
 
     def committed(self) -> "list[tuple[Node, int]]":
@@ -58,6 +60,16 @@ class Node:
             passed.append((node, token))
             node = node.children.get(token)
         return passed
+
+    def permitted(self, tokens: list[int]) -> list[bool] | None:
+        """Which of these the request's grammar lets follow, if it has one and that is cheap to see."""
+        constraint = self.subject.sampler.constraint
+        return constraint.permitted(self.path, tokens) if constraint else None
+
+    def sift(self, offer: Offer | None) -> Offer | None:
+        if offer and (kept := self.permitted(offer.tokens)):
+            return Offer(list(compress(offer.tokens, kept)), list(compress(offer.chances, kept)))
+        return offer
 
     def child(self, token: int) -> "Node":
         if token not in self.children:

@@ -39,13 +39,25 @@ class InstantSource(Source, ABC):
     def offer(self, node: Node) -> Offer | None: ...
 
 
+def shortlist(
+    node: Node, ids: NDArray[np.int32], values: NDArray[np.float32]
+) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    """A drafter's best few as the request's grammar and sampler would leave them; there may be none."""
+    sampler = node.subject.sampler
+    if sampler.constraint and (kept := node.permitted(ids.tolist())):
+        ids, values = ids[kept], values[kept]
+    return sampler.shortlist(ids, values) if len(ids) else (ids, values)
+
+
 def likeliest_draws(node: Node, ids: NDArray[np.int32], values: NDArray[np.float32], coupled: bool) -> Offer:
     """The tokens that the target is likeliest to draw after `node`, if its logits are near these.
 
     Coupled, the target's own noise is known, and what remains unknown is as small as when it is greedy.
     """
     sampler = node.subject.sampler
-    ids, values = sampler.shortlist(ids, values)
+    ids, values = shortlist(node, ids, values)
+    if not len(ids):
+        return Offer([], [])
     temperature = 0 if sampler.greedy else 1 / sampler.scale
     noise, doubt = (temperature, _DOUBT) if coupled else (0, max(temperature, _DOUBT))
     return Offer(*_native.likeliest(values, ids, noise, node.key, 1 / doubt, _CANDIDATES))

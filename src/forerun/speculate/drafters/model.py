@@ -17,7 +17,7 @@ LEAST_WINDOW = 64  # tokens of text that the draft reads, however little time th
 _SINKS = 4  # the first tokens stay when the middle is left out: attention leans on them
 _MOST_NODES = 200  # in one sequence's tree of asked nodes
 _INLINE = 8  # unread tokens that share a pass with nodes; more are a catch-up of their own
-_CATCH_UP = 2048  # tokens in one step, so that a step stays short
+CATCH_UP = 2048  # tokens in one step, so that a step stays short
 
 
 @dataclass
@@ -49,10 +49,10 @@ class DraftModel(Source):
             return None
         return 0 if reading.slots else root.length - reading.skipped - reading.table.length
 
-    def catch_up(self, root: Node, window: int, patient: bool = False) -> bool:
+    def catch_up(self, root: Node, window: int, most: int = CATCH_UP) -> bool:
         """Reads all but the last few tokens, of at most about `window`. False if it is not yet ready.
 
-        Unless `patient`, a long text is read over several steps.
+        A text of more than `most` tokens is read over several steps.
         """
         subject, cache = root.subject, self.runner.cache
         reading = self._readings.get(subject)
@@ -72,7 +72,7 @@ class DraftModel(Source):
         reading.text, table = text, reading.table
         if len(text) - table.length > _INLINE:
             cache.adopt(table, text, len(text) - 1)
-            end = len(text) - 1 if patient else min(len(text) - 1, table.length + _CATCH_UP)
+            end = min(len(text) - 1, table.length + most)
             while table.length < end:
                 chunk = text[table.length : min(table.length + self.runner.capacity.rows, end)]
                 if not cache.reserve(table, table.length + len(chunk)):
