@@ -2,7 +2,7 @@
 
 import ipaddress
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException
 from time import perf_counter
@@ -38,7 +38,7 @@ def loopback_address(url: str) -> Address:
 
 
 class ServerPeer:
-    """Tokens are timed as they arrive. http.client uses no proxy and follows no redirect."""
+    """Tokens are timed as they arrive."""
 
     def __init__(self, address: Address, setup: PeerSetup) -> None:
         self._address = address
@@ -122,19 +122,27 @@ class ServerPeer:
             )
 
     def _events(self, request: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        _, host, port, path = self._address
-        try:
-            with closing(HTTPConnection(host, port, timeout=_TIMEOUT_SECONDS)) as connection:
-                headers = {"Content-Type": "application/json"}
-                connection.request("POST", f"{path}/completion", json.dumps(request).encode(), headers)
-                with connection.getresponse() as response:
-                    if response.status != 200:
-                        raise ForerunError(f"{self._name} answered {response.status} {response.reason}")
-                    for line in response:
-                        if line.startswith(b"data:"):
-                            event = parse_json(line[5:], f"an event from {self._name}")
-                            if "error" in event:
-                                raise ForerunError(f"{self._name} failed: {event['error']!s:.200}")
-                            yield event
-        except (OSError, HTTPException, UnicodeError) as error:
-            raise ForerunError(f"no answer from {self._name} ({one_line(error)}); is it running?") from error
+        return stream_events(self._address, "/completion", request)
+
+
+def stream_events(
+    address: Address, route: str, request: dict[str, Any]
+) -> Generator[dict[str, Any], None, None]:
+    """Closing the iterator hangs up. http.client uses no proxy and follows no redirect."""
+    name = f"the server at {address.url}"
+    try:
+        with closing(HTTPConnection(address.host, address.port, timeout=_TIMEOUT_SECONDS)) as connection:
+            headers = {"Content-Type": "application/json"}
+            connection.request("POST", address.path + route, json.dumps(request).encode(), headers)
+            with connection.getresponse() as response:
+                if response.status != 200:
+                    cause = " ".join(response.read(300).decode(errors="replace").split())
+                    raise ForerunError(f"{name} answered {response.status} {response.reason} {cause}".strip())
+                for line in response:
+                    if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                        event = parse_json(line[5:], f"an event from {name}")
+                        if "error" in event:
+                            raise ForerunError(f"{name} failed: {event['error']!s:.200}")
+                        yield event
+    except (OSError, HTTPException, UnicodeError) as error:
+        raise ForerunError(f"no answer from {name} ({one_line(error)}); is it running?") from error

@@ -48,16 +48,16 @@ class Retrieval:
     baseline: Reply | None = None
 
 
-def diary(tokenizer: Tokenizer, length: int) -> list[int]:
+def diary(tokenizer: Tokenizer, length: int, seed: int = 0) -> list[int]:
     """At least `length` tokens of made-up days, no two alike."""
-    days, tokens = _days(), list[int]()
+    days, tokens = _days(seed), list[int]()
     while len(tokens) < length:
         tokens += plain_tokens(tokenizer, next(days))
     return tokens
 
 
-def _days() -> Iterator[str]:
-    draw = random.Random(0).random  # the one method whose stream is the same in every Python
+def _days(seed: int) -> Iterator[str]:
+    draw = random.Random(seed).random  # the one method whose stream is the same in every Python
     choices = [line.split("|") for line in _PHRASES]
     for day in count(1):
         events = (" ".join(each[int(draw() * len(each))] for each in choices) for _ in range(4))
