@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forerun.errors import ForerunError
-from forerun.load import ChatTemplate, chat_template, open_checkpoint, read_text
+from forerun.load import ChatTemplate, chat_template, open_checkpoint, read_text, sandbox
 
 AWKWARD = [
     "",
@@ -281,3 +281,44 @@ def test_a_text_file_reads_as_the_clean_one(mark, encoding):
 def test_a_file_in_another_encoding_is_named():
     with pytest.raises(ForerunError, match=r"p\.txt is not valid UTF-8 text at byte 3"):
         read_text("café!".encode("latin-1"), "p.txt")
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) if b < 0 %}{% endfor %}{% endfor %}", "steps"),
+        (
+            "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+            "steps",
+        ),
+        (
+            "{% set n = namespace(s='a') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "char",
+        ),
+        (
+            "{% set n = namespace(s=[1]) %}{% for _ in range(99) %}{% set n.s = n.s + n.s %}{% endfor %}",
+            "char",
+        ),
+        ("{% for _ in range(999) %}{{ 'a' * 999 }}{% endfor %}", "characters"),
+        ("{{ 'a' * 10 ** 12 }}", "characters"),
+        ("{{ 9 ** (9 ** 9) }}", "too large a number"),
+    ],
+)
+def test_a_template_that_runs_away_is_stopped_and_the_next_starts_afresh(
+    tokenizer, monkeypatch, source, cause
+):
+    monkeypatch.setattr(sandbox, "MOST_STEPS", 5000)
+    monkeypatch.setattr(sandbox, "MOST_CHARACTERS", 100_000)
+    with pytest.raises(ForerunError, match=cause):
+        ChatTemplate(source, tokenizer).encode(user("a"))
+    assert ChatTemplate(tiny.TEMPLATE, tokenizer).render(user("a") * 1000).count("user") == 1000
+
+
+def test_a_template_that_shows_only_lists_of_parts_is_given_them(tokenizer):
+    source = "{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
+    assert ChatTemplate(source, tokenizer).render(user("hello")) == "hello"
+
+
+def test_a_long_text_has_the_ids_of_its_lines(tokenizer):
+    line = "the hello<|im_end|>\n"
+    assert tokenizer.encode(line * 1000) == tokenizer.encode(line) * 1000

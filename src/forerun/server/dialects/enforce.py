@@ -8,12 +8,18 @@ from functools import lru_cache
 from llguidance import LLMatcher
 
 from forerun.errors import ForerunError
+from forerun.sampling.grammar import MAX_GRAMMAR
 from forerun.sampling.params import SamplingParams
 from forerun.server.dialects.conversation import Conversation, Tool
 from forerun.server.dialects.dialect import Demands, Dialect
-from forerun.server.dialects.schemas import ANY_OBJECT, Schema, Unenforceable, as_arguments, loosened
-
-MAX_GRAMMAR = 256_000
+from forerun.server.dialects.schemas import (
+    ANY_OBJECT,
+    TOO_LARGE,
+    Schema,
+    Unenforceable,
+    as_arguments,
+    loosened,
+)
 
 
 def enforce(
@@ -32,7 +38,7 @@ def enforce(
         )
     schemas = {tool.name: _enforceable(dialect, tool) for tool in tools}
     grammar = dialect.grammar(Demands(conversation, schemas, answer, controls))
-    if len(grammar.encode()) > MAX_GRAMMAR or _fault(grammar):
+    if len(grammar) > MAX_GRAMMAR or _compiler_fault(grammar):
         # Each compiles alone, so together they are too large. Only strict tools were promised their schemas.
         schemas = {tool.name: schemas[tool.name] if tool.strict else ANY_OBJECT for tool in tools}
         grammar = dialect.grammar(Demands(conversation, schemas, answer, controls))
@@ -41,19 +47,24 @@ def enforce(
 
 def _enforceable(dialect: Dialect, tool: Tool) -> Schema:
     try:
-        return _first_that_compiles(dialect, json.dumps(as_arguments(tool.parameters)), tool.strict)
+        text = json.dumps(as_arguments(tool.parameters))
+        if len(text) > MAX_GRAMMAR:
+            raise Unenforceable(TOO_LARGE)
+        return _first_that_compiles(dialect, text, tool.strict)
     except Unenforceable as error:
+        if not tool.strict:
+            return ANY_OBJECT
         raise ForerunError(
             f"the schema of the strict tool {tool.name} cannot be enforced: {error}; "
             "simplify it, or set strict to false"
         ) from error
 
 
-@lru_cache(maxsize=512)  # an agent sends the same tools with every turn
+@lru_cache(maxsize=256)  # an agent sends the same tools with every turn
 def _first_that_compiles(dialect: Dialect, schema_json: str, strict: bool) -> Schema:
     for schema in loosened(json.loads(schema_json)):
         try:
-            fault = _fault(f"start: tool\n{dialect.arguments('tool', schema)}")
+            fault = _compiler_fault(f"start: tool\n{dialect.arguments('tool', schema)}")
         except Unenforceable as error:
             fault = str(error)
         except (TypeError, ValueError, AttributeError):
@@ -66,7 +77,7 @@ def _first_that_compiles(dialect: Dialect, schema_json: str, strict: bool) -> Sc
 
 
 @lru_cache(maxsize=16)
-def _fault(grammar: str) -> str:
+def _compiler_fault(grammar: str) -> str:
     """Why llguidance cannot compile it, in one line; or nothing."""
     failed, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(grammar))
     return messages[0].strip().splitlines()[0][:200] if failed else ""

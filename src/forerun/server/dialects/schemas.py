@@ -7,6 +7,7 @@ from urllib.parse import unquote
 Schema = Mapping[str, Any]
 
 ANY_OBJECT: Schema = {"type": "object"}
+TOO_LARGE = "it is too large"
 _ALL_KINDS = {"string", "number", "boolean", "null", "array", "object"}
 _KINDS = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
 _NAMED = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}

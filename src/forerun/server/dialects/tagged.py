@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
+from forerun.sampling.grammar import lark_json
 from forerun.server.dialects.conversation import Tool
 from forerun.server.dialects.cursor import Cursor, Waiting
 from forerun.server.dialects.dialect import Demands
-from forerun.server.dialects.lark import ANY, escaped, json_rule, literal, without
+from forerun.server.dialects.lark import ANY, escaped, literal, without
 from forerun.server.dialects.schemas import Schema
 from forerun.server.dialects.transcript import Transcript
 
@@ -49,7 +50,7 @@ class Tagged(ABC):
         if asked.must_call:
             rules = [f"start: {opener} calls"]
         elif demands.answer is not None:
-            rules = [f"start: {opener} calls | answer", f"answer: {json_rule(demands.answer)}"]
+            rules = [f"start: {opener} calls | answer", f"answer: {lark_json(demands.answer)}"]
         else:
             # The reader sees text alone, so a tag that is spelled out opens a call as its control token does.
             token = f" | TEXT? {opener} calls" if OPEN in demands.controls else ""
