@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from forerun.cli.figures import show
-from forerun.cli.terminal import write, write_columns
+from forerun.cli.figures import show, write_section
+from forerun.cli.terminal import write_columns
 from forerun.measure.drafting_report import FirstTokenReport, Setting, Summary, WorkloadReport
 
 _Columns = dict[str, Callable[[Summary], str]]
@@ -47,12 +47,11 @@ def write_workload(report: WorkloadReport) -> None:
 
 def write_first_token(report: FirstTokenReport) -> None:
     write_columns([*_heading(report.setting), ("figures", "median (lowest to highest)")])
-    write("\nFirst token, from empty caches\n")
     rows = [
-        ("", arm, show(seconds, "", 1e3, 1), show(report.times_off[arm], "x", digits=3))
+        (arm, show(seconds, "", 1e3, 1), show(report.times_off[arm], "x", digits=3))
         for arm, seconds in report.seconds.items()
     ]
-    write_columns([("", "arm", "ms", "to off"), *rows])
+    write_section("First token, from empty caches", [("arm", "ms", "to off"), *rows])
 
 
 def _heading(setting: Setting) -> list[tuple[str, str]]:
@@ -69,6 +68,5 @@ def _speedup(baseline: str) -> Callable[[Summary], str]:
 
 def _table(title: str, summaries: list[Summary], columns: _Columns) -> None:
     if summaries:
-        write(f"\n{title}\n")
-        rows = [("", x.task or "overall", x.arm, *(cell(x) for cell in columns.values())) for x in summaries]
-        write_columns([("", "task", "arm", *columns), *rows])
+        rows = [(x.task or "overall", x.arm, *(cell(x) for cell in columns.values())) for x in summaries]
+        write_section(title, [("task", "arm", *columns), *rows])

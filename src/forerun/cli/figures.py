@@ -1,5 +1,8 @@
 """Measured numbers as text."""
 
+from collections.abc import Iterable, Sequence
+
+from forerun.cli.terminal import write, write_columns
 from forerun.measure.drafting_report import Estimate
 from forerun.measure.rounds import Figure
 
@@ -12,3 +15,8 @@ def show(figure: Figure | Estimate | None, unit: str = "", scale: float = 1, dig
     if figure.low is None or figure.high is None:
         return text
     return f"{text} ({figure.low * scale:.{digits}f} to {figure.high * scale:.{digits}f})"
+
+
+def write_section(title: str, rows: Iterable[Sequence[str]]) -> None:
+    write(f"\n{title}\n")
+    write_columns(("", *row) for row in rows)

@@ -1,27 +1,28 @@
 """What an engine must do to be compared, and how forerun does it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Sequence
+from itertools import pairwise
 from time import perf_counter
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from forerun.cache.prefix import PageTable
+from forerun.engine.results import Output
 from forerun.errors import ForerunError
 from forerun.llm import LLM
-from forerun.plan.batch import Backend, Batch, Logits, Segment
+from forerun.measure.timed import Pass, timed
+from forerun.plan.batch import Segment
 from forerun.sampling.params import SamplingParams
 
 ROW_TRIES = 2  # the first step of a new size may allocate, so the better one counts
 
 
 class Arm(Protocol):
-    """Each method starts with an empty cache, and returns seconds."""
+    """Each method returns seconds. The cache starts empty, but for `kept` tokens of the last call's prompt."""
 
-    def decode(self, prompt: list[int], steps: int) -> float:
+    def decode(self, prompt: list[int], steps: int, kept: int = 0) -> float:
         """From the first greedy token until `steps` more have become text, end tokens or not."""
 
-    def prefill(self, prompt: list[int]) -> float:
+    def prefill(self, prompt: list[int], kept: int = 0) -> float:
         """From the request to its first token."""
 
     def rows(self, tokens: list[int], depth: int, counts: Sequence[int]) -> list[float] | None:
@@ -32,16 +33,21 @@ def greedy(tokens: int) -> SamplingParams:
     return SamplingParams(max_tokens=tokens, temperature=0, repeat_penalty=1, ignore_eos=True)
 
 
+class Streamed(NamedTuple):
+    arrivals: list[float]  # when each token reached the caller, from the request
+    output: Output
+
+
 class OwnArm:
     def __init__(self, llm: LLM) -> None:
         self._llm = llm
 
-    def decode(self, prompt: list[int], steps: int) -> float:
-        arrivals = self._stream(prompt, greedy(steps + 1))
+    def decode(self, prompt: list[int], steps: int, kept: int = 0) -> float:
+        arrivals = self.stream(prompt, greedy(steps + 1), kept).arrivals
         return arrivals[-1] - arrivals[0]
 
-    def prefill(self, prompt: list[int]) -> float:
-        return self._stream(prompt, greedy(1))[0]
+    def prefill(self, prompt: list[int], kept: int = 0) -> float:
+        return self.stream(prompt, greedy(1), kept).arrivals[0]
 
     def rows(self, tokens: list[int], depth: int, counts: Sequence[int]) -> list[float]:
         with self._llm._driver.paused() as engine:
@@ -63,43 +69,26 @@ class OwnArm:
 
     def python(self, prompt: list[int], params: SamplingParams) -> float:
         """The mean time of a decoding step that is spent outside the backend."""
-        with self._timed() as backend:
-            steps = len(self._stream(prompt, params)) - 1
-        return sum(backend.gaps[-steps:]) / steps
-
-    def _stream(self, prompt: list[int], params: SamplingParams) -> list[float]:
-        """When each token reached the caller, from the request."""
-        with self._llm._driver.paused() as engine:
-            engine.runner.cache.clear()
-        started = perf_counter()
-        return [perf_counter() - started for _ in self._llm.stream(prompt, params)]
-
-    @contextmanager
-    def _timed(self) -> Iterator["_TimedBackend"]:
+        passes: list[Pass] = []
         with self._llm._driver.paused() as engine:
             runner = engine.runner
-            backend = _TimedBackend(runner.backend)
-            engine.runner = replace(runner, backend=backend)
+            engine.runner = timed(runner, passes)
         try:
-            yield backend
+            steps = len(self.stream(prompt, params).arrivals) - 1
         finally:
             engine.runner = runner
+        return sum(b.started - a.ended for a, b in pairwise(passes[-steps - 1 :])) / steps
 
-
-class _TimedBackend:
-    def __init__(self, backend: Backend) -> None:
-        self.gaps: list[float] = []  # before each run, since the end of the last
-        self._backend = backend
-        self._ended = perf_counter()
-
-    def run(self, batch: Batch) -> Logits:
-        self.gaps.append(perf_counter() - self._ended)
-        logits = self._backend.run(batch)
-        self._ended = perf_counter()
-        return logits
-
-    def add_pages(self, count: int) -> None:
-        self._backend.add_pages(count)
-
-    def copy_slots(self, sources: list[int], targets: list[int]) -> None:
-        self._backend.copy_slots(sources, targets)
+    def stream(self, prompt: list[int], params: SamplingParams, kept: int = 0) -> Streamed:
+        cache, table = self._llm._runner.cache, PageTable(prompt=len(prompt))
+        with self._llm._driver.paused():
+            cache.adopt(table, prompt, kept)
+            cache.clear()
+            cache.release(table)
+        arrivals, started = [], perf_counter()
+        for piece in self._llm.stream(prompt, params):
+            arrivals.append(perf_counter() - started)
+        assert piece.output is not None
+        if piece.output.stats.cached_tokens != kept:
+            raise ForerunError(f"the cache could not keep {kept} tokens between rounds; raise memory")
+        return Streamed(arrivals, piece.output)

@@ -1,7 +1,7 @@
 """The benchmark of one sequence: its sections, in an order in which none disturbs another."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ from forerun.load import Checkpoint, open_checkpoint
 from forerun.measure.arm import Arm, OwnArm, greedy
 from forerun.measure.limits import Limits
 from forerun.measure.passage import passage_tokens
-from forerun.measure.peers import PeerSetup, find_peer, require_same_weights, split_lookup
+from forerun.measure.peers import PeerSetup, require_same_weights, single_peer
 from forerun.measure.report import Memory, PythonTime, Report, RowCost, Speed, Startup
 from forerun.measure.resident import peak_bytes, resident_bytes
 from forerun.measure.rounds import Figure, Rounds
@@ -29,9 +29,7 @@ _PYTHON_STEPS = 32
 
 
 def bench(model: str, options: Options, settings: BenchSettings, progress: Callable[[str], None]) -> Report:
-    if len(settings.peers) > 1 or any(split_lookup(name)[1] for name in settings.peers):
-        raise ForerunError("these sections take one peer, without +lookup; for more, give --prompts")
-    start_peer = find_peer(settings.peers[0]) if settings.peers else None
+    start_peer = single_peer(settings.peers)
     checkpoint = open_checkpoint(model)
     if start_peer:
         require_same_weights(checkpoint, options)
@@ -49,7 +47,7 @@ def bench(model: str, options: Options, settings: BenchSettings, progress: Calla
         peer = None
         if start_peer and wants("decode", "prefill", "rows"):
             progress("starting the peer")
-            setup = PeerSetup(os.path.expanduser(model), run.runner.threads, len(run.tokens))
+            setup = PeerSetup(os.path.expanduser(model), run.runner.threads, len(run.tokens), options.kv)
             run.arms["peer"] = peer = stack.enter_context(closing(start_peer(setup)))
         return Report(
             model=model,
@@ -81,7 +79,7 @@ class _Run:
 
     def __init__(self, llm: LLM, settings: BenchSettings, rounds: Rounds) -> None:
         self.llm, self.runner = llm, llm._runner
-        self.limits = Limits(self.runner)
+        self.limits = Limits(self.runner.backend, self.runner.threads)
         self.tokens = passage_tokens(llm._checkpoint.tokenizer, _context_needed(settings, llm.context))
         self._own = OwnArm(llm)
         self.arms: dict[str, Arm] = {"own": self._own}
@@ -103,14 +101,14 @@ class _Run:
     def decode(self) -> Speed:
         steps, prompt = self._settings.decode_tokens, self.tokens[:DEPTH]
         work = steps * step_bytes(self.runner.plan, DEPTH + (steps + 1) / 2)
-        return self._speed(
-            "decode", steps, work, self.limits.bandwidth, lambda arm: arm.decode(prompt, steps)
-        )
+        timers = {name: partial(arm.decode, prompt, steps) for name, arm in self.arms.items()}
+        return speed(self._rounds, "decode", steps, work, self.limits.bandwidth, timers)
 
     def prefill(self) -> Speed:
         plan, prompt = self.runner.plan, self.tokens[: self._settings.prefill_tokens]
         work, peak = prefill_multiply_adds(plan, len(prompt)), partial(self.limits.peak, main_form(plan))
-        return self._speed("prefill", len(prompt), work, peak, lambda arm: arm.prefill(prompt))
+        timers = {name: partial(arm.prefill, prompt) for name, arm in self.arms.items()}
+        return speed(self._rounds, "prefill", len(prompt), work, peak, timers)
 
     def rows(self) -> list[RowCost]:
         arms = {name: partial(arm.rows, self.tokens, DEPTH, ROW_COUNTS) for name, arm in self.arms.items()}
@@ -136,25 +134,29 @@ class _Run:
         arms = {name: partial(self._own.python, self.tokens[:DEPTH], params) for name, params in ways.items()}
         return PythonTime(**self._rounds.figures("python", arms))
 
-    def _speed(
-        self, title: str, tokens: int, work: float, limit: Callable[[], float], time: Callable[[Arm], float]
-    ) -> Speed:
-        def rate(arm: Arm) -> float:
-            return tokens / time(arm)
 
-        arms: dict[str, Callable[[], float]] = {name: partial(rate, arm) for name, arm in self.arms.items()}
-        found = self._rounds.figures(title, arms | {"limit": limit})
-        own, peer = found["own"], found.get("peer")
-        done = own.times(work / tokens)
-        return Speed(
-            tokens=tokens,
-            tokens_per_second=own,
-            work_per_second=done,
-            limit_per_second=found["limit"],
-            share_of_limit=done.over(found["limit"]),
-            peer_tokens_per_second=peer,
-            times_peer=own.over(peer) if peer else None,
-        )
+def speed(
+    rounds: Rounds,
+    title: str,
+    tokens: int,
+    work: float,
+    limit: Callable[[], float],
+    timers: Mapping[str, Callable[[], float]],
+) -> Speed:
+    """`timers` give seconds: forerun's as "own", and any peer's as "peer"."""
+    found = rounds.figures(title, {**timers, "limit": limit})
+    rates = {name: Figure.of(tokens / seconds for seconds in found[name].samples) for name in timers}
+    own, peer = rates["own"], rates.get("peer")
+    done = own.times(work / tokens)
+    return Speed(
+        tokens=tokens,
+        tokens_per_second=own,
+        work_per_second=done,
+        limit_per_second=found["limit"],
+        share_of_limit=done.over(found["limit"]),
+        peer_tokens_per_second=peer,
+        times_peer=own.over(peer) if peer else None,
+    )
 
 
 def _context_needed(settings: BenchSettings, context: int) -> int:

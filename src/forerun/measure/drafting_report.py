@@ -65,6 +65,11 @@ class WorkloadReport:
     prompts: list[PromptFacts]
     heats: list[Heat]
 
+    @property
+    def fault(self) -> str:
+        changed = "; ".join(self.changed_text)
+        return changed and f"DRAFTING CHANGED THE TEXT, which is a fault in forerun: {changed}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class FirstTokenReport:

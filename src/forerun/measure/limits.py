@@ -7,9 +7,9 @@ from pathlib import Path
 
 from forerun import _native
 from forerun.backends.cpu import CpuBackend, chosen_isa
+from forerun.plan.batch import Backend
 from forerun.plan.weights import Form
 from forerun.runtime.machine import free_memory
-from forerun.runtime.runner import Runner
 
 _STREAMS = (1, 2, 4, 8)
 _AHEAD = (0, 1024, 4096)  # bytes of software prefetch
@@ -19,13 +19,13 @@ _PROBE_BYTES = 4 << 20  # the smallest buffer that a probe takes
 
 
 class Limits:
-    """Probes on the runner's own threads and instruction set."""
+    """Probes on the backend's own threads and instruction set."""
 
-    def __init__(self, runner: Runner) -> None:
-        if isinstance(runner.backend, CpuBackend):
-            self.isa, self._pool = runner.backend.isa, runner.backend.pool
+    def __init__(self, backend: Backend, threads: int) -> None:
+        if isinstance(backend, CpuBackend):
+            self.isa, self._pool = backend.isa, backend.pool
         else:
-            self.isa, self._pool = chosen_isa(), _native.Pool(runner.threads)
+            self.isa, self._pool = chosen_isa(), _native.Pool(threads)
 
     def bandwidth(self) -> float:
         """Bytes a second. Which loop is fastest differs between CPUs, so all are tried."""
@@ -36,13 +36,18 @@ class Limits:
         probe = _native.Probe(self.isa, self._pool, _PROBE_BYTES)
         return max(probe.multiply(_native.Form[form.name]) for _ in range(3))
 
+    def pair_peak(self) -> float:
+        """Multiply-adds a second of 16-bit integers, as attention does them on quantized values."""
+        probe = _native.Probe(self.isa, self._pool, _PROBE_BYTES)
+        return max(probe.multiply_pairs() for _ in range(3))
+
     @cached_property
     def _buffer(self) -> _native.Probe:
-        size = min(max(_CACHES * _last_level_cache(), _LEAST_BYTES), free_memory() // 2)
+        size = min(max(_CACHES * last_level_cache(), _LEAST_BYTES), free_memory() // 2)
         return _native.Probe(self.isa, self._pool, max(size, _PROBE_BYTES))
 
 
-def _last_level_cache() -> int:
+def last_level_cache() -> int:
     """In bytes, or 0 where the system does not say."""
     files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     sizes = (re.match(r"(\d+)K", file.read_text()) for file in files)

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from time import perf_counter
-from typing import Any
 
+from forerun.backends.cpu import chosen_isa
 from forerun.cache.pages import pages_for
 from forerun.cache.prefix import PageTable
 from forerun.engine.results import Output
@@ -17,11 +17,10 @@ from forerun.llm import LLM
 from forerun.load import open_checkpoint
 from forerun.measure.arm import greedy
 from forerun.measure.drafting_report import Setting
-from forerun.measure.limits import Limits
 from forerun.measure.settings import Workload
+from forerun.measure.timed import Pass, timed
 from forerun.measure.trials import Answer, Request, Trial
 from forerun.options import Options
-from forerun.plan.batch import Backend, Batch, Logits
 from forerun.runtime.machine import cpu_name
 from forerun.runtime.runner import MAX_SEQUENCES, Model
 from forerun.sampling.params import SamplingParams
@@ -61,14 +60,14 @@ class Lineup:
         asked = dict.fromkeys(name for entry in entries.values() for name in entry.drafters)
         names = sorted(asked, key=lambda name: name != "auto")
         self.llm = LLM(model, **vars(replace(options, draft=names or OFF)))
-        self._entries, self._passes = entries, list[_Pass]()
+        self._entries, self._passes = entries, list[Pass]()
 
         engine = self.llm._driver.engine
-        engine.runner = replace(engine.runner, backend=_Logged(engine.runner.backend, self._passes, True))
+        engine.runner = timed(engine.runner, self._passes)
         loaded = engine.speculator.sources if engine.speculator else []
         models = [source for source in loaded if isinstance(source, DraftModel)]
         for draft in models:
-            draft.runner = replace(draft.runner, backend=_Logged(draft.runner.backend, self._passes, False))
+            draft.runner = timed(draft.runner, self._passes, of_target=False)
         # Draft models load in the order of their names. Only auto, which is first, may bring none.
         by_name = dict(zip(reversed([x for x in names if x not in INSTANT]), reversed(models), strict=False))
         self._speculators = {arm: self._speculator(entry, by_name) for arm, entry in entries.items()}
@@ -79,7 +78,7 @@ class Lineup:
             model=model,
             weights=self.llm._weights,
             cpu=cpu_name(),
-            isa=Limits(runner).isa,
+            isa=chosen_isa(),
             threads=runner.threads,
             arms={arm: self._describe(arm) for arm in self._entries},
         )
@@ -108,7 +107,7 @@ class Lineup:
         with self._cold(arm):
             outputs = self.llm.generate_many([x.tokens for x in requests], [_params(x) for x in requests])
             ended = perf_counter()
-        first, *passes = self._passes or [_Pass(True, ended, ended)]  # none if the prompt fills the context
+        first, *passes = self._passes or [Pass(True, ended, ended)]  # none if the prompt fills the context
         seconds = ended - first.ended
         return Trial(
             answers=[_answer(output) for output in outputs],
@@ -176,31 +175,6 @@ def _with_sibling_named(model: str, options: Options, entries: Mapping[str, Entr
         _log.info("auto drafts without %s: %s", sibling, error)
         return entries
     return {**entries, **{x: replace(entries[x], drafters=(*entries[x].drafters, sibling)) for x in needy}}
-
-
-@dataclass(frozen=True)
-class _Pass:
-    of_target: bool
-    started: float
-    ended: float
-
-
-@dataclass(frozen=True)
-class _Logged:
-    """A backend that notes when it ran."""
-
-    backend: Backend
-    passes: list[_Pass]
-    of_target: bool
-
-    def run(self, batch: Batch) -> Logits:
-        started = perf_counter()
-        logits = self.backend.run(batch)
-        self.passes.append(_Pass(self.of_target, started, perf_counter()))
-        return logits
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.backend, name)
 
 
 def _params(request: Request) -> SamplingParams:

@@ -1,14 +1,60 @@
 """What `bench` measures, and for how long."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
 from forerun.errors import ForerunError
-from forerun.options import Spec, check_fields, option
+from forerun.options import Options, Spec, Switches, check_fields, option
 
 SECTIONS = ("startup", "memory", "decode", "prefill", "rows", "python")
 FIRST_TOKEN = "first-token"
 ROUNDS = 5
+SWITCHES = tuple(item.name.replace("_", "-") for item in fields(Switches))
+DRAFTING = tuple(item.name for item in fields(Options) if item.name.startswith(("draft", "verify", "chat_")))
+
+
+class Heads(NamedTuple):
+    kv_heads: int
+    head_size: int
+    group: int  # query heads to a KV head
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self))
+
+
+def given(group: Any) -> list[str]:
+    """The options of a group that differ from their defaults."""
+    return [x.name for x in fields(group) if "spec" in x.metadata and getattr(group, x.name) != x.default]
+
+
+def refuse(names: Sequence[str], mode: str, but: Collection[str] = ()) -> None:
+    for name in names:
+        if name not in but:
+            raise ForerunError(f"--{name.replace('_', '-')} has no effect {mode}; leave it out")
+
+
+def parse_depth(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,8})([kK]?)", text.strip())
+    depth = int(found[1]) * (1024 if found[2] else 1) if found else 0
+    if not 8 <= depth <= 1 << 24:
+        raise ForerunError(f"depth must be a count from 8 to 16384K, such as 7000 or 16K, not {text!r}")
+    return depth
+
+
+def _parse_heads(text: str) -> Heads:
+    found = re.fullmatch(r"([1-9][0-9]{0,2})x([1-9][0-9]{1,2})(?:x([1-9][0-9]?))?", text)
+    if not found or int(found[2]) % 16 or int(found[2]) > 512:
+        raise ForerunError(
+            "a shape is KV heads, head size (a multiple of 16, up to 512) and query heads to a KV head, "
+            f"such as 8x128x4, not {text!r}"
+        )
+    return Heads(int(found[1]), int(found[2]), int(found[3] or 1))
+
+
+def _listed(values: Sequence[str] | None) -> list[str]:
+    return [item.strip() for value in values or () for item in value.split(",")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +81,7 @@ class BenchSettings:
         check_fields(self)
         if self.only:
             section = Spec(str, "", choices=(*SECTIONS, FIRST_TOKEN))
-            names = (name.strip() for names in self.only for name in names.split(","))
-            object.__setattr__(self, "only", tuple(section.check("only", name) for name in names))
+            object.__setattr__(self, "only", tuple(section.check("only", x) for x in _listed(self.only)))
             if FIRST_TOKEN in self.only and (self.wants(*SECTIONS) or self.peer):
                 raise ForerunError(f"{FIRST_TOKEN} runs by itself; leave out other sections and peers")
 
@@ -77,10 +122,10 @@ class Workload:
 
     def check_against(self, settings: BenchSettings) -> None:
         """Refuses a flag that would have no effect."""
-        given = [item.name for item in fields(self) if getattr(self, item.name) != item.default]
+        names = given(self)
         if settings.wants(FIRST_TOKEN):
             usable = ("prompts", "task", "per_task", "drafters") if self.prompts else ("drafters",)
-            given, remedy = [x for x in given if x not in usable], f"has no effect on {FIRST_TOKEN} here"
+            names, remedy = [x for x in names if x not in usable], f"has no effect on {FIRST_TOKEN} here"
         elif self.prompts is None:
             remedy = "needs prompts; add --prompts FILE or --prompts builtin"
         elif settings.only:
@@ -89,5 +134,61 @@ class Workload:
             raise ForerunError("a peer runs one prompt at a time; leave out --concurrency, --compare-verify")
         else:
             return
-        if given:
-            raise ForerunError(f"--{given[0].replace('_', '-')} {remedy}")
+        if names:
+            raise ForerunError(f"--{names[0].replace('_', '-')} {remedy}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LongContext:
+    """The benchmarks of attention, of a deep cache, and of the switches."""
+
+    attention: bool = option(False, bool, "Measure the attention op alone on a synthetic cache. No MODEL.")
+    depth: Sequence[str] | None = option(
+        None,
+        list[str],
+        "Measure with this many tokens in the cache, such as 7000 or 16K. --attention takes several, "
+        "separated by commas.",
+    )
+    shape: Sequence[str] | None = option(
+        None, list[str], "For --attention: KV heads, head size and query heads to a KV head, as in 8x128x4."
+    )
+    kv_types: Sequence[str] | None = option(
+        None, list[str], "For --attention: the types to compare. Default: f16,q8,q4, or f16 and --kv."
+    )
+    ab: str | None = option(None, str, "Compare an optimisation on and off.", choices=SWITCHES)
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if not self.attention and len(self.depths) > 1:
+            raise ForerunError("a model is measured at one depth; give one, or add --attention")
+        if not self.attention and (self.shapes or self.kv_types):
+            raise ForerunError("--shape and --kv-types need --attention")
+        if self.attention and self.ab == "prefilter":
+            raise ForerunError("the prefilter is no part of attention; give a MODEL in place of --attention")
+
+    @property
+    def depths(self) -> list[int]:
+        return sorted({parse_depth(text) for text in _listed(self.depth)})
+
+    @property
+    def shapes(self) -> list[Heads]:
+        return list(dict.fromkeys(map(_parse_heads, _listed(self.shape))))
+
+    def types(self, options: Options) -> list[str]:
+        usual = ["f16", "q8", "q4"] if options.kv == "f16" else ["f16", options.kv]
+        return list(dict.fromkeys(Options(kv=kv).kv for kv in _listed(self.kv_types) or usual))
+
+    def check_against(self, settings: BenchSettings, workload: Workload, options: Options) -> None:
+        """Refuses a flag that would have no effect."""
+        if self.attention:
+            usable = ("rounds", "threads", "kv_layout", "compute_layout", "" if self.kv_types else "kv")
+            refuse([*given(settings), *given(workload), *given(options)], "with --attention", but=usable)
+            return
+        mode = "with --ab" if self.ab else "with --depth"
+        refuse([*given(workload), *(name for name in given(options) if name in DRAFTING)], mode)
+        if self.ab and settings.peer:
+            refuse(["peer"], mode)
+        if self.ab not in (None, "prefilter") and options.device == "reference":
+            raise ForerunError(f"the reference backend has no {self.ab}; leave out --device")
+        if not {*(settings.only or ())} <= {"decode", "prefill"}:
+            raise ForerunError(f"{mode}, --only takes decode or prefill")

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
 
@@ -15,7 +15,7 @@ from forerun.measure.peers.peer import Peer, PeerSetup
 from forerun.measure.peers.server import ServerPeer, loopback_address
 from forerun.options import Options
 
-__all__ = ["Peer", "PeerSetup", "find_peer", "require_same_weights", "split_lookup"]
+__all__ = ["Peer", "PeerSetup", "find_peer", "require_same_weights", "single_peer", "split_lookup"]
 
 _LOOKUP_GUESSES = 2  # a step, as llama-cpp-python advises for a CPU
 
@@ -33,6 +33,12 @@ def split_lookup(name: str) -> tuple[str, int]:
 def require_same_weights(checkpoint: Checkpoint, options: Options) -> None:
     if checkpoint.format != "gguf" or options.weights != "auto":
         raise ForerunError("a peer must run the same weights; give a GGUF file, and leave weights as auto")
+
+
+def single_peer(names: Sequence[str]) -> Callable[[PeerSetup], Peer] | None:
+    if len(names) > 1 or any(split_lookup(name)[1] for name in names):
+        raise ForerunError("these sections take one peer, without +lookup; for more, give --prompts")
+    return find_peer(names[0]) if names else None
 
 
 def find_peer(name: str) -> Callable[[PeerSetup], Peer]:

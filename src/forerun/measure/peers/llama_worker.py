@@ -1,7 +1,7 @@
 """Times llama.cpp on request. It is run as a script by a Python that may have only llama_cpp.
 
-Each line of input is a JSON object, and gets one in answer. The first gives the file, threads and context;
-each later one names a measure. The C API is used throughout, so that Python costs llama.cpp next to nothing.
+Each line of input is a JSON object, and gets one in answer. The first gives the setup, and each later one
+names a measure. The C API is used throughout, so that Python costs llama.cpp next to nothing.
 """
 
 from __future__ import annotations
@@ -17,24 +17,27 @@ from typing import Any
 
 _BATCH = 512
 _LOOKUP_MATCH = 3  # tokens in the longest match that prompt lookup tries
-_F16 = 1  # ggml's number for the type
+_TYPES = {"f16": 1, "q4": 2, "q8": 8}  # ggml's numbers for F16, Q4_0 and Q8_0
+_BLOCK = 64  # tokens that a made-up cache repeats
 
 
 class Context:
     """The measures are those of forerun.measure.arm.Arm, each a list of seconds, and `answer`."""
 
-    def __init__(self, api: Any, model: Any, threads: int, context: int, flash: bool) -> None:
+    def __init__(self, api: Any, model: Any, setup: dict[str, Any], flash: bool) -> None:
         params = api.llama_context_default_params()
-        params.n_ctx = max(context, _BATCH)
+        params.n_ctx = max(setup["context"], _BATCH)
         params.n_batch = params.n_ubatch = _BATCH
-        params.n_threads = params.n_threads_batch = threads
-        params.type_k = params.type_v = _F16
+        params.n_threads = params.n_threads_batch = setup["threads"]
+        params.type_k, params.type_v = (_TYPES[name] for name in setup["kv"])
+        if setup["deep"]:  # a second sequence in the same cells, for `_make_up`
+            params.n_seq_max, params.kv_unified = 2, True
         params.flash_attn_type = int(flash)
         params.no_perf = True
         self._api = api
         self._context = api.llama_init_from_model(model, params)
         if not self._context:
-            raise RuntimeError("llama.cpp could not make a context")
+            raise RuntimeError(f"llama.cpp could not make a context with a {'-'.join(setup['kv'])} cache")
         self._memory = api.llama_get_memory(self._context)
         self._vocabulary = api.llama_model_get_vocab(model)
         self._sampler = api.llama_sampler_init_greedy()
@@ -45,18 +48,18 @@ class Context:
         self._held: list[int] = []  # the prompt that `answer` left in the cache
         self.decode([0, 0], 1)  # maps the weights in
 
-    def decode(self, prompt: list[int], steps: int) -> list[float]:
-        self._forget(0)
-        token = self._next(prompt, 0)
+    def decode(self, prompt: list[int], steps: int, kept: int = 0) -> list[float]:
+        self._keep(prompt, kept)
+        token = self._next(prompt[kept:], kept)
         started = perf_counter()
         for position in range(len(prompt), len(prompt) + steps):
             token = self._next([token], position)
         return [perf_counter() - started]
 
-    def prefill(self, prompt: list[int]) -> list[float]:
-        self._forget(0)
+    def prefill(self, prompt: list[int], kept: int = 0) -> list[float]:
+        self._keep(prompt, kept)
         started = perf_counter()
-        self._next(prompt, 0)
+        self._next(prompt[kept:], kept)
         return [perf_counter() - started]
 
     def rows(self, tokens: list[int], depth: int, counts: list[int], tries: int) -> list[float]:
@@ -108,6 +111,30 @@ class Context:
         api.llama_sampler_free(sampler)
         return {"seconds": seconds, "token_ids": text[len(prompt) :], **counts}
 
+    def _keep(self, prompt: list[int], count: int) -> None:
+        if count and self._api.llama_memory_seq_pos_max(self._memory, 0) + 1 < count:
+            self._make_up(prompt, count)
+        self._forget(count)
+
+    def _make_up(self, prompt: list[int], count: int) -> None:
+        """Fills the cache with copies of the first block. Attention takes as long as over real text."""
+        api, memory = self._api, self._memory
+        block = min(_BLOCK, count)
+        self._forget(0)
+        self._next(prompt[:block], 0)
+        size = api.llama_state_seq_get_size(self._context, 0)
+        state = (ctypes.c_uint8 * size)()
+        api.llama_state_seq_get_data(self._context, state, size, 0)
+        end = (count - 1) // block * block
+        for start in range(block, end, block):
+            if not api.llama_state_seq_set_data(self._context, state, size, 1):
+                raise RuntimeError("llama.cpp could not copy a block of its cache")
+            api.llama_memory_seq_add(memory, 1, -1, -1, start)
+            api.llama_memory_seq_cp(memory, 1, 0, -1, -1)
+            api.llama_memory_seq_rm(memory, 1, -1, -1)
+        if end:  # the first step after a move rotates the keys, and must not be a timed one
+            self._next(prompt[end:count], end)
+
     def _forget(self, start: int) -> None:
         self._held = self._held[:start]
         self._api.llama_memory_seq_rm(self._memory, 0, start, -1)
@@ -154,9 +181,8 @@ def main() -> None:
     model = llama_cpp.llama_model_load_from_file(os.fsencode(setup["file"]), params)
     if not model:
         raise RuntimeError(f"llama.cpp could not load {setup['file']}")
-    contexts = [
-        Context(llama_cpp, model, setup["threads"], setup["context"], flash) for flash in (False, True)
-    ]
+    choices = (False, True) if setup["kv"][1] == "f16" else (True,)
+    contexts = {flash: Context(llama_cpp, model, setup, flash) for flash in choices}
     print(json.dumps({"name": f"llama.cpp (llama_cpp {llama_cpp.__version__})"}), file=answers)
     for line in sys.stdin:
         question = json.loads(line)

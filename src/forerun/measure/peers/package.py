@@ -9,26 +9,33 @@ from forerun.measure.arm import ROW_TRIES
 from forerun.measure.child import Child
 from forerun.measure.peers.peer import PeerSetup
 from forerun.measure.trials import Answer, Request, Trial
+from forerun.options import pair
 
 _WORKER = Path(__file__).with_name("llama_worker.py")
+_TRIAL_TOKENS = 128
 _CLEAR_LEAD = 1.15  # a smaller one may be noise, and earns both settings another try
 
 
 class PackagePeer:
     def __init__(self, python: str, setup: PeerSetup) -> None:
         self._child = Child(f"the peer {python}", [python, str(_WORKER)])
+        self._kv = setup.kv
         self._flash: dict[str, bool] = {}  # by kind of work
         try:
-            self._name: str = self._child.ask(**asdict(setup))["name"]
+            self._name: str = self._child.ask(**asdict(setup) | {"kv": pair(setup.kv)})["name"]
         except BaseException:
             self.close()
             raise
 
-    def decode(self, prompt: list[int], steps: int) -> float:
-        return self._seconds("decode", prompt=prompt, steps=steps)[0]
+    def decode(self, prompt: list[int], steps: int, kept: int = 0) -> float:
+        return self._seconds("decode", prompt=prompt, steps=steps, kept=kept)[0]
 
-    def prefill(self, prompt: list[int]) -> float:
-        return self._seconds("prefill", prompt=prompt)[0]
+    def prefill(self, prompt: list[int], kept: int = 0) -> float:
+        return self._seconds("prefill", prompt=prompt, kept=kept)[0]
+
+    def settle(self, prompt: list[int]) -> None:
+        """The worker makes up the tokens that it is told to keep, so both trials run at the full depth."""
+        self.prefill(prompt, max(len(prompt) - _TRIAL_TOKENS, 0))
 
     def rows(self, tokens: list[int], depth: int, counts: Sequence[int]) -> list[float]:
         return self._seconds("rows", tokens=tokens, depth=depth, counts=counts, tries=ROW_TRIES)
@@ -50,7 +57,8 @@ class PackagePeer:
 
     def describe(self) -> dict[str, str]:
         choices = (f"{'on' if flash else 'off'} for {measure}" for measure, flash in self._flash.items())
-        return {"name": self._name, "settings": f"flash attention {', '.join(choices)}"}
+        cache = "" if self._kv == "f16" else f"{self._kv} cache, "
+        return {"name": self._name, "settings": f"{cache}flash attention {', '.join(choices)}"}
 
     def close(self) -> None:
         self._child.close()
@@ -65,6 +73,8 @@ class PackagePeer:
         def ask(flash: bool) -> dict[str, Any]:
             return self._child.ask(flash=flash, **question)
 
+        if pair(self._kv)[1] != "f16":  # llama.cpp reads quantized values with flash attention only
+            self._flash[work] = True
         if work in self._flash:
             return ask(self._flash[work])
         on, off = ask(True), ask(False)

@@ -14,7 +14,7 @@ from forerun.load.text import one_line, parse_json
 from forerun.measure.peers.peer import PeerSetup
 from forerun.measure.trials import Answer, Request, Trial
 
-_TIMEOUT_SECONDS = 600  # of silence: a large model's prefill takes minutes
+_TIMEOUT_SECONDS = 600  # of silence, and one more for each token of the prompt: a long prefill takes minutes
 
 
 class Address(NamedTuple):
@@ -44,16 +44,21 @@ class ServerPeer:
         self._address = address
         self._setup = setup
         self._name = f"the server at {address.url}"
-        self._complete([0], 1)  # a server that is not there is found before any round is spent
+        self._complete([0], 1, 1)  # a server that is not there is found before any round is spent
 
-    def decode(self, prompt: list[int], steps: int) -> float:
-        arrivals = self._complete(prompt, steps + 1)
+    def decode(self, prompt: list[int], steps: int, kept: int = 0) -> float:
+        arrivals = self._complete(prompt, steps + 1, None if kept else len(prompt))
         if len(arrivals) < 2:
             raise ForerunError(f"{self._name} sent its answer in one piece, so decode cannot be timed")
         return arrivals[-1] - arrivals[0]
 
-    def prefill(self, prompt: list[int]) -> float:
-        return self._complete(prompt, 1)[0]
+    def prefill(self, prompt: list[int], kept: int = 0) -> float:
+        if kept:  # a server drops what its cache holds past the end of a prompt
+            self._complete(prompt[:kept], 1, None)
+        return self._complete(prompt, 1, len(prompt) - kept)[0]
+
+    def settle(self, prompt: list[int]) -> None:
+        pass
 
     def rows(self, tokens: list[int], depth: int, counts: Sequence[int]) -> None:
         return None
@@ -85,14 +90,14 @@ class ServerPeer:
 
     def describe(self) -> dict[str, str]:
         setup = self._setup
-        wanted = f"{setup.file}, {setup.threads} threads and an f16 cache"
+        wanted = f"{setup.file}, {setup.threads} threads and a cache in {setup.kv}"
         return {"name": self._name, "settings": f"its own, which compare fairly only with {wanted}"}
 
     def close(self) -> None:
         pass
 
-    def _complete(self, prompt: list[int], count: int) -> list[float]:
-        """When each event came, from the request."""
+    def _complete(self, prompt: list[int], count: int, fresh: int | None) -> list[float]:
+        """When each event came, from the request. `fresh` tokens must be computed; None is any number."""
         request = {
             "prompt": prompt,
             "n_predict": count,
@@ -100,7 +105,7 @@ class ServerPeer:
             "top_k": 1,
             "repeat_penalty": 1,
             "ignore_eos": True,
-            "cache_prompt": False,
+            "cache_prompt": fresh != len(prompt),
             "stream": True,
         }
         started = perf_counter()
@@ -108,17 +113,19 @@ class ServerPeer:
         for event in self._events(request):
             arrivals.append(perf_counter() - started)
             if event.get("stop"):
-                self._check_counts(event, len(prompt), count)
+                self._check_counts(event, fresh, count)
                 return arrivals
         raise ForerunError(f"{self._name} did not finish its answer; is it a llama-server?")
 
-    def _check_counts(self, last: dict[str, Any], prompt: int, count: int) -> None:
+    def _check_counts(self, last: dict[str, Any], prompt: int | None, count: int) -> None:
         timings = last.get("timings")
         done = (timings.get("prompt_n"), timings.get("predicted_n")) if isinstance(timings, dict) else None
+        if done and prompt is None:
+            prompt = done[0]
         if done not in (None, (prompt, count)):
             raise ForerunError(
                 f"{self._name} reports {done} prompt and new tokens, not {(prompt, count)}, so the times do "
-                "not compare; give it a larger context, and no prompt cache"
+                "not compare; give it a larger context, one slot, and no prompt cache beside that slot's"
             )
 
     def _events(self, request: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -130,8 +137,9 @@ def stream_events(
 ) -> Generator[dict[str, Any], None, None]:
     """Closing the iterator hangs up. http.client uses no proxy and follows no redirect."""
     name = f"the server at {address.url}"
+    timeout = _TIMEOUT_SECONDS + len(request.get("prompt", ()))
     try:
-        with closing(HTTPConnection(address.host, address.port, timeout=_TIMEOUT_SECONDS)) as connection:
+        with closing(HTTPConnection(address.host, address.port, timeout=timeout)) as connection:
             headers = {"Content-Type": "application/json"}
             connection.request("POST", address.path + route, json.dumps(request).encode(), headers)
             with connection.getresponse() as response:
