@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -58,3 +59,30 @@ def test_prompts_give_a_row_for_each_task_and_arm(forerun, model):
 
 def test_first_token_is_a_section_of_its_own(forerun, model):
     assert "to off" in forerun("bench", model, *SHORT, "--only", "first-token").stdout
+
+
+def test_attention_needs_no_model_and_says_that_it_is_synthetic(forerun):
+    flags = ["--shape", "2x32x2", "--depth", "100,1K", "--kv", "q8-q4", "--rounds", 1, "--threads", 1]
+    done = forerun("bench", "--attention", *flags)
+    assert done.returncode == 0
+    rows = [line.split()[:3] for line in done.stdout.splitlines()]
+    assert all([n, kv, depth] in rows for n in "14" for kv in ("f16", "q8-q4") for depth in ("100", "1K"))
+    for text in ["synthetic", "int16 peak", "speed over f16", "cost over 1 row", "idle pages"]:
+        assert text in done.stdout
+
+
+def test_depth_gives_the_fill_and_both_speeds(forerun, model):
+    done = forerun("bench", model, *SHORT, "--depth", 200, "--kv-layout", "0213-0132")
+    for text in ["0213-0132", "all 200 tokens, in a single run", "memory grew", "depth of 200", "last 40"]:
+        assert text in done.stdout
+
+
+def test_ab_gives_the_ratio_and_whether_the_results_agree(forerun, model):
+    done = forerun("bench", model, *SHORT, "--ab", "scan-once", "--only", "decode")
+    assert done.returncode == 0
+    assert re.fullmatch(r" +decode of 4 tokens at 40 .*x \(.*\) +yes", done.stdout.splitlines()[-1])
+
+
+def test_bench_without_a_model_is_a_usage_error(forerun):
+    done = forerun("bench")
+    assert (done.returncode, "MODEL" in done.stderr) == (2, True)

@@ -1,6 +1,6 @@
 import pytest
 
-from forerun import LLM
+from forerun import LLM, ForerunError
 from forerun.measure.arm import ROW_TRIES, OwnArm, greedy
 
 TOKENS = list(range(10, 110))
@@ -44,3 +44,17 @@ def test_the_curve_asks_for_every_row_at_one_depth_and_gives_its_pages_back(llm,
 def test_timing_python_leaves_the_engine_as_it_was(llm):
     OwnArm(llm).python(TOKENS, greedy(4))
     assert llm._driver.engine.runner is llm._runner
+
+
+def test_rounds_at_depth_roll_back_and_never_fill_again(llm, steps):
+    arm = OwnArm(llm)
+    arm.prefill(TOKENS)
+    for _ in range(2):
+        arm.decode(TOKENS, 1, 99)
+        arm.prefill(TOKENS, 70)
+    assert steps == [(0, 100, 1)] + [(99, 1, 1), (100, 1, 1), (70, 30, 1)] * 2
+
+
+def test_tokens_that_were_not_kept_are_an_error_and_not_a_slow_round(llm):
+    with pytest.raises(ForerunError, match="could not keep 70"):
+        OwnArm(llm).prefill(TOKENS, 70)

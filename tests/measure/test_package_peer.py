@@ -1,11 +1,13 @@
 import json
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
 from forerun import ForerunError
 from forerun.measure.bench import bench
+from forerun.measure.depth import bench_depth
 from forerun.measure.peers import PeerSetup, find_peer, split_lookup
 from forerun.measure.settings import BenchSettings
 from forerun.measure.trials import Request
@@ -56,6 +58,15 @@ def llama_sampler_sample(sampler, context, row):
     return context.rows[row] + 1
 def llama_vocab_is_eog(vocabulary, token):
     return token == 8
+"""
+# A cache that starts empty, and logs where a copied block is put.
+COPYING = """
+def llama_memory_seq_pos_max(memory, sequence):
+    return -1
+def llama_state_seq_get_size(context, sequence):
+    return 1
+def llama_memory_seq_add(memory, sequence, first, last, shift):
+    log(shift)
 """
 ONE_RIGHT_GUESS = """
 def LlamaPromptLookupDecoding(match, count):
@@ -167,3 +178,28 @@ def test_the_worker_checks_guesses_keeps_the_prompt_and_stops_at_the_end_of_text
 def test_lookup_is_asked_of_a_package_by_an_ending():
     names = ["a/python", "a/python+lookup", "llama.cpp+lookup=10"]
     assert [split_lookup(name) for name in names] == [("a/python", 0), ("a/python", 2), ("llama.cpp", 10)]
+
+
+def test_at_depth_the_peer_fills_once_with_the_setting_that_won_a_short_trial(model, tmp_path):
+    settings = BenchSettings(rounds=1, decode_tokens=5, prefill_tokens=70, peer=program(tmp_path, SCRIPTED))
+    report = bench_depth(model, Options(threads=1), settings, 200, str)
+    setup, *questions = logged(tmp_path / "worker.py.log")
+    assert (setup["context"], setup["kv"], setup["deep"]) == (206, ["f16", "f16"], True)
+    assert [(q["measure"], q["kept"], q["flash"]) for q in questions] == [
+        *[("prefill", 72, True), ("prefill", 72, False), ("prefill", 0, True)],
+        *[("decode", 199, True), ("decode", 199, False), ("decode", 199, False)],
+        *[("prefill", 130, True)] * 2,
+    ]
+    assert (report.fill.peer_seconds, report.fill.token_bytes) == (1, 200 * 2 * 32 * 2 * 2)
+
+
+def test_the_worker_takes_the_kv_type_and_makes_up_a_cache_for_its_trial(tmp_path, monkeypatch):
+    (tmp_path / "llama_cpp.py").write_text(STAND_IN + COPYING)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with closing(find_peer("llama.cpp")(replace(SETUP, kv="q8-q4", deep=True))) as peer:
+        peer.settle([7] * 328)
+        assert peer.describe()["settings"] == "q8-q4 cache, flash attention on for prefill"
+    context, _, _, *trial = logged(tmp_path / "llama_cpp.py.log")
+    assert (context["type_k"], context["type_v"], context["flash_attn_type"]) == (8, 2, 1)
+    assert trial == [[0, 64, 1], 64, 128, [192, 8, 1], [200, 128, 1]]

@@ -133,3 +133,12 @@ def test_a_server_answers_the_prompts_by_its_own_clock_and_reports_its_guesses(m
     *_, own, peer = report.summaries
     assert (peer.tokens_per_second.value, peer.acceptance.value, peer.tokens_a_step.value) == (16, 0.5, 2)
     assert set(own.speedups) == {"off", "peer 1"}
+
+
+def test_at_depth_a_server_is_rolled_back_and_must_compute_just_the_end(server):
+    peer = find_peer(server.url)(SETUP)
+    peer.decode([7] * 90, 2, 89)
+    with pytest.raises(ForerunError, match=r"reports \(90, 1\) prompt and new tokens, not \(20, 1\)"):
+        peer.prefill([7] * 90, 70)
+    asked = [(len(x["prompt"]), x["cache_prompt"]) for _, x in server.requests[1:]]
+    assert asked == [(90, True), (70, True), (90, True)]

@@ -78,6 +78,24 @@ def progress_line() -> Iterator[Callable[[str], None]]:
             redraw("")
 
 
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """Takes what is being done, how many are done, and of how many. It too is redrawn only when told."""
+    if not _redraws():
+        yield lambda text, done, total: note(f"{text} ({done + 1} of {total})")
+        return
+    from rich import console, progress
+
+    columns = (progress.BarColumn(), progress.MofNCompleteColumn(), "{task.description}")
+    with progress.Progress(
+        *columns, console=console.Console(stderr=True), auto_refresh=False, transient=True
+    ) as bar:
+        task = bar.add_task("")
+        yield lambda text, done, total: bar.update(
+            task, description=text, completed=done, total=total, refresh=True
+        )
+
+
 def _redraws() -> bool:
     return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 

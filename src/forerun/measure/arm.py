@@ -17,7 +17,7 @@ ROW_TRIES = 2  # the first step of a new size may allocate, so the better one co
 
 
 class Arm(Protocol):
-    """Each method returns seconds. The cache starts empty, but for `kept` tokens of the last call's prompt."""
+    """Each method returns seconds. The cache starts empty, but for `kept` tokens of the last prompt."""
 
     def decode(self, prompt: list[int], steps: int, kept: int = 0) -> float:
         """From the first greedy token until `steps` more have become text, end tokens or not."""
@@ -85,10 +85,10 @@ class OwnArm:
             cache.adopt(table, prompt, kept)
             cache.clear()
             cache.release(table)
-        arrivals, started = [], perf_counter()
-        for piece in self._llm.stream(prompt, params):
-            arrivals.append(perf_counter() - started)
-        assert piece.output is not None
-        if piece.output.stats.cached_tokens != kept:
+        started = perf_counter()
+        pieces = [(perf_counter() - started, piece.output) for piece in self._llm.stream(prompt, params)]
+        output = pieces[-1][1]
+        assert output is not None
+        if output.stats.cached_tokens != kept:
             raise ForerunError(f"the cache could not keep {kept} tokens between rounds; raise memory")
-        return Streamed(arrivals, piece.output)
+        return Streamed([arrival for arrival, _ in pieces], output)

@@ -12,7 +12,6 @@ SECTIONS = ("startup", "memory", "decode", "prefill", "rows", "python")
 FIRST_TOKEN = "first-token"
 ROUNDS = 5
 SWITCHES = tuple(item.name.replace("_", "-") for item in fields(Switches))
-DRAFTING = tuple(item.name for item in fields(Options) if item.name.startswith(("draft", "verify", "chat_")))
 
 
 class Heads(NamedTuple):
@@ -27,6 +26,12 @@ class Heads(NamedTuple):
 def given(group: Any) -> list[str]:
     """The options of a group that differ from their defaults."""
     return [x.name for x in fields(group) if "spec" in x.metadata and getattr(group, x.name) != x.default]
+
+
+def unused_undrafted(options: Options) -> list[str]:
+    """The given options that mean nothing to plain decoding of token ids."""
+    names = [name for name in given(options) if name.startswith(("draft", "verify", "chat_"))]
+    return [name for name in names if name != "draft" or options.draft not in ("off", ["off"])]
 
 
 def refuse(names: Sequence[str], mode: str, but: Collection[str] = ()) -> None:
@@ -159,9 +164,10 @@ class LongContext:
 
     def __post_init__(self) -> None:
         check_fields(self)
-        if not self.attention and len(self.depths) > 1:
+        depths, shapes = self.depths, self.shapes
+        if not self.attention and len(depths) > 1:
             raise ForerunError("a model is measured at one depth; give one, or add --attention")
-        if not self.attention and (self.shapes or self.kv_types):
+        if not self.attention and (shapes or self.kv_types):
             raise ForerunError("--shape and --kv-types need --attention")
         if self.attention and self.ab == "prefilter":
             raise ForerunError("the prefilter is no part of attention; give a MODEL in place of --attention")
@@ -185,7 +191,7 @@ class LongContext:
             refuse([*given(settings), *given(workload), *given(options)], "with --attention", but=usable)
             return
         mode = "with --ab" if self.ab else "with --depth"
-        refuse([*given(workload), *(name for name in given(options) if name in DRAFTING)], mode)
+        refuse([*given(workload), *unused_undrafted(options)], mode)
         if self.ab and settings.peer:
             refuse(["peer"], mode)
         if self.ab not in (None, "prefilter") and options.device == "reference":

@@ -12,9 +12,9 @@ from forerun.measure.limits import last_level_cache
 from forerun.options import Switches, format_size
 from forerun.plan.batch import Capacity, Segment
 from forerun.plan.layout import Layouts
-from forerun.plan.ops import PAGE, CacheShape, Plan
+from forerun.plan.ops import PAGE, CacheShape, Plan, Tensor
 from forerun.plan.record import Recorder
-from forerun.plan.weights import Form, Weight
+from forerun.plan.weights import GROUP, Form, Weight
 from forerun.runtime.machine import free_memory
 
 TREE = [-1, 0, 0, 1]  # a token, two guesses at the next, and one after the first guess
@@ -95,11 +95,15 @@ def _plan(shape: CacheShape, group: int) -> Plan:
     random, size = np.random.default_rng(0), shape.head_size
     recorder = Recorder(shape, 10000.0 ** -np.linspace(0, 1, size // 2, endpoint=False))
 
-    def table(heads: int) -> Weight:
-        values = random.standard_normal((_SEED_PAGES * PAGE, heads * size), np.float32)
-        raw = values.view(np.uint8)
-        return Weight("synthetic", values.shape, Form.F32, Form.F32, lambda start, stop: raw[start:stop])
+    def table(rows: int, columns: int, scale: float = 1) -> Weight:
+        raw = (random.standard_normal((rows, columns), np.float32) * np.float32(scale)).view(np.uint8)
+        return Weight("synthetic", (rows, columns), Form.F32, Form.F32, lambda start, stop: raw[start:stop])
 
-    q, k, v = (recorder.embed(table(shape.kv_heads * heads)) for heads in (group, 1, 1))
+    def rows(width: int) -> Tensor:
+        if not width % GROUP:
+            return recorder.embed(table(_SEED_PAGES * PAGE, width))
+        return recorder.matmul(rows(GROUP), table(width, GROUP, GROUP**-0.5))  # a table holds whole groups
+
+    q, k, v = (rows(shape.kv_heads * size * heads) for heads in (group, 1, 1))
     outputs = [recorder.attention(q, k, v, layer, size**-0.5) for layer in range(shape.layers)]
     return recorder.finish(outputs[-1])

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import tempfile
 import zlib
 from dataclasses import asdict
 from functools import cache
@@ -14,6 +15,7 @@ import platformdirs
 from forerun.backends.cpu.backend import chosen_isa
 from forerun.errors import ForerunError
 from forerun.load import read_text
+from forerun.options import CACHE_LAYOUTS, COMPUTE_LAYOUTS
 from forerun.plan.layout import Layouts
 from forerun.plan.ops import Attention, Plan
 from forerun.runtime.machine import cpu_name
@@ -50,10 +52,23 @@ def save_layouts(plan: Plan, threads: int, layouts: Layouts) -> Path:
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise ForerunError(
-            f"cannot write {path}: {error.strerror}; set FORERUN_PROFILES to a folder that can be written"
-        ) from error
+        raise _unwritable(path, error) from error
     return path
+
+
+def check_writable() -> None:
+    """Finds before minutes of tuning what would fail after them."""
+    try:
+        _folder().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=_folder()).close()
+    except OSError as error:
+        raise _unwritable(_folder(), error) from error
+
+
+def query_heads(plan: Plan) -> int:
+    return (
+        max((op.q.width for op in plan.ops if isinstance(op, Attention)), default=0) // plan.cache.head_size
+    )
 
 
 def profile_path(plan: Plan, threads: int) -> Path:
@@ -70,15 +85,15 @@ def _folder() -> Path:
 def _subject(plan: Plan, threads: int) -> dict[str, dict[str, Any]]:
     """All that the best layouts depend on. The weights are no part of it."""
     shape = plan.cache
-    width = max((op.q.width for op in plan.ops if isinstance(op, Attention)), default=0)
     return {
         "machine": {"cpu": cpu_name(), "isa": chosen_isa(), "threads": threads},
         "model": {
             "layers": shape.layers,
-            "heads": width // shape.head_size,
+            "heads": query_heads(plan),
             "kv_heads": shape.kv_heads,
             "head_size": shape.head_size,
-            **{side: form.value for side, form in vars(shape).items() if side in ("keys", "values")},
+            "keys": shape.keys.value,
+            "values": shape.values.value,
         },
     }
 
@@ -92,14 +107,16 @@ def _parse(text: str, subject: dict[str, dict[str, Any]]) -> Layouts:
             if content[name] != wanted:
                 raise ForerunError(f"it was made for another {name}")
         layouts = Layouts(*(content["layouts"][name] for name in ("compute", "prompt", "decode")))
-        known = layouts.compute in ("0123", "0213") and all(
-            order == "tiled" or sorted(order) == list("0123") for order in (layouts.prompt, layouts.decode)
-        )
+        known = layouts.compute in COMPUTE_LAYOUTS and {layouts.prompt, layouts.decode} <= {*CACHE_LAYOUTS}
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise ForerunError("it is damaged") from error
     if not known:
         raise ForerunError("it names a layout that this forerun lacks")
     return layouts
+
+
+def _unwritable(path: Path, error: OSError) -> ForerunError:
+    return ForerunError(f"cannot write {path}: {error.strerror}; name another folder in FORERUN_PROFILES")
 
 
 @cache  # so that it warns once

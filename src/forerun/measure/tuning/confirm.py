@@ -1,0 +1,111 @@
+"""The finalists end to end: real requests to the real model, over a cache that is made deep cheaply."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from time import perf_counter
+from typing import NamedTuple
+
+from forerun.cache.prefix import PageTable
+from forerun.errors import ForerunError
+from forerun.llm import LLM
+from forerun.measure.arm import greedy
+from forerun.measure.passage import passage_tokens
+from forerun.measure.rounds import Figure, take_turns
+from forerun.measure.tuning.report import Finalist, label
+from forerun.measure.tuning.sweep import PROMPT_SHARE, Progress
+from forerun.options import Options
+from forerun.plan.batch import Segment
+from forerun.plan.layout import Layouts
+from forerun.plan.ops import PAGE
+
+BATCH = 4  # sequences, each half as deep as the single one
+NEW_TOKENS = 24  # in an answer
+_FRESH = 32  # prompt tokens that a step computes, for all its sequences together
+_LEAST_GAIN = 1.02  # a smaller one may come from where a load's memory happens to lie
+
+
+class Turn(NamedTuple):
+    single_seconds: float
+    batch_seconds: float
+    answers: object
+
+
+def confirm(
+    model: str, options: Options, candidates: Sequence[Layouts], depth: int, rounds: int, progress: Progress
+) -> list[Finalist]:
+    """The first candidate is the default. Each turn loads the model anew, so it is never in memory twice."""
+    done = 0
+
+    def turn(layouts: Layouts) -> Turn:
+        nonlocal done
+        progress(f"end to end: {label(layouts)}", done, rounds * len(candidates))
+        done += 1
+        gc.collect()
+        chosen = {"compute_layout": layouts.compute, "kv_layout": f"{layouts.prompt}-{layouts.decode}"}
+        llm = LLM(model, **vars(replace(options, draft="off")) | chosen)
+        single, batch = serve(llm, 1, depth), serve(llm, BATCH, depth // 2)
+        return Turn(single[0], batch[0], (single[1], batch[1]))
+
+    arms = {label(layouts): partial(turn, layouts) for layouts in candidates}
+    heats = [take_turns(arms, number) for number in range(rounds)]
+    return rank({layouts: [heat[label(layouts)] for heat in heats] for layouts in candidates})
+
+
+def rank(turns: dict[Layouts, list[Turn]]) -> list[Finalist]:
+    both = {x: Figure.of(turn.single_seconds + turn.batch_seconds for turn in turns[x]) for x in turns}
+    found = [
+        Finalist(
+            layouts=layouts,
+            single_seconds=Figure.of(turn.single_seconds for turn in own),
+            batch_seconds=Figure.of(turn.batch_seconds for turn in own),
+            speedup=both[Layouts()].over(both[layouts]),
+            same_text=all(turn.answers == turns[Layouts()][0].answers for turn in own),
+        )
+        for layouts, own in turns.items()
+    ]
+    return sorted(found, key=lambda row: -row.speedup.median)
+
+
+def winner(ranked: Sequence[Finalist]) -> Layouts:
+    """To displace the default, a layout must beat it in every round."""
+    clear = (row.layouts for row in ranked if row.speedup.low > 1 and row.speedup.median >= _LEAST_GAIN)
+    return next(clear, Layouts())
+
+
+def serve(llm: LLM, sequences: int, depth: int) -> tuple[float, object]:
+    """Seconds for prompts of `depth` tokens, nearly all cached, and their answers; and those answers."""
+    passage, cache = passage_tokens(llm._checkpoint.tokenizer, depth), llm._runner.cache
+    prompts = [[i, *passage[1:]] for i in range(sequences)]  # so that they share no page
+    kept = depth - _FRESH // sequences
+    tables = [PageTable(prompt=int(PROMPT_SHARE * depth)) for _ in prompts]
+    with llm._driver.paused():
+        cache.clear()
+        _plant(llm, tables, [prompt[:kept] for prompt in prompts])
+    started = perf_counter()
+    outputs = llm.generate_many(prompts, replace(greedy(NEW_TOKENS), logprobs=1))
+    seconds = perf_counter() - started
+    with llm._driver.paused():
+        for table in tables:
+            cache.release(table)
+    if any(output.stats.cached_tokens != kept or output.stats.preemptions for output in outputs):
+        raise _too_small(sequences, depth)
+    return seconds, [(output.token_ids, output.logprobs) for output in outputs]
+
+
+def _plant(llm: LLM, tables: list[PageTable], prompts: list[list[int]]) -> None:
+    """Computes one page, and files copies of it as the prompts' cache. Attention takes as long over them."""
+    cache, length = llm._runner.cache, len(prompts[0])
+    if not all(cache.reserve(table, length) for table in tables):
+        raise _too_small(len(tables), length)
+    source, *targets = (page for table in tables for page in table.pages)
+    llm._runner.backend.run([Segment((prompts[0] * 2)[:PAGE], 0, [source], [], 1)])
+    for target in targets:
+        cache.pool.copy(*(list(range(page * PAGE, (page + 1) * PAGE)) for page in (source, target)))
+    for table, prompt in zip(tables, prompts, strict=True):
+        cache.advance(table, prompt)
+
+
+def _too_small(sequences: int, depth: int) -> ForerunError:
+    return ForerunError(f"the cache cannot hold {sequences} x {depth} tokens; lower depth or raise memory")

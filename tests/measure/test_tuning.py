@@ -1,0 +1,106 @@
+import sys
+from dataclasses import replace
+
+import pytest
+
+from forerun import LLM, ForerunError
+from forerun.measure.rounds import Figure
+from forerun.measure.tuning.confirm import Turn, rank, serve, winner
+from forerun.measure.tuning.plot import check_plot
+from forerun.measure.tuning.report import Swept
+from forerun.measure.tuning.settings import TuneSettings
+from forerun.measure.tuning.sweep import finalists, likeliest_first, sweep
+from forerun.measure.tuning.tuner import tune_layouts
+from forerun.options import CACHE_LAYOUTS, COMPUTE_LAYOUTS, Options
+from forerun.plan.layout import Layouts
+from forerun.plan.ops import CacheShape
+
+OTHER = Layouts("0123", "0213", "0132")
+QUICK = TuneSettings(seconds=0, depth=128, finalists=1, rounds=3)
+
+
+def silent(*progress):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def profiles(tmp_path, monkeypatch):
+    monkeypatch.setenv("FORERUN_PROFILES", str(tmp_path / "profiles"))
+    return tmp_path / "profiles"
+
+
+def test_the_default_and_the_orders_with_vector_loaders_come_first():
+    first, *orders = likeliest_first()
+    assert first == "tiled"
+    assert [order[-1] in "13" for order in orders] == [True] * 12 + [False] * 12
+
+
+@pytest.mark.parametrize(("seconds", "tried"), [(0, 1), (1e9, len(CACHE_LAYOUTS))])
+def test_a_sweep_names_what_it_had_no_time_for(seconds, tried):
+    swept, left_out = sweep(CacheShape(1, 1, 16), 1, 64, 1, seconds, silent)
+    assert left_out == likeliest_first()[tried:]
+    assert sorted((row.layout, row.compute) for row in swept) == sorted(
+        (layout, compute) for layout in likeliest_first()[:tried] for compute in COMPUTE_LAYOUTS
+    )
+
+
+def test_prompt_pages_and_decode_pages_are_chosen_apart():
+    costs = {"tiled": (1, 1), "0213": (0.5, 1), "0132": (2, 0.6)}
+    swept = [
+        Swept(compute="0213", layout=layout, prefill=Figure.of([prefill]), decode=Figure.of([decode]))
+        for layout, (prefill, decode) in costs.items()
+    ]
+    assert finalists(swept, 1) == [Layouts(), Layouts("0213", "0213", "0132")]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "chosen"),
+    [([0.9, 0.8, 0.9], OTHER), ([0.8, 0.8, 1.01], Layouts()), ([0.99] * 3, Layouts()), ([2] * 3, Layouts())],
+)
+def test_the_default_wins_unless_a_gain_is_beyond_the_noise(seconds, chosen):
+    turns = {Layouts(): [Turn(1, 1, "text")] * 3, OTHER: [Turn(x, x, "text") for x in seconds]}
+    assert winner(rank(turns)) == chosen
+
+
+def test_a_served_batch_is_deep_shares_no_page_and_computes_only_the_ends(model, monkeypatch):
+    llm, batches = LLM(model, threads=1, draft="off"), []
+    run = llm._runner.backend.run
+
+    def record(batch):
+        batches.append([(x.start, len(x.tokens), tuple(x.pages)) for x in batch])
+        return run(batch)
+
+    monkeypatch.setattr(llm._runner.backend, "run", record)
+    serve(llm, 4, 150)
+    assert [segment[:2] for segment in batches[1]] == [(142, 8)] * 4
+    assert len({page for *_, pages in batches[-1] for page in pages}) == 4 * 3
+
+
+def test_the_winner_is_saved_where_auto_finds_it(model, monkeypatch):
+    monkeypatch.setattr("forerun.measure.tuning.tuner.finalists", lambda *_: [Layouts(), OTHER])
+    monkeypatch.setattr("forerun.measure.tuning.tuner.winner", lambda ranked: OTHER)
+    assert tune_layouts(model, Options(threads=1), replace(QUICK, save=False), silent).profile is None
+    assert LLM(model, threads=1)._runner.layouts == Layouts()
+    assert not tune_layouts(model, Options(threads=1), QUICK, silent).fault
+    assert LLM(model, threads=1)._runner.layouts == OTHER
+
+
+def test_a_layout_that_changes_the_text_is_a_fault_and_nothing_is_saved(model, monkeypatch, profiles):
+    monkeypatch.setattr("forerun.measure.tuning.confirm.serve", lambda llm, *_: (1.0, llm._runner.layouts))
+    assert "0123 tiled-tiled" in tune_layouts(model, Options(threads=1), QUICK, silent).fault
+    assert not list(profiles.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("options", "depth", "remedy"),
+    [({}, 1 << 20, "lower depth"), ({"context": 100}, None, "; raise context")],
+)
+def test_a_depth_that_does_not_fit_says_what_to_change(model, options, depth, remedy):
+    with pytest.raises(ForerunError, match=remedy):
+        tune_layouts(model, Options(threads=1, **options), TuneSettings(depth=depth), silent)
+
+
+def test_a_plot_without_matplotlib_names_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    with pytest.raises(ForerunError, match=r"forerun\[eval\]"):
+        check_plot(tmp_path / "plot.png")
