@@ -7,9 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
+from forerun.cli.bench_serving import bench_servers
 from forerun.cli.flags import MODEL_HELP, Json
 from forerun.cli.terminal import progress_line, write_json
 from forerun.errors import ForerunError
+from forerun.measure.serving_settings import Serving
 from forerun.measure.settings import FIRST_TOKEN, BenchSettings, LongContext, Workload, given
 from forerun.options import Options
 
@@ -24,13 +26,18 @@ def bench(
     settings: BenchSettings,
     long_context: LongContext,
     workload: Workload,
+    serving: Serving,
     options: Options,
 ) -> None:
-    """Measure speed and memory, beside this machine's limits and a peer; or drafting, or attention."""
+    """Measure speed and memory beside this machine's limits and a peer; or drafting, attention, a server."""
+    serving.check_against(settings, long_context, workload)
     if long_context.attention and model is not None:
         raise ForerunError("--attention runs on a synthetic cache; leave out MODEL, or use --depth alone")
     if model is None and not long_context.attention:
         raise typer.BadParameter("give a model, or --attention", param_hint="'MODEL'")
+    if model is not None and serving.url:
+        bench_servers(model, options, settings, serving, as_json)
+        return
     if model is None or given(long_context):
         long_context.check_against(settings, workload, options)
         measure, lay_out = _cache_mode(model, options, settings, long_context)

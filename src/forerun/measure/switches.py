@@ -38,7 +38,7 @@ def bench_switch(
 
     def request(steps: int, kept: int, switches: Switches) -> tuple[float, object]:
         with llm._driver.paused():
-            llm._options = replace(llm._options, _switches=switches)
+            llm._intake._prefilter = switches.prefilter
             if isinstance(runner.backend, CpuBackend):
                 runner.backend.configure(runner.layouts.compute, switches)
         arrivals, output = own.stream(prompt, _sampled(steps + 1), kept)
