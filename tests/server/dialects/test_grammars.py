@@ -175,6 +175,8 @@ def test_xml_parameters_come_in_any_order_but_once_each():
         ({"type": "string", "pattern": "b+", "minLength": 3}, "abc", "ab"),
         ({"type": "string", "format": "date"}, "2024-02-09", "2024-13-09"),
         ({"const": True}, True, False),
+        ({"anyOf": [{"const": "auto"}, {"type": "integer"}]}, 3, '"auto"'),
+        ({"enum": ["auto", 3]}, "auto", 4),
         ({"type": "array", "items": {"$ref": "#/$defs/n"}}, [1, 2], [1.5]),
         ({"type": ["integer", "null"]}, 4, 4.5),
     ],

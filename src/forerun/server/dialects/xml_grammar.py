@@ -80,15 +80,13 @@ def _value_rules(rule: str, schema: Any, root: Schema) -> list[str]:
     rules = [f'{rule}_text[lazy]: "\\n" ({" | ".join(texts)}) {end}'] if texts else []
     ways = [f"{rule}_text"] if texts else []
     if others := allowed - {"string"}:
-        if texts and others - {"null", "boolean"}:
-            raise Unenforceable(
-                "this model's calls cannot enforce a choice of a limited string or another type"
-            )
         if others <= {"null", "boolean"}:
             spellings = " | ".join(map(literal, _constants(schema, root)))
             rules.append(f'{rule}_word[lazy]: "\\n" ({spellings}) {end}')
             ways.append(f"{rule}_word")
         else:
+            if texts:  # a string must not come as JSON too, or its quotes would be read as part of it
+                schema = {"allOf": [schema, {"type": sorted(others)}]}
             rules.append(f"{rule}_json: {json_rule(_standing_alone(schema, root))}")
             ways.append(f'"\\n" {rule}_json {end}')
     if not ways:
