@@ -4,9 +4,10 @@ import json
 import re
 import threading
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from forerun.errors import GrammarError
+from forerun.errors import ForerunError, GrammarError
 from forerun.sampling.lexicon import Lexicon
 from forerun.sampling.params import SamplingParams
 
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 MAX_GRAMMAR = 256_000  # characters
 _BLANKS = r" |\n{1,2}[ \t]{0,32}"  # between two parts of JSON: enough to indent, and too few to run away in
 _GBNF = re.compile(r"(?:\s|#[^\r\n]*[\r\n])*[\w-]+\s*::=")
+_AHEAD = 1024  # bytes
+_STACK = 512 << 20  # bytes of address space, which hold the deepest grammar within MAX_GRAMMAR
+_STARTING = threading.Lock()  # the size of new threads' stacks is the whole process's
 _KEPT = 16  # compiled grammars; a batch, or an agent's turns, bring the same one again and again
 
 
@@ -43,12 +47,32 @@ class Grammars:
                 f"the {kind} has {len(text)} characters, and the limit is {MAX_GRAMMAR}; send a smaller one"
             )
         if (matcher := self._compiled.get(source)) is None:
-            matcher = self._matcher(kind, text)
+            matcher = self._on_a_deep_stack(kind, text)
             with self._lock:
                 self._compiled[source] = matcher
                 if len(self._compiled) > _KEPT:
                     del self._compiled[next(iter(self._compiled))]
         return matcher
+
+    def _on_a_deep_stack(self, kind: str, text: str) -> "LLMatcher":
+        """llguidance recurses along chains of rules and references, and a usual stack's end is a crash."""
+        compiled: Future[LLMatcher] = Future()
+
+        def run() -> None:
+            try:
+                compiled.set_result(self._matcher(kind, text))
+            except BaseException as error:
+                compiled.set_exception(error)
+
+        with _STARTING:
+            usual = threading.stack_size(_STACK)
+            try:
+                threading.Thread(target=run, name="forerun-grammar", daemon=True).start()
+            except RuntimeError as error:
+                raise ForerunError(f"could not start a thread for the {kind} ({error}); try again") from error
+            finally:
+                threading.stack_size(usual)
+        return compiled.result()
 
     def _matcher(self, kind: str, text: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
@@ -95,7 +119,8 @@ class _Table:
         self._lexicon = lexicon
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._lexicon.spell(text.decode(errors="ignore"))
+        """Asked at each token for all the text that is forced. Only its first tokens are ever used."""
+        return self._lexicon.spell(text[:_AHEAD].decode(errors="ignore"))
 
 
 def explain(matcher: "LLMatcher") -> str:
