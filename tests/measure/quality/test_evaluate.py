@@ -162,3 +162,13 @@ def test_a_reader_that_sees_only_the_end_finds_only_the_last_fact(llm):
     needles = plant(tokenizer, diary(tokenizer, 900), 900, 3)
     results = retrieve({"candidate": Reader(), "baseline": llm}, needles, lambda text: None)
     assert [(x.candidate.found, x.baseline.found) for x in results] == [(False, False)] * 2 + [(True, False)]
+
+
+def test_a_coarser_cache_lies_farther_from_f16_in_chunks_and_step_by_step_alike(tmp_path):
+    folder = tiny.write_folder(tmp_path, head_dim=32)
+    q8, q4, stepped = (
+        run(folder, {"kv": kv}, tokens=100, depth=40, stepwise=stepwise, baseline=["kv=f16"]).text.likelihood
+        for kv, stepwise in (("q8", False), ("q4", False), ("q4", True))
+    )
+    assert 0 < q8.divergence.kl.value < q4.divergence.kl.value
+    assert stepped == q4
