@@ -1,0 +1,157 @@
+"""The application: routes, the guard in front of them, the playground and the OpenAPI spec."""
+
+import logging
+from collections.abc import Callable, Coroutine, Sequence
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from fastapi import FastAPI, Request
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from forerun.server import openai
+from forerun.server.endpoint import Endpoint, encoded
+from forerun.server.errors import ApiError, as_api_error
+from forerun.server.exchange import Exchange, refusal
+from forerun.server.guard import Guard
+from forerun.server.routes import endpoints
+from forerun.server.service import Service
+from forerun.server.spec import describe
+
+HEARTBEAT = 10.0  # seconds
+
+_log = logging.getLogger("forerun.server")
+_Handler = Callable[..., Coroutine[Any, Any, Response]]
+_MEDIA = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_PAGE_HEADERS = {
+    "content-security-policy": (
+        "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; object-src 'none'"
+    ),
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+
+
+def create_app(service: Service, guard: Guard | None = None, heartbeat: float = HEARTBEAT) -> ASGIApp:
+    guard = guard or Guard()
+    # FastAPI's pages for the spec load their scripts from a CDN.
+    app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False)
+    served = [*endpoints(), *_OWN]
+    for endpoint in served:
+        for path in (endpoint.path, *endpoint.aliases):
+            methods = ["POST"] if endpoint.body else ["GET", "HEAD"]
+            app.add_api_route(path, _handler(service, endpoint, heartbeat), methods=methods)
+    pages = _pages()
+    for path, file in pages.items():
+        app.add_api_route(path, _page(file), methods=["GET", "HEAD"])
+    app.openapi = lambda: describe(served, keyed=bool(guard.keys))  # type: ignore[method-assign]
+    gate = _Gate(app, service, guard, served, list(pages))
+    app.add_exception_handler(HTTPException, gate.no_route)
+    if not guard.origins:
+        return gate
+    anything = ["*"]
+    return CORSMiddleware(gate, guard.origins, anything, anything, expose_headers=["retry-after"])
+
+
+def _health(service: Service) -> dict[str, str]:
+    if failure := service.failure:
+        raise failure
+    return {"status": "ok"}
+
+
+def _unhealthy(error: ApiError) -> dict[str, Any]:
+    kind = "unavailable_error" if error.status == 503 else "invalid_request_error"
+    return {"error": {"code": error.status, "message": error.message, "type": kind}}
+
+
+def _metrics(service: Service) -> Response:
+    return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+
+
+_OWN = [
+    Endpoint("/health", _health, _unhealthy, None, "Whether requests can be served", ("/v1/health",), True),
+    Endpoint("/metrics", _metrics, openai.error_body, summary="Metrics for Prometheus"),
+]
+
+
+def _handler(service: Service, endpoint: Endpoint, heartbeat: float) -> _Handler:
+    async def post() -> Response:
+        return Exchange(service, endpoint, heartbeat)
+
+    async def get() -> Response:
+        try:
+            result = endpoint.handle(service)
+        except Exception as error:
+            return refusal(as_api_error(error), endpoint.errors)
+        return (
+            result
+            if isinstance(result, Response)
+            else Response(encoded(result), media_type="application/json")
+        )
+
+    return post if endpoint.body else get
+
+
+def _pages() -> dict[str, Path]:
+    """Listed once, so that no request ever names a file."""
+    files = [file for file in Path(__file__).with_name("playground").glob("*") if file.suffix in _MEDIA]
+    return {"/" if file.name == "index.html" else f"/playground/{file.name}": file for file in files}
+
+
+def _page(file: Path) -> _Handler:
+    content = file.read_bytes()
+
+    async def get() -> Response:
+        return Response(content, headers=_PAGE_HEADERS, media_type=_MEDIA[file.suffix])
+
+    return get
+
+
+class _Gate:
+    """Refuses in the shape of the protocol that was called, and counts every response."""
+
+    def __init__(
+        self, app: ASGIApp, service: Service, guard: Guard, served: Sequence[Endpoint], pages: Sequence[str]
+    ) -> None:
+        self._app, self._service, self._guard = app, service, guard
+        self._endpoints = {path: x for x in served for path in (x.path, *x.aliases)}
+        self._public = {*pages, *(path for path, x in self._endpoints.items() if x.public)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        path, started = scope["path"], perf_counter()
+        label = path if path in self._endpoints or path in self._public else "other"
+        status = 499  # as nginx marks a client that left before any reply
+
+        async def noting(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        app = self._app
+        try:
+            self._guard.check(Headers(scope=scope), public=path in self._public)
+        except ApiError as error:
+            app = self._refusal(path, error)
+        await app(scope, receive, noting)
+        self._service.metrics.response(label, status)
+        _log.debug("%s %.200a %d in %.3f s", scope["method"], path, status, perf_counter() - started)
+        return None
+
+    async def no_route(self, request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
+        path = request.scope["path"]
+        message = f"there is no {request.method} {path!r:.200}; /openapi.json lists what there is"
+        response = self._refusal(path, ApiError(error.status_code, message))
+        response.headers.update(error.headers or {})
+        return response
+
+    def _refusal(self, path: str, error: ApiError) -> Response:
+        endpoint = self._endpoints.get(path) or self._endpoints.get("/".join(path.split("/")[:3]))
+        return refusal(error, endpoint.errors if endpoint else openai.error_body)

@@ -1,0 +1,101 @@
+"""How a protocol plugs in: a body becomes a request, and a writer spells the events."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from forerun.server.errors import ApiError, as_api_error
+from forerun.server.job import Job
+from forerun.server.parsing import Body, check_json, parse_body
+from forerun.server.request import Answer, Delta
+from forerun.server.run import Run
+from forerun.server.service import Service
+
+__all__ = ["Body", "Endpoint", "Reply", "Writer", "answer", "encoded", "finite", "sse"]
+
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+_IMPOSSIBLE = -9999.0  # OpenAI's log-probability for a token that cannot occur
+# Some clients split a stream at these, as `str.splitlines` does.
+_LINE_BREAKS = {"\x85": "\\u0085", "\u2028": "\\u2028", "\u2029": "\\u2029"}
+
+
+class Writer(Protocol):
+    """One for each request. All but `whole` make a stream's bytes on the event loop, so they must be quick."""
+
+    def opening(self) -> bytes: ...
+
+    def delta(self, delta: Delta) -> bytes: ...
+
+    def closing(self, answers: list[Answer]) -> bytes: ...
+
+    def failure(self, error: ApiError) -> bytes: ...
+
+    def whole(self, answers: list[Answer]) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Reply:
+    job: Job
+    writer: Writer
+    stream: bool
+    heartbeat: bytes | Callable[[], bytes] = b": keep-alive\n\n"
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """With a `body` it is a POST, whose `handle(service, body)` runs in a worker thread.
+
+    That returns a `Reply`, a JSON value, or the bytes of a finished stream. A GET's is `handle(service)`.
+    """
+
+    path: str
+    handle: Callable[..., Any]
+    errors: Callable[[ApiError], Any]
+    body: type[Body] | None = None
+    summary: str = ""
+    aliases: tuple[str, ...] = ()
+    public: bool = False  # needs no key
+
+    def receive(self, service: Service, value: Any) -> Any:
+        assert self.body is not None
+        check_json(value, service.limits)
+        return self.handle(service, parse_body(self.body, value))
+
+
+async def answer(service: Service, endpoint: Endpoint, body: Any) -> Any:
+    """The JSON reply to a POST, with no HTTP. It is never streamed, and any failure is an `ApiError`."""
+    if isinstance(body, dict):
+        body = {name: value for name, value in body.items() if name != "stream"}
+    try:
+        reply = await service.offload(lambda: endpoint.receive(service, body))
+        if not isinstance(reply, Reply):
+            return reply
+        with service.running(reply.job) as run:
+            return await whole(service, reply.writer, run)
+    except Exception as error:
+        raise as_api_error(error) from None
+
+
+async def whole(service: Service, writer: Writer, run: Run) -> Any:
+    async for _ in run:
+        pass
+    return await service.offload(lambda: writer.whole(run.answers))
+
+
+def encoded(value: Any) -> bytes:
+    text = _encode(value)
+    if not text.isascii():
+        for character, escape in _LINE_BREAKS.items():
+            text = text.replace(character, escape)
+    return text.encode(errors="replace")
+
+
+def sse(data: Any, event: str | None = None) -> bytes:
+    line = b"data: %b\n\n" % encoded(data)
+    return b"event: %b\n%b" % (event.encode(), line) if event else line
+
+
+def finite(logprob: float) -> float:
+    return logprob if math.isfinite(logprob) else _IMPOSSIBLE

@@ -1,0 +1,54 @@
+"""A request that is ready to run: rendered, tokenized, compiled and within the limits."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+
+from forerun.engine import job as engine
+from forerun.sampling.params import SamplingParams
+from forerun.server.dialects import Turn
+from forerun.server.limits import Limits, at_most
+from forerun.server.request import Request
+
+
+@dataclass(frozen=True)
+class Job:
+    request: Request
+    prompts: list[list[int]]
+    turns: list[Turn | None]  # for each prompt that was a conversation
+    work: list[engine.Job]  # for each prompt
+
+    @property
+    def params(self) -> SamplingParams:
+        """With the defaults filled in and the seed drawn."""
+        return self.work[0].params
+
+    @property
+    def count(self) -> int:
+        return len(self.prompts) * self.request.n
+
+    def call_id(self, answer: int, call: int) -> str:
+        """The same for the same seed and prompt, and so new in each turn of a conversation."""
+        return "call_" + hashlib.sha256(b"%b %d %d" % (self._digest, answer, call)).hexdigest()[:24]
+
+    @cached_property
+    def _digest(self) -> bytes:
+        return hashlib.sha256(repr((self.params.seed, self.prompts)).encode()).digest()
+
+
+def check_limits(request: Request, limits: Limits) -> None:
+    """All that can be told before any work is spent on the request."""
+    params = request.params
+    at_most(request.n, limits.n, "n", "n")
+    at_most(len(request.prompts) * request.n, limits.answers, "the count of prompts times n", "prompt")
+    stops = params.stop or ()
+    at_most(len(stops), limits.stops, "the count of stop strings", "stop")
+    at_most(max(map(len, stops), default=0), limits.stop_length, "a stop string's length", "stop")
+    at_most(params.logprobs or 0, limits.top_logprobs, "the count of top log-probabilities", "logprobs")
+    if params.json_schema is not None:
+        at_most(len(json.dumps(params.json_schema, ensure_ascii=False)), limits.schema, "the schema's length")
+    at_most(len(params.regex or ""), limits.schema, "the regex's length", "regex")
+    at_most(len(params.grammar or ""), limits.schema, "the grammar's length", "grammar")
+    for prompt in request.prompts:
+        at_most(len(getattr(prompt, "tools", ())), limits.tools, "the count of tools", "tools")

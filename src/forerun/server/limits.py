@@ -1,0 +1,27 @@
+"""How much one request, and all of them together, may ask for."""
+
+from dataclasses import dataclass
+
+from forerun.server.errors import ApiError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    body: int = 8 << 20  # bytes
+    nesting: int = 64
+    values: int = 1_000_000  # in one body's JSON
+    n: int = 128
+    answers: int = 256  # prompts times n
+    stops: int = 64
+    stop_length: int = 1024  # characters
+    top_logprobs: int = 100
+    echoed: int = 2_000_000  # log-probabilities of the prompts' tokens and their alternatives
+    schema: int = 256_000  # characters of a schema, regex or grammar
+    tools: int = 512
+    queue: int = 256  # answers waiting or running
+    patience: float = 60  # seconds that a client may take to send its body, or may leave a reply unread
+
+
+def at_most(count: int, limit: int, what: str, param: str | None = None) -> None:
+    if count > limit:
+        raise ApiError(400, f"{what} is {count}, and the limit is {limit}; send less", param, "over_limit")

@@ -1,0 +1,85 @@
+"""The socket, and uvicorn on it until a signal drains it."""
+
+import asyncio
+import errno
+import ipaddress
+import logging
+import socket
+from types import FrameType
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from forerun.errors import ForerunError
+from forerun.server.service import Service
+
+_log = logging.getLogger("forerun.server")
+_LAST_WORDS = 2  # seconds for the answers that a drain has cut short to say so
+_KEEP_ALIVE = 75  # seconds; longer than clients keep a connection, or they would reuse one as it closes
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Connections wait on it until the server runs."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise ForerunError(f"port {port} is in use on {host}; free it, or give another --port") from error
+        cause = getattr(error, "strerror", None) or error
+        raise ForerunError(
+            f"cannot listen on {host!r}, port {port} ({cause}); check --host and --port"
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server(uvicorn.Server):
+    """The first signal lets answers end, for up to `drain` seconds. A second fails them at once."""
+
+    def __init__(self, app: ASGIApp, service: Service, drain: float) -> None:
+        config = uvicorn.Config(
+            app,
+            http="h11",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="critical",  # it would report each client that left, and quote malformed requests
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE,
+        )
+        super().__init__(config)
+        self._service, self._drain = service, drain
+        self._hurried = False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._hurried, self.should_exit = self.should_exit, True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._service.load:
+            _log.info("finishing the answers in progress; a second signal cuts them short")
+        deadline = asyncio.ensure_future(self._cut_short())
+        await super().shutdown(sockets)
+        deadline.cancel()
+
+    async def _cut_short(self) -> None:
+        clock = asyncio.get_running_loop().time
+        end = clock() + self._drain
+        while clock() < end and not self._hurried:
+            await asyncio.sleep(0.05)
+        self._service.close()
+        await asyncio.sleep(_LAST_WORDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

@@ -1,0 +1,121 @@
+"""From a request's bytes to a checked body."""
+
+import json
+import math
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from forerun.server.errors import ApiError
+from forerun.server.limits import Limits, at_most
+
+_LARGEST_INTEGER = 10**38
+
+
+class Body(BaseModel):
+    """Fields that we do not know are accepted, and null is as good as absent."""
+
+    model_config = ConfigDict(extra="allow", protected_namespaces=())
+    # What would change the result and we lack, each with the values that change nothing. Subclasses add to it.
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = {name: value for name, value in data.items() if value is not None}
+        refused = {k: v for kind in reversed(cls.__mro__) for k, v in vars(kind).get("refused", {}).items()}
+        for name, neutral in refused.items():
+            if name in given and given[name] not in neutral:
+                fix = f" or send {json.dumps(neutral[0])}" if neutral else ""
+                raise ApiError(
+                    400, f"{name} is not supported; leave it out{fix}", name, "unsupported_parameter"
+                )
+        return given
+
+
+_B = TypeVar("_B", bound=BaseModel)
+
+
+def parse_json(data: bytes, limits: Limits) -> Any:
+    try:
+        return json.loads(data)
+    except RecursionError:
+        raise _too_deep(limits) from None
+    except json.JSONDecodeError as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}", code="invalid_json") from None
+    except UnicodeError:
+        raise ApiError(400, "the body is not valid UTF-8", code="invalid_json") from None
+    except ValueError:
+        raise _too_large() from None
+
+
+def check_json(value: Any, limits: Limits) -> None:
+    """Refuses what JSON's grammar or Python's reader lets through, and later code could not bear."""
+    level, count = [value], 0
+    for _ in range(limits.nesting + 1):
+        count += len(level)
+        at_most(count, limits.values, "the count of values in the body")
+        below: list[Any] = []
+        for item in level:
+            if isinstance(item, str):
+                _check_text(item)
+            elif isinstance(item, list):
+                below += item
+            elif isinstance(item, dict):
+                below += (*item, *item.values())
+            elif isinstance(item, int) and abs(item) >= _LARGEST_INTEGER:
+                raise _too_large()
+            elif isinstance(item, float) and not math.isfinite(item):
+                raise ApiError(400, f"the body holds the number {item}; send finite numbers")
+        if not (level := below):
+            return
+    raise _too_deep(limits)
+
+
+def parse_body(kind: type[_B], value: Any) -> _B:
+    if not isinstance(value, dict):
+        raise ApiError(400, "the body must be a JSON object")
+    try:
+        return kind.model_validate(value)
+    except ValidationError as error:
+        faults = [
+            (_path(value, x["loc"], x["type"] == "missing"), x) for x in error.errors(include_url=False)
+        ]
+        # Each arm of a union has its complaint, and the one that got deepest is the one that was meant.
+        field = faults[0][0][:1]
+        path, fault = max((x for x in faults if x[0][:1] == field), key=lambda x: len(x[0]))
+        name = "".join(f"[{x}]" if isinstance(x, int) else f".{x:.80}" for x in path).removeprefix(".")
+        if fault["type"] == "missing":
+            raise ApiError(400, f"{name} is required", name, "missing_required_parameter") from None
+        wanted = dict.fromkeys(x["msg"].removeprefix("Input should be ") for at, x in faults if at == path)
+        verb = " should be" if fault["msg"].startswith("Input should be ") else ":"
+        message = f"{name or 'the body'}{verb} {', or '.join(wanted)}"
+        raise ApiError(400, message, name or None, "invalid_value") from None
+
+
+def _path(value: Any, location: tuple[int | str, ...], missing: bool) -> list[int | str]:
+    """Pydantic's location, without the names that it gives the arms of unions."""
+    path: list[int | str] = []
+    for step in location[:-1] if missing else location:
+        if (isinstance(value, dict) and step in value) or (isinstance(value, list) and isinstance(step, int)):
+            path.append(step)
+            value = value[step]  # type: ignore[index]
+    return [*path, location[-1]] if missing else path
+
+
+def _check_text(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        found = f"U+{ord(text[error.start]):04X}"
+        raise ApiError(400, f"the body holds a lone surrogate, {found}; send valid Unicode") from None
+
+
+def _too_deep(limits: Limits) -> ApiError:
+    return ApiError(400, f"the body is nested more than {limits.nesting} deep; flatten it", code="over_limit")
+
+
+def _too_large() -> ApiError:
+    return ApiError(400, "the body holds an integer of more than 38 digits; send a smaller one")

@@ -1,0 +1,124 @@
+"""A job as it runs: events cross from the engine's thread to the event loop, and become deltas."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from functools import partial
+from time import perf_counter
+
+from forerun.engine.results import Echo, Piece
+from forerun.engine.sequence import Event
+from forerun.errors import ForerunError, GrammarError
+from forerun.sampling.sampler import TokenLogprob
+from forerun.server.dialects import Reply, Text
+from forerun.server.errors import ApiError
+from forerun.server.job import Job
+from forerun.server.metrics import Metrics
+from forerun.server.request import Answer, Delta, Part
+
+_BURST = 64  # deltas at a time, so that one request's backlog does not hold the loop
+
+
+class Run:
+    """The engine never waits for a reader. A backlog is at most the answers themselves."""
+
+    def __init__(self, job: Job, metrics: Metrics) -> None:
+        self._job, self._metrics = job, metrics
+        self._loop = asyncio.get_running_loop()
+        self._inbox: deque[tuple[int, Event, float]] = deque()  # with the answer's index, and the time
+        self._ready = asyncio.Event()
+        self._roused = False  # a wake-up is on its way, so a block of tokens costs only one
+        self._echoes: dict[int, list[TokenLogprob]] = {}
+        turns = [turn for turn in job.turns for _ in range(job.request.n)]
+        self._readers = [turn.reader() if turn else None for turn in turns]
+        self._deltas: list[list[Delta]] = [[] for _ in turns]
+        self._times = [perf_counter()] * job.count  # of each answer's latest token
+        self._answers: dict[int, Answer] = {}
+        self._failed = False
+
+    @property
+    def answers(self) -> list[Answer]:
+        return [self._answers[index] for index in sorted(self._answers)]
+
+    def start(self) -> None:
+        try:
+            for prompt, work in enumerate(self._job.work):
+                work.start(partial(self._deliver, prompt * self._job.request.n))
+        except ForerunError as error:
+            raise ApiError(503, str(error)) from error
+
+    def cancel(self) -> None:
+        for work in self._job.work:
+            work.cancel()
+        self._metrics.unfinished(
+            self._job.count - len(self._answers), "error" if self._failed else "cancelled"
+        )
+
+    def fail(self, error: ApiError) -> None:
+        self._deliver(0, 0, error)
+
+    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
+        while len(self._answers) < self._job.count:
+            await self._ready.wait()
+            self._ready.clear()
+            self._roused = False  # before the inbox is read, or an event could go unnoticed
+            while self._inbox:
+                deltas = self._take()
+                if deltas:
+                    yield deltas
+                if self._inbox:
+                    await asyncio.sleep(0)
+
+    def _deliver(self, first: int, choice: int, event: Event) -> None:
+        """On the engine's thread."""
+        self._inbox.append((first + choice, event, perf_counter()))
+        if not self._roused:
+            self._roused = True
+            self._loop.call_soon_threadsafe(self._ready.set)
+
+    def _take(self) -> list[Delta]:
+        deltas: list[Delta] = []
+        while self._inbox and len(deltas) < _BURST:
+            if deltas and isinstance(self._inbox[0][1], Exception):
+                break  # the tokens before a failure still go out
+            index, event, time = self._inbox.popleft()
+            if isinstance(event, Piece):
+                deltas.append(self._delta(index, event, time))
+            elif isinstance(event, Echo):
+                self._echoes[index // self._job.request.n] = event.logprobs
+            elif isinstance(event, Exception):
+                self._failed = True
+                status = 400 if isinstance(event, GrammarError) else 500
+                raise ApiError(getattr(event, "status", status), str(event))
+        return deltas
+
+    def _delta(self, index: int, piece: Piece, time: float) -> Delta:
+        reader, earlier, output = self._readers[index], self._deltas[index], piece.output
+        prompt, choice = divmod(index, self._job.request.n)
+        parts: list[Part] = reader.feed(piece.text) if reader else [Text(piece.text)] if piece.text else []
+        if reader and output:
+            parts = parts + reader.close(cut=output.finish_reason == "length")
+        delta = Delta(index, parts, piece.token_ids, piece.logprobs, piece.guessed_by)
+        if not earlier:
+            stats = self._job.work[prompt].stats
+            delta = replace(delta, prompt_logprobs=self._echoes.get(prompt), stats=stats)
+            if not choice:
+                self._metrics.prompt(stats)
+        if piece.token_ids:
+            self._metrics.token(time - self._times[index], first=not earlier)
+        self._times[index] = time
+        earlier.append(delta)
+        if output is None:
+            return delta
+        reply = reader.reply() if reader else Reply(output.text, "", [])
+        answer = self._answers[index] = Answer(
+            index=index,
+            deltas=earlier,
+            text=reply.text,
+            reasoning=reply.reasoning,
+            calls=reply.calls,
+            output=output,
+        )
+        self._metrics.finished(answer.finish_reason, output.stats)
+        return replace(delta, answer=answer)
