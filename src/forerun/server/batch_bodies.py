@@ -1,0 +1,78 @@
+"""From a line of a batch to the path and the body of the request that it stands for."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from forerun.sampling.params import SamplingParams
+from forerun.server.errors import ApiError
+
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+PATHS = (CHAT, COMPLETIONS, RESPONSES, "/v1/messages")
+
+# A line that sets any name of a group overrides the flags of that whole group.
+_GROUPS = (
+    {"max_tokens", "max_completion_tokens", "max_output_tokens"},
+    {"stop", "stop_sequences"},
+    {"logprobs", "top_logprobs"},
+    {"repeat_penalty", "repetition_penalty"},
+    {"json_schema", "regex", "grammar", "response_format", "text", "output_config"},
+)
+
+
+@dataclass(frozen=True)
+class Defaults:
+    model: str
+    params: SamplingParams
+    raw: bool  # a prompt is continued, not put to the model as a user's message
+
+    def flags(self) -> dict[str, Any]:
+        values = {item.name: (getattr(self.params, item.name), item.default) for item in fields(self.params)}
+        return {name: value for name, (value, default) in values.items() if value != default}
+
+
+def request_of(line: dict[str, Any], defaults: Defaults) -> tuple[str, dict[str, Any]]:
+    enveloped = line.keys() & {"url", "body"} and not line.keys() & {"prompt", "messages"}
+    path, body = _enveloped(line) if enveloped else _plain(line, defaults.raw)
+    given = {name for name, value in body.items() if value is not None}
+    given = given.union(*(group for group in _GROUPS if group & given))
+    flags = {name: value for name, value in _spelled(defaults.flags(), path).items() if name not in given}
+    return path, {"model": defaults.model, **body, **flags}
+
+
+def _enveloped(line: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    if str(line.get("method", "POST")).upper() != "POST":
+        raise ApiError(400, f"the method must be POST, not {line['method']!r:.40}", param="method")
+    if (path := line.get("url")) not in PATHS:
+        raise ApiError(404, f"the url must be one of {', '.join(PATHS)}, not {path!r:.80}", param="url")
+    if not isinstance(body := line.get("body"), dict):
+        raise ApiError(400, "the body must be a JSON object", param="body")
+    return str(path), body
+
+
+def _plain(line: dict[str, Any], raw: bool) -> tuple[str, dict[str, Any]]:
+    body = {name: value for name, value in line.items() if name not in ("id", "custom_id") and value is not None}
+    if ("prompt" in body) == ("messages" in body):
+        raise ApiError(400, 'a line needs just one of "prompt", "messages", and "url" with "body"')
+    if body.get("prompt") == "":
+        raise ApiError(400, "the prompt is empty; give some text", param="prompt")
+    if isinstance(body.get("prompt"), str) and not raw:
+        body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
+    return CHAT if "messages" in body else COMPLETIONS, body
+
+
+def _spelled(flags: dict[str, Any], path: str) -> dict[str, Any]:
+    """The flags under the names that this protocol has for them."""
+    if flags.pop("json_mode", False):
+        flags["json_schema"] = {"type": "object"}
+    for name in ("stop", "stop_token_ids"):
+        if name in flags:
+            flags[name] = list(flags[name])
+    if "logit_bias" in flags:
+        flags["logit_bias"] = {str(token): bias for token, bias in flags["logit_bias"].items()}
+    if "prediction" in flags:
+        flags["prediction"] = {"type": "content", "content": flags["prediction"]}
+    if "logprobs" in flags and path != COMPLETIONS:
+        flags |= {"logprobs": True, "top_logprobs": flags["logprobs"]}
+    if "max_tokens" in flags and path == RESPONSES:
+        flags["max_output_tokens"] = flags.pop("max_tokens")
+    return flags

@@ -1,0 +1,261 @@
+import json
+import os
+import shutil
+import signal
+import time
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from forerun import LLM, ForerunError, SamplingParams
+from forerun.cli.batch import batch
+from forerun.options import Options
+from forerun.server.batch import open_batch
+
+FLAGS = ["--threads", 1, "--draft", "off", "--max-tokens", 6, "--seed", 1]
+PARAMS = SamplingParams(max_tokens=6, seed=1)
+HI = [{"role": "user", "content": "Hi"}]
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+class Files:
+    def __init__(self, model, folder):
+        self.model, self.source, self.target = model, folder / "in.jsonl", folder / "out.jsonl"
+
+    def write(self, *lines):
+        texts = [line if isinstance(line, bytes) else json.dumps(line).encode() for line in lines]
+        self.source.write_bytes(b"".join(text + b"\n" for text in texts))
+
+    def run(self, params=PARAMS, **flags):
+        options = Options(threads=1, draft="off")
+        batch(self.model, str(self.source), str(self.target), params=params, options=options, **flags)
+        return self.records()
+
+    def records(self):
+        return sorted(map(json.loads, self.target.read_bytes().splitlines()), key=lambda item: item["index"])
+
+    def refused(self, cause, **how):
+        before = self.source.read_bytes(), self.target.read_bytes()
+        with pytest.raises(ForerunError, match=cause):
+            self.run(**how)
+        assert (self.source.read_bytes(), self.target.read_bytes()) == before
+
+
+@pytest.fixture
+def files(model, tmp_path):
+    return Files(model, tmp_path)
+
+
+def prompts(count):
+    return [{"id": f"p{n}", "prompt": f"hello {n}"} for n in range(count)]
+
+
+def texts(records):
+    return [(record["custom_id"], record.get("text")) for record in records]
+
+
+def envelope(url, **body):
+    return {"custom_id": url, "method": "POST", "url": url, "body": {"model": "any", **body}}
+
+
+def test_every_form_of_line_gets_the_librarys_answer(files, model):
+    llm = LLM(model, threads=1, draft="off")
+    chat, raw = llm.chat(HI, PARAMS).text, llm.generate([5, 6], PARAMS).text
+    files.write(
+        "Hi",
+        {"id": 7, "prompt": "Hi"},
+        {"custom_id": "7", "messages": HI},
+        envelope("/v1/chat/completions", messages=HI, stream=True),
+        envelope("/v1/responses", input="Hi"),
+        envelope("/v1/messages", messages=HI),
+        envelope("/v1/completions", prompt=[5, 6]),
+        {"prompt": [5, 6]},
+    )
+    records = files.run()
+    assert [record["text"] for record in records] == [chat] * 6 + [raw] * 2
+    assert [record["custom_id"] for record in records[:4]] == [None, 7, "7", "/v1/chat/completions"]
+    assert {(record["response"]["status_code"], record["error"]) for record in records} == {(200, None)}
+    assert records[3]["response"]["body"]["object"] == "chat.completion"
+
+
+def test_flags_are_defaults_that_a_line_overrides(files, model):
+    params = SamplingParams(max_tokens=20, seed=1, logprobs=2, logit_bias={9: -float("inf")}, regex="[a-z]{40}")
+    files.write({"prompt": "Hi"}, {"prompt": "Hi", "max_tokens": 2})
+    first, second = (record["response"]["body"] for record in files.run(params, raw=True))
+    assert first["choices"][0]["text"] == LLM(model, threads=1).generate("Hi", params).text
+    assert [body["usage"]["completion_tokens"] for body in (first, second)] == [20, 2]
+    assert len(first["choices"][0]["logprobs"]["tokens"]) == 20
+
+
+def test_a_bad_line_is_an_error_record_and_the_rest_are_answered(files):
+    bad = {
+        b'{"prompt": ': "JSON",
+        b"[1]": "one object",
+        b'{"prompt": "caf\xe9"}': "UTF-8",
+        b'{"prompt": "\\ud83d"}': "surrogate",
+        b'{"prompt": "a", "temperature": NaN}': "NaN",
+        b"[" * 100_000: "nest",
+        b'{"prompt": "a", "temperature": -1}': "temperature",
+        b'{"question": "a"}': '"prompt"',
+        b'{"prompt": ""}': "empty",
+        b'{"id": [], "prompt": "a"}': "string or an integer",
+        b'{"id": "p0", "prompt": "again"}': '"p0" is already that of line 1',
+        b'{"url": "/v1/embeddings", "body": {}}': "/v1/embeddings",
+        b'{"url": "/v1/completions", "method": "GET", "body": {}}': "POST",
+        b'{"url": "/v1/completions"}': "body",
+    }
+    files.write(*prompts(1), *bad, "last")
+    with pytest.raises(ForerunError, match="14 of 16 requests failed"):
+        files.run()
+    first, *failures, last = files.records()
+    assert (first["error"], last["error"]) == (None, None)
+    for line, (record, cause) in enumerate(zip(failures, bad.values(), strict=True), 2):
+        assert record["error"]["message"].startswith(f"line {line}: ")
+        assert cause in record["error"]["message"]
+        assert record["custom_id"] is None
+    files.refused("14 of 16 requests failed")
+
+
+def test_after_sigkill_the_same_command_loses_and_doubles_nothing(files, start, forerun):
+    endless = {"id": "long", "prompt": "a", "max_tokens": 10**6, "ignore_eos": True}
+    files.write(endless, *prompts(40))
+    command = ["batch", files.model, files.source, files.target, *FLAGS, "--parallel", 3]
+    process = start(*command)
+    while not files.target.exists() or files.target.read_bytes().count(b"\n") < 3:
+        assert process.poll() is None
+        time.sleep(0.01)
+    with pytest.raises(ForerunError, match="another run is writing"):
+        files.run()
+    process.send_signal(signal.SIGKILL)
+    assert process.wait() == -signal.SIGKILL
+
+    kept = files.target.read_bytes().rpartition(b"\n")[0]
+    files.write(endless | {"max_tokens": 2}, *prompts(40))
+    done = forerun(*command)
+    assert (done.returncode, done.stdout) == (0, "")
+    assert files.target.read_bytes().startswith(kept)
+    resumed = files.records()
+    files.target.unlink()
+    assert texts(resumed) == texts(files.run(parallel=32))
+    assert len(resumed) == 41
+
+
+@pytest.mark.parametrize("torn", [slice(0), slice(1), slice(40), slice(-2), slice(-1)], ids=str)
+@pytest.mark.parametrize("zeros", [0, 9])
+def test_a_torn_last_line_is_run_again(files, torn, zeros):
+    files.write(*prompts(3))
+    whole = files.run()
+    first, second, _ = files.target.read_bytes().splitlines(keepends=True)
+    files.target.write_bytes(first + second[torn] + b"\0" * zeros)
+    assert texts(files.run()) == texts(whole)
+    assert files.target.read_bytes().startswith(first)
+
+
+def test_new_and_moved_lines_resume_and_a_changed_or_lost_one_is_refused(files):
+    a, b, c = prompts(3)
+    files.write(a, b)
+    files.run()
+    files.write(a, b | {"prompt": "other"})
+    files.refused("line 2 of .*in.jsonl has changed")
+    files.write(a)
+    files.refused('has lost the id "p1"')
+    files.write(b, a, c)
+    files.refused("another model or other sampling flags", params=SamplingParams(max_tokens=7, seed=1))
+    assert [record["custom_id"] for record in files.run()] == ["p0", "p1", "p2"]
+
+
+def test_a_mended_line_replaces_its_error_record(files):
+    files.write("good", b"{bad", {"id": "x", "prompt": "a", "top_p": 7})
+    with pytest.raises(ForerunError, match=r"2 of 3 requests failed \(line [23]: "):
+        files.run()
+    good = files.records()[0]
+    files.write("good", "mended", {"id": "x", "prompt": "a"})
+    records = files.run()
+    assert ([record["error"] for record in records], records[0]) == ([None] * 3, good)
+    assert sorted(os.listdir(files.target.parent)) == ["in.jsonl", "out.jsonl"]
+
+
+def test_failures_are_tried_again_only_when_asked(files):
+    files.write("hello " * 40)
+    with pytest.raises(ForerunError, match="context"):
+        batch(files.model, str(files.source), str(files.target), params=PARAMS, options=Options(context=32))
+    files.refused("1 of 1 requests failed")
+    assert [record["error"] for record in files.run(retry_failed=True)] == [None]
+
+
+def test_a_dead_engine_fails_no_request(files, monkeypatch):
+    from forerun.engine.step import Engine
+
+    files.write(*prompts(3))
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "step", lambda _: 1 / 0)
+        with pytest.raises(ForerunError, match="the same command goes on"):
+            files.run()
+    assert [record["error"] for record in files.run()] == [None] * 3
+
+
+@pytest.mark.parametrize("text", [b"notes", b'{"custom_id": "p0"}\n', b"\0\0", b'{"forerun": 1\n'])
+def test_a_file_that_is_not_results_is_left_alone(files, text):
+    files.write(*prompts(1))
+    files.target.write_bytes(text)
+    files.refused("line 1 of .*out.jsonl is not a result")
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_the_requests_cannot_be_the_results(files, link):
+    files.write(*prompts(1))
+    link(files.source, files.target)
+    files.refused("is the file of requests")
+
+
+def test_a_run_that_cannot_start_leaves_no_file(files, tmp_path):
+    with pytest.raises(ForerunError, match=r"cannot read .*in\.jsonl"):
+        files.run()
+    files.write(b" ")
+    with pytest.raises(ForerunError, match="holds no requests"):
+        files.run()
+    assert not files.target.exists()
+    files.target = tmp_path
+    with pytest.raises(ForerunError, match="not a regular file"):
+        files.run()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_file_saved_another_way_holds_the_same_requests(files, encoding):
+    lines = ["é\u2028\x85👩", {"prompt": "b"}]
+    files.write(*lines)
+    clean = files.run()
+    saved = "\r\n \r\n".join(json.dumps(line, ensure_ascii=False, separators=",:") for line in lines)
+    files.source.write_bytes(saved.encode(encoding))
+    assert files.run() == clean
+
+
+def test_the_first_format_still_resumes(files):
+    shutil.copy(FIXTURES / "batch-v1-in.jsonl", files.source)
+    shutil.copy(FIXTURES / "batch-v1-out.jsonl", files.target)
+    [stored] = files.records()
+    assert [record == stored for record in files.run()] == [True, False]
+    files.target.write_text(json.dumps(stored | {"forerun": {"version": 2}}) + "\n")
+    files.refused("a later forerun")
+
+
+def test_memory_does_not_grow_with_the_size_of_the_requests(files):
+    files.write(*({"id": n, "prompt": "a" * 50_000} for n in range(200)))
+    tracemalloc.start()
+    with open_batch(str(files.source), str(files.target), "", False) as work:
+        peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (work.tally.total, peak < 1_000_000) == (200, True)
+
+
+def test_requests_may_come_down_a_pipe(files, forerun):
+    done = forerun("batch", files.model, "-", files.target, *FLAGS, stdin=b'"a"\n"b"')
+    assert (done.returncode, len(files.records())) == (0, 2)
+
+
+def test_a_terminal_shows_a_bar(files, terminal, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    files.write(*prompts(2))
+    screen = terminal("batch", files.model, files.source, files.target, *FLAGS)
+    assert "2/2" in screen.until("all 2 results")
