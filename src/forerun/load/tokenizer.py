@@ -66,6 +66,10 @@ class Tokenizer:
             return ids[1:]  # the text has its own BOS
         return ids
 
+    def encode_bare(self, text: str) -> list[int]:
+        """As `encode`, with nothing added."""
+        return self.encode_quoted(self._quoting.verbatim(text))
+
     def quote(self, text: str, tags: bool = False) -> str:
         """Mark text so that `encode_quoted` makes no control token of it, nor with `tags` an added tag."""
         quoted = self._quoting.quote(text)

@@ -7,7 +7,13 @@ from pydantic import Field, StrictInt
 
 from forerun.sampling.params import SamplingParams, check_tokens, complete
 from forerun.server.endpoint import Body, Endpoint, Reply
-from forerun.server.llamacpp_completion import CompletionBody, Mixed, generation_settings, tokenize
+from forerun.server.llamacpp_completion import (
+    RANDOM_SEED,
+    CompletionBody,
+    Mixed,
+    generation_settings,
+    tokenize,
+)
 from forerun.server.llamacpp_writer import CompletionWriter, Wanted, error_body, spell
 from forerun.server.openai import ChatBody
 from forerun.server.service import Service
@@ -28,8 +34,8 @@ class DetokenizeBody(Body):
 
 def _complete(service: Service, body: CompletionBody) -> Reply:
     job = service.prepare(body.request(service))
-    body.check_penalty_window(job, service.context)
-    settings = generation_settings(job.params, service.context, body.stream) | {"ignore_eos": body.ignore_eos}
+    body.check(job, service.context)
+    settings = generation_settings(job.params, body.stream)
     wanted = Wanted(settings=settings, tokens=body.return_tokens, fields=body.response_fields)
     return Reply(job, CompletionWriter(service, job, wanted), body.stream)
 
@@ -38,7 +44,9 @@ def _tokenize(service: Service, body: TokenizeBody) -> _Json:
     tokens = tokenize(service, body.content, body.add_special, body.parse_special)
     if not body.with_pieces:
         return {"tokens": tokens}
-    return {"tokens": [{"id": token, "piece": _piece(service.tokenizer.token_bytes(token))} for token in tokens]}
+    return {
+        "tokens": [{"id": token, "piece": _piece(service.tokenizer.token_bytes(token))} for token in tokens]
+    }
 
 
 def _piece(data: bytes) -> str | list[int]:
@@ -58,10 +66,10 @@ def _apply_template(service: Service, body: ChatBody) -> _Json:
 
 def _props(service: Service) -> _Json:
     defaults = complete(SamplingParams(), service.llm._checkpoint.sampling_defaults, service.vocabulary)
-    settings = generation_settings(defaults, service.context, stream=False) | {"seed": 0xFFFFFFFF}
+    settings = generation_settings(defaults, stream=False) | {"seed": RANDOM_SEED}
     return {
         "default_generation_settings": {"params": settings, "n_ctx": service.context},
-        "total_slots": service.slots,
+        "total_slots": service.llm._driver.engine.scheduler._most_running,
         "model_alias": service.name,
         "model_path": service.name,  # clients show it; where the file lies is none of their business
         "modalities": {"vision": False, "audio": False},
@@ -82,7 +90,12 @@ def _props(service: Service) -> _Json:
 
 ENDPOINTS = [
     Endpoint(
-        "/completion", _complete, error_body, CompletionBody, "Continue text (llama-server)", ("/completions",)
+        "/completion",
+        _complete,
+        error_body,
+        CompletionBody,
+        "Continue text (llama-server)",
+        ("/completions",),
     ),
     Endpoint("/tokenize", _tokenize, error_body, TokenizeBody, "Turn text into token ids"),
     Endpoint("/detokenize", _detokenize, error_body, DetokenizeBody, "Turn token ids into text"),

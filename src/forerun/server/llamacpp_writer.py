@@ -92,7 +92,10 @@ class CompletionWriter:
     def whole(self, answers: list[Answer]) -> _Json | list[_Json]:
         replies = []
         for answer in answers:
-            content = {"content": answer.text, "tokens": answer.output.token_ids if self._wanted.tokens else []}
+            content = {
+                "content": answer.text,
+                "tokens": answer.output.token_ids if self._wanted.tokens else [],
+            }
             reply = self._summary(answer) | content | self._probabilities(answer.output.logprobs)
             replies.append(self._select(reply))
         return replies if len(replies) > 1 else replies[0]
@@ -118,7 +121,9 @@ class CompletionWriter:
             "truncated": cut and len(prompt) + generated >= self._service.context,
             "stop_type": "limit" if cut else "word" if answer.stop else "eos",
             "stopping_word": answer.stop or "",
-            "tokens_cached": len(prompt) + generated - 1 if generated else 0,  # now held; cache_n is the reuse
+            "tokens_cached": len(prompt) + generated - 1
+            if generated
+            else 0,  # now held; cache_n is the reuse
             "timings": timings(answer.output),
         }
 
@@ -139,7 +144,8 @@ class CompletionWriter:
             return {}
         top = "top_probs" if self._job.params.post_sampling_probs else "top_logprobs"
         entries = [
-            self._entry(each.token_id, each.logprob) | {top: [self._entry(*other) for other in each.top.items()]}
+            self._entry(each.token_id, each.logprob)
+            | {top: [self._entry(*other) for other in each.top.items()]}
             for each in logprobs
         ]
         return {"completion_probabilities": entries}
