@@ -1,26 +1,25 @@
 """The list of commands."""
 
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
+from forerun.cli import batch, bench, eval, info, llama_flags, run, serve, tune
 from forerun.cli.flags import with_flags
-from forerun.cli.info import version
 
 # Plain help: drawing it with rich would double the time that it takes.
 app = typer.Typer(
     add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for name in ("run", "serve", "batch", "bench", "tune", "eval", "info"):
-    if find_spec(f"forerun.cli.{name}"):
-        app.command()(with_flags(getattr(import_module(f"forerun.cli.{name}"), name)))
+app.command()(with_flags(run.run))
+app.command(cls=serve.ServeCommand, epilog=llama_flags.HELP)(with_flags(serve.serve))
+for command in (batch.batch, bench.bench, tune.tune, eval.eval, info.info):
+    app.command()(with_flags(command))
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"forerun {version()}")
+        print(f"forerun {info.version()}")
         raise typer.Exit
 
 

@@ -1,6 +1,7 @@
 """Flags from dataclasses of options, so that an option is defined once."""
 
 import json
+import os
 from collections.abc import Callable
 from dataclasses import Field, fields, is_dataclass
 from inspect import Parameter, Signature, signature
@@ -16,7 +17,19 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_def
 Json = Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")]
 
 _METAVARS: dict[Any, str] = {int: "N", float: "X", str: "TEXT", dict: "JSON"}
-_OWN_METAVARS = {"draft": "DRAFTER", "drafters": "DRAFTER[+...]", "draft_costs": "FILE", "prompts": "FILE"}
+_OWN_METAVARS = {
+    "draft": "DRAFTER",
+    "drafters": "DRAFTER[+...]",
+    "draft_costs": "FILE",
+    "prompts": "FILE",
+    "kv_layout": "LAYOUT",
+}
+
+
+def model_name(model: str) -> str:
+    """For clients, who need not know where a file lies."""
+    path = os.path.expanduser(model)
+    return os.path.basename(os.path.abspath(path)) if os.path.exists(path) else model
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

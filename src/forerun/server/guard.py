@@ -9,9 +9,12 @@ from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 
+from forerun.errors import ForerunError
 from forerun.server.errors import ApiError
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:/@\[\]\s]+))(?::[0-9]*)?")
+_DEFAULT_PORT = re.compile(r"^(?:(http://.*):80|(https://.*):443)$")
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +22,29 @@ class Guard:
     keys: Sequence[str] = ()
     hosts: Sequence[str] = ()  # names besides localhost; * is any
     origins: Sequence[str] = ()  # besides the server's own; * is any
+
+    @classmethod
+    def from_flags(
+        cls, bound: str, keys: Sequence[str], hosts: Sequence[str], origins: Sequence[str]
+    ) -> "Guard":
+        """Spells each as a request will, and refuses what no request could match."""
+        keys = [key.strip() for listed in keys for key in listed.split(",")]
+        if not all(keys):
+            raise ForerunError("--api-key is empty; give a key, or leave the flag out")
+        for host in hosts:
+            if not host_name(host) or ("*" in host and host != "*"):
+                raise ForerunError(
+                    f"--allowed-host takes a name, such as llm.example.com, or *, not {host!r}"
+                )
+        origins = [_DEFAULT_PORT.sub(r"\1\2", origin.lower().removesuffix("/")) for origin in origins]
+        for origin in origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise ForerunError(
+                    f"--cors-origin takes an origin, such as http://localhost:3000, or *, not {origin!r}"
+                )
+        return cls(
+            keys=keys, hosts=[name for host in (bound, *hosts) if (name := host_name(host))], origins=origins
+        )
 
     def check(self, headers: Headers, public: bool) -> None:
         host, origin = headers.get("host"), headers.get("origin")

@@ -64,6 +64,12 @@ class Server(uvicorn.Server):
         self._service, self._drain = service, drain
         self._hurried = False
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        # Only now, so that whoever waits for this line may send a signal at once.
+        for listener in sockets or ():
+            _log.info("serving %s at %s", self._service.name, url_of(listener))
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._hurried, self.should_exit = self.should_exit, True
 

@@ -51,6 +51,11 @@ class Service:
         return self._closed or (ApiError(503, cause) if cause else None)
 
     @property
+    def slots(self) -> int:
+        """The most answers in one batch."""
+        return self.llm._driver.engine.scheduler._most_running
+
+    @property
     def alive(self) -> bool:
         return self.failure is None
 
