@@ -80,7 +80,9 @@ def test_every_form_of_line_gets_the_librarys_answer(files, model):
 
 
 def test_flags_are_defaults_that_a_line_overrides(files, model):
-    params = SamplingParams(max_tokens=20, seed=1, logprobs=2, logit_bias={9: -float("inf")}, regex="[a-z]{40}")
+    params = SamplingParams(
+        max_tokens=20, seed=1, logprobs=2, logit_bias={9: -float("inf")}, regex="[a-z]{40}"
+    )
     files.write({"prompt": "Hi"}, {"prompt": "Hi", "max_tokens": 2})
     first, second = (record["response"]["body"] for record in files.run(params, raw=True))
     assert first["choices"][0]["text"] == LLM(model, threads=1).generate("Hi", params).text
@@ -94,7 +96,7 @@ def test_a_bad_line_is_an_error_record_and_the_rest_are_answered(files):
         b"[1]": "one object",
         b'{"prompt": "caf\xe9"}': "UTF-8",
         b'{"prompt": "\\ud83d"}': "surrogate",
-        b'{"prompt": "a", "temperature": NaN}': "NaN",
+        b'{"prompt": "a", "temperature": NaN}': "nan",
         b"[" * 100_000: "nest",
         b'{"prompt": "a", "temperature": -1}': "temperature",
         b'{"question": "a"}': '"prompt"',

@@ -49,9 +49,13 @@ def batch(
     from forerun.server.service import Service
 
     path = os.path.expanduser(model)
-    defaults = Defaults(os.path.basename(os.path.abspath(path)) if os.path.exists(path) else model, params, raw)
+    defaults = Defaults(
+        os.path.basename(os.path.abspath(path)) if os.path.exists(path) else model, params, raw
+    )
     # Only what was changed, so that a release with a new option still resumes an older one's file.
-    shaping = {name: value for name in _SHAPING if (value := getattr(options, name)) != getattr(Options(), name)}
+    shaping = {
+        name: value for name in _SHAPING if (value := getattr(options, name)) != getattr(Options(), name)
+    }
     settings = digest_of([defaults.model, raw, sorted((defaults.flags() | shaping).items())])
     with open_batch(source, target, settings, retry_failed) as work:
         tally = work.tally
@@ -81,7 +85,13 @@ def _progress(tally: "Tally") -> Iterator[Callable[[], None]]:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
     console = Console(stderr=True)
-    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn(), "{task.description}")
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TimeRemainingColumn(),
+        "{task.description}",
+    )
     live = console.is_interactive
     bar = Progress(*columns, console=console, auto_refresh=False, disable=not live, transient=True)
     task = bar.add_task("", total=tally.total, completed=tally.earlier)

@@ -57,7 +57,9 @@ class Batch:
         self.tally.earlier = len(self._done)
         results.resume(without=records)  # failures to try again, or whose lines have been mended
 
-    async def run(self, service: Service, defaults: Defaults, parallel: int, report: Callable[[], None]) -> None:
+    async def run(
+        self, service: Service, defaults: Defaults, parallel: int, report: Callable[[], None]
+    ) -> None:
         by_path = {endpoint.path: endpoint for endpoint in endpoints()}
         waiting = (entry for entry in self._requests if entry.key not in self._done)
 
@@ -116,7 +118,10 @@ async def _outcome(
             raise ForerunError(f"{error}; the same command goes on from here") from error
         fault: ApiError = as_api_error(error)
         response = {"status_code": fault.status, "request_id": name, "body": by_path[path].errors(fault)}
-        cause = {"code": fault.code or "invalid_request", "message": f"line {entry.line}: {fault.message}"}
+        cause = {
+            "code": fault.code or ("server_error" if fault.status >= 500 else "invalid_request"),
+            "message": f"line {entry.line}: {fault.message}",
+        }
         return {"id": name, "response": response, "error": cause}
     response = {"status_code": 200, "request_id": name, "body": reply}
     return {"id": name, "text": _text(path, reply), "response": response, "error": None}

@@ -1,5 +1,6 @@
 """From a line of a batch to the path and the body of the request that it stands for."""
 
+import math
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -50,7 +51,9 @@ def _enveloped(line: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 
 
 def _plain(line: dict[str, Any], raw: bool) -> tuple[str, dict[str, Any]]:
-    body = {name: value for name, value in line.items() if name not in ("id", "custom_id") and value is not None}
+    body = {
+        name: value for name, value in line.items() if name not in ("id", "custom_id") and value is not None
+    }
     if ("prompt" in body) == ("messages" in body):
         raise ApiError(400, 'a line needs just one of "prompt", "messages", and "url" with "body"')
     if body.get("prompt") == "":
@@ -68,7 +71,9 @@ def _spelled(flags: dict[str, Any], path: str) -> dict[str, Any]:
         if name in flags:
             flags[name] = list(flags[name])
     if "logit_bias" in flags:
-        flags["logit_bias"] = {str(token): bias for token, bias in flags["logit_bias"].items()}
+        flags["logit_bias"] = {
+            str(token): x if math.isfinite(x) else False for token, x in flags["logit_bias"].items()
+        }
     if "prediction" in flags:
         flags["prediction"] = {"type": "content", "content": flags["prediction"]}
     if "logprobs" in flags and path != COMPLETIONS:

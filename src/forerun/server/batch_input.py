@@ -14,9 +14,11 @@ from typing import IO, Any
 
 from forerun.errors import ForerunError
 from forerun.server.errors import ApiError
-from forerun.server.parsing import parse_body
+from forerun.server.limits import Limits
+from forerun.server.parsing import check_json, parse_json
 
 Key = str | int  # a request's id as JSON, or else its index
+_LIMITS = Limits()
 
 
 @dataclass(frozen=True)
@@ -92,18 +94,20 @@ class Requests:
                 raise ForerunError(cause) from error
 
     def _entry(self, index: int, line: int, text: str) -> Entry:
+        custom_id = None
         try:
             request = self._parse(text)
+            custom_id = request.get("custom_id", request.get("id"))
+            check_json(request, _LIMITS)
         except ApiError as fault:
-            return Entry(index, line, digest_of(text), fault=fault)
-        custom_id = request.get("custom_id", request.get("id"))
+            return Entry(index, line, digest_of(text), custom_id, fault=fault)
         return Entry(index, line, digest_of(request), custom_id, request)
 
     def _parse(self, text: str) -> dict[str, Any]:
         if len(text) > self._longest:
             raise ApiError(413, f"the line is longer than {self._longest:,} characters; shorten it")
         try:
-            value = parse_body(text.encode())
+            value = parse_json(text.encode(), _LIMITS)
         except UnicodeEncodeError as error:
             raise ApiError(400, "the line is not valid Unicode text; save the file as UTF-8") from error
         request = {"prompt": value} if isinstance(value, str) else value

@@ -75,7 +75,9 @@ class Results:
 
     def _locked(self) -> IO[bytes]:
         if self._existed and not stat.S_ISREG(os.stat(self._path).st_mode):
-            raise ForerunError(f"{self.name} is not a regular file, which the results need in order to resume")
+            raise ForerunError(
+                f"{self.name} is not a regular file, which the results need in order to resume"
+            )
         try:
             file = open(self._path, "a+b", buffering=0)  # noqa: SIM115 (closed by `close`)
         except OSError as error:
@@ -108,7 +110,9 @@ class Results:
     def _understood(self, record: Any, number: int) -> tuple[Key, Done]:
         match record:
             case {"forerun": {"version": int(version)}} if version != VERSION:
-                raise ForerunError(f"{self.name} was written by a later forerun; upgrade, or name another file")
+                raise ForerunError(
+                    f"{self.name} was written by a later forerun; upgrade, or name another file"
+                )
             case {
                 "forerun": {"request": str(digest), "settings": settings},
                 "index": int(index),
@@ -121,7 +125,9 @@ class Results:
                         "repeat the first run's, or name another file"
                     )
                 # A failure under other settings says nothing of these, so it matches no request.
-                return key_of(custom_id, index), Done(digest * (settings == self._settings), error is not None)
+                return key_of(custom_id, index), Done(
+                    digest * (settings == self._settings), error is not None
+                )
         raise ForerunError(
             f"line {number} of {self.name} is not a result of `forerun batch`; "
             "the file is untouched, so name another, or remove that line"
@@ -134,7 +140,9 @@ class Results:
         try:
             fcntl.flock(fresh, fcntl.LOCK_EX)
             with open(descriptor, "wb") as copy:
-                copy.writelines(line.rstrip() + b"\n" for key, _, line in self._records() if key not in without)
+                copy.writelines(
+                    line.rstrip() + b"\n" for key, _, line in self._records() if key not in without
+                )
             os.chmod(temporary, stat.S_IMODE(os.stat(self._path).st_mode))
             os.fsync(fresh.fileno())
             os.replace(temporary, self._path)
