@@ -47,7 +47,11 @@ def test_a_message_has_the_text_that_the_library_gives(server, ask):
     expected = server.llm.chat(HI, SamplingParams(max_tokens=12, temperature=0.9, top_k=30, seed=3))
     message = ask(server, max_tokens=12, extra_body={"temperature": 0.9, "top_k": 30, "seed": 3})
     assert [block.text for block in message.content] == [expected.text]
-    assert (message.role, message.model, message.stop_reason) == ("assistant", "claude-elsewhere", "max_tokens")
+    assert (message.role, message.model, message.stop_reason) == (
+        "assistant",
+        "claude-elsewhere",
+        "max_tokens",
+    )
     usage = message.usage
     assert usage.input_tokens + usage.cache_read_input_tokens == expected.stats.prompt_tokens
     assert usage.output_tokens == 12
@@ -71,7 +75,9 @@ def test_input_tokens_leave_out_the_cached_ones_from_the_first_event(server):
     server.events("/v1/messages", request)
     events = dict(server.events("/v1/messages", request))
     first, last = events["message_start"]["message"]["usage"], events["message_delta"]["usage"]
-    total = client(server).messages.count_tokens(model="x", messages=HI, system=request["system"]).input_tokens
+    total = (
+        client(server).messages.count_tokens(model="x", messages=HI, system=request["system"]).input_tokens
+    )
     for usage in (first, last):
         assert (usage["input_tokens"], usage["cache_read_input_tokens"]) == (1, total - 1)
 

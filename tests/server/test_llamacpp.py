@@ -30,7 +30,9 @@ LAST = CHUNK | {
     "timings": dict,
 }
 TIMINGS = dict.fromkeys(["cache_n", "prompt_n", "predicted_n"], int) | {
-    f"{phase}_{unit}": float for phase in ("prompt", "predicted") for unit in ("ms", "per_token_ms", "per_second")
+    f"{phase}_{unit}": float
+    for phase in ("prompt", "predicted")
+    for unit in ("ms", "per_token_ms", "per_second")
 }
 
 
@@ -58,14 +60,25 @@ def stream(server, **fields):
 
 
 def test_a_reply_has_llama_servers_fields_and_the_librarys_tokens(server):
-    settings = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "min_p": 0.01, "repeat_penalty": 1.2, "seed": 5}
+    settings = {
+        "temperature": 0.7,
+        "top_k": 20,
+        "top_p": 0.9,
+        "min_p": 0.01,
+        "repeat_penalty": 1.2,
+        "seed": 5,
+    }
     expected = server.llm.generate("hello there", SamplingParams(max_tokens=8, **settings))
     reply = complete(server, return_tokens=True, **settings)
     assert types(reply) == LAST
     assert types(reply["timings"]).items() >= TIMINGS.items()
     assert (reply["content"], reply["tokens"]) == (expected.text, expected.token_ids)
     size = len(ids("hello there"))
-    assert (reply["tokens_evaluated"], reply["tokens_predicted"], reply["tokens_cached"]) == (size, 8, size + 7)
+    assert (reply["tokens_evaluated"], reply["tokens_predicted"], reply["tokens_cached"]) == (
+        size,
+        8,
+        size + 7,
+    )
     assert (reply["prompt"], reply["stop_type"], reply["truncated"]) == ("hello there", "limit", False)
     assert reply["generation_settings"].items() >= (settings | {"n_predict": 8}).items()
     assert complete(server)["tokens"] == []
@@ -79,6 +92,13 @@ def test_a_stream_has_an_event_for_each_token_and_then_a_summary_without_text(se
     assert [chunk["tokens_predicted"] for chunk in chunks] == list(range(1, 9))
     assert "".join(chunk["content"] for chunk in chunks) == whole["content"]
     assert (types(last), last["stop"], last["content"], last["tokens"]) == (LAST, True, "", [])
+
+
+def test_timings_come_with_each_token_if_asked_for(server):
+    *chunks, last = stream(server, timings_per_token=True)
+    assert [chunk["timings"]["predicted_n"] for chunk in chunks] == list(range(1, 9))
+    assert all(types(chunk["timings"]) == TIMINGS for chunk in chunks)
+    assert {chunk["timings"]["prompt_ms"] for chunk in chunks} == {last["timings"]["prompt_ms"]}
 
 
 def test_stop_type_says_what_ended_the_text(scripted):
@@ -101,7 +121,13 @@ def test_probabilities_are_the_whole_rows_unless_asked_for_after_sampling(server
     settings = {"top_k": 2, "temperature": 1.5, "seed": 1}
     expected = server.llm.generate("hello there", SamplingParams(max_tokens=8, logprobs=3, **settings))
     before = complete(server, n_probs=3, **settings)["completion_probabilities"]
-    assert types(before[0]) == {"id": int, "token": str, "bytes": list, "logprob": float, "top_logprobs": list}
+    assert types(before[0]) == {
+        "id": int,
+        "token": str,
+        "bytes": list,
+        "logprob": float,
+        "top_logprobs": list,
+    }
     assert [{top["id"]: top["logprob"] for top in each["top_logprobs"]} for each in before] == [
         each.top for each in expected.logprobs
     ]
@@ -132,6 +158,11 @@ def test_timings_count_reuse_and_drafts(server):
     assert warm["draft_n"] >= warm["draft_n_accepted"] > 0
 
 
+def test_predicting_nothing_fills_the_cache(server):
+    assert complete(server, prompt=[7] * 200, n_predict=0)["tokens_predicted"] == 1
+    assert complete(server, prompt=[7] * 200)["timings"]["cache_n"] == 199
+
+
 @pytest.mark.parametrize("bias", [[[ids("q")[0], 99]], [["q", 99.0]], {"q": 99}, {str(ids("q")[0]): 99}])
 def test_each_form_of_logit_bias_applies(server, bias):
     assert complete(server, logit_bias=bias)["content"] == "q" * 8
@@ -155,14 +186,20 @@ def test_prompts_may_be_mixed_or_many(server):
     assert complete(server, prompt=["hello there"])["content"] == alone
     many = ["a", ids("hello there"), ["b", 2], {"prompt_string": "c"}]
     replies = complete(server, prompt=many)
-    assert [(each["index"], each["prompt"]) for each in replies] == [*enumerate(["a", "hello there", "b<|im_end|>", "c"])]
+    assert [(each["index"], each["prompt"]) for each in replies] == [
+        *enumerate(["a", "hello there", "b<|im_end|>", "c"])
+    ]
     events = stream(server, prompt=many)
-    assert "".join(event["content"] for event in events if event["index"] == 1) == replies[1]["content"] == alone
+    assert (
+        "".join(event["content"] for event in events if event["index"] == 1) == replies[1]["content"] == alone
+    )
     assert sum(event["stop"] for event in events) == 4
 
 
 def test_four_seeded_completions_differ_and_repeat(server):
-    first, second = ([r["content"] for r in complete(server, n_cmpl=4, seed=1, temperature=2)] for _ in range(2))
+    first, second = (
+        [r["content"] for r in complete(server, n_cmpl=4, seed=1, temperature=2)] for _ in range(2)
+    )
     assert first == second
     assert len(set(first)) == 4
 
@@ -212,12 +249,17 @@ def test_tokenize_and_detokenize_undo_each_other(server):
 def test_bos_comes_once_and_only_before_text_that_opens_a_prompt(serve, tmp_path):
     folder, tokenizer = tiny.write_folder(tmp_path), tiny.build_tokenizer()
     bos = tiny.CONTROLS[1]
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, 1)])
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        f"{bos} $A", special_tokens=[(bos, 1)]
+    )
     tokenizer.save(str(folder / "tokenizer.json"))
     server = serve(LLM(folder, threads=1, draft="off"))
     assert post(server, "/tokenize", content="a")["tokens"] == ids("a")
     for parse in (True, False):
-        assert post(server, "/tokenize", content="a", add_special=True, parse_special=parse)["tokens"] == [1, *ids("a")]
+        assert post(server, "/tokenize", content="a", add_special=True, parse_special=parse)["tokens"] == [
+            1,
+            *ids("a"),
+        ]
     replies = complete(server, prompt=["a", f"{bos}a", ["a", 2, "b"], [2, "a"]], n_predict=1)
     assert [each["prompt"] for each in replies] == [f"{bos}a", f"{bos}a", f"{bos}a<|im_end|>b", "<|im_end|>a"]
 
@@ -230,7 +272,7 @@ def test_apply_template_gives_the_prompt_that_a_chat_runs(server):
     assert post(server, "/apply-template", messages=messages, add_generation_prompt=False)["prompt"] == turn
     begun = [*messages, {"role": "assistant", "content": "Yo"}]
     assert post(server, "/apply-template", messages=begun)["prompt"] == f"{prompt}Yo"
-    chat = post(server, "/v1/chat/completions", messages=messages, max_tokens=8, temperature=0)
+    chat = post(server, "/v1/chat/completions", messages=messages, max_tokens=8, temperature=0, timings=True)
     assert chat["choices"][0]["message"]["content"] == complete(server, prompt=prompt)["content"]
     assert types(chat["timings"]).items() >= TIMINGS.items()
 
@@ -253,8 +295,14 @@ def test_props_needs_the_key(serve):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        *(({name: 0.5}, name) for name in ("typical_p", "dry_multiplier", "xtc_probability", "dynatemp_range")),
-        *(({name: 2}, name) for name in ("mirostat", "top_n_sigma", "min_keep", "n_indent", "t_max_predict_ms")),
+        *(
+            ({name: 0.5}, name)
+            for name in ("typical_p", "dry_multiplier", "xtc_probability", "dynatemp_range")
+        ),
+        *(
+            ({name: 2}, name)
+            for name in ("mirostat", "top_n_sigma", "min_keep", "n_indent", "t_max_predict_ms")
+        ),
         ({"lora": [{"id": 0, "scale": 1}]}, "lora"),
         ({"grammar_lazy": True}, "grammar_lazy"),
         ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n"),

@@ -57,7 +57,12 @@ def ask(request):
 def test_a_response_has_the_text_that_the_library_gives(server, ask):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     expected = server.llm.chat(messages, SamplingParams(max_tokens=12, temperature=0.9, seed=3))
-    settings = {"instructions": "Be brief.", "max_output_tokens": 12, "temperature": 0.9, "metadata": {"a": "b"}}
+    settings = {
+        "instructions": "Be brief.",
+        "max_output_tokens": 12,
+        "temperature": 0.9,
+        "metadata": {"a": "b"},
+    }
     response = ask(server, **settings, store=True, extra_body={"seed": 3})
     assert response.output_text == expected.text
     assert {name: getattr(response, name) for name in settings} == settings
@@ -68,7 +73,9 @@ def test_a_response_has_the_text_that_the_library_gives(server, ask):
 
 
 def test_a_stream_has_every_event_in_order_and_numbered(thinker):
-    thinker.say(f"<think>\nHm, so\n</think>\n\nOk é\n{call('read', path='a.py')}\n{call('patch', input='+x')}")
+    thinker.say(
+        f"<think>\nHm, so\n</think>\n\nOk é\n{call('read', path='a.py')}\n{call('patch', input='+x')}"
+    )
     events = thinker.events("/v1/responses", body(stream=True, tools=[READ, PATCH]))
     assert [data["sequence_number"] for _, data in events] == list(range(len(events)))
     assert all(name == EVENT.validate_python(data).type for name, data in events)
@@ -91,7 +98,8 @@ def test_a_stream_has_every_event_in_order_and_numbered(thinker):
     output = events[-1][1]["response"]["output"]
     assert [data["item"] for name, data in events if name == "response.output_item.done"] == output
     streamed = [
-        "".join(data.get("delta", "") for _, data in events if data.get("item_id") == each["id"]) for each in output
+        "".join(data.get("delta", "") for _, data in events if data.get("item_id") == each["id"])
+        for each in output
     ]
     assert streamed == ["Hm, so", "Ok é", output[2]["arguments"], "+x"]
 
@@ -145,14 +153,22 @@ def test_tool_choice_makes_a_random_model_call(scripted, choice):
 
 def test_each_kind_of_tool_is_called_in_its_own_shape(scripted, ask):
     tools = [PATCH, FILES, SEARCH]
-    calls = [call("patch", input='+ "é"\n'), call("mcp__files__read", path="a.py"), call("tool_search", query="q")]
+    calls = [
+        call("patch", input='+ "é"\n'),
+        call("mcp__files__read", path="a.py"),
+        call("tool_search", query="q"),
+    ]
     scripted.say("\n".join(calls))
     patch, read, search = output = ask(scripted, tools=tools).output
     assert (patch.type, patch.input) == ("custom_tool_call", '+ "é"\n')
     assert (read.type, read.namespace, read.name) == ("function_call", "mcp__files__", "read")
     assert (search.type, search.execution, search.arguments) == ("tool_search_call", "client", {"query": "q"})
 
-    found = {"type": "tool_search_output", "call_id": search.call_id, "tools": [WRITE | {"description": "Late"}]}
+    found = {
+        "type": "tool_search_output",
+        "call_id": search.call_id,
+        "tools": [WRITE | {"description": "Late"}],
+    }
     history = [{"role": "user", "content": "Hi"}, *(item.to_dict() for item in output), found]
     prompt = prompt_of(scripted, input=history, tools=tools)
     assert all(text in prompt for text in ("start: HUNK+", "Late", calls[1], calls[2]))
@@ -171,7 +187,9 @@ def test_the_client_parses_structured_output(server):
 
     with server.openai.responses.stream(**body(), text_format=Verdict) as stream:
         assert isinstance(stream.get_final_response().output_parsed, Verdict)
-    plain = server.openai.responses.create(**body(text={"format": {"type": "json_object"}}, max_output_tokens=4))
+    plain = server.openai.responses.create(
+        **body(text={"format": {"type": "json_object"}}, max_output_tokens=4)
+    )
     assert plain.output_text.startswith("{")
 
 
@@ -218,7 +236,11 @@ def test_an_agents_turns_prefill_only_what_is_new(scripted):
     }
     known = 0
     for turn in range(6):
-        use = [call("write", text=f"line {turn}"), call("patch", input="+x"), call("mcp__files__read", path="a.py")]
+        use = [
+            call("write", text=f"line {turn}"),
+            call("patch", input="+x"),
+            call("mcp__files__read", path="a.py"),
+        ]
         scripted.say(f"Step {turn}.\n{use[turn % 3]}")
         request = body(input=items, tools=tools)
         with api.stream(**request, **extras, extra_body={"client_metadata": {"turn": str(turn)}}) as stream:
@@ -253,7 +275,10 @@ def test_an_overflow_is_an_error_or_a_failed_stream_as_openai_reports_it(server)
         ({"conversation": "conv_1"}, "conversation"),
         ({"truncation": "auto"}, "truncation"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "send the item itself"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image' is not supported"),
+        (
+            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            "'input_image' is not supported",
+        ),
         ({"input": [{"type": "function_call", "name": "read"}]}, "call_id"),
         ({"input": [{"type": "compaction"}]}, "compaction"),
         ({"input": []}, "input"),

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import secrets
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -51,6 +52,7 @@ def unsign(signature: object) -> str:
 class MessageWriter:
     def __init__(self, job: Job, model: str, hide_thinking: bool) -> None:
         self._job = job
+        self._id = f"msg_{secrets.token_hex(12)}"
         self._model = model
         self._hide_thinking = hide_thinking
         self._started = False
@@ -139,7 +141,7 @@ class MessageWriter:
 
     def _message(self, usage: _Json) -> _Json:
         return {
-            "id": f"msg_{self._job.id}",
+            "id": self._id,
             "type": "message",
             "role": "assistant",
             "model": self._model,

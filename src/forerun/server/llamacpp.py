@@ -1,6 +1,5 @@
 """llama-server's own routes."""
 
-from importlib.metadata import version
 from typing import Any
 
 from pydantic import Field, StrictInt
@@ -19,6 +18,11 @@ from forerun.server.openai import ChatBody
 from forerun.server.service import Service
 
 _Json = dict[str, Any]
+# The server makes up for whichever of these a template lacks.
+_CAPABILITIES = (
+    *("string_content", "typed_content", "system_role"),
+    *("tools", "tool_calls", "parallel_tool_calls", "object_arguments"),
+)
 
 
 class TokenizeBody(Body):
@@ -36,7 +40,12 @@ def _complete(service: Service, body: CompletionBody) -> Reply:
     job = service.prepare(body.request(service))
     body.check(job, service.context)
     settings = generation_settings(job.params, body.stream)
-    wanted = Wanted(settings=settings, tokens=body.return_tokens, fields=body.response_fields)
+    wanted = Wanted(
+        settings=settings,
+        tokens=body.return_tokens,
+        timings=body.timings_per_token,
+        fields=body.response_fields,
+    )
     return Reply(job, CompletionWriter(service, job, wanted), body.stream)
 
 
@@ -78,12 +87,11 @@ def _props(service: Service) -> _Json:
         "endpoint_metrics": True,
         "chat_template": service.template.source if service.template else "",
         "chat_template_caps": {
-            f"supports_{feature}": service.template is not None
-            for feature in ("string_content", "system_role", "tools", "tool_calls", "parallel_tool_calls")
+            f"supports_{feature}": service.template is not None for feature in _CAPABILITIES
         },
         "bos_token": service.tokenizer.named.get("bos_token", ""),
         "eos_token": service.tokenizer.named.get("eos_token", ""),
-        "build_info": f"forerun-{version('forerun')}",
+        "build_info": "forerun",
         "is_sleeping": False,
     }
 

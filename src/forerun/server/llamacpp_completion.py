@@ -33,6 +33,22 @@ _OTHER_NAMES = {"e": "penalties", "t": "temperature", "k": "top_k", "p": "top_p"
     "temp": "temperature",
     "nucleus": "top_p",
 }
+# Settings that llama-server reports and we lack, at values that change nothing. Typed clients expect each.
+_LACKING: _Json = {
+    **dict.fromkeys(("dynatemp_range", "xtc_probability", "dry_multiplier"), 0.0),
+    **dict.fromkeys(("mirostat", "min_keep", "n_keep", "n_discard"), 0),
+    **{name: [] for name in ("lora", "dry_sequence_breakers", "grammar_triggers", "preserved_tokens")},
+    "dynatemp_exponent": 1.0,
+    "top_n_sigma": -1.0,
+    "xtc_threshold": 0.1,
+    "typical_p": 1.0,
+    "dry_base": 1.75,
+    "dry_allowed_length": 2,
+    "dry_penalty_last_n": -1,
+    "mirostat_tau": 5.0,
+    "mirostat_eta": 0.1,
+    "grammar_lazy": False,
+}
 
 
 class WrappedPrompt(Body):
@@ -59,6 +75,7 @@ class CompletionBody(Sampled):
     n_probs: int = 0
     stream: bool = False
     return_tokens: bool = False
+    timings_per_token: bool = False
     response_fields: Texts = Field(default_factory=list)
     repeat_last_n: int = Field(-1, ge=-1, description="0 switches penalties off; -1 is the whole text.")
     samplers: str | Texts | None = Field(None, description="Those that are left out are off.")
@@ -70,8 +87,10 @@ class CompletionBody(Sampled):
             ends = service.llm._checkpoint.end_tokens
             bias |= {token: -math.inf for token in sorted(ends) if token < service.vocabulary}
         settings: _Json = {
-            "max_tokens": self.n_predict if self.n_predict >= 0 else None,
+            # Clients send 0 to fill the cache, and llama-server then gives one token too.
+            "max_tokens": max(self.n_predict, 1) if self.n_predict >= 0 else None,
             "logprobs": self.n_probs if self.n_probs > 0 else None,
+            "post_sampling_probs": self.post_sampling_probs and self.n_probs > 0,
             "logit_bias": bias or None,
             "seed": None if self.seed in (-1, RANDOM_SEED) else self.seed,
             "temperature": self.temperature and max(self.temperature, 0.0),
@@ -193,13 +212,5 @@ def generation_settings(params: SamplingParams, stream: bool) -> _Json:
         "n_probs": params.logprobs or 0,
         "grammar": params.grammar or "",
         "samplers": list(_SAMPLERS),
-        # What llama-server has and we lack, at the values that switch it off.
-        "dynatemp_range": 0.0,
-        "top_n_sigma": -1.0,
-        "xtc_probability": 0.0,
-        "typical_p": 1.0,
-        "dry_multiplier": 0.0,
-        "mirostat": 0,
-        "min_keep": 0,
-        "lora": [],
+        **_LACKING,
     }

@@ -1,11 +1,12 @@
 """An answer in the shape of llama-server's /completion."""
 
-import codecs
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from time import perf_counter
 from typing import Any
 
+from forerun.engine.results import Output, Stats
 from forerun.load.tokenizer import Tokenizer
 from forerun.sampling.sampler import TokenLogprob
 from forerun.server.dialects import Text
@@ -51,6 +52,7 @@ class Wanted:
 
     settings: _Json
     tokens: bool
+    timings: bool  # with each token of a stream
     fields: Sequence[str]  # if any, only these
 
 
@@ -60,6 +62,7 @@ class CompletionWriter:
         self._job = job
         self._wanted = wanted
         self._counts = [0] * job.count
+        self._firsts: dict[int, tuple[Stats, float]] = {}  # at each answer's first token
 
     def opening(self) -> bytes:
         return b""
@@ -78,6 +81,8 @@ class CompletionWriter:
                 "tokens_predicted": self._counts[delta.index],
                 "tokens_evaluated": len(self._prompt(delta.index)),
             }
+            if self._wanted.timings:
+                chunk["timings"] = self._timings_so_far(delta)
             events = sse(chunk | self._probabilities(delta.logprobs))
         if delta.answer:
             events += sse(self._select(self._summary(delta.answer)))
@@ -99,6 +104,18 @@ class CompletionWriter:
             reply = self._summary(answer) | content | self._probabilities(answer.output.logprobs)
             replies.append(self._select(reply))
         return replies if len(replies) > 1 else replies[0]
+
+    def _timings_so_far(self, delta: Delta) -> dict[str, float]:
+        if delta.stats:
+            self._firsts[delta.index] = delta.stats, perf_counter()
+        stats, since = self._firsts[delta.index]
+        stats = replace(stats, decode_seconds=perf_counter() - since, drafted=0)
+        tokens = [0] * self._counts[delta.index]
+        return timings(
+            Output(
+                text="", token_ids=tokens, finish_reason="", seed=0, logprobs=None, guessed_by=[], stats=stats
+            )
+        )
 
     def _prompt(self, index: int) -> list[int]:
         return self._job.prompts[index // self._job.request.n]
@@ -153,8 +170,8 @@ class CompletionWriter:
     def _entry(self, token: int, logprob: float) -> _Json:
         tokenizer = self._service.tokenizer
         data = b"" if tokenizer.is_control(token) else tokenizer.token_bytes(token)
-        text, _ = codecs.utf_8_decode(data, "replace", False)  # without an unfinished last character
-        entry = {"id": token, "token": text, "bytes": list(data)}
+        # Part of a character is in `bytes` alone.
+        entry = {"id": token, "token": data.decode(errors="ignore"), "bytes": list(data)}
         if self._job.params.post_sampling_probs:
             return entry | {"prob": min(math.exp(logprob), 1.0)}
         return entry | {"logprob": finite(logprob)}

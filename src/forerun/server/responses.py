@@ -90,7 +90,9 @@ class ResponsesBody(ResponsesPrompt, Sampled):
             settings["json_mode"] = True
         elif form.type == "json_schema":
             if form.shape is None:
-                raise ApiError(400, "text.format of type json_schema needs a schema", param="text.format.schema")
+                raise ApiError(
+                    400, "text.format of type json_schema needs a schema", param="text.format.schema"
+                )
             settings["json_schema"] = form.shape
         return settings
 
@@ -135,7 +137,9 @@ def _input_tokens(service: Service, body: ResponsesPrompt) -> dict[str, Any]:
 
 
 ENDPOINTS = [
-    Endpoint("/v1/responses", _respond, error_body, ResponsesBody, "Answer a list of items (OpenAI Responses)"),
+    Endpoint(
+        "/v1/responses", _respond, error_body, ResponsesBody, "Answer a list of items (OpenAI Responses)"
+    ),
     Endpoint(
         "/v1/responses/input_tokens",
         _input_tokens,

@@ -63,11 +63,17 @@ def _message(item: _Json, where: str, toolbox: Toolbox) -> _Json | None:
             if kind == "additional_tools":
                 return None
             names = ", ".join(str(tool.get("name")) for tool in found) or "none"
-            return {"role": "tool", "tool_call_id": str(item.get("call_id")), "content": f"Tools found: {names}"}
+            return {
+                "role": "tool",
+                "tool_call_id": str(item.get("call_id")),
+                "content": f"Tools found: {names}",
+            }
         case "web_search_call", _:  # of a conversation begun elsewhere; what it found is in the next message
             return None
         case "item_reference", _:
-            problem = "an item_reference needs a server that stores items; send the item itself (store: false)"
+            problem = (
+                "an item_reference needs a server that stores items; send the item itself (store: false)"
+            )
         case str(), _ if kind in _NEEDS:
             problem = f"a {kind} needs {_NEEDS[kind]}"
         case _:

@@ -45,7 +45,8 @@ class Toolbox:
             case {"type": "tool_search", "execution": "client"}:
                 name, schema = "tool_search", tool.get("parameters")
             case {"type": "namespace", "name": str(name), "tools": list(members)} if namespace is None:
-                return any([self.declare(each, f"{where}.tools[{n}]", name) for n, each in enumerate(members)])  # noqa: C419
+                kept = [self.declare(each, f"{where}.tools[{n}]", name) for n, each in enumerate(members)]
+                return any(kept)
             case {"type": str(kind)} if kind.startswith(_LEFT_OUT):
                 return False
             case {"type": str(kind)} if kind not in ("function", "custom", "namespace"):
@@ -56,7 +57,9 @@ class Toolbox:
                 )
             case _:
                 raise ApiError(
-                    400, f'{where}: a tool is {{"type": "function", "name": ..., "parameters": ...}}', param=where
+                    400,
+                    f'{where}: a tool is {{"type": "function", "name": ..., "parameters": ...}}',
+                    param=where,
                 )
         about = tool.get("description")
         if not isinstance(schema, dict | None) or not isinstance(about, str | None):
@@ -65,7 +68,9 @@ class Toolbox:
             about = _explain_free_text(about, tool.get("format"))
         flat = flat_name(name, namespace)
         if (earlier := self.declared.get(flat)) and (earlier.name, earlier.namespace) != (name, namespace):
-            raise ApiError(400, f"{where}: two tools would both be called {flat!r:.80}; rename one", param=where)
+            raise ApiError(
+                400, f"{where}: two tools would both be called {flat!r:.80}; rename one", param=where
+            )
         offered = Tool(flat, about, schema, strict=bool(tool.get("strict")))
         self.declared[flat] = Declared(tool["type"], name, namespace, offered)
         return True
@@ -88,7 +93,9 @@ class Toolbox:
             ) in self.declared:
                 return flat
         raise ApiError(
-            400, f"tool_choice must name a function or custom tool in tools, not {choice!r:.120}", param="tool_choice"
+            400,
+            f"tool_choice must name a function or custom tool in tools, not {choice!r:.120}",
+            param="tool_choice",
         )
 
 

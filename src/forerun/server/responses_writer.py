@@ -37,7 +37,9 @@ class ResponseEvents:
 
     def failure(self, error: ApiError) -> bytes:
         code = error.code or ("server_error" if error.status >= 500 else "invalid_prompt")
-        return self._report("failed", self._response("failed", error={"code": code, "message": error.message}))
+        return self._report(
+            "failed", self._response("failed", error={"code": code, "message": error.message})
+        )
 
     def _response(self, status: str, **fields: Any) -> _Json:
         empty = dict.fromkeys(("completed_at", "error", "incomplete_details", "usage"))
@@ -47,7 +49,9 @@ class ResponseEvents:
         return self._encode([{"type": f"response.{kind}", "response": response}])
 
     def _encode(self, events: Iterable[_Json]) -> bytes:
-        return b"".join([sse(each | {"sequence_number": next(self._numbers)}, each["type"]) for each in events])
+        return b"".join(
+            [sse(each | {"sequence_number": next(self._numbers)}, each["type"]) for each in events]
+        )
 
 
 class ResponseWriter(ResponseEvents):
@@ -70,7 +74,9 @@ class ResponseWriter(ResponseEvents):
 
     def whole(self, answers: list[Answer]) -> _Json:
         [answer] = answers
-        for _ in itertools.chain(*map(self._read, answer.deltas), self._close(answer.finish_reason != "length")):
+        for _ in itertools.chain(
+            *map(self._read, answer.deltas), self._close(answer.finish_reason != "length")
+        ):
             pass
         return self._finished(answer)
 
@@ -89,7 +95,9 @@ class ResponseWriter(ResponseEvents):
                 case CallEnd(_, complete):
                     yield from self._close(complete)
             if isinstance(part, Text | Reasoning | CallArguments):
-                yield from self._items[-1].add(part.text, self._claim(part.text) if isinstance(part, Text) else [])
+                yield from self._items[-1].add(
+                    part.text, self._claim(part.text) if isinstance(part, Text) else []
+                )
         if delta.parts and not isinstance(self._open, Message):
             self._unclaimed.clear()
 
@@ -128,11 +136,16 @@ class ResponseWriter(ResponseEvents):
         prompt, generated = len(self._job.prompts[0]), len(answer.output.token_ids)
         usage = {
             "input_tokens": prompt,
-            "input_tokens_details": {"cached_tokens": answer.output.stats.cached_tokens, "cache_write_tokens": 0},
+            "input_tokens_details": {
+                "cached_tokens": answer.output.stats.cached_tokens,
+                "cache_write_tokens": 0,
+            },
             "output_tokens": generated,
             "output_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
             "total_tokens": prompt + generated,
         }
         if answer.finish_reason == "length":
-            return self._response("incomplete", usage=usage, incomplete_details={"reason": "max_output_tokens"})
+            return self._response(
+                "incomplete", usage=usage, incomplete_details={"reason": "max_output_tokens"}
+            )
         return self._response("completed", usage=usage, completed_at=int(time.time()))

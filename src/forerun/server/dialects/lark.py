@@ -8,6 +8,8 @@ from forerun.server.dialects.schemas import Schema
 ANY = "(?s:.*)"
 # As templates write JSON. The next turn's prompt then repeats the call's tokens, and they are in the cache.
 _SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+# Without it, a model that has begun `\u00e9` can only end it as a control character.
+_STYLE = _SPACING | {"json_allow_general_unicode_escapes": True}
 
 
 def literal(text: str) -> str:
@@ -25,4 +27,4 @@ def without(text: str) -> str:
 
 
 def json_rule(schema: Schema) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _SPACING})
+    return "%json " + json.dumps({**schema, "x-guidance": _STYLE})
