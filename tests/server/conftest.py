@@ -1,8 +1,8 @@
 import pytest
 import tiny
+from server.rig import HERMES, THINKING, Server
 
 from forerun import LLM
-from server.rig import HERMES, THINKING, Server
 
 _DRAFTING = {"threads": 1, "draft": "lookup", "draft_rows": 4}
 

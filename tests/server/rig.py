@@ -9,6 +9,7 @@ from functools import cached_property
 
 import httpx
 import tiny
+from prometheus_client.parser import text_string_to_metric_families
 
 from forerun.server import listen
 from forerun.server.app import HEARTBEAT, create_app
@@ -30,7 +31,8 @@ Tools:
 </tool_response><|im_end|>
 {% else %}<|im_start|>{{ message.role }}
 {% if message.reasoning_content %}REASONING{% endif %}
-{{ message.content }}{% for call in message.tool_calls or [] %}{{ '\\n' if message.content or not loop.first else '' }}\
+{{ message.content }}{% for call in message.tool_calls or [] %}\
+{{ '\\n' if message.content or not loop.first else '' }}\
 <tool_call>
 {"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
 </tool_call>{% endfor %}<|im_end|>
@@ -51,6 +53,15 @@ def wait_for(condition, seconds=120):
         time.sleep(0.005)
 
 
+def read_metrics(client):
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    return {
+        " ".join([x.name.removeprefix("forerun_"), *x.labels.values()]): x.value
+        for family in families
+        for x in family.samples
+    }
+
+
 class Server:
     def __init__(
         self, llm, api_key=None, allowed_hosts=(), cors_origins=(), limits=None, heartbeat=HEARTBEAT, drain=0
@@ -58,6 +69,7 @@ class Server:
         self.llm, self.service, self._key = llm, Service(llm, "tiny", limits), api_key
         guard = Guard(keys=[api_key] if api_key else [], hosts=allowed_hosts, origins=cors_origins)
         listener = listen.listen("127.0.0.1", 0)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 17)  # so that a stall shows soon
         self.url, self.port = listen.url_of(listener), listener.getsockname()[1]
         self.uvicorn = listen.Server(create_app(self.service, guard, heartbeat), self.service, drain)
         self._thread = threading.Thread(target=self.uvicorn.run, args=([listener],), daemon=True)

@@ -22,7 +22,7 @@ _LINE_BREAKS = {"\x85": "\\u0085", "\u2028": "\\u2028", "\u2029": "\\u2029"}
 
 
 class Writer(Protocol):
-    """One for each request. All but `whole` make a stream's bytes on the event loop, so they must be quick."""
+    """One for each request. All but `whole` run on the event loop, so they must be quick."""
 
     def opening(self) -> bytes: ...
 

@@ -50,8 +50,10 @@ class Exchange(Response):
                 await result(scope, receive, send)
         except Exception as error:
             failure = as_api_error(error)
-            # After the status, only a broken connection can tell the client that a JSON reply has failed.
-            if not self._started:
+            if self._started:
+                # The status was 200, so the reply is left unfinished: no client then takes it for an answer.
+                await self._write(encoded(self._endpoint.errors(failure)), _JSON)
+            else:
                 await refusal(failure, self._endpoint.errors)(scope, receive, send)
 
     async def _read(self, headers: Headers, receive: Receive) -> bytes | None:
@@ -110,13 +112,10 @@ class Exchange(Response):
         await self._write(await self._service.offload(lambda: encoded(value)), _JSON, last=True)
 
     async def _watch(self, reply: Reply) -> None:
-        """Breaks each long silence, and returns once the client has stopped reading."""
-        patience = self._service.limits.patience
+        """Breaks each long silence."""
         self._last_write = monotonic()
         while True:
             silence = monotonic() - self._last_write
-            if self._writing and silence >= patience:
-                return
             if self._writing or silence < self._heartbeat:
                 await asyncio.sleep(self._heartbeat - silence % self._heartbeat)
             elif reply.stream:

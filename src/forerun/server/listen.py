@@ -5,7 +5,9 @@ import errno
 import ipaddress
 import logging
 import socket
+from time import monotonic
 from types import FrameType
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -63,12 +65,28 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._service, self._drain = service, drain
         self._hurried = False
+        self._stalls: dict[tuple[Any, Any, int], float] = {}  # since when each has been as it is
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         # Only now, so that whoever waits for this line may send a signal at once.
         for listener in sockets or ():
             _log.info("serving %s at %s", self._service.name, url_of(listener))
+
+    async def on_tick(self, counter: int) -> bool:
+        self._drop_stalled()
+        return await super().on_tick(counter)
+
+    def _drop_stalled(self) -> None:
+        """uvicorn waits for ever on a client that does not read, or that never ends its headers."""
+        now, earlier, self._stalls = monotonic(), self._stalls, {}
+        for connection in list(self.server_state.connections):
+            cycle, unsent = getattr(connection, "cycle", None), connection.transport.get_write_buffer_size()
+            if unsent or cycle is None or cycle.response_complete:
+                state = (connection, cycle, unsent)
+                since = self._stalls[state] = earlier.get(state, now)
+                if now - since > self._service.limits.patience + (_KEEP_ALIVE if cycle and not unsent else 0):
+                    connection.transport.abort()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._hurried, self.should_exit = self.should_exit, True

@@ -10,6 +10,7 @@ from forerun.server.errors import ApiError
 from forerun.server.openai_chat_writer import ChatWriter
 from forerun.server.openai_shapes import CompletionFields, Json
 from forerun.server.parsing import Body
+from forerun.server.request import without_billing
 from forerun.server.service import Service
 
 _Objects = Annotated[list[Json], Field(fail_fast=True)]
@@ -23,7 +24,16 @@ class Message(Body):
     reasoning_content: str | None = None
 
     def as_dict(self) -> Json:
-        return {"content": None} | {name: value for name, value in self if value is not None}
+        message: Json = {name: value for name, value in self if value is not None}
+        return message | {"content": _unbilled(self.content) if self.role == "system" else self.content}
+
+
+def _unbilled(content: Any) -> Any:
+    if isinstance(content, list):
+        return [_unbilled(part) for part in content]
+    if isinstance(content, dict) and isinstance(content.get("text"), str):
+        return content | {"text": without_billing(content["text"])}
+    return without_billing(content) if isinstance(content, str) else content
 
 
 class Function(Body):

@@ -159,7 +159,7 @@ class CompletionWriter(ABC):
             "total_tokens": prompt + generated,
             "prompt_tokens_details": {"cached_tokens": sum(x.cached_tokens for x in prompts)},
             "completion_tokens_details": {
-                "reasoning_tokens": sum(x.thinking_tokens for x in stats),
+                "reasoning_tokens": sum(answer.reasoning_tokens for answer in answers),
                 "accepted_prediction_tokens": sum(x.prediction_accepted for x in stats),
                 "rejected_prediction_tokens": sum(x.prediction_rejected for x in stats),
             },

@@ -16,7 +16,7 @@ class Body(BaseModel):
     """Fields that we do not know are accepted, and null is as good as absent."""
 
     model_config = ConfigDict(extra="allow", protected_namespaces=())
-    # What would change the result and we lack, each with the values that change nothing. Subclasses add to it.
+    # What would change the result and we lack, each with the values that change nothing. Subclasses add.
     refused: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @model_validator(mode="before")

@@ -1,5 +1,6 @@
 """The one request type that every protocol makes, and the events that come back."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,13 @@ from forerun.server.dialects import Call, Conversation
 
 Part = dialects.Delta
 Prompt = str | Sequence[int] | Conversation
+
+_BILLING = re.compile(r"\A\s*x-anthropic-billing-header:[^\n]*\n*", re.IGNORECASE)
+
+
+def without_billing(system: str) -> str:
+    """A client's note to its vendor is new in each request, and would leave no prefix to reuse."""
+    return _BILLING.sub("", system)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,4 +71,4 @@ class Answer:
 
     @property
     def reasoning_tokens(self) -> int:
-        return self.output.stats.thinking_tokens
+        return self.output.stats._thinking_tokens

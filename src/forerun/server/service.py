@@ -23,6 +23,7 @@ from forerun.server.run import Run
 __all__ = ["Job", "Service"]
 
 _T = TypeVar("_T")
+_CHARACTERS_PER_TOKEN = 6  # more than prose or code has
 _BULKY = 256_000  # bytes of body
 
 
@@ -80,6 +81,10 @@ class Service:
         if not request.prompts:
             raise ApiError(400, "the prompt is empty; give at least one token", "prompt")
         check_limits(request, self.limits)
+        if prediction := request.params.prediction:
+            # The engine searches it in every step, and no answer could use more. The text is the same.
+            kept = prediction[: _CHARACTERS_PER_TOKEN * self.context]
+            request = replace(request, params=replace(request.params, prediction=kept))
         turns = [
             self.format.prepare(self._with_defaults(x), request.params)
             if isinstance(x, Conversation)

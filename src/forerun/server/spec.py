@@ -1,4 +1,4 @@
-"""The OpenAPI spec. Bodies are parsed off the event loop, where FastAPI cannot see them, so it is made here."""
+"""The OpenAPI spec. FastAPI cannot make it, since bodies are parsed off the event loop, out of its sight."""
 
 from collections.abc import Sequence
 from importlib.metadata import version
