@@ -4,6 +4,7 @@ from collections import Counter
 
 from forerun.cache.pages import PagePool
 from forerun.cache.prefix import PrefixCache
+from forerun.plan.layout import Layouts
 from forerun.plan.ops import PAGE
 
 
@@ -12,10 +13,13 @@ class Ledger:
 
     def __init__(self, pages, idle_limit=None):
         self.slots = []
-        self.cache = PrefixCache(PagePool(self, 4 << 20, pages), pages if idle_limit is None else idle_limit)
+        self.layouts = []  # by page
+        pool = PagePool(self, 4 << 20, pages, Layouts(prompt="0213", decode="0132"))
+        self.cache = PrefixCache(pool, pages if idle_limit is None else idle_limit)
 
     def add_pages(self, count, layout):
         self.slots += [None] * (count * PAGE)
+        self.layouts += [layout] * count
 
     def copy_slots(self, sources, targets):
         for source, target in zip(sources, targets, strict=True):
@@ -51,6 +55,7 @@ class Ledger:
         assert nodes == {*users, *idle}
         assert sorted(pages) == list(range(pool.size))
         assert pool.size <= pool.limit
+        assert all(self.layouts[page] == layout for layout, free in pool._free.items() for page in free)
         for table, tokens in texts.items():
             assert [token for node in table.nodes for token in node.tokens] == tokens[: table.length]
             assert [node.page for node in table.nodes] == table.pages[: len(table.nodes)]

@@ -25,7 +25,7 @@ def test_every_slot_holds_its_text_whatever_the_order_of_calls(seed):
     cache, texts = ledger.cache, {}
     for _ in range(250):
         if len(texts) < rng.randint(1, 5):
-            texts[PageTable()] = related_text(rng, 260)
+            texts[PageTable(prompt=rng.choice([0, 64, 100, 260]))] = related_text(rng, 260)
         table = rng.choice(list(texts))
         tokens, action = texts[table], rng.random()
         if action < 0.3:

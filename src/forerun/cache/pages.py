@@ -35,13 +35,18 @@ class PagePool:
         return self.size - sum(map(len, self._free.values()))
 
     def take(self, for_prompt: bool = False) -> int:
-        """A page; the caller has seen that `taken < limit`. At the limit, one of either layout will do."""
+        """A page; the caller has seen that `taken < limit`. If none can be added, either layout will do."""
         layout = self._layouts.prompt if for_prompt else self._layouts.decode
         free = self._free[layout]
         if not free and (count := min(self._slab, self.limit - self.size)):
-            self._backend.add_pages(count, layout)
-            free.extend(reversed(range(self.size, self.size + count)))
-            self._layout_of += [layout] * count
+            try:
+                self._backend.add_pages(count, layout)
+            except MemoryError:
+                if self.taken == self.size:
+                    raise
+            else:
+                free.extend(reversed(range(self.size, self.size + count)))
+                self._layout_of += [layout] * count
         return (free or max(self._free.values(), key=len)).pop()
 
     def give(self, page: int) -> None:
