@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from forerun.errors import ForerunError, GrammarError
+from forerun.sampling.gbnf import to_lark
 from forerun.sampling.lexicon import Lexicon
 from forerun.sampling.params import SamplingParams
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 MAX_GRAMMAR = 256_000  # characters
 _BLANKS = r" |\n{1,2}[ \t]{0,32}"  # between two parts of JSON: enough to indent, and too few to run away in
-_GBNF = re.compile(r"(?:\s|#[^\r\n]*[\r\n])*[\w-]+\s*::=")
+_GBNF = re.compile(r"(?:[\s\ufeff]|#[^\r\n]*[\r\n])*[\w-]+\s*::=")
 _AHEAD = 1024  # bytes
 _STACK = 512 << 20  # bytes of address space, which hold the deepest grammar within MAX_GRAMMAR
 _STARTING = threading.Lock()  # the size of new threads' stacks is the whole process's
@@ -76,8 +77,6 @@ class Grammars:
 
     def _matcher(self, kind: str, text: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
-
-        from forerun.sampling.gbnf import to_lark
 
         try:
             text.encode()
