@@ -4,9 +4,12 @@ import json
 import random
 import threading
 
+import pytest
+
 from forerun import LLM
 from forerun.backends.cpu import activation_bytes
 from forerun.engine.generation import Generation
+from forerun.engine.request import Extras
 from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.tree import NO_DRAFT, ROOT, DraftTree
 
@@ -127,3 +130,37 @@ class Oracle:
                 parents.append(tip)
                 tip = len(tokens) - 1
         return DraftTree(tokens, parents)
+
+
+class Listener:
+    """Starts a job as a server would, and keeps each choice's events."""
+
+    def __init__(self, llm, prompt, params, **extras):
+        self.job = llm._prepare(llm._encode(prompt), params, Extras(**extras))
+        self.events = [[] for _ in range(extras.get("choices", 1))]
+
+    def start(self):
+        self.job.start(lambda choice, event: self.events[choice].append(event))
+        return self
+
+    @property
+    def outputs(self):
+        """Each choice's last event, once the engine has run out of work."""
+        settle()
+        return [events[-1] for events in self.events]
+
+
+def answer(llm, prompt, params, **extras):
+    """A job's first output, or its error."""
+    return Listener(llm, prompt, params, **extras).start().outputs[0]
+
+
+def start_together(llm, listeners):
+    """They reach the scheduler in this order and before its first step, so the run repeats."""
+    arrivals = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(llm._driver, "submit", arrivals.extend)
+        for listener in listeners:
+            listener.start()
+    llm._driver.submit(arrivals)
+    return listeners

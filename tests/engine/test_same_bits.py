@@ -6,7 +6,18 @@ from pathlib import Path
 
 import pytest
 import tiny
-from engine.rig import Knowing, Oracle, bits, pages_in_use, settle, text, with_pages, write_costs
+from engine.rig import (
+    Knowing,
+    Listener,
+    Oracle,
+    bits,
+    pages_in_use,
+    settle,
+    start_together,
+    text,
+    with_pages,
+    write_costs,
+)
 
 from forerun import LLM, SamplingParams, _native
 from forerun.cache.pages import pages_for
@@ -17,6 +28,7 @@ GREEDY = SamplingParams(max_tokens=24, temperature=0, logprobs=3, ignore_eos=Tru
 SEEDED = replace(GREEDY, temperature=1.1, seed=5)
 PENALISED = replace(SEEDED, top_k=40, repeat_penalty=1.2, presence_penalty=0.3, frequency_penalty=0.2)
 NUCLEUS = replace(SEEDED, top_p=0.9, logit_bias={7: 2.0}, post_sampling_probs=True)
+SCHEMA = {"properties": {"hello there": {"type": "boolean"}}, "required": ["hello there"], "type": "object"}
 # Prompts and answers end before, at and past the edges of a page (64) and of a span (512).
 REQUESTS = [
     (text(1, 1), GREEDY),
@@ -28,6 +40,9 @@ REQUESTS = [
     (text(500, 4), GREEDY),
     (text(500, 4)[:300] + text(212, 5), PENALISED),
     (text(570, 6), SEEDED),
+    (text(120, 7), replace(PENALISED, json_schema=SCHEMA)),
+    (text(125, 8), replace(NUCLEUS, regex="([a-e]{1,2} the (é|😀) )+")),
+    (text(182, 9), replace(GREEDY, grammar='root ::= "(user " root ")" root | [a-z] ", " root')),
 ]
 SCORED = [text(2), text(66), text(530, 4)]
 
@@ -101,9 +116,16 @@ def instruction_set(case, name):
     return cold(llm)
 
 
-@variant("prefilter")
+@variant("prefilter", "scan_once", "alignment")
 def switched_off(case, name):
     return together(case.load(_switches=Switches(**{name: False})))
+
+
+@variant("0213-0132 0123")
+def layouts(case, setting):
+    """test_cache_forms.py has the rest, for each type of cache."""
+    cache, compute = setting.split()
+    return together(case.load(kv_layout=cache, compute_layout=compute))
 
 
 @variant(37, 64, 128, 1024)
@@ -153,6 +175,8 @@ def hostile_drafts(case, how):
     "kin+twin coupled budget together",
     "user coupled rows squeezed",
     "user naive budget cold",
+    "grammar coupled budget cold",
+    "grammar+kin naive rows squeezed",
     "auto coupled budget squeezed",
     "auto+user+kin+self coupled rows together",
     "auto+kin coupled clock together",
@@ -193,6 +217,15 @@ def streamed(case, _):
             )
         )
     return outputs, [llm.score(x) for x in SCORED]
+
+
+@variant("choices", "use_cache", "draft", "prompt_logprobs")
+def jobs(case, name):
+    """As a server sends them, twice over and in tight memory."""
+    llm = with_pages(case.model, 12, weights=case.weights, threads=1, draft="auto", draft_rows=3)
+    extras = {name: {"choices": 3, "use_cache": False, "draft": False, "prompt_logprobs": 1}[name]}
+    listeners = start_together(llm, [Listener(llm, *request, **extras) for request in REQUESTS * 2])
+    return [x.outputs[0] for x in listeners[len(REQUESTS) :]], [llm.score(x) for x in SCORED]
 
 
 @pytest.fixture(scope="module", params=["bf16", "q8", "q4"])

@@ -94,7 +94,7 @@ class Generation(Sequence):
     def _finish(self, reason: str, tokens: list[int], text: str, cause: str | int | None = None) -> None:
         text += self._text.flush()
         if self.sampler.constraint:
-            self.stats.thinking_tokens = self.sampler.constraint.thinking_tokens
+            self.stats._thinking_tokens = self.sampler.constraint.thinking_tokens
         if self._first_token is not None:
             self.stats.prefill_seconds = self._first_token - self.started
             self.stats.decode_seconds = perf_counter() - self._first_token

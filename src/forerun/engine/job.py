@@ -24,9 +24,7 @@ class Job:
         self._started = False
         kind = Generation if request.extras.prompt_logprobs is None else Echoing
         first = kind(request, _unheard)
-        self.stats = (
-            first.stats
-        )  # the first choice's, which alone runs the prompt; it changes as that goes on
+        self.stats = first.stats  # it alone runs the prompt, and these change as that goes on
         self._choices = [first, *(Generation(request, _unheard, i) for i in range(1, request.extras.choices))]
         for follower in self._choices[1:]:
             follower.leader, follower.use_cache = first, True

@@ -21,7 +21,12 @@ class Stats:
     accepted_by: dict[str, int] = field(default_factory=dict)
     prediction_accepted: int = 0  # of the guesses that were taken from `prediction`
     prediction_rejected: int = 0
-    thinking_tokens: int = 0  # of a block of thinking that the request declared, with its tags
+    # In a block of thinking, with its tags. Only a server declares one, so this is no field.
+    _thinking_tokens = 0
+
+    @property
+    def thinking_tokens(self) -> int:
+        return self._thinking_tokens
 
 
 @dataclass(frozen=True, kw_only=True)
