@@ -83,7 +83,7 @@ def test_flags_are_defaults_that_a_line_overrides(files, model):
     params = SamplingParams(
         max_tokens=20, seed=1, logprobs=2, logit_bias={9: -float("inf")}, regex="[a-z]{40}"
     )
-    files.write({"prompt": "Hi"}, {"prompt": "Hi", "max_tokens": 2})
+    files.write({"prompt": "Hi", "text": "a column of the data"}, {"prompt": "Hi", "max_tokens": 2})
     first, second = (record["response"]["body"] for record in files.run(params, raw=True))
     assert first["choices"][0]["text"] == LLM(model, threads=1).generate("Hi", params).text
     assert [body["usage"]["completion_tokens"] for body in (first, second)] == [20, 2]
@@ -141,6 +141,17 @@ def test_after_sigkill_the_same_command_loses_and_doubles_nothing(files, start, 
     files.target.unlink()
     assert texts(resumed) == texts(files.run(parallel=32))
     assert len(resumed) == 41
+
+
+def test_ctrl_c_ends_the_run_quietly_and_keeps_what_is_done(files, start):
+    files.write("a", *[{"prompt": "a", "max_tokens": 10**6, "ignore_eos": True}] * 30)
+    process = start("batch", files.model, files.source, files.target, *FLAGS)
+    while not files.target.exists() or not files.target.read_bytes().endswith(b"\n"):
+        assert process.poll() is None
+        time.sleep(0.01)
+    process.send_signal(signal.SIGINT)
+    _, *complaints = process.communicate()[1].splitlines()
+    assert (process.returncode, complaints, len(files.records())) == (130, [], 1)
 
 
 @pytest.mark.parametrize("torn", [slice(0), slice(1), slice(40), slice(-2), slice(-1)], ids=str)
@@ -216,6 +227,9 @@ def test_a_run_that_cannot_start_leaves_no_file(files, tmp_path):
         files.run()
     files.write(b" ")
     with pytest.raises(ForerunError, match="holds no requests"):
+        files.run()
+    files.write(json.dumps(["a", "b"], indent=2).encode())
+    with pytest.raises(ForerunError, match="JSON spread over lines"):
         files.run()
     assert not files.target.exists()
     files.target = tmp_path

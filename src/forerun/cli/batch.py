@@ -1,6 +1,5 @@
 """`forerun batch`: a file of requests to a file of results."""
 
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from forerun.cli.flags import Model
+from forerun.cli.flags import Model, model_name
 from forerun.cli.terminal import note
 from forerun.errors import ForerunError
 from forerun.options import Options
@@ -48,10 +47,7 @@ def batch(
     from forerun.server.limits import Limits
     from forerun.server.service import Service
 
-    path = os.path.expanduser(model)
-    defaults = Defaults(
-        os.path.basename(os.path.abspath(path)) if os.path.exists(path) else model, params, raw
-    )
+    defaults = Defaults(model_name(model), params, raw)
     # Only what was changed, so that a release with a new option still resumes an older one's file.
     shaping = {
         name: value for name in _SHAPING if (value := getattr(options, name)) != getattr(Options(), name)

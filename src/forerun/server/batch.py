@@ -82,6 +82,9 @@ class Batch:
                 worker.cancel()
             await asyncio.gather(*workers, return_exceptions=True)
             waiting.close()
+            # The step that is under way still reports to this loop, so the loop has to outlive it.
+            while not service.failure and service.llm._status().running:
+                await asyncio.sleep(0.01)
         self._requests.check_unchanged()
 
     def _mismatch(self, cause: str) -> ForerunError:
@@ -114,7 +117,7 @@ async def _outcome(
         path, body = request_of(entry.request, defaults)
         reply = await answer(service, by_path[path], body)
     except ForerunError as error:
-        if not service.alive:  # no fault of this request, so it gets no record and the next run takes it
+        if service.failure:  # no fault of this request, so it gets no record and the next run takes it
             raise ForerunError(f"{error}; the same command goes on from here") from error
         fault: ApiError = as_api_error(error)
         response = {"status_code": fault.status, "request_id": name, "body": by_path[path].errors(fault)}

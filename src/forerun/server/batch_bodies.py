@@ -16,7 +16,7 @@ _GROUPS = (
     {"stop", "stop_sequences"},
     {"logprobs", "top_logprobs"},
     {"repeat_penalty", "repetition_penalty"},
-    {"json_schema", "regex", "grammar", "response_format", "text", "output_config"},
+    {"json_schema", "regex", "grammar", "response_format", "output_format"},
 )
 
 
@@ -35,6 +35,9 @@ def request_of(line: dict[str, Any], defaults: Defaults) -> tuple[str, dict[str,
     enveloped = line.keys() & {"url", "body"} and not line.keys() & {"prompt", "messages"}
     path, body = _enveloped(line) if enveloped else _plain(line, defaults.raw)
     given = {name for name, value in body.items() if value is not None}
+    # Of these only the format counts. In a plain line, `text` is more likely a data set's column.
+    if any(isinstance(x := body.get(name), dict) and x.get("format") for name in ("text", "output_config")):
+        given.add("json_schema")
     given = given.union(*(group for group in _GROUPS if group & given))
     flags = {name: value for name, value in _spelled(defaults.flags(), path).items() if name not in given}
     return path, {"model": defaults.model, **body, **flags}

@@ -15,7 +15,7 @@ from typing import IO, Any
 from forerun.errors import ForerunError
 from forerun.server.errors import ApiError
 from forerun.server.limits import Limits
-from forerun.server.parsing import check_json, parse_json
+from forerun.server.parsing import check_json
 
 Key = str | int  # a request's id as JSON, or else its index
 _LIMITS = Limits()
@@ -53,6 +53,10 @@ class Requests:
     def __iter__(self) -> Iterator[Entry]:
         first_lines: dict[Key, int] = {}
         for index, (line, text) in enumerate(self._lines()):
+            if not index and text in ("[", "[{", "{"):
+                raise ForerunError(
+                    f"{self.name} is JSON spread over lines; give a request on each, as `jq -c` writes them"
+                )
             entry = self._entry(index, line, text)
             if entry.custom_id is not None and (first := first_lines.setdefault(entry.key, line)) != line:
                 # With no id of its own, its record cannot be taken for the first one's.
@@ -107,9 +111,16 @@ class Requests:
         if len(text) > self._longest:
             raise ApiError(413, f"the line is longer than {self._longest:,} characters; shorten it")
         try:
-            value = parse_json(text.encode(), _LIMITS)
+            value = json.loads(text.encode().decode())  # a byte that was not text fails to encode
         except UnicodeEncodeError as error:
             raise ApiError(400, "the line is not valid Unicode text; save the file as UTF-8") from error
+        except json.JSONDecodeError as error:
+            cause = (
+                f"not valid JSON at column {error.colno} ({error.msg}); give one whole object on each line"
+            )
+            raise ApiError(400, cause, code="invalid_json") from error
+        except (ValueError, RecursionError) as error:
+            raise ApiError(400, "the line is nested too deeply, or holds too long a number") from error
         request = {"prompt": value} if isinstance(value, str) else value
         if not isinstance(request, dict):
             raise ApiError(400, 'each line must be one object, such as {"prompt": "Hi"}')
