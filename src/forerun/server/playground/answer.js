@@ -61,6 +61,7 @@ export class Answer {
       guessed && `${guessed} guessed (${Math.round((100 * guessed) / count)}%)`,
       this.speed && `${this.speed.toFixed(1)} tokens/s`,
       this.timings && `first after ${(this.timings.prompt_ms / 1000).toFixed(2)} s`,
+      this.timings?.cache_n && `${this.timings.cache_n} from the cache`,
       `seed ${this.seed}`,
       this.finishReason === "length" && "cut at the limit",
       !this.finishReason && "stopped",
