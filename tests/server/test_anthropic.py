@@ -3,6 +3,7 @@ import json
 import anthropic
 import pydantic
 import pytest
+import tiny
 
 from forerun import SamplingParams
 from forerun.server.anthropic import MessagesPrompt
@@ -151,10 +152,14 @@ def test_omitted_thinking_comes_back_through_its_signature(thinker, ask):
 
 
 def test_a_budget_ends_thinking_and_the_schema_starts_there(thinker, ask):
-    thinker.say("<think>\n" + "on and " * 40)
+    begun = [*HI, {"role": "assistant", "content": "<think>"}]
+    endless = {"logit_bias": {str(tiny.build_tokenizer().token_to_id("q")): 50}, "seed": 1}
     form = {"format": {"type": "json_schema", "schema": SCHEMA | {"additionalProperties": False}}}
-    thought, text = ask(thinker, thinking=ON | {"budget_tokens": 10}, output_config=form).content
-    assert 0 < len(thought.thinking) < 40
+    brief = ON | {"budget_tokens": 10}
+    thought, text = ask(
+        thinker, messages=begun, thinking=brief, output_config=form, extra_body=endless
+    ).content
+    assert thought.thinking == "q" * 10
     assert json.loads(text.text)["path"] in ("a.py", "b.py")
 
 

@@ -98,7 +98,7 @@ def test_timings_come_with_each_token_if_asked_for(server):
     *chunks, last = stream(server, timings_per_token=True)
     assert [chunk["timings"]["predicted_n"] for chunk in chunks] == list(range(1, 9))
     assert all(types(chunk["timings"]) == TIMINGS for chunk in chunks)
-    assert {chunk["timings"]["prompt_ms"] for chunk in chunks} == {last["timings"]["prompt_ms"]}
+    assert {chunk["timings"]["prompt_n"] for chunk in chunks} == {last["timings"]["prompt_n"]}
 
 
 def test_stop_type_says_what_ended_the_text(scripted):

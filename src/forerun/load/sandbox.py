@@ -43,7 +43,7 @@ def compile_template(source: str) -> Render:
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**"})
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _step(5)
         return _bounded(super().call(context, function, *args, **kwargs))
 

@@ -16,7 +16,7 @@ from forerun.server.service import Service
 
 class Thinking(Body):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = Field(None, ge=0)
+    budget_tokens: int | None = Field(default=None, ge=0)
     display: str | None = None
 
 

@@ -1,16 +1,14 @@
 """From Anthropic's content blocks and tools to the ones that chat templates read."""
 
-import re
 from collections.abc import Iterator, Set
 from typing import Any
 
 from forerun.server.anthropic_writer import unsign
 from forerun.server.dialects import Tool
 from forerun.server.errors import ApiError
+from forerun.server.request import without_billing
 
 _Json = dict[str, Any]
-# A client's note to the vendor. It changes with each request, and would leave no prefix to reuse.
-_BILLING = re.compile(r"\A\s*x-anthropic-billing-header:[^\n]*\n*", re.IGNORECASE)
 _NEEDS = {
     "text": "text",
     "thinking": "thinking",
@@ -66,7 +64,7 @@ class _Blocks:
         self.loaded: set[str] = set()
 
     def system(self, blocks: list[tuple[Any, str]]) -> Iterator[_Json]:
-        texts = [_BILLING.sub("", self._text(*placed)) for placed in blocks]
+        texts = [without_billing(self._text(*placed)) for placed in blocks]
         if any(texts):
             yield {"role": "system", "content": _joined(texts)}
 

@@ -78,7 +78,7 @@ def _props(service: Service) -> _Json:
     settings = generation_settings(defaults, stream=False) | {"seed": RANDOM_SEED}
     return {
         "default_generation_settings": {"params": settings, "n_ctx": service.context},
-        "total_slots": service.llm._driver.engine.scheduler._most_running,
+        "total_slots": service.slots,
         "model_alias": service.name,
         "model_path": service.name,  # clients show it; where the file lies is none of their business
         "modalities": {"vision": False, "audio": False},

@@ -62,6 +62,7 @@ class CompletionWriter:
         self._job = job
         self._wanted = wanted
         self._counts = [0] * job.count
+        self._began = perf_counter()
         self._firsts: dict[int, tuple[Stats, float]] = {}  # at each answer's first token
 
     def opening(self) -> bytes:
@@ -109,7 +110,9 @@ class CompletionWriter:
         if delta.stats:
             self._firsts[delta.index] = delta.stats, perf_counter()
         stats, since = self._firsts[delta.index]
-        stats = replace(stats, decode_seconds=perf_counter() - since, drafted=0)
+        # By this loop's clock: the engine's figures are final only when the answer is.
+        prefill, decode = since - self._began, perf_counter() - since
+        stats = replace(stats, prefill_seconds=prefill, decode_seconds=decode, drafted=0)
         tokens = [0] * self._counts[delta.index]
         return timings(
             Output(

@@ -18,7 +18,7 @@ from forerun.server.service import Service
 
 class TextFormat(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    shape: dict[str, Any] | None = Field(None, alias="schema")
+    shape: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
 class TextConfig(Body):

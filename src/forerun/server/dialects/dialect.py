@@ -1,6 +1,6 @@
 """A dialect is one way to spell a call: how it is read, and the grammar that holds a model to it."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -20,7 +20,7 @@ class Demands:
     controls: Mapping[str, int]
 
 
-class Dialect(Protocol):
+class Dialect(Hashable, Protocol):
     @property
     def tags(self) -> tuple[str, ...]:
         """Markup that `read` must see, even if the tokenizer makes control tokens of it."""
