@@ -12,6 +12,7 @@ from forerun import SamplingParams
 from forerun.errors import GrammarError
 from forerun.load import open_checkpoint
 from forerun.sampling.grammar import Grammars
+from forerun.sampling.lexemes import to_lark
 from forerun.sampling.lexicon import Lexicon
 
 JSON = r"""
@@ -25,6 +26,13 @@ list  ::= "[" gap (
           )? "]"
 text  ::= "\"" ( [^"\\\x00-\x1f] | "\\" ["\\/n] )* "\""
 gap   ::= | " " | "\n" [ \t]{0,8}
+"""
+SUMS = r"""
+root  ::= (sum "=" space atom "\n")+
+sum   ::= atom ("+" space atom)*
+atom  ::= word | [0-9]+ space | "(" space sum ")" space
+word  ::= [a-z] [a-z0-9]* space
+space ::= [ \n]*
 """
 
 
@@ -66,6 +74,8 @@ def allows(tiny_folder):
         ('\ufeff# head\r\nroot ::= a\r\na ::= "a" |\r\n  "b"\r\n', ["a", "b"], [""]),
         ('root ::= "(" root ")" root | ""', ["", "(())()"], ["(", "())"]),
         ('root ::= root "+" term | term\nterm ::= [a-z]+ | "(" root ")"', ["ab+(c+d)"], ["a+", "(a"]),
+        ('root ::= [0-9]+ "0" | "(" root ")"', ["10", "(100)"], ["0", "(11)"]),
+        (SUMS, ["a = 1\n", "a1 +(2\n) = b \nc=d\n"], ["a = 1", "a = 1 b\n"]),
         (JSON, ['{"a": [1.5, {"b\\"": null}],\n  "é" : true }', "[]"], ["[1,]", '{"a"}', '"\n"']),
     ],
 )
@@ -100,6 +110,24 @@ def test_a_grammar_with_no_recursion_is_the_regular_expression_of_the_same_shape
         assert allows(f'root ::= part "!"\npart ::= {gbnf}', text + "!") == bool(re.fullmatch(regex, text))
 
 
+@pytest.mark.parametrize("after", "abc")
+@pytest.mark.parametrize(
+    "regex",
+    ["a*", "a?", "[ab]+", "[ab]{1,2}", "[^a(]*", "a+b?", "(ab)*", "(a|b+)c?", "[ab]*a", "(a?b*){2}", "[^(]*"],
+)
+def test_a_part_of_a_recursive_grammar_never_swallows_what_must_follow_it(allows, regex, after):
+    part = re.sub(r"\[.*?\]|([abc])", lambda found: f'"{found[1]}"' if found[1] else found[0], regex)
+    grammar = f'root ::= "(" root ")" | part "{after}"\npart ::= {part}'
+    for text in ("".join(x) for size in range(5) for x in itertools.product("abc", repeat=size)):
+        assert allows(grammar, f"({text})") == bool(re.fullmatch(regex + after, text))
+
+
+def test_the_text_in_a_recursive_grammar_is_read_by_the_fast_lexer():
+    rules = [line for line in to_lark(JSON).splitlines() if line[0].islower()]
+    assert len(rules) == len(["start", "root", "value", "map", "pair", "list"])
+    assert not any("/[" in line for line in rules)
+
+
 @pytest.mark.parametrize(
     ("grammar", "cause"),
     [
@@ -117,7 +145,7 @@ def test_a_grammar_with_no_recursion_is_the_regular_expression_of_the_same_shape
         (r"root ::= [\d]", r"\\d is no character"),
         (r'root ::= "\ud800"', "is no character"),
         (r'root ::= "\U00110000"', "is no character"),
-        ('root ::= "a"{3,1}', "range end must be >= start"),
+        ('root ::= "a"{3,1}', "runs backwards"),
         ("root ::= root", "allows no token"),
     ],
 )

@@ -54,6 +54,12 @@ def test_json_mode_gives_one_object(llm):
     assert any(json.loads(x) for x in found)
 
 
+def test_a_string_may_escape_any_character(reciting):
+    llm = reciting('?"\\u20ac')
+    params = replace(SEEDED, temperature=0, json_schema={"type": "string"}, max_tokens=7)
+    assert llm.generate("?", params).text == '"\\u20ac'
+
+
 @pytest.mark.parametrize("blank", [" ", "\n", "\t"])
 def test_a_model_that_loves_whitespace_still_ends_its_json(llm, blank):
     [found] = answers(llm, 1, json_schema={"const": [1, 2]}, logit_bias={token(blank): 100, token("\n"): 50})

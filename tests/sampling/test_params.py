@@ -23,6 +23,10 @@ BAD = {
     "seed": [2**64, -(2**63) - 1, 0.5],
     "logprobs": [-1, True],
     "post_sampling_probs": ["yes"],
+    "json_mode": ["yes", 1],
+    "json_schema": ["{}", True],
+    "regex": [b"a", 1],
+    "grammar": [["root"], 1],
     "prediction": [3, b"a", [1]],
 }
 

@@ -38,6 +38,7 @@ class Constraint:
         self._place = rules.tags.start if rules.tags else ANSWER
         self._mask: NDArray[np.bool_] | None = None
         self._observed = 0
+        self._matcher: LLMatcher | None = None
         self._restart()
 
     def mask(self) -> NDArray[np.bool_] | None:
@@ -115,7 +116,9 @@ class Constraint:
     def _compute(self) -> NDArray[np.bool_] | None:
         tags, place, size = self._tags, self._place, self._rules.vocabulary
         if tags and (forced := tags.forced(place)) is not None:
-            return np.arange(size) == forced
+            mask = np.zeros(size, np.bool_)
+            mask[forced] = True
+            return mask
         if self._rules.grammar is None:
             return None
         if tags and place.phase is Phase.INSIDE:

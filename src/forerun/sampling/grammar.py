@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from forerun.errors import ForerunError, GrammarError
-from forerun.sampling.gbnf import to_lark
+from forerun.sampling.lexemes import to_lark
 from forerun.sampling.lexicon import Lexicon
 from forerun.sampling.params import SamplingParams
 
@@ -147,7 +147,8 @@ def _schema_text(schema: Mapping[str, Any]) -> str:
         raise GrammarError(f"the schema's x-guidance must be an object, not {own!r:.80}")
     style = own if own.get("whitespace_flexible") is False else {"whitespace_pattern": _BLANKS, **own}
     try:
-        whole = {**schema, "x-guidance": style}
+        # Without this, a model that has begun to write \u00e9 is forced into a control character.
+        whole = {**schema, "x-guidance": {"json_allow_general_unicode_escapes": True, **style}}
         return json.dumps(whole, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     except RecursionError as error:
         raise GrammarError("the schema is nested too deeply; flatten it") from error
