@@ -91,6 +91,11 @@ def test_cancelling_in_prefill_stops_within_a_step_and_a_retry_goes_on_from_ther
     assert bits(retry) == bits(LLM(tiny_folder, threads=1, draft="off").generate(text(600), SEEDED))
 
 
+def test_a_request_for_no_tokens_warms_the_cache(llm):
+    assert answer(llm, text(200), replace(SEEDED, max_tokens=0)).finish_reason == "length"
+    assert llm.generate(text(210), SEEDED).stats.cached_tokens == 200
+
+
 def test_a_request_may_do_without_the_cache(llm):
     warm = answer(llm, text(100), SEEDED)
     rows = watch(llm)

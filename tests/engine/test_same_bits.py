@@ -149,7 +149,8 @@ def preemption(case, setting):
     for n, (prompt, params) in enumerate(REQUESTS):
         rivals = [text(58, 100 * n + 10 + i) for i in range(10 - pages_for(len(prompt)))]
         outputs.append(llm.generate_many([*rivals, prompt], [GREEDY] * len(rivals) + [params])[-1])
-    assert sum(x.stats.preemptions > 0 for x in outputs) > len(outputs) // 2
+    assert sum(x.stats.preemptions > 0 for x in outputs) >= len(outputs) // 2
+    assert chunk == "16" or all(x.stats.preemptions for x in outputs[-3:])  # those with a grammar
     return outputs, [llm.score(x) for x in SCORED]
 
 

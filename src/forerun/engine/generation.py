@@ -117,14 +117,25 @@ class Generation(Sequence):
         )
 
 
-class Echoing(Generation):
+class Warming(Generation):
+    """Runs its prompt even if the answer has no room, so that the cache holds it."""
+
+    def __init__(self, request: Request, deliver: Callable[[Event], None]) -> None:
+        super().__init__(request, deliver)
+        self._ending, self.result = self.result, None
+
+    def verify(self, tree: DraftTree, logits: Logits, first_row: int, count: int) -> Iterator[Draw]:
+        self.result = self._ending
+        return super().verify(tree, logits, first_row, count) if self.result is None else iter(())
+
+
+class Echoing(Warming):
     """Scores its prompt on the way, a chunk of rows at a time, and reports that before the first token."""
 
     def __init__(self, request: Request, deliver: Callable[[Event], None]) -> None:
         super().__init__(request, deliver)
         self._listed = min(request.extras.prompt_logprobs or 0, request.vocabulary)
         self._scores: list[TokenLogprob] | None = []  # until they are delivered
-        self._ending, self.result = self.result, None  # even an answer with no room waits for them
 
     @property
     def first_wanted(self) -> int:
@@ -138,6 +149,5 @@ class Echoing(Generation):
             if len(targets) == count:
                 return
             self.deliver(Echo(self._scores))
-            self._scores, self.result = None, self._ending
-        if self.result is None:
-            yield from super().verify(tree, logits, first_row + count - 1, 1)
+            self._scores = None
+        yield from super().verify(tree, logits, first_row + count - 1, 1)

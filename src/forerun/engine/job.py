@@ -7,7 +7,7 @@ from functools import partial
 from time import perf_counter
 
 from forerun.engine.driver import Driver
-from forerun.engine.generation import Echoing, Generation
+from forerun.engine.generation import Echoing, Generation, Warming
 from forerun.engine.request import Request
 from forerun.engine.sequence import Event
 from forerun.errors import ForerunError
@@ -22,7 +22,7 @@ class Job:
         self.params = request.params
         self._driver = driver
         self._started = False
-        kind = Generation if request.extras.prompt_logprobs is None else Echoing
+        kind = Warming if request.extras.prompt_logprobs is None else Echoing
         first = kind(request, _unheard)
         self.stats = first.stats  # it alone runs the prompt, and these change as that goes on
         self._choices = [first, *(Generation(request, _unheard, i) for i in range(1, request.extras.choices))]

@@ -24,10 +24,6 @@ class Stats:
     # In a block of thinking, with its tags. Only a server declares one, so this is no field.
     _thinking_tokens = 0
 
-    @property
-    def thinking_tokens(self) -> int:
-        return self._thinking_tokens
-
 
 @dataclass(frozen=True, kw_only=True)
 class Output:
