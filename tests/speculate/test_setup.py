@@ -75,6 +75,12 @@ def test_auto_does_without_the_sibling_when_offline(tiny_folder, hub, large, mon
     assert llm.generate(text(20) * 2, PARAMS).stats.drafted > 0
 
 
+def test_auto_does_without_a_sibling_of_another_vocabulary(tmp_path, hub, large, monkeypatch, caplog):
+    monkeypatch.setattr(tiny, "TOKENS", tiny.CONTROLS + tiny.TOKENS[:2:-1])
+    assert draft_runners(LLM(tiny.write_folder(tmp_path))) == []
+    assert "has another tokenizer" in caplog.text
+
+
 @pytest.mark.parametrize(("pages", "drafts"), [(15, 0), (16, 1)])
 def test_the_sibling_never_shortens_a_modest_context(
     tiny_folder, kin_folder, hub, large, caplog, pages, drafts

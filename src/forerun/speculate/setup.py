@@ -24,6 +24,9 @@ from forerun.speculate.speculator import Speculator
 _log = logging.getLogger("forerun")
 INSTANT = ("lookup", "recycle", "grammar")
 _ROOMY = 4096  # tokens of context that a draft which nobody asked for must leave the target
+# Of the ids, one in this many shows whether a sibling has the target's vocabulary. A difference that this
+# misses costs only guesses.
+_SAMPLED = 61
 
 
 def load_with_drafters(checkpoint: Checkpoint, options: Options) -> tuple[Runner, Speculator | None]:
@@ -80,14 +83,20 @@ def _names(options: Options) -> list[Any]:
     return [] if "off" in names or options.draft_rows == 0 else names
 
 
-def _named(name: str | os.PathLike[str], checkpoint: Checkpoint, target: Model, options: Options) -> Model:
+def _named(
+    name: str | os.PathLike[str], checkpoint: Checkpoint, target: Model, options: Options, stride: int = 1
+) -> Model:
+    """Its vocabulary is compared with the target's at every `stride` ids."""
     try:
         draft = open_checkpoint(name)
     except ForerunError as error:
         raise ForerunError(
             f"the draft is not auto, off, lookup, recycle, grammar or self, and as a model: {error}"
         ) from error
-    if draft.tokenizer.fingerprint() != checkpoint.tokenizer.fingerprint():
+    ours, theirs = checkpoint.tokenizer, draft.tokenizer
+    if any(
+        ours.token_bytes(i) != theirs.token_bytes(i) for i in range(0, max(ours.size, theirs.size), stride)
+    ):
         raise ForerunError(
             f"the draft {draft.name} has another tokenizer than {checkpoint.name}; "
             "pick a model of the same family"
@@ -101,7 +110,7 @@ def _sibling(checkpoint: Checkpoint, target: Model, options: Options) -> dict[st
         return {}
     wanted = min(page_limit([target], options), pages_for(options.context or min(target.context, _ROOMY)))
     try:
-        draft = _named(name, checkpoint, target, options)
+        draft = _named(name, checkpoint, target, options, _SAMPLED)
         if page_limit([target, draft], options) < wanted:
             raise ForerunError("memory is short")
     except ForerunError as error:
