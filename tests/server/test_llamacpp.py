@@ -277,6 +277,25 @@ def test_apply_template_gives_the_prompt_that_a_chat_runs(server):
     assert types(chat["timings"]).items() >= TIMINGS.items()
 
 
+def test_an_agent_that_reads_calls_itself_prefills_only_what_is_new(scripted):
+    tools = [{"type": "function", "function": {"name": "write", "parameters": {"type": "object"}}}]
+    rules = {"role": "system", "content": "Follow the project's conventions. " * 40}
+    messages, known = [rules, {"role": "user", "content": "Go"}], 0
+    for turn in range(6):
+        function = {"name": "write", "arguments": {"line": turn}}
+        said = f"<tool_call>\n{json.dumps(function)}\n</tool_call>"
+        scripted.say(said)
+        prompt = post(scripted, "/apply-template", messages=messages, tools=tools)["prompt"]
+        *chunks, last = stream(scripted, prompt=prompt, n_predict=-1)
+        assert "".join(chunk["content"] for chunk in chunks) == said
+        assert last["timings"]["cache_n"] >= known
+        known = last["tokens_cached"]
+        messages += [
+            {"role": "assistant", "content": None, "tool_calls": [{"id": f"c{turn}", "function": function}]},
+            {"role": "tool", "tool_call_id": f"c{turn}", "content": "Written."},
+        ]
+
+
 def test_props_describes_the_model_and_not_the_machine(server, tiny_folder):
     reply = server.http.get("/props")
     props = reply.json()
