@@ -89,7 +89,9 @@ class Attender {
       __builtin_memset(scratch_.sums, 0, held_ * sizeof scratch_.sums[0]);
       const int end = min((span + 1) * kSpan, some_.end);
       for (int start = max(span * kSpan, some_.first); start < end; start += kPage) {
-        for (int head = 0; head < piece_.heads; ++head) visit(start, head);
+        const int run = goes_abreast(start) ? piece_.heads / kAbreast : 0;
+        for (int head = 0; head < run; ++head) visit_abreast(start, head, run);
+        for (int head = run * kAbreast; head < piece_.heads; ++head) visit(start, head);
       }
       for (int i = 0; i < held_; ++i) {
         partial(spans_, i, size_).sum() = load<Sum16>(scratch_.sums[i]).total();
@@ -117,6 +119,33 @@ class Attender {
     later_ = next;
   }
 
+  bool all_see(int start) const { return start >= all_.first && start + kPage <= all_.end; }
+
+  bool goes_abreast(int start) const {
+    const Form* const forms = piece_.shape.forms;
+    return piece_.count == 1 && forms[kKeys] == Form::f16 && forms[kValues] == Form::f16 && size_ % 64 == 0 &&
+           all_see(start) && piece_.pages[start / kPage].geometry->tiled;
+  }
+
+  // Runs the tiles of heads that lie `run` apart. Tiled heads follow each other, so each stream goes on.
+  void visit_abreast(int start, int head, int run) {
+    Abreast keys, values;
+    for (int s = 0; s < kAbreast; ++s, head += run) {
+      advance_later();
+      const Tile tile = tile_at(start, piece_.first_head + head);
+      const Grid* const sides = tile.page.geometry->scales;
+      keys.a[s] = scratch_.queries + head * size_;
+      keys.b[s] = reinterpret_cast<const Half*>(address(tile, sides[kKeys]));
+      values.a[s] = keys.c[s] = scratch_.scores[s];
+      values.b[s] = reinterpret_cast<const Half*>(address(tile, sides[kValues]));
+      values.c[s] = partial(spans_, head, size_).values;
+    }
+    __builtin_memset(scratch_.scores, 0, kAbreast * sizeof scratch_.scores[0]);
+    accumulate_abreast(keys, size_, kPage);
+    soften(head - kAbreast * run, run, kAbreast, nullptr);
+    accumulate_abreast(values, kPage, size_);
+  }
+
   // Runs one tile of one head, for each run of queries that see the same slots at its positions.
   void visit(int start, int head) {
     advance_later();
@@ -132,8 +161,7 @@ class Attender {
       });
       return stored;
     };
-    if (start >= all_.first && start + kPage <= all_.end)
-      return attend_tile(in_place(), ahead, head * piece_.count, piece_.count, nullptr);
+    if (all_see(start)) return attend_tile(in_place(), ahead, head * piece_.count, piece_.count, nullptr);
 
     Seen seen[kMaxQueries];
     for (int q = 0; q < piece_.count; ++q)
@@ -188,7 +216,7 @@ class Attender {
     });
     Seen all = {0, kPage};
     for (int q = 0; q < count && seen; ++q) all = {max(all.first, seen[q].first), min(all.end, seen[q].end)};
-    soften(first, count, seen);
+    soften(first, 1, count, seen);
     with_stored<kValues>(piece_.shape, [&]<class T>(T) {
       weigh<T>(tile.bytes[kValues], size_, seen, all, count,
                {partial(spans_, first, size_).values, size_t(size_ + kPartialExtra)}, scratch_,
@@ -196,8 +224,9 @@ class Attender {
     });
   }
 
-  // Turns a tile's scores into shares, and brings what was summed before to their scale.
-  void soften(int first, int count, const Seen* seen) {
+  // Turns a tile's scores into shares, and brings what was summed before to their scale. The rows of scores
+  // are those of held queries `step` apart.
+  void soften(int first, int step, int count, const Seen* seen) {
     const float scale = piece_.scale;
     for (int q = 0; q < count; ++q) {
       float* const x = scratch_.scores[q];
@@ -212,25 +241,25 @@ class Attender {
         peaks = max(scores, peaks);  // passes NaN over
         store(x + i, scores);
       }
-      const Partial span = partial(spans_, first + q, size_);
+      const Partial span = partial(spans_, first + q * step, size_);
       if (const float largest = largest_lane(peaks); largest > span.largest()) {
         const float fade = exp(span.largest() - largest);
-        rescale(scratch_.sums[first + q], 16, fade);
+        rescale(scratch_.sums[first + q * step], 16, fade);
         rescale(span.values, size_, fade);
         span.largest() = largest;
       }
     }
     for (int q = 0; q < count; ++q) {
       float* const x = scratch_.scores[q];
-      const float largest = partial(spans_, first + q, size_).largest();
-      Sum16 sum = load<Sum16>(scratch_.sums[first + q]);
+      const float largest = partial(spans_, first + q * step, size_).largest();
+      Sum16 sum = load<Sum16>(scratch_.sums[first + q * step]);
       FORERUN_UNROLL
       for (int v = 0; v < kPage / kLanes; ++v) {
         const Floats share = exp(load<Floats>(x + v * kLanes) - largest);
         sum.parts[v % Sum16::kParts] += share;
         store(x + v * kLanes, share);
       }
-      store(scratch_.sums[first + q], sum);
+      store(scratch_.sums[first + q * step], sum);
     }
   }
 

@@ -114,6 +114,36 @@ void accumulate(const Accumulation& job, int queries, Fetcher ahead) {
   });
 }
 
+// The same sums for one query of each of several heads, whose rows are read by turns. One query leaves memory
+// as the only limit, and a core reads several streams at once faster than it reads one.
+constexpr int kAbreast = 4;
+
+struct Abreast {
+  const float* a[kAbreast];
+  const Half* b[kAbreast];
+  float* c[kAbreast];
+};
+
+[[gnu::noinline]] void accumulate_abreast(const Abreast job, size_t depth, size_t width) {
+  constexpr int kLine = 64 / sizeof(Half),
+                kNear = 4 * kLine;  // fetching farther would displace the hardware's
+  for (size_t i = 0; i < depth; ++i) {
+    for (size_t column = 0; column < width; column += 2 * kLine) {
+      FORERUN_UNROLL
+      for (int s = 0; s < kAbreast; ++s) {
+        const Floats a = splat(job.a[s][i]);
+        const Half* const b = job.b[s] + i * width + column;
+        float* const c = job.c[s] + column;
+        FORERUN_UNROLL
+        for (int at = 0; at < 2 * kLine; at += kLanes) {
+          if (at % kLine == 0) __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(b + at) + 2 * kNear));
+          store(c + at, fma(a, load_half(b + at), load<Floats>(c + at)));
+        }
+      }
+    }
+  }
+}
+
 // `x` is [query][group]. Each group's dot product is exact, and the groups add in order.
 template <class F, int kQueries>
 [[gnu::noinline]] void score_integers(const Staged<typename F::Input>* x, const uint8_t* keys, int groups,

@@ -106,7 +106,7 @@ class Options:
     compute_layout: str = option(
         "auto",
         str,
-        "Attention walks positions outermost (0123) or heads (0213). auto takes the tuned one, or 0213.",
+        "Attention walks positions outermost (0123) or heads (0213). auto takes the tuned one, or 0123.",
         choices=("auto", *COMPUTE_LAYOUTS),
     )
     context: int | None = option(

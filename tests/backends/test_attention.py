@@ -132,6 +132,20 @@ def test_a_head_size_that_cannot_be_quantized_is_refused_with_what_is_valid():
         recorder(2, 80, kv="f16-q4")
 
 
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize(("kv_heads", "head_size", "threads"), [(4, 64, 1), (11, 128, 1), (19, 64, 2)])
+def test_heads_that_are_read_four_at_once_have_the_bits_of_one_at_a_time(isa, kv_heads, head_size, threads):
+    rng = np.random.default_rng(0)
+    made = backend(attention_plan(rng, kv_heads, 1, head_size), isa, threads=threads, pages=10)
+    made.run([text(range(TOKENS))._replace(logits=0)])
+    made.copy_slots(rng.integers(TOKENS, size=590).tolist(), list(range(TOKENS, TOKENS + 590)))
+    for start in (639, 600, 511, 64, 63):
+        made.configure("0213", Switches())
+        expected = outputs(made, text([3], start))
+        made.configure("0123", Switches())
+        assert_same_bits(outputs(made, text([3], start)), expected)
+
+
 def layered(windows, kv_heads=1):
     f = recorder(kv_heads, 32, layers=len(windows))
     x = f.embed(weight(np.random.default_rng(0).standard_normal((2, 32 * kv_heads))))

@@ -64,6 +64,33 @@ def test_weights_that_do_not_fit_their_matrix_are_refused(first_row, size, cause
         program.pack(program.add_matrix(Form.Q8, 4, 32), first_row, Form.Q8, np.zeros(size, np.uint8))
 
 
+@pytest.mark.parametrize(
+    ("count", "order", "cause"),
+    [
+        (0, [], "slab"),
+        (2**31 - 1, [], "slab"),
+        (1, [0, 1, 2], "axes"),
+        (1, [0, 1, 2, 2], "axes"),
+        (1, [0, 1, 2, 4], "axes"),
+        (1, [-1, 1, 2, 3], "axes"),
+        (1, [0, 1, 2, 3, 0], "axes"),
+    ],
+)
+def test_a_bad_slab_is_refused(count, order, cause):
+    program = _native.Program(ISAS[0], _native.Pool(1), 4, 1, 1, [1.0] * 8, Form.F16, Form.F16)
+    with pytest.raises(ValueError, match=cause):
+        program.add_pages(count, order)
+
+
+@pytest.mark.parametrize(
+    ("head_size", "keys", "values"),
+    [(48, Form.Q8, Form.F16), (16, Form.F16, Form.Q4), (32, Form.F32, Form.F16), (32, Form.F16, Form.BF16)],
+)
+def test_a_cache_of_a_form_that_the_kernels_lack_is_refused(head_size, keys, values):
+    with pytest.raises(ValueError, match="a cache is f16, or"):
+        _native.Program(ISAS[0], _native.Pool(1), 4, 1, 1, [1.0] * (head_size // 2), keys, values)
+
+
 small = st.integers(-1, 5)
 norms = st.sampled_from([16, 32, 40, 64]).map(lambda width: (np.ones(width, np.float32), 1e-5))
 parts = st.lists(st.tuples(small, small, st.sampled_from(Finish), small), max_size=2)

@@ -87,7 +87,7 @@ def test_the_winner_is_saved_where_auto_finds_it(model, monkeypatch):
 
 def test_a_layout_that_changes_the_text_is_a_fault_and_nothing_is_saved(model, monkeypatch, profiles):
     monkeypatch.setattr("forerun.measure.tuning.confirm.serve", lambda llm, *_: (1.0, llm._runner.layouts))
-    assert "0123 tiled-tiled" in tune_layouts(model, Options(threads=1), QUICK, silent).fault
+    assert "0213 tiled-tiled" in tune_layouts(model, Options(threads=1), QUICK, silent).fault
     assert not list(profiles.iterdir())
 
 

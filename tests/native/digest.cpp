@@ -1,6 +1,7 @@
-// Runs a small seeded model in every form on every usable instruction set, and prints a hash of each set's
-// results. It needs no Python, so it also runs under an emulator: equal hashes there and here carry the
-// NumPy tests over to that CPU. With names as arguments, it fails unless those sets are among the usable.
+// Runs small seeded models in every form of weights and cache on every usable instruction set, and prints a
+// hash for each set. It needs no Python, so it also runs under an emulator: equal hashes there and here carry
+// the NumPy tests over to that CPU. With names as arguments, it fails unless those sets are among the usable.
+#include <array>
 #include <bit>
 #include <cstdio>
 
@@ -12,7 +13,18 @@ using namespace forerun;
 
 namespace {
 
-constexpr int kWidth = 96, kInner = 160, kVocabulary = 203, kHeadSize = 48, kRows = 100, kTop = 5;
+constexpr int kWidth = 192, kInner = 160, kVocabulary = 203, kRows = 100, kTop = 5;
+
+struct Model {
+  Form weights, keys, values;
+  int head_size;
+};
+
+constexpr Model kModels[] = {{Form::f32, Form::f16, Form::f16, 48},
+                             {Form::f16, Form::q8, Form::q8, 96},
+                             {Form::bf16, Form::q4, Form::q4, 64},
+                             {Form::q8, Form::q8, Form::q4, 32},
+                             {Form::q4, Form::q4, Form::f16, 96}};
 
 struct Random {
   uint64_t key = 0;
@@ -24,26 +36,27 @@ struct Random {
   }
 };
 
-void build(Program& program, Form form, Random& random) {
+void build(Program& program, const Model& model, Random& random) {
   const auto matrix = [&](int rows, int columns) {
     const auto values = random.floats(size_t(rows) * columns, 0.3f);
-    const int index = program.add_matrix(form, rows, columns);
+    const int index = program.add_matrix(model.weights, rows, columns);
     program.pack(index, 0, Form::f32, {reinterpret_cast<const uint8_t*>(values.data()), values.size() * 4});
     return index;
   };
   const auto buffer = [&](int width, bool selected = false) { return program.add_buffer(width, selected); };
   const Program::Norm norm = {random.floats(kWidth, 2), 1e-5f};
-  const int x = buffer(kWidth), q = buffer(kWidth), k = buffer(kHeadSize), v = buffer(kHeadSize);
+  const int head = model.head_size;
+  const int x = buffer(kWidth), q = buffer(kWidth), k = buffer(head), v = buffer(head);
   const int turned = buffer(kWidth), inner = buffer(kInner), last = buffer(kWidth, true);
   const int logits = buffer(kVocabulary, true), table = matrix(kVocabulary, kWidth);
   program.embed(x, table);
   for (int layer = 0; layer < 2; ++layer) {
     program.matmul(x, norm,
                    {{q, matrix(kWidth, kWidth), Finish::store, 0},
-                    {k, matrix(kHeadSize, kWidth), Finish::store, 0},
-                    {v, matrix(kHeadSize, kWidth), Finish::store, 0}});
+                    {k, matrix(head, kWidth), Finish::store, 0},
+                    {v, matrix(head, kWidth), Finish::store, 0}});
     program.rope_cache(turned, q, k, v, layer);
-    program.attention(q, turned, layer, 0.1f, {});
+    program.attention(q, turned, layer, 0.1f, layer ? std::optional(150) : std::nullopt);
     program.matmul(q, {}, {{x, matrix(kWidth, kWidth), Finish::add, x}});
     program.matmul(x, norm,
                    {{inner, matrix(kInner, kWidth), Finish::store, 0},
@@ -53,17 +66,20 @@ void build(Program& program, Form form, Random& random) {
   program.select(last, x);
   program.matmul(last, norm, {{logits, table, Finish::store, 0}});
   program.softmax(logits, kTop);
-  program.add_pages(11, {});
+  program.add_pages(5, {});
+  for (const auto& order : {std::array{0, 2, 1, 3}, std::array{0, 2, 3, 1}, std::array{3, 1, 2, 0}})
+    program.add_pages(2, order);
 }
 
 uint64_t digest(const Kernels& kernels, int threads) {
   uint64_t hash = 0;
-  for (const Form form : {Form::f32, Form::f16, Form::bf16, Form::q8, Form::q4}) {
+  for (const Model& model : kModels) {
     Random random;
-    std::vector<double> frequencies(kHeadSize / 2, 1);
+    std::vector<double> frequencies(model.head_size / 2, 1);
     for (size_t i = 1; i < frequencies.size(); ++i) frequencies[i] = frequencies[i - 1] * 0.7;
-    Program program(kernels, std::make_shared<Pool>(threads), kRows, 2, 1, frequencies, Form::f16, Form::f16);
-    build(program, form, random);
+    Program program(kernels, std::make_shared<Pool>(threads), kRows, 2, 1, frequencies, model.keys,
+                    model.values);
+    build(program, model, random);
     const Program::Results& results = program.results();
     int start = 0;
     for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 100, 100, 100, 100, 45, 12, 30}) {

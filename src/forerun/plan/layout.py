@@ -7,6 +7,6 @@ from dataclasses import dataclass
 class Layouts:
     """The defaults are what an untuned machine uses."""
 
-    compute: str = "0213"
+    compute: str = "0123"
     prompt: str = "tiled"  # of the pages that a prompt fills
     decode: str = "tiled"
