@@ -1,0 +1,69 @@
+import pytest
+import tiny
+from server.rig import Server
+
+from forerun import LLM, ForerunError
+from forerun.load import open_checkpoint
+from forerun.measure.serving import bench_serving, reference
+from forerun.measure.serving_clients import Exchange
+from forerun.measure.serving_prompts import FreshPrompts
+from forerun.measure.serving_settings import Serving, Target
+from forerun.measure.serving_trials import Load, Pause
+from forerun.measure.settings import BenchSettings
+from forerun.options import Options
+
+
+def exchange(sent, arrivals, tokens=None):
+    return Exchange([], 0, sent=sent, arrivals=arrivals, tokens=tokens or len(arrivals))
+
+
+def test_total_speed_counts_the_prefill_and_decode_speed_only_the_time_that_all_decode():
+    load = Load.of([exchange(0, [1, 2, 3, 4]), exchange(0, [2, 3, 4, 6], tokens=7)])
+    assert load == Load(total=11 / 6, decode=(2 + 2 * 2) / 2, first_token=1.5)
+    assert Load.of([exchange(0, [1, 2]), exchange(0, [3, 4])]).decode is None
+
+
+def test_a_pause_counts_only_while_the_long_prompt_runs_and_only_if_the_stream_outlasts_it():
+    assert Pause.of(exchange(0, [1, 9, 10, 13, 14, 30]), exchange(9.5, [13.5])) == Pause(3, 4)
+    assert Pause.of(exchange(0, [1, 9, 10]), exchange(9.5, [13.5])).longest is None
+
+
+def test_an_arm_is_set_against_one_that_drafts_as_it_does():
+    a, a_off, b = arms = [Target.parse(name) for name in ("a", "a+off", "b")]
+    assert reference(Target.parse("c"), arms) == [a]
+    assert reference(Target.parse("c+off"), arms) == [a_off]
+    assert reference(Target.parse("b+logprobs"), arms) == [b]
+
+
+def test_servers_get_the_same_prompts_and_none_gets_one_twice(folder):
+    prompts = FreshPrompts(open_checkpoint(folder).tokenizer, 0)
+    first, second = ([prompts.take(place, "load") for _ in range(2500)] for place in "ab")
+    assert first == second
+    assert len(set(first)) == len(first)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"), [({"url": ["library+fast"]}, "off, logprobs"), ({"serving": ["one,all"]}, "'all'")]
+)
+def test_a_mistake_names_what_is_valid(settings, cause):
+    with pytest.raises(ForerunError, match=cause):
+        _ = Serving(**settings).targets
+
+
+def test_every_section_runs_against_a_real_server(tmp_path, monkeypatch):
+    monkeypatch.setattr("forerun.measure.serving.secrets.randbits", lambda bits: 0)
+    folder = str(tiny.write_folder(tmp_path, max_position_embeddings=2048))
+    options = {"threads": 1, "draft": "off"}
+    server = Server(LLM(folder, **options))
+    try:
+        serving = Serving(url=["library", server.url, f"{server.url}+logprobs"], clients=2, long_prompt=32)
+        report = bench_serving(
+            folder, Options(**options), BenchSettings(rounds=1, decode_tokens=4), serving, lambda text: None
+        )
+    finally:
+        server.close()
+    assert [[ratio.to for ratio in arm.ratios] for arm in report.one] == [[], ["library"], [server.url]]
+    assert [arm.clients for arm in report.many] == [2, 2, 2, 1]
+    assert [arm.arm for arm in report.pause] == list(serving.url)
+    for turn in report.turn:
+        assert 0 < turn.prefilled_tokens.median < turn.prompt_tokens.median - 96
