@@ -97,7 +97,7 @@ def test_every_layout_gives_the_same_bits_under_hostile_drafts(case, compute):
     "options",
     [
         {"_switches": Switches(scan_once=False), "kv_layout": "0213-tiled", "threads": 2},
-        {"_switches": Switches(alignment=False), "kv_layout": "0132", "threads": 3, "compute_layout": "0123"},
+        {"_switches": Switches(alignment=False), "kv_layout": "0132", "threads": 3, "compute_layout": "0213"},
         {"_switches": Switches(False, False, False), "threads": 2},
         {"prefill_chunk": 1},
         {"prefill_chunk": 7, "kv_layout": "2301-0123", "threads": 3},

@@ -121,7 +121,7 @@ def switched_off(case, name):
     return together(case.load(_switches=Switches(**{name: False})))
 
 
-@variant("0213-0132 0123")
+@variant("0213-0132 0213")
 def layouts(case, setting):
     """test_cache_forms.py has the rest, for each type of cache."""
     cache, compute = setting.split()
