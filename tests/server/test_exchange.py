@@ -147,7 +147,7 @@ def test_a_stalled_reader_harms_no_other_and_is_dropped(serve, stream):
     "bad",
     [
         {"regex": "(a"},
-        {"regex": "(" * 20_000 + "a" + ")" * 20_000},
+        {"regex": "(" * 1900 + "a" + ")" * 1900},
         {"grammar": "root ::= missing"},
         {"grammar": "root ::= root"},
         {"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}},

@@ -89,7 +89,7 @@ def test_an_echos_memory_is_not_the_prompt_times_the_vocabulary(serve, tmp_path)
 
 def test_the_cache_and_drafting_can_be_switched_off_and_the_text_stays(server):
     def ask(**extra):
-        extra |= {"timings": True, "return_guesses": True}
+        extra |= {"timings_per_token": True, "return_guesses": True}
         return complete(server, prompt="ab " * 40, max_tokens=40, temperature=0, extra_body=extra)
 
     _, usual, bare = ask(), ask(), ask(cache_prompt=False, speculate=False)

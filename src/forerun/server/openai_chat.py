@@ -17,7 +17,7 @@ _Objects = Annotated[list[Json], Field(fail_fast=True)]
 
 
 class Message(Body):
-    role: str = Field(examples=["user"])
+    role: str = Field(json_schema_extra={"enum": ["user", "assistant", "system", "developer", "tool"]})
     content: str | Annotated[list[Json | str], Field(fail_fast=True)] | None = None
     tool_calls: _Objects | None = None
     tool_call_id: str | None = None
@@ -65,7 +65,7 @@ class ThinkingSetting(Body):
     enabled: bool | None = None
     effort: str | None = None
     budget_tokens: int | None = Field(
-        None, ge=0, validation_alias=AliasChoices("budget_tokens", "max_tokens")
+        default=None, ge=0, validation_alias=AliasChoices("budget_tokens", "max_tokens")
     )
 
     @property

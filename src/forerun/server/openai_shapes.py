@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from forerun.engine.results import Output
 from forerun.server.endpoint import sse
@@ -59,7 +59,9 @@ class NamedSchema(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
-    value: Json | None = Field(None, alias="schema", description="llama-server's place for the schema.")
+    value: Json | None = Field(
+        default=None, alias="schema", description="llama-server's place for the schema."
+    )
 
     def params(self) -> Json:
         if self.type == "text":
@@ -80,7 +82,11 @@ class CompletionFields(Sampled):
     prediction: Prediction | None = None
     return_token_ids: bool = Field(False, description="Adds `token_ids` to each choice.")
     return_guesses: bool = Field(False, description="Adds `token_ids` and `guessed_by` to each choice.")
-    timings: bool = Field(False, description="Adds `timings` and `seed` to the reply.")
+    timings: bool = Field(
+        False,
+        description="Adds `timings` and `seed` to the reply.",
+        validation_alias=AliasChoices("timings", "timings_per_token"),
+    )
 
     def request(self, prompts: list[Prompt], max_tokens: int | None, top: int | None, **more: Any) -> Request:
         structure = self.response_format.params()

@@ -73,7 +73,7 @@ class Sampled(Body):
         """`more` goes over the body's own fields."""
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         bias = {token: -math.inf if x is False else x for token, x in dict(self.logit_bias or {}).items()}
-        given = {name: getattr(self, name) for name in _AS_GIVEN} | {
+        given: dict[str, Any] = {name: getattr(self, name) for name in _AS_GIVEN} | {
             "seed": None if self.seed == -1 else self.seed,
             # Clients send these empty to mean none.
             "stop": [stop for stop in stops if stop] or None,

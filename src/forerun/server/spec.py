@@ -1,7 +1,6 @@
 """The OpenAPI spec. FastAPI cannot make it, since bodies are parsed off the event loop, out of its sight."""
 
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Any
 
 from pydantic.json_schema import models_json_schema
@@ -54,7 +53,7 @@ def describe(endpoints: Sequence[Endpoint], keyed: bool) -> dict[str, Any]:
         paths[path] = {"post" if body else "get": operation}
     return {
         "openapi": "3.1.0",
-        "info": {"title": "forerun", "version": version("forerun")},
+        "info": {"title": "forerun", "version": "1"},
         "paths": paths,
         "components": {"schemas": schemas["$defs"], "securitySchemes": _KEYS},
     }

@@ -1,0 +1,32 @@
+import os
+import subprocess
+import sys
+
+from server.rig import HERMES
+
+from forerun import LLM
+from forerun.server.limits import Limits
+from forerun.server.routes import endpoints
+
+# Validity is not held to the spec: null passes for any field, and a prompt that fits it may be too long.
+CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+
+
+def test_the_spec_lists_every_route_and_says_which_need_the_key(serve):
+    paths = serve(api_key="k").http.get("/openapi.json", headers={"x-api-key": "k"}).json()["paths"]
+    assert {x.path.replace(":path", "") for x in endpoints()} | {"/health", "/metrics"} == set(paths)
+    assert [path for path, item in paths.items() if "security" not in next(iter(item.values()))] == [
+        "/health"
+    ]
+
+
+def test_schemathesis_finds_no_fault(serve, tiny_folder, tmp_path):
+    llm = LLM(tiny_folder, threads=1, draft="lookup", draft_rows=2, context=96, chat_template=HERMES)
+    server = serve(llm, limits=Limits(n=3))
+    flags = f"--checks {CHECKS} --generation-deterministic --max-examples 15 --phases coverage,fuzzing"
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", *flags.split()]
+    done = subprocess.run(
+        command, capture_output=True, text=True, cwd=tmp_path, env=os.environ | {"no_proxy": "*"}
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert server.http.get("/health").status_code == 200
