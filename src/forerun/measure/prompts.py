@@ -1,9 +1,11 @@
 """Files of prompts: JSON Lines as Spec-Bench and MT-Bench write them."""
 
+import json
 import os
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.llm import LLM
@@ -50,17 +52,27 @@ def chosen_prompts(workload: Workload) -> list[Prompt]:
 
 
 def read_prompts(name: str) -> list[Prompt]:
+    return [prompt for prompt, _ in read_entries(name)]
+
+
+def read_entries(name: str) -> list[tuple[Prompt, dict[str, Any]]]:
+    """Each line's prompt, and the whole object that it came from."""
     # Not `splitlines`: a JSON string may hold U+2028 and its like unescaped.
-    lines = read_file(_BUILTIN if name == "builtin" else Path(os.path.expanduser(name))).split("\n")
-    prompts = [_parse(line, name, number) for number, line in enumerate(lines, 1) if line.strip()]
-    if not prompts:
+    lines = read_plain(_BUILTIN if name == "builtin" else name).split("\n")
+    entries = [_parse(line, name, number) for number, line in enumerate(lines, 1) if line.strip()]
+    if not entries:
         raise ForerunError(f"{name} holds no prompts; give a JSON object on each line")
-    return prompts
+    return entries
 
 
-def _parse(line: str, name: str, number: int) -> Prompt:
+def read_plain(name: str | Path) -> str:
+    """With LF at the end of each line, whichever of CR, LF and CRLF the file has."""
+    return read_file(Path(os.path.expanduser(name))).replace("\r", "\n")
+
+
+def _parse(line: str, name: str, number: int) -> tuple[Prompt, dict[str, Any]]:
     where = f"line {number} of {name}"
-    entry = parse_json(line, where)
+    entry = _json_object(line, where)
     turns = entry.get("turns")
     text = turns[0] if isinstance(turns, list) and turns else entry.get("prompt")
     if not isinstance(text, str) or not text.strip():
@@ -68,4 +80,17 @@ def _parse(line: str, name: str, number: int) -> Prompt:
     for key in ("category", "prediction"):
         if not isinstance(entry.get(key), str | None):
             raise ForerunError(f"{where}: {key} must be text, not {entry[key]!r:.80}")
-    return Prompt((entry.get("category") or "").strip() or "other", text, entry.get("prediction"), number)
+    task = (entry.get("category") or "").strip() or "other"
+    return Prompt(task, text, entry.get("prediction"), number), entry
+
+
+def _json_object(line: str, where: str) -> dict[str, Any]:
+    try:
+        return parse_json(line, where)
+    except ForerunError as error:
+        cause = error.__cause__
+        if not isinstance(cause, json.JSONDecodeError):
+            raise
+        # The parser saw this line alone, and would call it line 1.
+        what = cause.msg.removesuffix(" at")
+        raise ForerunError(f"{where} is not valid JSON: {what} at column {cause.colno}") from cause

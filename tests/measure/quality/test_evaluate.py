@@ -107,6 +107,40 @@ def test_rouge_counts_shared_words_in_any_script():
     assert scorer.score("你好", ["你们"])["rouge1"] == 0.5
 
 
+@pytest.mark.parametrize(
+    ("answer", "reference"),
+    [
+        ("caf\u00e9 noir", "cafe\u0301 noir"),
+        ("final offices", "\ufb01nal o\ufb03ce"),
+        ("Room 12", "\uff32oom \uff11\uff12"),
+        ("\u30ac\u30b9", "\uff76\uff9e\uff7d"),
+        ("STRASSE 1", "Stra\u00dfe 1"),
+        ("Acme glue", "Acme\u2122 glue"),
+    ],
+)
+def test_rouge_ignores_how_a_letter_is_encoded(answer, reference):
+    scorer = Scorer()
+    assert {*scorer.score(answer, [reference]).values(), *scorer.score(reference, [answer]).values()} == {1}
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_lines_may_end_as_on_any_system(tmp_path, end):
+    file, line = tmp_path / "file", '{"prompt": "a\\r", "reference": "b"}'
+    file.write_bytes(end.join([line, "", line]).encode())
+    assert read_prose(str(file)) == f"{line}\n\n{line}"
+    assert [(x.prompt.line, x.prompt.text) for x in read_examples(str(file))] == [(1, "a\r"), (3, "a\r")]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [('{"prompt" "a"}', "Expecting ':' delimiter at column 11"), ('{"prompt": "a', "starting at column 12")],
+)
+def test_bad_json_is_placed_by_the_files_line_and_its_column(tmp_path, line, cause):
+    (tmp_path / "file").write_text("\n" + line)
+    with pytest.raises(ForerunError, match=f"^line 2 of .* is not valid JSON: .*{cause}$"):
+        read_examples(str(tmp_path / "file"))
+
+
 def test_answers_are_scored_and_compared(reciting, tiny_folder, tmp_path):
     reciting("\nhello the<|im_end|>")
     file = write_lines(

@@ -1,14 +1,13 @@
 """Runs the measures that were asked for. Every input is checked before the first of them starts."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from forerun.errors import ForerunError
 from forerun.llm import LLM
-from forerun.load.text import read_file
 from forerun.measure.passage import PASSAGE
+from forerun.measure.prompts import read_plain
 from forerun.measure.quality.likelihood import Likelihood, likelihood
 from forerun.measure.quality.retrieval import ANSWER_TOKENS, Retrieval, diary, plant, retrieve
 from forerun.measure.quality.rouge import Rouge, Scorer, measure_rouge, read_examples
@@ -42,8 +41,8 @@ class Evaluation:
 
 def read_prose(name: str) -> str:
     if name == BUILTIN:
-        return PASSAGE + read_file(_PROSE)
-    text = read_file(Path(os.path.expanduser(name)))
+        return PASSAGE + read_plain(_PROSE)
+    text = read_plain(name)
     if not text.strip():
         raise ForerunError(f"{name} holds no text; give a file of prose, or {BUILTIN}")
     return text

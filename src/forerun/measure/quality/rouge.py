@@ -1,18 +1,14 @@
 """ROUGE of greedy answers against references, and whether two configurations wrote the same."""
 
-import os
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.llm import LLM
-from forerun.load.text import parse_json, read_file
-from forerun.measure.prompts import Prompt, _parse
+from forerun.measure.prompts import Prompt, read_entries
 from forerun.measure.quality.likelihood import Mean
 from forerun.sampling.params import SamplingParams
 
@@ -55,20 +51,15 @@ def greedy(max_tokens: int) -> SamplingParams:
 
 def read_examples(name: str) -> list[Example]:
     examples = []
-    for number, line in enumerate(read_file(Path(os.path.expanduser(name))).split("\n"), 1):
-        if not line.strip():
-            continue
-        where = f"line {number} of {name}"
-        prompt, entry = _parse(line, name, number), parse_json(line, where)
+    for prompt, entry in read_entries(name):
         given = entry.get("references", entry.get("reference"))
         if entry.get("turns") and "references" not in entry and isinstance(given, list) and given:
             given = given[0]  # MT-Bench has one for each turn, and only the first turn is asked
         references: list[Any] = given if isinstance(given, list) else [given]
         if not references or not all(isinstance(text, str) and text.strip() for text in references):
+            where = f"line {prompt.line} of {name}"
             raise ForerunError(f'{where} has no reference; give "reference": "text", or a list of texts')
         examples.append(Example(prompt, references))
-    if not examples:
-        raise ForerunError(f"{name} holds no prompts; give a JSON object on each line")
     return examples
 
 
@@ -83,13 +74,22 @@ class Scorer:
 
     def tokenize(self, text: str) -> list[str]:
         """The package's own rule for ASCII words. It would drop all other letters, and score Greek as 0."""
-        spaced = _UNSPACED.sub(r" \1 ", unicodedata.normalize("NFC", text).lower())
-        runs = groupby(spaced, lambda character: unicodedata.category(character)[0] in "LMN")
-        words = ["".join(run) for in_word, run in runs if in_word]
+        # Symbols go first, or the fold would spell a trade mark sign as letters of the word before it.
+        folded = _fold(_without_symbols(unicodedata.normalize("NFC", text)))
+        words = _UNSPACED.sub(r" \1 ", _without_symbols(folded)).split()
         return [x for word in words for x in (self._english.tokenize(word) if word.isascii() else [word])]
 
     def score(self, text: str, references: list[str]) -> dict[str, float]:
         return {kind: float(x.fmeasure) for kind, x in self._scorer.score_multi(references, text).items()}
+
+
+def _without_symbols(text: str) -> str:
+    return "".join(x if unicodedata.category(x)[0] in "LMN" else " " for x in text)
+
+
+def _fold(text: str) -> str:
+    """One spelling for a letter's cases, widths and ligatures. Folding the case can decompose it again."""
+    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
 
 
 def measure_rouge(
