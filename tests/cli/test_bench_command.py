@@ -77,6 +77,13 @@ def test_depth_gives_the_fill_and_both_speeds(forerun, model):
         assert text in done.stdout
 
 
+def test_a_cache_of_copies_is_labelled_and_gives_no_fill(forerun, model):
+    done = forerun("bench", model, *SHORT, "--depth", 200, "--no-fill")
+    assert "copies of one block" in done.stdout
+    assert "depth of 200" in done.stdout
+    assert "all 200 tokens" not in done.stdout
+
+
 def test_ab_gives_the_ratio_and_whether_the_results_agree(forerun, model):
     done = forerun("bench", model, *SHORT, "--ab", "scan-once", "--only", "decode")
     assert done.returncode == 0

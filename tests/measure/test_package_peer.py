@@ -9,7 +9,7 @@ from forerun import ForerunError
 from forerun.measure.bench import bench
 from forerun.measure.depth import bench_depth
 from forerun.measure.peers import PeerSetup, find_peer, split_lookup
-from forerun.measure.settings import BenchSettings
+from forerun.measure.settings import BenchSettings, LongContext
 from forerun.measure.trials import Request
 from forerun.options import Options
 
@@ -182,7 +182,7 @@ def test_lookup_is_asked_of_a_package_by_an_ending():
 
 def test_at_depth_the_peer_fills_once_with_the_setting_that_won_a_short_trial(model, tmp_path):
     settings = BenchSettings(rounds=1, decode_tokens=5, prefill_tokens=70, peer=program(tmp_path, SCRIPTED))
-    report = bench_depth(model, Options(threads=1), settings, 200, str)
+    report = bench_depth(model, Options(threads=1), settings, LongContext(depth=["200"]), str)
     setup, *questions = logged(tmp_path / "worker.py.log")
     assert (setup["context"], setup["kv"], setup["deep"]) == (206, ["f16", "f16"], True)
     assert [(q["measure"], q["kept"], q["flash"]) for q in questions] == [

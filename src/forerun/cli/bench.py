@@ -80,4 +80,4 @@ def _cache_mode(model: str | None, options: Options, settings: BenchSettings, wa
         return partial(bench_attention, options, settings, wanted), write_attention
     if wanted.ab:
         return partial(bench_switch, model, options, settings, wanted), write_switch
-    return partial(bench_depth, model, options, settings, wanted.depths[0]), write_depth
+    return partial(bench_depth, model, options, settings, wanted), write_depth

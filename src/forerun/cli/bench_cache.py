@@ -3,7 +3,14 @@
 from forerun.cli.bench_sections import peak_name, speed_rows
 from forerun.cli.figures import show, write_section
 from forerun.cli.terminal import write_columns
-from forerun.measure.cache_report import AttentionReport, Conditions, DepthReport, ShapeCosts, SwitchReport
+from forerun.measure.cache_report import (
+    AttentionReport,
+    Conditions,
+    DepthReport,
+    Fill,
+    ShapeCosts,
+    SwitchReport,
+)
 from forerun.options import format_size
 
 
@@ -16,21 +23,26 @@ def write_attention(report: AttentionReport) -> None:
 
 def write_depth(report: DepthReport) -> None:
     peers = [("peer", f"{report.peer['name']}; settings: {report.peer['settings']}")] if report.peer else []
-    write_heading(report.conditions, *peers)
-    fill, depth = report.fill, report.depth
-    rows = [("forerun", f"{depth / fill.seconds:.1f} tokens/s, {fill.seconds:.1f} s")]
-    if fill.peer_seconds:
-        rows.append(("peer", f"{depth / fill.peer_seconds:.1f} tokens/s, {fill.peer_seconds:.1f} s"))
-        rows.append(("forerun / peer", f"{fill.peer_seconds / fill.seconds:.2f}x"))
-    growth, share = format_size(fill.resident_growth_bytes), fill.resident_growth_bytes / fill.token_bytes
-    rows.append(("memory grew by", f"{growth}, {share:.2f}x the tokens' {format_size(fill.token_bytes)}"))
-    write_section(f"Prefill of all {depth} tokens, in a single run", rows)
+    copies = [] if report.fill else [("contents", "synthetic: copies of one block")]
+    write_heading(report.conditions, *peers, *copies)
+    depth = report.depth
+    if report.fill:
+        write_section(f"Prefill of all {depth} tokens, in a single run", _fill_rows(report.fill, depth))
     if decode := report.decode:
         title = f"Decode of {decode.tokens} tokens at a depth of {depth}"
         write_section(title, speed_rows(decode, "read bandwidth", " GB/s"))
     if prefill := report.prefill:
         title = f"Prefill of the last {prefill.tokens} tokens before {depth}"
         write_section(title, speed_rows(prefill, peak_name(report.main_form), " GMAC/s"))
+
+
+def _fill_rows(fill: Fill, depth: int) -> list[tuple[str, str]]:
+    rows = [("forerun", f"{depth / fill.seconds:.1f} tokens/s, {fill.seconds:.1f} s")]
+    if fill.peer_seconds:
+        rows.append(("peer", f"{depth / fill.peer_seconds:.1f} tokens/s, {fill.peer_seconds:.1f} s"))
+        rows.append(("forerun / peer", f"{fill.peer_seconds / fill.seconds:.2f}x"))
+    growth, share = format_size(fill.resident_growth_bytes), fill.resident_growth_bytes / fill.token_bytes
+    return [*rows, ("memory grew by", f"{growth}, {share:.2f}x the tokens' {format_size(fill.token_bytes)}")]
 
 
 def write_switch(report: SwitchReport) -> None:

@@ -80,7 +80,7 @@ class DepthReport:
     main_form: str
     depth: int
     peer: dict[str, str] | None
-    fill: Fill
+    fill: Fill | None  # None if the caches are copies of one block
     decode: Speed | None
     prefill: Speed | None
 

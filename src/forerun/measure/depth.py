@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
+from forerun.cache.prefix import PageTable
 from forerun.errors import ForerunError
 from forerun.llm import LLM
 from forerun.load import open_checkpoint
@@ -16,19 +17,27 @@ from forerun.measure.cache_report import DepthReport, Fill
 from forerun.measure.limits import Limits
 from forerun.measure.passage import passage_tokens
 from forerun.measure.peers import PeerSetup, require_same_weights, single_peer
+from forerun.measure.planting import plant
 from forerun.measure.resident import resident_bytes
 from forerun.measure.rounds import Rounds
-from forerun.measure.settings import ROUNDS, BenchSettings
+from forerun.measure.settings import ROUNDS, BenchSettings, LongContext
 from forerun.measure.work import main_form, prefill_multiply_adds, step_bytes
 from forerun.options import Options
 from forerun.plan.ops import PAGE
 
 
 def bench_depth(
-    model: str, options: Options, settings: BenchSettings, depth: int, progress: Callable[[str], None]
+    model: str,
+    options: Options,
+    settings: BenchSettings,
+    wanted: LongContext,
+    progress: Callable[[str], None],
 ) -> DepthReport:
+    [depth] = wanted.depths
     if start_peer := single_peer(settings.peers):
         require_same_weights(open_checkpoint(model), options)
+    if not wanted.fill and any("://" in name for name in settings.peers):
+        raise ForerunError("a server's cache cannot be made of copies; leave out --no-fill")
     progress("loading")
     llm, prompt = load_deep(model, options, settings, depth)
     runner, rounds = llm._runner, Rounds(settings.rounds or ROUNDS, progress)
@@ -44,8 +53,12 @@ def bench_depth(
             progress("trying the peer's settings")
             peer.settle(prompt)
         progress(f"filling forerun's cache with {depth} tokens")
-        fill = _fill(llm, prompt)
-        if peer:
+        fill = _fill(llm, prompt) if wanted.fill else None
+        if fill is None:  # the peer's worker makes up whatever it is told to keep
+            with llm._driver.paused():
+                plant(llm, [table := PageTable(prompt=depth)], [prompt])
+                runner.cache.release(table)
+        elif peer:
             progress(f"filling the peer's cache with {depth} tokens")
             fill = replace(fill, peer_seconds=peer.prefill(prompt))
         decode = prefill = None

@@ -154,6 +154,7 @@ class LongContext:
         "Measure with this many tokens in the cache, such as 7000 or 16K. --attention takes several, "
         "separated by commas.",
     )
+    fill: bool = option(True, bool, "With --depth, run the whole prompt; or else make a cache of copies.")
     shape: Sequence[str] | None = option(
         None, list[str], "For --attention: KV heads, head size and query heads to a KV head, as in 8x128x4."
     )
@@ -169,6 +170,8 @@ class LongContext:
             raise ForerunError("a model is measured at one depth; give one, or add --attention")
         if not self.attention and (shapes or self.kv_types):
             raise ForerunError("--shape and --kv-types need --attention")
+        if not self.fill and (self.attention or self.ab or not depths):
+            raise ForerunError("--no-fill needs --depth, with neither --attention nor --ab")
         if self.attention and self.ab == "prefilter":
             raise ForerunError("the prefilter is no part of attention; give a MODEL in place of --attention")
 

@@ -8,17 +8,15 @@ from time import perf_counter
 from typing import NamedTuple
 
 from forerun.cache.prefix import PageTable
-from forerun.errors import ForerunError
 from forerun.llm import LLM
 from forerun.measure.arm import greedy
 from forerun.measure.passage import passage_tokens
+from forerun.measure.planting import plant, too_small
 from forerun.measure.rounds import Figure, take_turns
 from forerun.measure.tuning.report import Finalist, label
 from forerun.measure.tuning.sweep import PROMPT_SHARE, Progress
 from forerun.options import Options
-from forerun.plan.batch import Segment
 from forerun.plan.layout import Layouts
-from forerun.plan.ops import PAGE
 
 BATCH = 4  # sequences, each half as deep as the single one
 NEW_TOKENS = 24  # in an answer
@@ -82,7 +80,7 @@ def serve(llm: LLM, sequences: int, depth: int) -> tuple[float, object]:
     tables = [PageTable(prompt=int(PROMPT_SHARE * depth)) for _ in prompts]
     with llm._driver.paused():
         cache.clear()
-        _plant(llm, tables, [prompt[:kept] for prompt in prompts])
+        plant(llm, tables, [prompt[:kept] for prompt in prompts])
     started = perf_counter()
     outputs = llm.generate_many(prompts, replace(greedy(NEW_TOKENS), logprobs=1))
     seconds = perf_counter() - started
@@ -90,22 +88,5 @@ def serve(llm: LLM, sequences: int, depth: int) -> tuple[float, object]:
         for table in tables:
             cache.release(table)
     if any(output.stats.cached_tokens != kept or output.stats.preemptions for output in outputs):
-        raise _too_small(sequences, depth)
+        raise too_small(sequences, depth)
     return seconds, [(output.token_ids, output.logprobs) for output in outputs]
-
-
-def _plant(llm: LLM, tables: list[PageTable], prompts: list[list[int]]) -> None:
-    """Computes one page, and files copies of it as the prompts' cache. Attention takes as long over them."""
-    cache, length = llm._runner.cache, len(prompts[0])
-    if not all(cache.reserve(table, length) for table in tables):
-        raise _too_small(len(tables), length)
-    source, *targets = (page for table in tables for page in table.pages)
-    llm._runner.backend.run([Segment((prompts[0] * 2)[:PAGE], 0, [source], [], 1)])
-    for target in targets:
-        cache.pool.copy(*(list(range(page * PAGE, (page + 1) * PAGE)) for page in (source, target)))
-    for table, prompt in zip(tables, prompts, strict=True):
-        cache.advance(table, prompt)
-
-
-def _too_small(sequences: int, depth: int) -> ForerunError:
-    return ForerunError(f"the cache cannot hold {sequences} x {depth} tokens; lower depth or raise memory")
