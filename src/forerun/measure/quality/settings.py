@@ -20,7 +20,7 @@ class EvalSettings:
         None,
         list[str],
         "How the baseline differs, such as kv=f16,weights=bf16 or model=other.gguf; or none. "
-        "Default: the same model at the precision that it is stored in, with an f16 cache.",
+        "Default: the same model with bf16 weights or a GGUF file's own, and an f16 cache.",
     )
     text: str | None = option(
         None, str, f"A text file to score, or {BUILTIN}, which is the default if nothing else is asked for."
