@@ -35,6 +35,12 @@ def starts(monkeypatch):
     return seen
 
 
+def test_a_prompts_schema_constrains_every_arm(model, tmp_path):
+    (tmp_path / "lines").write_text(json.dumps({"prompt": "one", "json_schema": {"const": "abc"}}))
+    [heat] = run(model, str(tmp_path / "lines"), drafters=["grammar"]).heats
+    assert [trial.answers[0].text for trial in heat.trials.values()] == ['"abc"'] * 2
+
+
 def test_each_arm_has_only_its_own_drafters_and_gives_the_text_of_off(model, prompts):
     report = run(model, prompts, drafters=["lookup+recycle", "self", model, "auto"], temperature=0.8)
     described = {arm: text.partition(",")[0] for arm, text in report.setting.arms.items()}

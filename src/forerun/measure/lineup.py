@@ -187,6 +187,7 @@ def _params(request: Request) -> SamplingParams:
         repeat_penalty=1,
         seed=request.seed,
         prediction=request.prediction,
+        json_schema=request.json_schema,
     )
 
 

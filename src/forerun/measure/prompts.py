@@ -21,6 +21,7 @@ class Prompt:
     text: str
     prediction: str | None = None
     line: int = 0
+    json_schema: dict[str, Any] | None = None
 
     def encode(self, llm: LLM) -> list[int]:
         """As a user's message, or as plain text for a model with no chat template."""
@@ -80,8 +81,10 @@ def _parse(line: str, name: str, number: int) -> tuple[Prompt, dict[str, Any]]:
     for key in ("category", "prediction"):
         if not isinstance(entry.get(key), str | None):
             raise ForerunError(f"{where}: {key} must be text, not {entry[key]!r:.80}")
+    if not isinstance(schema := entry.get("json_schema"), dict | None):
+        raise ForerunError(f"{where}: json_schema must be an object, not {schema!r:.80}")
     task = (entry.get("category") or "").strip() or "other"
-    return Prompt(task, text, entry.get("prediction"), number), entry
+    return Prompt(task, text, entry.get("prediction"), number, schema), entry
 
 
 def _json_object(line: str, where: str) -> dict[str, Any]:

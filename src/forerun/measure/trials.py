@@ -1,6 +1,7 @@
 """What an arm is asked in the benchmark of drafting, and the raw numbers that it gives back."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,6 +13,7 @@ class Request:
     temperature: float
     seed: int
     prediction: str | None = None
+    json_schema: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -47,8 +47,14 @@ def bench_workload(
                 f"a prompt of {len(tokens)} tokens and {most} more do not fit the context of {llm.context}; "
                 "lower max_tokens"
             )
-        temperature, prediction = workload.temperature or 0, prompt.prediction
-        return Request(tokens=tokens, max_tokens=most, temperature=temperature, seed=0, prediction=prediction)
+        return Request(
+            tokens=tokens,
+            max_tokens=most,
+            temperature=workload.temperature or 0,
+            seed=0,
+            prediction=prompt.prediction,
+            json_schema=None if settings.peers else prompt.json_schema,  # every arm does the same work
+        )
 
     requests = [request(prompt, workload.max_tokens) for prompt in prompts]
     warm_up = request(_WARM_UP, min(workload.max_tokens, _WARM_UP_TOKENS))
