@@ -8,6 +8,8 @@ namespace {
 constexpr int kSharesEach = 8;  // for a thread, so that a faster one has something to steal
 constexpr int kReadCost = 3;    // reading a tile takes about as long as multiplying it for this many queries
 
+constexpr size_t kMostPartialBytes = 32 << 20;
+
 int divide_up(int count, int size) { return (count + size - 1) / size; }
 
 // Of the output's live tiles between two positions.
@@ -19,10 +21,15 @@ int64_t cost(const Scan::Output& output, int first, int end) {
 }  // namespace
 
 void Scan::build(const Step& step, const Cache& cache, const Schedule& schedule, int threads) {
-  outputs.clear(), pieces.clear(), shares.clear(), fix_ups.clear();
+  outputs.clear();
   list_outputs(step, cache, schedule, threads);
-  cut(threads == 1 ? 1 : threads * kSharesEach, schedule.alignment);
-  assign_partials();
+  // Partials grow as queries times depth. So many queries make enough outputs to be shared out whole.
+  for (const bool splits : {true, false}) {
+    pieces.clear(), shares.clear(), fix_ups.clear();
+    cut(threads == 1 ? 1 : threads * kSharesEach, schedule.alignment, splits);
+    assign_partials();
+    if (partials * (cache.shape.size + kPartialExtra) * sizeof(float) <= kMostPartialBytes) break;
+  }
 }
 
 void Scan::list_outputs(const Step& step, const Cache& cache, const Schedule& schedule, int threads) {
@@ -58,7 +65,7 @@ void Scan::list_outputs(const Step& step, const Cache& cache, const Schedule& sc
 }
 
 // A cut falls at the nearest edge of a span. Aligned, it moves to the edge of an output tile that is close.
-void Scan::cut(int count, bool aligned) {
+void Scan::cut(int count, bool aligned, bool splits) {
   int64_t total = 0, done = 0;
   for (const Output& output : outputs) total += cost(output, 0, output.end);
   const int64_t share = std::max<int64_t>((total + count - 1) / count, 1), slack = aligned ? share / 2 : 0;
@@ -70,7 +77,7 @@ void Scan::cut(int count, bool aligned) {
     for (int span = first; span < end; ++span) {
       const int64_t own = cost(output, span * kSpan, (span + 1) * kSpan);
       const int64_t reach = done + std::max(own / 2, span == first ? slack : 0);
-      const bool cuts = reach >= due && (span == first || last - due > slack);
+      const bool cuts = reach >= due && (span == first || (splits && last - due > slack));
       if (cuts) shares.push_back(int(pieces.size())), due = (reach / share + 1) * share;
       if (cuts || span == first)
         pieces.push_back({number, span, span, span == first ? Role::opening : Role::closing, 0});

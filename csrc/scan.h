@@ -50,7 +50,7 @@ struct Scan {
 
  private:
   void list_outputs(const Step& step, const Cache& cache, const Schedule& schedule, int threads);
-  void cut(int count, bool aligned);
+  void cut(int count, bool aligned, bool splits);
   void assign_partials();
 };
 

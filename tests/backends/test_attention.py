@@ -172,6 +172,14 @@ def test_only_live_tiles_are_listed():
     assert counts(backend(layered([100]), ISAS[0], pages=200), *batch)["tiles"] == 3 + 2
 
 
+def test_outputs_stay_whole_where_their_partials_would_take_too_much_memory():
+    plan = attention_plan(np.random.default_rng(0), 1, 48, 512, "q4")
+    made = backend(plan, ISAS[0], threads=16, pages=1)
+    few, many = (Segment([0] * rows, 128 * PAGE - rows, [0] * 128, [], 1) for rows in (2, 32))
+    assert counts(made, few)["fix_ups"] == 2
+    assert counts(made, many)["fix_ups"] == 0
+
+
 def test_threads_share_a_deep_head_and_aligned_cuts_avoid_fix_ups_where_they_can():
     deep = text([0], 4000)
     assert counts(backend(layered([None]), ISAS[0], pages=64), deep)["fix_ups"] == 1

@@ -49,7 +49,7 @@ def test_each_arm_has_only_its_own_drafters_and_gives_the_text_of_off(model, pro
         "off": "plain decoding",
         "lookup+recycle": "lookup + recycle",
         "self": "self",
-        "auto": "lookup + recycle",
+        "auto": "lookup + recycle + grammar",
     }
     rows = overall(report)
     assert (rows["off"].drafted, rows["off"].tokens_a_step.value) == (0, 1)
@@ -60,7 +60,7 @@ def test_each_arm_has_only_its_own_drafters_and_gives_the_text_of_off(model, pro
 def test_auto_keeps_its_sibling_beside_the_draft_model_of_another_arm(model, prompts, monkeypatch):
     monkeypatch.setattr("forerun.measure.lineup.sibling_of", lambda checkpoint, target: model)
     arms = run(model, prompts, drafters=["self", "auto"]).setting.arms
-    assert arms["auto"].startswith("lookup + recycle + model")
+    assert arms["auto"].startswith("lookup + recycle + grammar + model")
     assert arms["self"].startswith("self,")
 
 

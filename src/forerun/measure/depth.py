@@ -98,7 +98,7 @@ def _fill(llm: LLM, prompt: list[int]) -> Fill:
     own, token_bytes = OwnArm(llm), llm._runner.plan.cache.page_bytes // PAGE
     chunk = prompt[: llm._options.prefill_chunk]
     own.prefill(chunk)
-    before = resident_bytes() - len(chunk) * token_bytes
+    before = resident_bytes() - llm._runner.cache.pool.size * PAGE * token_bytes
     seconds = own.prefill(prompt)
     return Fill(
         seconds=seconds,

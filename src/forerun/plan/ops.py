@@ -115,8 +115,8 @@ class CacheShape:
         keys, values = map(Form, pair(kv))
         if (keys.quantized or values.quantized) and not self.quantizable:
             raise ForerunError(
-                f"kv={kv} needs a head size that is a multiple of {GROUP}, and this model's is "
-                f"{self.head_size}; the one valid type for it is f16"
+                f"kv={kv} needs a head size that is a multiple of {GROUP}, not {self.head_size}; "
+                "the one valid type for it is f16"
             )
         return replace(self, keys=keys, values=values)
 
