@@ -236,7 +236,7 @@ class Attender {
         Floats scores = load<Floats>(x + i) * scale;
         if (seen) {
           const Ints at = lane_numbers() + i;
-          scores = (at >= seen[q].first) & (at < seen[q].end) ? scores : splat(-kInfinity);
+          scores = ((at >= seen[q].first) & (at < seen[q].end)) ? scores : splat(-kInfinity);
         }
         peaks = max(scores, peaks);  // passes NaN over
         store(x + i, scores);
