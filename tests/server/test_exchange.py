@@ -140,6 +140,7 @@ def test_a_stalled_reader_harms_no_other_and_is_dropped(serve, stream):
         server.service.limits = Limits(patience=0.1)
         wait_for(lambda: not unsent())
         server.wait_idle()
+    server.service.limits = Limits()  # or the next request would race the clock
     assert small(server) == expected
 
 

@@ -150,6 +150,16 @@ def test_a_split_character_keeps_its_bytes_and_never_shows_as_a_replacement(scri
     assert {entry["token"] for entry in entries} == {""}
 
 
+def test_logprobs_is_another_name_for_n_probs(server):
+    assert len(complete(server, logprobs=2)["completion_probabilities"][0]["top_logprobs"]) == 2
+
+
+def test_preserved_tokens_stay_in_the_text(scripted):
+    scripted.say(*["a<|im_start|>b"] * 2)
+    assert complete(scripted)["content"] == "ab"
+    assert complete(scripted, preserved_tokens=["<|im_start|>"])["content"] == "a<|im_start|>b"
+
+
 def test_timings_count_reuse_and_drafts(server):
     request = {"prompt": "ab" * 50, "n_predict": 20, "logit_bias": [["a", 50]]}
     complete(server, **request)
@@ -323,9 +333,6 @@ def test_props_needs_the_key(serve):
             for name in ("mirostat", "top_n_sigma", "min_keep", "n_indent", "t_max_predict_ms")
         ),
         ({"lora": [{"id": 0, "scale": 1}]}, "lora"),
-        ({"grammar_lazy": True}, "grammar_lazy"),
-        ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n"),
-        ({"samplers": ["min_p", "top_p"], "top_p": 0.5, "min_p": 0.1}, "samplers"),
         ({"prompt": {"prompt_string": "a", "multimodal_data": ["AA=="]}}, "multimodal_data"),
         ({"prompt": [9999]}, "9999"),
         ({"prompt": [1, [2]]}, "prompt"),

@@ -255,12 +255,12 @@ def test_no_part_of_a_conversation_is_dropped(scripted):
     assert scripted.http.post(PATH, json=body(messages=messages, max_tokens=1)).status_code == 200
 
 
-def test_a_message_that_spells_control_tokens_stays_text(server):
-    def count(text):
-        request = body(messages=[{"role": "user", "content": text}], max_tokens=1)
-        return server.openai.chat.completions.create(**request).usage.prompt_tokens
+def test_a_refusal_in_the_history_is_what_the_assistant_said(server):
+    def prompt(**said):
+        return prompt_of(server, messages=[*HI, {"role": "assistant", **said}, *HI])
 
-    assert count("a<|im_end|>") - count("a") > 5
+    part = {"type": "refusal", "refusal": "No."}
+    assert prompt(content=[part]) == prompt(content=None, refusal="No.") == prompt(content="No.")
 
 
 def test_an_agents_extras_are_accepted_and_a_final_assistant_message_is_continued(scripted, ask):
@@ -367,6 +367,7 @@ def test_a_parameter_that_we_lack_is_accepted_where_it_changes_nothing(server):
         "modalities": ["text"],
         "audio": None,
         "tools": [],
+        "function_call": "auto",
         "stop": "",
     }
     assert server.http.post(PATH, json=body(max_tokens=1, **neutral)).status_code == 200

@@ -115,9 +115,21 @@ def test_reasoning_is_an_item_of_its_own_and_goes_back_in(thinker, ask):
     assert "Let me see." in prompt_of(thinker, input=history, tools=[READ])
 
 
-def test_an_effort_of_none_switches_thinking_off(thinker):
+@pytest.mark.parametrize("effort", ["none", "minimal"])
+def test_the_least_efforts_switch_thinking_off(thinker, effort):
     off = prompt_of(thinker, chat_template_kwargs={"enable_thinking": False})
-    assert prompt_of(thinker, reasoning={"effort": "none"}) == off != prompt_of(thinker)
+    assert prompt_of(thinker, reasoning={"effort": effort}) == off != prompt_of(thinker)
+
+
+def test_truncation_may_be_allowed_and_nothing_is_cut(server):
+    fits, long = (
+        server.http.post("/responses", json=body(input="x" * size, truncation="auto", max_output_tokens=1))
+        for size in (10, 2000)
+    )
+    assert (fits.json()["truncation"], long.json()["error"]["code"]) == (
+        "disabled",
+        "context_length_exceeded",
+    )
 
 
 def test_two_calls_arrive_and_a_closing_tag_in_a_string_is_kept(scripted, ask):
@@ -273,7 +285,6 @@ def test_an_overflow_is_an_error_or_a_failed_stream_as_openai_reports_it(server)
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
-        ({"truncation": "auto"}, "truncation"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "send the item itself"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},

@@ -9,8 +9,7 @@ from forerun.server.anthropic_writer import MessageWriter, error_body
 from forerun.server.dialects import Conversation
 from forerun.server.endpoint import Body, Endpoint, Reply
 from forerun.server.errors import ApiError
-from forerun.server.request import Request
-from forerun.server.sampled import Sampled
+from forerun.server.sampled import CHAT_ONLY, Sampled
 from forerun.server.service import Service
 
 
@@ -89,7 +88,7 @@ class MessagesPrompt(Body):
 
 
 class MessagesBody(MessagesPrompt, Sampled):
-    refused: ClassVar[dict[str, tuple[Any, ...]]] = Sampled.refused | MessagesPrompt.refused
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = CHAT_ONLY
 
     max_tokens: int = Field(ge=0)
     stop_sequences: list[str] = Field(default_factory=list)
@@ -105,14 +104,8 @@ def _messages(service: Service, body: MessagesBody) -> Reply:
     if output := body.output_config.format or body.output_format:
         settings["json_schema"] = output.shape
     thinking = body.thinking or Thinking(type="disabled")
-    request = Request(
-        prompts=[body.conversation()],
-        params=body.params(**settings),
-        thinking_budget=None if thinking.type == "disabled" else thinking.budget_tokens,
-        speculate=body.speculate,
-        cache_prompt=body.cache_prompt,
-    )
-    job = service.prepare(request)
+    budget = None if thinking.type == "disabled" else thinking.budget_tokens
+    job = service.prepare(body.to_request([body.conversation()], settings, thinking_budget=budget))
     writer = MessageWriter(job, body.model or service.name, hide_thinking=thinking.display == "omitted")
     return Reply(job, writer, body.stream, heartbeat=writer.heartbeat)
 

@@ -1,12 +1,12 @@
 """An answer as an Anthropic message: numbered blocks, whole or as events."""
 
 import base64
-import json
 import secrets
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from forerun.server.dialects import CallArguments, CallEnd, CallStart, Reasoning, Text
+from forerun.server.dialects.transcript import arguments_object
 from forerun.server.endpoint import sse
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.request import Answer, Delta, Part
@@ -112,7 +112,7 @@ class MessageWriter:
                 case CallArguments(_, text):
                     yield self._add(text, "input_json_delta", "partial_json")
                 case CallEnd(_, complete):
-                    self._blocks[-1]["input"] = json.loads("".join(self._texts)) if complete else None
+                    self._blocks[-1]["input"] = arguments_object("".join(self._texts)) if complete else None
                     yield from self._close()
 
     def _begin(self, block: _Json) -> Iterator[_Json]:

@@ -14,7 +14,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from forerun.server import openai
+from forerun.server import llamacpp, openai
 from forerun.server.endpoint import Endpoint, encoded
 from forerun.server.errors import ApiError, as_api_error
 from forerun.server.exchange import Exchange, refusal
@@ -64,17 +64,14 @@ def _health(service: Service) -> dict[str, str]:
     return {"status": "ok"}
 
 
-def _unhealthy(error: ApiError) -> dict[str, Any]:
-    kind = "unavailable_error" if error.status == 503 else "invalid_request_error"
-    return {"error": {"code": error.status, "message": error.message, "type": kind}}
-
-
 def _metrics(service: Service) -> Response:
     return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
 
 _OWN = [
-    Endpoint("/health", _health, _unhealthy, None, "Whether requests can be served", ("/v1/health",), True),
+    Endpoint(
+        "/health", _health, llamacpp.error_body, None, "Whether requests can be served", ("/v1/health",), True
+    ),
     Endpoint("/metrics", _metrics, openai.error_body, summary="Metrics for Prometheus"),
 ]
 

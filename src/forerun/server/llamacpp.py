@@ -13,9 +13,12 @@ from forerun.server.llamacpp_completion import (
     generation_settings,
     tokenize,
 )
-from forerun.server.llamacpp_writer import CompletionWriter, Wanted, error_body, spell
+from forerun.server.llamacpp_writer import CompletionWriter, Wanted, error_body
 from forerun.server.openai import ChatBody
 from forerun.server.service import Service
+from forerun.server.spelling import spell
+
+__all__ = ["ENDPOINTS", "error_body"]
 
 _Json = dict[str, Any]
 # The server makes up for whichever of these a template lacks.
@@ -38,8 +41,7 @@ class DetokenizeBody(Body):
 
 def _complete(service: Service, body: CompletionBody) -> Reply:
     job = service.prepare(body.request(service))
-    body.check(job, service.context)
-    settings = generation_settings(job.params, body.stream)
+    settings = generation_settings(job.params, body.stream) | {"preserved_tokens": body.preserved_tokens}
     wanted = Wanted(
         settings=settings,
         tokens=body.return_tokens,

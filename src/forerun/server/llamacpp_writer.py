@@ -1,19 +1,19 @@
 """An answer in the shape of llama-server's /completion."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
 from forerun.engine.results import Output, Stats
-from forerun.load.tokenizer import Tokenizer
 from forerun.sampling.sampler import TokenLogprob
 from forerun.server.dialects import Text
 from forerun.server.endpoint import finite, sse
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.request import Answer, Delta
 from forerun.server.service import Job, Service
+from forerun.server.spelling import spell
 from forerun.server.timings import timings
 
 _Json = dict[str, Any]
@@ -39,11 +39,6 @@ def error_body(error: ApiError) -> _Json:
             "n_ctx": error.context,
         }
     return {"error": body}
-
-
-def spell(tokenizer: Tokenizer, tokens: Iterable[int]) -> str:
-    """The tokens' text, control tokens included."""
-    return b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="replace")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,9 +136,8 @@ class CompletionWriter:
             "truncated": cut and len(prompt) + generated >= self._service.context,
             "stop_type": "limit" if cut else "word" if answer.stop else "eos",
             "stopping_word": answer.stop or "",
-            "tokens_cached": len(prompt) + generated - 1
-            if generated
-            else 0,  # now held; cache_n is the reuse
+            # Those now held; cache_n is the reuse.
+            "tokens_cached": len(prompt) + generated - 1 if generated else 0,
             "timings": timings(answer.output),
         }
 

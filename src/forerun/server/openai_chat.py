@@ -22,10 +22,22 @@ class Message(Body):
     tool_calls: _Objects | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
+    refusal: str | None = None
 
     def as_dict(self) -> Json:
         message: Json = {name: value for name, value in self if value is not None}
-        return message | {"content": _unbilled(self.content) if self.role == "system" else self.content}
+        content = _unbilled(self.content) if self.role in ("system", "developer") else self.content
+        return message | {"content": _as_said(content or self.refusal or content)}
+
+
+def _as_said(content: Any) -> Any:
+    """Another model's refusal is what the assistant said in that turn."""
+    match content:
+        case list():
+            return [_as_said(part) for part in content]
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+    return content
 
 
 def _unbilled(content: Any) -> Any:
@@ -82,7 +94,7 @@ class ChatBody(CompletionFields):
         "chat_template": (),
         "documents": ([],),
         "echo": (False,),
-        "function_call": ("none",),
+        "function_call": ("none", "auto"),  # with no `functions`, neither calls any
         "functions": ([],),
         "modalities": (["text"],),
         "web_search_options": (),
@@ -105,7 +117,9 @@ class ChatBody(CompletionFields):
         None,
         ge=-1,
         description="Most tokens of reasoning.",
-        validation_alias=AliasChoices("thinking_budget", "thinking_budget_tokens", "thinking_token_budget"),
+        validation_alias=AliasChoices(
+            "thinking_budget", "thinking_budget_tokens", "thinking_token_budget", "reasoning_budget_tokens"
+        ),
     )
     chat_template_kwargs: Json | None = None
     add_generation_prompt: bool = True

@@ -2,9 +2,9 @@
 
 from forerun.sampling.sampler import TokenLogprob
 from forerun.server.dialects import CallArguments, CallEnd, CallStart, Reasoning, Text
-from forerun.server.endpoint import finite
-from forerun.server.openai_shapes import CompletionWriter, Json, token_text
+from forerun.server.openai_shapes import CompletionWriter, Json
 from forerun.server.request import Answer, Delta
+from forerun.server.spelling import logprob_entries
 
 
 class ChatWriter(CompletionWriter):
@@ -65,16 +65,7 @@ class ChatWriter(CompletionWriter):
     def _logprobs(self, entries: list[TokenLogprob] | None) -> Json | None:
         if entries is None or self._job.params.logprobs is None:
             return None
-        content = [
-            self._entry(x.token_id, x.logprob)
-            | {"top_logprobs": [self._entry(*top) for top in x.top.items()]}
-            for x in entries
-        ]
-        return {"content": content, "refusal": None}
-
-    def _entry(self, token: int, logprob: float) -> Json:
-        data = self._tokenizer.token_bytes(token)
-        return {"token": token_text(data), "logprob": finite(logprob), "bytes": list(data)}
+        return {"content": logprob_entries(self._tokenizer, entries), "refusal": None}
 
 
 def _change(index: int, delta: Json, logprobs: Json | None = None, reason: str | None = None) -> Json:

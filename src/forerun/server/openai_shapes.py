@@ -92,14 +92,12 @@ class CompletionFields(Sampled):
         structure = self.response_format.params()
         if structure and self.json_schema is not None:
             raise ApiError(400, "give response_format or json_schema, not both", "response_format")
-        params = self.params(
-            max_tokens=None if max_tokens == -1 else max_tokens,
-            logprobs=top,
-            prediction=self.prediction.text if self.prediction else None,
-            **structure,
-        )
-        switches = {"speculate": self.speculate, "cache_prompt": self.cache_prompt}
-        return Request(prompts=prompts, params=params, n=self.n, **switches, **more)
+        settings = {
+            "max_tokens": None if max_tokens == -1 else max_tokens,
+            "logprobs": top,
+            "prediction": self.prediction.text if self.prediction else None,
+        }
+        return self.to_request(prompts, settings | structure, n=self.n, **more)
 
 
 class CompletionWriter(ABC):
@@ -170,11 +168,3 @@ class CompletionWriter(ABC):
                 "rejected_prediction_tokens": sum(x.prediction_rejected for x in stats),
             },
         }
-
-
-def token_text(data: bytes) -> str:
-    """Part of a character is spelled as OpenAI spells it."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -5,16 +5,16 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, Field
 
-from forerun.load.tokenizer import Tokenizer
 from forerun.sampling.sampler import TokenLogprob
 from forerun.server.dialects import Text
 from forerun.server.endpoint import Reply, finite
 from forerun.server.errors import ApiError
 from forerun.server.job import Job
-from forerun.server.openai_shapes import CompletionFields, CompletionWriter, Json, token_text
+from forerun.server.openai_shapes import CompletionFields, CompletionWriter, Json
 from forerun.server.request import Answer, Delta, Prompt
 from forerun.server.sampled import Ids, Texts
 from forerun.server.service import Service
+from forerun.server.spelling import spell, token_text
 
 _Decoder = codecs.getincrementaldecoder("utf-8")
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -25,7 +25,10 @@ class TextBody(CompletionFields):
 
     prompt: str | Texts | Ids | Annotated[list[Ids], Field(fail_fast=True)]
     max_tokens: int = Field(
-        16, ge=-1, description="-1 has no limit.", validation_alias=AliasChoices("max_tokens", "n_predict")
+        16,
+        ge=-1,
+        description="-1 has no limit.",
+        validation_alias=AliasChoices("max_tokens", "max_completion_tokens", "n_predict"),
     )
     logprobs: int | None = Field(None, ge=0)
     echo: bool = False
@@ -62,7 +65,7 @@ class TextWriter(CompletionWriter):
 
     def __init__(self, service: Service, job: Job, body: TextBody) -> None:
         super().__init__(service, job, body)
-        self._spelled = [_spell(self._tokenizer, tokens) for tokens in job.prompts]
+        self._spelled = [spell(self._tokenizer, tokens) for tokens in job.prompts]
         self._texts = [
             given if isinstance(given, str) else spelled
             for given, spelled in zip(job.request.prompts, self._spelled, strict=True)
@@ -114,7 +117,3 @@ class TextWriter(CompletionWriter):
 
     def _name(self, token: int) -> str:
         return token_text(self._tokenizer.token_bytes(token))
-
-
-def _spell(tokenizer: Tokenizer, tokens: list[int]) -> str:
-    return b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="replace")

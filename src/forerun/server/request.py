@@ -8,12 +8,13 @@ from forerun.engine.results import Output, Stats
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import TokenLogprob
 from forerun.server import dialects
-from forerun.server.dialects import Call, Conversation
+from forerun.server.dialects import Call, CallEnd, Conversation
 
 Part = dialects.Delta
 Prompt = str | Sequence[int] | Conversation
 
-_BILLING = re.compile(r"\A\s*x-anthropic-billing-header:[^\n]*\n*", re.IGNORECASE)
+# Only its fields: a proxy may join the next block to it with nothing between.
+_BILLING = re.compile(r"(?im)\A\s*x-anthropic-billing-header:(?:(?: *[\w-]+=[^;\n]*(?:;|$))+|.*)\s*")
 
 
 def without_billing(system: str) -> str:
@@ -28,6 +29,8 @@ class Request:
     n: int = 1
     thinking_budget: int | None = None
     echo: bool = False  # with `params.logprobs`, score the prompt too
+    penalty_window: int = -1
+    keep_special: Sequence[str] = ()  # control tokens whose spelling stays in the text
     speculate: bool = True
     cache_prompt: bool = True
 
@@ -62,7 +65,11 @@ class Answer:
     @property
     def finish_reason(self) -> str:
         reason = self.output.finish_reason
-        return "tool_calls" if self.calls and reason == "stop" else reason
+        if reason != "stop" or not self.calls:
+            return reason
+        # A stream has carried the start of a call that a stop string cut, and no client should run that.
+        whole = all(part.complete for part in self.parts if isinstance(part, CallEnd))
+        return "tool_calls" if whole else reason
 
     @property
     def stop(self) -> str | None:

@@ -2,17 +2,17 @@
 
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from forerun.server.dialects import Conversation
 from forerun.server.endpoint import Body, Endpoint, Reply
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.openai import error_body
-from forerun.server.request import Request
+from forerun.server.openai_chat import thinking_for
 from forerun.server.responses_input import chat_messages
 from forerun.server.responses_tools import Mode, Toolbox
 from forerun.server.responses_writer import ResponseEvents, ResponseWriter
-from forerun.server.sampled import Sampled
+from forerun.server.sampled import CHAT_ONLY, Sampled
 from forerun.server.service import Service
 
 
@@ -39,7 +39,6 @@ class ResponsesPrompt(Body):
         "moderation": (),
         "previous_response_id": (),
         "prompt": (),
-        "truncation": ("disabled",),
     }
 
     model: str | None = None
@@ -57,23 +56,24 @@ class ResponsesPrompt(Body):
         if not messages:
             raise ApiError(400, "input holds no message; give at least one", param="input")
         tools, mode, name = toolbox.choose(self.tool_choice)
-        effort = self.reasoning.effort
         conversation = Conversation(
             messages=messages,
             tools=tools,
             tool_choice=mode,
             tool_name=name,
             parallel_calls=self.parallel_tool_calls,
-            thinking=None if effort is None else effort != "none",
+            thinking=thinking_for(self.reasoning.effort),
             variables=self.chat_template_kwargs,
         )
         return conversation, toolbox
 
 
 class ResponsesBody(ResponsesPrompt, Sampled):
-    refused: ClassVar[dict[str, tuple[Any, ...]]] = Sampled.refused | ResponsesPrompt.refused
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = CHAT_ONLY
 
-    max_output_tokens: int | None = Field(None, ge=0)
+    max_output_tokens: int | None = Field(
+        None, ge=0, validation_alias=AliasChoices("max_output_tokens", "max_completion_tokens", "max_tokens")
+    )
     stream: bool = False
     text: TextConfig = TextConfig()
     include: list[str] = Field(default_factory=list)
@@ -112,13 +112,7 @@ class ResponsesBody(ResponsesPrompt, Sampled):
 
 def _respond(service: Service, body: ResponsesBody) -> Reply | bytes:
     conversation, toolbox = body.read()
-    request = Request(
-        prompts=[conversation],
-        params=body.params(**body.settings()),
-        thinking_budget=body.thinking_budget,
-        speculate=body.speculate,
-        cache_prompt=body.cache_prompt,
-    )
+    request = body.to_request([conversation], body.settings(), thinking_budget=body.thinking_budget)
     echo = body.echo(service, toolbox)
     try:
         job = service.prepare(request)
@@ -138,7 +132,12 @@ def _input_tokens(service: Service, body: ResponsesPrompt) -> dict[str, Any]:
 
 ENDPOINTS = [
     Endpoint(
-        "/v1/responses", _respond, error_body, ResponsesBody, "Answer a list of items (OpenAI Responses)"
+        "/v1/responses",
+        _respond,
+        error_body,
+        ResponsesBody,
+        "Answer a list of items (OpenAI Responses)",
+        ("/responses",),
     ),
     Endpoint(
         "/v1/responses/input_tokens",

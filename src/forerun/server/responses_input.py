@@ -3,6 +3,7 @@
 from typing import Any
 
 from forerun.server.errors import ApiError
+from forerun.server.request import without_billing
 from forerun.server.responses_tools import Toolbox, flat_name
 
 _Json = dict[str, Any]
@@ -20,6 +21,7 @@ _NEEDS = {
 
 def chat_messages(instructions: str | None, items: str | list[_Json], toolbox: Toolbox) -> list[_Json]:
     """Tools that the items bring along go into `toolbox`."""
+    instructions = without_billing(instructions or "")
     messages: list[_Json] = [{"role": "system", "content": instructions}] if instructions else []
     if isinstance(items, str):
         return [*messages, {"role": "user", "content": items}]
@@ -46,7 +48,8 @@ def _message(item: _Json, where: str, toolbox: Toolbox) -> _Json | None:
     kind = item.get("type") or ("item_reference" if item.keys() - {"type"} == {"id"} else "message")
     match kind, item:
         case "message", {"role": "user" | "assistant" | "system" | "developer" as role, "content": content}:
-            return {"role": role, "content": _text(content, f"{where}.content")}
+            text = _text(content, f"{where}.content")
+            return {"role": role, "content": text if role in ("user", "assistant") else without_billing(text)}
         case "reasoning", _:  # another server's may hold only a summary, or nothing that we can read
             thought = _text(item.get("content") or item.get("summary"), where)
             return {"role": "assistant", "reasoning_content": thought} if thought else None

@@ -1,10 +1,10 @@
 """A response's output items, each with the events that open, fill and close it."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
+from forerun.server.dialects.transcript import arguments_object
 from forerun.server.responses_tools import Declared
 
 _Json = dict[str, Any]
@@ -97,7 +97,7 @@ class CustomCall(Item):
 
     def _fill(self, text: str, complete: bool) -> Iterator[_Json]:
         if complete:
-            match json.loads(text):
+            match arguments_object(text):
                 case {"input": str(unwrapped)}:
                     text = unwrapped
             self.body["input"] = text
@@ -107,7 +107,7 @@ class CustomCall(Item):
 
 class SearchCall(Item):
     def _fill(self, text: str, complete: bool) -> Iterator[_Json]:
-        self.body["arguments"] = json.loads(text) if complete else {}
+        self.body["arguments"] = arguments_object(text) if complete else {}
         yield from ()
 
 

@@ -9,12 +9,13 @@ from typing import Any
 from forerun.load.tokenizer import Tokenizer
 from forerun.sampling.sampler import TokenLogprob
 from forerun.server.dialects import CallArguments, CallEnd, CallStart, Reasoning, Text
-from forerun.server.endpoint import finite, sse
+from forerun.server.endpoint import sse
 from forerun.server.errors import ApiError
 from forerun.server.request import Answer, Delta
 from forerun.server.responses_items import Item, Message, Thought, call_item
 from forerun.server.responses_tools import Toolbox
 from forerun.server.service import Job
+from forerun.server.spelling import logprob_entries
 
 _Json = dict[str, Any]
 
@@ -111,15 +112,7 @@ class ResponseWriter(ResponseEvents):
                 if short <= 0:
                     waiting = waiting[first:]
                     break
-        return [
-            self._entry(each.token_id, each.logprob)
-            | {"top_logprobs": [self._entry(*other) for other in each.top.items()]}
-            for each in waiting
-        ]
-
-    def _entry(self, token: int, logprob: float) -> _Json:
-        data = self._tokenizer.token_bytes(token)
-        return {"token": data.decode(errors="replace"), "bytes": list(data), "logprob": finite(logprob)}
+        return logprob_entries(self._tokenizer, waiting)
 
     def _begin(self, item: Item) -> Iterator[_Json]:
         yield from self._close(True)

@@ -1,6 +1,7 @@
 """The sampling fields that the protocols share."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, Field, StrictBool, StrictInt
@@ -9,11 +10,15 @@ from forerun.errors import ForerunError
 from forerun.sampling.params import SamplingParams
 from forerun.server.errors import ApiError
 from forerun.server.parsing import Body
+from forerun.server.request import Prompt, Request
+from forerun.server.samplers import NO_PENALTIES, only_listed
 
 # One wrong item is enough to report, however long the list.
 Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 _Bias = StrictBool | float  # false bans the token
+# Fields of a chat completion that clients carry over to the protocols that lack them.
+CHAT_ONLY: dict[str, tuple[Any, ...]] = {"n": (1,), "response_format": ({"type": "text"},)}
 _AS_GIVEN = (
     *("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"),
     *("stop_token_ids", "ignore_eos", "post_sampling_probs", "json_schema"),
@@ -26,20 +31,28 @@ def _or_named(*names: str) -> Any:
 
 class Sampled(Body):
     refused: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "adaptive_target": (-1,),
         "allowed_token_ids": (),
         "bad_words": ([],),
         "dry_multiplier": (0,),
         "dynatemp_range": (0,),
+        "grammar_lazy": (False,),
         "guided_choice": (),
         "include_stop_str_in_output": (False,),
         "length_penalty": (1,),
+        "logits_processors": ([],),
         "lora": ([],),
+        "min_keep": (0, 1),
         "min_tokens": (0,),
         "mirostat": (0,),
         "mirostat_mode": (0,),
+        "n_indent": (0,),
         "no_repeat_ngram_size": (0,),
+        "prompt_embeds": (),
+        "prompt_logprobs": (),
         "skip_special_tokens": (True,),
         "structured_outputs": (),
+        "t_max_predict_ms": (0, -1),
         "tfs_z": (1,),
         "top_a": (0,),
         "top_n_sigma": (-1, 0),
@@ -57,6 +70,8 @@ class Sampled(Body):
     repeat_penalty: float | None = _or_named("repeat_penalty", "repetition_penalty")
     presence_penalty: float = 0
     frequency_penalty: float = 0
+    repeat_last_n: int = Field(-1, ge=-1, description="0 switches penalties off; -1 is the whole text.")
+    samplers: str | Texts | None = Field(None, description="Those that are left out are off.")
     logit_bias: dict[str, _Bias] | Annotated[list[tuple[int, _Bias]], Field(fail_fast=True)] | None = None
     seed: int | None = Field(None, description="-1 draws one, as leaving it out does.")
     stop: str | Texts | None = None
@@ -69,8 +84,19 @@ class Sampled(Body):
     speculate: bool = Field(True, description="False turns drafting off. The text is the same.")
     cache_prompt: bool = Field(True, description="False computes the whole prompt anew.")
 
-    def params(self, **more: Any) -> SamplingParams:
-        """`more` goes over the body's own fields."""
+    def to_request(self, prompts: Sequence[Prompt], settings: dict[str, Any], **more: Any) -> Request:
+        """`settings` go over the body's own sampling fields, and `more` is the request's."""
+        params = self._params(settings | NO_PENALTIES if self.repeat_last_n == 0 else settings)
+        return Request(
+            prompts=prompts,
+            params=params if self.samplers is None else only_listed(params, self.samplers),
+            penalty_window=self.repeat_last_n,
+            speculate=self.speculate,
+            cache_prompt=self.cache_prompt,
+            **more,
+        )
+
+    def _params(self, more: dict[str, Any]) -> SamplingParams:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         bias = {token: -math.inf if x is False else x for token, x in dict(self.logit_bias or {}).items()}
         given: dict[str, Any] = {name: getattr(self, name) for name in _AS_GIVEN} | {

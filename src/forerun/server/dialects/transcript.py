@@ -1,6 +1,7 @@
 """Turns what a parser finds into deltas, and keeps the whole reply."""
 
 import json
+import sys
 from typing import Any, NoReturn
 
 from forerun.server.dialects.cursor import BLANKS
@@ -109,6 +110,18 @@ def json_value(text: str) -> Any:
         return json.loads(text, parse_constant=_refuse, parse_int=lambda digits: 0)
     except (ValueError, RecursionError):
         return ...
+
+
+def arguments_object(text: str) -> Any:
+    """A complete call's, fit to be written as JSON again: a number too large for that becomes the largest."""
+
+    def bounded(number: str) -> float:
+        return max(-sys.float_info.max, min(float(number), sys.float_info.max))
+
+    def integer(digits: str) -> float:
+        return int(digits) if len(digits) <= sys.float_info.max_10_exp else bounded(digits)
+
+    return json.loads(text, parse_float=bounded, parse_int=integer)
 
 
 def _refuse(constant: str) -> NoReturn:

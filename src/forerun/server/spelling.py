@@ -1,0 +1,34 @@
+"""How replies spell tokens."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from forerun.load.tokenizer import Tokenizer
+from forerun.sampling.sampler import TokenLogprob
+from forerun.server.endpoint import finite
+
+
+def spell(tokenizer: Tokenizer, tokens: Iterable[int]) -> str:
+    """The tokens' text, control tokens included."""
+    return b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="replace")
+
+
+def token_text(data: bytes) -> str:
+    """Part of a character is spelled as OpenAI spells it."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def logprob_entries(tokenizer: Tokenizer, logprobs: Iterable[TokenLogprob]) -> list[dict[str, Any]]:
+    """As OpenAI's chats and responses list them."""
+
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        data = tokenizer.token_bytes(token)
+        return {"token": token_text(data), "logprob": finite(logprob), "bytes": list(data)}
+
+    return [
+        entry(x.token_id, x.logprob) | {"top_logprobs": [entry(*top) for top in x.top.items()]}
+        for x in logprobs
+    ]
