@@ -90,6 +90,23 @@ def test_flags_are_defaults_that_a_line_overrides(files, model):
     assert len(first["choices"][0]["logprobs"]["tokens"]) == 20
 
 
+def test_a_lines_own_name_for_a_setting_overrides_the_flag(files):
+    files.write({"prompt": "Hi", "guided_regex": "1{9}", "n_predict": 2})
+    assert [record["text"] for record in files.run(SamplingParams(max_tokens=9, regex="a+"))] == ["11"]
+
+
+def test_a_raw_prompt_has_no_limit_of_16_tokens_unless_it_is_in_openais_format(files):
+    files.write("Hi", envelope("/v1/completions", prompt="Hi"))
+    records = files.run(SamplingParams(regex="7{30}"), raw=True)
+    assert [record["text"] for record in records] == ["7" * 30, "7" * 16]
+
+
+def test_the_logprobs_flag_reaches_a_response(files):
+    files.write(envelope("/v1/responses", input="Hi"))
+    [record] = files.run(SamplingParams(regex="7{3}", logprobs=0))
+    assert len(record["response"]["body"]["output"][0]["content"][0]["logprobs"]) == 3
+
+
 def test_a_bad_line_is_an_error_record_and_the_rest_are_answered(files):
     bad = {
         b'{"prompt": ': "JSON",

@@ -12,11 +12,12 @@ PATHS = (CHAT, COMPLETIONS, RESPONSES, "/v1/messages")
 
 # A line that sets any name of a group overrides the flags of that whole group.
 _GROUPS = (
-    {"max_tokens", "max_completion_tokens", "max_output_tokens"},
+    {"max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"},
     {"stop", "stop_sequences"},
     {"logprobs", "top_logprobs"},
     {"repeat_penalty", "repetition_penalty"},
-    {"json_schema", "regex", "grammar", "response_format", "output_format"},
+    {"json_schema", "regex", "grammar", "response_format", "output_format"}
+    | {"guided_json", "guided_regex", "guided_grammar"},
 )
 
 
@@ -40,6 +41,8 @@ def request_of(line: dict[str, Any], defaults: Defaults) -> tuple[str, dict[str,
         given.add("json_schema")
     given = given.union(*(group for group in _GROUPS if group & given))
     flags = {name: value for name, value in _spelled(defaults.flags(), path).items() if name not in given}
+    if not enveloped and "max_tokens" not in given:
+        flags.setdefault("max_tokens", -1)  # only OpenAI's format has its default of 16 for a completion
     return path, {"model": defaults.model, **body, **flags}
 
 
@@ -81,6 +84,6 @@ def _spelled(flags: dict[str, Any], path: str) -> dict[str, Any]:
         flags["prediction"] = {"type": "content", "content": flags["prediction"]}
     if "logprobs" in flags and path != COMPLETIONS:
         flags |= {"logprobs": True, "top_logprobs": flags["logprobs"]}
-    if "max_tokens" in flags and path == RESPONSES:
-        flags["max_output_tokens"] = flags.pop("max_tokens")
+    if "logprobs" in flags and path == RESPONSES:
+        flags["include"] = ["message.output_text.logprobs"]
     return flags
