@@ -334,6 +334,7 @@ def test_props_needs_the_key(serve):
         ),
         ({"lora": [{"id": 0, "scale": 1}]}, "lora"),
         ({"prompt": {"prompt_string": "a", "multimodal_data": ["AA=="]}}, "multimodal_data"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"prompt": [9999]}, "9999"),
         ({"prompt": [1, [2]]}, "prompt"),
         ({"prompt": []}, "empty"),

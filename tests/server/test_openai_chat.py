@@ -178,6 +178,12 @@ def test_json_mode_a_regex_and_a_grammar_hold_a_random_model(server, ask):
     assert text(extra_body={"grammar": 'root ::= ("yes" | "no") "!"'}) in ("yes!", "no!")
 
 
+def test_json_mode_with_an_empty_schema_still_gives_an_object(server, ask):
+    form, digit = {"type": "json_object", "schema": {}}, {str(tiny.TOKENS.index("7")): 100}
+    reply = ask(server, response_format=form, logit_bias=digit, max_tokens=1)
+    assert reply.choices[0].message.content.startswith("{")
+
+
 def test_two_calls_arrive_and_a_closing_tag_in_a_string_is_kept(scripted, ask):
     scripted.say(f"{call('write', text='a </tool_call> b')}\n{call('read', path='b.py')}")
     [choice] = ask(scripted, tools=[READ, WRITE]).choices
@@ -330,6 +336,7 @@ def test_the_model_is_listed_and_answers_to_any_name(server):
         ({"messages": None}, "messages is required"),
         ({"messages": []}, "messages"),
         ({"messages": [{"content": "a"}]}, "messages[0].role is required"),
+        ({"messages": [{"role": "user", "text": "a"}]}, "needs content"),
         ({"messages": [{"role": "wizard", "content": "a"}]}, "wizard"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image"),

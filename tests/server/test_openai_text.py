@@ -42,6 +42,11 @@ def test_a_batch_of_ids_is_echoed_in_the_legacy_shape(server, most):
     assert reply.usage.completion_tokens == 3 * most
 
 
+def test_logprobs_of_false_asks_for_none_and_0_for_the_tokens_own(server):
+    none, own = (complete(server, prompt="a", max_tokens=1, logprobs=x).choices[0] for x in (False, 0))
+    assert (none.logprobs, len(own.logprobs.token_logprobs)) == (None, 1)
+
+
 def test_offsets_count_characters_of_the_echoed_text(scripted):
     scripted.say("é the")
     [choice] = complete(scripted, prompt="hello語!", echo=True, logprobs=0).choices

@@ -11,7 +11,7 @@ from forerun.server.errors import ApiError
 from forerun.server.limits import at_most
 from forerun.server.parsing import Body
 from forerun.server.request import Request
-from forerun.server.sampled import Sampled, Texts
+from forerun.server.sampled import CHAT_ONLY, Sampled, Texts
 from forerun.server.samplers import NO_PENALTIES, SAMPLERS
 from forerun.server.service import Service
 
@@ -44,6 +44,8 @@ class WrappedPrompt(Body):
 
 
 class CompletionBody(Sampled):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = {"response_format": CHAT_ONLY["response_format"]}
+
     prompt: Mixed | WrappedPrompt | Annotated[list[Mixed | WrappedPrompt], Field(fail_fast=True)]
     n_predict: int = Field(
         -1,

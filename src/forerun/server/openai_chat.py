@@ -26,6 +26,8 @@ class Message(Body):
 
     def as_dict(self) -> Json:
         message: Json = {name: value for name, value in self if value is not None}
+        if self.role == "user" and self.content is None:  # its text is likely under a mistaken name
+            raise ApiError(400, "a user's message needs content", "messages", "missing_required_parameter")
         content = _unbilled(self.content) if self.role in ("system", "developer") else self.content
         return message | {"content": _as_said(content or self.refusal or content)}
 

@@ -70,7 +70,7 @@ class ResponseFormat(Body):
         if schema is None and self.type == "json_schema":
             name = "response_format.json_schema.schema"
             raise ApiError(400, f"{name} is required", name, "missing_required_parameter")
-        return {"json_mode": True} if schema is None else {"json_schema": schema}
+        return {"json_mode": True} if self.type == "json_object" and not schema else {"json_schema": schema}
 
 
 class CompletionFields(Sampled):

@@ -3,7 +3,7 @@
 import codecs
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, NonNegativeInt, StrictBool
 
 from forerun.sampling.sampler import TokenLogprob
 from forerun.server.dialects import Text
@@ -30,7 +30,7 @@ class TextBody(CompletionFields):
         description="-1 has no limit.",
         validation_alias=AliasChoices("max_tokens", "max_completion_tokens", "n_predict"),
     )
-    logprobs: int | None = Field(None, ge=0)
+    logprobs: StrictBool | NonNegativeInt = False
     echo: bool = False
     best_of: int | None = Field(None, description="Only as many as n.")
 
@@ -43,7 +43,8 @@ def complete(service: Service, body: TextBody) -> Reply:
     if body.best_of not in (None, 1, body.n):
         message = "best_of is not supported; leave it out, or ask for n answers and choose"
         raise ApiError(400, message, "best_of", "unsupported_parameter")
-    job = service.prepare(body.request(body.prompts(), body.max_tokens, body.logprobs, echo=body.echo))
+    top = None if body.logprobs is False else int(body.logprobs)
+    job = service.prepare(body.request(body.prompts(), body.max_tokens, top, echo=body.echo))
     return Reply(job, TextWriter(service, job, body), body.stream)
 
 
