@@ -11,12 +11,12 @@ from forerun.engine import sequence as requests
 from forerun.engine.driver import Driver
 from forerun.engine.generation import Generation
 from forerun.engine.job import Job
-from forerun.engine.request import Extras, Intake
+from forerun.engine.request import Extras, Intake, Request
 from forerun.engine.results import Output, Piece, Status
 from forerun.engine.scheduler import Scheduler
 from forerun.engine.sequence import Event, Scoring
 from forerun.engine.step import Engine
-from forerun.errors import ContextOverflowError, ForerunError
+from forerun.errors import ContextOverflowError, ForerunError, GrammarError
 from forerun.load import chat_template, choose_forms, open_checkpoint
 from forerun.options import Options, Spec
 from forerun.runtime.runner import MAX_SEQUENCES
@@ -118,7 +118,11 @@ class LLM:
 
     def _prepare(self, tokens: list[int], params: SamplingParams | None, extras: Extras) -> Job:
         """For a server. This and `_encode` do all that is slow, on any thread and apart from the engine."""
-        return Job(self._intake.request(tokens, params, extras), self._driver)
+        return Job(self._request(tokens, params, extras), self._driver)
+
+    def _request(self, tokens: list[int], params: SamplingParams | None, extras: Extras) -> Request:
+        self._driver.check_process()  # a fork must not speak to its parent's grammars
+        return self._intake.request(tokens, params, extras)
 
     def _status(self) -> Status:
         return self._driver.status()
@@ -161,7 +165,7 @@ class LLM:
         return tokens
 
     def _generation(self, tokens: list[int], params: SamplingParams | None, stream: bool = False) -> _Request:
-        return partial(Generation, self._intake.request(tokens, params, Extras(stream=stream)))
+        return partial(Generation, self._request(tokens, params, Extras(stream=stream)))
 
     def _pieces(self, request: _Request) -> Generator[Piece, None, None]:
         events = self._events([request])
@@ -193,7 +197,8 @@ class LLM:
                     continue
                 if isinstance(event, Exception):
                     which = f"prompt {index}: " if len(work) > 1 else ""
-                    raise ForerunError(f"{which}{event}") from event.__cause__
+                    kind = GrammarError if isinstance(event, GrammarError) else ForerunError
+                    raise kind(f"{which}{event}") from event.__cause__
                 if not isinstance(event, Piece) or event.output:
                     del live[index]
                 yield index, event

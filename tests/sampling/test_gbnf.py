@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from functools import lru_cache
 
 import pytest
 import tiny
@@ -14,6 +15,7 @@ from forerun.load import open_checkpoint
 from forerun.sampling.grammar import Grammars
 from forerun.sampling.lexemes import to_lark
 from forerun.sampling.lexicon import Lexicon
+from forerun.sampling.matcher import Matcher, Session
 
 JSON = r"""
 # Any JSON value
@@ -41,10 +43,16 @@ def allows(tiny_folder):
     lexicon = Lexicon(open_checkpoint(tiny_folder), tiny.VOCAB_SIZE)
     grammars = Grammars(lexicon)
 
+    @lru_cache(1)
+    def joined(grammar):
+        session = Session(grammars, grammars.compile(SamplingParams(grammar=grammar)))
+        assert session.join(grammars)
+        return session
+
     def check(grammar, text):
-        matcher = grammars.compile(SamplingParams(grammar=grammar)).deep_copy()
         tokens = [lexicon.ids[bytes([byte])] for byte in text.encode()]
-        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+        matcher = Matcher(joined(grammar))
+        return all(matcher.advance(token, tentative=True) for token in tokens) and matcher.state.accepting
 
     return check
 

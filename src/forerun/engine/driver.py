@@ -98,6 +98,7 @@ class Driver:
                     self._thread = None
                     if self._failure:
                         for sequence in scheduler.running + scheduler.waiting:
+                            sequence.close()
                             sequence.deliver(self._failure)
                         scheduler.running, scheduler.waiting = [], []
                     return

@@ -42,6 +42,13 @@ class Generation(Sequence):
     def first_wanted(self) -> int:
         return len(self.tokens) - 1
 
+    def open(self) -> bool:
+        return self.sampler.constraint is None or self.sampler.constraint.open()
+
+    def close(self) -> None:
+        if self.sampler.constraint:
+            self.sampler.constraint.close()
+
     def verify(self, tree: DraftTree, logits: Logits, first_row: int, count: int) -> Iterator[Draw]:
         stats = self.stats
         stats.steps += 1

@@ -10,6 +10,7 @@ from forerun.options import check_fields, option
 from forerun.sampling.constraint import Constraint, Rules
 from forerun.sampling.grammar import Grammars
 from forerun.sampling.lexicon import Lexicon
+from forerun.sampling.matcher import Session
 from forerun.sampling.params import SamplingParams, complete
 from forerun.sampling.sampler import Sampler
 from forerun.sampling.thinking import Tags, Thinking
@@ -97,4 +98,5 @@ class Intake:
         if grammar is None and thinking is None:
             return None
         tags = self._tags(thinking) if thinking else None
-        return Rules(grammar, tags, ends & self._lexicon.special, self._lexicon.size)
+        session = Session(self._grammars, grammar) if grammar else None
+        return Rules(session, tags, ends & self._lexicon.special, self._lexicon.size)

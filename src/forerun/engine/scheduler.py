@@ -85,6 +85,7 @@ class Scheduler:
         self._cache.release(sequence.table, keep=not isinstance(result, Exception))
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         del self._ranks[sequence]
+        sequence.close()
         if result is not None:
             sequence.deliver(result)
 
@@ -101,15 +102,17 @@ class Scheduler:
         return self._cache.missing(sequence.table, sequence.tokens, sequence.reusable)
 
     def _admit(self) -> None:
-        spare = self._spare()
+        spare, places = self._spare(), self._most_running - len(self.running)
         first = True  # nobody before it has been passed over
         for sequence in list(
             itertools.islice(itertools.filterfalse(self._held, self.waiting), MAX_SEQUENCES)
         ):
-            if len(self.running) >= self._most_running or (not first and self._overtakes >= _OVERTAKES):
+            if places <= 0 or (not first and self._overtakes >= _OVERTAKES):
                 return
             if (missing := self._missing(sequence)) <= spare:
-                spare -= missing
+                spare, places = spare - missing, places - 1
+                if not sequence.open():
+                    continue  # its place and its pages are kept for it
                 self._overtakes = 0 if first else self._overtakes + 1
                 self.waiting.remove(sequence)
                 insort(self.running, sequence, key=self._ranks.__getitem__)

@@ -36,6 +36,13 @@ class Sequence(ABC):
         """How many tokens may come from the cache. What it gave up to preemption is its own work."""
         return self.first_wanted if self.use_cache or self.stats.preemptions else 0
 
+    def open(self) -> bool:
+        """Takes what it needs to run, besides pages. False if that is still on its way."""
+        return True
+
+    def close(self) -> None:  # noqa: B027 (most kinds take nothing)
+        """Gives that back."""
+
     @property
     @abstractmethod
     def first_wanted(self) -> int:

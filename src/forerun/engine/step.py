@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
-from time import perf_counter
+from time import perf_counter, sleep
 
 from forerun.engine.results import Stats
 from forerun.engine.scheduler import Scheduler, Work
@@ -16,6 +16,7 @@ from forerun.speculate.tree import NO_DRAFT, DraftTree
 from forerun.speculate.verify import Draw
 
 _log = logging.getLogger("forerun")
+_NAP = 0.002  # seconds
 
 
 class Engine:
@@ -27,6 +28,8 @@ class Engine:
     def step(self) -> None:
         if work := self.scheduler.next():
             self._advance(work)
+        elif self.scheduler.waiting:
+            sleep(_NAP)  # their grammars are compiling
         if self.speculator and not self.scheduler.running:
             with self._guarded():
                 self.speculator.release()  # there may be no next draft to notice who has left

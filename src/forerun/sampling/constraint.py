@@ -2,28 +2,20 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from time import thread_time
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import GrammarError
-from forerun.sampling.grammar import explain
-from forerun.sampling.scout import Scout
+from forerun.sampling.matcher import Matcher, Session
 from forerun.sampling.thinking import ANSWER, Phase, Place, Tags
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
-_SLOWEST = 0.5  # seconds of CPU for one mask. llguidance's own limits come far sooner, wherever they apply
 
 
 @dataclass(frozen=True)
 class Rules:
     """What a request's choices share."""
 
-    grammar: "LLMatcher | None"  # at its start, and never moved
+    grammar: Session | None
     tags: Tags | None
     ends: Collection[int]  # special tokens that end the text, and so must wait until the grammar can
     vocabulary: int
@@ -38,8 +30,16 @@ class Constraint:
         self._place = rules.tags.start if rules.tags else ANSWER
         self._mask: NDArray[np.bool_] | None = None
         self._observed = 0
-        self._matcher: LLMatcher | None = None
+        self._matcher: Matcher | None = None
         self._restart()
+
+    def open(self) -> bool:
+        """Comes before the first token. It is asked again until it is true."""
+        return self._rules.grammar is None or self._rules.grammar.join(self)
+
+    def close(self) -> None:
+        if self._rules.grammar:
+            self._rules.grammar.leave(self)
 
     def mask(self) -> NDArray[np.bool_] | None:
         """None allows every token."""
@@ -56,19 +56,16 @@ class Constraint:
             if before.phase is Phase.START:
                 self._restart()  # the opening tag's first tokens may have passed for an answer
         elif self._matcher and self._place.phase is not Phase.GAP and token not in self._ends:
-            if self._place.phase is Phase.START and not self._matcher.validate_tokens([token]):
+            tentative = self._place.phase is Phase.START
+            if not self._matcher.advance(int(token), tentative):
                 self._matcher = None  # it can only be the opening tag
-                return
-            self._matcher.consume_token(token)
-            self._check(self._matcher)
-            self._answer.append(token)
 
     @property
     def complete(self) -> bool:
         """Whether the grammar is satisfied, and can take no more."""
-        if self._place.phase is Phase.INSIDE or not (self._matcher and self._matcher.is_accepting()):
+        if self._place.phase is Phase.INSIDE or not (self._matcher and self._matcher.state.accepting):
             return False
-        if self._matcher.is_stopped():
+        if self._matcher.state.stopped:
             return True
         mask = self.mask()
         assert mask is not None
@@ -76,42 +73,36 @@ class Constraint:
 
     def forced(self, guesses: Sequence[int]) -> list[int]:
         """Tokens that must come after these guesses."""
-        place, scout = self._look(guesses)
+        place, answer = self._look(guesses)
         if self._tags and (token := self._tags.forced(place)) is not None:
             return [token]
-        return scout.forced() if scout else []
+        return self._matcher.forced(answer) if self._matcher and answer is not None else []
 
     def permitted(self, guesses: Sequence[int], tokens: list[int]) -> list[bool] | None:
         """Whether each token may come after these guesses; None if that is not cheap to see."""
-        place, scout = self._look(guesses)
+        place, answer = self._look(guesses)
         if self._tags and (forced := self._tags.forced(place)) is not None:
             return [token == forced for token in tokens]
-        if scout is None:
+        if self._matcher is None or answer is None:
             return None
-        size = self._rules.vocabulary  # a draft model may be padded further
-        return [scout.may_end() if x in self._ends else x < size and scout.allows(x) for x in tokens]
+        return self._matcher.permitted(answer, [None if x in self._ends else int(x) for x in tokens])
 
     def _restart(self) -> None:
-        grammar = self._rules.grammar
-        self._matcher = grammar.deep_copy() if grammar else None
-        self._answer: list[int] = []  # the tokens that the matcher has taken
-        self._scout = Scout(grammar, self._answer) if grammar else None
+        self._matcher = Matcher(self._rules.grammar) if self._rules.grammar else None
 
     def _after(self, place: Place, token: int) -> Place:
         return self._tags.after(place, token) if self._tags else place
 
-    def _look(self, guesses: Sequence[int]) -> tuple[Place, Scout | None]:
-        """Where the guesses lead; and the scout, moved there, if the grammar alone rules in that place."""
+    def _look(self, guesses: Sequence[int]) -> tuple[Place, list[int] | None]:
+        """Where the guesses lead; and those that are answer, if the grammar alone rules in that place."""
         place = self._place
         answer: list[int] = []
         for token in guesses:
             place = self._after(place, token)
             if place.phase in (Phase.START, Phase.ANSWER):
-                answer.append(token)
-        ruled = self._scout and place.phase is not Phase.INSIDE
-        if not ruled or (self._tags and self._tags.besides(place)):
-            return place, None
-        return place, self._scout if self._scout and self._scout.go(answer) else None
+                answer.append(int(token))
+        shared = place.phase is Phase.INSIDE or (self._matcher and self._tags and self._tags.besides(place))
+        return place, None if shared else answer
 
     def _compute(self) -> NDArray[np.bool_] | None:
         tags, place, size = self._tags, self._place, self._rules.vocabulary
@@ -130,17 +121,13 @@ class Constraint:
             mask[tags.besides(place)] = True
         return mask
 
-    def _allowed(self, matcher: "LLMatcher") -> NDArray[np.bool_]:
-        started = thread_time()
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        self._check(matcher)
-        if thread_time() - started > _SLOWEST:
-            raise GrammarError(f"the grammar took over {_SLOWEST} s to check one token; simplify it")
+    def _allowed(self, matcher: Matcher) -> NDArray[np.bool_]:
+        """A failure shows only here, so it never spoils an answer that needs no further token."""
+        state = matcher.state
+        if state.error:
+            raise GrammarError(f"the grammar failed after {self._observed} tokens: {state.error}")
+        bits = np.frombuffer(state.bits, np.uint8)
         mask = np.unpackbits(bits, count=self._rules.vocabulary, bitorder="little").view(np.bool_)
-        if matcher.is_accepting():
+        if state.accepting:
             mask[self._ends] = True
         return mask
-
-    def _check(self, matcher: "LLMatcher") -> None:
-        if matcher.is_error():
-            raise GrammarError(f"the grammar failed after {self._observed} tokens: {explain(matcher)}")

@@ -1,27 +1,44 @@
-"""From a request's schema, regex or grammar to a matcher. llguidance is imported at the first."""
+"""From a request's schema, regex or grammar to a process that holds it compiled."""
 
 import json
-import re
+import os
 import threading
 from collections.abc import Mapping
-from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
-from forerun.errors import ForerunError, GrammarError
-from forerun.sampling.lexemes import to_lark
+from forerun.errors import GrammarError
 from forerun.sampling.lexicon import Lexicon
 from forerun.sampling.params import SamplingParams
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+from forerun.sampling.process import Process, unavailable
 
 MAX_GRAMMAR = 256_000  # characters
+MEMORY = 1 << 30  # bytes of address space for each process
+_COMPILING = 5.0  # seconds of CPU time
 _BLANKS = r" |\n{1,2}[ \t]{0,32}"  # between two parts of JSON: enough to indent, and too few to run away in
-_GBNF = re.compile(r"(?:[\s\ufeff]|#[^\r\n]*[\r\n])*[\w-]+\s*::=")
-_AHEAD = 1024  # bytes
-_STACK = 512 << 20  # bytes of address space, which hold the deepest grammar within MAX_GRAMMAR
-_STARTING = threading.Lock()  # the size of new threads' stacks is the whole process's
 _KEPT = 16  # compiled grammars; a batch, or an agent's turns, bring the same one again and again
+
+
+class State(NamedTuple):
+    """A place in a grammar."""
+
+    bits: bytes  # one for each token, set if it may come next
+    accepting: bool  # the text may end
+    stopped: bool  # and must
+    error: str  # why there are no bits
+
+
+class Grammar:
+    """What all requests with one source share. It holds a process only while it is among the latest."""
+
+    start: State
+
+    def __init__(self, kind: str, text: str) -> None:
+        self.kind, self.text = kind, text
+        self.lock = threading.Lock()  # held while it compiles
+        self.process: Process | None = None
+        self.refusal = ""  # for those who waited at the lock
 
 
 def lark_json(schema: Mapping[str, Any]) -> str:
@@ -29,17 +46,22 @@ def lark_json(schema: Mapping[str, Any]) -> str:
     return f"%json {_schema_text(schema)}"
 
 
+def lark_fault(lark: str) -> str:
+    """Why it cannot be compiled for any model, in one line; or nothing. Past a limit, it raises."""
+    fault: str = _compiling("grammar", _WITHOUT_TOKENS.fork(), "validate", lark)
+    return fault
+
+
 class Grammars:
     """Compiles for one model, on any thread."""
 
     def __init__(self, lexicon: Lexicon) -> None:
-        self._lexicon = lexicon
-        self._lock = threading.Lock()
-        self._trie: LLTokenizer | None = None
-        self._compiled: dict[tuple[str, str], LLMatcher] = {}  # oldest first
+        self._origin = _Origin(lexicon)
+        self._lock = threading.Lock()  # guards the two fields below
+        self._known: WeakValueDictionary[tuple[str, str], Grammar] = WeakValueDictionary()
+        self._kept: list[Grammar] = []  # the least recently used first
 
-    def compile(self, params: SamplingParams) -> "LLMatcher | None":
-        """A matcher at its start. It is shared, so move only copies of it."""
+    def compile(self, params: SamplingParams) -> Grammar | None:
         if (source := _source(params)) is None:
             return None
         kind, text = source
@@ -47,88 +69,79 @@ class Grammars:
             raise GrammarError(
                 f"the {kind} has {len(text)} characters, and the limit is {MAX_GRAMMAR}; send a smaller one"
             )
-        if (matcher := self._compiled.get(source)) is None:
-            matcher = self._on_a_deep_stack(kind, text)
-            with self._lock:
-                self._compiled[source] = matcher
-                if len(self._compiled) > _KEPT:
-                    del self._compiled[next(iter(self._compiled))]
-        return matcher
-
-    def _on_a_deep_stack(self, kind: str, text: str) -> "LLMatcher":
-        """llguidance recurses along chains of rules and references, and a usual stack's end is a crash."""
-        compiled: Future[LLMatcher] = Future()
-
-        def run() -> None:
-            try:
-                compiled.set_result(self._matcher(kind, text))
-            except BaseException as error:
-                compiled.set_exception(error)
-
-        with _STARTING:
-            usual = threading.stack_size(_STACK)
-            try:
-                threading.Thread(target=run, name="forerun-grammar", daemon=True).start()
-            except RuntimeError as error:
-                raise ForerunError(f"could not start a thread for the {kind} ({error}); try again") from error
-            finally:
-                threading.stack_size(usual)
-        return compiled.result()
-
-    def _matcher(self, kind: str, text: str) -> "LLMatcher":
-        from llguidance import LLMatcher, LLParserLimits
-
-        try:
-            text.encode()
-            if kind == "schema":
-                grammar = LLMatcher.grammar_from_json_schema(text)
-            elif kind == "regex":
-                grammar = LLMatcher.grammar_from_regex(text)
-            else:
-                grammar = LLMatcher.grammar_from_lark(to_lark(text) if _GBNF.match(text) else text)
-        except RecursionError as error:
-            raise GrammarError(f"the {kind} is nested too deeply; flatten it") from error
-        except ValueError as error:
-            raise GrammarError(f"the {kind} cannot be read: {error}") from error
-        # The default limits count work, not time, so a grammar that passes once always does.
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer(), grammar, log_level=0, limits=limits)
-        if not matcher.is_error():
-            matcher.compute_bitmask()
-        if matcher.is_error():
-            raise GrammarError(f"the {kind} cannot be used: {explain(matcher)}")
-        return matcher
-
-    def _tokenizer(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer, TokenizerWrapper
-
         with self._lock:
-            if self._trie is None:
-                self._trie = LLTokenizer(TokenizerWrapper(_Table(self._lexicon)))
-            return self._trie
+            grammar = self._known.setdefault(source, Grammar(kind, str.__str__(text)))
+        self.process(grammar)
+        return grammar
+
+    def process(self, grammar: Grammar) -> Process:
+        """One that holds it at its start. It is shared, so move only forks of it."""
+        with grammar.lock:
+            if grammar.refusal:
+                raise GrammarError(grammar.refusal)
+            process = grammar.process = grammar.process or self._compiled(grammar)
+            with self._lock:
+                self._kept = [*(x for x in self._kept if x is not grammar), grammar]
+                if len(self._kept) > _KEPT:
+                    self._kept.pop(0).process = None
+        return process
+
+    def _compiled(self, grammar: Grammar) -> Process:
+        process = self._origin.fork()
+        try:
+            grammar.start = State(*_compiling(grammar.kind, process, "compile", grammar.kind, grammar.text))
+        except GrammarError as error:
+            grammar.refusal = str(error)
+            with self._lock:
+                self._known.pop((grammar.kind, grammar.text), None)  # a later request tries afresh
+            raise
+        return process
 
 
-class _Table:
-    """What llguidance asks of a tokenizer. Its end token is one past ours: each request chooses its own."""
+class _Origin:
+    """The process that others are forked from. It starts at the first need, and again if it is lost."""
 
-    def __init__(self, lexicon: Lexicon) -> None:
-        self.tokens = [*lexicon.spellings, b"<end of the grammar>"]
-        self.eos_token_id, self.bos_token_id = lexicon.size, None
-        self.special_token_ids = [*sorted(lexicon.special), lexicon.size]
+    def __init__(self, lexicon: Lexicon | None) -> None:
         self._lexicon = lexicon
+        self._lock = threading.Lock()
+        self._process: Process | None = None
+        self._owner = 0
 
-    def __call__(self, text: bytes) -> list[int]:
-        """Asked at each token for all the text that is forced. Only its first tokens are ever used."""
-        return self._lexicon.spell(text[:_AHEAD].decode(errors="ignore"))
+    def fork(self) -> Process:
+        with self._lock:
+            if self._process and self._owner == os.getpid():
+                with suppress(OSError):
+                    return self._process.fork()
+            try:
+                self._process, self._owner = self._start(), os.getpid()
+                return self._process.fork()
+            except OSError as error:
+                raise unavailable(error) from error
+
+    def _start(self) -> Process:
+        lexicon = self._lexicon
+        process = Process.start(lexicon.spell if lexicon else lambda text: [])
+        if lexicon:
+            process.call("load", lexicon.spellings, sorted(lexicon.special))
+        process.call("limit_memory", MEMORY)
+        return process
 
 
-def explain(matcher: "LLMatcher") -> str:
-    """A matcher's error, on one line."""
-    error = matcher.get_error().replace("<non-verbose/>", "")
-    if error.startswith("NoExtension"):
-        return "it allows no token here, and no end; see that every rule can finish"
-    lines = [line.strip() for line in error.splitlines() if line.strip(" ^|")]
-    return " ".join(lines)[:300].replace("Unimplemented keys:", "these keywords are not supported:")
+_WITHOUT_TOKENS = _Origin(None)
+
+
+def _compiling(kind: str, process: Process, method: str, *arguments: str) -> Any:
+    try:
+        process.call("limit_time", _COMPILING, 0)
+        return process.call(method, *arguments)
+    except BaseException as error:
+        process.close()  # the error's traceback would keep it open
+        if not isinstance(error, OSError):
+            raise
+    raise GrammarError(
+        f"the {kind} cannot be compiled: it crashed, or took over {_COMPILING:g} s of CPU time "
+        f"or {MEMORY >> 20} MiB; simplify it"
+    )
 
 
 def _source(params: SamplingParams) -> tuple[str, str] | None:

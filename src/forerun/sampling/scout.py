@@ -2,28 +2,27 @@
 
 from typing import TYPE_CHECKING
 
-from forerun.cache.prefix import shared_length
-
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 
 class Scout:
-    def __init__(self, grammar: "LLMatcher", answer: list[int]) -> None:
+    def __init__(self, grammar: "LLMatcher") -> None:
         self._matcher = grammar.deep_copy()
-        self._answer = answer  # the sequence's own list, which grows
-        self._settled = 0  # tokens of it that the matcher has taken
-        self._guesses: list[int] = []  # and those that it has taken after them
+        self._behind: list[int] = []  # tokens of the answer that the matcher has yet to take for good
+        self._guesses: list[int] = []  # those that it has taken, and may have to give back
 
-    def go(self, guesses: list[int]) -> bool:
-        """To the end of the answer and these guesses. False if the grammar does not lead there."""
-        wanted = self._answer[self._settled :] + guesses
-        kept = shared_length(self._guesses, wanted)
+    def go(self, news: list[int], guesses: list[int]) -> bool:
+        """Past the answer's new tokens and these guesses. False if the grammar does not lead there."""
+        self._behind += news
+        wanted = self._behind + guesses
+        pairs = list(zip(self._guesses, wanted, strict=False))
+        kept = next((i for i, (old, new) in enumerate(pairs) if old != new), len(pairs))
         if kept < len(self._guesses):
             self._matcher.rollback(len(self._guesses) - kept)
         taken = kept + self._matcher.try_consume_tokens(wanted[kept:])
-        settled = min(len(self._answer) - self._settled, taken)
-        self._settled += settled
+        settled = min(len(self._behind), taken)
+        del self._behind[:settled]
         self._guesses = wanted[settled:taken]
         return taken == len(wanted) and not self._matcher.is_error()
 
