@@ -1,5 +1,7 @@
 import json
 import socket
+import subprocess
+import sys
 
 import pytest
 from server.rig import wait_for
@@ -58,14 +60,8 @@ def test_a_body_that_is_no_sound_json_gets_a_400_in_the_protocols_shape(server, 
         (TEXT, {"logprobs": 101}, 100),
         (TEXT, {"prompt": "x" * 1000, "echo": True, "logprobs": 100, "n": 30}, 2_000_000),
         (TEXT, {"json_schema": {"const": "a" * 256_000}}, 256_000),
-        (TEXT, {"regex": "a" * 4001}, 4000),
-        (TEXT, {"grammar": "a" * 16_001}, 16_000),
-        (TEXT, {"json_schema": {"anyOf": [{"pattern": "a" * 4001}]}}, 4000),
-        (
-            CHAT,
-            {"tools": [{"function": {"name": "f", "parameters": {"patternProperties": {"a" * 4001: {}}}}}]},
-            4000,
-        ),
+        (TEXT, {"regex": "a" * 256_001}, 256_000),
+        (TEXT, {"grammar": "a" * 256_001}, 256_000),
         (TEXT, {"prompt": [0] * 1_000_000}, 1_000_000),
         (CHAT, {"tools": [{"function": {"name": f"f{n}"}} for n in range(513)]}, 512),
     ],
@@ -73,6 +69,25 @@ def test_a_body_that_is_no_sound_json_gets_a_400_in_the_protocols_shape(server, 
 def test_a_request_over_a_limit_is_told_the_limit(server, path, fields, limit):
     reply = server.http.post(path, json={"prompt": "a", "messages": HI} | fields)
     assert f"the limit is {limit};" in refusal(reply, 400)
+
+
+@pytest.mark.parametrize("field", ["regex", "grammar", "json_schema"])
+def test_a_choice_among_thousands_of_names_is_within_the_limits(server, field):
+    names = [f"name{n * 7919:08}" for n in range(3000)]
+    form = {
+        "regex": "|".join(names),
+        "grammar": "root ::= " + " | ".join(map(json.dumps, names)),
+        "json_schema": {"type": "string", "pattern": f"^({'|'.join(names)})$"},
+    }
+    reply = server.http.post(TEXT, json={"prompt": "a", "max_tokens": 200, "seed": 1, field: form[field]})
+    assert reply.status_code == 200, reply.text
+    text = reply.json()["choices"][0]["text"]
+    assert (json.loads(text) if field == "json_schema" else text) in names
+
+
+def test_the_server_never_loads_the_grammar_compiler_into_its_own_process():
+    code = "import sys, forerun.server.app; sys.exit('llguidance' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_a_body_that_is_too_large_gets_a_413_whether_or_not_it_says_its_length(serve):

@@ -2,10 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from forerun.engine import job as engine
 from forerun.sampling.params import SamplingParams
@@ -49,21 +47,10 @@ def check_limits(request: Request, limits: Limits) -> None:
     at_most(max(map(len, stops), default=0), limits.stop_length, "a stop string's length", "stop")
     at_most(params.logprobs or 0, limits.top_logprobs, "the count of top log-probabilities", "logprobs")
     if params.json_schema is not None:
-        at_most(len(json.dumps(params.json_schema, ensure_ascii=False)), limits.schema, "the schema's length")
-    at_most(len(params.regex or ""), limits.regex, "the regex's length", "regex")
+        at_most(
+            len(json.dumps(params.json_schema, ensure_ascii=False)), limits.grammar, "the schema's length"
+        )
+    at_most(len(params.regex or ""), limits.grammar, "the regex's length", "regex")
     at_most(len(params.grammar or ""), limits.grammar, "the grammar's length", "grammar")
     tools = [tool for prompt in request.prompts for tool in getattr(prompt, "tools", ())]
     at_most(len(tools), limits.tools, "the count of tools", "tools")
-    for pattern in _patterns([params.json_schema, *(tool.parameters for tool in tools)]):
-        at_most(len(pattern), limits.regex, "the length of a pattern in a schema")
-
-
-def _patterns(node: Any) -> Iterator[str]:
-    if isinstance(node, Mapping):
-        if isinstance(pattern := node.get("pattern"), str):
-            yield pattern
-        if isinstance(keyed := node.get("patternProperties"), Mapping):
-            yield from keyed
-        node = list(node.values())
-    for item in node if isinstance(node, list) else ():
-        yield from _patterns(item)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from forerun.sampling.grammar import MAX_GRAMMAR
 from forerun.server.errors import ApiError
 
 
@@ -16,10 +17,7 @@ class Limits:
     stop_length: int = 1024  # characters
     top_logprobs: int = 100
     echoed: int = 2_000_000  # log-probabilities of the prompts' tokens and their alternatives
-    schema: int = 256_000  # characters
-    # Compiling holds the GIL, cannot be interrupted, and may take time in the square of the length.
-    regex: int = 4_000  # a schema's patterns too, each
-    grammar: int = 16_000
+    grammar: int = MAX_GRAMMAR  # characters of a schema, a regex or a grammar
     tools: int = 512
     queue: int = 256  # answers waiting or running
     patience: float = 60  # seconds that a client may take to send its body, or may leave a reply unread

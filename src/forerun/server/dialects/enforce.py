@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 
-from llguidance import LLMatcher
-
 from forerun.errors import ForerunError
-from forerun.sampling.grammar import MAX_GRAMMAR
+from forerun.sampling.grammar import MAX_GRAMMAR, lark_fault
 from forerun.sampling.params import SamplingParams
 from forerun.server.dialects.conversation import Conversation, Tool
 from forerun.server.dialects.dialect import Demands, Dialect
@@ -79,5 +77,4 @@ def _first_that_compiles(dialect: Dialect, schema_json: str, strict: bool) -> Sc
 @lru_cache(maxsize=16)
 def _compiler_fault(grammar: str) -> str:
     """Why llguidance cannot compile it, in one line; or nothing."""
-    failed, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(grammar))
-    return messages[0].strip().splitlines()[0][:200] if failed else ""
+    return lark_fault(grammar)
