@@ -14,6 +14,7 @@ BAD = {
     "top_p": [-0.1, 1.1],
     "min_p": [-0.1, 1.1],
     "repeat_penalty": [0, -1],
+    "repeat_last_n": [-2, 1.5],
     "presence_penalty": [101, None],
     "frequency_penalty": [-101, math.nan],
     "logit_bias": [[1], {1: math.inf}, {1: math.nan}, {1: "2"}, {"a": 1}, {-1: 1}, {10: 1}, {"9" * 5000: 1}],

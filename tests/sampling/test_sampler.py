@@ -38,6 +38,8 @@ def sampler_for(vocabulary, prompt=(0,), prefilter=True, **chosen):
 def naive(row, params, prompt, answer):
     """The log-probability of each token that may be drawn, likeliest first."""
     values = [float(value) + (params.logit_bias or {}).get(token, 0) for token, value in enumerate(row)]
+    outside = max(len(prompt) + len(answer) - params.repeat_last_n, 0) if params.repeat_last_n >= 0 else 0
+    prompt, answer = prompt[outside:], answer[max(outside - len(prompt), 0) :]
     for token in {*prompt, *answer}:
         values[token] *= 1 / params.repeat_penalty if values[token] > 0 else params.repeat_penalty
     for token, count in Counter(answer).items():
@@ -63,6 +65,7 @@ SETTINGS = st.fixed_dictionaries(
         "top_p": st.sampled_from([1, 0, 0.31373, 0.90173, 0.99913]),
         "min_p": st.sampled_from([0, 0.001, 0.3, 1]),
         "repeat_penalty": st.sampled_from([1, 2, 0.5]),
+        "repeat_last_n": st.sampled_from([-1, 0, 1, 2, 5, 10**30]),
         "presence_penalty": st.sampled_from([0, 0.5, -1.5]),
         "frequency_penalty": st.sampled_from([0, 0.25, -0.75]),
         "logit_bias": st.dictionaries(st.integers(0, 4), st.sampled_from([-math.inf, -1, 6]), max_size=2),

@@ -5,8 +5,6 @@ import sys
 import pytest
 import tiny
 
-from forerun import LLM
-
 HI = [{"role": "user", "content": "Hi"}]
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 BODIES = {
@@ -93,7 +91,6 @@ def test_a_window_of_0_or_a_list_of_samplers_switches_one_off(server, path):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"repeat_last_n": 8, "repeat_penalty": 1.1},
         {"samplers": ["min_p", "top_p"], "top_p": 0.5, "min_p": 0.1},
         {"adaptive_target": 0.5},
         {"grammar_lazy": True},
@@ -108,10 +105,11 @@ def test_what_we_lack_is_refused_by_name(server, path, fields):
     assert reply.json()["error"]["message"].startswith(next(iter(fields)))
 
 
-def test_a_window_is_not_refused_over_a_penalty_that_the_request_did_not_ask_for(serve, tmp_path):
-    (tiny.write_folder(tmp_path) / "generation_config.json").write_text('{"repetition_penalty": 1.1}')
-    reply = post(serve(LLM(tmp_path, threads=1, draft="off")), "/completion", repeat_last_n=8).json()
-    assert reply["generation_settings"]["repeat_penalty"] == 1.1
+@pytest.mark.parametrize("path", BODIES)
+def test_a_token_is_free_again_once_it_has_left_the_window(server, path):
+    bias = {tiny.TOKENS.index(token): 90 - 20 * n for n, token in enumerate("qzw")}
+    fields = {"temperature": 0, "logit_bias": bias, "presence_penalty": 100, "repeat_last_n": 2}
+    assert text(server, path, **fields) == "qzw" * 10
 
 
 @pytest.mark.parametrize("path", [RESPONSES, MESSAGES])

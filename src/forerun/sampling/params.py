@@ -49,6 +49,9 @@ class SamplingParams:
     frequency_penalty: float = option(
         0.0, float, "Subtract from a token for each time it is in the answer.", low=-100, high=100
     )
+    repeat_last_n: int = option(
+        -1, int, "The three penalties see only this many of the latest tokens; -1 is all.", low=-1
+    )
     logit_bias: Mapping[int, float] | None = option(
         None, dict, "Add to these token ids' logits; -inf bans one."
     )

@@ -1,5 +1,7 @@
 """Bias and penalties: what a request adds to the model's logits."""
 
+from collections import Counter, deque
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,7 +17,13 @@ class Penalties:
         self._bias = np.zeros(vocabulary, np.float32)
         self._divisor = np.ones(vocabulary, np.float32)
         self._subtracted = np.zeros(vocabulary, np.float32)
-        self._counts: dict[int, int] = {}
+        self._counts: Counter[int] = Counter()  # of the answer's tokens that are in the window
+        self._window = params.repeat_last_n
+        if self._window >= 0:
+            prompt = prompt[max(len(prompt) - self._window, 0) :]
+        self._prompt_counts = Counter(prompt)
+        # The window's tokens, each with where it is counted.
+        self._recent = deque((token, self._prompt_counts) for token in (prompt if self._window >= 0 else ()))
         for token, bias in (params.logit_bias or {}).items():
             self._bias[token] = bias
         self._divisor[prompt] = self._repeat
@@ -29,9 +37,17 @@ class Penalties:
         return bool(repeats or params.logit_bias or params.presence_penalty or params.frequency_penalty)
 
     def observe(self, token: int) -> None:
-        count = self._counts[token] = self._counts.get(token, 0) + 1
-        self._divisor[token] = self._repeat
-        self._subtracted[token] = self._params.presence_penalty + self._params.frequency_penalty * count
+        self._count(token, self._counts, 1)
+        if self._window >= 0:
+            self._recent.append((token, self._counts))
+            if len(self._recent) > self._window:
+                self._count(*self._recent.popleft(), -1)
+
+    def _count(self, token: int, counts: Counter[int], change: int) -> None:
+        counts[token] += change
+        count, params = self._counts[token], self._params
+        self._divisor[token] = self._repeat if count or self._prompt_counts[token] else 1
+        self._subtracted[token] = params.presence_penalty + params.frequency_penalty * count if count else 0
 
     def apply(self, values: NDArray[np.float32], ids: NDArray[np.int32] | slice) -> NDArray[np.float32]:
         values = values + self._bias[ids]

@@ -147,12 +147,12 @@ def generation_settings(params: SamplingParams, stream: bool) -> _Json:
         "top_p",
         "min_p",
         *NO_PENALTIES,
+        "repeat_last_n",
         "ignore_eos",
         "post_sampling_probs",
     )
     bias = params.logit_bias or {}
     return {name: getattr(params, name) for name in same} | {
-        "repeat_last_n": -1,
         "stop": list(params.stop or ()),
         "max_tokens": most,
         "n_predict": most,

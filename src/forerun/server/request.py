@@ -29,7 +29,6 @@ class Request:
     n: int = 1
     thinking_budget: int | None = None
     echo: bool = False  # with `params.logprobs`, score the prompt too
-    penalty_window: int = -1
     keep_special: Sequence[str] = ()  # control tokens whose spelling stays in the text
     speculate: bool = True
     cache_prompt: bool = True

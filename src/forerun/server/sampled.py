@@ -11,7 +11,7 @@ from forerun.sampling.params import SamplingParams
 from forerun.server.errors import ApiError
 from forerun.server.parsing import Body
 from forerun.server.request import Prompt, Request
-from forerun.server.samplers import NO_PENALTIES, only_listed
+from forerun.server.samplers import only_listed
 
 # One wrong item is enough to report, however long the list.
 Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
@@ -21,7 +21,7 @@ _Bias = StrictBool | float  # false bans the token
 CHAT_ONLY: dict[str, tuple[Any, ...]] = {"n": (1,), "response_format": ({"type": "text"},)}
 _AS_GIVEN = (
     *("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"),
-    *("stop_token_ids", "ignore_eos", "post_sampling_probs", "json_schema"),
+    *("repeat_last_n", "stop_token_ids", "ignore_eos", "post_sampling_probs", "json_schema"),
 )
 
 
@@ -86,11 +86,10 @@ class Sampled(Body):
 
     def to_request(self, prompts: Sequence[Prompt], settings: dict[str, Any], **more: Any) -> Request:
         """`settings` go over the body's own sampling fields, and `more` is the request's."""
-        params = self._params(settings | NO_PENALTIES if self.repeat_last_n == 0 else settings)
+        params = self._params(settings)
         return Request(
             prompts=prompts,
             params=params if self.samplers is None else only_listed(params, self.samplers),
-            penalty_window=self.repeat_last_n,
             speculate=self.speculate,
             cache_prompt=self.cache_prompt,
             **more,

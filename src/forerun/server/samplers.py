@@ -1,4 +1,4 @@
-"""llama-server's `samplers` and `repeat_last_n`, which its clients send on every route."""
+"""llama-server's `samplers`, which its clients send on every route."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -33,14 +33,6 @@ def only_listed(params: SamplingParams, names: Sequence[str]) -> SamplingParams:
     if [name for name in listed if name in ordered] != ordered:
         raise ApiError(400, f"samplers in another order are not supported; list {ordered}", "samplers")
     return params
-
-
-def check_window(params: SamplingParams, window: int, prompt: int, context: int) -> None:
-    """Refuses a window of penalties that the text could outgrow."""
-    longest = context if params.max_tokens is None else min(prompt + params.max_tokens, context)
-    if 0 < window < longest and _asked_for(params, "penalties"):
-        message = "repeat_last_n is not supported, as penalties cover the whole text; send -1, or 0 for none"
-        raise ApiError(400, message, "repeat_last_n", "unsupported_parameter")
 
 
 def _asked_for(params: SamplingParams, sampler: str) -> bool:

@@ -19,7 +19,6 @@ from forerun.server.limits import Limits, at_most
 from forerun.server.metrics import Metrics
 from forerun.server.request import Prompt, Request
 from forerun.server.run import Run
-from forerun.server.samplers import check_window
 
 __all__ = ["Job", "Service"]
 
@@ -93,7 +92,6 @@ class Service:
             for x in request.prompts
         ]
         prompts = [self._fitting(prompt, turn) for prompt, turn in zip(request.prompts, turns, strict=True)]
-        check_window(request.params, request.penalty_window, max(map(len, prompts)), self.context)
         if request.echo and request.params.logprobs is not None:
             entries = sum(map(len, prompts)) * request.n * (request.params.logprobs + 1)
             at_most(entries, self.limits.echoed, "the count of echoed log-probabilities", "echo")
