@@ -13,3 +13,7 @@ class ContextOverflowError(ForerunError):
 
 class GrammarError(ForerunError):
     """A schema, regex or grammar that cannot be compiled, or cannot be followed."""
+
+
+class UnavailableError(ForerunError):
+    """The system refused something that it may grant later."""

@@ -110,17 +110,28 @@ def test_a_compressed_body_and_a_wrong_method_are_named(server):
 
 
 def test_a_body_that_never_comes_gives_up_its_place(serve):
-    server = serve(limits=Limits(patience=0.05))
+    server = serve(limits=Limits(patience=1))
     with server.send(TEXT, {}, length=100) as slow:
         assert slow.recv(12) == b"HTTP/1.1 408"
     assert server.service.load == 0
 
 
 def test_headers_that_never_end_lose_their_connection(serve):
-    server = serve(limits=Limits(patience=0.05))
+    server = serve(limits=Limits(patience=1))
     with socket.create_connection(("127.0.0.1", server.port), timeout=120) as slow:
         slow.sendall(b"POST /v1/comp")
         assert slow.recv(1) == b""
+
+
+def test_a_grammar_that_gets_no_process_is_a_503_and_may_be_sent_again(serve, monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise BlockingIOError("no more processes")
+
+    server, body = serve(), {"prompt": "a", "regex": "b", "max_tokens": 2}
+    with monkeypatch.context() as patch:
+        patch.setattr("forerun.sampling.process.subprocess.Popen", refuse)
+        assert "try again" in refusal(server.http.post(TEXT, json=body), 503)
+    assert server.http.post(TEXT, json=body).status_code == 200
 
 
 def test_a_full_queue_gets_a_429_until_it_has_room(serve):

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from forerun.errors import ForerunError, GrammarError
+from forerun.errors import GrammarError, UnavailableError
 
 _MAIN = "import sys; sys.path[:] = sys.argv[1:]; from forerun.sampling.worker import main; main()"
 _HEADER = 4  # bytes, which give a message's length
@@ -77,8 +77,8 @@ class Process:
             send(self._link, self._spell(value))
 
 
-def unavailable(error: Exception) -> ForerunError:
-    return ForerunError(f"could not start a process for the grammar ({error}); try again")
+def unavailable(error: Exception) -> UnavailableError:
+    return UnavailableError(f"could not start a process for the grammar ({error}); try again")
 
 
 def send(link: socket.socket, message: Any, attached: socket.socket | None = None) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 
-from forerun.errors import ContextOverflowError, ForerunError
+from forerun.errors import ContextOverflowError, ForerunError, UnavailableError
 
 _log = logging.getLogger("forerun.server")
 _LONGEST = 600  # characters: a message may quote the request
@@ -31,7 +31,7 @@ def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ContextOverflowError):
         return Overflow(error.tokens, error.context)
     if isinstance(error, ForerunError):
-        return ApiError(400, str(error))
+        return ApiError(503 if isinstance(error, UnavailableError) else 400, str(error))
     if isinstance(error, MemoryError):
         return ApiError(503, "the server is out of memory; try again later")
     # One line of ASCII, since the error may quote a user's text.
