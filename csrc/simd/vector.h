@@ -14,8 +14,13 @@
 
 #include "kernels.h"
 
+#if defined(FORERUN_SIMDE) || defined(__SANITIZE_ADDRESS__)  // unrolled, these take many minutes to compile
+#define FORERUN_INLINE inline
+#define FORERUN_UNROLL
+#else
 #define FORERUN_INLINE [[gnu::always_inline]] inline
 #define FORERUN_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace forerun {
 namespace {
