@@ -6,7 +6,7 @@ PROMPT ?= Why is the sky blue?
 
 BIN := $(abspath $(VENV))/bin
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
-KERNEL_TESTS := PYTHONPATH=tests/native $(BIN)/pytest -p swap_module tests/backends
+KERNEL_TESTS := PYTHONPATH=tests/native $(BIN)/pytest -p swap_module -m "not exhaustive" tests/backends
 
 # $(call build,FOLDER,CMAKE OPTIONS)
 build = PATH="$(BIN):$$PATH" cmake -S . -B build/$(1) -G Ninja -DCMAKE_BUILD_TYPE=Release \

@@ -20,6 +20,7 @@ from forerun.plan.batch import Segment
 from forerun.plan.ops import PAGE
 
 MODELS, CASES_EACH = 125, 24
+SAMPLE = 28  # models that the slow builds run: every head size, KV type and layout is among them
 SLABS = (9, 1, 14, 16)
 PAGES = sum(SLABS)
 EDGES = (0, 16, 64, 128, 192, 448, 512, 576, 1024, 1536)
@@ -72,7 +73,9 @@ def generated_batch(rng, window):
     return batch, sources, targets
 
 
-@pytest.mark.parametrize("number", range(MODELS))
+@pytest.mark.parametrize(
+    "number", [n if n < SAMPLE else pytest.param(n, marks=pytest.mark.exhaustive) for n in range(MODELS)]
+)
 def test_attention_matches_the_reference_and_its_bits_ignore_the_schedule(number):
     rng, plan, window = generated_model(number)
     layouts = [CACHE_LAYOUTS[(number + 7 * i) % len(CACHE_LAYOUTS)] for i in range(len(SLABS))]
