@@ -118,7 +118,9 @@ def test_many_masks_that_are_each_quick_enough_meet_the_limit_together(llm, monk
     assert all(isinstance(x, GrammarError) for x in listener.start().outputs)
 
 
-@pytest.mark.parametrize("settings", [{"regex": ENDLESS}, {"grammar": NESTED}], ids=["regex", "lark"])
+@pytest.mark.parametrize(
+    "settings", [{"regex": ENDLESS}, {"grammar": f"start: /{ENDLESS}/"}], ids=["regex", "lark"]
+)
 def test_others_run_while_a_grammar_compiles_until_it_is_refused(llm, monkeypatch, settings):
     origin, expected, outputs = origin_of(llm), llm.generate(text(9), HEALTHY), []
     monkeypatch.setattr(grammar, "_COMPILING", 0.5)
