@@ -146,6 +146,26 @@ def test_heads_that_are_read_four_at_once_have_the_bits_of_one_at_a_time(isa, kv
         assert_same_bits(outputs(made, text([3], start)), expected)
 
 
+@pytest.mark.parametrize("kv", ["f16", "q4"])
+@pytest.mark.parametrize("compute", ["0123", "0213"])
+def test_shares_of_several_spans_each_have_the_bits_of_one_thread(kv, compute):
+    rng = np.random.default_rng(0)
+    plan, held = attention_plan(rng, 2, 2, 32, kv), rng.integers(TOKENS, size=7 * PAGE).tolist()
+    deep = Segment([1, 2, 3], 400 * PAGE, [*rng.integers(1, 8, size=400).tolist(), 0], [-1, 0, 0], 3)
+    found = []
+    for isa, threads in [("reference", 1), (ISAS[0], 1), (ISAS[0], 2), (ISAS[0], 3)]:
+        made = backend(plan, isa, threads=threads, pages=8)
+        made.run([text(range(TOKENS))._replace(logits=0)])
+        made.copy_slots(held, list(range(PAGE, 8 * PAGE)))
+        if isa != "reference":
+            made.configure(compute, Switches())
+        found.append(outputs(made, deep))
+    expected, alone, *shared = found
+    np.testing.assert_allclose(alone, expected, atol=1e-3)
+    for each in shared:
+        assert_same_bits(each, alone)
+
+
 def layered(windows, kv_heads=1):
     f = recorder(kv_heads, 32, layers=len(windows))
     x = f.embed(weight(np.random.default_rng(0).standard_normal((2, 32 * kv_heads))))
