@@ -16,7 +16,7 @@ from forerun.measure.bench import speed
 from forerun.measure.cache_report import DepthReport, Fill
 from forerun.measure.limits import Limits
 from forerun.measure.passage import passage_tokens
-from forerun.measure.peers import PeerSetup, require_same_weights, single_peer
+from forerun.measure.peers import PeerSetup, is_server, require_same_weights, single_peer
 from forerun.measure.planting import plant
 from forerun.measure.resident import resident_bytes
 from forerun.measure.rounds import Rounds
@@ -36,7 +36,7 @@ def bench_depth(
     [depth] = wanted.depths
     if start_peer := single_peer(settings.peers):
         require_same_weights(open_checkpoint(model), options)
-    if not wanted.fill and any("://" in name for name in settings.peers):
+    if not wanted.fill and any(map(is_server, settings.peers)):
         raise ForerunError("a server's cache cannot be made of copies; leave out --no-fill")
     progress("loading")
     llm, prompt = load_deep(model, options, settings, depth)

@@ -6,7 +6,7 @@ from typing import Any
 from forerun.server.anthropic_writer import unsign
 from forerun.server.dialects import Tool
 from forerun.server.errors import ApiError
-from forerun.server.request import without_billing
+from forerun.server.request import joined, without_billing
 
 _Json = dict[str, Any]
 _NEEDS = {
@@ -66,7 +66,7 @@ class _Blocks:
     def system(self, blocks: list[tuple[Any, str]]) -> Iterator[_Json]:
         texts = [without_billing(self._text(*placed)) for placed in blocks]
         if any(texts):
-            yield {"role": "system", "content": _joined(texts)}
+            yield {"role": "system", "content": joined(texts)}
 
     def user(self, blocks: list[tuple[Any, str]]) -> Iterator[_Json]:
         """Results go first, since templates want them right after their calls."""
@@ -81,7 +81,7 @@ class _Blocks:
                 case _:
                     texts.append(self._text(block, where))
         if texts or not blocks:
-            yield {"role": "user", "content": _joined(texts)}
+            yield {"role": "user", "content": joined(texts)}
 
     def assistant(self, blocks: list[tuple[Any, str]]) -> Iterator[_Json]:
         texts, thoughts, calls = [], [], []
@@ -97,11 +97,11 @@ class _Blocks:
                     calls.append({"id": call, "type": "function", "function": function})
                 case _:
                     texts.append(self._text(block, where))
-        extras = {"reasoning_content": _joined(thoughts), "tool_calls": calls}
-        yield {"role": "assistant", "content": _joined(texts)} | {k: v for k, v in extras.items() if v}
+        extras = {"reasoning_content": joined(thoughts), "tool_calls": calls}
+        yield {"role": "assistant", "content": joined(texts)} | {k: v for k, v in extras.items() if v}
 
     def _texts(self, content: Any, where: str) -> str:
-        return _joined([self._text(*placed) for placed in _placed(content, where)])
+        return joined([self._text(*placed) for placed in _placed(content, where)])
 
     def _text(self, block: Any, where: str) -> str:
         match block:
@@ -111,13 +111,13 @@ class _Blocks:
                 self.loaded.add(name)
                 return f"The tool {name} can now be called."
             case {"type": "search_result", "source": str(source), "title": str(title), "content": content}:
-                return _joined([title, source, self._texts(content, f"{where}.content")])
+                return joined([title, source, self._texts(content, f"{where}.content")])
             case {
                 "type": "document",
                 "source": {"type": "text", "data": content} | {"type": "content", "content": content},
             }:
                 heading = [text for key in ("title", "context") if isinstance(text := block.get(key), str)]
-                return _joined([*heading, self._texts(content, f"{where}.source")])
+                return joined([*heading, self._texts(content, f"{where}.source")])
             case {"type": str(kind)} if kind in _NEEDS:
                 raise ApiError(
                     400, f"{where}: a {kind} block is misplaced or incomplete; it needs {_NEEDS[kind]}"
@@ -133,7 +133,3 @@ def _placed(content: Any, where: str) -> list[tuple[Any, str]]:
     if not isinstance(content, list):
         raise ApiError(400, f"{where}: must be a string or a list of content blocks")
     return [(block, f"{where}.{n}") for n, block in enumerate(content)]
-
-
-def _joined(texts: list[str]) -> str:
-    return "\n\n".join(filter(None, texts))

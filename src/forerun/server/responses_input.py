@@ -3,7 +3,7 @@
 from typing import Any
 
 from forerun.server.errors import ApiError
-from forerun.server.request import without_billing
+from forerun.server.request import joined, without_billing
 from forerun.server.responses_tools import Toolbox, flat_name
 
 _Json = dict[str, Any]
@@ -41,7 +41,7 @@ def _append(messages: list[_Json], message: _Json) -> None:
         if key == "tool_calls":
             last.setdefault(key, []).extend(value)
         elif key != "role":
-            last[key] = "\n\n".join(filter(None, [last.get(key), value]))
+            last[key] = joined([last.get(key), value])
 
 
 def _message(item: _Json, where: str, toolbox: Toolbox) -> _Json | None:
@@ -94,7 +94,7 @@ def _text(content: Any, where: str) -> str:
         return content or ""
     if not isinstance(content, list):
         raise ApiError(400, f"{where} must be a string or a list of text parts", param=where)
-    return "\n\n".join(filter(None, (_part(part, f"{where}[{n}]") for n, part in enumerate(content))))
+    return joined(_part(part, f"{where}[{n}]") for n, part in enumerate(content))
 
 
 def _part(part: Any, where: str) -> str:

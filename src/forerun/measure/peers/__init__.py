@@ -15,9 +15,21 @@ from forerun.measure.peers.peer import Peer, PeerSetup
 from forerun.measure.peers.server import ServerPeer, loopback_address
 from forerun.options import Options
 
-__all__ = ["Peer", "PeerSetup", "find_peer", "require_same_weights", "single_peer", "split_lookup"]
+__all__ = [
+    "Peer",
+    "PeerSetup",
+    "find_peer",
+    "is_server",
+    "require_same_weights",
+    "single_peer",
+    "split_lookup",
+]
 
 _LOOKUP_GUESSES = 2  # a step, as llama-cpp-python advises for a CPU
+
+
+def is_server(name: str) -> bool:
+    return "://" in name
 
 
 def split_lookup(name: str) -> tuple[str, int]:
@@ -25,7 +37,7 @@ def split_lookup(name: str) -> tuple[str, int]:
     found = re.fullmatch(r"(.+)\+lookup(?:=([1-9][0-9]?))?", name)
     if not found:
         return name, 0
-    if "://" in name:
+    if is_server(name):
         raise ForerunError("a server speculates as it was started; give its URL without +lookup")
     return found[1], int(found[2] or _LOOKUP_GUESSES)
 
@@ -43,7 +55,7 @@ def single_peer(names: Sequence[str]) -> Callable[[PeerSetup], Peer] | None:
 
 def find_peer(name: str) -> Callable[[PeerSetup], Peer]:
     """What starts the peer. A bad name is refused here, before anything is loaded or connected to."""
-    if "://" in name:
+    if is_server(name):
         return partial(ServerPeer, loopback_address(name))
     if name == "llama.cpp":
         if find_spec("llama_cpp") is None:
