@@ -29,8 +29,9 @@ endif()
 set(own_options ${optimize} -Wall -Wextra -Wno-psabi)
 
 add_library(core STATIC
-  csrc/arena.cpp csrc/attention.cpp csrc/cache.cpp csrc/draw.cpp csrc/exact.cpp csrc/isa.cpp csrc/pool.cpp
-  csrc/probe.cpp csrc/program.cpp csrc/ranking.cpp csrc/scan.cpp csrc/step.cpp)
+  csrc/arena.cpp csrc/attention.cpp csrc/cache.cpp csrc/draw.cpp csrc/exact.cpp csrc/experts.cpp csrc/isa.cpp
+  csrc/link.cpp csrc/pool.cpp csrc/probe.cpp csrc/program.cpp csrc/program_mesh.cpp csrc/program_rows.cpp
+  csrc/ranking.cpp csrc/recurrence.cpp csrc/scan.cpp csrc/states.cpp csrc/step.cpp csrc/weights.cpp)
 target_include_directories(core PUBLIC csrc)
 target_compile_options(core PRIVATE ${own_options})
 target_link_libraries(core PUBLIC Threads::Threads)
@@ -44,10 +45,10 @@ function(add_isa name)
     message(WARNING "This compiler cannot build the ${name} kernels; a slower set will run in their place")
     return()
   endif()
-  add_library(${name} OBJECT csrc/kernels/table.cpp)
+  add_library(${name} OBJECT csrc/tables/cache.cpp csrc/tables/matmul.cpp csrc/tables/rows.cpp)
   target_include_directories(${name} PRIVATE csrc)
   target_compile_definitions(${name} PRIVATE FORERUN_ISA=${name} FORERUN_${upper})
-  target_compile_options(${name} PRIVATE ${own_options} ${ARGN})
+  target_compile_options(${name} PRIVATE ${own_options} -Wno-unused-function ${ARGN})
   target_compile_definitions(core PRIVATE FORERUN_HAS_${upper})
   target_sources(core PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
@@ -75,7 +76,7 @@ if(FORERUN_MODULE)
   execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
     OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native csrc/module.cpp)
+  nanobind_add_module(_native csrc/bind_program.cpp csrc/module.cpp)
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION forerun)
 endif()

@@ -34,7 +34,7 @@ AttentionOps::QueryOrder AttentionOps::query_order(Rows q) const {
   return schedule.heads_outermost ? QueryOrder{size, step_.rows.size() * size} : QueryOrder{q.stride, size};
 }
 
-void AttentionOps::rope_cache(Rows out, Rows q, Rows k, Rows v, const float* turns, int group,
+void AttentionOps::rope_cache(Rows out, Rows q, Rows k, Rows v, const Turns& turns, int group,
                               int layer) const {
   const size_t size = cache_.shape.size;
   const int rows = int(step_.rows.size()), blocks = (rows + kRowsAtOnce - 1) / kRowsAtOnce;
@@ -42,14 +42,15 @@ void AttentionOps::rope_cache(Rows out, Rows q, Rows k, Rows v, const float* tur
   pool_.run(cache_.kv_heads * blocks, [&](int task, int) {
     const int head = task / blocks, first = task % blocks * kRowsAtOnce;
     for (int row = first; row < std::min(first + kRowsAtOnce, rows); ++row) {
-      const float* const turn = turns + row * size;
-      for (int at = head * group; at < (head + 1) * group; ++at) {
-        kernels_.rope(q.data + row * q.stride + at * size, turn, int(size),
-                      out.data + row * order.row + at * order.head);
-      }
+      const auto turn = [&](const float* from, float* to) {
+        kernels_.rope(from, turns.data + row * turns.size, int(turns.size), to);
+        std::copy(from + turns.size, from + size, to + turns.size);
+      };
+      for (int at = head * group; at < (head + 1) * group; ++at)
+        turn(q.data + row * q.stride + at * size, out.data + row * order.row + at * order.head);
       const Step::Row& place = step_.rows[row];
       float x[kMaxHeadSize];
-      kernels_.rope(k.data + row * k.stride + head * size, turn, int(size), x);
+      turn(k.data + row * k.stride + head * size, x);
       kernels_.write_slot(cache_.shape, kKeys, x, {place.page, layer, head}, place.offset);
       std::memcpy(x, v.data + row * v.stride + head * size, size * sizeof(float));
       kernels_.write_slot(cache_.shape, kValues, x, {place.page, layer, head}, place.offset);
@@ -81,7 +82,7 @@ void AttentionOps::attend(Rows out, Rows q, Scan& scan, int layer, float scale) 
       const size_t head = output.first_head * group + (output.first_query + i) % group;
       const Step::Row& place = step_.rows[row];
       queries[i] = {q.data + row * order.row + head * order.head, out.data + row * out.stride + head * size,
-                    std::max(place.position + 1 - scan.key.window, 0), place.position,
+                    scan.key.first_seen(place.position), place.position,
                     place.branch < 0 ? nullptr : step_.branches.data() + place.branch};
     }
     const int next_head = output.first_head + output.heads;
@@ -91,6 +92,7 @@ void AttentionOps::attend(Rows out, Rows q, Scan& scan, int layer, float scale) 
             .shape = cache_.shape,
             .scale = scale,
             .trunk = sequence.trunk,
+            .sinks = scan.key.sinks,
             .first_head = output.first_head,
             .heads = output.heads,
             .next_head = goes_on ? next_head : -1,
@@ -98,7 +100,7 @@ void AttentionOps::attend(Rows out, Rows q, Scan& scan, int layer, float scale) 
             .count = output.count,
             .q_stride = group * order.head,
             .out_stride = group * size,
-            .first_span = piece.first_span,
+            .first_span = scan.key.sinks ? 0 : piece.first_span,
             .end_span = piece.end_span,
             .role = piece.role,
             .partials = partials_ + piece.partials * partial_size};

@@ -14,6 +14,12 @@ struct AttentionCounts {
   int64_t tiles = 0;  // of one head, as often as they were listed
 };
 
+// A rope's turn for each row of the step.
+struct Turns {
+  float* data;  // [row][cosines, sines]
+  size_t size;  // the first dimensions of a head, which are turned
+};
+
 class AttentionOps {
  public:
   AttentionOps(const Kernels& kernels, Pool& pool, const Cache& cache, const Step& step);
@@ -23,8 +29,7 @@ class AttentionOps {
   void begin_step();
 
   // Leaves the turned queries in `out` in the compute layout's order, which only `attend` reads.
-  // `turns` is [row][cosines, sines].
-  void rope_cache(Rows out, Rows q, Rows k, Rows v, const float* turns, int group, int layer) const;
+  void rope_cache(Rows out, Rows q, Rows k, Rows v, const Turns& turns, int group, int layer) const;
   void attend(Rows out, Rows q, Scan& scan, int layer, float scale);
 
   Schedule schedule;

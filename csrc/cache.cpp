@@ -24,8 +24,10 @@ Cell numbers_of(Form form, size_t size) {
 
 }  // namespace
 
-Cache::Cache(const Kernels& kernels, int layers, int kv_heads, HeadShape shape)
-    : layers(layers), kv_heads(kv_heads), shape(shape), kernels_(kernels) {
+Cache::Cache(const Kernels& kernels, int layers, int kv_heads, HeadShape shape,
+             std::optional<StateShape> state)
+    : kernels(kernels), layers(layers), kv_heads(kv_heads), shape(shape) {
+  if (state) states.emplace(*state);
   require(layers > 0 && layers <= 4096 && kv_heads > 0 && kv_heads <= 4096,
           "layers and KV heads number 1 to 4096");
   require(shape.size > 0 && shape.size <= kMaxHeadSize && shape.size % 16 == 0,
@@ -74,16 +76,19 @@ Page Cache::page(int64_t index) const {
   return pages_[index];
 }
 
-void Cache::copy_slots(std::span<const int64_t> sources, std::span<const int64_t> targets, Pool& pool) {
+void Cache::copy_slots(const Cache& from, std::span<const int64_t> sources, std::span<const int64_t> targets,
+                       Pool& pool) {
   require(sources.size() == targets.size(), "sources and targets must pair up");
-  for (const auto& slots : {sources, targets}) {
-    for (const int64_t slot : slots) page(slot < 0 ? -1 : slot / kPage);
-  }
+  require(&from.kernels == &kernels && from.layers == layers && from.kv_heads == kv_heads &&
+              from.shape.size == shape.size && std::ranges::equal(from.shape.forms, shape.forms),
+          "slots move only between caches of one shape");
+  for (const int64_t slot : sources) from.page(slot < 0 ? -1 : slot / kPage);
+  for (const int64_t slot : targets) page(slot < 0 ? -1 : slot / kPage);
   pool.run(layers * kv_heads, [&](int tile, int) {
     const int layer = tile / kv_heads, head = tile % kv_heads;
     for (size_t i = 0; i < sources.size(); ++i) {
-      kernels_.copy_slot(shape, {pages_[sources[i] / kPage], layer, head}, int(sources[i] % kPage),
-                         {pages_[targets[i] / kPage], layer, head}, int(targets[i] % kPage));
+      kernels.copy_slot(shape, {from.pages_[sources[i] / kPage], layer, head}, int(sources[i] % kPage),
+                        {pages_[targets[i] / kPage], layer, head}, int(targets[i] % kPage));
     }
   });
 }

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "arena.h"
 #include "kernels.h"
 #include "pool.h"
+#include "states.h"
 
 namespace forerun {
 
@@ -15,22 +17,25 @@ namespace forerun {
 // those is an array over page, position, KV head and dimension, in the slab's order.
 class Cache {
  public:
-  Cache(const Kernels& kernels, int layers, int kv_heads, HeadShape shape);
+  Cache(const Kernels& kernels, int layers, int kv_heads, HeadShape shape,
+        std::optional<StateShape> state = {});
 
   // One slab. Stored axis i is logical axis order[i]; with no order it is tiled.
   void add_pages(int count, std::span<const int> order);
   // Pair by pair, in order. A slot's address is page * kPage + offset.
-  void copy_slots(std::span<const int64_t> sources, std::span<const int64_t> targets, Pool& pool);
+  void copy_slots(const Cache& from, std::span<const int64_t> sources, std::span<const int64_t> targets,
+                  Pool& pool);
 
   Page page(int64_t index) const;
   // The fewest neighbouring KV heads that share no cache line with the next ones, in any slab.
   int heads_in_line() const { return heads_in_line_; }
 
+  const Kernels& kernels;
   const int layers, kv_heads;
   const HeadShape shape;
+  std::optional<States> states;
 
  private:
-  const Kernels& kernels_;
   Arena arena_;
   std::deque<Geometry> slabs_;
   std::vector<Page> pages_;

@@ -9,9 +9,23 @@
 #endif
 
 namespace forerun {
-namespace tables {
-extern const Kernels avx512vnni, avxvnni, avx2, neon, portable;
-}
+
+// An instruction set's three tables, as one.
+#define FORERUN_TABLES(isa)                                     \
+  namespace tables::isa {                                       \
+  extern const MatmulKernels matmul;                            \
+  extern const CacheKernels cache;                              \
+  extern const RowKernels rows;                                 \
+  inline const Kernels* all() {                                 \
+    static const Kernels kernels = {matmul, cache, rows, #isa}; \
+    return &kernels;                                            \
+  }                                                             \
+  }
+FORERUN_TABLES(avx512vnni)
+FORERUN_TABLES(avxvnni)
+FORERUN_TABLES(avx2)
+FORERUN_TABLES(neon)
+FORERUN_TABLES(portable)
 
 namespace {
 
@@ -30,22 +44,22 @@ std::vector<const Kernels*> detect() {
 #ifdef FORERUN_HAS_AVX512VNNI
     if (kEmulated || (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))) {
-      usable.push_back(&tables::avx512vnni);
+      usable.push_back(tables::avx512vnni::all());
     }
 #endif
 #ifdef FORERUN_HAS_AVXVNNI
     if (kEmulated || (__get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1)))
-      usable.push_back(&tables::avxvnni);
+      usable.push_back(tables::avxvnni::all());
 #endif
-    usable.push_back(&tables::avx2);
+    usable.push_back(tables::avx2::all());
   }
 #endif
 #if defined(FORERUN_HAS_NEON) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&tables::neon);
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(tables::neon::all());
 #elif defined(FORERUN_HAS_NEON) && defined(__APPLE__)
-  usable.push_back(&tables::neon);  // every Arm Mac has the dot product
+  usable.push_back(tables::neon::all());  // every Arm Mac has the dot product
 #endif
-  usable.push_back(&tables::portable);
+  usable.push_back(tables::portable::all());
   return usable;
 }
 

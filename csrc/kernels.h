@@ -5,26 +5,22 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "forms.h"
+
 namespace forerun {
 
-inline constexpr int kGroup = 32;  // inputs that share a scale
 inline constexpr int kPage = 64;   // positions in a page, and in a tile of attention
 inline constexpr int kSpan = 512;  // positions in one online softmax; spans fold in order
 inline constexpr int kMaxHeadSize = 512;
-inline constexpr int kMaxTree = 256;    // nodes
-inline constexpr int kMaxQueries = 48;  // that share one read of K and V
-inline constexpr int kMaxHeld = 256;    // queries of all the heads in an output tile
-inline constexpr int kMaxPanel = 32;    // outputs; a row of activations is padded to this
-inline constexpr int kChunk = 64;       // logits that share an entry of `maxima`
+inline constexpr int kMaxTree = 256;      // nodes
+inline constexpr int kMaxQueries = 48;    // that share one read of K and V
+inline constexpr int kMaxHeld = 256;      // queries of all the heads in an output tile
+inline constexpr int kMaxPanel = 32;      // outputs; a row of activations is padded to this
+inline constexpr int kChunk = 64;         // logits that share an entry of `maxima`
+inline constexpr int kStateColumns = 16;  // value dimensions that lie together in a recurrent state
+inline constexpr int kMaxTaps = 8;
 
 using Half = uint16_t;
-
-enum class Form { f32, f16, bf16, q8, q4 };
-
-// The size of a group as a checkpoint stores it.
-inline constexpr int kStoredBytes[] = {128, 64, 64, 34, 18};
-// The most that a staged group of activations takes, in any form.
-inline constexpr int kStagedBytes = 136;
 
 // Weights in panels of `Kernels::panel` outputs, laid out for the table that packed them.
 struct Matrix {
@@ -43,7 +39,10 @@ struct Rows {
 enum class Finish {
   store,  // out = y
   add,    // out = other + y
-  gate,   // out = silu(other) * y
+  silu,   // out = silu(other) * y, and likewise for the rest
+  gelu,
+  relu2,
+  sigmoid,
 };
 
 struct Product {
@@ -110,6 +109,7 @@ struct Attention {
   HeadShape shape;
   float scale;
   int trunk;  // slots before this one hold the position of the same number
+  int sinks;  // first positions that every query also sees; if any, each query's `first` starts a tile
   int first_head, heads;
   int next_head;         // where the worker is likely to go on, or -1
   const Query* queries;  // of the first head
@@ -132,8 +132,14 @@ struct alignas(64) Scratch {
   float totals[kMaxHeld * (kMaxHeadSize + kPartialExtra)];
 };
 
-struct Kernels {
-  const char* name;
+// One token of Gated DeltaNet, for kStateColumns value dimensions of one head.
+struct Delta {
+  const float *q, *k, *v;
+  float fade, rate;  // of the old state, and of what it failed to predict
+  float* out;
+};
+
+struct MatmulKernels {
   int panel;
   size_t (*matrix_bytes)(const Matrix& matrix);
   void (*pack)(const Matrix& matrix, int first_row, int rows, Form stored, const uint8_t* source);
@@ -142,26 +148,45 @@ struct Kernels {
   // Writes one of `rows` rows of activations as a matrix of this form reads them.
   void (*stage)(Form form, const float* x, int columns, int row, int rows, void* staged);
   void (*matmul)(const Product& product, int panel, const void* staged, int rows);
-  void (*norm)(const float* x, const float* gain, float eps, int width, float* out);
 
-  // `turn` is the cosines, then the sines.
-  void (*rope)(const float* x, const float* turn, int head_size, float* out);
+  // The machine's limits: a loop that only reads, and one that only multiplies (it returns how many times).
+  int (*read)(const uint8_t* data, size_t bytes, int streams, int ahead);
+  double (*multiply)(Form form, int rounds);
+  double (*multiply_pairs)(int rounds);
+};
+
+struct CacheKernels {
   // Leaves `x` changed.
   void (*write_slot)(const HeadShape& shape, Side side, float* x, const Tile& tile, int offset);
   void (*copy_slot)(const HeadShape& shape, const Tile& from, int source, const Tile& to, int target);
   void (*attend)(const Attention& piece, Scratch& scratch);
   // The fix-up: folds an output tile's partials, `end_span - first_span` for each query, into its output.
   void (*close)(const Attention& output);
+};
+
+struct RowKernels {
+  void (*norm)(const float* x, const float* gain, float eps, int width, float* out);
+  // Over whole vectors, so it may run on into the rows' padding.
+  void (*combine)(Finish how, const float* other, const float* y, int width, float* out);
+  // In blocks of the largest power of two that divides the size. It is its own inverse.
+  void (*hadamard)(float* x, int size);
+  // `turn` is the cosines, then the sines.
+  void (*rope)(const float* x, const float* turn, int size, float* out);
+
+  // silu of the sum of inputs[t] * taps[t * stride], for `width` channels. With `unit`, of length `unit`.
+  void (*convolve)(const float* const* inputs, const float* taps, size_t stride, int count, int width,
+                   float unit, float* out);
+  // A state is [key_size][kStateColumns] in f32 or f16. `to` may be `from`.
+  void (*delta)(const Delta& token, Form form, int key_size, const void* from, void* to);
 
   // Returns the largest of the row, and writes the largest of each chunk.
   float (*maxima)(const float* row, int count, float* maxima);
   // The sum of exp((x - largest) * scale).
   double (*sum_exp)(const float* row, int count, float largest, float scale);
+};
 
-  // The machine's limits: a loop that only reads, and one that only multiplies (it returns how many times).
-  int (*read)(const uint8_t* data, size_t bytes, int streams, int ahead);
-  double (*multiply)(Form form, int rounds);
-  double (*multiply_pairs)(int rounds);
+struct Kernels : MatmulKernels, CacheKernels, RowKernels {
+  const char* name;
 };
 
 }  // namespace forerun

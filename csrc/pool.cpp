@@ -10,18 +10,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr int kSpinsBeforeYield = 512;
 constexpr auto kAwake = std::chrono::milliseconds(2);  // long enough for Python to prepare the next step
-
-// One turn of a wait. Yielding after a short while lets more threads than cores make progress.
-void relax(int spins) {
-  if (spins >= kSpinsBeforeYield) return std::this_thread::yield();
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
 
 int checked(int threads) {
   if (threads < 1 || threads > 1024) throw std::invalid_argument("a pool has 1 to 1024 threads");

@@ -12,6 +12,18 @@
 
 namespace forerun {
 
+inline constexpr int kSpinsBeforeYield = 512;
+
+// One turn of a wait. Yielding after a short while lets more threads than cores make progress.
+inline void relax(int spins) {
+  if (spins >= kSpinsBeforeYield) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 // Each thread starts on its own run of neighbouring tasks, which keeps its prefetching useful, and steals
 // when that is done. A job waits for its tasks and never for a thread, so one that the system has set aside
 // holds nobody up. Threads spin between the jobs of a step and for a moment after, then sleep.

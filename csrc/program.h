@@ -1,6 +1,7 @@
 // A compiled plan: instructions over numbered buffers and matrices, replayed in one call for each batch.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -8,7 +9,11 @@
 #include <vector>
 
 #include "attention.h"
+#include "experts.h"
+#include "link.h"
 #include "ranking.h"
+#include "recurrence.h"
+#include "weights.h"
 
 namespace forerun {
 
@@ -36,71 +41,134 @@ class Program {
     double* log_sums = nullptr;
   };
 
-  Program(const Kernels& kernels, std::shared_ptr<Pool> pool, int most_rows, int layers, int kv_heads,
-          std::vector<double> frequencies, Form keys, Form values);
-
-  // A selected buffer holds only the rows that want logits.
-  int add_buffer(int width, bool selected);
-  int add_matrix(Form form, int rows, int columns);
-  // Several threads may pack at once, if their rows differ and nothing else is called.
-  void pack(int matrix, int first_row, Form stored, std::span<const uint8_t> source);
-
-  // Each of these checks its shapes and appends an instruction.
-  void embed(int out, int table);
-  void norm(int out, int x, Norm norm);
-  // The parts share one form and read the same x, normed first if asked. A part that reads what the part
-  // before it wrote follows it panel by panel, in the same task.
-  void matmul(int x, std::optional<Norm> norm, const std::vector<Part>& parts);
-  void rope_cache(int out, int q, int k, int v, int layer);
-  // `q` is what rope_cache wrote. A row sees the last `window` positions of its path, or all.
-  void attention(int out, int q, int layer, float scale, std::optional<int> window);
-  void select(int out, int x);
-  void softmax(int logits, int k);
-
-  void schedule(Schedule schedule);
-  void add_pages(int count, std::span<const int> order);
-  void copy_slots(std::span<const int64_t> sources, std::span<const int64_t> targets);
-  void run(std::span<const Segment> batch);
-
-  int most_rows() const { return most_rows_; }
-  const AttentionCounts& counts() const { return attention_.counts; }
-  const Results& results() const { return results_; }
-
- private:
   struct Buffer : Rows {
     int width;
     bool selected;
     float* row(size_t index) const { return data + index * stride; }
   };
 
+  // Which device of a mesh runs an instruction.
+  enum class When { always, sender, unskipped };
+
+  // Programs may share weights at any time, and a cache if they take turns.
+  Program(std::shared_ptr<Pool> pool, int most_rows, std::shared_ptr<Weights> weights,
+          std::shared_ptr<Cache> cache);
+
+  // A selected buffer holds only the rows that want logits.
+  int add_buffer(int width, bool selected);
+  // A buffer whose every row is these values.
+  int add_constant(std::span<const float> values, bool selected);
+  int add_rope(std::vector<double> frequencies, double scale);
+
+  // Each of these checks its shapes and appends one instruction, which forerun.plan.ops describes.
+  void embed(int out, int table, float scale);
+  void hidden(int out);
+  void norm(int out, int x, Norm norm);
+  void combine(int out, Finish how, int other, int y);
+  void join(int out, const std::vector<int>& parts);
+  void hadamard(int out, int x, int block, std::vector<float> signs, bool inverse);
+  // The parts share one form and read the same x, normed first if asked. A part that reads what the part
+  // before it wrote follows it panel by panel, in the same task.
+  void matmul(int x, std::optional<Norm> norm, const std::vector<Part>& parts);
+  void rope_cache(int out, int q, int k, int v, int layer, int rope);
+  // `q` is what rope_cache wrote. A row sees the last `window` positions of its path, or all.
+  void attention(int out, int q, int layer, float scale, std::optional<int> window, int sinks);
+  // An expert is its gate, up and down matrices.
+  void experts(int out, int x, int scores, int residual, const std::vector<std::array<int, 3>>& experts,
+               int active, bool renormalized);
+  void delta_net(int out, int mixed, int a, int b, Recurrence::Layer layer);
+  void select(int out, int x);
+  void softmax(int logits, int k);
+
+  // And these, as forerun.plan.mesh_ops does. A guard is no instruction, but marks those that follow.
+  void guard(When when) { when_ = when; }
+  void choose(int out, int guess, int exact, double tolerance, int layer);
+  void handshake();
+  void share(const std::vector<int>& buffers);
+  void send(int x);
+  void connect(std::shared_ptr<Link> link, int rank);
+
+  void schedule(Schedule schedule);
+  void add_pages(int count, std::span<const int> order);
+  void copy_slots(const Cache& from, std::span<const int64_t> sources, std::span<const int64_t> targets);
+  void add_states(int count);
+  void copy_state(int source, int target);
+  void accept(int state, std::span<const int> nodes);
+  void run(std::span<const Segment> batch);
+  // Whether `run` notes when each instruction starts and ends.
+  void trace(bool on);
+
+  int most_rows() const { return limits_.rows; }
+  const Cache& cache() const { return *cache_; }
   Buffer buffer(int index) const;
-  Matrix matrix(int index) const;
+  const AttentionCounts& counts() const { return attention_.counts; }
+  const Results& results() const { return results_; }
+  uint8_t* hits() const { return hits_; }  // [layer][row]
+  bool is_sender() const { return sender_; }
+  // Seconds on the steady clock; both are zero for an instruction that was skipped.
+  const std::vector<std::pair<double, double>>& times() const { return times_; }
+
+ private:
+  struct Instruction {
+    When when;
+    std::function<void()> run;
+  };
+
+  struct Rope {
+    std::vector<double> frequencies;
+    double scale;
+    Turns turns;
+  };
+
+  void append(std::function<void()> run) { instructions_.push_back({when_, std::move(run)}); }
+  // Appends an instruction that calls `visit` with each of the buffer's rows.
+  template <class Visitor>
+  void for_rows(Buffer buffer, Visitor visit) {
+    append([=, this] { pool_->run(rows_of(buffer), [&](int row, int) { visit(row); }); });
+  }
+  // The buffer, which must have the shape of another.
+  Buffer buffer_like(int index, const Buffer& other) const;
   int rows_of(const Buffer& buffer) const {
     return int(buffer.selected ? step_.selected.size() : step_.rows.size());
   }
   int panels_of(const Matrix& matrix) const { return (matrix.rows + kernels_.panel - 1) / kernels_.panel; }
   // Checks a pair of buffers that hold query heads, and returns how many share a KV head.
   int group_of(const Buffer& out, const Buffer& q, int layer) const;
+  static void check_norm(const Norm& norm, int width);
+  void normalize(const Norm& norm, const float* x, int width, float* out) const;
+  States& states() const;
+  Link& link() const;
+  // Hands `move` the buffers' rows end to end. On the receiver, what it leaves there replaces them.
+  void transfer(const std::vector<Buffer>& buffers, const std::function<void(std::span<float>)>& move);
 
-  const Kernels& kernels_;
   const std::shared_ptr<Pool> pool_;
-  const int most_rows_;
-  const std::vector<double> frequencies_;
-  Cache cache_;
-  Arena weights_, activations_;
+  const std::shared_ptr<Weights> weights_;
+  const std::shared_ptr<Cache> cache_;
+  const Kernels& kernels_;
+  Step::Limits limits_;
+  Arena activations_;
   std::vector<Buffer> buffers_;
-  std::vector<Matrix> matrices_;
-  std::vector<std::function<void()>> instructions_;
-  int vocabulary_ = INT32_MAX;  // of the shortest embedding
+  std::vector<Rope> ropes_;
+  std::vector<Instruction> instructions_;
+  When when_ = When::always;
 
   Step step_;
   AttentionOps attention_;
-  float* turns_;                 // [row][cosines, sines]
+  Experts experts_;
+  std::optional<Recurrence> recurrence_;
   int staged_width_ = 0;         // the widest input of any matmul
   uint8_t* staged_ = nullptr;    // a matmul's input, as its form reads it
   float* normed_ = nullptr;      // [thread][staged_width_]
   std::vector<Ranker> rankers_;  // [thread]
   Results results_;
+
+  std::shared_ptr<Link> link_;
+  int rank_ = 0;
+  bool sender_ = true, skipping_ = false;
+  uint8_t* hits_;
+  std::vector<float> message_;
+  bool tracing_ = false;
+  std::vector<std::pair<double, double>> times_;
 };
 
 }  // namespace forerun

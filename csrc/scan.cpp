@@ -26,7 +26,7 @@ void Scan::build(const Step& step, const Cache& cache, const Schedule& schedule,
   // Partials grow as queries times depth. So many queries make enough outputs to be shared out whole.
   for (const bool splits : {true, false}) {
     pieces.clear(), shares.clear(), fix_ups.clear();
-    cut(threads == 1 ? 1 : threads * kSharesEach, schedule.alignment, splits);
+    cut(threads == 1 ? 1 : threads * kSharesEach, schedule.alignment, splits && !key.sinks);
     assign_partials();
     if (partials * (cache.shape.size + kPartialExtra) * sizeof(float) <= kMostPartialBytes) break;
   }
@@ -56,7 +56,7 @@ void Scan::list_outputs(const Step& step, const Cache& cache, const Schedule& sc
                        0};
       for (int row = first_query / key.group; row * key.group < first_query + output.count; ++row) {
         const int end = step.rows[sequence.first_row + row].position + 1;
-        output.first = std::min(output.first, std::max(end - key.window, 0));
+        output.first = std::min(output.first, key.first_seen(end - 1));
         output.end = std::max(output.end, end);
       }
       outputs.push_back(output);

@@ -20,6 +20,11 @@ struct Scan {
   struct Key {
     int group;   // query heads for each KV head
     int window;  // positions that a row sees, its own included
+    int sinks;   // first positions that it sees as well
+    int first_seen(int position) const {
+      const int first = position < window ? 0 : position + 1 - window;
+      return sinks ? first / kPage * kPage : first;
+    }
     bool operator==(const Key&) const = default;
   };
 
@@ -28,7 +33,7 @@ struct Scan {
     int sequence;
     int first_query, count;
     int first_head, heads;
-    int first, end;  // its live positions
+    int first, end;  // its live positions, besides the sinks
   };
 
   struct Piece {

@@ -15,6 +15,9 @@ struct Segment {
   std::vector<int> pages;
   std::vector<int> parents;
   int logits;
+  int state = -1;
+  int speculative = 0;
+  std::span<const float> hidden = {};
 };
 
 struct Step {
@@ -24,6 +27,8 @@ struct Step {
     Page page;
     int offset;  // in the page
     int branch;  // where its slots past the trunk begin, in `branches`; -1 if each is its position
+    bool speculative;
+    const float* hidden;
   };
 
   struct Sequence {
@@ -32,7 +37,13 @@ struct Step {
     int trunk;
   };
 
-  void prepare(std::span<const Segment> batch, const Cache& cache, int most_rows, int vocabulary);
+  struct Limits {
+    int rows;
+    int vocabulary = INT32_MAX;  // of the shortest embedding
+    size_t hidden = 0;           // the width of a row's hidden input
+  };
+
+  void prepare(std::span<const Segment> batch, const Cache& cache, const Limits& limits);
 
   std::vector<Row> rows;
   std::vector<int> selected;  // the rows that want logits

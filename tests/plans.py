@@ -10,8 +10,9 @@ from forerun import _native
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.reference import ReferenceBackend
 from forerun.plan.batch import Capacity, Segment
-from forerun.plan.ops import PAGE, CacheShape
+from forerun.plan.ops import Rope
 from forerun.plan.record import Recorder
+from forerun.plan.shapes import PAGE, CacheShape
 from forerun.plan.weights import Form, Weight
 
 ISAS = _native.usable_isas()
@@ -29,7 +30,7 @@ def weight(values, stored=Form.F32, form=None):
 
 def recorder(kv_heads=1, head_size=16, layers=1, kv="f16"):
     frequencies = 10000.0 ** -np.linspace(0, 1, head_size // 2, endpoint=False)
-    return Recorder(CacheShape(layers, kv_heads, head_size).stored_as(kv), frequencies)
+    return Recorder(CacheShape(layers, kv_heads, head_size).stored_as(kv), Rope(frequencies))
 
 
 def attention_plan(rng, kv_heads, group, head_size, kv="f16", window=None):

@@ -64,7 +64,8 @@ class Attender {
       some_ = {min(some_.first, query.first), max(some_.end, query.position + 1)};
       all_ = {max(all_.first, query.first), min(all_.end, query.branch ? piece.trunk : query.position + 1)};
     }
-    some_ = {max(some_.first / kPage * kPage, piece.first_span * kSpan),
+    window_ = some_.first / kPage * kPage;
+    some_ = {max(piece.sinks ? 0 : window_, piece.first_span * kSpan),
              min(some_.end, piece.end_span * kSpan)};
     with_stored<kKeys>(piece.shape, [&]<class T>(T) {
       query_stride_ = query_stride<T>(size_);
@@ -84,11 +85,12 @@ class Attender {
     const bool folds = piece_.role != Role::closing;
     for (int span = piece_.first_span; span < piece_.end_span; ++span) {
       const size_t number = span - piece_.first_span;
+      if (folds && number && live(span * kSpan) >= (span + 1) * kSpan) continue;
       spans_ = folds && number ? scratch_.spans : partial(totals, number * held_, size_).values;
       for (int i = 0; i < held_; ++i) partial(spans_, i, size_).clear();
       __builtin_memset(scratch_.sums, 0, held_ * sizeof scratch_.sums[0]);
       const int end = min((span + 1) * kSpan, some_.end);
-      for (int start = max(span * kSpan, some_.first); start < end; start += kPage) {
+      for (int start = live(max(span * kSpan, some_.first)); start < end; start = live(start + kPage)) {
         const int run = goes_abreast(start) ? piece_.heads / kAbreast : 0;
         for (int head = 0; head < run; ++head) visit_abreast(start, head, run);
         for (int head = run * kAbreast; head < piece_.heads; ++head) visit(start, head);
@@ -108,10 +110,14 @@ class Attender {
 
   Tile tile_at(int slot, int head) const { return {piece_.pages[slot / kPage], piece_.layer, head}; }
 
+  // This tile, or the next that a query sees.
+  int live(int start) const { return start < piece_.sinks ? start : max(start, window_); }
+
   // Moves the place that is being fetched one tile on. Past this piece it goes on to the next heads.
   void advance_later() {
     Later next = later_;
-    if (++next.head == next.first_head + piece_.heads) next.head = next.first_head, next.start += kPage;
+    if (++next.head == next.first_head + piece_.heads)
+      next.head = next.first_head, next.start = live(next.start + kPage);
     if (next.start >= some_.end) {
       if (piece_.next_head < 0 || next.first_head == piece_.next_head) return;
       next = {some_.first, piece_.next_head, piece_.next_head};
@@ -119,7 +125,9 @@ class Attender {
     later_ = next;
   }
 
-  bool all_see(int start) const { return start >= all_.first && start + kPage <= all_.end; }
+  bool all_see(int start) const {
+    return (start >= all_.first || start + kPage <= piece_.sinks) && start + kPage <= all_.end;
+  }
 
   bool goes_abreast(int start) const {
     const Form* const forms = piece_.shape.forms;
@@ -164,8 +172,12 @@ class Attender {
     if (all_see(start)) return attend_tile(in_place(), ahead, head * piece_.count, piece_.count, nullptr);
 
     Seen seen[kMaxQueries];
-    for (int q = 0; q < piece_.count; ++q)
-      seen[q] = {max(piece_.queries[q].first - start, 0), min(piece_.queries[q].position + 1 - start, kPage)};
+    for (int q = 0; q < piece_.count; ++q) {
+      const Query& query = piece_.queries[q];
+      seen[q] = piece_.sinks && start < query.first
+                    ? Seen{0, min(piece_.sinks - start, kPage)}
+                    : Seen{max(query.first - start, 0), min(query.position + 1 - start, kPage)};
+    }
     const auto branch = [&](int q) {
       return start + kPage > piece_.trunk ? piece_.queries[q].branch : nullptr;
     };
@@ -271,6 +283,7 @@ class Attender {
   int query_stride_;
   Seen some_ = {INT32_MAX, 0};  // this piece's positions that some query sees, from the start of a tile
   Seen all_ = {0, INT32_MAX};   // positions that every query sees, in the slots of the same number
+  int window_;                  // the first tile past the sinks that some query sees
   float* spans_;                // the partials of the span in hand, [head][query]
   int gathered_[kPage];         // the slot at each position of the gathered tile
   struct Later {

@@ -4,35 +4,11 @@
 // and changes no dot product. Queries are turned as the keys are, and outputs are turned back.
 #pragma once
 
+#include "kernels/hadamard.h"
 #include "kernels/matmul.h"
 
 namespace forerun {
 namespace {
-
-template <int kDistance = 1>
-FORERUN_INLINE Floats butterflies(Floats x) {
-  if constexpr (kDistance == kLanes) {
-    return x;
-  } else {
-    const Floats other = swap_lanes<kDistance>(x);
-    return butterflies<2 * kDistance>((lane_numbers() & kDistance) != 0 ? other - x : x + other);
-  }
-}
-
-// In blocks of the largest power of two that divides the size. It is its own inverse.
-void hadamard(float* x, int size) {
-  const int block = size & -size;
-  for (int i = 0; i < size; i += kLanes) store(x + i, butterflies(load<Floats>(x + i)));
-  for (int distance = kLanes; distance < block; distance *= 2) {
-    for (int i = 0; i < size; i += kLanes) {
-      if (i & distance) continue;
-      const Floats a = load<Floats>(x + i), b = load<Floats>(x + i + distance);
-      store(x + i, a + b), store(x + i + distance, a - b);
-    }
-  }
-  const float factor = 1 / __builtin_sqrtf(float(block));
-  for (int i = 0; i < size; i += kLanes) store(x + i, load<Floats>(x + i) * factor);
-}
 
 FORERUN_INLINE Floats nearest(Floats x) { return x + kRounder - kRounder; }
 

@@ -2,6 +2,7 @@
 // the vector's width nor on which rows share a tile.
 #pragma once
 
+#include "kernels/finish.h"
 #include "kernels/pack.h"
 
 namespace forerun {
@@ -50,14 +51,6 @@ void stage(Form form, const float* x, int columns, int row, int rows, void* stag
     auto* out = static_cast<Staged<typename F::Input>*>(staged) + first * groups + (row - first);
     for (size_t g = 0; g < groups; ++g) stage_group<F>(x + g * kGroup, out[g * stride]);
   });
-}
-
-FORERUN_INLINE void finish(const Product& product, size_t row, size_t column, Floats y) {
-  if (product.finish != Finish::store) {
-    const Floats other = load<Floats>(product.other.data + row * product.other.stride + column);
-    y = product.finish == Finish::add ? other + y : silu(other) * y;
-  }
-  store(product.out.data + row * product.out.stride + column, y);
 }
 
 // Fetches weights ahead at an even pace through all of a panel's tiles, so that memory never waits for

@@ -84,7 +84,7 @@ FORERUN_INLINE void copy_unit(uint8_t* to, const uint8_t* from) {
 
 void pack(const Matrix& matrix, int first_row, int rows, Form stored, const uint8_t* source) {
   with_form(matrix.form, [&]<class F>(F) {
-    const size_t stored_bytes = kStoredBytes[int(stored)];
+    const size_t stored_bytes = kForms[int(stored)].block_bytes;
     for (int row = first_row; row < first_row + rows; ++row) {
       const Panel<F> panel(matrix, row / kPanel);
       for (size_t g = 0; g < panel.groups; ++g, source += stored_bytes) {

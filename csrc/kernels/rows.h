@@ -1,12 +1,12 @@
-// Kernels that work along one row: norm, rope, and the two passes of a softmax.
+// Kernels that work along one row: norm, gates, rope, and the two passes of a softmax.
 #pragma once
 
-#include "kernels/math.h"
+#include "kernels/finish.h"
 
 namespace forerun {
 namespace {
 
-void norm(const float* x, const float* gain, float eps, int width, float* out) {
+FORERUN_INLINE float sum_of_squares(const float* x, int width) {
   Sum16 squares;
   for (int i = 0; i < width; i += 16) {
     for (int p = 0; p < Sum16::kParts; ++p) {
@@ -14,15 +14,24 @@ void norm(const float* x, const float* gain, float eps, int width, float* out) {
       squares.parts[p] = fma(part, part, squares.parts[p]);
     }
   }
-  const float mean = squares.total() / float(width);
+  return squares.total();
+}
+
+void norm(const float* x, const float* gain, float eps, int width, float* out) {
+  const float mean = sum_of_squares(x, width) / float(width);
   // Squares that overflow would silently zero the row; mean - mean makes it NaN.
   const float scale = 1 / __builtin_sqrtf(mean + eps) + (mean - mean);
   for (int i = 0; i < width; i += kLanes)
     store(out + i, load<Floats>(x + i) * scale * load<Floats>(gain + i));
 }
 
-void rope(const float* __restrict x, const float* __restrict turn, int head_size, float* __restrict out) {
-  const int half = head_size / 2;
+void combine(Finish how, const float* other, const float* y, int width, float* out) {
+  for (int i = 0; i < width; i += kLanes)
+    store(out + i, combined(how, load<Floats>(other + i), load<Floats>(y + i)));
+}
+
+void rope(const float* __restrict x, const float* __restrict turn, int size, float* __restrict out) {
+  const int half = size / 2;
   for (int i = 0; i < half; ++i) {
     out[i] = x[i] * turn[i] - x[half + i] * turn[half + i];
     out[half + i] = x[half + i] * turn[i] + x[i] * turn[half + i];

@@ -109,6 +109,9 @@ class Options:
         "Attention walks positions outermost (0123) or heads (0213). auto takes the tuned one, or 0123.",
         choices=("auto", *COMPUTE_LAYOUTS),
     )
+    recurrent_state: str = option(
+        "f32", str, "Type of a hybrid model's recurrent state.", choices=("f32", "f16")
+    )
     context: int | None = option(
         None,
         int,
@@ -158,6 +161,22 @@ class Options:
         None,
         str,
         "A file that pins the cost curve, so that drafting repeats. A missing one is measured and written.",
+    )
+    attention_speculation: float | None = option(
+        None,
+        float,
+        "Lossy: run on from a guess of attention when its relative error is at most this, such as 0.1. "
+        "Default: off.",
+        low=0,
+    )
+    attention_window: int = option(
+        128, int, "A guess of attention reads this many first and last positions.", low=1, high=1 << 24
+    )
+    devices: str | None = option(
+        None,
+        str,
+        "The two devices of attention speculation: cpu,cpu (the default) splits the threads in two, and "
+        "torchrun takes one process each.",
     )
     _switches: Switches = Switches()
 

@@ -21,7 +21,7 @@ from plans import (
 from forerun import ForerunError
 from forerun.options import Switches
 from forerun.plan.batch import Segment
-from forerun.plan.ops import PAGE
+from forerun.plan.shapes import PAGE
 
 PAGES = 20
 Q4_0 = gguf.GGMLQuantizationType.Q4_0

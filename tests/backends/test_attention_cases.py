@@ -17,7 +17,7 @@ from plans import (
 
 from forerun.options import CACHE_LAYOUTS, COMPUTE_LAYOUTS, Switches
 from forerun.plan.batch import Segment
-from forerun.plan.ops import PAGE
+from forerun.plan.shapes import PAGE
 
 MODELS, CASES_EACH = 125, 24
 SAMPLE = 28  # models that the slow builds run: every head size, KV type and layout is among them

@@ -14,6 +14,14 @@ from forerun.backends.cpu import chosen_isa
 from forerun.plan.batch import Segment
 
 
+def new_cache(head_size=16, keys=Form.F16, values=Form.F16, state=None):
+    return _native.Cache(ISAS[0], 1, 2, head_size, keys, values, state)
+
+
+def new_program(weights=None, **cache):
+    return _native.Program(_native.Pool(1), 3, weights or _native.Weights(ISAS[0]), new_cache(**cache))
+
+
 @pytest.fixture(scope="module")
 def made():
     f = recorder(2, 16)
@@ -39,6 +47,8 @@ def made():
         (Segment([0, 0], 0, [0], [-1, 1], 1), "parent"),
         (Segment([0, 0], 0, [0], [-2, 0], 1), "parent"),
         (Segment([0] * 257, 0, [0] * 5, [], 1), "more rows"),
+        (Segment([0], 0, [0], [], 1, speculative=2), "guesses"),
+        (Segment([0], 0, [0], [], 1, hidden=np.zeros((1, 32), np.float32)), "hidden"),
     ],
 )
 def test_a_bad_segment_is_refused_and_harms_nothing(made, segment, cause):
@@ -59,9 +69,9 @@ def test_a_bad_copy_is_refused(made, sources, targets):
     [(0, 33, "whole rows"), (-1, 34, "range"), (3, 68, "range"), (2**31 - 1, 34, "range")],
 )
 def test_weights_that_do_not_fit_their_matrix_are_refused(first_row, size, cause):
-    program = _native.Program(ISAS[0], _native.Pool(1), 4, 1, 1, [1.0] * 8, Form.F16, Form.F16)
+    weights = _native.Weights(ISAS[0])
     with pytest.raises(ValueError, match=cause):
-        program.pack(program.add_matrix(Form.Q8, 4, 32), first_row, Form.Q8, np.zeros(size, np.uint8))
+        weights.pack(weights.add(Form.Q8, 4, 32), first_row, Form.Q8, np.zeros(size, np.uint8))
 
 
 @pytest.mark.parametrize(
@@ -77,7 +87,7 @@ def test_weights_that_do_not_fit_their_matrix_are_refused(first_row, size, cause
     ],
 )
 def test_a_bad_slab_is_refused(count, order, cause):
-    program = _native.Program(ISAS[0], _native.Pool(1), 4, 1, 1, [1.0] * 8, Form.F16, Form.F16)
+    program = new_program()
     with pytest.raises(ValueError, match=cause):
         program.add_pages(count, order)
 
@@ -88,36 +98,66 @@ def test_a_bad_slab_is_refused(count, order, cause):
 )
 def test_a_cache_of_a_form_that_the_kernels_lack_is_refused(head_size, keys, values):
     with pytest.raises(ValueError, match="a cache is f16, or"):
-        _native.Program(ISAS[0], _native.Pool(1), 4, 1, 1, [1.0] * (head_size // 2), keys, values)
+        new_cache(head_size, keys, values)
 
 
-small = st.integers(-1, 5)
-norms = st.sampled_from([16, 32, 40, 64]).map(lambda width: (np.ones(width, np.float32), 1e-5))
-parts = st.lists(st.tuples(small, small, st.sampled_from(Finish), small), max_size=2)
+small, any_buffer = st.integers(-1, 5), st.integers(-1, 9)
+vectors = st.sampled_from([0, 2, 16, 32, 40, 64, 128]).map(lambda width: np.ones(width, np.float32))
+norms = st.tuples(vectors, st.just(1e-5))
+finishes, layers = st.sampled_from(Finish), st.integers(-1, 1)
+parts = st.lists(st.tuples(small, small, finishes, any_buffer), max_size=2)
+experts = st.lists(st.tuples(*[st.sampled_from([0, 0, 0, 1, 3])] * 3), min_size=2, max_size=2)
+taps, rates = (st.just(np.ones(width, np.float32)) for width in (128, 2))
 calls = st.one_of(
-    st.tuples(st.just("embed"), small, small),
-    st.tuples(st.just("norm"), small, small, norms),
-    st.tuples(st.just("matmul"), small, st.none() | norms, parts),
-    st.tuples(st.just("rope_cache"), small, small, small, small, st.integers(-1, 1)),
-    st.tuples(st.just("attention"), small, small, st.integers(-1, 1), st.just(1.0), st.none() | small),
-    st.tuples(st.just("select"), small, small),
-    st.tuples(st.just("softmax"), small, st.integers(-1, 41)),
+    st.tuples(st.just("embed"), any_buffer, small, st.just(1.0)),
+    st.tuples(st.just("norm"), any_buffer, any_buffer, norms),
+    st.tuples(st.just("combine"), any_buffer, finishes, any_buffer, any_buffer),
+    st.tuples(st.just("join"), any_buffer, st.lists(any_buffer, max_size=2)),
+    st.tuples(
+        st.just("hadamard"), small, any_buffer, st.sampled_from([0, 8, 16, 48, 64]), vectors, st.just(True)
+    ),
+    st.tuples(st.just("matmul"), any_buffer, st.none() | norms, parts),
+    st.tuples(st.just("experts"), small, small, st.integers(5, 6), st.just(0), experts, small, st.booleans()),
+    st.tuples(st.just("rope_cache"), small, small, small, any_buffer, layers, layers),
+    st.tuples(st.just("attention"), small, small, layers, st.just(1.0), st.none() | small, small),
+    st.tuples(
+        st.just("delta_net"), small, small, st.just(5), st.integers(5, 6), layers, taps, rates, vectors
+    ),
+    st.tuples(st.just("choose"), any_buffer, small, small, st.just(0.1), layers),
+    st.tuples(st.just("select"), small, any_buffer),
+    st.tuples(st.just("softmax"), any_buffer, st.integers(-1, 41)),
 )
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
-@given(st.lists(calls, min_size=20, max_size=40))
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(st.lists(calls, min_size=30, max_size=50))
 def test_whatever_program_is_accepted_stays_in_its_own_memory(calls):
-    program = _native.Program(ISAS[0], _native.Pool(1), 3, 1, 2, [1.0] * 8, Form.F16, Form.F16)
-    for width, selected in [(32, False), (32, False), (64, False), (32, True), (40, True)]:
+    weights = _native.Weights(ISAS[0])
+    program = new_program(weights, state=(1, 1, 2, 16, 16, 2, Form.F16, False))
+    for width, selected in [
+        (32, False),
+        (32, False),
+        (64, False),
+        (32, True),
+        (40, True),
+        (2, False),
+        (2, True),
+    ]:
         program.add_buffer(width, selected)
+    program.add_constant(np.ones(32, np.float32), False)
+    program.add_constant(np.ones(40, np.float32), True)
+    program.add_rope([1.0] * 4, 1.0)
     for form, rows, columns in [(Form.Q8, 32, 32), (Form.Q4, 64, 32), (Form.F16, 40, 32), (Form.F32, 32, 64)]:
-        program.add_matrix(form, rows, columns)
+        weights.add(form, rows, columns)
     program.add_pages(2, [])
+    program.add_states(1)
     for name, *arguments in calls:
         with contextlib.suppress(ValueError):
             getattr(program, name)(*arguments)
-    assert program.run([Segment([0, 1, 31], 63, [1, 0], [-1, -1], 2)]) is None  # the sanitizers are the judge
+    assert (
+        program.run([Segment([0, 1, 31], 63, [1, 0], [-1, -1], 2, 0)]) is None
+    )  # the sanitizers are the judge
+    program.accept(0, [1])
 
 
 def test_an_instruction_set_that_the_machine_lacks_is_refused_by_name(monkeypatch):

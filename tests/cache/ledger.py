@@ -5,7 +5,7 @@ from collections import Counter
 from forerun.cache.pages import PagePool
 from forerun.cache.prefix import PrefixCache
 from forerun.plan.layout import Layouts
-from forerun.plan.ops import PAGE
+from forerun.plan.shapes import PAGE
 
 
 class Ledger:

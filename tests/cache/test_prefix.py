@@ -4,7 +4,7 @@ import pytest
 from cache.ledger import Ledger, address, related_text
 
 from forerun.cache.prefix import PageTable
-from forerun.plan.ops import PAGE
+from forerun.plan.shapes import PAGE
 
 
 def fill(ledger, tokens):

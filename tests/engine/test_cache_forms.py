@@ -9,7 +9,7 @@ from engine.rig import Oracle, bits, draft_runners, pages_in_use, settle, text, 
 from forerun import LLM, ForerunError, SamplingParams, _native
 from forerun.cache import pages
 from forerun.options import CACHE_LAYOUTS, Switches
-from forerun.plan.ops import PAGE
+from forerun.plan.shapes import PAGE
 
 GREEDY = SamplingParams(max_tokens=24, temperature=0, logprobs=3, ignore_eos=True)
 SEEDED = replace(GREEDY, temperature=1.1, seed=5, max_tokens=90)

@@ -8,7 +8,7 @@ from cache.ledger import Ledger, related_text
 
 from forerun.engine.scheduler import Scheduler
 from forerun.engine.sequence import Sequence
-from forerun.plan.ops import PAGE
+from forerun.plan.shapes import PAGE
 from forerun.runtime.runner import MAX_SEQUENCES
 
 

@@ -9,7 +9,7 @@ from forerun.measure.settings import BenchSettings, LongContext
 from forerun.measure.synthetic import TREE, SyntheticCache, pool_pages
 from forerun.options import Options
 from forerun.plan.layout import Layouts
-from forerun.plan.ops import PAGE, CacheShape
+from forerun.plan.shapes import PAGE, CacheShape
 
 SHAPE = CacheShape(2, 2, 32)
 

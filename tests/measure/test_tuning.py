@@ -13,7 +13,7 @@ from forerun.measure.tuning.sweep import finalists, likeliest_first, sweep
 from forerun.measure.tuning.tuner import tune_layouts
 from forerun.options import CACHE_LAYOUTS, COMPUTE_LAYOUTS, Options
 from forerun.plan.layout import Layouts
-from forerun.plan.ops import CacheShape
+from forerun.plan.shapes import CacheShape
 
 OTHER = Layouts("0123", "0213", "0132")
 QUICK = TuneSettings(seconds=0, depth=128, finalists=1, rounds=3)

@@ -2,7 +2,7 @@
 
 from forerun.plan.batch import Backend
 from forerun.plan.layout import Layouts
-from forerun.plan.ops import PAGE
+from forerun.plan.shapes import PAGE
 
 _SLAB_BYTES = 8 << 20  # a few huge pages
 _UNTUNED = Layouts()

@@ -6,7 +6,7 @@ Full pages are shared. A part of a page is copied, since its owner may go on wri
 from dataclasses import dataclass, field
 
 from forerun.cache.pages import PagePool, pages_for
-from forerun.plan.ops import PAGE
+from forerun.plan.shapes import PAGE
 
 
 @dataclass(eq=False, slots=True)

@@ -55,7 +55,7 @@ def _machine(options: Options) -> dict[str, Any]:
 def _model(name: str, options: Options) -> dict[str, Any]:
     from forerun.load import chat_template, choose_forms, open_checkpoint
     from forerun.models import record_plan, trained_context
-    from forerun.plan.ops import PAGE
+    from forerun.plan.shapes import PAGE
 
     checkpoint, weights = choose_forms(open_checkpoint(name), options.weights)
     plan, tokenizer = record_plan(checkpoint), checkpoint.tokenizer

@@ -12,7 +12,7 @@ from forerun.measure.rounds import Figure, Rounds
 from forerun.measure.settings import ROUNDS, BenchSettings, Heads, LongContext
 from forerun.measure.synthetic import TREE, SyntheticCache, pool_pages, require_memory
 from forerun.options import Options
-from forerun.plan.ops import PAGE, CacheShape
+from forerun.plan.shapes import PAGE, CacheShape
 from forerun.plan.weights import Form
 
 SHAPES = (Heads(4, 256, 6), Heads(8, 128, 4), Heads(32, 64, 1))

@@ -23,7 +23,7 @@ from forerun.measure.rounds import Rounds
 from forerun.measure.settings import ROUNDS, BenchSettings, LongContext
 from forerun.measure.work import main_form, prefill_multiply_adds, step_bytes
 from forerun.options import Options
-from forerun.plan.ops import PAGE
+from forerun.plan.shapes import PAGE
 
 
 def bench_depth(

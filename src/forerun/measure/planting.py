@@ -4,7 +4,7 @@ from forerun.cache.prefix import PageTable
 from forerun.errors import ForerunError
 from forerun.llm import LLM
 from forerun.plan.batch import Segment
-from forerun.plan.ops import PAGE
+from forerun.plan.shapes import PAGE
 
 
 def plant(llm: LLM, tables: list[PageTable], prompts: list[list[int]]) -> None:

@@ -16,7 +16,7 @@ from forerun.measure.rounds import Figure, Rounds
 from forerun.measure.settings import ROUNDS, BenchSettings, LongContext
 from forerun.measure.synthetic import SyntheticCache, pool_pages, require_memory
 from forerun.options import Options, Switches
-from forerun.plan.ops import CacheShape
+from forerun.plan.shapes import CacheShape
 from forerun.sampling.params import SamplingParams
 
 _LAYERS = 8  # of a synthetic cache: a scan can only be shared between layers

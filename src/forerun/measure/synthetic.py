@@ -12,8 +12,9 @@ from forerun.measure.limits import last_level_cache
 from forerun.options import Switches, format_size
 from forerun.plan.batch import Capacity, Segment
 from forerun.plan.layout import Layouts
-from forerun.plan.ops import PAGE, CacheShape, Plan, Tensor
+from forerun.plan.ops import Plan, Rope, Tensor
 from forerun.plan.record import Recorder
+from forerun.plan.shapes import PAGE, CacheShape
 from forerun.plan.weights import GROUP, Form, Weight
 from forerun.runtime.machine import free_memory
 
@@ -93,7 +94,7 @@ class SyntheticCache:
 def _plan(shape: CacheShape, group: int) -> Plan:
     """Token i's query, key and value are row i of three tables, in every layer."""
     random, size = np.random.default_rng(0), shape.head_size
-    recorder = Recorder(shape, 10000.0 ** -np.linspace(0, 1, size // 2, endpoint=False))
+    recorder = Recorder(shape, Rope(10000.0 ** -np.linspace(0, 1, size // 2, endpoint=False)))
 
     def table(rows: int, columns: int, scale: float = 1) -> Weight:
         raw = (random.standard_normal((rows, columns), np.float32) * np.float32(scale)).view(np.uint8)

@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from forerun.plan.ops import PAGE, GatedMatmul, Matmul, Plan
+from forerun.plan.ops import Plan, matrices_of
+from forerun.plan.shapes import PAGE
 from forerun.plan.weights import Form
 
 
@@ -16,8 +17,7 @@ def prefill_multiply_adds(plan: Plan, tokens: int) -> int:
     return sum(
         weight.rows * weight.columns * (1 if op.out.selected else tokens)
         for op in plan.ops
-        if isinstance(op, Matmul | GatedMatmul)
-        for weight in op.weights()
+        for weight in matrices_of(op)
     )
 
 

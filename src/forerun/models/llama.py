@@ -4,8 +4,9 @@ import math
 
 from forerun.models.rope import rope_frequencies
 from forerun.models.source import Source
-from forerun.plan.ops import CacheShape, Plan, Tensor
+from forerun.plan.ops import Plan, Rope, Tensor
 from forerun.plan.record import Recorder
+from forerun.plan.shapes import CacheShape
 from forerun.plan.weights import Weight
 
 
@@ -22,7 +23,7 @@ def llama(source: Source) -> Plan:
     if head_size % 16 or head_size > 512:
         raise source.refusal(f"its head size is {head_size}; forerun needs a multiple of 16, up to 512")
 
-    f = Recorder(CacheShape(layers, kv_heads, head_size), rope_frequencies(source, head_size))
+    f = Recorder(CacheShape(layers, kv_heads, head_size), Rope(rope_frequencies(source, head_size)))
 
     def block(x: Tensor, layer: int) -> Tensor:
         def weight(name: str, *shape: int) -> Weight:

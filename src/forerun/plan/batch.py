@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.plan.ops import Plan
+
 
 class Segment(NamedTuple):
     """One sequence's rows. Row i's key and value go to slot `start + i`, which lies in `pages[slot // PAGE]`.
@@ -14,6 +16,9 @@ class Segment(NamedTuple):
     The sequence's last `len(parents)` slots, new or already filled, form a tree; the slots before them are
     the trunk, which is plain text. A node sees the trunk and its ancestors, at the positions that they would
     have as text.
+
+    A recurrent model's `state` must hold the text before `start`; at 0 it is taken to be empty. The trunk's
+    rows advance it. A tree's rows must all be new, and leave it alone until `Backend.accept`.
     """
 
     tokens: list[int]
@@ -21,6 +26,9 @@ class Segment(NamedTuple):
     pages: list[int]
     parents: list[int]  # an earlier node, or -1 for the end of the trunk
     logits: int  # how many of the last rows want logits
+    state: int = -1
+    speculative: int = 0  # how many of the last rows may take a guess of attention
+    hidden: NDArray[np.float32] | None = None  # [rows, width], for a plan with a Hidden op
 
 
 Batch = Sequence[Segment]
@@ -34,6 +42,9 @@ class Logits:
     top_values: NDArray[np.float32]  # [rows, k]
     log_sums: NDArray[np.float64]  # [rows], log of the sum of exp over the whole row
     whole: NDArray[np.float32]  # [rows, vocabulary]; read only where the top k prove nothing
+    # These two are for all rows of the batch, wanted or not, and may be longer than it.
+    hidden: NDArray[np.float32] | None = None  # [rows, width], the plan's exposed tensor
+    hits: NDArray[np.uint8] | None = None  # [layers, rows]: 1 where a Choose op took the guess
 
 
 @dataclass(frozen=True)
@@ -52,3 +63,14 @@ class Backend(Protocol):
 
     def copy_slots(self, sources: list[int], targets: list[int]) -> None:
         """Copies keys and values pair by pair, in order. A slot's address is page * PAGE + offset."""
+
+    def add_states(self, count: int) -> None:
+        """Adds room for recurrent states, which are numbered from 0 in the order added."""
+
+    def copy_state(self, source: int, target: int) -> None: ...
+
+    def accept(self, state: int, nodes: list[int]) -> None:
+        """Advances a state along a path of its tree, from the trunk down. Call it before the next `run`."""
+
+    def companion(self, plan: Plan, capacity: Capacity, *, own_cache: bool) -> "Backend":
+        """Another plan on this device. A `Weight` of both is held once, as are pages and states if shared."""

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from forerun.plan.ops import PAGE, Attention, GatedMatmul, Matmul, Plan
+from forerun.plan.ops import Attention, Plan, matrices_of
+from forerun.plan.shapes import PAGE
 
 _OVERHEAD = 2e-4  # seconds of Python around a pass
 _ATTENTION = 3  # attention multiplies floats, at about this many times the cost of a matmul's integers
@@ -38,9 +39,8 @@ class CostCurve:
         self.pinned = False
         self._weight_bytes = sum(weight.nbytes for weight in plan.matrices)
         self._position_bytes = plan.cache.page_bytes / PAGE
-        products = [op for op in plan.ops if isinstance(op, Matmul | GatedMatmul)]
         self._row_work, self._logits_work = (
-            sum(w.rows * w.columns for op in products if op.out.selected == selected for w in op.weights())
+            sum(w.rows * w.columns for op in plan.ops if op.out.selected == selected for w in matrices_of(op))
             for selected in (False, True)
         )
         self._position_work = (

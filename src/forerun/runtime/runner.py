@@ -14,7 +14,8 @@ from forerun.models import record_plan, trained_context
 from forerun.options import MAX_GUESSES, Options, format_size, pair, parse_size
 from forerun.plan.batch import Backend, Batch, Capacity, Logits
 from forerun.plan.layout import Layouts
-from forerun.plan.ops import PAGE, Plan
+from forerun.plan.ops import Plan
+from forerun.plan.shapes import PAGE
 from forerun.runtime.costs import CostCurve
 from forerun.runtime.machine import free_memory, usable_threads
 from forerun.runtime.profile import tuned_layouts

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from forerun.options import MAX_GUESSES, Options
 from forerun.plan.batch import Logits
-from forerun.plan.ops import PAGE
+from forerun.plan.shapes import PAGE
 from forerun.runtime.runner import MAX_SEQUENCES, Runner
 from forerun.speculate.budget import Budget, Quote
 from forerun.speculate.builder import Builder, Shape

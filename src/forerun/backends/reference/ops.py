@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.plan.ops import CacheShape
+from forerun.plan.ops import Gate, Rope
+from forerun.plan.shapes import CacheShape
 from forerun.plan.weights import GROUP, Form, Weight, decode
 
 Floats = NDArray[np.float32]
@@ -58,20 +59,48 @@ def matmul(x: Floats, matrix: Matrix) -> Floats:
     return np.asarray(np.einsum("oi,i->o", matrix.values, seen), np.float32)
 
 
-def gated_matmul(x: Floats, gate: Matrix, up: Matrix) -> Floats:
-    opened = matmul(x, gate).astype(np.float64)
-    return np.asarray(opened / (1 + np.exp(-opened)) * matmul(x, up), np.float32)
+def gated(x: Floats, gate: Floats, function: Gate) -> Floats:
+    g = gate.astype(np.float64)
+    match function:
+        case Gate.SILU:
+            opened = g / (1 + np.exp(-g))
+        case Gate.GELU:
+            opened = g / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (g + 0.044715 * g**3)))
+        case Gate.RELU2:
+            opened = np.maximum(g, 0) ** 2
+        case Gate.SIGMOID:
+            opened = 1 / (1 + np.exp(-g))
+    return np.asarray(opened * x, np.float32)
+
+
+def gated_matmul(x: Floats, gate: Matrix, up: Matrix, function: Gate) -> Floats:
+    return gated(matmul(x, up), matmul(x, gate), function)
+
+
+def route(scores: Floats, active: int, renormalized: bool) -> list[tuple[int, np.float32]]:
+    """The active experts, best first, each with its share."""
+    best = top_k(scores, active)
+    shares = np.exp(scores[best] - np.float64(log_sum_exp(scores[best] if renormalized else scores)))
+    return list(zip(best.tolist(), shares.astype(np.float32), strict=True))
 
 
 def norm(x: Floats, gain: Floats, eps: float) -> Floats:
-    return np.asarray(x / np.sqrt(np.mean(x.astype(np.float64) ** 2) + eps) * gain, np.float32)
+    runs = x.reshape(-1, len(gain)).astype(np.float64)
+    return np.asarray(
+        runs / np.sqrt(np.mean(runs**2, axis=1, keepdims=True) + eps) * gain, np.float32
+    ).ravel()
 
 
-def rope(x: Floats, position: int, frequencies: NDArray[np.float64]) -> Floats:
-    """[heads * head_size] to [heads, head_size]"""
-    first, second = np.split(x.reshape(-1, 2 * len(frequencies)), 2, axis=1)
-    cos, sin = (f(position * frequencies).astype(np.float32) for f in (np.cos, np.sin))
-    return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=1)
+def rope(heads: Floats, position: int, turn: Rope) -> Floats:
+    half = len(turn.frequencies)
+    first, second, rest = np.split(heads, [half, 2 * half], axis=1)
+    cos, sin = ((f(position * turn.frequencies) * turn.scale).astype(np.float32) for f in (np.cos, np.sin))
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=1)
+
+
+def is_close(guess: Floats, exact: Floats, tolerance: float) -> bool:
+    wide = exact.astype(np.float64)
+    return bool(np.linalg.norm(guess - wide) <= tolerance * np.linalg.norm(wide))
 
 
 def attention(q: Floats, keys: Floats, values: Floats, scale: float, shape: CacheShape) -> Floats:

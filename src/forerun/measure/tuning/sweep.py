@@ -10,7 +10,7 @@ from forerun.measure.synthetic import SyntheticCache, cold_pages, pool_pages, re
 from forerun.measure.tuning.report import Swept
 from forerun.options import CACHE_LAYOUTS, COMPUTE_LAYOUTS, Switches
 from forerun.plan.layout import Layouts
-from forerun.plan.ops import PAGE, CacheShape
+from forerun.plan.shapes import PAGE, CacheShape
 
 Progress = Callable[[str, int, int], None]  # what is being done, how many are done, and of how many
 PROMPT_SHARE = 0.75  # of a deep sequence's pages

@@ -11,7 +11,7 @@ from forerun.measure.tuning.settings import DEPTH, LEAST_DEPTH, TuneSettings
 from forerun.measure.tuning.sweep import Progress, finalists, sweep, sweep_depth
 from forerun.options import Options
 from forerun.plan.layout import Layouts
-from forerun.plan.ops import PAGE
+from forerun.plan.shapes import PAGE
 from forerun.runtime.profile import check_writable, query_heads, save_layouts
 
 
