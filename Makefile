@@ -20,7 +20,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed $(VENV)/.group-test
 	$(BIN)/pytest
 
-lint: $(VENV)/.installed $(VENV)/.group-dev
+lint: $(VENV)/.installed $(VENV)/.group-test $(VENV)/.group-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
