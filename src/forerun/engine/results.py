@@ -21,6 +21,9 @@ class Stats:
     accepted_by: dict[str, int] = field(default_factory=dict)
     prediction_accepted: int = 0  # of the guesses that were taken from `prediction`
     prediction_rejected: int = 0
+    attention_rows: int = 0  # tokens of the answer that were run with a guess of attention on offer
+    # For each layer with attention, the share of `attention_rows` that took the guess.
+    attention_hit_rates: list[float] = field(default_factory=list)
     # In a block of thinking, with its tags. Only a server declares one, so this is no field.
     _thinking_tokens = 0
 

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
 
-from forerun.backends.cpu import CpuBackend, activation_bytes
-from forerun.backends.reference import ReferenceBackend
 from forerun.cache.pages import PagePool, pages_for
 from forerun.cache.prefix import PrefixCache
 from forerun.errors import ForerunError
@@ -17,6 +15,7 @@ from forerun.plan.layout import Layouts
 from forerun.plan.ops import Plan
 from forerun.plan.shapes import PAGE
 from forerun.runtime.costs import CostCurve
+from forerun.runtime.devices import draft_backend, draft_footprint, target_backend, target_footprint
 from forerun.runtime.machine import free_memory, usable_threads
 from forerun.runtime.profile import tuned_layouts
 
@@ -72,18 +71,14 @@ def load_runners(models: Sequence[Model], options: Options) -> list[Runner]:
     idle_limit = pages_for(context) if options.memory is None else pages
     threads = options.threads or usable_threads()
 
-    runners = []
-    pool = None
+    runners: list[Runner] = []
     for model, plan in zip(models, _plans(models, options), strict=True):
         capacity = _capacity(options, TOP_K if model is target else _DRAFT_TOP_K)
         layouts = _layouts(plan, options, threads)
-        backend: Backend
-        if options.device == "reference":
-            backend = ReferenceBackend(plan, capacity)
+        if runners:
+            backend = draft_backend(runners[0].backend, plan, capacity, options, layouts.compute)
         else:
-            backend = CpuBackend(plan, capacity, threads, pool)
-            backend.configure(layouts.compute, options._switches)
-            pool = backend.pool
+            backend = target_backend(plan, capacity, options, threads, layouts.compute)
         cache = PrefixCache(PagePool(backend, plan.cache.page_bytes, pages, layouts), idle_limit)
         held, short = min(context, model.context, pages * PAGE), pages * PAGE < context
         runners.append(Runner(plan, backend, cache, CostCurve(plan), capacity, held, threads, short, layouts))
@@ -97,9 +92,10 @@ def page_limit(models: Sequence[Model], options: Options) -> int:
     else:
         budget, remedy = parse_size(options.memory), "raise memory"
     capacity = _capacity(options, TOP_K)
-    plans = _plans(models, options)
-    fixed = sum(plan.weight_bytes + activation_bytes(plan, capacity) for plan in plans)
-    page_bytes = sum(plan.cache.page_bytes for plan in plans)
+    target, *drafts = _plans(models, options)
+    sizes = [target_footprint(target, capacity, options)]
+    sizes += [draft_footprint(target, plan, capacity, options) for plan in drafts]
+    fixed, page_bytes = sum(x.fixed for x in sizes), sum(x.page for x in sizes)
     needed = fixed + pages_for(options.context or 1) * page_bytes
     if needed > budget:
         what = models[0].name + (" and its draft" if len(models) > 1 else "")
