@@ -26,6 +26,10 @@ constexpr Model kModels[] = {{Form::f32, Form::f16, Form::f16, 48},
                              {Form::q8, Form::q8, Form::q4, 32},
                              {Form::q4, Form::q4, Form::f16, 96}};
 
+StateShape state_of(const Model& model) {
+  return {1, 2, 4, 32, kWidth / 4, 4, model.keys == Form::q8 ? Form::f16 : Form::f32, false};
+}
+
 struct Random {
   uint64_t key = 0;
   int below(int limit) { return int((key = next_key(key, 1)) % limit); }
@@ -36,11 +40,17 @@ struct Random {
   }
 };
 
-void build(Program& program, const Model& model, Random& random) {
+std::vector<double> frequencies(int count) {
+  std::vector<double> values(count, 1);
+  for (size_t i = 1; i < values.size(); ++i) values[i] = values[i - 1] * 0.7;
+  return values;
+}
+
+void build(Program& program, Weights& weights, const Model& model, Random& random) {
   const auto matrix = [&](int rows, int columns) {
     const auto values = random.floats(size_t(rows) * columns, 0.3f);
-    const int index = program.add_matrix(model.weights, rows, columns);
-    program.pack(index, 0, Form::f32, {reinterpret_cast<const uint8_t*>(values.data()), values.size() * 4});
+    const int index = weights.add(model.weights, rows, columns);
+    weights.pack(index, 0, Form::f32, {reinterpret_cast<const uint8_t*>(values.data()), values.size() * 4});
     return index;
   };
   const auto buffer = [&](int width, bool selected = false) { return program.add_buffer(width, selected); };
@@ -49,44 +59,93 @@ void build(Program& program, const Model& model, Random& random) {
   const int x = buffer(kWidth), q = buffer(kWidth), k = buffer(head), v = buffer(head);
   const int turned = buffer(kWidth), inner = buffer(kInner), last = buffer(kWidth, true);
   const int logits = buffer(kVocabulary, true), table = matrix(kVocabulary, kWidth);
-  program.embed(x, table);
+  program.embed(x, table, 1);
   for (int layer = 0; layer < 2; ++layer) {
     program.matmul(x, norm,
                    {{q, matrix(kWidth, kWidth), Finish::store, 0},
                     {k, matrix(head, kWidth), Finish::store, 0},
                     {v, matrix(head, kWidth), Finish::store, 0}});
-    program.rope_cache(turned, q, k, v, layer);
-    program.attention(q, turned, layer, 0.1f, layer ? std::optional(150) : std::nullopt);
+    program.rope_cache(turned, q, k, v, layer,
+                       program.add_rope(frequencies(head / (2 + 2 * layer)), 1 + 0.1 * layer));
+    program.attention(q, turned, layer, 0.1f, layer ? std::optional(150) : std::nullopt, layer * (head - 32));
     program.matmul(q, {}, {{x, matrix(kWidth, kWidth), Finish::add, x}});
     program.matmul(x, norm,
                    {{inner, matrix(kInner, kWidth), Finish::store, 0},
-                    {inner, matrix(kInner, kWidth), Finish::gate, inner}});
+                    {inner, matrix(kInner, kWidth), layer ? Finish::gelu : Finish::silu, inner}});
     program.matmul(inner, {}, {{x, matrix(kWidth, kInner), Finish::add, x}});
   }
+
+  const int channels = int(state_of(model).channels()), mixed = buffer(channels), a = buffer(4),
+            b = buffer(4);
+  program.matmul(x, norm,
+                 {{mixed, matrix(channels, kWidth), Finish::store, 0},
+                  {a, matrix(4, kWidth), Finish::store, 0},
+                  {b, matrix(4, kWidth), Finish::store, 0}});
+  program.delta_net(q, mixed, a, b,
+                    {0, random.floats(channels * 4, 1), {-0.01f, -0.1f, -1, -9}, random.floats(4, 1)});
+  program.combine(q, Finish::sigmoid, x, q);
+  program.hadamard(turned, q, 64, {}, false);
+  program.combine(x, Finish::add, x, turned);
+  program.norm(q, x, norm);
+  std::vector<std::array<int, 3>> experts;
+  for (int i = 0; i < 4; ++i) experts.push_back({matrix(32, kWidth), matrix(32, kWidth), matrix(kWidth, 32)});
+  program.experts(x, q, a, x, experts, 2, head == 96);
+
   program.select(last, x);
   program.matmul(last, norm, {{logits, table, Finish::store, 0}});
   program.softmax(logits, kTop);
+  program.add_states(1);
   program.add_pages(5, {});
   for (const auto& order : {std::array{0, 2, 1, 3}, std::array{0, 2, 3, 1}, std::array{3, 1, 2, 0}})
     program.add_pages(2, order);
 }
 
-uint64_t digest(const Kernels& kernels, int threads) {
+// Every form, from stored blocks of random bytes.
+uint64_t digest_forms(const Kernels& kernels, int threads) {
+  constexpr int kOutputs = 45, kInputs = 512;
   uint64_t hash = 0;
+  for (size_t form = 0; form < std::size(kForms); ++form) {
+    Random random;
+    std::vector<uint8_t> stored(kOutputs * kInputs / kForms[form].block * kForms[form].block_bytes);
+    // Any float among them stays under 2.
+    for (size_t i = 0; i < stored.size(); ++i) stored[i] = uint8_t(random.below(256) & (i % 2 ? 0xbf : 0xff));
+    const auto weights = std::make_shared<Weights>(kernels);
+    const int matrix = weights->add(Form(form), kOutputs, kInputs);
+    weights->pack(matrix, 0, Form(form), stored);
+    Program program(std::make_shared<Pool>(threads), kRows, weights,
+                    std::make_shared<Cache>(kernels, 1, 1, HeadShape{16, {Form::f16, Form::f16}}));
+    const int x = program.add_buffer(kInputs, false), out = program.add_buffer(kOutputs, false);
+    program.embed(x, matrix, 1);
+    program.matmul(x, {}, {{out, matrix, Finish::store, 0}});
+    program.add_pages(1, {});
+    for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 19}) {
+      Segment segment = {{}, 0, {0}, {}, 0};
+      for (int i = 0; i < rows; ++i) segment.tokens.push_back(random.below(kOutputs));
+      program.run({&segment, 1});
+      for (int i = 0; i < rows * kOutputs; ++i)
+        hash = next_key(hash, std::bit_cast<uint32_t>(program.buffer(out).row(i / kOutputs)[i % kOutputs]));
+    }
+  }
+  return hash;
+}
+
+uint64_t digest(const Kernels& kernels, int threads) {
+  uint64_t hash = digest_forms(kernels, threads);
   for (const Model& model : kModels) {
     Random random;
-    std::vector<double> frequencies(model.head_size / 2, 1);
-    for (size_t i = 1; i < frequencies.size(); ++i) frequencies[i] = frequencies[i - 1] * 0.7;
-    Program program(kernels, std::make_shared<Pool>(threads), kRows, 2, 1, frequencies, model.keys,
-                    model.values);
-    build(program, model, random);
+    const auto weights = std::make_shared<Weights>(kernels);
+    const HeadShape shape = {model.head_size, {model.keys, model.values}};
+    Program program(std::make_shared<Pool>(threads), kRows, weights,
+                    std::make_shared<Cache>(kernels, 2, 1, shape, state_of(model)));
+    build(program, *weights, model, random);
     const Program::Results& results = program.results();
     int start = 0;
     for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 100, 100, 100, 100, 45, 12, 30}) {
-      Segment segment = {{}, start, {10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0}, {}, rows < 50 ? rows : 1};
+      Segment segment = {{}, start, {10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0}, {}, rows < 50 ? rows : 1, 0};
       for (int i = 0; i < rows; ++i) segment.tokens.push_back(random.below(kVocabulary));
       for (int i = 0; rows % 3 == 0 && i < rows; ++i) segment.parents.push_back(random.below(i + 1) - 1);
       program.run({&segment, 1});
+      if (!segment.parents.empty()) program.accept(0, std::array{0});
       start += rows;
       for (int row = 0; row < segment.logits; ++row) {
         const std::span<const float> whole(results.whole.data + row * results.whole.stride, kVocabulary);
