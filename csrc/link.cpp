@@ -17,6 +17,7 @@ namespace {
 using Seconds = std::chrono::duration<double>;
 
 constexpr Seconds kAwake{0.05}, kNap{1e-4};
+constexpr Seconds kLongestTurn{0.1};  // a longer one means that the whole process was stopped
 
 }  // namespace
 
@@ -51,12 +52,14 @@ void LocalLink::send(std::span<float> data) {
 }
 
 void LocalLink::receive(std::span<float> data) {
-  const auto since = std::chrono::steady_clock::now();
+  auto last = std::chrono::steady_clock::now();
+  Seconds waited{0};
   for (int spins = 0; !in_->count; spins += spins < kSpinsBeforeYield) {
     if (in_->closed) throw LinkError("the other device has stopped");
     relax(spins);
     if (spins < kSpinsBeforeYield) continue;
-    const Seconds waited = std::chrono::steady_clock::now() - since;
+    const auto now = std::chrono::steady_clock::now();
+    waited += std::min<Seconds>(now - std::exchange(last, now), kLongestTurn);
     if (waited.count() > timeout_) throw LinkError("the other device did not answer in time");
     if (waited > kAwake) std::this_thread::sleep_for(kNap);
   }

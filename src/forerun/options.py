@@ -175,8 +175,17 @@ class Options:
     devices: str | None = option(
         None,
         str,
-        "The two devices of attention speculation: cpu,cpu (the default) splits the threads in two, and "
-        "torchrun takes one process each.",
+        "Where attention speculation runs: cpu,cpu (the default on a CPU) splits the threads in two, "
+        "cuda,cuda takes two streams of a GPU, torchrun one process a device, and cpu or cuda gives the "
+        "same text on one device.",
+        choices=("cpu,cpu", "cuda,cuda", "torchrun", "cpu", "cuda"),
+    )
+    device_timeout: float = option(
+        60.0,
+        float,
+        "Seconds that one of two devices waits for the other before it fails.",
+        low=0.1,
+        high=86400,
     )
     _switches: Switches = Switches()
 
