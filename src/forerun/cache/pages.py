@@ -1,5 +1,6 @@
 """The pool of pages, which takes memory a slab at a time."""
 
+from forerun.cache.mirror import Mirror
 from forerun.plan.batch import Backend
 from forerun.plan.layout import Layouts
 from forerun.plan.shapes import PAGE
@@ -19,6 +20,8 @@ def slab_pages(page_bytes: int) -> int:
 class PagePool:
     def __init__(self, backend: Backend, page_bytes: int, limit: int, layouts: Layouts = _UNTUNED) -> None:
         self.limit = limit
+        self.mirror: Mirror | None = None  # set before the first page is taken
+        self._mirrored = 0
         self._backend = backend
         self._slab = slab_pages(page_bytes)
         self._layouts = layouts
@@ -40,6 +43,9 @@ class PagePool:
         free = self._free[layout]
         if not free and (count := min(self._slab, self.limit - self.size)):
             try:
+                if self.mirror and self._mirrored == self.size:  # else the target's slab was refused before
+                    self.mirror.backend.add_pages(count, layout)
+                    self._mirrored += count
                 self._backend.add_pages(count, layout)
             except MemoryError:
                 if self.taken == self.size:
@@ -54,3 +60,5 @@ class PagePool:
 
     def copy(self, sources: list[int], targets: list[int]) -> None:
         self._backend.copy_slots(sources, targets)
+        if self.mirror:
+            self.mirror.backend.copy_slots(sources, targets)

@@ -3,44 +3,38 @@
 Full pages are shared. A part of a page is copied, since its owner may go on writing to it.
 """
 
-from dataclasses import dataclass, field
-
 from forerun.cache.pages import PagePool, pages_for
+from forerun.cache.table import PageNode
+from forerun.cache.table import PageTable as PageTable
 from forerun.plan.shapes import PAGE
 
-
-@dataclass(eq=False, slots=True)
-class _Node:
-    page: int
-    tokens: list[int]
-    parent: "_Node | None" = None
-    children: list["_Node"] = field(default_factory=list)  # only a full page has any
-    users: int = 0  # a table that uses a node also uses its ancestors
-
-
-@dataclass(eq=False, slots=True)
-class PageTable:
-    """One sequence's share of the cache."""
-
-    prompt: int = 0  # pages that begin before this position are prompt pages, and the rest decode pages
-    length: int = 0  # tokens whose keys and values are in place
-    pages: list[int] = field(default_factory=list)  # the nodes' pages, then any that are only reserved
-    nodes: list[_Node] = field(default_factory=list)
+NEVER = 1 << 31  # a position
 
 
 class PrefixCache:
-    def __init__(self, pool: PagePool, idle_limit: int) -> None:
+    recurrent = False
+
+    def __init__(self, pool: PagePool, idle_limit: int, guess_from: int = NEVER) -> None:
         self.pool = pool
+        self._guess_from = guess_from
         self._idle_limit = (
             idle_limit  # past this many unused pages, the oldest is reused before the pool grows
         )
-        self._root = _Node(-1, [])
-        self._idle: dict[_Node, None] = {}  # oldest first; a node comes after all its descendants
+        self._root = PageNode(-1, [])
+        self._idle: dict[PageNode, None] = {}  # oldest first; a node comes after all its descendants
 
     @property
     def available(self) -> int:
         """Pages that no sequence is using."""
         return self.pool.limit - self.pool.taken + len(self._idle)
+
+    @property
+    def most_tables(self) -> int:
+        return NEVER
+
+    def exact_length(self, table: PageTable) -> int:
+        """From here on a row may take a guess of attention, so its slot is neither shared nor adopted."""
+        return max(table.prompt, self._guess_from)
 
     def missing(self, table: PageTable, tokens: list[int], reusable: int) -> int:
         """How many of the available pages it would take to hold `tokens`."""
@@ -49,6 +43,8 @@ class PrefixCache:
 
     def adopt(self, table: PageTable, tokens: list[int], reusable: int) -> None:
         """Extends the table over as much of `tokens[:reusable]` as the tree already holds."""
+        if table.length >= self.exact_length(table):
+            return
         full, part, count = self._match(table, tokens, reusable)
         whole = table.length // PAGE
         if full:
@@ -92,11 +88,12 @@ class PrefixCache:
 
     def advance(self, table: PageTable, tokens: list[int]) -> None:
         """Records that the table's next slots hold `tokens`, and gives back the pages reserved past them."""
-        done = 0
+        done, end = 0, table.length + len(tokens)
+        tokens = tokens[: max(self.exact_length(table) - table.length, 0)]
         while done < len(tokens):
             if not table.length % PAGE:
                 parent = table.nodes[-1] if table.nodes else self._root
-                parent.children.append(_Node(table.pages[len(table.nodes)], [], parent, users=1))
+                parent.children.append(PageNode(table.pages[len(table.nodes)], [], parent, users=1))
                 table.nodes.append(parent.children[-1])
             node = table.nodes[-1]
             added = tokens[done : done + PAGE - len(node.tokens)]
@@ -104,15 +101,21 @@ class PrefixCache:
             table.length += len(added)
             done += len(added)
             if len(node.tokens) == PAGE and (twin := _twin(node)):
-                self._remove(node)
+                self._replace(node, twin)
                 self._idle.pop(twin, None)
                 twin.users += 1
                 table.nodes[-1], table.pages[len(table.nodes) - 1] = twin, twin.page
-        while len(table.pages) > len(table.nodes):
+        table.length = end
+        while len(table.pages) > pages_for(end):
             self.pool.give(table.pages.pop())
+
+    def checkpoint(self, table: PageTable) -> None:
+        """Lets others adopt the table's text up to just here. Pages alone allow that anywhere."""
 
     def release(self, table: PageTable, *, keep: bool = True) -> None:
         """Empties the table. Unless `keep`, the pages that no other sequence uses are forgotten too."""
+        if self.pool.mirror:
+            self.pool.mirror.release(table)
         first_unshared = next((node for node in table.nodes if node.users == 1), None)
         self._shorten(table, 0)
         if not keep and first_unshared in self._idle and first_unshared is not None:
@@ -125,11 +128,11 @@ class PrefixCache:
 
     def _match(
         self, table: PageTable, tokens: list[int], limit: int
-    ) -> tuple[list[_Node], _Node | None, int]:
+    ) -> tuple[list[PageNode], PageNode | None, int]:
         """The full pages that follow the table's own, then the page that shares most of what comes next."""
-        whole = table.length // PAGE
+        whole, limit = table.length // PAGE, min(limit, self.exact_length(table))
         node = table.nodes[whole - 1] if whole else self._root
-        full: list[_Node] = []
+        full: list[PageNode] = []
         while True:
             start = (whole + len(full)) * PAGE
             wanted = tokens[start : min(start + PAGE, limit)]
@@ -142,7 +145,7 @@ class PrefixCache:
                 return full, node, count
             full.append(node)
 
-    def _use(self, table: PageTable, node: _Node) -> None:
+    def _use(self, table: PageTable, node: PageNode) -> None:
         self._idle.pop(node, None)
         node.users += 1
         table.nodes.append(node)
@@ -156,24 +159,30 @@ class PrefixCache:
                 continue
             node = table.nodes.pop()
             node.users -= 1
-            if len(node.tokens) < PAGE and _twin(node):
-                self._remove(node)
+            if len(node.tokens) < PAGE and (twin := _twin(node)):
+                self._replace(node, twin)
             elif not node.users:
                 self._idle[node] = None
         table.length = min(table.length, pages * PAGE)
 
-    def _remove(self, top: _Node) -> None:
+    def _remove(self, top: PageNode) -> None:
         assert top.parent is not None
         top.parent.children.remove(top)
         below = [top]
         while below:
             node = below.pop()
             below += node.children
-            self._idle.pop(node, None)
-            self.pool.give(node.page)
+            self._free(node)
+
+    def _replace(self, node: PageNode, twin: PageNode) -> None:
+        self._remove(node)
+
+    def _free(self, node: PageNode) -> None:
+        self._idle.pop(node, None)
+        self.pool.give(node.page)
 
 
-def _twin(node: _Node) -> _Node | None:
+def _twin(node: PageNode) -> PageNode | None:
     """A sibling that holds all that this page does."""
     assert node.parent is not None
     size = len(node.tokens)

@@ -1,6 +1,7 @@
 """A request that generates: where its text ends, and what its caller hears."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from time import perf_counter
 
 from forerun.engine.request import Request
@@ -11,6 +12,9 @@ from forerun.plan.batch import Logits
 from forerun.sampling.sampler import TokenLogprob
 from forerun.speculate.tree import DraftTree, Subject
 from forerun.speculate.verify import Draw, walk
+
+_MESSAGES = 3  # the last boundaries of a prompt at which a recurrent state is kept
+_LEAST_MESSAGE = 8  # tokens; control tokens that are closer make one boundary, after the first of them
 
 
 class Generation(Sequence):
@@ -41,6 +45,17 @@ class Generation(Sequence):
     @property
     def first_wanted(self) -> int:
         return len(self.tokens) - 1
+
+    @cached_property
+    def boundaries(self) -> list[int]:
+        """Where its last messages end, since templates rewrite earlier turns, and where a repeat resumes."""
+        last = self.stats.prompt_tokens - 1
+        controls = set(self._tokenizer.controls.values())
+        ends = [0]
+        for length, token in enumerate(self.tokens[: max(last - 1, 0)], 1):
+            if token in controls and length >= ends[-1] + _LEAST_MESSAGE:
+                ends.append(length)
+        return [*ends[1:][-_MESSAGES:], last] if last >= _LEAST_MESSAGE else []
 
     def open(self) -> bool:
         return self.sampler.constraint is None or self.sampler.constraint.open()

@@ -102,7 +102,7 @@ class Scheduler:
         return self._cache.missing(sequence.table, sequence.tokens, sequence.reusable)
 
     def _admit(self) -> None:
-        spare, places = self._spare(), self._most_running - len(self.running)
+        spare, places = self._spare(), min(self._most_running, self._cache.most_tables) - len(self.running)
         first = True  # nobody before it has been passed over
         for sequence in list(
             itertools.islice(itertools.filterfalse(self._held, self.waiting), MAX_SEQUENCES)
@@ -160,16 +160,35 @@ class Scheduler:
             if not rows:
                 break
             if sequence.result is not None or any(
-                _about_to_compute(other.sequence, sequence) for other in work
+                self._about_to_compute(other.sequence, sequence) for other in work
             ):
                 continue
-            count = self._affordable(sequence, min(sequence.pending, rows), decoding, work)
+            count = self._affordable(sequence, min(self._stretch(sequence), rows), decoding, work)
             if count and self._reserve(sequence, sequence.table.length + count):
                 work.append(_chunk(sequence, count))
                 rows -= count
         if not work and len(sequences) == len(self.running) and all(x.result is None for x in sequences):
             self._preempt()  # all hold part of their pages and wait for more
         return work
+
+    def _stretch(self, sequence: Sequence) -> int:
+        """Its rows up to the next place where a recurrent state is to be kept."""
+        start, ends = sequence.table.length, sequence.boundaries if self._cache.recurrent else ()
+        return next((end - start for end in ends if end > start), sequence.pending)
+
+    def _about_to_compute(self, leader: Sequence, follower: Sequence) -> bool:
+        """Whether the leader, which runs in this step, is on its way to text that the follower could take."""
+        start = follower.table.length
+        end = start + _SHARED
+        if self._cache.recurrent:
+            ahead = (x for x in leader.boundaries if x >= end and x > leader.table.length)
+            end = next(ahead, len(follower.tokens))
+        if end > follower.reusable or leader.table.length >= end:
+            return False
+        return (
+            leader.tokens[start:end] == follower.tokens[start:end]
+            and leader.tokens[:start] == follower.tokens[:start]
+        )
 
     def _affordable(self, sequence: Sequence, most: int, decoding: list[Work], chunks: list[Work]) -> int:
         """How many of its rows fit in this step, without a pause in the answers that are under way."""
@@ -197,15 +216,3 @@ class Scheduler:
 
 def _chunk(sequence: Sequence, count: int) -> Work:
     return Work(sequence, count, min(max(sequence.table.length + count - sequence.first_wanted, 0), count))
-
-
-def _about_to_compute(leader: Sequence, follower: Sequence) -> bool:
-    """Whether the leader's rows in this step hold tokens that the follower could take in the next."""
-    start = follower.table.length
-    end = start + _SHARED
-    if end > follower.reusable or leader.table.length >= end:
-        return False
-    return (
-        leader.tokens[start:end] == follower.tokens[start:end]
-        and leader.tokens[:start] == follower.tokens[:start]
-    )

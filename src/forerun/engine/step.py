@@ -9,7 +9,7 @@ from time import perf_counter, sleep
 from forerun.engine.results import Stats
 from forerun.engine.scheduler import Scheduler, Work
 from forerun.errors import ForerunError
-from forerun.plan.batch import Logits, Segment
+from forerun.plan.batch import Logits
 from forerun.runtime.runner import Runner
 from forerun.speculate.speculator import Speculator
 from forerun.speculate.tree import NO_DRAFT, DraftTree
@@ -41,9 +41,11 @@ class Engine:
             0,
             *accumulate(item.wanted + len(tree.tokens) for item, tree in zip(work, trees, strict=True)),
         ]
+        row = 0  # of the batch
         for item, tree, first_row in zip(work, trees, first_rows, strict=False):
             path = item.sequence.verify(tree, logits, first_row, item.wanted) if item.wanted else iter(())
-            self._commit(item, path, logits)
+            self._commit(item, path, logits, row)
+            row += item.count + len(tree)
         if self.speculator:
             with self._guarded():
                 self.speculator.learn(logits, first_rows[:-1])
@@ -73,14 +75,14 @@ class Engine:
         for (sequence, count, wanted), tree in zip(work, trees, strict=True):
             table = sequence.table
             tokens = sequence.tokens[table.length : table.length + count] + tree.tokens
-            batch.append(Segment(tokens, table.length, table.pages, tree.parents, wanted + len(tree.tokens)))
+            batch.append(self.runner.segment(table, tokens, tree.parents, wanted + len(tree)))
         started = perf_counter()
         logits = self.runner.run(batch)
         for stats in _decoding(work):
             stats.target_seconds += perf_counter() - started
         return logits
 
-    def _commit(self, item: Work, path: Iterator[Draw], logits: Logits) -> None:
+    def _commit(self, item: Work, path: Iterator[Draw], logits: Logits, row: int) -> None:
         """The only place where a token becomes real. They come one at a time, however many were guessed."""
         sequence, cache = item.sequence, self.runner.cache
         start = sequence.table.length
@@ -96,9 +98,19 @@ class Engine:
         except ForerunError as error:
             self.scheduler.finish(sequence, error)
             return
+        table, tokens = sequence.table, sequence.tokens[start : trunk + len(kept)]
         if kept:
-            cache.gather(sequence.table, trunk, kept)
-        cache.advance(sequence.table, sequence.tokens[start : trunk + len(kept)])
+            cache.gather(table, trunk, kept)
+        if logits.hits is not None or logits.hidden is not None:
+            rows = [row + slot - start for slot in (*range(start, trunk), *kept)]
+            if logits.hits is not None and item.wanted:  # rows that are only recomputed were counted before
+                first = max(cache.exact_length(table), trunk - 1) - start
+                sequence.count_hits(logits.hits[:, rows[first:]])
+            if logits.hidden is not None and cache.pool.mirror:
+                cache.pool.mirror.follow(table, tokens, logits.hidden[rows])
+        cache.advance(table, tokens)
+        if cache.recurrent and table.length in sequence.boundaries:
+            cache.checkpoint(table)
         if sequence.result is not None:
             self.scheduler.finish(sequence, sequence.result)
 

@@ -1,6 +1,7 @@
 """What a step costs on this machine, learnt from the steps themselves."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from forerun.plan.shapes import PAGE
 
 _OVERHEAD = 2e-4  # seconds of Python around a pass
 _ATTENTION = 3  # attention multiplies floats, at about this many times the cost of a matmul's integers
+_RECURRENCE = 3 * _ATTENTION  # a row fades, corrects and reads each number of a state
 _NOISE = 0.1**2  # variance of the log of one step's time
 _DRIFT_TOGETHER, _DRIFT_APART = 0.02**2, 0.005**2  # of the log of the two prices, each step
 
@@ -38,30 +40,44 @@ class CostCurve:
         self.prices = Prices()
         self.pinned = False
         self._weight_bytes = sum(weight.nbytes for weight in plan.matrices)
-        self._position_bytes = plan.cache.page_bytes / PAGE
+        self._position_bytes = plan.cache.page_bytes / PAGE / max(plan.cache.layers, 1)  # in one layer
         self._row_work, self._logits_work = (
             sum(w.rows * w.columns for op in plan.ops if op.out.selected == selected for w in matrices_of(op))
             for selected in (False, True)
         )
-        self._position_work = (
-            _ATTENTION * 2 * sum(op.out.width for op in plan.ops if isinstance(op, Attention))
-        )
+        attentions = [op for op in plan.ops if isinstance(op, Attention)]
+        self._position_work = _ATTENTION * 2 * max((op.out.width for op in attentions), default=0)
+        reaches = Counter(op.window + op.sinks if op.window else math.inf for op in attentions)
+        self._reaches = list(reaches.items())  # (the most positions that a row sees, in how many layers)
+        self._state_bytes = 0
+        if state := plan.cache.state:
+            self._state_bytes = 2 * state.nbytes  # read, and written back
+            self._row_work += (
+                _RECURRENCE * state.layers * state.value_heads * state.key_size * state.value_size
+            )
         self._variance = (1.0, 0.0, 1.0)  # of the read price, between the two, of the work price
 
     def load(self, segments: Iterable[tuple[int, int, int]]) -> Load:
         """For segments given as (positions before, rows, rows with logits)."""
         read, work = float(self._weight_bytes), 0.0
         for start, rows, logits in segments:
-            read += start * self._position_bytes
+            read += self._seen(start) * self._position_bytes + self._state_bytes
             work += (
-                rows * (self._row_work + (start + rows / 2) * self._position_work)
+                rows * (self._row_work + self._seen(start + rows / 2) * self._position_work)
                 + logits * self._logits_work
             )
         return Load(read, work)
 
     def row_work(self, depth: int) -> float:
         """What one more row with logits adds."""
-        return self._row_work + self._logits_work + depth * self._position_work
+        return self._row_work + self._logits_work + self._seen(depth) * self._position_work
+
+    def _seen(self, depth: float) -> float:
+        """Positions that a row at this depth attends to, over all layers."""
+        seen = 0.0
+        for reach, layers in self._reaches:
+            seen += layers * min(depth, reach)
+        return seen
 
     def seconds(self, read: float, work: float) -> float:
         reading, working = read * self.prices.read, work * self.prices.work

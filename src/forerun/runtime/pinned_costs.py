@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import cast
 
+import numpy as np
+
+from forerun.cache.prefix import PageTable
 from forerun.errors import ForerunError
 from forerun.load import read_text
-from forerun.plan.batch import Segment
+from forerun.plan.ops import Hidden
 from forerun.runtime.costs import Prices
 from forerun.runtime.runner import Runner
 
@@ -30,13 +33,15 @@ def pin_costs(path: str | os.PathLike[str], runners: Mapping[str, Runner]) -> No
 
 
 def _measure(runner: Runner) -> Prices:
-    pool = runner.cache.pool
-    page = pool.take()
+    table = PageTable()
+    width = sum(op.out.width for op in runner.plan.ops if isinstance(op, Hidden))
     try:
+        runner.cache.reserve(table, 1)
         for rows in (1, 16) * 4:
-            runner.run([Segment([0] * rows, 0, [page], [], rows)])
+            hidden = np.zeros((rows, width), np.float32) if width else None
+            runner.run([runner.segment(table, [0] * rows, logits=rows)._replace(hidden=hidden)])
     finally:
-        pool.give(page)
+        runner.cache.release(table)
     return runner.costs.prices
 
 

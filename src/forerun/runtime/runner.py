@@ -4,24 +4,30 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
 
+from forerun.cache.hybrid import HybridCache
+from forerun.cache.mirror import Mirror
 from forerun.cache.pages import PagePool, pages_for
-from forerun.cache.prefix import PrefixCache
+from forerun.cache.prefix import NEVER, PageTable, PrefixCache
+from forerun.cache.states import StatePool
 from forerun.errors import ForerunError
 from forerun.load import Checkpoint
 from forerun.models import record_plan, trained_context
-from forerun.options import MAX_GUESSES, Options, format_size, pair, parse_size
-from forerun.plan.batch import Backend, Batch, Capacity, Logits
+from forerun.options import MAX_GUESSES, Options, pair, parse_size
+from forerun.plan.batch import Backend, Batch, Capacity, Logits, Segment
 from forerun.plan.layout import Layouts
 from forerun.plan.ops import Plan
 from forerun.plan.shapes import PAGE
+from forerun.plan.weights import Form
 from forerun.runtime.costs import CostCurve
 from forerun.runtime.devices import draft_backend, draft_footprint, target_backend, target_footprint
 from forerun.runtime.machine import free_memory, usable_threads
+from forerun.runtime.memory import Limits, divide
 from forerun.runtime.profile import tuned_layouts
 
 MAX_SEQUENCES = 64  # that run at once; more wait their turn
 TOP_K = 64  # candidates a row: room for the usual top_k of 40 or 50, and for a few that penalties push out
-_DRAFT_TOP_K = 24
+DRAFT_TOP_K = 24
+_KEPT_STATES = 16  # checkpoints, when no budget is given
 _FREE_SHARE = 0.9  # of free memory, as the budget when none is given
 
 
@@ -32,6 +38,7 @@ class Model:
     name: str
     plan: Plan
     context: int  # as trained
+    is_head: bool = False  # it reads the target's hidden states, and its pages mirror the target's
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Model":
@@ -50,6 +57,20 @@ class Runner:
     short_of_memory: bool  # the budget set the context, not the model or the user
     layouts: Layouts
 
+    def segment(
+        self,
+        table: PageTable,
+        tokens: list[int],
+        parents: Sequence[int] = (),
+        logits: int = 0,
+        start: int | None = None,
+    ) -> Segment:
+        """Rows for slots that the table has reserved: from `start`, or else from its end."""
+        start = table.length if start is None else start
+        # A tree's row may lie in a later slot than its position. Its guess then sees all, and so is exact.
+        guessing = min(max(start + len(tokens) - self.cache.exact_length(table), 0), len(tokens))
+        return Segment(tokens, start, table.pages, list(parents), logits, table.state, guessing)
+
     def run(self, batch: Batch) -> Logits:
         started = perf_counter()
         logits = self.backend.run(batch)
@@ -66,59 +87,58 @@ def load_runners(models: Sequence[Model], options: Options) -> list[Runner]:
         raise ForerunError(
             f"context is {context}, but {target.name} reaches {target.context} tokens; ask for fewer"
         )
-    pages = page_limit(models, options)
-    # Old prefixes may fill a budget that the user set; unasked, they keep one context's worth.
-    idle_limit = pages_for(context) if options.memory is None else pages
+    limits = cache_limits(models, options)
     threads = options.threads or usable_threads()
+    guess_from = NEVER if options.attention_speculation is None else 2 * options.attention_window
+    # Old prefixes may fill a budget that the user set; unasked, they keep one context's worth.
+    idle = Limits(pages_for(context), _KEPT_STATES) if options.memory is None else limits
 
     runners: list[Runner] = []
     for model, plan in zip(models, _plans(models, options), strict=True):
-        capacity = _capacity(options, TOP_K if model is target else _DRAFT_TOP_K)
+        capacity = _capacity(options, DRAFT_TOP_K if runners else TOP_K)
         layouts = _layouts(plan, options, threads)
         if runners:
             backend = draft_backend(runners[0].backend, plan, capacity, options, layouts.compute)
         else:
             backend = target_backend(plan, capacity, options, threads, layouts.compute)
-        cache = PrefixCache(PagePool(backend, plan.cache.page_bytes, pages, layouts), idle_limit)
-        held, short = min(context, model.context, pages * PAGE), pages * PAGE < context
+        pool = PagePool(backend, plan.cache.page_bytes, limits.pages, layouts)
+        if model.is_head:
+            cache = runners[0].cache
+            cache.pool.mirror = Mirror(backend, capacity.rows)
+        elif plan.cache.state:
+            cache = HybridCache(pool, idle.pages, StatePool(backend, limits.states), idle.states, guess_from)
+        else:
+            cache = PrefixCache(pool, idle.pages, guess_from)
+        held, short = min(context, model.context, limits.pages * PAGE), limits.pages * PAGE < context
         runners.append(Runner(plan, backend, cache, CostCurve(plan), capacity, held, threads, short, layouts))
+        guess_from = NEVER
     return runners
 
 
-def page_limit(models: Sequence[Model], options: Options) -> int:
-    """How many pages of each model the budget holds beside their weights and activations."""
-    if options.memory is None:
-        budget, remedy = int(free_memory() * _FREE_SHARE), "free some memory"
-    else:
-        budget, remedy = parse_size(options.memory), "raise memory"
+def cache_limits(models: Sequence[Model], options: Options) -> Limits:
+    """What the budget holds beside the models' weights and activations."""
+    budget = int(free_memory() * _FREE_SHARE) if options.memory is None else parse_size(options.memory)
     capacity = _capacity(options, TOP_K)
     target, *drafts = _plans(models, options)
     sizes = [target_footprint(target, capacity, options)]
     sizes += [draft_footprint(target, plan, capacity, options) for plan in drafts]
-    fixed, page_bytes = sum(x.fixed for x in sizes), sum(x.page for x in sizes)
-    needed = fixed + pages_for(options.context or 1) * page_bytes
-    if needed > budget:
-        what = models[0].name + (" and its draft" if len(models) > 1 else "")
-        what += f" with a context of {options.context}" if options.context else ""
-        smaller = (
-            "a smaller context" if options.context and fixed < budget else "weights=q4 or a smaller model"
-        )
-        raise ForerunError(
-            f"{what} needs {format_size(needed)} of memory, and the budget is {format_size(budget)}; "
-            f"{remedy}, or try {smaller}"
-        )
-    return (budget - fixed) // page_bytes
+    return divide(budget, sizes, models[0].name, options)
 
 
 def _plans(models: Sequence[Model], options: Options) -> list[Plan]:
     """With their KV types. Beside a quantized cache a draft's is q8: q4 would cost it right guesses."""
-    target, *drafts = (model.plan for model in models)
+    target, *drafts = (_with_state(model.plan, options.recurrent_state) for model in models)
     shape = target.cache.stored_as(options.kv)
     small = shape.keys.quantized or shape.values.quantized
     return [
         replace(target, cache=shape),
         *(replace(x, cache=x.cache.stored_as("q8")) if small and x.cache.quantizable else x for x in drafts),
     ]
+
+
+def _with_state(plan: Plan, form: str) -> Plan:
+    state = plan.cache.state
+    return replace(plan, cache=replace(plan.cache, state=replace(state, form=Form(form)))) if state else plan
 
 
 def _layouts(plan: Plan, options: Options, threads: int) -> Layouts:

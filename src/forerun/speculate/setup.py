@@ -11,7 +11,7 @@ from forerun.load import Checkpoint, open_checkpoint
 from forerun.options import Options
 from forerun.plan.ops import Embed
 from forerun.runtime.pinned_costs import pin_costs
-from forerun.runtime.runner import Model, Runner, load_runners, page_limit
+from forerun.runtime.runner import Model, Runner, cache_limits, load_runners
 from forerun.speculate.draft_models import as_draft, sibling_of
 from forerun.speculate.drafters.base import Source
 from forerun.speculate.drafters.custom import Custom, Drafter
@@ -80,6 +80,8 @@ def _names(options: Options) -> list[Any]:
         )
     if "off" in names and len(names) > 1:
         raise ForerunError("draft is both off and on; give off alone")
+    if options.attention_speculation is not None:  # a device skips only if every row's guess hits
+        names = [name for name in names if name != "auto"]
     return [] if "off" in names or options.draft_rows == 0 else names
 
 
@@ -108,10 +110,10 @@ def _sibling(checkpoint: Checkpoint, target: Model, options: Options) -> dict[st
     name = sibling_of(checkpoint, target)
     if name is None or options.device == "reference":
         return {}
-    wanted = min(page_limit([target], options), pages_for(options.context or min(target.context, _ROOMY)))
+    wanted = pages_for(options.context or min(target.context, _ROOMY))
     try:
         draft = _named(name, checkpoint, target, options, _SAMPLED)
-        if page_limit([target, draft], options) < wanted:
+        if cache_limits([target, draft], options).pages < wanted:
             raise ForerunError("memory is short")
     except ForerunError as error:
         _log.info("drafting without %s: %s", name, error.__cause__ or error)
