@@ -65,18 +65,23 @@ def write_folder(path, *, seed=0, dtype="bf16", shards=1, generation_config=None
         "config.json": config,
         "generation_config.json": generation_config,
         "model.safetensors.index.json": {"metadata": {}, "weight_map": homes} if shards > 1 else None,
-        "tokenizer_config.json": {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "bos_token": CONTROLS[1],
-            "eos_token": CONTROLS[EOS],
-            "chat_template": TEMPLATE,
-        },
     }
     for name, document in documents.items():
         if document is not None:
             (path / name).write_text(json.dumps(document), encoding="utf-8")
-    build_tokenizer().save(str(path / "tokenizer.json"))
+    write_tokenizer(path)
     return path
+
+
+def write_tokenizer(folder):
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": CONTROLS[1],
+        "eos_token": CONTROLS[EOS],
+        "chat_template": TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8")
+    build_tokenizer().save(str(folder / "tokenizer.json"))
 
 
 def build_tokenizer():
@@ -149,7 +154,7 @@ def read_tensors(folder):
             for name, entry in table.items():
                 first, last = entry["data_offsets"]
                 stream.seek(start + first)
-                stored = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}[entry["dtype"]]
+                stored = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "I64": "<i8"}[entry["dtype"]]
                 values = np.frombuffer(stream.read(last - first), stored)
                 if entry["dtype"] == "BF16":
                     values = (values.astype("<u4") << 16).view("<f4")

@@ -1,6 +1,7 @@
 """A folder as transformers saves it."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,21 @@ def open_folder(folder: Path, name: str) -> Checkpoint:
     )
 
 
+def is_head(folder: Path) -> bool:
+    """The first published heads call themselves LlamaForCausalLM, and only their own vocabulary tells."""
+    config = _optional_json(folder / "config.json")
+    return "draft_vocab_size" in config or "eagle3" in str(config.get("architectures")).lower()
+
+
+def open_head_folder(folder: Path, name: str, target: Checkpoint) -> Checkpoint:
+    """An EAGLE head, which has no tokenizer but its target's."""
+    path = folder / "config.json"
+    outer = read_json(path)
+    config = _text_config(outer | _section(outer, "transformer_layer_config", path), path)
+    config["model_type"] = "eagle3"
+    return replace(target, name=name, config=config, tensors=read_tensors(folder), format="safetensors")
+
+
 def _optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
@@ -76,11 +92,17 @@ def _text_config(outer: dict[str, Any], path: Path) -> dict[str, Any]:
             "not supported; use the full-precision checkpoint or a GGUF file"
         )
     rope = _section(config, "rope_parameters", path)
+    if "full_attention" in rope:  # it differs by the kind of layer
+        config["local_rope_parameters"] = _section(rope, "sliding_attention", path)
+        rope = _section(rope, "full_attention", path)
+    elif "rope_local_base_freq" in config:
+        config["local_rope_parameters"] = {"rope_theta": config["rope_local_base_freq"]}
     scaling = _section(config, "rope_scaling", path)
     rope_type = next(
         (part[key] for part in (scaling, rope) for key in ("rope_type", "type") if part.get(key)), "default"
     )
-    rope = {"rope_theta": config.get("rope_theta", 10000.0), **rope, **scaling, "rope_type": rope_type}
+    theta = {"rope_theta": config["rope_theta"]} if "rope_theta" in config else {}
+    rope = {**theta, **rope, **scaling, "rope_type": rope_type}
     rope.pop("type", None)
     if "partial_rotary_factor" in rope:
         config["partial_rotary_factor"] = rope.pop("partial_rotary_factor")

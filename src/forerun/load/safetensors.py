@@ -6,7 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
+
 from forerun.errors import ForerunError
+from forerun.load.derived import as_matrix, vector
 from forerun.load.text import parse_json, read_json
 from forerun.load.weight_file import MAX_HEADER, WeightFile
 from forerun.plan.weights import Form, Weight
@@ -15,6 +18,7 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 _FORMS = {"BF16": Form.BF16, "F16": Form.F16, "F32": Form.F32}
+_INTEGERS = {"I64": "<i8", "I32": "<i4"}
 _NOT_TEXT = re.compile(
     r"(model\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|mm_projector|connector|image_newline)\b"
     r"|.*\.inv_freq$"
@@ -73,20 +77,31 @@ def _weights(file: WeightFile) -> Iterator[Weight]:
     table = parse_json(file.read(8, length).tobytes(), f"the header of {file.path}")
     table.pop("__metadata__", None)
     for name, entry in table.items():
-        if _NOT_TEXT.match(name):
+        if _NOT_TEXT.match(name) or name == "t2d":  # an EAGLE head's d2t says the same
             continue
         if not _well_formed(entry):
             raise file.damaged(f"the entry for {name!r} is malformed")
+        start, end = entry["data_offsets"]
+        if name == "d2t" and entry["dtype"] in _INTEGERS:
+            yield _integers(file, name, _INTEGERS[entry["dtype"]], 8 + length + start, end - start)
+            continue
         stored = _FORMS.get(entry["dtype"])
         if stored is None:
             raise ForerunError(
                 f"{file.path}: tensor {name!r} has type {entry['dtype']!r}, which is not supported; "
                 f"use a checkpoint in {', '.join(_FORMS)}"
             )
-        start, end = entry["data_offsets"]
         if end - start != stored.nbytes(math.prod(entry["shape"])):
             raise file.damaged(f"the size of {name!r} does not match its shape")
-        yield file.weight(_WRAPPER.sub("", name), tuple(entry["shape"]), stored, 8 + length + start)
+        yield file.weight(_WRAPPER.sub("", name), as_matrix(entry["shape"]), stored, 8 + length + start)
+
+
+def _integers(file: WeightFile, name: str, kind: str, offset: int, size: int) -> Weight:
+    """As floats, which hold any token's id exactly."""
+    count = max(size, 0) // np.dtype(kind).itemsize
+    size = count * np.dtype(kind).itemsize
+    file.require(offset + size)
+    return vector(name, count, lambda: file.read(offset, size).view(kind).astype(np.float32))
 
 
 def _well_formed(entry: Any) -> bool:

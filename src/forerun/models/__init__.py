@@ -1,12 +1,35 @@
-"""Architectures: each is a function from a checkpoint to a plan."""
+"""Architectures: each is a function from a checkpoint to a plan.
+
+Every plan marks "final", the normed last hidden state, and "layer N", the residual stream that enters layer N.
+"""
 
 from forerun.errors import ForerunError
 from forerun.load import Checkpoint
+from forerun.models.eagle3 import eagle3
+from forerun.models.gemma3 import gemma3
+from forerun.models.head import Head
 from forerun.models.llama import llama
+from forerun.models.mistral import mistral
+from forerun.models.qwen2 import qwen2
+from forerun.models.qwen3 import qwen3
+from forerun.models.qwen3_5 import qwen3_5, qwen3_5_head
+from forerun.models.qwen3_moe import qwen3_moe
 from forerun.models.source import Source
 from forerun.plan.ops import Plan
 
-_ARCHITECTURES = {"llama": llama}
+__all__ = ["Head", "record_eagle", "record_head", "record_plan", "trained_context"]
+
+_ARCHITECTURES = {
+    "llama": llama,
+    "mistral": mistral,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
+    "qwen3_5_text": qwen3_5,
+    "gemma3_text": gemma3,
+}
+_HEADS = {"qwen3_5_text": qwen3_5_head}
+_HEAD = "mtp."  # how the names of its tensors start
 
 
 def record_plan(checkpoint: Checkpoint) -> Plan:
@@ -18,9 +41,33 @@ def record_plan(checkpoint: Checkpoint) -> Plan:
         )
     source = Source(checkpoint)
     plan = _ARCHITECTURES[kind](source)
-    source.refuse_unused()
+    source.refuse_unused(lambda name: not name.startswith(_HEAD))
     return plan
 
 
+def record_head(checkpoint: Checkpoint) -> Head | None:
+    """The checkpoint's own multi-token-prediction head, if it has one."""
+    record = _HEADS.get(str(checkpoint.config.get("model_type")))
+    if record is None or not any(name.startswith(_HEAD) for name in checkpoint.tensors):
+        return None
+    source = Source(checkpoint)
+    head = record(source)
+    source.refuse_unused(lambda name: name.startswith(_HEAD))
+    return head
+
+
+def record_eagle(checkpoint: Checkpoint, target: Checkpoint) -> Head:
+    source = Source(checkpoint)
+    head = eagle3(source, Source(target))
+    source.refuse_unused(lambda name: True)
+    return head
+
+
 def trained_context(checkpoint: Checkpoint) -> int:
-    return Source(checkpoint).count("max_position_embeddings", 2048)
+    """YaRN may reach past the stated length: Qwen's instructions turn it on and leave that as it was."""
+    source, rope = Source(checkpoint), checkpoint.config.get("rope_parameters") or {}
+    stated = source.count("max_position_embeddings", 2048)
+    if rope.get("rope_type") != "yarn" or rope.get("factor") is None:
+        return stated
+    original = source.number("original_max_position_embeddings", stated, rope)
+    return max(stated, min(int(original * source.number("factor", within=rope)), 2**31 - 1))

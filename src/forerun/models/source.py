@@ -1,16 +1,19 @@
 """A checkpoint as an architecture reads it: every setting and shape is checked on the way out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.load import Checkpoint
 from forerun.plan.weights import GROUP, Weight
 
+_MAX_LAYERS = 4096
+
 
 class Source:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.config = checkpoint.config
+        self.config = dict(checkpoint.config)
+        self.format = checkpoint.format
         self._name = checkpoint.name
         self._tensors = checkpoint.tensors
         self._unused = set(checkpoint.tensors)
@@ -18,11 +21,17 @@ class Source:
     def refusal(self, cause: str) -> ForerunError:
         return ForerunError(f"{self._name}: {cause}")
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = default if self.config.get(key) is None else self.config[key]
-        if isinstance(value, bool) or not isinstance(value, int) or not 0 < value < 2**31:
+        if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**31:
             raise self.refusal(f"its config's {key} must be a positive integer, not {value!r}")
         return value
+
+    def counts(self, key: str, within: Mapping[str, Any] | None = None) -> list[int]:
+        values = (self.config if within is None else within).get(key) or []
+        if not isinstance(values, list) or not all(type(value) is int for value in values):
+            raise self.refusal(f"its config's {key} must be a list of integers, not {values!r:.40}")
+        return values
 
     def number(
         self, key: str, default: float | None = None, within: Mapping[str, Any] | None = None
@@ -31,6 +40,33 @@ class Source:
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e38:
             raise self.refusal(f"its config's {key} must be a positive number, not {value!r}")
         return float(value)
+
+    @property
+    def layers(self) -> int:
+        layers = self.count("num_hidden_layers")
+        if layers > _MAX_LAYERS:
+            raise self.refusal(f"its num_hidden_layers is {layers}; forerun runs up to {_MAX_LAYERS}")
+        return layers
+
+    def layers_of(self, kind: str, default: Callable[[int], bool]) -> list[bool]:
+        """Whether each layer is of this kind, and not of full attention."""
+        kinds = self.config.get("layer_types")
+        if kinds is None:
+            return [default(number) for number in range(self.layers)]
+        if not isinstance(kinds, list) or len(kinds) != self.layers:
+            raise self.refusal(f"its config's layer_types must list {self.layers} layers")
+        for other in kinds:
+            if other not in (kind, "full_attention"):
+                raise self.refusal(f"forerun lacks {other!r} among this architecture's layer_types")
+        return [other == kind for other in kinds]
+
+    def windows(self, default: Callable[[int], bool]) -> list[int | None]:
+        sliding = self.layers_of("sliding_attention", default)
+        return [self.count("sliding_window") if slides else None for slides in sliding]
+
+    def assume(self, **defaults: Any) -> None:
+        """What transformers takes for a key that the config leaves out. A null is not left out."""
+        self.config = defaults | self.config
 
     def require(self, **settings: Any) -> None:
         """Refuses a config that sets any of these otherwise: it would change the arithmetic."""
@@ -47,7 +83,7 @@ class Source:
         weight = self._tensors[name]
         if weight.shape != shape:
             raise self.refusal(f"{name} has the shape {weight.shape}, but the config implies {shape}")
-        if len(shape) == 2 and weight.columns % GROUP:
+        if len(shape) == 2 and weight.columns % GROUP and not name.endswith("conv1d.weight"):
             raise self.refusal(f"{name} has {weight.columns} inputs; forerun needs a multiple of {GROUP}")
         self._unused.discard(name)
         return weight
@@ -55,8 +91,6 @@ class Source:
     def skip(self, name: str) -> None:
         self._unused.discard(name)
 
-    def refuse_unused(self) -> None:
-        if self._unused:
-            raise self.refusal(
-                f"it holds the tensor {min(self._unused)}, which forerun would wrongly leave out"
-            )
+    def refuse_unused(self, among: Callable[[str], bool]) -> None:
+        if unused := list(filter(among, self._unused)):
+            raise self.refusal(f"it holds the tensor {min(unused)}, which forerun would wrongly leave out")

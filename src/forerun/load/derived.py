@@ -1,0 +1,49 @@
+"""Weights made from other weights, which like them are read only when a backend packs them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.load.weight_file import check_rows
+from forerun.plan.weights import Form, Weight
+
+
+def as_matrix(shape: Sequence[int]) -> tuple[int, ...]:
+    """A stack of matrices reads as one tall matrix."""
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 2 else tuple(shape)
+
+
+def vector(name: str, size: int, values: Callable[[], NDArray[np.floating]]) -> Weight:
+    @cache
+    def raw() -> NDArray[np.uint8]:
+        return np.ascontiguousarray(values(), "<f4").reshape(1, size).view(np.uint8)
+
+    return Weight(name, (size,), Form.F32, Form.F32, lambda start, stop: raw()[start:stop])
+
+
+def row_range(weight: Weight, first: int, count: int) -> Weight:
+    def read(start: int, stop: int) -> NDArray[np.uint8]:
+        check_rows(weight.name, count, start, stop)
+        return weight.read(first + start, first + stop)
+
+    return replace(weight, shape=(count, weight.columns), read=read)
+
+
+def reordered(weight: Weight, order: NDArray[np.intp]) -> Weight:
+    """These rows of a matrix, or these entries of a vector. It keeps the name."""
+    if len(weight.shape) == 1:
+        return vector(weight.name, len(order), lambda: weight.floats()[order])
+
+    def read(start: int, stop: int) -> NDArray[np.uint8]:
+        check_rows(weight.name, len(order), start, stop)
+        if start == stop:
+            return weight.read(0, 0)
+        rows, places = np.unique(order[start:stop], return_inverse=True)
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+        return np.concatenate([weight.read(int(run[0]), int(run[-1]) + 1) for run in runs])[places]
+
+    return replace(weight, shape=(len(order), weight.columns), read=read)

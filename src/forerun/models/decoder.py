@@ -1,0 +1,119 @@
+"""What decoders share: an embedding, a stack of blocks and a head, and the parts that blocks are made of."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from forerun.load.derived import vector
+from forerun.models.rope import read_rope
+from forerun.models.source import Source
+from forerun.plan.ops import Gate, Plan, Rope, Tensor
+from forerun.plan.record import Recorder
+from forerun.plan.shapes import CacheShape, StateShape
+from forerun.plan.weights import Weight
+
+EMBEDDING = "model.embed_tokens.weight"
+
+
+class Decoder:
+    def __init__(
+        self,
+        source: Source,
+        attention_layers: int | None = None,
+        state: StateShape | None = None,
+        *,
+        zero_centred: bool = False,
+    ) -> None:
+        """A `zero_centred` norm scales by 1 + its weight."""
+        self.source = source
+        self.width, self.heads = source.count("hidden_size"), source.count("num_attention_heads")
+        self.kv_heads = source.count("num_key_value_heads", self.heads)
+        self.head_size = source.count("head_dim", self.width // self.heads)
+        self.eps = source.number("rms_norm_eps", 1e-6)
+        if self.heads % self.kv_heads:
+            raise source.refusal(
+                f"its {self.heads} attention heads do not divide among {self.kv_heads} KV heads"
+            )
+        if self.head_size % 16 or self.head_size > 512:
+            raise source.refusal(
+                f"its head size is {self.head_size}; forerun needs a multiple of 16, up to 512"
+            )
+        source.require(is_causal=True)
+        self.adds_one = zero_centred and source.format != "gguf"  # whose converter has added it
+        cache = CacheShape(attention_layers or source.layers, self.kv_heads, self.head_size, state=state)
+        self.f = Recorder(cache, read_rope(source, self.head_size))
+
+    def table(self) -> Weight:
+        return self.source.weight(EMBEDDING, self.source.count("vocab_size"), self.width)
+
+    def head(self) -> Weight:
+        if self.source.config.get("tie_word_embeddings"):
+            self.source.skip("lm_head.weight")
+            return self.table()
+        return self.source.weight("lm_head.weight", self.source.count("vocab_size"), self.width)
+
+    def record(self, block: Callable[[Tensor, "Layer"], Tensor], embedding_scale: float = 1.0) -> Plan:
+        f = self.f
+        x = f.embed(self.table(), embedding_scale)
+        for number in range(self.source.layers):
+            x = block(f.mark(f"layer {number}", x), Layer(self, f"model.layers.{number}.", number))
+        x = f.mark("final", Layer(self, "model.").norm(x, "norm"))
+        return f.finish(f.matmul(x, self.head()))
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Ops on the tensors whose names start with `prefix`."""
+
+    model: Decoder
+    prefix: str
+    number: int = 0
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        return self.model.source.weight(self.prefix + name, *shape)
+
+    def norm(self, x: Tensor, name: str, size: int | None = None) -> Tensor:
+        stored = gain = self.weight(f"{name}.weight", size or x.width)
+        if self.model.adds_one:
+            gain = vector(stored.name, stored.columns, lambda: stored.floats() + 1)
+        return self.model.f.norm(x, gain, self.model.eps)
+
+    def linear(self, x: Tensor, name: str, outputs: int, bias: bool = False) -> Tensor:
+        weight = self.weight(f"{name}.weight", outputs, x.width)
+        return self.model.f.matmul(x, weight, bias=self.weight(f"{name}.bias", outputs) if bias else None)
+
+    def output(self, x: Tensor, name: str, residual: Tensor | None = None) -> Tensor:
+        """Back to the width of the residual stream."""
+        return self.model.f.matmul(x, self.weight(f"{name}.weight", self.model.width, x.width), residual)
+
+    def qkv(self, x: Tensor, bias: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        model = self.model
+        q, k, v = (
+            self.linear(x, f"self_attn.{name}_proj", heads * model.head_size, bias)
+            for name, heads in (("q", model.heads), ("k", model.kv_heads), ("v", model.kv_heads))
+        )
+        return q, k, v
+
+    def qk_norm(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        size = self.model.head_size
+        return self.norm(q, "self_attn.q_norm", size), self.norm(k, "self_attn.k_norm", size), v
+
+    def attention(
+        self,
+        qkv: tuple[Tensor, Tensor, Tensor],
+        window: int | None = None,
+        rope: Rope | None = None,
+        scale: float | None = None,
+    ) -> Tensor:
+        scale = scale or 1 / math.sqrt(self.model.head_size)
+        return self.model.f.attention(*qkv, self.number, scale, window, rope)
+
+    def gated(self, x: Tensor, function: Gate = Gate.SILU) -> Tensor:
+        """The first half of the MLP."""
+        inner = self.model.source.count("intermediate_size")
+        gate, up = (self.weight(f"mlp.{name}_proj.weight", inner, x.width) for name in ("gate", "up"))
+        return self.model.f.gated_matmul(x, gate, up, function)
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        """Llama's second sublayer, with its norm and its residual."""
+        return self.output(self.gated(self.norm(x, "post_attention_layernorm")), "mlp.down_proj", residual=x)

@@ -1,0 +1,121 @@
+import math
+
+import families
+import numpy as np
+import pytest
+import tiny
+import torch
+from models.replay import CAPACITY, PAGES, TOKENS, backend_of, checkpoint_of
+
+from forerun import ForerunError
+from forerun.load import open_checkpoint
+from forerun.models import record_eagle, record_head, record_plan
+from forerun.plan.batch import Segment
+from forerun.plan.record import expose
+
+TEXT, GUESS = TOKENS[:20], 11
+
+
+def guessed(checkpoint, head, device):
+    """The head's logits along the text, and then one step deeper."""
+    plan, count = expose(record_plan(checkpoint), head.reads), len(TEXT) - 1
+    target = backend_of(plan, device)
+    hidden = target.run([Segment(TEXT, 0, PAGES, [], 1, 0 if plan.cache.state else -1)]).hidden[:count].copy()
+    first = target.companion(head.plan, CAPACITY, own_cache=True)
+    first.add_pages(2)
+    out = first.run([Segment(TEXT[1:], 0, PAGES, [], count, hidden=hidden)])
+    rows, own = out.whole[:count].copy(), out.hidden[count - 1 : count].copy()
+    deeper = first.companion(head.deeper, CAPACITY, own_cache=False)
+    return np.vstack([rows, deeper.run([Segment([GUESS], count, PAGES, [], 1, hidden=own)]).whole[:1]])
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+@torch.no_grad()
+def test_the_mtp_head_matches_torch_and_shares_the_targets_vocabulary(tmp_path, device):
+    model = families.build(families.HYBRID)
+    mtp, tokens = families.build_mtp(model), torch.tensor([[*TEXT, GUESS]])
+    hidden = model.model(tokens[:, :-2], use_cache=False).last_hidden_state
+    hidden = torch.cat([hidden, mtp(tokens[:, 1:-1], hidden)[:, -1:]], 1)
+    expected = model.lm_head(mtp(tokens[:, 1:], hidden))[0].numpy()
+
+    checkpoint = checkpoint_of(families.save(model, tmp_path, mtp))
+    head = record_head(checkpoint)
+    assert np.abs(guessed(checkpoint, head, device) - expected).max() < 0.02
+    shared = set(head.plan.weights) & set(record_plan(checkpoint).weights)
+    assert {weight.name for weight in shared} == {"model.embed_tokens.weight", "lm_head.weight"}
+
+
+def test_a_checkpoint_without_a_head_has_none(tmp_path, tiny_folder):
+    assert record_head(open_checkpoint(families.write(families.HYBRID, tmp_path))) is None
+    assert record_head(open_checkpoint(tiny_folder)) is None
+
+
+def eagle_block(w, embedded, x, norm_before_residual):
+    def norm(x, name):
+        return torch.nn.functional.rms_norm(x, (64,), w[f"{name}.weight"], 1e-5)
+
+    def linear(x, name):
+        return x @ w[f"midlayer.{name}_proj.weight"].T
+
+    def turned(heads):
+        angles = torch.arange(len(x))[:, None] * 10000 ** -(torch.arange(8) / 8)
+        z = torch.complex(*heads.chunk(2, -1)) * torch.exp(1j * angles)
+        return torch.cat([z.real, z.imag], -1)
+
+    h = norm(x, "midlayer.hidden_norm")
+    both = torch.cat([norm(embedded, "midlayer.input_layernorm"), h], -1)
+    q, k, v = (linear(both, f"self_attn.{name}").view(len(x), -1, 16).transpose(0, 1) for name in "qkv")
+    scores = turned(q) @ turned(k).repeat_interleave(2, 0).mT / 4 + torch.full([len(x)] * 2, -math.inf).triu(
+        1
+    )
+    attended = (scores.softmax(-1) @ v.repeat_interleave(2, 0)).transpose(0, 1).flatten(1)
+    x = (h if norm_before_residual else x) + linear(attended, "self_attn.o")
+    h = norm(x, "midlayer.post_attention_layernorm")
+    x = x + linear(torch.nn.functional.silu(linear(h, "mlp.gate")) * linear(h, "mlp.up"), "mlp.down")
+    return x, norm(x, "norm") @ w["lm_head.weight"].T
+
+
+@pytest.mark.parametrize(
+    ("device", "norm_before_residual"), [("cpu", False), ("cpu", True), ("reference", False)]
+)
+@torch.no_grad()
+def test_an_eagle_head_matches_torch(tmp_path, device, norm_before_residual):
+    model, tokens = families.build("qwen3", num_hidden_layers=8), torch.tensor([*TEXT, GUESS])
+    settings = {"eagle_aux_hidden_state_layer_ids": None, "norm_before_residual": norm_before_residual}
+    folder = families.write_eagle(tmp_path / "head", **settings)
+    w = {name: torch.from_numpy(value) for name, value in tiny.read_tensors(folder)}
+    states = model(tokens[None, :-2], output_hidden_states=True).hidden_states
+    x, embedded = (
+        torch.cat([states[n][0] for n in (2, 4, 5)], -1) @ w["fc.weight"].T,
+        model.model.embed_tokens(tokens),
+    )
+    x = torch.cat([x, eagle_block(w, embedded[1:-1], x, norm_before_residual)[0][-1:]])
+    expected = eagle_block(w, embedded[1:], x, norm_before_residual)[1].numpy()
+
+    target = checkpoint_of(families.save(model, tmp_path / "target"))
+    head = record_eagle(checkpoint_of(folder, target=target), target)
+    assert np.abs(guessed(target, head, device) - expected).max() < 0.02
+    assert head.ids.tolist() == (w["d2t"] + torch.arange(128)).tolist()
+    assert target.tensors["model.embed_tokens.weight"] in head.plan.weights
+    assert set(head.deeper.weights) < set(head.plan.weights)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"eagle_aux_hidden_state_layer_ids": None}, "not made for a target with 2 layers"),
+        ({"target_hidden_size": 128}, "of width 64"),
+        ({"norm_before_fc": True}, "norm_before_fc"),
+        ({"edit": lambda tensors: tensors.update(d2t=tensors["d2t"] + 200)}, "d2t names tokens outside"),
+        ({"edit": lambda tensors: tensors.pop("midlayer.hidden_norm.weight")}, "not an EAGLE-3 head"),
+    ],
+)
+def test_an_eagle_head_that_does_not_fit_is_refused(tmp_path, tiny_folder, settings, cause):
+    target = open_checkpoint(tiny_folder)
+    with pytest.raises(ForerunError, match=cause):
+        record_eagle(open_checkpoint(families.write_eagle(tmp_path, **settings), target), target)
+
+
+def test_an_eagle_head_is_no_model(tmp_path):
+    with pytest.raises(ForerunError, match="give it as the draft"):
+        open_checkpoint(families.write_eagle(tmp_path))
