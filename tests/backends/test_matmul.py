@@ -8,6 +8,7 @@ from plans import ISAS, assert_same_bits, backend, on_every_isa, on_reference, o
 
 from forerun.plan.weights import Form, Weight
 
+WRITABLE = [form for form in Form if form.writable]
 quick = settings(max_examples=25, deadline=None, derandomize=True)
 seeds = st.integers(0, 2**32 - 1)
 
@@ -21,7 +22,7 @@ def assert_close(got, expected, tolerance=3e-6):
     np.testing.assert_allclose(got / scale, expected / scale, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("form", Form)
+@pytest.mark.parametrize("form", WRITABLE)
 @quick
 @given(seed=seeds, rows=st.integers(1, 40), width=st.integers(8, 100), groups=st.integers(1, 9))
 def test_matmul_matches_the_reference(form, seed, rows, width, groups):
@@ -31,7 +32,7 @@ def test_matmul_matches_the_reference(form, seed, rows, width, groups):
     assert_close(on_every_isa(plan, rows), on_reference(plan, rows))
 
 
-@pytest.mark.parametrize(("stored", "form"), list(itertools.product(Form, Form)))
+@pytest.mark.parametrize(("stored", "form"), list(itertools.product(WRITABLE, WRITABLE)))
 def test_packing_converts_exactly_as_the_gguf_package_does(stored, form):
     rng, f = np.random.default_rng(0), recorder()
     values = activations(rng, 70, 96)
@@ -56,7 +57,7 @@ def test_the_largest_integers_do_not_saturate(form, extremes):
 
 
 @quick
-@given(seed=seeds, rows=st.integers(1, 20), gate=st.sampled_from(Form), up=st.sampled_from(Form))
+@given(seed=seeds, rows=st.integers(1, 20), gate=st.sampled_from(WRITABLE), up=st.sampled_from(WRITABLE))
 def test_gated_matmul_matches_the_reference_for_any_two_forms(seed, rows, gate, up):
     rng, f = np.random.default_rng(seed), recorder()
     x = f.embed(weight(activations(rng, rows, 64)))
@@ -89,7 +90,7 @@ def test_fused_norms_and_residuals_match_the_reference(form):
 
 
 @pytest.mark.parametrize("isa", ISAS)
-@pytest.mark.parametrize("form", Form)
+@pytest.mark.parametrize("form", WRITABLE)
 def test_a_row_has_the_same_bits_in_any_tile(isa, form):
     rng, f = np.random.default_rng(2), recorder()
     x = f.embed(weight(activations(rng, 35, 160)))
@@ -100,7 +101,7 @@ def test_a_row_has_the_same_bits_in_any_tile(isa, form):
 
 
 @pytest.mark.parametrize("isa", ISAS)
-@pytest.mark.parametrize("form", Form)
+@pytest.mark.parametrize("form", WRITABLE)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_quantizing_never_hides_a_value_that_is_not_finite(isa, form, bad):
     values = np.ones((2, 64))

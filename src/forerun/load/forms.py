@@ -28,7 +28,7 @@ def choose_forms(checkpoint: Checkpoint, weights: str) -> tuple[Checkpoint, str]
     if not changed:
         phrase += ", as stored"
     else:
-        shrunk = any(w.form.quantized and w.form.nbytes(GROUP) < w.stored.nbytes(GROUP) for w in changed)
+        shrunk = any(w.form.quantized and w.form.bits < w.stored.bits for w in changed)
         phrase += f", {'quantized' if shrunk else 'converted'} from {_by_share(w.stored for w in changed)}"
         if weights == "auto":
             exact = all(weight.stored is Form.BF16 for weight in changed)
@@ -36,11 +36,19 @@ def choose_forms(checkpoint: Checkpoint, weights: str) -> tuple[Checkpoint, str]
     return replace(checkpoint, tensors=tensors), phrase
 
 
+def no_larger(weight: Weight, wanted: Form) -> Weight:
+    """The weight in `wanted` if that takes less memory than its stored form, and as stored if not."""
+    shrinks = (
+        len(weight.shape) > 1 and weight.columns % wanted.block == 0 and wanted.bits < weight.stored.bits
+    )
+    return replace(weight, form=wanted if shrinks else weight.stored)
+
+
 def _form(weight: Weight, wanted: Form | None) -> Form:
     if wanted is None or len(weight.shape) < 2 or (wanted.quantized and weight.columns % GROUP):
         return weight.stored
-    if wanted is Form.Q4 and weight.name in _VOCABULARY and weight.stored is not Form.Q4:
-        return Form.Q8
+    if wanted is Form.Q4 and weight.name in _VOCABULARY:
+        return no_larger(weight, Form.Q8).form
     return wanted
 
 

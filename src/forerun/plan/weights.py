@@ -7,28 +7,70 @@ from enum import Enum
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.plan.blocks import ENCODINGS, Blocks
+
 GROUP = 32  # neighbouring inputs that share a scale
 
 
 class Form(Enum):
-    """How numbers are encoded. Q8 and Q4 are GGUF's Q8_0 and Q4_0: an f16 scale, then a group's integers."""
+    """How numbers are encoded, mostly by GGUF's names. Q8 and Q4 are its Q8_0 and Q4_0.
+
+    The TERNARY forms are Q2_0 and PQ2_0 with a scale in f32.
+    """
 
     F32 = "f32"
     F16 = "f16"
     BF16 = "bf16"
     Q8 = "q8"
     Q4 = "q4"
+    Q4_1 = "q4_1"
+    Q5_0 = "q5_0"
+    Q5_1 = "q5_1"
+    Q2_K = "q2_k"
+    Q3_K = "q3_k"
+    Q4_K = "q4_k"
+    Q5_K = "q5_k"
+    Q6_K = "q6_k"
+    IQ4_NL = "iq4_nl"
+    IQ4_XS = "iq4_xs"
+    TQ1_0 = "tq1_0"
+    TQ2_0 = "tq2_0"
+    Q2_0 = "q2_0"
+    PQ2_0 = "pq2_0"
+    PTQ1_0 = "ptq1_0"
+    TERNARY_64 = "ternary_64"
+    TERNARY_128 = "ternary_128"
 
     @property
     def quantized(self) -> bool:
-        return self in (Form.Q8, Form.Q4)
+        return self.value in ENCODINGS
+
+    @property
+    def writable(self) -> bool:
+        """Whether a backend can convert to it. The other forms are computed in only where they are stored."""
+        return not self.quantized or self in (Form.Q8, Form.Q4)
+
+    @property
+    def block(self) -> int:
+        """A matrix's rows hold whole blocks of this many weights."""
+        return ENCODINGS[self.value].block if self.quantized else GROUP
+
+    @property
+    def span(self) -> int:
+        """How many activations share a scale when they meet a quantized matrix."""
+        return ENCODINGS[self.value].span
+
+    @property
+    def bits(self) -> float:
+        """The memory that a weight takes once packed, with its share of the scales."""
+        size = ENCODINGS[self.value].packed_bytes if self.quantized else self.nbytes(self.block)
+        return 8 * size / self.block
 
     def nbytes(self, count: int) -> int:
-        """The size of `count` numbers; a quantized form holds whole groups only."""
-        return count * _GROUP_BYTES[self] // GROUP
-
-
-_GROUP_BYTES = {Form.F32: 128, Form.F16: 64, Form.BF16: 64, Form.Q8: 34, Form.Q4: 18}
+        """The stored size of `count` numbers; a quantized form holds whole blocks only."""
+        if self.quantized:
+            return count * ENCODINGS[self.value].stored_bytes // self.block
+        return count * (4 if self is Form.F32 else 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +84,7 @@ class Weight:
     read: Callable[
         [int, int], NDArray[np.uint8]
     ]  # rows [start, stop) as contiguous [rows, bytes]; thread-safe
+    origin: str | None = None  # the file's own type, if it has no form and `read` rounds it to `stored`
 
     @property
     def rows(self) -> int:
@@ -54,7 +97,7 @@ class Weight:
     @property
     def nbytes(self) -> int:
         """The memory that it takes once packed."""
-        return self.rows * self.form.nbytes(self.columns)
+        return self.rows * int(self.columns * self.form.bits) // 8
 
     def floats(self) -> NDArray[np.float32]:
         """The stored values, whole."""
@@ -64,18 +107,40 @@ class Weight:
 def decode(raw: NDArray[np.uint8], form: Form) -> NDArray[np.float32]:
     """[rows, bytes] to [rows, columns], exactly."""
     if form.quantized:
-        integers, scales = split_groups(raw, form)
-        return (integers * scales[..., None]).reshape(len(raw), -1)
+        return split(raw, form).floats()
     if form is Form.BF16:
         return (raw.view("<u2").astype(np.uint32) << 16).view(np.float32)
     return raw.view("<f2" if form is Form.F16 else "<f4").astype(np.float32)
 
 
-def split_groups(raw: NDArray[np.uint8], form: Form) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
-    """A quantized [rows, bytes] as integers [rows, groups, GROUP] and scales [rows, groups]."""
-    groups = raw.reshape(len(raw), -1, form.nbytes(GROUP))
-    scales = groups[..., :2].copy().view("<f2")[..., 0].astype(np.float32)
-    body = groups[..., 2:]
-    if form is Form.Q8:
-        return body.view(np.int8), scales
-    return np.concatenate([body & 15, body >> 4], axis=-1).astype(np.int8) - np.int8(8), scales
+def split(raw: NDArray[np.uint8], form: Form) -> Blocks:
+    """[rows, bytes] of any quantized form as integers and their scales, exactly."""
+    return ENCODINGS[form.value].split(raw)
+
+
+def ternary(
+    name: str, shape: tuple[int, int], trits: Callable[[int, int], NDArray[np.int8]], scale: float
+) -> Weight:
+    """The matrix `trits` * float32(`scale`), exactly. `trits` gives rows [start, stop) as -1, 0 and 1.
+
+    Columns that are no multiple of 64 fit no 2-bit form, and are held as f32.
+    """
+    exact = np.float32(scale)
+    with np.errstate(over="ignore"):
+        short = exact.astype(np.float16)
+    head = np.frombuffer((short if short == exact else exact).tobytes(), np.uint8)
+    forms = (Form.PQ2_0, Form.Q2_0) if short == exact else (Form.TERNARY_128, Form.TERNARY_64)
+    form = next((form for form in forms if shape[1] % form.block == 0), Form.F32)
+
+    def read(start: int, stop: int) -> NDArray[np.uint8]:
+        if form is Form.F32:
+            return np.ascontiguousarray(trits(start, stop) * exact, np.float32).view(np.uint8)
+        fours = (
+            np.ascontiguousarray(trits(start, stop) + 1, np.uint8).view("<u4").reshape(-1, form.block // 4)
+        )
+        blocks = np.empty((len(fours), form.nbytes(form.block)), np.uint8)
+        blocks[:, : len(head)] = head
+        blocks[:, len(head) :] = fours * np.uint32(0x01041040) >> 24  # gathers four bytes' low two bits
+        return blocks.reshape(stop - start, form.nbytes(shape[1]))
+
+    return Weight(name, shape, form, form, read)

@@ -15,14 +15,12 @@ Floats = NDArray[np.float32]
 @dataclass(frozen=True)
 class Matrix:
     values: Floats  # [outputs, inputs], exactly as the weight's form holds them
-    quantized: bool
+    form: Form
 
     @classmethod
     def of(cls, weight: Weight) -> "Matrix":
         values = weight.floats()
-        return cls(
-            values if weight.form is weight.stored else _convert(values, weight.form), weight.form.quantized
-        )
+        return cls(values if weight.form is weight.stored else _convert(values, weight.form), weight.form)
 
 
 def _convert(values: Floats, form: Form) -> Floats:
@@ -39,9 +37,9 @@ def quantize_groups(groups: Floats) -> tuple[Floats, Floats]:
     return np.rint(groups * inverse), largest / np.float32(127)
 
 
-def quantize(x: Floats) -> NDArray[np.float64]:
+def quantize(x: Floats, span: int = GROUP) -> NDArray[np.float64]:
     """x as a quantized weight or key meets it."""
-    integers, scales = quantize_groups(x.reshape(-1, GROUP))
+    integers, scales = quantize_groups(x.reshape(-1, span))
     return (integers.astype(np.float64) * scales).reshape(x.shape)
 
 
@@ -55,7 +53,7 @@ def hadamard(heads: Floats) -> Floats:
 
 
 def matmul(x: Floats, matrix: Matrix) -> Floats:
-    seen = quantize(x) if matrix.quantized else x.astype(np.float64)
+    seen = quantize(x, matrix.form.span) if matrix.form.quantized else x.astype(np.float64)
     return np.asarray(np.einsum("oi,i->o", matrix.values, seen), np.float32)
 
 
