@@ -46,6 +46,7 @@ FAMILIES = {
         "query_pre_attn_scalar": 32,
         "tie_word_embeddings": True,
     },
+    "bitnet": {"head_dim": 16, "tie_word_embeddings": True},
 }
 HYBRID = "qwen3_5_text"
 

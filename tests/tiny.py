@@ -172,7 +172,7 @@ def write_gguf(folder, path, type="Q8_0", *, architecture="llama", metadata=None
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     values, rope_tensors = _model_metadata(config)
     values = {f"{architecture}.{key}": value for key, value in values.items()}
-    values |= _tokenizer_metadata(folder, config) | (metadata or {})
+    values |= tokenizer_metadata(folder, config) | (metadata or {})
 
     names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     head_dim = _heads(config)[2]
@@ -188,11 +188,7 @@ def write_gguf(folder, path, type="Q8_0", *, architecture="llama", metadata=None
 
     each = math.ceil(len(tensors) / parts) if parts > 1 else 0
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=each)
-    for key, value in values.items():
-        if value is not None:
-            kind = gguf.GGUFValueType.get_type(value)
-            unsigned = kind == gguf.GGUFValueType.INT32 and value >= 0
-            writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if unsigned else kind)
+    add_metadata(writer, values)
     for name, data, kind in tensors:
         writer.add_tensor(name, data, raw_dtype=kind)
     first = writer.format_shard_names(path)[0]
@@ -201,6 +197,16 @@ def write_gguf(folder, path, type="Q8_0", *, architecture="llama", metadata=None
     writer.write_tensors_to_file()
     writer.close()
     return first
+
+
+def add_metadata(writer, values):
+    import gguf
+
+    for key, value in values.items():
+        if value is not None:
+            kind = gguf.GGUFValueType.get_type(value)
+            unsigned = kind == gguf.GGUFValueType.INT32 and value >= 0
+            writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if unsigned else kind)
 
 
 def _heads(config):
@@ -239,7 +245,7 @@ def _model_metadata(config):
     return values, {}
 
 
-def _tokenizer_metadata(folder, config):
+def tokenizer_metadata(folder, config):
     saved = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
     settings = json.loads((folder / "tokenizer_config.json").read_text(encoding="utf-8"))
     ids = saved["model"]["vocab"] | {token["content"]: token["id"] for token in saved["added_tokens"]}

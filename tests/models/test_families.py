@@ -1,11 +1,11 @@
+import converter
 import families
 import numpy as np
 import pytest
-from models.replay import checkpoint_of, replayed, their_logits
+from models.replay import YARN, checkpoint_of, replayed, their_logits
 
 from forerun.models import record_plan
 
-YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 256}
 TWO_ROPES = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
@@ -34,6 +34,7 @@ def test_logits_match_transformers_through_prefill_decode_and_rollback(tmp_path,
     families.save(model, tmp_path)
     assert distance(model, tmp_path, "cpu") < 0.02  # the cache is f16
     assert distance(model, tmp_path, "reference") < 0.02
+    assert distance(model, converter.convert(tmp_path, tmp_path / "m.gguf")) < 0.02
 
 
 @pytest.mark.parametrize(("family", "config"), VARIANTS)

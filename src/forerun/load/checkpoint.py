@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
+from forerun.load.rotation import Rotation
 from forerun.load.tokenizer import Tokenizer
 from forerun.plan.weights import Weight
 
@@ -18,3 +20,5 @@ class Checkpoint:
     end_tokens: frozenset[int]
     sampling_defaults: Mapping[str, float | int]  # only those that the checkpoint states
     format: Literal["safetensors", "gguf"] = "safetensors"
+    rotation: Rotation | None = field(default=None, repr=False)
+    path: Path | None = None  # of a GGUF file

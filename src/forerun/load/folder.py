@@ -1,7 +1,6 @@
 """A folder as transformers saves it."""
 
 import math
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +65,7 @@ def open_head_folder(folder: Path, name: str, target: Checkpoint) -> Checkpoint:
     outer = read_json(path)
     config = _text_config(outer | _section(outer, "transformer_layer_config", path), path)
     config["model_type"] = "eagle3"
-    return replace(target, name=name, config=config, tensors=read_tensors(folder), format="safetensors")
+    return Checkpoint(name, config, read_tensors(folder), target.tokenizer, None, frozenset(), {})
 
 
 def _optional_json(path: Path) -> dict[str, Any]:
@@ -84,8 +83,8 @@ def _text_config(outer: dict[str, Any], path: Path) -> dict[str, Any]:
     """The language model's own config, with rope's old and new spellings as one."""
     config = _section(outer, "text_config", path) or dict(outer)
     for key in ("tie_word_embeddings", "quantization_config"):
-        if key in outer:
-            config.setdefault(key, outer[key])
+        if key in outer and not config.get(key):
+            config[key] = outer[key]
     if quantization := _section(config, "quantization_config", path):
         raise ForerunError(
             f"{path} has a quantization_config ({quantization.get('quant_method', 'unnamed')!r}), which is "

@@ -1,71 +1,52 @@
 """A GGUF model, translated into transformers' config keys, tensor names and row order."""
 
 import math
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
 from forerun.load.checkpoint import Checkpoint
+from forerun.load.derived import as_matrix, reordered
+from forerun.load.gguf_config import read_config
 from forerun.load.gguf_file import Entry, Metadata, read_gguf
+from forerun.load.gguf_names import ARCHITECTURES, our_name
 from forerun.load.gguf_vocabulary import end_tokens, read_tokenizer
-from forerun.load.weight_file import check_rows
+from forerun.load.rotation import Rotation, read_rotation
 from forerun.plan.weights import Weight
 
-
-@dataclass(frozen=True)
-class _Architecture:
-    model_type: str
-    layer_names: Mapping[str, str]
-    interleaved: bool  # rope pairs neighbouring rows of q and k, where transformers pairs a head's halves
-
-
-_ARCHITECTURES = {
-    "llama": _Architecture(
-        model_type="llama",
-        layer_names={
-            "attn_norm": "input_layernorm",
-            "attn_q": "self_attn.q_proj",
-            "attn_k": "self_attn.k_proj",
-            "attn_v": "self_attn.v_proj",
-            "attn_output": "self_attn.o_proj",
-            "ffn_norm": "post_attention_layernorm",
-            "ffn_gate": "mlp.gate_proj",
-            "ffn_up": "mlp.up_proj",
-            "ffn_down": "mlp.down_proj",
-        },
-        interleaved=True,
-    ),
-}
-_OUTER_NAMES = {
-    "token_embd.weight": "model.embed_tokens.weight",
-    "output_norm.weight": "model.norm.weight",
-    "output.weight": "lm_head.weight",
-}
-_LAYER = re.compile(r"blk\.(\d+)\.(\w+)\.weight")
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repeat_penalty"}
 
 
 def open_gguf(path: Path, name: str) -> Checkpoint:
     metadata, entries = read_gguf(path)
     family = metadata.need("general.architecture", str)
-    architecture = _ARCHITECTURES.get(family)
+    architecture = ARCHITECTURES.get(family)
     if architecture is None:
         raise ForerunError(
-            f"{path}: the architecture {family!r} is not supported; use one of: {', '.join(_ARCHITECTURES)}"
+            f"{path}: the architecture {family!r} is not supported; use one of: {', '.join(ARCHITECTURES)}"
         )
-    config: dict[str, Any] = {"model_type": architecture.model_type, **_config(metadata, family, entries)}
+    config: dict[str, Any] = {"model_type": architecture.model_type, **read_config(metadata, family)}
+    layers, head_layers = config["num_hidden_layers"], config.get("mtp_num_hidden_layers", 0)
+    rename = partial(our_name, architecture=architecture, layers=layers, head_layers=head_layers)
+
     tensors: dict[str, Weight] = {}
     for entry in entries:
-        weight = _translate(entry, architecture, config["head_dim"])
+        weight = replace(entry, shape=as_matrix(entry.shape)).weight(rename(entry.name))
+        if architecture.interleaved and weight.name.endswith(("q_proj.weight", "k_proj.weight")):
+            weight = _in_halves(weight, entry, config["head_dim"])
         if tensors.setdefault(weight.name, weight) is not weight:
             raise entry.file.damaged(f"it holds a second copy of {entry.name!r}")
-    tokenizer = read_tokenizer(metadata)
+    config["tie_word_embeddings"] = "lm_head.weight" not in tensors
+    rotation = read_rotation(metadata, tensors, rename)
+    if rotation and config.get("cyclic_value_heads") and _takes_grouped_heads(rotation, tensors, path):
+        tensors = {name: _grouped(weight, config) for name, weight in tensors.items()}
+        config["cyclic_value_heads"] = False
+
+    tokenizer = read_tokenizer(metadata, architecture.splitting)
     return Checkpoint(
         name=name,
         config=config,
@@ -75,50 +56,9 @@ def open_gguf(path: Path, name: str) -> Checkpoint:
         end_tokens=end_tokens(metadata, tokenizer),
         sampling_defaults=_sampling_defaults(metadata),
         format="gguf",
+        rotation=rotation,
+        path=path,
     )
-
-
-def _config(metadata: Metadata, family: str, entries: list[Entry]) -> dict[str, Any]:
-    def size(key: str, default: int | None = None) -> int:
-        key = f"{family}.{key}"
-        value = metadata.need(key, int) if default is None or key in metadata.values else default
-        if value <= 0:
-            raise ForerunError(f"{metadata.path}: {key!r} must be positive, not {value}")
-        return value
-
-    hidden, heads = size("embedding_length"), size("attention.head_count")
-    head_dim = size("attention.key_length", hidden // heads)
-    config = {
-        "hidden_size": hidden,
-        "intermediate_size": size("feed_forward_length"),
-        "num_hidden_layers": size("block_count"),
-        "num_attention_heads": heads,
-        "num_key_value_heads": size("attention.head_count_kv", heads),
-        "head_dim": head_dim,
-        "vocab_size": size("vocab_size", len(metadata.list_of("tokenizer.ggml.tokens", str))),
-        "max_position_embeddings": size("context_length"),
-        "rms_norm_eps": metadata.need(f"{family}.attention.layer_norm_rms_epsilon", float),
-        "tie_word_embeddings": all(entry.name != "output.weight" for entry in entries),
-        "rope_parameters": _rope(metadata, f"{family}.rope"),
-    }
-    if (rotated := size("rope.dimension_count", head_dim)) != head_dim:
-        config["partial_rotary_factor"] = rotated / head_dim
-    if experts := metadata.get(f"{family}.expert_count", int):
-        config["num_local_experts"] = experts
-    return config
-
-
-def _rope(metadata: Metadata, prefix: str) -> dict[str, Any]:
-    """llama3 scaling is not here: a GGUF file carries it as the tensor rope_freqs.weight."""
-    rope = {"rope_type": "default", "rope_theta": metadata.get(f"{prefix}.freq_base", float) or 10000.0}
-    factor = metadata.get(f"{prefix}.scaling.factor", float) or metadata.get(f"{prefix}.scale_linear", float)
-    kind = metadata.get(f"{prefix}.scaling.type", str) or "linear"
-    if kind == "none" or (kind == "linear" and factor in (None, 0.0, 1.0)):
-        return rope
-    rope |= {"rope_type": kind, "factor": factor or 1.0}
-    if original := metadata.get(f"{prefix}.scaling.original_context_length", int):
-        rope["original_max_position_embeddings"] = original
-    return rope
 
 
 def _sampling_defaults(metadata: Metadata) -> dict[str, float | int]:
@@ -132,26 +72,34 @@ def _sampling_defaults(metadata: Metadata) -> dict[str, float | int]:
     return defaults
 
 
-def _translate(entry: Entry, architecture: _Architecture, head_dim: int) -> Weight:
-    match = _LAYER.fullmatch(entry.name)
-    if not match or match[2] not in architecture.layer_names:
-        return entry.weight(_OUTER_NAMES.get(entry.name, entry.name))
-    weight = entry.weight(f"model.layers.{match[1]}.{architecture.layer_names[match[2]]}.weight")
-    if not architecture.interleaved or match[2] not in ("attn_q", "attn_k"):
-        return weight
+def _in_halves(weight: Weight, entry: Entry, head_dim: int) -> Weight:
+    """Each head's even rows, then its odd rows."""
     if head_dim % 2 or weight.rows % head_dim:
         raise entry.file.damaged(f"the {weight.rows} rows of {entry.name!r} are not heads of {head_dim}")
-    return _in_halves(weight, head_dim)
+    return reordered(weight, np.arange(weight.rows).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel())
 
 
-def _in_halves(weight: Weight, head_dim: int) -> Weight:
-    """Each head's even rows, then its odd rows."""
+def _takes_grouped_heads(rotation: Rotation, tensors: dict[str, Weight], path: Path) -> bool:
+    orders = {name in rotation.names for name in tensors if name.endswith("linear_attn.out_proj.weight")}
+    if rotation.grouped and len(orders) > 1:
+        raise ForerunError(f"{path}: forerun lacks prism.hadamard.gdn_v_grouped for only some layers")
+    return rotation.grouped and True in orders
 
-    def read(start: int, stop: int) -> NDArray[np.uint8]:
-        check_rows(weight.name, weight.rows, start, stop)
-        first = start - start % head_dim
-        heads = weight.read(first, stop + -stop % head_dim)
-        order = np.arange(len(heads)).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel()
-        return heads[order[start - first : stop - first]]
 
-    return replace(weight, read=read)
+def _grouped(weight: Weight, config: dict[str, Any]) -> Weight:
+    """Puts DeltaNet's value heads back beside their key heads, so that no step has to reorder its output."""
+    keys, values = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    first, size = 2 * keys * config["linear_key_head_dim"], config["linear_value_head_dim"]
+    match weight.name.partition(".linear_attn.")[2].removesuffix(".weight"):
+        case "in_proj_qkv" | "conv1d":
+            pass
+        case "in_proj_z":
+            first = 0
+        case "in_proj_a" | "in_proj_b" | "A" | "dt_bias":
+            first, size = 0, 1
+        case _:
+            return weight
+    if values % keys or not size or weight.shape[0] != first + values * size:
+        return weight  # the architecture refuses it
+    heads = np.arange(first, weight.shape[0]).reshape(-1, keys, size).swapaxes(0, 1)
+    return reordered(weight, np.concatenate([np.arange(first), heads.ravel()]))

@@ -31,11 +31,17 @@ class _Splitting:
 
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|" + _LEAD + r"\p{L}+"
+_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LLAMA3 = _Splitting(rf"{_WORDS}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}", whole_words=True, adds_bos=True)
+_QWEN2 = _Splitting(rf"{_WORDS}|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}", composed=True)
+_QWEN35 = _Splitting(  # a combining mark is part of its word
+    rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}",
+    composed=True,
+)
 _SPLITTINGS = {
     "default": _Splitting(),
     "gpt-2": _Splitting(),
@@ -43,14 +49,16 @@ _SPLITTINGS = {
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,
     "llama-v3": _LLAMA3,
-    "qwen2": _Splitting(rf"{_WORDS}|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}", composed=True),
+    "qwen2": _QWEN2,
+    "deepseek-r1-qwen": _QWEN2,
+    "qwen35": _QWEN35,
     "tekken": _Splitting(
         rf"{_CASED_WORDS}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}", whole_words=True, adds_bos=True
     ),
 }
 
 
-def read_tokenizer(metadata: Metadata) -> Tokenizer:
+def read_tokenizer(metadata: Metadata, splitting: str = "default") -> Tokenizer:
     tokens = metadata.list_of("tokenizer.ggml.tokens", str)
     typed = "tokenizer.ggml.token_type" in metadata.values
     kinds = metadata.list_of("tokenizer.ggml.token_type", int) if typed else [_NORMAL] * len(tokens)
@@ -65,7 +73,7 @@ def read_tokenizer(metadata: Metadata) -> Tokenizer:
 
     model = metadata.need("tokenizer.ggml.model", str)
     if model == "gpt2":
-        backend, adds_bos = _byte_level(metadata, vocabulary)
+        backend, adds_bos = _byte_level(metadata, vocabulary, splitting)
     elif model == "llama":
         backend, adds_bos = _sentencepiece(metadata, vocabulary, kinds), True
     else:
@@ -105,9 +113,11 @@ def _token_id(metadata: Metadata, key: str) -> int | None:
     )
 
 
-def _byte_level(metadata: Metadata, vocabulary: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
+def _byte_level(
+    metadata: Metadata, vocabulary: dict[str, int], unnamed: str
+) -> tuple[tokenizers.Tokenizer, bool]:
     """The tokenizer, and whether its family adds BOS."""
-    name = metadata.get("tokenizer.ggml.pre", str) or "default"
+    name = metadata.get("tokenizer.ggml.pre", str) or unnamed
     splitting = _SPLITTINGS.get(name)
     if splitting is None:
         raise ForerunError(

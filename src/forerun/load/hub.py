@@ -5,12 +5,14 @@ import logging
 from pathlib import Path
 
 from forerun.errors import ForerunError
+from forerun.load.folder import is_head
+from forerun.load.hub_gguf import Shelf
 from forerun.load.safetensors import INDEX, shard_names
 from forerun.load.text import one_line
 
 logger = logging.getLogger("forerun")
 
-_REQUIRED = ("config.json", "tokenizer.json")
+_REQUIRED = ("config.json", "tokenizer.json")  # a head needs only the first
 _OPTIONAL = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -26,7 +28,7 @@ def fetch(name: str) -> Path:
     cached = _cached(name)
     # Another program may have cached only what it needed. Nearly every model has this file, so its
     # absence is worth one question to the hub.
-    if cached and (cached / "tokenizer_config.json").exists():
+    if cached and ((cached / "tokenizer_config.json").exists() or is_head(cached)):
         return cached
     try:
         return _download(name)
@@ -38,28 +40,69 @@ def fetch(name: str) -> Path:
         raise ForerunError(_explain(name, error)) from error
 
 
-def _cached(name: str) -> Path | None:
-    """Reads the cache's documented layout, since importing the client's download code takes 0.3 s."""
+def fetch_gguf(name: str, tag: str) -> Path:
+    """The GGUF file of a type, or its first part. The hub is asked only if the cache lacks it."""
+    if cached := _cached_gguf(name, tag, loosely=False):
+        return cached
+    from huggingface_hub import list_repo_files, snapshot_download
+
+    try:
+        shelf = Shelf(list_repo_files(name))
+        found = shelf.find(tag) or shelf.find(tag, loosely=True)
+        if len(found) != 1:
+            offer = f"it offers {', '.join(shelf.offer())}" if shelf.offer() else f"leave out :{tag}"
+            raise ForerunError(f"{name} has {len(found) or 'no'} GGUF models of the type {tag}; {offer}")
+        logger.info("downloading %s:%s", name, tag)
+        return Path(snapshot_download(name, allow_patterns=[glob.escape(x) for x in found[0]]), found[0][0])
+    except ForerunError:
+        raise
+    except Exception as error:  # as in `fetch`
+        if cached := _cached_gguf(name, tag, loosely=True):
+            return cached
+        raise ForerunError(_explain(f"{name}:{tag}", error)) from error
+
+
+def _repository(name: str) -> Path:
+    """In the cache's documented layout, which we read since importing the client's code takes 0.3 s."""
     from huggingface_hub import constants
 
-    repository = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+    return Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+
+
+def _cached_gguf(name: str, tag: str, loosely: bool) -> Path | None:
+    """Each type lies in the snapshot that was the newest when it was downloaded."""
+    for folder in sorted(_repository(name).glob("snapshots/*"), key=lambda path: -path.stat().st_mtime):
+        files = (file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf") if file.exists())
+        if len(found := Shelf(files).find(tag, loosely)) == 1:
+            return folder / found[0][0]
+    return None
+
+
+def _required(folder: Path) -> tuple[str, ...]:
+    return _REQUIRED[:1] if is_head(folder) else _REQUIRED
+
+
+def _cached(name: str) -> Path | None:
+    repository = _repository(name)
     try:
         folder = repository / "snapshots" / (repository / "refs" / "main").read_text("ascii").strip()
     except (OSError, ValueError):
         return None
-    return folder if all((folder / file).exists() for file in (*_REQUIRED, *shard_names(folder))) else None
+    files = (*_required(folder), *shard_names(folder))
+    return folder if all((folder / file).exists() for file in files) else None
 
 
 def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import list_repo_files, snapshot_download
 
     # Weights come last, so a snapshot that has them has everything.
     folder = Path(snapshot_download(name, allow_patterns=[*_REQUIRED, *_OPTIONAL]))
-    for file in _REQUIRED:
+    for file in _required(folder):
         if not (folder / file).exists():
+            offer = Shelf(list_repo_files(name)).offer()
+            fix = f"name one of its GGUF types, as in {name}:TYPE: {', '.join(offer)}" if offer else None
             raise ForerunError(
-                f"found no {file} for {name} on the hub; name a transformers checkpoint, "
-                "or download a GGUF file and give its path"
+                f"found no {file} for {name} on the hub; {fix or 'name a transformers checkpoint'}"
             )
     shards = shard_names(folder)
     if not all((folder / shard).exists() for shard in shards):

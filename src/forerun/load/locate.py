@@ -8,9 +8,10 @@ from forerun.errors import ForerunError
 from forerun.load.checkpoint import Checkpoint
 from forerun.load.folder import is_head, open_folder, open_head_folder
 from forerun.load.gguf import open_gguf
-from forerun.load.hub import fetch
+from forerun.load.hub import fetch, fetch_gguf
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_GGUF = re.compile(r"(\w[\w.-]*/\w[\w.-]*):(\w[\w./-]*)", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json", ".pt", ".pth")
 
 
@@ -30,6 +31,8 @@ def open_checkpoint(model: str | os.PathLike[str], target: Checkpoint | None = N
             return _open(Path(path), name, target)
         if os.path.exists(path):
             return open_gguf(Path(path), name)
+        if isinstance(model, str) and (tagged := _HUB_GGUF.fullmatch(name)):
+            return open_gguf(fetch_gguf(tagged[1], tagged[2]), name)
         if isinstance(model, str) and _HUB_NAME.fullmatch(name) and not name.lower().endswith(_FILE_SUFFIXES):
             return _open(fetch(name), name, target)
     except OSError as error:

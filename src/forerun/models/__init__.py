@@ -3,8 +3,12 @@
 Every plan marks "final", the normed last hidden state, and "layer N", the residual stream that enters layer N.
 """
 
+from dataclasses import replace
+
 from forerun.errors import ForerunError
 from forerun.load import Checkpoint
+from forerun.models.bitnet import bitnet
+from forerun.models.decoder import EMBEDDING
 from forerun.models.eagle3 import eagle3
 from forerun.models.gemma3 import gemma3
 from forerun.models.head import Head
@@ -14,6 +18,7 @@ from forerun.models.qwen2 import qwen2
 from forerun.models.qwen3 import qwen3
 from forerun.models.qwen3_5 import qwen3_5, qwen3_5_head
 from forerun.models.qwen3_moe import qwen3_moe
+from forerun.models.rotation import rotated
 from forerun.models.source import Source
 from forerun.plan.ops import Plan
 
@@ -27,8 +32,10 @@ _ARCHITECTURES = {
     "qwen3_moe": qwen3_moe,
     "qwen3_5_text": qwen3_5,
     "gemma3_text": gemma3,
+    "bitnet": bitnet,
 }
 _HEADS = {"qwen3_5_text": qwen3_5_head}
+_CONTEXTS = {"gemma3_text": 131072}  # where published configs leave it out
 _HEAD = "mtp."  # how the names of its tensors start
 
 
@@ -42,7 +49,7 @@ def record_plan(checkpoint: Checkpoint) -> Plan:
     source = Source(checkpoint)
     plan = _ARCHITECTURES[kind](source)
     source.refuse_unused(lambda name: not name.startswith(_HEAD))
-    return plan
+    return rotated(plan, checkpoint)
 
 
 def record_head(checkpoint: Checkpoint) -> Head | None:
@@ -53,20 +60,27 @@ def record_head(checkpoint: Checkpoint) -> Head | None:
     source = Source(checkpoint)
     head = record(source)
     source.refuse_unused(lambda name: name.startswith(_HEAD))
-    return head
+    plan = rotated(head.plan, checkpoint)
+    return replace(head, plan=plan, deeper=plan)
 
 
 def record_eagle(checkpoint: Checkpoint, target: Checkpoint) -> Head:
     source = Source(checkpoint)
     head = eagle3(source, Source(target))
     source.refuse_unused(lambda name: True)
+    if target.rotation and "embed_tokens.weight" not in checkpoint.tensors:
+        # Its own matrices may have the target's names, and are not rotated.
+        table = replace(target, rotation=replace(target.rotation, names=target.rotation.names & {EMBEDDING}))
+        return replace(head, plan=rotated(head.plan, table), deeper=rotated(head.deeper, table))
     return head
 
 
 def trained_context(checkpoint: Checkpoint) -> int:
     """YaRN may reach past the stated length: Qwen's instructions turn it on and leave that as it was."""
     source, rope = Source(checkpoint), checkpoint.config.get("rope_parameters") or {}
-    stated = source.count("max_position_embeddings", 2048)
+    stated = source.count(
+        "max_position_embeddings", _CONTEXTS.get(str(source.config.get("model_type")), 2048)
+    )
     if rope.get("rope_type") != "yarn" or rope.get("factor") is None:
         return stated
     original = source.number("original_max_position_embeddings", stated, rope)

@@ -17,7 +17,6 @@ def eagle3(source: Source, target: Source) -> Head:
     block = "midlayer." if source.has("midlayer.hidden_norm.weight") else "layers.0."
     if not source.has(f"{block}hidden_norm.weight"):
         raise source.refusal("it has no hidden_norm, so it is not an EAGLE-3 head")
-    # Published heads state a window that their training did not use.
     window = source.count("sliding_window") if source.config.get("use_sliding_window") else None
     seen, vocabulary = target.count("hidden_size"), source.count("vocab_size")
     width, guessed = source.count("hidden_size"), source.count("draft_vocab_size", vocabulary)
@@ -51,7 +50,7 @@ def _layers(source: Source, target: Source) -> list[int]:
     """The layers whose inputs it reads. `eagle_config` counts by outputs instead, as SGLang does."""
     key, nested = "eagle_aux_hidden_state_layer_ids", source.config.get("eagle_config")
     stated = source.counts(key) or [n + 1 for n in source.counts(key, nested if type(nested) is dict else {})]
-    return sorted(stated) or [2, target.layers // 2, target.layers - 3]
+    return stated or [2, target.layers // 2, target.layers - 3]
 
 
 def _ids(source: Source, guessed: int, vocabulary: int) -> NDArray[np.int32] | None:
