@@ -127,15 +127,15 @@ def random_tensors(config, seed):
 
 
 def write_safetensors(path, tensors, dtype="bf16"):
-    """Floats are stored as `dtype`, and integers as I64."""
+    """Floats are stored as `dtype`, bytes as U8, and other integers as I64."""
     table, chunks, offset = {"__metadata__": {"format": "pt"}}, [], 0
     for name, value in tensors.items():
-        kind = dtype.upper() if value.dtype.kind == "f" else "I64"
+        kind = dtype.upper() if value.dtype.kind == "f" else "U8" if value.dtype == np.uint8 else "I64"
         if kind == "BF16":
             bits = np.ascontiguousarray(value, "<f4").view("<u4")
             data = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2").tobytes()
         else:
-            data = value.astype({"F16": "<f2", "F32": "<f4", "I64": "<i8"}[kind]).tobytes()
+            data = value.astype({"F16": "<f2", "F32": "<f4", "I64": "<i8", "U8": "u1"}[kind]).tobytes()
         table[name] = {"dtype": kind, "shape": value.shape, "data_offsets": [offset, offset + len(data)]}
         chunks.append(data)
         offset += len(data)

@@ -2,6 +2,7 @@ import fnmatch
 import shutil
 from unittest.mock import Mock
 
+import families
 import huggingface_hub
 import pytest
 import tiny
@@ -30,14 +31,36 @@ def hub(tmp_path, snapshot, monkeypatch):
         for folder in (snapshot, refs):
             folder.mkdir(parents=True, exist_ok=True)
         (refs / "main").write_text(snapshot.name)
-        for file in remote.iterdir():
-            if any(fnmatch.fnmatch(file.name, pattern) for pattern in allow_patterns):
-                shutil.copy(file, snapshot)
+        for file in listing(name):
+            if any(fnmatch.fnmatch(file, pattern) for pattern in allow_patterns):
+                (snapshot / file).parent.mkdir(exist_ok=True)
+                shutil.copy(remote / file, snapshot / file)
         return str(snapshot)
+
+    def listing(name):
+        return [file.relative_to(remote).as_posix() for file in remote.rglob("*") if file.is_file()]
 
     mock = Mock(side_effect=download)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", mock)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", Mock(side_effect=listing))
     return mock
+
+
+@pytest.fixture
+def shelf(hub, tmp_path):
+    """The repository holds GGUF files only."""
+    folder, remote = tiny.write_folder(tmp_path / "source"), tmp_path / "remote"
+    shutil.rmtree(remote)
+    (remote / "BF16").mkdir(parents=True)
+    tiny.write_gguf(folder, remote / "BF16" / "m-BF16.gguf", "BF16", parts=2)
+    file = tiny.write_gguf(folder, remote / "m.f16.gguf")
+    for name in ("m-Q4_K_M", "m-UD-Q4_K_XL", "m-PQ2_0", "mmproj-m-F16", "a-Q8_0", "b-Q8_0", "imatrix"):
+        shutil.copy(file, remote / f"{name}.gguf")
+
+
+def go_offline(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.side_effect = huggingface_hub.list_repo_files.side_effect = errors.OfflineModeIsEnabled("offline")
 
 
 def test_only_the_files_needed_are_downloaded(hub, snapshot):
@@ -91,4 +114,51 @@ def test_offline_mode_is_named_when_the_cache_lacks_the_model(hub, monkeypatch):
 def test_a_missing_path_is_not_looked_up_on_the_hub(hub, name):
     with pytest.raises(ForerunError, match="no such file"):
         open_checkpoint(name)
+    hub.assert_not_called()
+
+
+@pytest.mark.parametrize(
+    ("tag", "files"),
+    [
+        ("q4_k_m", ["m-Q4_K_M.gguf"]),
+        ("F16", ["m.f16.gguf"]),
+        ("Q4_K_XL", ["m-UD-Q4_K_XL.gguf"]),
+        ("b-Q8_0.gguf", ["b-Q8_0.gguf"]),
+        ("BF16", ["m-BF16-00001-of-00002.gguf", "m-BF16-00002-of-00002.gguf"]),
+    ],
+)
+def test_a_tag_downloads_one_gguf_model_which_then_loads_offline(
+    hub, shelf, snapshot, monkeypatch, tag, files
+):
+    assert open_checkpoint(f"owner/model:{tag}").format == "gguf"
+    assert sorted(file.name for file in snapshot.rglob("*.gguf")) == files
+    go_offline(hub, monkeypatch)
+    assert open_checkpoint(f"owner/model:{tag}").path.name == files[0]
+    with pytest.raises(ForerunError, match="owner/model:PQ2_0 is not in the cache"):
+        open_checkpoint("owner/model:PQ2_0")
+
+
+def test_a_cached_type_needs_no_network_unless_a_part_is_missing(hub, shelf, snapshot):
+    open_checkpoint("owner/model:BF16")
+    open_checkpoint("owner/model:BF16")
+    assert (hub.call_count, huggingface_hub.list_repo_files.call_count) == (1, 1)
+    (snapshot / "BF16" / "m-BF16-00002-of-00002.gguf").unlink()
+    open_checkpoint("owner/model:BF16")
+    assert hub.call_count == 2
+
+
+@pytest.mark.parametrize("tag", ["", ":Q4_K", ":Q2_0", ":Q8_0"])
+def test_a_tag_that_means_no_one_model_lists_those_on_offer(shelf, tag):
+    with pytest.raises(
+        ForerunError, match=r"BF16, F16, PQ2_0, Q4_K_M, UD-Q4_K_XL, a-Q8_0.gguf, b-Q8_0.gguf$"
+    ):
+        open_checkpoint(f"owner/model{tag}")
+
+
+def test_an_eagle_head_needs_no_tokenizer(hub, tmp_path):
+    target = open_checkpoint((tmp_path / "remote").rename(tmp_path / "target"))
+    families.write_eagle(tmp_path / "remote")
+    open_checkpoint("owner/model", target)
+    hub.reset_mock()
+    assert open_checkpoint("owner/model", target).tokenizer is target.tokenizer
     hub.assert_not_called()

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -174,6 +175,7 @@ def test_a_lone_surrogate_is_refused(tokenizer):
         ("smollm", ["getName", "'", "S", " ", "1", "2", "3", "4", ".", "\n"]),
         ("llama-bpe", ["getName", "'S", " ", "123", "4", ".\n"]),
         ("qwen2", ["getName", "'S", " ", "1", "2", "3", "4", ".\n"]),
+        ("qwen35", ["getName", "'S", " ", "1", "2", "3", "4", ".\n"]),
         ("tekken", ["get", "Name", "'S", " ", "1", "2", "3", "4", ".\n"]),
     ],
 )
@@ -186,6 +188,27 @@ def test_each_gguf_family_splits_words_its_own_way(folder, tmp_path, pre, words)
     metadata = {f"tokenizer.ggml.{key}": value for key, value in stated.items()}
     tokenizer = open_checkpoint(tiny.write_gguf(folder, tmp_path / "m.gguf", metadata=metadata)).tokenizer
     assert [text_of(tokenizer, [token]) for token in tokenizer.encode("".join(words))] == words
+
+
+@pytest.mark.parametrize(("pre", "count"), [("qwen2", 2), ("qwen35", 1)])
+def test_only_qwen35_keeps_a_combining_mark_in_its_word(folder, tmp_path, pre, count):
+    word = "xÌģ"  # x and U+0301, which have no composed form
+    stated = {"pre": pre, "tokens": [*word, word[1:], word], "merges": ["Ì ģ", "x Ìģ"], "token_type": None}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in stated.items()}
+    tokenizer = open_checkpoint(tiny.write_gguf(folder, tmp_path / "m.gguf", metadata=metadata)).tokenizer
+    assert len(tokenizer.encode("x\u0301")) == count
+
+
+def test_a_vocabulary_like_gemmas_has_no_leading_space_and_whole_runs_of_spaces(folder, tmp_path):
+    tokens = ["<pad>", "<eos>", "<bos>", "<end_of_turn>", "\n\n", "  ", "▁a", "a", "▁"]
+    stated = {"model": "llama", "tokens": tokens, "scores": [-float(n) for n in range(9)], "bos_token_id": 2}
+    stated |= {"token_type": [3] * 4 + [4, 4, 1, 1, 1], "add_space_prefix": False, "add_bos_token": True}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in (stated | {"eos_token_id": 1}).items()}
+    checkpoint = open_checkpoint(tiny.write_gguf(folder, tmp_path / "m.gguf", metadata=metadata))
+    ids = checkpoint.tokenizer.encode("a a  a\n\n<end_of_turn>")
+    assert ids == [2, 7, 6, 5, 7, 4, 3]
+    assert text_of(checkpoint.tokenizer, ids[1:-1]) == "a a  a\n\n"
+    assert checkpoint.end_tokens == {1, 3}
 
 
 @pytest.mark.parametrize("kind", ["folder", "gguf"])
@@ -312,6 +335,12 @@ def test_a_template_that_runs_away_is_stopped_and_the_next_starts_afresh(
     with pytest.raises(ForerunError, match=cause):
         ChatTemplate(source, tokenizer).encode(user("a"))
     assert ChatTemplate(tiny.TEMPLATE, tokenizer).render(user("a") * 1000).count("user") == 1000
+
+
+def test_a_template_whose_steps_are_slow_is_stopped(tokenizer, monkeypatch):
+    monkeypatch.setattr(sandbox, "thread_time", itertools.count().__next__)
+    with pytest.raises(ForerunError, match="20 seconds"):
+        ChatTemplate("{% for _ in range(99) %}a{% endfor %}", tokenizer).encode(user("hi"))
 
 
 def test_a_template_that_shows_only_lists_of_parts_is_given_them(tokenizer):

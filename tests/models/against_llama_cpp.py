@@ -21,7 +21,7 @@ from forerun.models import record_plan
 PEER = """
 import json, sys, llama_cpp, numpy
 tokens = json.loads(sys.argv[2])
-model = llama_cpp.Llama(sys.argv[1], n_ctx=256, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False)
+model = llama_cpp.Llama(sys.argv[1], n_threads=1, n_threads_batch=1, logits_all=True, verbose=False)
 model.eval(tokens)
 numpy.save(sys.argv[1] + ".npy", model.scores[: len(tokens)])
 """

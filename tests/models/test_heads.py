@@ -1,44 +1,32 @@
+import json
 import math
 
+import converter
 import families
 import numpy as np
 import pytest
 import tiny
 import torch
-from models.replay import CAPACITY, PAGES, TOKENS, backend_of, checkpoint_of
+from models.replay import GUESS, TEXT, checkpoint_of, guessed
 
 from forerun import ForerunError
 from forerun.load import open_checkpoint
 from forerun.models import record_eagle, record_head, record_plan
-from forerun.plan.batch import Segment
-from forerun.plan.record import expose
-
-TEXT, GUESS = TOKENS[:20], 11
 
 
-def guessed(checkpoint, head, device):
-    """The head's logits along the text, and then one step deeper."""
-    plan, count = expose(record_plan(checkpoint), head.reads), len(TEXT) - 1
-    target = backend_of(plan, device)
-    hidden = target.run([Segment(TEXT, 0, PAGES, [], 1, 0 if plan.cache.state else -1)]).hidden[:count].copy()
-    first = target.companion(head.plan, CAPACITY, own_cache=True)
-    first.add_pages(2)
-    out = first.run([Segment(TEXT[1:], 0, PAGES, [], count, hidden=hidden)])
-    rows, own = out.whole[:count].copy(), out.hidden[count - 1 : count].copy()
-    deeper = first.companion(head.deeper, CAPACITY, own_cache=False)
-    return np.vstack([rows, deeper.run([Segment([GUESS], count, PAGES, [], 1, hidden=own)]).whole[:1]])
-
-
-@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    ("device", "file"), [("cpu", "safetensors"), ("cpu", "gguf"), ("reference", "safetensors")]
+)
 @torch.no_grad()
-def test_the_mtp_head_matches_torch_and_shares_the_targets_vocabulary(tmp_path, device):
+def test_the_mtp_head_matches_torch_and_shares_the_targets_vocabulary(tmp_path, device, file):
     model = families.build(families.HYBRID)
     mtp, tokens = families.build_mtp(model), torch.tensor([[*TEXT, GUESS]])
     hidden = model.model(tokens[:, :-2], use_cache=False).last_hidden_state
     hidden = torch.cat([hidden, mtp(tokens[:, 1:-1], hidden)[:, -1:]], 1)
     expected = model.lm_head(mtp(tokens[:, 1:], hidden))[0].numpy()
 
-    checkpoint = checkpoint_of(families.save(model, tmp_path, mtp))
+    folder = families.save(model, tmp_path, mtp)
+    checkpoint = checkpoint_of(converter.convert(folder, folder / "m.gguf") if file == "gguf" else folder)
     head = record_head(checkpoint)
     assert np.abs(guessed(checkpoint, head, device) - expected).max() < 0.02
     shared = set(head.plan.weights) & set(record_plan(checkpoint).weights)
@@ -119,3 +107,30 @@ def test_an_eagle_head_that_does_not_fit_is_refused(tmp_path, tiny_folder, setti
 def test_an_eagle_head_is_no_model(tmp_path):
     with pytest.raises(ForerunError, match="give it as the draft"):
         open_checkpoint(families.write_eagle(tmp_path))
+
+
+def test_each_format_of_eagle_head_names_its_layers_its_own_way(tmp_path, tiny_folder):
+    def renamed(tensors):
+        for name in list(tensors):
+            tensors[name.replace("midlayer", "layers.0")] = tensors.pop(name)
+        tensors |= {"embed_tokens.weight": np.ones((tiny.VOCAB_SIZE, 64)), "t2d": np.ones(9, np.uint8)}
+
+    target = open_checkpoint(tiny_folder)
+    by_outputs = {
+        "eagle_aux_hidden_state_layer_ids": None,
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0] * 3},
+    }
+    head = record_eagle(open_checkpoint(families.write_eagle(tmp_path, **by_outputs), target), target)
+    assert head.reads == ("layer 1",) * 3
+
+    layer = json.loads((families.write_eagle(tmp_path, edit=renamed) / "config.json").read_text())
+    outer = {key: layer.pop(key) for key in ("draft_vocab_size", "eagle_aux_hidden_state_layer_ids")}
+    outer |= {
+        "architectures": ["Eagle3Speculator"],
+        "target_hidden_size": None,
+        "transformer_layer_config": layer,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(outer))
+    head = record_eagle(open_checkpoint(tmp_path, target), target)
+    assert head.reads == ("layer 0", "layer 1", "layer 1")
+    assert not set(head.plan.weights) & set(target.tensors.values())

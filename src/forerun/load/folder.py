@@ -30,7 +30,7 @@ def open_folder(folder: Path, name: str) -> Checkpoint:
         raise ForerunError(f"{name} has no config.json; {fix}")
     outer = read_json(folder / "config.json")
     config = _text_config(outer, folder / "config.json")
-    tensors = read_tensors(folder)
+    tensors = read_tensors(folder, config.get("quantization_config"))
     generation = _optional_json(folder / "generation_config.json")
     settings = _optional_json(folder / "special_tokens_map.json") | _optional_json(
         folder / "tokenizer_config.json"
@@ -85,7 +85,8 @@ def _text_config(outer: dict[str, Any], path: Path) -> dict[str, Any]:
     for key in ("tie_word_embeddings", "quantization_config"):
         if key in outer and not config.get(key):
             config[key] = outer[key]
-    if quantization := _section(config, "quantization_config", path):
+    quantization = _section(config, "quantization_config", path)
+    if quantization and quantization.get("quant_method") != "bitnet":
         raise ForerunError(
             f"{path} has a quantization_config ({quantization.get('quant_method', 'unnamed')!r}), which is "
             "not supported; use the full-precision checkpoint or a GGUF file"

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from forerun.errors import ForerunError
+from forerun.load.bitnet import I2_S, i2_s
 from forerun.load.checkpoint import Checkpoint
 from forerun.load.derived import as_matrix, reordered
 from forerun.load.gguf_config import read_config
@@ -35,7 +36,8 @@ def open_gguf(path: Path, name: str) -> Checkpoint:
 
     tensors: dict[str, Weight] = {}
     for entry in entries:
-        weight = replace(entry, shape=as_matrix(entry.shape)).weight(rename(entry.name))
+        read = i2_s if entry.type == I2_S else Entry.weight
+        weight = read(replace(entry, shape=as_matrix(entry.shape)), rename(entry.name))
         if architecture.interleaved and weight.name.endswith(("q_proj.weight", "k_proj.weight")):
             weight = _in_halves(weight, entry, config["head_dim"])
         if tensors.setdefault(weight.name, weight) is not weight:

@@ -64,11 +64,11 @@ def read_rotation(
     tables = (
         metadata.list_of(_PREFIX + "inverse_weight_names", str) if "inverse_weight_names" in stated else []
     )
-    for name in (*names, *tables):
+    for name, is_table in [(name, False) for name in names] + [(name, True) for name in tables]:
         weight = tensors.get(our_name(name))
         if weight is None or len(weight.shape) != 2:
             raise refusal(f"* names {name!r}, which is no matrix of this file")
-        if weight.name.endswith("embed_tokens.weight") != (name in tables):
+        if weight.name.endswith("embed_tokens.weight") != is_table:
             raise refusal(f"inverse_weight_names must list embeddings, and no other list may: {name!r}")
         if weight.columns % block or (signs and weight.columns not in signs):
             raise refusal(f"* has no blocks or no signs for the {weight.columns} inputs of {name!r}")

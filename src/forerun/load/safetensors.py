@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
 from forerun.errors import ForerunError
+from forerun.load.bitnet import Packed, ternary_weights
 from forerun.load.derived import as_matrix, vector
 from forerun.load.text import parse_json, read_json
 from forerun.load.weight_file import MAX_HEADER, WeightFile
@@ -44,17 +45,19 @@ def shard_names(folder: Path) -> list[str]:
     return names
 
 
-def read_tensors(folder: Path) -> dict[str, Weight]:
-    """The language model's tensors, from every shard."""
-    tensors: dict[str, Weight] = {}
+def read_tensors(folder: Path, bitnet: Mapping[str, Any] | None = None) -> dict[str, Weight]:
+    """The language model's tensors, from every shard. `bitnet` is the quantization_config of such a model."""
+    tensors: dict[str, Weight | Packed] = {}
     for shard in shard_names(folder):
         if not (folder / shard).exists():
             raise _missing(folder, shard)
         file = WeightFile(folder / shard)
-        for weight in _weights(file):
+        for weight in _weights(file, packs=bool(bitnet)):
             if tensors.setdefault(weight.name, weight) is not weight:
                 raise file.damaged(f"it holds a second copy of {weight.name!r}")
-    return tensors
+    if bitnet:
+        return ternary_weights(tensors, bitnet, str(folder))
+    return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Weight)}
 
 
 def _missing(folder: Path, shard: str) -> ForerunError:
@@ -70,7 +73,7 @@ def _missing(folder: Path, shard: str) -> ForerunError:
     return ForerunError(f"{folder / SINGLE} is missing; only safetensors and GGUF weights are loaded")
 
 
-def _weights(file: WeightFile) -> Iterator[Weight]:
+def _weights(file: WeightFile, packs: bool) -> Iterator[Weight | Packed]:
     length = int.from_bytes(file.read(0, 8).tobytes(), "little")
     if length > MAX_HEADER:
         raise file.damaged("it does not start with a safetensors header")
@@ -85,15 +88,20 @@ def _weights(file: WeightFile) -> Iterator[Weight]:
         if name == "d2t" and entry["dtype"] in _INTEGERS:
             yield _integers(file, name, _INTEGERS[entry["dtype"]], 8 + length + start, end - start)
             continue
+        shape = entry["shape"]
+        if packs and entry["dtype"] == "U8" and len(shape) == 2 and 0 < math.prod(shape) == end - start:
+            file.require(8 + length + end)
+            yield Packed(_WRAPPER.sub("", name), file, 8 + length + start, (4 * shape[0], shape[1]))
+            continue
         stored = _FORMS.get(entry["dtype"])
         if stored is None:
             raise ForerunError(
                 f"{file.path}: tensor {name!r} has type {entry['dtype']!r}, which is not supported; "
                 f"use a checkpoint in {', '.join(_FORMS)}"
             )
-        if end - start != stored.nbytes(math.prod(entry["shape"])):
+        if end - start != stored.nbytes(math.prod(shape)):
             raise file.damaged(f"the size of {name!r} does not match its shape")
-        yield file.weight(_WRAPPER.sub("", name), as_matrix(entry["shape"]), stored, 8 + length + start)
+        yield file.weight(_WRAPPER.sub("", name), as_matrix(shape), stored, 8 + length + start)
 
 
 def _integers(file: WeightFile, name: str, kind: str, offset: int, size: int) -> Weight:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextvars import ContextVar
 from datetime import datetime
+from time import thread_time
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes, pass_context
@@ -20,7 +21,9 @@ Render = Callable[[Mapping[str, Any]], str]
 # A turn of a loop is one step, and a call five. Published templates take a few dozen for each message.
 MOST_STEPS = 2_000_000
 MOST_CHARACTERS = 1 << 27  # in any one value, and in the prompt
+MOST_SECONDS = 20  # of its thread's CPU time, since one step on a long text can be slow
 _steps_left: ContextVar[int] = ContextVar("steps_left")
+_deadline: ContextVar[float] = ContextVar("deadline")
 
 
 def compile_template(source: str) -> Render:
@@ -31,6 +34,7 @@ def compile_template(source: str) -> Render:
 
     def render(variables: Mapping[str, Any]) -> str:
         _steps_left.set(MOST_STEPS)
+        _deadline.set(thread_time() + MOST_SECONDS)
         pieces, size = [], 0
         for piece in template.generate(variables):
             pieces.append(piece)
@@ -81,6 +85,8 @@ def _counted(_: Context, items: Iterable[Any]) -> Iterator[Any]:
 def _step(cost: int) -> None:
     if (left := _steps_left.get() - cost) < 0:
         _refuse(f"it took more than {MOST_STEPS:,} steps, and may never end")
+    if thread_time() > _deadline.get():
+        _refuse(f"it took more than {MOST_SECONDS} seconds, and may never end")
     _steps_left.set(left)
 
 

@@ -1,6 +1,6 @@
 """Architectures: each is a function from a checkpoint to a plan.
 
-Every plan marks "final", the normed last hidden state, and "layer N", the residual stream that enters layer N.
+Every plan marks "final", the normed last hidden state, and "layer N", the residual stream entering layer N.
 """
 
 from dataclasses import replace
