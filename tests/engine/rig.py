@@ -7,9 +7,9 @@ import threading
 import pytest
 
 from forerun import LLM
-from forerun.backends.cpu import activation_bytes
 from forerun.engine.generation import Generation
 from forerun.engine.request import Extras
+from forerun.runtime import memory, runner
 from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.tree import NO_DRAFT, ROOT, DraftTree
 
@@ -27,13 +27,19 @@ def bits(output):
     return output.token_ids, output.text, output.finish_reason, logprobs
 
 
-def with_pages(model, pages, **options):
-    """An LLM whose budget holds exactly this many pages. It drafts only if asked to."""
-    options = {"draft": "off"} | options
-    llm = LLM(model, **options)
-    plans = [runner.plan for runner in (llm._runner, *draft_runners(llm))]
-    fixed = sum(plan.weight_bytes + activation_bytes(plan, llm._runner.capacity) for plan in plans)
-    return LLM(model, memory=fixed + pages * sum(plan.cache.page_bytes for plan in plans), **options)
+def with_pages(model, pages, states=12, **options):
+    """An LLM whose budget holds exactly this many pages, and a hybrid's states. It drafts only if asked to."""
+    options, seen = {"draft": "off"} | options, []
+
+    def divide(budget, sizes, *rest):
+        seen[:] = map(sum, zip(*sizes, strict=True))
+        return memory.Limits(pages, states) if seen[2] else memory.divide(budget, sizes, *rest)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner, "divide", divide)
+        llm = LLM(model, **options)
+    fixed, page, state = seen
+    return llm if state else LLM(model, memory=fixed + pages * page, **options)
 
 
 def draft_runners(llm):
@@ -69,7 +75,7 @@ def pages_in_use(llm):
 
 def write_costs(folder, row_price=1e-10, draft_share=0.02):
     """Prices at which a tiny target's step takes some 60 ms, and a draft's takes a share of that."""
-    shares = {"target": 1.0} | dict.fromkeys(["self", "model", "model 2"], draft_share)
+    shares = {"target": 1.0} | dict.fromkeys(["self", "mtp", "eagle", "model", "model 2"], draft_share)
     models = {
         name: {"seconds_per_byte": 7e-7 * share, "seconds_per_multiply": row_price * share}
         for name, share in shares.items()

@@ -99,7 +99,7 @@ def test_a_named_draft_that_does_not_fit_is_refused(tiny_folder):
     ("draft", "message"),
     [
         *((x, "draft must be auto, off") for x in (None, True, 3, b"auto", {"auto"}, [["auto"]], Knowing)),
-        ("lokup", "not auto, off, lookup, recycle, grammar or self.*lokup"),
+        ("lokup", "not auto, off, lookup, recycle, grammar, mtp, window or self.*lokup"),
         ("absent.gguf", "absent.gguf: no such file"),
         ("", "name is empty"),
         ("mtp", "multi-token-prediction head"),

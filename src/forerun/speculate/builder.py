@@ -8,8 +8,8 @@ from forerun.speculate.budget import Quote
 from forerun.speculate.calibration import Calibration
 from forerun.speculate.consultant import Consultant
 from forerun.speculate.drafters.base import InstantSource, Source
+from forerun.speculate.drafters.consulted import Consulted
 from forerun.speculate.drafters.grammar import Forced
-from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.tree import Node
 
 _LEAST_VALUE = 0.02  # a guess is never cheaper than this, for the Python that it takes
@@ -45,22 +45,23 @@ class Builder:
         self.consultants = [
             Consultant(i, source, coupled)
             for i, source in enumerate(sources)
-            if isinstance(source, DraftModel)
+            if isinstance(source, Consulted)
         ]
         alone, beside_model = ([source.trust[i] for source in sources] for i in (0, 1))
         self._calibration = Calibration(alone, beside_model, {x.index for x in self.consultants})
 
     def build(self, roots: list[Node], quote: Quote) -> list[Node]:
         """The guesses to verify, likeliest first."""
+        consultants = [consultant for consultant in self.consultants if consultant.enlist(roots)]
         # A tree of fixed size starts with its likely nodes. Filled at once, it would be grown mostly from
         # weak guesses that the model's first answers then throw away.
-        for least in _STAGES if self._shape.rows and self.consultants else (0.0,):
+        for least in _STAGES if self._shape.rows and consultants else (0.0,):
             prices = [least] * (MAX_GUESSES + 1) if self._shape.rows else []
             pricing = None if self._shape.rows else quote
             while True:
                 chosen, bar = self._choose(roots, quote, prices)
                 open_nodes = [node for node in roots + chosen if node.ranked is not None]
-                if not any(consultant.consult(open_nodes, bar, pricing) for consultant in self.consultants):
+                if not any(consultant.consult(open_nodes, bar, pricing) for consultant in consultants):
                     break
         return chosen
 

@@ -5,7 +5,8 @@ from time import perf_counter
 
 from forerun.speculate.budget import Quote
 from forerun.speculate.drafters.base import likeliest_draws
-from forerun.speculate.drafters.model import CATCH_UP, LEAST_WINDOW, DraftModel
+from forerun.speculate.drafters.consulted import CATCH_UP, Consulted
+from forerun.speculate.drafters.model import LEAST_WINDOW
 from forerun.speculate.tree import Node
 
 _FIRST_STRETCH, _STRETCH = 32, 3  # an answer is expected to go on for this, plus this many times its length
@@ -18,14 +19,14 @@ _PROBE_SHARE = 0.003  # of the time, in which a model that seems useless gets an
 
 
 class Consultant:
-    def __init__(self, index: int, model: DraftModel, coupled: bool) -> None:
+    def __init__(self, index: int, model: Consulted, coupled: bool) -> None:
         self.index = index  # among the sources
         self.spent = 0.0  # seconds in this step's passes, by the cost curve
         self.reading_seconds = 0.0  # in this step's catching up, by the clock
         self.overread = 0.0  # seconds of that, by the cost curve, which it was not expected to repay
         self._model = model
         self._coupled = coupled
-        self._lift, self._trials = 0.5, 4  # how often its first guess is right where the others' is not
+        self._lift, self._trials = model.promise, 4  # how often it alone has the first guess right
         self._unasked = float("inf")  # seconds of drafted steps since its last pass
         self._reading_left = math.inf  # seconds in this step, by the cost curve
         self._unaided: dict[Node, int | None] = {}  # the first guess after each node before it was asked
@@ -38,11 +39,17 @@ class Consultant:
         self._unaided.clear()
         self._unready.clear()
 
+    def enlist(self, roots: list[Node]) -> bool:
+        """Whether the model suits any of this step's sequences. It is asked about no others."""
+        self._unready.update(root.subject for root in roots if not self._model.suits(root.subject))
+        return len(self._unready) < len(roots)
+
     def consult(self, nodes: list[Node], bar: float, quote: Quote | None) -> bool:
         """One pass, if it would pay; with no quote, if it could change the tree. `nodes` are best first."""
         nodes = [
             x for x in nodes if x not in self._unaided and x.subject not in self._unready and x.value > bar
         ]
+        nodes = list(filter(self._model.can_ask, nodes))
         if nodes and quote:
             nodes = self._worthwhile(nodes, bar, quote)
         elif nodes and nodes[0].parent and nodes[0].value * _LIKELY <= bar:

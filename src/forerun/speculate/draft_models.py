@@ -4,6 +4,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from forerun.load import Checkpoint, choose_forms
+from forerun.load.forms import no_larger
+from forerun.plan.ops import Matmul
 from forerun.plan.weights import Form
 from forerun.runtime.runner import Model
 
@@ -41,13 +43,15 @@ def sibling_of(checkpoint: Checkpoint, target: Model) -> str | None:
 
 def as_draft(checkpoint: Checkpoint, target: Model, weights: str) -> Model:
     """In `weights` or a smaller stored form, with a head of its own that names no token the target lacks."""
-    model = Model.of(checkpoint)  # refuses a faulty checkpoint before it is altered
-    stored = checkpoint.tensors
-    tensors = dict(choose_forms(checkpoint, weights)[0].tensors)
-    tied = checkpoint.config.get("tie_word_embeddings")
-    head = stored["model.embed_tokens.weight" if tied else "lm_head.weight"]
-    rows = min(model.plan.vocabulary, target.plan.vocabulary, _HEAD_ROWS)
-    tensors.update({name: replace(w, form=w.stored) for name, w in stored.items() if w.stored is Form.Q4})
-    whole = Model.of(replace(checkpoint, tensors=tensors))
-    form = Form.Q4 if head.stored is Form.Q4 else Form(weights)
-    return replace(whole, plan=whole.plan.with_head(replace(head, shape=(rows, head.columns), form=form)))
+    Model.of(checkpoint)  # refuses a faulty checkpoint before it is altered
+    whole = Model.of(shrunk(checkpoint, weights))
+    last = whole.plan.ops[-1]
+    assert isinstance(last, Matmul)
+    rows = min(last.weight.rows, target.plan.vocabulary, _HEAD_ROWS)
+    head = no_larger(replace(last.weight, shape=(rows, last.weight.columns)), Form(weights))
+    return replace(whole, plan=whole.plan.with_head(head))
+
+
+def shrunk(checkpoint: Checkpoint, weights: str) -> Checkpoint:
+    chosen = choose_forms(checkpoint, weights)[0].tensors
+    return replace(checkpoint, tensors={name: no_larger(x, x.form) for name, x in chosen.items()})

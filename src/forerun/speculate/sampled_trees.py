@@ -6,8 +6,8 @@ from heapq import heappop, heappush
 from forerun import _native
 from forerun.speculate.builder import Shape
 from forerun.speculate.drafters.base import InstantSource, Source, shortlist
+from forerun.speculate.drafters.consulted import Consulted
 from forerun.speculate.drafters.grammar import Forced
-from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.specinfer import sample_trials
 from forerun.speculate.tree import Node, Offer, Trial
 
@@ -25,7 +25,7 @@ class SampledTrees:
         self._shape = shape
         self._fans = _fans(shape)
         self.rows = sum(self._fans.values())  # the most in one tree
-        self._model = next((source for source in sources if isinstance(source, DraftModel)), None)
+        self._model = next((source for source in sources if isinstance(source, Consulted)), None)
         self._forced = next((source for source in sources if isinstance(source, Forced)), None)
         self._instant = [x for x in sources if isinstance(x, InstantSource) and x is not self._forced]
 
@@ -52,9 +52,7 @@ class SampledTrees:
             if self._forced and (offer := self._forced.offer(node)):
                 found[node] = self._forced.name, offer
         if model := self._model:
-            ready = [
-                node for node in nodes if node.parent or model.catch_up(node, node.length, most=node.length)
-            ]
+            ready = [x for x in nodes if x.parent or model.catch_up(x, x.length, most=x.length)]
             for node, ids, values in model.ask(ready):
                 sampler = node.subject.sampler
                 ids, values = shortlist(node, ids, values)

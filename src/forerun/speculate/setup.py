@@ -3,54 +3,64 @@
 import logging
 import os
 from collections.abc import Container
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+from forerun import models
 from forerun.cache.pages import pages_for
 from forerun.errors import ForerunError
 from forerun.load import Checkpoint, open_checkpoint
 from forerun.options import Options
-from forerun.plan.ops import Embed
+from forerun.plan.ops import Embed, Plan
+from forerun.plan.record import expose
 from forerun.runtime.pinned_costs import pin_costs
 from forerun.runtime.runner import Model, Runner, cache_limits, load_runners
-from forerun.speculate.draft_models import as_draft, sibling_of
+from forerun.speculate.draft_models import as_draft, shrunk, sibling_of
 from forerun.speculate.drafters.base import Source
 from forerun.speculate.drafters.custom import Custom, Drafter
 from forerun.speculate.drafters.grammar import Forced
+from forerun.speculate.drafters.head import Head
 from forerun.speculate.drafters.lookup import Lookup
 from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.drafters.recycle import Recycle
+from forerun.speculate.drafters.windowed import Windowed
 from forerun.speculate.speculator import Speculator
 
 _log = logging.getLogger("forerun")
 INSTANT = ("lookup", "recycle", "grammar")
+_WORDS = "auto, off, lookup, recycle, grammar, mtp, window"
 _ROOMY = 4096  # tokens of context that a draft which nobody asked for must leave the target
 # Of the ids, one in this many shows whether a sibling has the target's vocabulary. A difference that this
 # misses costs only guesses.
 _SAMPLED = 61
 
 
+class _Draft(NamedTuple):
+    model: Model
+    head: models.Head | None = None
+
+
 def load_with_drafters(checkpoint: Checkpoint, options: Options) -> tuple[Runner, Speculator | None]:
-    target = Model.of(checkpoint)
-    names = _names(options)
-    drafts: dict[str, Model] = {}
-    for name in names:
-        if name == "self":
-            drafts["self"] = as_draft(checkpoint, target, options.draft_weights)
-        elif isinstance(name, str | os.PathLike) and name not in ("auto", *INSTANT):
-            label = "model" if "model" not in drafts else f"model {len(drafts) + 1}"
-            drafts[label] = _named(name, checkpoint, target, options)
-    by_family = "auto" in names and not drafts  # a draft model that was asked for takes the sibling's place
-    if by_family:
-        drafts = _sibling(checkpoint, target, options)
-    runner, *draft_runners = load_runners([target, *drafts.values()], options)
+    target, names = Model.of(checkpoint), _names(options)
+    asked = _asked(names, checkpoint, target, options)
+    # A draft model or a head that was asked for takes the place of auto's.
+    drafts = asked if asked or "auto" not in names else _unasked(checkpoint, target, options)
+    runner, *others = load_runners(_models(target, drafts), options)
+    runners = dict(zip(drafts, others, strict=True))
     if options.draft_costs is not None:
-        pin_costs(options.draft_costs, {"target": runner, **dict(zip(drafts, draft_runners, strict=True))})
+        pin_costs(options.draft_costs, {"target": runner, **runners})
 
     sources = built_in_sources(names, options.verify)
     sources += [Custom(name, target.plan.vocabulary) for name in names if isinstance(name, Drafter)]
-    for label, draft_runner in zip(drafts, draft_runners, strict=True):
-        readable = min(op.table.rows for op in draft_runner.plan.ops if isinstance(op, Embed))
-        sources.append(DraftModel(label, draft_runner, readable, vouched=by_family))
+    for label, (model, head) in drafts.items():
+        own = runners[label]
+        sources.append(
+            Head(label, own, head) if head else DraftModel(label, own, _readable(model.plan), not asked)
+        )
+    # A head does the same for less. Under specinfer the clock must not choose who guesses.
+    useful = "auto" in names and not runner.cache.pool.mirror and options.verify != "specinfer"
+    if "window" in names or useful:
+        sources.append(Windowed(runner, options.attention_window, unasked="window" not in names))
     return runner, Speculator(runner, sources, options) if sources else None
 
 
@@ -71,13 +81,9 @@ def _names(options: Options) -> list[Any]:
     for name in names:
         if isinstance(name, type) or not isinstance(name, str | os.PathLike | Drafter):
             raise ForerunError(
-                "draft must be auto, off, lookup, recycle, grammar, self, a model, an object with a guess "
-                f"method, or a list of these, not {name!r}"
+                f"draft must be {_WORDS}, self, a model, an object with a guess method, or a list of these, "
+                f"not {name!r}"
             )
-    if "mtp" in names:
-        raise ForerunError(
-            "draft=mtp needs a model with a multi-token-prediction head, and this one has none"
-        )
     if "off" in names and len(names) > 1:
         raise ForerunError("draft is both off and on; give off alone")
     if options.attention_speculation is not None:  # a device skips only if every row's guess hits
@@ -85,16 +91,67 @@ def _names(options: Options) -> list[Any]:
     return [] if "off" in names or options.draft_rows == 0 else names
 
 
+def _models(target: Model, drafts: dict[str, _Draft]) -> list[Model]:
+    """The target first, which gives back the hidden states that a head reads."""
+    heads = {label: draft.head for label, draft in drafts.items() if draft.head}
+    if len(heads) > 1:
+        raise ForerunError(f"draft names {len(heads)} heads ({', '.join(heads)}); give one")
+    for head in heads.values():
+        target = replace(target, plan=expose(target.plan, head.reads))
+    return [target, *(draft.model for draft in drafts.values())]
+
+
+def _asked(names: list[Any], checkpoint: Checkpoint, target: Model, options: Options) -> dict[str, _Draft]:
+    drafts: dict[str, _Draft] = {}
+    for name in names:
+        if name == "self":
+            drafts["self"] = _Draft(as_draft(checkpoint, target, options.draft_weights))
+        elif name == "mtp":
+            if (head := models.record_head(checkpoint)) is None:
+                raise ForerunError(
+                    "draft=mtp needs a model with a multi-token-prediction head, and this one has none"
+                )
+            drafts["mtp"] = _head(checkpoint.name, head, target)
+        elif isinstance(name, str | os.PathLike) and name not in ("auto", "window", *INSTANT):
+            draft = _named(name, checkpoint, target, options)
+            label = "eagle" if draft.head else "model"
+            drafts[f"{label} {len(drafts) + 1}" if label in drafts else label] = draft
+    return drafts
+
+
+def _unasked(checkpoint: Checkpoint, target: Model, options: Options) -> dict[str, _Draft]:
+    """The checkpoint's own head, or else its family's small model, if all goes well."""
+    name = "the model's MTP head"
+    try:
+        if head := models.record_head(checkpoint):
+            drafts = {"mtp": _head(checkpoint.name, head, target)}
+        elif options.device != "reference" and (sibling := sibling_of(checkpoint, target)):
+            name = sibling
+            drafts = {"model": _named(name, checkpoint, target, options, _SAMPLED)}
+        else:
+            return {}
+        wanted = pages_for(options.context or min(target.context, _ROOMY))
+        if cache_limits(_models(target, drafts), options).pages < wanted:
+            raise ForerunError("memory is short")
+    except ForerunError as error:
+        _log.info("drafting without %s: %s", name, error.__cause__ or error)
+        return {}
+    _log.info("drafting with %s (draft=off turns that off)", name)
+    return drafts
+
+
 def _named(
     name: str | os.PathLike[str], checkpoint: Checkpoint, target: Model, options: Options, stride: int = 1
-) -> Model:
+) -> _Draft:
     """Its vocabulary is compared with the target's at every `stride` ids."""
     try:
-        draft = open_checkpoint(name)
+        draft = open_checkpoint(name, checkpoint)
     except ForerunError as error:
-        raise ForerunError(
-            f"the draft is not auto, off, lookup, recycle, grammar or self, and as a model: {error}"
-        ) from error
+        raise ForerunError(f"the draft is not {_WORDS} or self, and as a model: {error}") from error
+    if draft.config.get("model_type") == "eagle3":
+        return _head(
+            draft.name, models.record_eagle(shrunk(draft, options.draft_weights), checkpoint), target
+        )
     ours, theirs = checkpoint.tokenizer, draft.tokenizer
     if any(
         ours.token_bytes(i) != theirs.token_bytes(i) for i in range(0, max(ours.size, theirs.size), stride)
@@ -103,20 +160,17 @@ def _named(
             f"the draft {draft.name} has another tokenizer than {checkpoint.name}; "
             "pick a model of the same family"
         )
-    return as_draft(draft, target, options.draft_weights)
+    return _Draft(as_draft(draft, target, options.draft_weights))
 
 
-def _sibling(checkpoint: Checkpoint, target: Model, options: Options) -> dict[str, Model]:
-    name = sibling_of(checkpoint, target)
-    if name is None or options.device == "reference":
-        return {}
-    wanted = pages_for(options.context or min(target.context, _ROOMY))
-    try:
-        draft = _named(name, checkpoint, target, options, _SAMPLED)
-        if cache_limits([target, draft], options).pages < wanted:
-            raise ForerunError("memory is short")
-    except ForerunError as error:
-        _log.info("drafting without %s: %s", name, error.__cause__ or error)
-        return {}
-    _log.info("drafting with %s (draft=off turns that off)", name)
-    return {"model": draft}
+def _head(name: str, head: models.Head, target: Model) -> _Draft:
+    if (readable := _readable(head.plan)) < target.plan.vocabulary:
+        raise ForerunError(
+            f"the head {name} reads {readable} tokens, and {target.name} has {target.plan.vocabulary}; "
+            "pick a head that was made for it"
+        )
+    return _Draft(Model(name, head.plan, target.context, is_head=True), head)
+
+
+def _readable(plan: Plan) -> int:
+    return min(op.table.rows for op in plan.ops if isinstance(op, Embed))

@@ -1,23 +1,17 @@
-"""A smaller model as the drafter. It is asked about many nodes at once: a pass reads all its weights."""
+"""A smaller model as the drafter, with a cache of its own."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import NDArray
-
 from forerun.cache.prefix import PageTable
+from forerun.options import MAX_GUESSES
 from forerun.plan.batch import Logits, Segment
 from forerun.runtime.runner import Runner
-from forerun.speculate.drafters.base import Source
+from forerun.speculate.drafters.consulted import CATCH_UP, Asked, Consulted
 from forerun.speculate.tree import ROOT, Node, Subject
 
 LEAST_WINDOW = 64  # tokens of text that the draft reads, however little time there is
 _SINKS = 4  # the first tokens stay when the middle is left out: attention leans on them
-_MOST_NODES = 200  # in one sequence's tree of asked nodes
 _INLINE = 8  # unread tokens that share a pass with nodes; more are a catch-up of their own
-CATCH_UP = 2048  # tokens in one step, so that a step stays short
 
 
 @dataclass
@@ -27,27 +21,22 @@ class _Reading:
     table: PageTable
     skipped: int  # tokens after the sinks that it leaves out
     text: list[int] = field(default_factory=list)  # as it reads the sequence in this step
-    slots: dict[Node, int] = field(default_factory=dict)  # this step's nodes, numbered from the text's end
-    parents: list[int] = field(default_factory=list)
+    asked: Asked = field(default_factory=Asked)
 
 
-class DraftModel(Source):
-    trust = ((1, 0), (0.75, -0.6))
-
+class DraftModel(Consulted):
     def __init__(self, name: str, runner: Runner, vocabulary: int, vouched: bool = False) -> None:
         self.name = name
         self.runner = runner
         self.vouched = vouched
-        self.tokens_read = 0  # in catching up
         self._vocabulary = vocabulary  # ids that it can read; the target may have more, as padding
         self._readings: dict[Subject, _Reading] = {}
 
     def unread(self, root: Node) -> int | None:
-        """Tokens that its next pass has to read first, or None if it has not begun on this sequence."""
         reading = self._readings.get(root.subject)
         if reading is None:
             return None
-        return 0 if reading.slots else root.length - reading.skipped - reading.table.length
+        return 0 if reading.asked.slots else root.length - reading.skipped - reading.table.length
 
     def catch_up(self, root: Node, window: int, most: int = CATCH_UP) -> bool:
         """Reads all but the last few tokens, of at most about `window`. False if it is not yet ready.
@@ -56,7 +45,7 @@ class DraftModel(Source):
         """
         subject, cache = root.subject, self.runner.cache
         reading = self._readings.get(subject)
-        if reading and reading.slots:
+        if reading and reading.asked.slots:
             return True
         room = self.runner.context
         window = min(max(window, LEAST_WINDOW), room if root.length < room else room // 2)
@@ -77,39 +66,22 @@ class DraftModel(Source):
                 chunk = text[table.length : min(table.length + self.runner.capacity.rows, end)]
                 if not cache.reserve(table, table.length + len(chunk)):
                     break
-                self.runner.run([Segment(chunk, table.length, table.pages, [], 0)])
+                self.runner.run([self.runner.segment(table, chunk)])
                 cache.advance(table, chunk)
                 self.tokens_read += len(chunk)
         return len(text) - table.length <= _INLINE
 
-    def ask(self, nodes: list[Node]) -> Iterator[tuple[Node, NDArray[np.int32], NDArray[np.float32]]]:
-        """The best ids and logits after each node that there is room for. Parents come before children."""
-        by_subject: dict[Subject, list[Node]] = {}
-        for node in nodes:
-            by_subject.setdefault(node.subject, []).append(node)
-        batch: list[Segment] = []
-        asked: list[Node] = []
-        free = self.runner.capacity.rows
-        for subject, own in by_subject.items():
-            if free < len(own) + _INLINE and batch:
-                yield from self._run(batch, asked)
-                batch, asked, free = [], [], self.runner.capacity.rows
-            if segment := self._segment(self._readings[subject], own):
-                batch.append(segment)
-                asked += own
-                free -= len(segment.tokens)
-        if batch:
-            yield from self._run(batch, asked)
-
     def learn(self, root: Node, rows: list[Node], logits: Logits, first_row: int) -> None:
-        """Keeps the keys and values of the nodes that came true."""
+        """Keeps the keys and values of the nodes that came true. A hybrid reads them again, as text."""
         reading = self._readings.get(root.subject)
-        if reading and reading.slots:
+        if reading and reading.asked.slots:
             table, trunk = reading.table, len(reading.text)
-            kept = [node for node, _ in root.committed()[1:] if node in reading.slots]
-            self.runner.cache.gather(table, trunk, [trunk + reading.slots[node] for node in kept])
+            kept = [node for node, _ in root.committed()[1:] if node in reading.asked.slots]
+            if self.runner.cache.recurrent:
+                kept = []
+            self.runner.cache.gather(table, trunk, [trunk + reading.asked.slots[node] for node in kept])
             self.runner.cache.advance(table, reading.text[table.length :] + self._readable(kept))
-            reading.slots, reading.parents = {}, []
+            reading.asked = Asked()
 
     def release(self, subject: Subject) -> None:
         if reading := self._readings.pop(subject, None):
@@ -126,27 +98,17 @@ class DraftModel(Source):
     def _readable(self, nodes: list[Node]) -> list[int]:
         return [node.token if node.token < self._vocabulary else 0 for node in nodes]
 
-    def _segment(self, reading: _Reading, nodes: list[Node]) -> Segment | None:
-        table, slots, parents = reading.table, reading.slots, reading.parents
+    def _segment(self, subject: Subject, nodes: list[Node]) -> Segment | None:
+        reading, cache = self._readings[subject], self.runner.cache
+        table, asked = reading.table, reading.asked
         guesses = [node for node in nodes if node.parent]
-        if slots:
-            start, tokens = len(reading.text) + len(parents), self._readable(guesses)
-        else:
-            start, tokens = table.length, reading.text[table.length :] + self._readable(guesses)
-        if len(parents) + len(guesses) > _MOST_NODES or not self.runner.cache.reserve(
-            table, start + len(tokens)
-        ):
+        count = len(asked.tokens) + len(guesses)
+        if count > MAX_GUESSES or not cache.reserve(table, len(reading.text) + count):
             return None
-        for node in nodes:
-            slots[node] = len(parents) if node.parent else ROOT
-            if node.parent:
-                parents.append(slots[node.parent])
-        return Segment(tokens, start, table.pages, parents, len(nodes))
-
-    def _run(
-        self, batch: list[Segment], nodes: list[Node]
-    ) -> Iterator[tuple[Node, NDArray[np.int32], NDArray[np.float32]]]:
-        logits = self.runner.run(batch)
-        for row, node in enumerate(nodes):
-            if math.isfinite(logits.log_sums.item(row)):
-                yield node, logits.top_ids[row], logits.top_values[row]
+        unread = [] if asked.slots else reading.text[table.length :]
+        first = 0 if cache.recurrent else len(asked.tokens)  # a recurrent layer keeps nothing of a tree
+        asked.slots.update((node, ROOT) for node in nodes if not node.parent)
+        for node, token in zip(guesses, self._readable(guesses), strict=True):
+            asked.add(node, token)
+        start = len(reading.text) - len(unread) + first
+        return self.runner.segment(table, unread + asked.tokens[first:], asked.parents, len(nodes), start)

@@ -1,0 +1,88 @@
+"""Drafters that run a model. They are asked about many nodes at once: a pass reads all their weights."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.plan.batch import Logits, Segment
+from forerun.runtime.runner import Runner
+from forerun.speculate.drafters.base import Source
+from forerun.speculate.tree import ROOT, Node, Subject
+
+CATCH_UP = 2048  # tokens in one step, so that a step stays short
+
+Answer = tuple[Node, NDArray[np.int32], NDArray[np.float32]]  # the best ids and logits after a node
+
+
+@dataclass
+class Asked:
+    """The nodes that a drafter has run for one sequence in this step, as a tree in its cache."""
+
+    slots: dict[Node, int] = field(default_factory=dict)  # numbered from the trunk's end
+    tokens: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)
+
+    def add(self, node: Node, token: int) -> None:
+        self.slots[node] = len(self.tokens)
+        self.tokens.append(token)
+        self.parents.append(self.slots[node.parent] if node.parent else ROOT)
+
+
+class Consulted(Source, ABC):
+    runner: Runner
+    trust = ((1, 0), (0.75, -0.6))
+    promise = 0.5  # how often it is first taken to be right where the instant drafters are not
+    tokens_read = 0  # in catching up
+
+    def suits(self, subject: Subject) -> bool:
+        """Whether it could pay at this sequence's depth."""
+        return True
+
+    def can_ask(self, node: Node) -> bool:
+        """Whether the next pass could take this node."""
+        return True
+
+    def unread(self, root: Node) -> int | None:
+        """Tokens that its next pass has to read first, or None if it has not begun on this sequence."""
+        return 1
+
+    def catch_up(self, root: Node, window: int, most: int = CATCH_UP) -> bool:
+        """Reads what it must before it is asked about this root. False if it is not yet ready."""
+        return True
+
+    def ask(self, nodes: list[Node]) -> Iterator[Answer]:
+        """An answer for each node that there is room for. Parents come before children."""
+        for batch, asked in self._passes(nodes):
+            yield from answers(self.runner.run(batch), asked)
+
+    def _passes(self, nodes: list[Node]) -> Iterator[tuple[list[Segment], list[Node]]]:
+        by_subject: dict[Subject, list[Node]] = {}
+        for node in nodes:
+            by_subject.setdefault(node.subject, []).append(node)
+        batch: list[Segment] = []
+        asked: list[Node] = []
+        free = self.runner.capacity.rows
+        for subject, own in by_subject.items():
+            if segment := self._segment(subject, own):
+                if free < len(segment.tokens):
+                    yield batch, asked
+                    batch, asked, free = [], [], self.runner.capacity.rows
+                batch.append(segment)
+                asked += own
+                free -= len(segment.tokens)
+        if batch:
+            yield batch, asked
+
+    @abstractmethod
+    def _segment(self, subject: Subject, nodes: list[Node]) -> Segment | None:
+        """Rows that fit one pass and end with these nodes' logits, or None if there is no room."""
+
+
+def answers(logits: Logits, nodes: list[Node]) -> Iterator[Answer]:
+    for row, node in enumerate(nodes):
+        if math.isfinite(logits.log_sums.item(row)):
+            yield node, logits.top_ids[row], logits.top_values[row]

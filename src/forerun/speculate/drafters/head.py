@@ -1,0 +1,83 @@
+"""A head as the drafter: one layer that reads the target's hidden states, as MTP and EAGLE-3 do."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.models import Head as HeadPlans
+from forerun.options import MAX_GUESSES
+from forerun.plan.batch import Logits, Segment
+from forerun.runtime.runner import Runner
+from forerun.speculate.drafters.consulted import CATCH_UP, Answer, Asked, Consulted, answers
+from forerun.speculate.tree import ROOT, Node, Subject
+
+
+class Head(Consulted):
+    """A root's row reads the target's hidden state, and a guess's row reads what the head made of its parent."""
+
+    vouched = True
+    promise = 0.7
+
+    def __init__(self, name: str, runner: Runner, plans: HeadPlans) -> None:
+        assert runner.cache.pool.mirror is not None
+        self.name = name
+        self.runner = runner
+        self._mirror = runner.cache.pool.mirror
+        self._ids = plans.ids
+        self._deeper: Runner | None = None
+        if plans.deeper is not plans.plan:
+            plan = replace(plans.deeper, cache=runner.plan.cache)
+            backend = runner.backend.companion(plan, runner.capacity, own_cache=False)
+            self._deeper = replace(runner, plan=plan, backend=backend)
+        self._asked: dict[Subject, Asked] = {}
+        self._hidden: dict[Node, NDArray[np.float32]] = {}  # what this step's nodes left
+
+    def can_ask(self, node: Node) -> bool:
+        return node.parent is None or node.parent in self._hidden
+
+    def unread(self, root: Node) -> int | None:
+        return (self._mirror.behind(root.subject.table) or 0) + 1
+
+    def catch_up(self, root: Node, window: int, most: int = CATCH_UP) -> bool:
+        return self._mirror.behind(root.subject.table) is not None
+
+    def ask(self, nodes: list[Node]) -> Iterator[Answer]:
+        roots = [node for node in nodes if not node.parent]
+        guesses = [node for node in nodes if node.parent in self._hidden]
+        for runner, own in ((self.runner, roots), (self._deeper or self.runner, guesses)):
+            for batch, asked in self._passes(own):
+                logits = runner.run(batch)
+                assert logits.hidden is not None
+                rows, end = list[int](), 0
+                for segment in batch:
+                    end += len(segment.tokens)
+                    rows += range(end - segment.logits, end)
+                self._hidden.update(zip(asked, logits.hidden[rows], strict=True))
+                for node, ids, values in answers(logits, asked):
+                    yield node, ids if self._ids is None else self._ids[ids], values
+
+    def learn(self, root: Node, rows: list[Node], logits: Logits, first_row: int) -> None:
+        """Rows that came true are written again, from the target's own hidden states."""
+        self.release(root.subject)
+
+    def release(self, subject: Subject) -> None:
+        for node in self._asked.pop(subject, Asked()).slots:
+            self._hidden.pop(node, None)
+
+    def _segment(self, subject: Subject, nodes: list[Node]) -> Segment | None:
+        if not nodes[0].parent:
+            self._asked[subject] = Asked({nodes[0]: ROOT})
+            return self._mirror.next_rows(subject.table, nodes[0].token)
+        asked = self._asked[subject]
+        start = len(subject.tokens) + len(asked.tokens)
+        if len(asked.tokens) + len(nodes) > MAX_GUESSES:
+            return None
+        if not self.runner.cache.reserve(subject.table, start + len(nodes)):
+            return None
+        for node in nodes:
+            asked.add(node, node.token)
+        hidden = np.stack([self._hidden[node.parent] for node in nodes if node.parent])
+        tokens = asked.tokens[-len(nodes) :]
+        return Segment(tokens, start, subject.table.pages, asked.parents, len(nodes), hidden=hidden)

@@ -1,0 +1,69 @@
+"""The target as its own drafter, reading only the first and the last positions of its cache."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from forerun.options import MAX_GUESSES
+from forerun.plan.batch import Capacity, Logits, Segment
+from forerun.plan.ops import Attention
+from forerun.runtime.costs import CostCurve
+from forerun.runtime.runner import DRAFT_TOP_K, Runner
+from forerun.speculate.drafters.consulted import Asked, Consulted
+from forerun.speculate.tree import Node, Subject
+
+_MOST_SHARE = 0.55  # of a plain step, which a pass may cost: beyond it, a chain of good guesses barely gains
+
+
+class Windowed(Consulted):
+    """It writes its nodes to the slots past the sequence's text, which the target's step then overwrites.
+
+    The root is a node of its tree too, so it leaves a recurrent state as it was.
+    """
+
+    name = "window"
+    promise = 0.75
+
+    def __init__(self, target: Runner, window: int, unasked: bool) -> None:
+        self.unasked = unasked
+        self._target, self._window = target, window
+        self._asked: dict[Subject, Asked] = {}
+
+    @cached_property
+    def runner(self) -> Runner:  # type: ignore[override]
+        """Made on first use. It holds no weights and no cache of its own."""
+        target, size = self._target, self._window
+        ops = (
+            replace(op, window=size, sinks=size) if isinstance(op, Attention) and not op.window else op
+            for op in target.plan.ops
+        )
+        plan, capacity = replace(target.plan, ops=tuple(ops)), Capacity(MAX_GUESSES, DRAFT_TOP_K)
+        costs = CostCurve(plan)
+        costs.prices, costs.pinned = target.costs.prices, target.costs.pinned
+        backend = target.backend.companion(plan, capacity, own_cache=False)
+        return replace(target, plan=plan, backend=backend, costs=costs, capacity=capacity)
+
+    def suits(self, subject: Subject) -> bool:
+        if not self.unasked:
+            return True
+        costs, seen, depth = self._target.costs, 2 * self._window, subject.table.length
+        if seen >= _MOST_SHARE * depth:
+            return False
+        own, plain = (costs.seconds(*costs.load([(positions, 1, 1)])) for positions in (seen, depth))
+        return own < _MOST_SHARE * plain
+
+    def learn(self, root: Node, rows: list[Node], logits: Logits, first_row: int) -> None:
+        self.release(root.subject)
+
+    def release(self, subject: Subject) -> None:
+        self._asked.pop(subject, None)
+
+    def _segment(self, subject: Subject, nodes: list[Node]) -> Segment | None:
+        table, cache, asked = subject.table, self.runner.cache, self._asked.setdefault(subject, Asked())
+        count = len(asked.tokens) + len(nodes)
+        if count > MAX_GUESSES or not cache.reserve(table, table.length + count):
+            return None
+        first = 0 if cache.recurrent else len(asked.tokens)  # a recurrent layer keeps nothing of a tree
+        for node in nodes:
+            asked.add(node, node.token)
+        start = table.length + first
+        return Segment(asked.tokens[first:], start, table.pages, asked.parents, len(nodes), table.state)

@@ -1,0 +1,157 @@
+"""Heads that read the target's hidden states: MTP and EAGLE-3."""
+
+from dataclasses import replace
+
+import families
+import numpy as np
+import pytest
+import torch
+from engine.rig import bits, pages_in_use, settle, text, with_pages, write_costs
+
+from forerun import LLM, ForerunError, SamplingParams
+from forerun.load import choose_forms, open_checkpoint
+from forerun.backends.cpu import CpuBackend
+from forerun.models import record_eagle, record_head, record_plan
+from forerun.plan.batch import Capacity, Segment
+from forerun.plan.record import expose
+from forerun.speculate.drafters.head import Head
+
+GREEDY = SamplingParams(max_tokens=60, temperature=0, logprobs=2, ignore_eos=True)
+SEEDED = replace(GREEDY, temperature=1.0, seed=2)
+LETTERS, FIRST = 5, 70
+
+
+def toy(a, b, length):
+    """Each letter is the sum of the two before, so the last token alone says nothing of the next."""
+    letters = [a, b]
+    while len(letters) < length:
+        letters.append((letters[-1] + letters[-2]) % LETTERS)
+    return [FIRST + x for x in letters]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A hybrid and its head, trained together. The head also learns to go on from its own hidden state."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    model = families.build(families.HYBRID, linear_num_value_heads=2, **layers)
+    mtp = families.build_mtp(model)
+    tokens = torch.tensor([toy(a, b, 10) for a in range(LETTERS) for b in range(LETTERS) if a or b])
+    with torch.no_grad():  # so that it leans on the convolution, which works at any depth
+        for attention in (model.model.layers[1].self_attn, mtp.layers[0].self_attn):
+            attention.o_proj.weight.zero_().requires_grad_(False)
+        model.model.layers[0].linear_attn.A_log.fill_(1)
+    optimizer = torch.optim.Adam([*model.parameters(), *mtp.parameters()], 6e-3)
+    for _ in range(50):
+        states = [model.model(tokens[:, :-1], use_cache=False).last_hidden_state]
+        for depth in (1, 2):
+            states.append(mtp(tokens[:, depth:-1], states[-1][:, :-1]))
+        loss = sum(
+            torch.nn.functional.cross_entropy(model.lm_head(x[:, 1:]).mT, tokens[:, depth + 2 :])
+            for depth, x in enumerate(states)
+        )
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    return families.save(model, tmp_path_factory.mktemp("trained"), mtp)
+
+
+@pytest.fixture(scope="module")
+def random_hybrid(tmp_path_factory):
+    return families.write(families.HYBRID, tmp_path_factory.mktemp("hybrid"), mtp=True)
+
+
+@pytest.mark.parametrize("verify", ["coupled", "specinfer"])
+def test_a_trained_head_is_nearly_always_right_and_changes_no_bit(trained, verify):
+    prompts = [toy(1, 3, 6), toy(0, 1, 70), toy(2, 2, 130)]
+    plain = LLM(trained, threads=1, draft="off").generate_many(prompts, GREEDY)
+    assert [x + y.token_ids for x, y in zip(prompts, plain, strict=True)][0] == toy(1, 3, 66)
+    llm = LLM(trained, threads=1, draft="mtp", draft_rows=2, draft_branches=1, verify=verify)
+    for warm in (False, True):
+        outputs = llm.generate_many(prompts, GREEDY)
+        assert [bits(x) for x in outputs] == [bits(x) for x in plain]
+        assert outputs[-1].stats.cached_tokens == 129 * warm
+        for output in outputs:
+            assert output.stats.accepted_by["mtp"] >= 0.9 * output.stats.drafted > 30
+
+
+def test_auto_takes_the_head_and_the_budget_uses_it(trained, tmp_path):
+    output = LLM(trained, threads=1, draft_costs=write_costs(tmp_path)).generate(toy(1, 1, 4), GREEDY)
+    assert output.stats.accepted_by["mtp"] >= 10
+    assert output.stats.steps < 20
+
+
+def fresh_reader(folder, eagle):
+    """Gives the head's best logits after a text and a path of guesses, with nothing kept between calls."""
+    checkpoint = choose_forms(open_checkpoint(folder), "q8")[0]
+    if eagle:
+        head = record_eagle(choose_forms(open_checkpoint(eagle, checkpoint), "q8")[0], checkpoint)
+    else:
+        head = record_head(checkpoint)
+    capacity, pages = Capacity(256, 24), [0, 1, 2, 3]
+    target = CpuBackend(expose(record_plan(checkpoint), head.reads), capacity, 1)
+    first = target.companion(head.plan, capacity, own_cache=True)
+    deeper = first.companion(head.deeper, capacity, own_cache=False)
+    target.add_pages(4), first.add_pages(4)
+    if not eagle:
+        target.add_states(1)
+
+    def read(tokens, path):
+        hidden = target.run([Segment(tokens[:-1], 0, pages, [], 0, 0)]).hidden[: len(tokens) - 1]
+        logits = first.run([Segment(tokens, 0, pages, [], 1, hidden=np.vstack([0 * hidden[0], hidden]))])
+        state = logits.hidden[len(tokens) - 1 :][:1].copy()
+        for slot, token in enumerate(path, len(tokens)):
+            logits = deeper.run([Segment([token], slot, pages, [], 1, hidden=state)])
+            state = logits.hidden[:1].copy()
+        ids = logits.top_ids[0] if head.ids is None else head.ids[logits.top_ids[0]]
+        return ids.tolist(), logits.top_values[0].tolist()
+
+    return read
+
+
+@pytest.mark.parametrize("kind", ["mtp", "eagle"])
+def test_a_heads_logits_are_those_of_a_fresh_reading(kind, random_hybrid, tiny_folder, tmp_path, monkeypatch):
+    """Across chunks, batches, page edges, accepted branches, and steps in which it was not asked."""
+    eagle = families.write_eagle(tmp_path) if kind == "eagle" else None
+    folder, ask, answers = tiny_folder if eagle else random_hybrid, Head.ask, []
+
+    def recorded(self, nodes):
+        for node, ids, values in ask(self, nodes):
+            answers.append((list(node.subject.tokens), node.path, (ids.tolist(), values.tolist())))
+            yield node, ids, values
+
+    monkeypatch.setattr(Head, "ask", recorded)
+    monkeypatch.setattr(Head, "suits", lambda self, subject: not 70 < len(subject.tokens) < 110)
+    options = {"draft_rows": 9, "draft_weights": "q8", "prefill_chunk": 40}
+    llm = LLM(folder, threads=1, draft=[eagle or "mtp", "recycle"], **options)
+    narrow = replace(SEEDED, logit_bias=dict.fromkeys(range(70, 74), 20.0))
+    outputs = llm.generate_many([text(1), text(60, 1), text(120, 2)], narrow)
+    assert sum(x.stats.accepted for x in outputs) > 5
+    assert sum(len(path) > 1 for _, path, _ in answers) > 10
+
+    read = fresh_reader(folder, eagle)
+    for tokens, path, answer in answers[:: len(answers) // 60]:
+        assert read(tokens, path) == answer
+
+
+def test_a_head_finds_its_own_keys_in_a_cached_prefix(random_hybrid, monkeypatch):
+    """The reference backend fills new pages with NaN, so a slot that was never written silences the head."""
+    options = {"threads": 1, "device": "reference", "draft": "mtp", "draft_rows": 1}
+    llm, params = LLM(random_hybrid, **options), replace(GREEDY, max_tokens=3)
+    first = llm.generate(text(10), params)
+    second = llm.generate([*text(10), *first.token_ids, 9, 9], params)
+    assert (second.stats.cached_tokens, second.stats.drafted) == (12, 1)
+
+
+def test_a_head_goes_on_after_preemption(trained):
+    llm = with_pages(trained, 3, threads=1, draft="mtp", draft_rows=2, draft_branches=1)
+    outputs = llm.generate_many([toy(0, 1, 60), toy(1, 3, 60)], GREEDY)
+    assert outputs[1].stats.preemptions
+    assert outputs[1].token_ids == toy(1, 3, 120)[60:]
+    assert outputs[1].stats.accepted >= 0.9 * outputs[1].stats.drafted > 30
+    settle()
+    assert pages_in_use(llm) == 0
+
+
+def test_two_heads_are_refused(random_hybrid, tmp_path):
+    with pytest.raises(ForerunError, match=r"2 heads \(mtp, eagle\)"):
+        LLM(random_hybrid, draft=["mtp", families.write_eagle(tmp_path)])
