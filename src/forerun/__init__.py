@@ -1,6 +1,7 @@
 """forerun: a fast LLM inference engine in which the same seed gives the same text.
 
-The names in `__all__` are the public API. Every submodule is private, and may change in any release.
+The names in `__all__`, and those in `forerun.mesh.__all__`, are the public API. Everything else is private,
+and may change in any release.
 """
 
 from importlib import import_module

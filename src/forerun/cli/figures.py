@@ -17,6 +17,11 @@ def show(figure: Figure | Estimate | None, unit: str = "", scale: float = 1, dig
     return f"{text} ({figure.low * scale:.{digits}f} to {figure.high * scale:.{digits}f})"
 
 
+def hit_rates(by_layer: Sequence[float]) -> str:
+    each = " ".join(f"{100 * rate:.0f}" for rate in by_layer)
+    return f"{sum(by_layer) / len(by_layer):.0%} (by layer: {each})"
+
+
 def write_section(title: str, rows: Iterable[Sequence[str]]) -> None:
     write(f"\n{title}\n")
     write_columns(("", *row) for row in rows)

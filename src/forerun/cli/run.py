@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from forerun.cli.figures import hit_rates
 from forerun.cli.flags import Json, Model
+from forerun.cli.ranks import follow_if_second
 from forerun.cli.terminal import note, note_painted, write, write_json, write_painted
 from forerun.errors import ContextOverflowError, ForerunError
 from forerun.options import Options
@@ -40,6 +42,7 @@ def run(
         raise ForerunError("--system needs the chat template, which --raw turns off; leave one of them out")
     from forerun.llm import LLM
 
+    follow_if_second(model, options)
     text = _read_prompt(prompt, raw)
     llm = LLM(model, **vars(options))
     if not raw and llm._template is None:
@@ -127,6 +130,10 @@ class _Speaker:
                 f"drafted {stats.drafted}, accepted {stats.accepted}{share}, {a_step:.2f} tokens a step",
                 f"draft {stats.draft_seconds:.2f} s, target {stats.target_seconds:.2f} s",
             ]
+        if stats.attention_hit_rates:
+            parts.append(f"attention hits: {hit_rates(stats.attention_hit_rates)}")
+        elif self.llm._options.attention_speculation is not None:
+            parts.append(f"attention: exact below {2 * self.llm._options.attention_window} tokens")
         return " | ".join([*parts, f"seed: {output.seed}"])
 
 

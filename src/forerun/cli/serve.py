@@ -8,6 +8,7 @@ from typer.core import TyperCommand, TyperOption
 
 from forerun.cli import llama_flags
 from forerun.cli.flags import Model, model_name
+from forerun.cli.ranks import follow_if_second
 from forerun.cli.terminal import note
 from forerun.options import Options, Switches
 
@@ -52,6 +53,7 @@ def serve(
     from forerun.server.limits import Limits
     from forerun.server.service import Service
 
+    follow_if_second(model, options, outlast_signals=True)
     guard = Guard.from_flags(host, api_key or (), allowed_host or (), cors_origin or ())
     # Before the model, so that a port in use is reported at once.
     with listen.listen(host, port) as listener:

@@ -1,12 +1,16 @@
 """Makes the backend that the options ask for, and says how much memory it takes."""
 
+from functools import partial
 from typing import NamedTuple
 
 from forerun.backends.cpu import CpuBackend, activation_bytes
 from forerun.backends.reference import ReferenceBackend
+from forerun.mesh.local import LocalMesh
+from forerun.mesh.ranks import Leader
 from forerun.options import Options
 from forerun.plan.batch import Backend, Capacity
 from forerun.plan.ops import Plan
+from forerun.runtime.meshes import copies, mesh_backend, mesh_kind
 
 
 class Footprint(NamedTuple):
@@ -17,7 +21,25 @@ class Footprint(NamedTuple):
     state: int  # one recurrent state
 
 
-def target_backend(plan: Plan, capacity: Capacity, options: Options, threads: int, compute: str) -> Backend:
+def target_backend(
+    plan: Plan, capacity: Capacity, options: Options, threads: int, compute: str, pages: int = 1 << 30
+) -> Backend:
+    """`pages` is how many the budget holds, which two ranks tell each other."""
+    make = partial(_one_device, plan, capacity, options, compute)
+    if (kind := mesh_kind(plan, options)) is None:
+        return make(threads)
+    backend = mesh_backend(kind, plan, capacity, options, threads, pages, make)
+    if isinstance(backend, LocalMesh):
+        backend.configure(compute, options._switches)
+    return backend
+
+
+def pages_held(target: Backend, pages: int) -> int:
+    """Another rank may have a smaller budget."""
+    return min(pages, target.pages) if isinstance(target, Leader) else pages
+
+
+def _one_device(plan: Plan, capacity: Capacity, options: Options, compute: str, threads: int) -> Backend:
     if options.device == "reference":
         return ReferenceBackend(plan, capacity)
     backend = CpuBackend(plan, capacity, threads)
@@ -34,7 +56,8 @@ def draft_backend(target: Backend, plan: Plan, capacity: Capacity, options: Opti
 
 
 def target_footprint(plan: Plan, capacity: Capacity, options: Options) -> Footprint:
-    return _footprint(plan, capacity, plan.weight_bytes)
+    one, (programs, caches) = _footprint(plan, capacity, 0), copies(mesh_kind(plan, options))
+    return Footprint(plan.weight_bytes + programs * one.fixed, caches * one.page, one.state)
 
 
 def draft_footprint(target: Plan, plan: Plan, capacity: Capacity, options: Options) -> Footprint:

@@ -1,0 +1,142 @@
+"""Two devices in one process: two thread pools that share weights, with a cache each."""
+
+import threading
+import weakref
+from contextlib import suppress
+from dataclasses import replace
+from queue import Empty, SimpleQueue
+
+from forerun import _native
+from forerun.backends.cpu import CpuBackend
+from forerun.errors import ForerunError
+from forerun.mesh.backend import Mesh, Timeline, may_skip
+from forerun.mesh.rewrite import Speculation, on_two_devices
+from forerun.options import Switches
+from forerun.plan.batch import Batch, Capacity, Logits
+from forerun.plan.ops import Plan
+from forerun.plan.shapes import PAGE
+
+_TURNS = 10
+
+
+def half(threads: int) -> int:
+    """Each device's threads. The main path passes between the two, so they are alike."""
+    return max(threads // 2, 1)
+
+
+class Pair:
+    """Runs a plan for two devices: the first on the caller's thread, and the second on one of its own."""
+
+    def __init__(self, first: CpuBackend, second: CpuBackend, timeout: float) -> None:
+        self.devices = first, second
+        self._timeout, self._broken = timeout, False
+        self._links = _native.LocalLink.pair(timeout)
+        for rank, device in enumerate(self.devices):
+            device.connect(self._links[rank], rank)
+        self._batches: SimpleQueue[Batch | None] = SimpleQueue()
+        self._results: SimpleQueue[Logits | Exception] = SimpleQueue()
+        work = second, self._links[1], self._batches, self._results
+        threading.Thread(target=_serve, args=work, name="forerun-device-1", daemon=True).start()
+        weakref.finalize(self, self._batches.put, None)
+
+    def run(self, batch: Batch) -> Logits:
+        if self._broken:
+            raise ForerunError("the two devices are out of step after a fault; load the model again")
+        self._broken = True
+        self._batches.put(batch)
+        try:
+            first, second = self._both(batch)
+        except _native.LinkError as error:
+            raise ForerunError(f"{error} (device_timeout is {self._timeout:g} s)") from error
+        self._broken = False
+        assert first.hits is not None and second.hits is not None
+        return replace(first if self.devices[0].is_sender else second, hits=first.hits | second.hits)
+
+    def _both(self, batch: Batch) -> tuple[Logits, Logits]:
+        try:
+            first = self.devices[0].run(batch)
+            second = self._answer()
+        except BaseException as error:
+            # The second device posts its fault before it closes the link, and that is then the cause.
+            if not isinstance(error, _native.LinkError) or self._results.empty():
+                self._links[0].close()
+                raise
+            second = self._results.get()
+            raise (second if isinstance(second, Exception) else error) from None
+        if isinstance(second, Exception):
+            raise second
+        return first, second
+
+    def _answer(self) -> Logits | Exception:
+        for _ in range(_TURNS):  # time in which the whole process was stopped counts as one turn
+            with suppress(Empty):
+                return self._results.get(timeout=self._timeout / _TURNS)
+        raise _native.LinkError("the other device did not answer in time")
+
+
+def _serve(
+    device: CpuBackend,
+    link: _native.LocalLink,
+    batches: "SimpleQueue[Batch | None]",
+    results: "SimpleQueue[Logits | Exception]",
+) -> None:
+    while (batch := batches.get()) is not None:
+        try:
+            results.put(device.run(batch))
+        except Exception as error:
+            results.put(error)
+            link.close()  # or the first device would wait out its time
+
+
+class LocalMesh(Mesh):
+    """A step that cannot skip runs on all threads as one device, and its new slots are copied across."""
+
+    def __init__(
+        self,
+        whole: CpuBackend,
+        plan: Plan,
+        capacity: Capacity,
+        how: Speculation,
+        threads: int,
+        timeout: float,
+    ) -> None:
+        super().__init__(whole, plan, capacity, how)
+        split, each = on_two_devices(plan, how), half(threads)
+        first = CpuBackend(split, capacity, each, weights_of=whole, cache_of=whole)
+        second = CpuBackend(split, capacity, each, weights_of=whole)
+        self.pair = Pair(first, second, timeout)
+        # The second cache on all threads, for copying. It never runs, so one row will do.
+        self._first = whole
+        self._second = CpuBackend(
+            plan, Capacity(1, 1), threads, whole.pool, weights_of=whole, cache_of=second
+        )
+
+    def run(self, batch: Batch) -> Logits:
+        if may_skip(batch):
+            return self.pair.run(batch)
+        logits = super().run(batch)
+        slots = [
+            x.pages[slot // PAGE] * PAGE + slot % PAGE
+            for x in batch
+            for slot in range(x.start, x.start + len(x.tokens))
+        ]
+        self._second.copy_slots(slots, slots, self._first)
+        return logits
+
+    def _add_to_second(self, count: int, layout: str) -> None:
+        self._second.add_pages(count, layout)
+
+    def copy_slots(self, sources: list[int], targets: list[int]) -> None:
+        for cache in (self._first, self._second):
+            cache.copy_slots(sources, targets)
+
+    def configure(self, compute_layout: str, switches: Switches) -> None:
+        for device in self.pair.devices:
+            device.configure(compute_layout, switches)
+
+    def trace(self, on: bool) -> None:
+        for device in self.pair.devices:
+            device.trace(on)
+
+    def timelines(self) -> list[Timeline]:
+        return [device.timeline() for device in self.pair.devices]

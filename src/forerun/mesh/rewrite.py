@@ -1,0 +1,70 @@
+"""Makes any recorded plan speculate on attention: across two devices, or to the same bits on one."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from forerun.mesh.script import (
+    Script,
+    guessed,
+    on_sender,
+    skip,
+    speculative_flash_decode,
+    sync_before_spec,
+    sync_cache,
+)
+from forerun.plan.ops import Attention, Norm, Op, Plan, RopeCache, Tensor
+
+
+@dataclass(frozen=True)
+class Speculation:
+    tolerance: float
+    window: int
+
+
+def on_one_device(plan: Plan, how: Speculation) -> Plan:
+    ops: list[Op] = []
+    for op in plan.ops:
+        if isinstance(op, Attention) and op.window is None:
+            ops += guessed(op, how.window, how.tolerance)
+        else:
+            ops.append(op)
+    return replace(plan, ops=tuple(ops))
+
+
+def on_two_devices(plan: Plan, how: Speculation) -> Plan:
+    ops, script = plan.ops, Script()
+    roles, flags = script.roles, script.flags
+    layers = [i for i, op in enumerate(ops) if isinstance(op, RopeCache)]
+    head = _head(plan, layers[-1] + 2)
+
+    with on_sender(roles):
+        script.run(*ops[: layers[0]])
+    for start, end in pairwise([*layers, head]):
+        write, attention, *rest = ops[start:end]
+        assert isinstance(write, RopeCache) and isinstance(attention, Attention)
+        sync_before_spec(roles, flags)
+        if attention.window is None:
+            sync_cache(roles, write, _live(plan, start))
+            speculative_flash_decode(roles, flags, attention, how.window, how.tolerance)
+            with skip(flags):
+                script.run(*rest)
+        else:  # a sliding window is short already, and stays exact
+            sync_cache(roles, write)
+            with on_sender(roles):
+                script.run(attention, *rest)
+    sync_before_spec(roles, flags)
+    with on_sender(roles):
+        script.run(*ops[head:])
+    return replace(plan, ops=tuple(script.ops))
+
+
+def _head(plan: Plan, least: int) -> int:
+    """Where the last layer has ended: at the final norm, or else at the op that gives the logits."""
+    last = len(plan.ops) - 1
+    return max(last - isinstance(plan.ops[last - 1], Norm), least)
+
+
+def _live(plan: Plan, start: int) -> list[Tensor]:
+    """What is written before the layer at `start` caches its rows, and is read after its attention."""
+    later = {plan.exposed, *(x for op in plan.ops[start + 2 :] for x in op.inputs())}
+    return [op.out for op in plan.ops[:start] if op.out in later]

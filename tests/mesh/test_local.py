@@ -1,0 +1,207 @@
+import threading
+from queue import SimpleQueue
+
+import numpy as np
+import plans
+import pytest
+from mesh import cases
+
+from forerun import ForerunError, _native
+from forerun.backends.cpu import CpuBackend
+from forerun.backends.reference import ReferenceBackend
+from forerun.mesh import FIRST_ROLES, next_roles
+from forerun.mesh.backend import Emulation
+from forerun.mesh.local import LocalMesh
+from forerun.mesh.rewrite import on_two_devices
+from forerun.plan import ops
+from forerun.plan.batch import Segment
+from forerun.plan.mesh_ops import Send, Share
+
+
+def mesh_of(plan, tolerance, threads=2, timeout=60):
+    return LocalMesh(
+        cases.device(plan, threads), plan, cases.CAPACITY, cases.how(tolerance), threads, timeout
+    )
+
+
+@pytest.mark.parametrize(("kv", "threads"), [("f16", 2), ("q8-q4", 4)])
+@pytest.mark.parametrize(("pattern", "tolerance"), cases.CASES)
+def test_two_devices_give_the_emulations_bits_and_their_caches_agree(pattern, tolerance, kv, threads):
+    plan = cases.model(pattern, kv=kv)
+    mesh, by_hand = mesh_of(plan, tolerance, threads), cases.by_hand(plan, tolerance)
+    expected = cases.play(by_hand)
+    assert cases.play(mesh) == expected
+    assert cases.play(Emulation(cases.device(plan), plan, cases.CAPACITY, cases.how(tolerance))) == expected
+    for device in mesh.pair.devices:
+        reader = device.companion(plan, cases.CAPACITY, own_cache=False)
+        assert cases.read_cache(reader) == cases.read_cache(by_hand)
+
+
+@pytest.mark.parametrize("pattern", ["hhhh", "mmmm", "hmhm", "mhhh", "hwhw"])
+def test_the_main_path_moves_as_the_state_table_says(pattern):
+    mesh = mesh_of(cases.model(pattern), 0.1)
+    mesh.trace(True)
+    _, hits = cases.play(mesh)[-1]
+    assert hits == [[kind == "h"] for kind in pattern]
+    roles, senders = FIRST_ROLES, []
+    for kind in pattern:
+        senders.append(roles.index(max(roles)))
+        roles = next_roles(roles, tuple(int(kind == "h" and role >= 0) for role in roles))
+    assert [device.is_sender for device in mesh.pair.devices] == [role >= 0 for role in roles]
+    for rank, timeline in enumerate(mesh.timelines()):
+        attended = {op.layer for op, _, _ in timeline if isinstance(op, ops.Attention)}
+        assert attended == {layer for layer, sender in enumerate(senders) if sender == rank}
+
+
+def test_a_tolerance_of_zero_is_plain_decoding_and_a_larger_one_is_not():
+    plan = cases.model("hmhm")
+    plain, none, some = (
+        [bits for bits, _ in cases.play(x)]
+        for x in (cases.device(plan), mesh_of(plan, 0), mesh_of(plan, 0.1))
+    )
+    assert plain == none != some
+
+
+def test_each_row_takes_the_guess_by_its_own_test():
+    """One layer whose output is its attention, so that NumPy can do the choosing."""
+    plan = plans.attention_plan(np.random.default_rng(0), 1, 2, 32)
+    *before, attention, select = plan.ops
+    ends = ops.Attention(attention.out, attention.q, 1, attention.scale, cases.WINDOW, sinks=cases.WINDOW)
+    tokens, mesh = np.random.default_rng(1).integers(plans.TOKENS, size=250).tolist(), mesh_of(plan, 0.9)
+    guess, exact = (
+        plans.outputs(plans.backend(x, plans.ISAS[0]), plans.text(tokens))[200:]
+        for x in (ops.Plan((*before, ends, select), plan.logits, plan.cache), plan)
+    )
+    close = np.linalg.norm(guess - exact, axis=1) <= 0.9 * np.linalg.norm(exact, axis=1)
+    assert 5 < close.sum() < 45
+    mesh.add_pages(4)
+    mesh.run([plans.text(tokens[:200])])
+    found = plans.outputs(mesh, plans.text(tokens[200:], 200)._replace(speculative=50))
+    plans.assert_same_bits(found, np.where(close[:, None], guess, exact))
+
+
+def test_the_reference_runs_the_emulation():
+    plan = cases.model("hmwh")
+    reference = Emulation(ReferenceBackend(plan, cases.CAPACITY), plan, cases.CAPACITY, cases.how(0.1))
+    reference.add_pages(3)
+    logits = reference.run([Segment(list(range(cases.TOKENS)) * 4, 0, [0, 1, 2], [], 1, speculative=1)])
+    assert logits.hits[:, -1].tolist() == [1, 0, 0, 1]
+
+
+def test_a_layer_sends_one_guess_and_shares_only_what_is_live():
+    split = on_two_devices(cases.model("mwm"), cases.how(0.1))
+    # k and v; then the gate and the residual, and at last the first layer's exposed output too.
+    assert [len(op.tensors) for op in split.ops if isinstance(op, Share)] == [4, 2, 5]
+    assert sum(isinstance(op, Send) for op in split.ops) == 2
+
+
+@pytest.mark.parametrize(
+    ("roles", "flags", "after"),
+    [
+        ((1, -1), (0, 0), (1, -1)),
+        ((-1, 0), (0, 0), (-1, 0)),
+        ((1, -1), (1, 0), (-1, 0)),
+        ((-1, 0), (0, 1), (1, -1)),
+    ],
+)
+def test_the_state_table(roles, flags, after):
+    assert next_roles(roles, flags) == after
+
+
+@pytest.mark.parametrize(("roles", "flags"), [((1, -1), (1, 1)), ((1, 0), (0, 0)), ((1, -1), (2, 0))])
+def test_a_state_outside_the_table_is_an_error(roles, flags):
+    with pytest.raises(ForerunError):
+        next_roles(roles, flags)
+
+
+class Peer:
+    """A link to nobody, which claims a flag at each handshake."""
+
+    def __init__(self, *flags):
+        self.flags = iter(flags)
+
+    def exchange(self, flag):
+        return next(self.flags)
+
+    def share(self, data, sending=True):
+        pass
+
+    send = share
+
+
+def test_a_device_refuses_a_handshake_in_which_both_skipped():
+    device = cases.device(on_two_devices(cases.model("hhh"), cases.how(0.1)))
+    device.connect(Peer(0, 1), 0)
+    device.add_pages(1)
+    with pytest.raises(_native.LinkError, match="both devices skipped"):
+        device.run([cases.row(1, 0, [0])])
+
+
+def test_the_receiver_runs_on_while_the_sender_is_held_before_its_exact_sum():
+    """Each end is wrapped in Python, and the sender's `send` returns only once the receiver is a layer on."""
+    plan, ahead = on_two_devices(cases.model("mmm"), cases.how(0)), threading.Semaphore(0)
+
+    class End:
+        def __init__(self, inbox, outbox):
+            self.inbox, self.outbox, self.guessed = inbox, outbox, False
+
+        def exchange(self, flag):
+            if self.guessed:
+                ahead.release()
+            self.outbox.put(flag)
+            return self.inbox.get(timeout=60)
+
+        def share(self, data, sending):
+            self.outbox.put(data) if sending else np.copyto(data, self.inbox.get(timeout=60))
+
+        def send(self, data):
+            self.outbox.put(data)
+            overlaps.append(ahead.acquire(timeout=60))
+
+        def receive(self, data):
+            data[:], self.guessed = self.inbox.get(timeout=60), True
+
+    overlaps, queues, devices = [], [SimpleQueue(), SimpleQueue()], [cases.device(plan), cases.device(plan)]
+    for rank, device in enumerate(devices):
+        device.connect(End(queues[rank], queues[1 - rank]), rank)
+        device.add_pages(1)
+    second = threading.Thread(target=devices[1].run, args=([cases.row(1, 0, [0])._replace(speculative=0)],))
+    second.start()
+    devices[0].run([cases.row(1, 0, [0])._replace(speculative=0)])
+    second.join()
+    assert overlaps == [True] * 3
+
+
+def test_a_device_that_fails_or_stalls_is_an_error_and_no_hang(monkeypatch):
+    plan = cases.model("hmh")
+    failing, stalling, resume = mesh_of(plan, 0.1), mesh_of(plan, 0.1, timeout=0.1), threading.Event()
+    for mesh in (failing, stalling):
+        mesh.add_pages(1)
+
+    def fail(batch):
+        raise MemoryError
+
+    monkeypatch.setattr(failing.pair.devices[1], "run", fail)
+    with pytest.raises(MemoryError):
+        failing.run([cases.row(1, 0, [0])])
+    monkeypatch.setattr(stalling.pair.devices[1], "run", lambda batch: resume.wait())
+    with pytest.raises(ForerunError, match=r"did not answer.*0\.1 s"):
+        stalling.run([cases.row(1, 0, [0])])
+    resume.set()
+
+
+def test_pages_keep_one_numbering_when_the_second_cache_is_once_refused(monkeypatch):
+    plan, add_pages, calls = cases.model("hmhm"), CpuBackend.add_pages, []
+
+    def second_fails(self, count, layout="tiled"):
+        calls.append(count)
+        if len(calls) == 2:
+            raise MemoryError
+        add_pages(self, count, layout)
+
+    mesh, expected = mesh_of(plan, 0.1), cases.play(cases.by_hand(plan, 0.1))
+    monkeypatch.setattr(CpuBackend, "add_pages", second_fails)
+    with pytest.raises(MemoryError):
+        mesh.add_pages(3)
+    assert cases.play(mesh) == expected
+    assert calls == [3, 3, 1, 4, 4, 4]
