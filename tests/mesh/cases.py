@@ -14,7 +14,7 @@ from forerun.plan.record import expose
 CAPACITY = Capacity(rows=256, top_k=4)
 WIDTH, TOKENS, WINDOW, PROMPT = 32, 40, 16, 200
 PAGES, OTHER_PAGES = [5, 1, 3, 0], [2, 7, 4, 6]
-# A letter a layer. h: all values are nearly alike, so any guess is close; m: they are not; w: a sliding window.
+# A letter a layer. h: values are nearly alike, so any guess is close; m: they are not; w: a sliding window.
 CASES = [
     ("hhhh", 0.1),
     ("mmmm", 0.1),

@@ -104,7 +104,8 @@ def test_torchrun_gives_one_answer_and_both_ranks_exit_cleanly(tiny_folder):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    flags = "--raw --json --seed 1 --max-tokens 8 --attention-speculation 0.6 --attention-window 16 --devices torchrun"
+    flags = "--raw --json --seed 1 --max-tokens 8 --attention-speculation 0.6"
+    flags += " --attention-window 16 --devices torchrun"
     prompt = "one two three " * 20
     done = subprocess.run(
         [sys.executable, *launch.split(), "-m", "forerun", "run", tiny_folder, *flags.split()],

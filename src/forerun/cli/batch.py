@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from forerun.cli.flags import Model, model_name
+from forerun.cli.ranks import follow_if_second
 from forerun.cli.terminal import note
 from forerun.errors import ForerunError
 from forerun.options import Options
@@ -47,6 +48,7 @@ def batch(
     from forerun.server.limits import Limits
     from forerun.server.service import Service
 
+    follow_if_second(model, options)
     defaults = Defaults(model_name(model), params, raw)
     # Only what was changed, so that a release with a new option still resumes an older one's file.
     shaping = {

@@ -1,7 +1,7 @@
 """`forerun bench`: picks the benchmark that the flags ask for, runs it, and prints its report."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -9,14 +9,17 @@ import typer
 
 from forerun.cli.bench_serving import bench_servers
 from forerun.cli.flags import MODEL_HELP, Json
+from forerun.cli.ranks import follow_if_second
 from forerun.cli.terminal import progress_line, write_json
 from forerun.errors import ForerunError
+from forerun.measure.mesh.settings import Sweep
 from forerun.measure.serving_settings import Serving
 from forerun.measure.settings import FIRST_TOKEN, BenchSettings, LongContext, Workload, given
 from forerun.options import Options
 
 _Model = Annotated[str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP, show_default=False)]
 _Mode = tuple[Callable[[Callable[[str], None]], Any], Callable[[Any], None]]  # measures, and lays out
+_WINDOWS_DEEP = 16
 
 
 def bench(
@@ -25,12 +28,14 @@ def bench(
     as_json: Json = False,
     settings: BenchSettings,
     long_context: LongContext,
+    sweep: Sweep,
     workload: Workload,
     serving: Serving,
     options: Options,
 ) -> None:
     """Measure speed and memory beside this machine's limits and a peer; or drafting, attention, a server."""
     serving.check_against(settings, long_context, workload)
+    sweep.check_against(long_context, settings, workload, options)
     if long_context.attention and model is not None:
         raise ForerunError("--attention runs on a synthetic cache; leave out MODEL, or use --depth alone")
     if model is None and not long_context.attention:
@@ -38,12 +43,20 @@ def bench(
     if model is not None and serving.url:
         bench_servers(model, options, settings, serving, as_json)
         return
-    if model is None or given(long_context):
+    guesses = options.attention_speculation is not None
+    if guesses and not (long_context.depth or workload.prompts or settings.wants(FIRST_TOKEN)):
+        # The usual sections are too shallow for a guess.
+        long_context = replace(long_context, depth=[str(_WINDOWS_DEEP * options.attention_window)])
+    if model is not None and long_context.mesh:
+        measure, lay_out = _mesh_mode(model, options, settings, long_context, sweep)
+    elif model is None or given(long_context):
         long_context.check_against(settings, workload, options)
         measure, lay_out = _cache_mode(model, options, settings, long_context)
     else:
         workload.check_against(settings)
         measure, lay_out = _model_mode(model, options, settings, workload)
+    if model is not None:
+        follow_if_second(model, replace(options, draft="off"))
     with progress_line() as progress:
         report = measure(progress)
     if as_json:
@@ -66,6 +79,15 @@ def _model_mode(model: str, options: Options, settings: BenchSettings, workload:
     if workload.prompts is not None:
         return partial(bench_workload, model, options, settings, workload), write_workload
     return partial(sections, model, options, settings), write_report
+
+
+def _mesh_mode(
+    model: str, options: Options, settings: BenchSettings, wanted: LongContext, sweep: Sweep
+) -> _Mode:
+    from forerun.cli.bench_mesh import write_mesh
+    from forerun.measure.mesh.bench import bench_mesh
+
+    return partial(bench_mesh, model, options, settings, wanted, sweep), write_mesh
 
 
 def _cache_mode(model: str | None, options: Options, settings: BenchSettings, wanted: LongContext) -> _Mode:

@@ -1,7 +1,7 @@
 """Lays out what `forerun bench` finds with --attention, --depth and --ab."""
 
 from forerun.cli.bench_sections import peak_name, speed_rows
-from forerun.cli.figures import show, write_section
+from forerun.cli.figures import hit_rates, show, write_section
 from forerun.cli.terminal import write_columns
 from forerun.measure.cache_report import (
     AttentionReport,
@@ -30,7 +30,10 @@ def write_depth(report: DepthReport) -> None:
         write_section(f"Prefill of all {depth} tokens, in a single run", _fill_rows(report.fill, depth))
     if decode := report.decode:
         title = f"Decode of {decode.tokens} tokens at a depth of {depth}"
-        write_section(title, speed_rows(decode, "read bandwidth", " GB/s"))
+        hits = (
+            [("attention hits", hit_rates(report.attention_hit_rates))] if report.attention_hit_rates else []
+        )
+        write_section(title, [*speed_rows(decode, "read bandwidth", " GB/s"), *hits])
     if prefill := report.prefill:
         title = f"Prefill of the last {prefill.tokens} tokens before {depth}"
         write_section(title, speed_rows(prefill, peak_name(report.main_form), " GMAC/s"))

@@ -1,9 +1,11 @@
 """`forerun eval`: measures quality beside a baseline, and lays out the result."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
+from forerun.cli.figures import hit_rates
 from forerun.cli.flags import Json, Model
+from forerun.cli.ranks import follow_if_second
 from forerun.cli.terminal import progress_line, write, write_columns, write_json
 from forerun.measure.quality.settings import EvalSettings
 from forerun.options import Options
@@ -22,6 +24,7 @@ def eval(model: Model, *, as_json: Json = False, settings: EvalSettings, options
     """Measure quality beside a baseline: perplexity, KL, ROUGE and retrieval."""
     from forerun.measure.quality.evaluate import evaluate
 
+    follow_if_second(model, replace(options, draft="off"))
     with progress_line() as progress:
         result = evaluate(model, options, settings, progress)
     if as_json:
@@ -79,6 +82,8 @@ def _text(text: "ScoredText", names: tuple[str, ...]) -> tuple[str, _Rows]:
             ("KL, largest", f"{apart.kl_max:.3g}"),
             ("top-1 agreement, %", _show(apart.top1_agreement, ".1f", 100)),
         ]
+    if text.attention_hit_rates:
+        rows.append(("attention hits", hit_rates(text.attention_hit_rates)))
     return title, rows
 
 

@@ -22,6 +22,8 @@ _OWN_METAVARS = {
     "drafters": "DRAFTER[+...]",
     "draft_costs": "FILE",
     "prompts": "FILE",
+    "plot": "FILE",
+    "trace": "FILE",
     "kv_layout": "LAYOUT",
 }
 

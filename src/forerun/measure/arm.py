@@ -41,9 +41,11 @@ class Streamed(NamedTuple):
 class OwnArm:
     def __init__(self, llm: LLM) -> None:
         self._llm = llm
+        self.hit_rates: list[float] = []  # of attention's guesses in the last decode
 
     def decode(self, prompt: list[int], steps: int, kept: int = 0) -> float:
-        arrivals = self.stream(prompt, greedy(steps + 1), kept).arrivals
+        arrivals, output = self.stream(prompt, greedy(steps + 1), kept)
+        self.hit_rates = output.stats.attention_hit_rates
         return arrivals[-1] - arrivals[0]
 
     def prefill(self, prompt: list[int], kept: int = 0) -> float:

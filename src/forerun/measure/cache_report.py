@@ -83,6 +83,7 @@ class DepthReport:
     fill: Fill | None  # None if the caches are copies of one block
     decode: Speed | None
     prefill: Speed | None
+    attention_hit_rates: list[float]  # by layer, in decode; empty where attention is exact
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from forerun.cache.prefix import PageTable
 from forerun.errors import ForerunError
@@ -15,13 +16,16 @@ from forerun.measure.arm import Arm, OwnArm
 from forerun.measure.bench import speed
 from forerun.measure.cache_report import DepthReport, Fill
 from forerun.measure.limits import Limits
+from forerun.measure.mesh.trace import traced, write_trace
 from forerun.measure.passage import passage_tokens
 from forerun.measure.peers import PeerSetup, is_server, require_same_weights, single_peer
 from forerun.measure.planting import plant
 from forerun.measure.resident import resident_bytes
 from forerun.measure.rounds import Rounds
 from forerun.measure.settings import ROUNDS, BenchSettings, LongContext
+from forerun.measure.tuning.plot import check_writable
 from forerun.measure.work import main_form, prefill_multiply_adds, step_bytes
+from forerun.mesh.backend import Mesh
 from forerun.options import Options
 from forerun.plan.shapes import PAGE
 
@@ -38,12 +42,15 @@ def bench_depth(
         require_same_weights(open_checkpoint(model), options)
     if not wanted.fill and any(map(is_server, settings.peers)):
         raise ForerunError("a server's cache cannot be made of copies; leave out --no-fill")
+    if wanted.trace:
+        check_writable(Path(wanted.trace), "--trace")
     progress("loading")
     llm, prompt = load_deep(model, options, settings, depth)
     runner, rounds = llm._runner, Rounds(settings.rounds or ROUNDS, progress)
     plan, limits = runner.plan, Limits(runner.backend, runner.threads)
     steps, last = settings.decode_tokens, min(settings.prefill_tokens, depth)
-    arms: dict[str, Arm] = {"own": OwnArm(llm)}
+    own = OwnArm(llm)
+    arms: dict[str, Arm] = {"own": own}
     with ExitStack() as stack:
         peer = None
         if start_peer:  # first, so that a peer that fails wastes no fill
@@ -66,6 +73,9 @@ def bench_depth(
             work = steps * step_bytes(plan, depth + (steps + 1) / 2)
             timers = {name: partial(arm.decode, prompt, steps, depth - 1) for name, arm in arms.items()}
             decode = speed(rounds, "decode", steps, work, limits.bandwidth, timers)
+        if wanted.trace and isinstance(runner.backend, Mesh):
+            decoding = partial(own.decode, prompt, steps, depth - 1)
+            write_trace(Path(wanted.trace), traced(llm, runner.backend, decoding))
         if settings.wants("prefill"):
             work, peak = prefill_multiply_adds(plan, last), partial(limits.peak, main_form(plan))
             timers = {name: partial(arm.prefill, prompt, depth - last) for name, arm in arms.items()}
@@ -78,6 +88,7 @@ def bench_depth(
             fill=fill,
             decode=decode,
             prefill=prefill,
+            attention_hit_rates=own.hit_rates,
         )
 
 

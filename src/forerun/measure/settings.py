@@ -58,7 +58,7 @@ def _parse_heads(text: str) -> Heads:
     return Heads(int(found[1]), int(found[2]), int(found[3] or 1))
 
 
-def _listed(values: Sequence[str] | None) -> list[str]:
+def listed(values: Sequence[str] | None) -> list[str]:
     return [item.strip() for value in values or () for item in value.split(",")]
 
 
@@ -86,7 +86,7 @@ class BenchSettings:
         check_fields(self)
         if self.only:
             section = Spec(str, "", choices=(*SECTIONS, FIRST_TOKEN))
-            object.__setattr__(self, "only", tuple(section.check("only", x) for x in _listed(self.only)))
+            object.__setattr__(self, "only", tuple(section.check("only", x) for x in listed(self.only)))
             if FIRST_TOKEN in self.only and (self.wants(*SECTIONS) or self.peer):
                 raise ForerunError(f"{FIRST_TOKEN} runs by itself; leave out other sections and peers")
 
@@ -151,7 +151,7 @@ class LongContext:
     depth: Sequence[str] | None = option(
         None,
         list[str],
-        "Measure with this many tokens in the cache, such as 7000 or 16K. --attention takes several, "
+        "Measure with this many tokens in the cache, such as 7000 or 16K. --attention and --mesh take several, "
         "separated by commas.",
     )
     fill: bool = option(True, bool, "With --depth, run the whole prompt; or else make a cache of copies.")
@@ -162,11 +162,20 @@ class LongContext:
         None, list[str], "For --attention: the types to compare. Default: f16,q8,q4, or f16 and --kv."
     )
     ab: str | None = option(None, str, "Compare an optimisation on and off.", choices=SWITCHES)
+    mesh: str | None = option(
+        None,
+        str,
+        "Measure attention speculation on --text, at each --depth (2K,7K).",
+        choices=("all", "quality", "speed"),
+    )
+    trace: str | None = option(
+        None, str, "With --mesh or --attention-speculation, write both devices' timeline for Perfetto."
+    )
 
     def __post_init__(self) -> None:
         check_fields(self)
         depths, shapes = self.depths, self.shapes
-        if not self.attention and len(depths) > 1:
+        if not (self.attention or self.mesh) and len(depths) > 1:
             raise ForerunError("a model is measured at one depth; give one, or add --attention")
         if not self.attention and (shapes or self.kv_types):
             raise ForerunError("--shape and --kv-types need --attention")
@@ -177,23 +186,33 @@ class LongContext:
 
     @property
     def depths(self) -> list[int]:
-        return sorted({parse_depth(text) for text in _listed(self.depth)})
+        return sorted({parse_depth(text) for text in listed(self.depth)})
 
     @property
     def shapes(self) -> list[Heads]:
-        return list(dict.fromkeys(map(_parse_heads, _listed(self.shape))))
+        return list(dict.fromkeys(map(_parse_heads, listed(self.shape))))
 
     def types(self, options: Options) -> list[str]:
         usual = ["f16", "q8", "q4"] if options.kv == "f16" else ["f16", options.kv]
-        return list(dict.fromkeys(Options(kv=kv).kv for kv in _listed(self.kv_types) or usual))
+        return list(dict.fromkeys(Options(kv=kv).kv for kv in listed(self.kv_types) or usual))
 
     def check_against(self, settings: BenchSettings, workload: Workload, options: Options) -> None:
         """Refuses a flag that would have no effect."""
+        two_devices = options.attention_speculation is not None and options.devices not in ("cpu", "cuda")
+        if self.trace and not two_devices:
+            raise ForerunError("--trace draws two devices; add --attention-speculation, or --mesh")
         if self.attention:
             usable = ("rounds", "threads", "kv_layout", "compute_layout", "" if self.kv_types else "kv")
             refuse([*given(settings), *given(workload), *given(options)], "with --attention", but=usable)
             return
         mode = "with --ab" if self.ab else "with --depth"
+        if self.ab and options.attention_speculation is not None:
+            raise ForerunError("--ab compares exact runs; leave out --attention-speculation")
+        if options.attention_speculation is not None and self.depths[0] < 2 * options.attention_window:
+            raise ForerunError(
+                f"attention is exact below {2 * options.attention_window} tokens; "
+                "raise depth, or lower attention_window"
+            )
         refuse([*given(workload), *unused_undrafted(options)], mode)
         if self.ab and settings.peer:
             refuse(["peer"], mode)

@@ -49,7 +49,8 @@ class Pair:
         except _native.LinkError as error:
             raise ForerunError(f"{error} (device_timeout is {self._timeout:g} s)") from error
         self._broken = False
-        assert first.hits is not None and second.hits is not None
+        assert first.hits is not None
+        assert second.hits is not None
         return replace(first if self.devices[0].is_sender else second, hits=first.hits | second.hits)
 
     def _both(self, batch: Batch) -> tuple[Logits, Logits]:

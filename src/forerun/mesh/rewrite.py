@@ -41,7 +41,8 @@ def on_two_devices(plan: Plan, how: Speculation) -> Plan:
         script.run(*ops[: layers[0]])
     for start, end in pairwise([*layers, head]):
         write, attention, *rest = ops[start:end]
-        assert isinstance(write, RopeCache) and isinstance(attention, Attention)
+        assert isinstance(write, RopeCache)
+        assert isinstance(attention, Attention)
         sync_before_spec(roles, flags)
         if attention.window is None:
             sync_cache(roles, write, _live(plan, start))

@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forerun.errors import ForerunError
 from forerun.llm import LLM
 from forerun.measure.passage import PASSAGE
@@ -28,6 +31,7 @@ class ScoredText:
     depth: int
     stepwise: bool
     likelihood: Likelihood
+    attention_hit_rates: list[float]  # the candidate's, by layer; empty if no row could take a guess
 
 
 @dataclass(frozen=True)
@@ -100,7 +104,9 @@ def _score(
 
     def rows(llm: LLM) -> Iterator[Row]:
         for window in windows:
-            yield from logit_rows(llm, window, stepwise)
+            yield from logit_rows(llm, window, stepwise, hits if llm is sides[CANDIDATE] else None)
 
+    hits: list[NDArray[np.uint8]] = []
     result = likelihood(targets(), *map(rows, sides.values()))
-    return ScoredText(name, len(windows), len(windows[0].tokens), windows[0].depth, stepwise, result)
+    rates = np.hstack(hits).mean(axis=1).tolist() if hits else []
+    return ScoredText(name, len(windows), len(windows[0].tokens), windows[0].depth, stepwise, result, rates)

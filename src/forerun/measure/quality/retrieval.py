@@ -15,7 +15,7 @@ from forerun.measure.quality.scoring import opening, plain_tokens
 ANSWER_TOKENS = 10
 _CLUE = "The secret number that opens the boathouse is"
 _QUESTION = f"\n\nQuestion: What is the secret number that opens the boathouse?\nAnswer: {_CLUE}"
-_REACH = 40  # tokens that a fact may move back by, to follow the end of a sentence
+REACH = 40  # tokens that a fact may move back by, to follow the end of a sentence
 
 _PHRASES = (  # a sentence takes one from each line
     "Before dawn|In the rain|After lunch|At low water|Towards evening|During the fair",
@@ -79,14 +79,14 @@ def plant(tokenizer: Tokenizer, filler: list[int], length: int, places: int) -> 
                 f"the text has {len(filler)} tokens, and --retrieval {length} needs {room}; "
                 "give a longer one, or leave out --text"
             )
-        cut = _sentence_start(tokenizer, filler, room * place // (places - 1) if places > 1 else room // 2)
+        cut = sentence_start(tokenizer, filler, room * place // (places - 1) if places > 1 else room // 2)
         prompt = start + filler[:cut] + fact + filler[cut:room] + question
         needles.append(Needle(prompt, len(start) + cut, number))
     return needles
 
 
-def _sentence_start(tokenizer: Tokenizer, tokens: list[int], near: int) -> int:
-    earlier = range(near, max(near - _REACH, 0), -1)
+def sentence_start(tokenizer: Tokenizer, tokens: list[int], near: int) -> int:
+    earlier = range(near, max(near - REACH, 0), -1)
     return next((i for i in earlier if tokenizer.token_bytes(tokens[i - 1]).endswith((b".", b"\n"))), near)
 
 

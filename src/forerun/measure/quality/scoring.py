@@ -10,7 +10,6 @@ from forerun.cache.prefix import PageTable
 from forerun.errors import ForerunError
 from forerun.llm import LLM
 from forerun.load import Tokenizer
-from forerun.plan.batch import Segment
 
 Row = NDArray[np.float32]  # [vocabulary]
 
@@ -54,23 +53,30 @@ def cut_windows(tokens: list[int], start: list[int], context: int, depth: int) -
     return [Window(start + tokens[first : first + room], depth) for first in firsts]
 
 
-def logit_rows(llm: LLM, window: Window, stepwise: bool = False) -> Generator[Row, None, None]:
+def logit_rows(
+    llm: LLM, window: Window, stepwise: bool = False, hits: list[NDArray[np.uint8]] | None = None
+) -> Generator[Row, None, None]:
     """The row that predicts each target. The next row may overwrite it, so memory holds one chunk's worth.
 
     This drives the runner, so nothing else may use `llm` meanwhile. No cached prefix is used or left.
+    Rows past the depth count as decoded, so they may take guesses of attention; `hits` gathers those.
     """
     runner, chunk = llm._runner, llm._options.prefill_chunk
     inputs, first = window.tokens[:-1], window.depth - 1  # row i predicts token i + 1
-    prompt = window.depth if stepwise else len(inputs)
+    guesses = llm._options.attention_speculation is not None
+    prompt = window.depth if stepwise or guesses else len(inputs)
     table = PageTable(prompt=prompt)
     try:
         if not runner.cache.reserve(table, len(inputs)):
             raise ForerunError(f"the cache has no room for {len(inputs)} tokens; try a smaller context")
         start = 0
         while start < len(inputs):
-            end = min(start + chunk, prompt) if start < prompt else start + 1
+            end = min(start + chunk, prompt if start < prompt else start + 1 if stepwise else len(inputs))
             wanted = max(end - max(start, first), 0)
-            logits = runner.run([Segment(inputs[start:end], start, table.pages, [], wanted)])
+            segment = runner.segment(table, inputs[start:end], logits=wanted, start=start)
+            logits = runner.run([segment])
+            if hits is not None and logits.hits is not None and segment.speculative:
+                hits.append(logits.hits[:, end - start - segment.speculative : end - start].copy())
             yield from logits.whole[:wanted]
             start = end
     finally:

@@ -37,6 +37,8 @@ def load_sides(model: str, options: Options, settings: EvalSettings) -> dict[str
     elif list(settings.baseline) != [NO_BASELINE]:
         changes = baseline_changes(settings.baseline)
         other = changes.pop("model", model)
+        if options.devices == "torchrun" or changes.get("attention_speculation", 0) is None:
+            changes.setdefault("devices", None)  # rank 1 serves the candidate alone
         try:
             wanted[BASELINE] = other, Options.from_keywords(vars(options) | changes)
         except ForerunError as error:

@@ -23,13 +23,17 @@ def check_plot(path: Path) -> None:
         import matplotlib.figure  # noqa: F401
     except ImportError as error:
         raise ForerunError("a plot needs matplotlib; run `pip install 'forerun[eval]'`") from error
+    check_writable(path, "--plot")
+
+
+def check_writable(path: Path, flag: str) -> None:
     try:
         new = not path.exists()
         path.open("ab").close()
         if new:
             path.unlink()
     except OSError as error:
-        raise ForerunError(f"cannot write {path}: {error.strerror}; give --plot another file") from error
+        raise ForerunError(f"cannot write {path}: {error.strerror}; give {flag} another file") from error
 
 
 def plot(report: TuneReport, path: Path) -> None:

@@ -8,6 +8,7 @@ from forerun.options import Options, check_fields, option
 
 DEPTH = 4096
 LEAST_DEPTH = 128
+_MESH = ("attention_speculation", "attention_window", "devices", "device_timeout")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,5 +27,5 @@ class TuneSettings:
     def check_against(self, options: Options) -> None:
         if options.device == "reference":
             raise ForerunError("the reference backend has no layouts to tune; leave out --device")
-        layouts = [name for name in given(options) if name.endswith("_layout")]
+        layouts = [name for name in given(options) if name.endswith("_layout") or name in _MESH]
         refuse([*layouts, *unused_undrafted(options)], "on tune")

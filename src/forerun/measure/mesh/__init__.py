@@ -1,0 +1,1 @@
+"""The quality and speed of attention speculation, for many settings from one prefill."""
