@@ -19,7 +19,7 @@ from forerun.plan.mesh_ops import Handshake
 
 RANK = int(os.environ["RANK"])
 PROMPT, PARAMS = list(range(3, 203)), SamplingParams(max_tokens=12, seed=1, ignore_eos=True, logprobs=1)
-OPTIONS = {"threads": 1, "attention_speculation": 0.6, "attention_window": 16}
+OPTIONS = {"threads": 1, "attention_speculation": 0.8, "attention_window": 16}
 
 
 def join(plan, tolerance, timeout=60):

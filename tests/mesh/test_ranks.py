@@ -18,7 +18,7 @@ from forerun import LLM, SamplingParams
 
 HERE = Path(__file__).parent
 ADDRESSES = ("10.77.0.1", "10.77.0.2")  # each exists only inside a namespace of this test's
-OPTIONS = {"threads": 1, "attention_speculation": 0.6, "attention_window": 16}
+OPTIONS = {"threads": 1, "attention_speculation": 0.8, "attention_window": 16}
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def test_torchrun_gives_one_answer_and_both_ranks_exit_cleanly(tiny_folder):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    flags = "--raw --json --seed 1 --max-tokens 8 --attention-speculation 0.6"
+    flags = "--raw --json --seed 1 --max-tokens 8 --attention-speculation 0.8"
     flags += " --attention-window 16 --devices torchrun"
     prompt = "one two three " * 20
     done = subprocess.run(

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
 _IN_HELP = "JSON Lines of prompts, messages or OpenAI batch requests; - is standard input."
 _OUT_HELP = "JSON Lines of results. If it exists, the run goes on where it stopped."
-_SHAPING = ("weights", "kv", "chat_template", "chat_template_kwargs")  # the options that change a text
+# The options that change a text.
+_SHAPING = ("weights", "kv", "recurrent_state", "chat_template", "chat_template_kwargs")
+_GUESSING = ("attention_speculation", "attention_window")
 _LOG_SECONDS = 10.0
 
 
@@ -51,9 +53,8 @@ def batch(
     follow_if_second(model, options)
     defaults = Defaults(model_name(model), params, raw)
     # Only what was changed, so that a release with a new option still resumes an older one's file.
-    shaping = {
-        name: value for name in _SHAPING if (value := getattr(options, name)) != getattr(Options(), name)
-    }
+    names = _SHAPING + (() if options.attention_speculation is None else _GUESSING)
+    shaping = {name: value for name in names if (value := getattr(options, name)) != getattr(Options(), name)}
     settings = digest_of([defaults.model, raw, sorted((defaults.flags() | shaping).items())])
     with open_batch(source, target, settings, retry_failed) as work:
         tally = work.tally
@@ -67,6 +68,8 @@ def batch(
             service = Service(llm, name=defaults.model, limits=Limits(queue=sys.maxsize))
             with _progress(tally) as report:
                 asyncio.run(work.run(service, defaults, parallel, report))
+        elif options.devices == "torchrun":
+            LLM(model, **vars(options))  # rank 1 leaves only once it has met rank 0
     if tally.failed:
         example = f" ({tally.first_failure})" if tally.first_failure else ""
         raise ForerunError(

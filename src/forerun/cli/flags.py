@@ -12,7 +12,7 @@ import typer
 from forerun.errors import ForerunError
 from forerun.options import Spec
 
-MODEL_HELP = "A hub name, a folder of safetensors or a GGUF file."
+MODEL_HELP = "A hub name (owner/repo, or owner/repo:Q4_K_M for GGUF), a folder of safetensors or a GGUF file."
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")]
 

@@ -1,6 +1,7 @@
 """`forerun info`: facts about the machine and a model."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -56,15 +57,18 @@ def _model(name: str, options: Options) -> dict[str, Any]:
     from forerun.load import chat_template, choose_forms, open_checkpoint
     from forerun.models import record_plan, trained_context
     from forerun.plan.shapes import PAGE
+    from forerun.plan.weights import Form
 
     checkpoint, weights = choose_forms(open_checkpoint(name), options.weights)
     plan, tokenizer = record_plan(checkpoint), checkpoint.tokenizer
+    state = plan.cache.state and replace(plan.cache.state, form=Form(options.recurrent_state))
     return {
         "name": name,
         "format": checkpoint.format,
         "architecture": checkpoint.config["model_type"],
         "parameters": sum(weight.rows * weight.columns for weight in plan.weights),
-        "layers": plan.cache.layers,
+        "layers": checkpoint.config["num_hidden_layers"],
+        "attention_layers": plan.cache.layers,
         "hidden_size": checkpoint.config.get("hidden_size"),
         "intermediate_size": checkpoint.config.get("intermediate_size"),
         "heads": checkpoint.config.get("num_attention_heads"),
@@ -77,6 +81,7 @@ def _model(name: str, options: Options) -> dict[str, Any]:
         "weights_stored_bytes": sum(w.rows * w.stored.nbytes(w.columns) for w in plan.weights),
         "weights_loaded_bytes": plan.weight_bytes,
         "cache_per_token_bytes": plan.cache.stored_as(options.kv).page_bytes // PAGE,
+        "recurrent_state_bytes": state.nbytes if state else 0,
         "chat_template": chat_template(checkpoint, options.chat_template) is not None,
         "end_tokens": {
             token: tokenizer.token_bytes(token).decode(errors="replace")

@@ -10,7 +10,6 @@ from forerun.engine.results import Output
 from forerun.errors import ForerunError
 from forerun.llm import LLM
 from forerun.measure.timed import Pass, timed
-from forerun.plan.batch import Segment
 from forerun.sampling.params import SamplingParams
 
 ROW_TRIES = 2  # the first step of a new size may allocate, so the better one counts
@@ -58,7 +57,9 @@ class OwnArm:
                 raise ForerunError(f"the cache cannot hold {depth + max(counts)} tokens; raise memory")
 
             def step(start: int, count: int, logits: int) -> float:
-                batch = [Segment(tokens[start : start + count], start, table.pages, [], logits)]
+                batch = [
+                    engine.runner.segment(table, tokens[start : start + count], logits=logits, start=start)
+                ]
                 started = perf_counter()
                 backend.run(batch)
                 return perf_counter() - started
@@ -81,10 +82,22 @@ class OwnArm:
             engine.runner = runner
         return sum(b.started - a.ended for a, b in pairwise(passes[-steps - 1 :])) / steps
 
+    def _catch_up(self, table: PageTable, tokens: list[int]) -> None:
+        """A recurrent model resumes only at a checkpoint, so this makes one at the end of `tokens`."""
+        runner = self._llm._runner
+        while chunk := tokens[table.length : table.length + runner.capacity.rows]:
+            if not runner.cache.reserve(table, table.length + len(chunk)):
+                return
+            runner.run([runner.segment(table, chunk)])
+            runner.cache.advance(table, chunk)
+        runner.cache.checkpoint(table)
+
     def stream(self, prompt: list[int], params: SamplingParams, kept: int = 0) -> Streamed:
         cache, table = self._llm._runner.cache, PageTable(prompt=len(prompt))
         with self._llm._driver.paused():
             cache.adopt(table, prompt, kept)
+            if cache.recurrent:
+                self._catch_up(table, prompt[:kept])
             cache.clear()
             cache.release(table)
         started = perf_counter()

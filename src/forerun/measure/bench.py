@@ -1,6 +1,5 @@
 """The benchmark of one sequence: its sections, in an order in which none disturbs another."""
 
-import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -47,7 +46,7 @@ def bench(model: str, options: Options, settings: BenchSettings, progress: Calla
         peer = None
         if start_peer and wants("decode", "prefill", "rows"):
             progress("starting the peer")
-            setup = PeerSetup(os.path.expanduser(model), run.runner.threads, len(run.tokens), options.kv)
+            setup = PeerSetup(str(run.llm._checkpoint.path), run.runner.threads, len(run.tokens), options.kv)
             run.arms["peer"] = peer = stack.enter_context(closing(start_peer(setup)))
         return Report(
             model=model,
@@ -174,5 +173,4 @@ def _context_needed(settings: BenchSettings, context: int) -> int:
 def _file_bytes(checkpoint: Checkpoint) -> int:
     """The file's size, or that of the stored tensors where there are several files."""
     stored = sum(replace(weight, form=weight.stored).nbytes for weight in checkpoint.tensors.values())
-    path = os.path.expanduser(checkpoint.name)
-    return max(stored, os.path.getsize(path) if os.path.isfile(path) else 0)
+    return max(stored, checkpoint.path.stat().st_size if checkpoint.path else 0)

@@ -1,6 +1,5 @@
 """Decode and prefill with a deep cache. Each arm fills its cache once, and every round rolls back."""
 
-import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -55,7 +54,7 @@ def bench_depth(
         peer = None
         if start_peer:  # first, so that a peer that fails wastes no fill
             progress("starting the peer")
-            setup = PeerSetup(os.path.expanduser(model), runner.threads, depth + steps + 1, options.kv, True)
+            setup = PeerSetup(str(llm._checkpoint.path), runner.threads, depth + steps + 1, options.kv, True)
             arms["peer"] = peer = stack.enter_context(closing(start_peer(setup)))
             progress("trying the peer's settings")
             peer.settle(prompt)
@@ -63,7 +62,7 @@ def bench_depth(
         fill = _fill(llm, prompt) if wanted.fill else None
         if fill is None:  # the peer's worker makes up whatever it is told to keep
             with llm._driver.paused():
-                plant(llm, [table := PageTable(prompt=depth)], [prompt])
+                plant(llm, [table := PageTable(prompt=depth)], [prompt], stops=(depth - last, depth - 1))
                 runner.cache.release(table)
         elif peer:
             progress(f"filling the peer's cache with {depth} tokens")

@@ -20,17 +20,22 @@ from forerun.measure.drafting_report import Setting
 from forerun.measure.settings import Workload
 from forerun.measure.timed import Pass, timed
 from forerun.measure.trials import Answer, Request, Trial
+from forerun.models import record_head
 from forerun.options import Options
 from forerun.runtime.machine import cpu_name
 from forerun.runtime.runner import MAX_SEQUENCES, Model
 from forerun.sampling.params import SamplingParams
 from forerun.speculate.draft_models import sibling_of
+from forerun.speculate.drafters.base import Source
+from forerun.speculate.drafters.head import Head
 from forerun.speculate.drafters.model import DraftModel
+from forerun.speculate.drafters.windowed import Windowed
 from forerun.speculate.setup import INSTANT, built_in_sources
 from forerun.speculate.speculator import Speculator
 
 _log = logging.getLogger("forerun")
 OFF = "off"
+_MODELLESS = (*INSTANT, "window")
 
 
 @dataclass(frozen=True)
@@ -65,11 +70,13 @@ class Lineup:
         engine = self.llm._driver.engine
         engine.runner = timed(engine.runner, self._passes)
         loaded = engine.speculator.sources if engine.speculator else []
-        models = [source for source in loaded if isinstance(source, DraftModel)]
+        models = [source for source in loaded if isinstance(source, DraftModel | Head)]
         for draft in models:
             draft.runner = timed(draft.runner, self._passes, of_target=False)
         # Draft models load in the order of their names. Only auto, which is first, may bring none.
-        by_name = dict(zip(reversed([x for x in names if x not in INSTANT]), reversed(models), strict=False))
+        by_name = dict(
+            zip(reversed([x for x in names if x not in _MODELLESS]), reversed(models), strict=False)
+        )
         self._speculators = {arm: self._speculator(entry, by_name) for arm, entry in entries.items()}
 
     def setting(self, model: str) -> Setting:
@@ -87,7 +94,8 @@ class Lineup:
     def prefilled(self, prompts: Sequence[list[int]], max_tokens: int) -> Iterator[None]:
         """Keeps the prompts in the target's cache, so that no arm's decoding shares a step with a prefill."""
         llm, cache = self.llm, self.llm._runner.cache
-        if sum(pages_for(len(prompt) + max_tokens) + 1 for prompt in prompts) > cache.pool.limit:
+        pages = sum(pages_for(len(prompt) + max_tokens) + 1 for prompt in prompts)
+        if pages > cache.pool.limit or (cache.recurrent and 2 * len(prompts) > cache.most_tables):
             raise ForerunError(
                 "the cache cannot hold the prompts of a batch; raise memory or lower concurrency"
             )
@@ -140,9 +148,17 @@ class Lineup:
             if speculator:
                 speculator.forget()
 
-    def _speculator(self, entry: Entry, models: Mapping[str, DraftModel]) -> Speculator | None:
+    def _speculator(self, entry: Entry, models: Mapping[str, Source]) -> Speculator | None:
         names, verify = {*entry.drafters}, entry.options.verify
+        if entry.options.attention_speculation is not None:
+            names.discard("auto")
         own_models = [model for name, model in reversed([*models.items()]) if name in names]
+        has_head = any(isinstance(model, Head) for model in own_models)
+        useful = "auto" in names and not (has_head or entry.like_specinfer or verify == "specinfer")
+        if "window" in names or useful:
+            windowed = Windowed(self.llm._runner, entry.options.attention_window, "window" not in names)
+            windowed.runner = timed(windowed.runner, self._passes, of_target=False)
+            own_models.append(windowed)
         sources = built_in_sources(names, verify, shared=not entry.like_specinfer)
         sources = [own_models[0]] if entry.like_specinfer and own_models else [*sources, *own_models]
         if not sources or entry.options.draft_rows == 0:
@@ -161,16 +177,18 @@ class Lineup:
 
 
 def _with_sibling_named(model: str, options: Options, entries: Mapping[str, Entry]) -> Mapping[str, Entry]:
-    """auto loads no sibling beside a draft model that was asked for, even one that is another arm's."""
-    modelless = [arm for arm, entry in entries.items() if {*entry.drafters} <= {"auto", *INSTANT}]
+    """auto loads no sibling or head beside a draft model that was asked for, even another arm's."""
+    modelless = [arm for arm, entry in entries.items() if {*entry.drafters} <= {"auto", *_MODELLESS}]
     needy = [arm for arm in modelless if "auto" in entries[arm].drafters]
     if not needy or len(modelless) == len(entries) or options.device == "reference":
         return entries
     checkpoint = open_checkpoint(model)
-    if (sibling := sibling_of(checkpoint, Model.of(checkpoint))) is None:
+    sibling = "mtp" if record_head(checkpoint) else sibling_of(checkpoint, Model.of(checkpoint))
+    if sibling is None or options.attention_speculation is not None:
         return entries
     try:
-        open_checkpoint(sibling)
+        if sibling != "mtp":
+            open_checkpoint(sibling)
     except ForerunError as error:
         _log.info("auto drafts without %s: %s", sibling, error)
         return entries

@@ -151,8 +151,8 @@ class LongContext:
     depth: Sequence[str] | None = option(
         None,
         list[str],
-        "Measure with this many tokens in the cache, such as 7000 or 16K. --attention and --mesh take several, "
-        "separated by commas.",
+        "Measure with this many tokens in the cache, such as 7000 or 16K. --attention and --mesh take "
+        "several, separated by commas.",
     )
     fill: bool = option(True, bool, "With --depth, run the whole prompt; or else make a cache of copies.")
     shape: Sequence[str] | None = option(

@@ -9,7 +9,8 @@ from forerun.plan.weights import Form
 
 def step_bytes(plan: Plan, depth: float) -> float:
     """What one step reads for a row that sees `depth` positions."""
-    return sum(weight.nbytes for weight in plan.matrices) + depth * plan.cache.page_bytes / PAGE
+    state = plan.cache.state.nbytes if plan.cache.state else 0
+    return sum(weight.nbytes for weight in plan.matrices) + state + depth * plan.cache.page_bytes / PAGE
 
 
 def prefill_multiply_adds(plan: Plan, tokens: int) -> int:

@@ -1,6 +1,5 @@
 """The benchmark of drafting: every arm answers the same prompts, and only decoding is timed."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -61,7 +60,7 @@ def bench_workload(
     context = max(len(x.tokens) + x.max_tokens for x in [*requests, warm_up])
     with ExitStack() as stack:
         # A package's plain and lookup arms share one process, and so its prefill.
-        setup = PeerSetup(os.path.expanduser(model), llm._runner.threads, context, options.kv)
+        setup = PeerSetup(str(llm._checkpoint.path), llm._runner.threads, context, options.kv)
         peers = {name: stack.enter_context(closing(start(setup))) for name, start in starters.items()}
         field = _Field(lineup, entries, {arm: (peers[x], lookup) for arm, (x, lookup) in peer_arms.items()})
         progress("warming up")

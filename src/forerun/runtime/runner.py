@@ -19,7 +19,13 @@ from forerun.plan.ops import Plan
 from forerun.plan.shapes import PAGE
 from forerun.plan.weights import Form
 from forerun.runtime.costs import CostCurve
-from forerun.runtime.devices import draft_backend, draft_footprint, target_backend, target_footprint
+from forerun.runtime.devices import (
+    draft_backend,
+    draft_footprint,
+    pages_held,
+    target_backend,
+    target_footprint,
+)
 from forerun.runtime.machine import free_memory, usable_threads
 from forerun.runtime.memory import Limits, divide
 from forerun.runtime.profile import tuned_layouts
@@ -100,7 +106,8 @@ def load_runners(models: Sequence[Model], options: Options) -> list[Runner]:
         if runners:
             backend = draft_backend(runners[0].backend, plan, capacity, options, layouts.compute)
         else:
-            backend = target_backend(plan, capacity, options, threads, layouts.compute)
+            backend = target_backend(plan, capacity, options, threads, layouts.compute, limits.pages)
+            limits = limits._replace(pages=pages_held(backend, limits.pages))
         pool = PagePool(backend, plan.cache.page_bytes, limits.pages, layouts)
         if model.is_head:
             cache = runners[0].cache

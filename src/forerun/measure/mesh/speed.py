@@ -94,7 +94,7 @@ class Race:
         )
 
     def project(self, last: Speeds) -> list[Projection]:
-        """Exact attention grows with the depth, every op with the device's speed, and the link with neither."""
+        """Exact attention follows the depth, every op the device's speed, and the link neither."""
         ops, found = Phases.median(self._arms["ops"].phases), []
         depths = [last.depth, *(depth for depth in _DEPTHS if depth > last.depth)]
         for depth, speed, rate in product(depths, _SPEEDS, _HIT_RATES):

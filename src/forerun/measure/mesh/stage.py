@@ -63,12 +63,12 @@ class Stage:
             PageTable(),
         )
         cache = self.runner.cache
-        if deepest + room > llm.context:
+        if (needed := deepest + room) > llm.context:
             raise ForerunError(
-                f"the benchmark needs {deepest + room} tokens, and the context holds {llm.context}; lower depth"
+                f"the benchmark needs {needed} tokens, and the context holds {llm.context}; lower depth"
             )
         if caches * (pages_for(deepest) + pages_for(PAGE + room)) > cache.pool.limit:
-            raise ForerunError(f"the budget cannot hold {caches} x {deepest + room} tokens; raise memory")
+            raise ForerunError(f"the budget cannot hold {caches} x {needed} tokens; raise memory")
         cache.reserve(self._text, deepest)
         cache.reserve(self._spare, PAGE + room)
 
