@@ -2,8 +2,10 @@
 
 from collections import Counter
 
+from forerun.cache.hybrid import HybridCache
 from forerun.cache.pages import PagePool
-from forerun.cache.prefix import PrefixCache
+from forerun.cache.prefix import NEVER, PrefixCache
+from forerun.cache.states import StatePool
 from forerun.plan.layout import Layouts
 from forerun.plan.shapes import PAGE
 
@@ -11,11 +13,15 @@ from forerun.plan.shapes import PAGE
 class Ledger:
     """A slot holds a hash of the text up to its token, as keys and values depend on just that."""
 
-    def __init__(self, pages, idle_limit=None):
+    def __init__(self, pages, idle_limit=None, states=0, guess_from=NEVER):
         self.slots = []
         self.layouts = []  # by page
         pool = PagePool(self, 4 << 20, pages, Layouts(prompt="0213", decode="0132"))
-        self.cache = PrefixCache(pool, pages if idle_limit is None else idle_limit)
+        self.states = []  # each holds the hash of its text
+        idle_limit = pages if idle_limit is None else idle_limit
+        self.cache = PrefixCache(pool, idle_limit, guess_from)
+        if states:
+            self.cache = HybridCache(pool, idle_limit, StatePool(self, states), 4, guess_from)
 
     def add_pages(self, count, layout):
         self.slots += [None] * (count * PAGE)
@@ -25,11 +31,20 @@ class Ledger:
         for source, target in zip(sources, targets, strict=True):
             self.slots[target] = self.slots[source]
 
+    def add_states(self, count):
+        self.states += [None] * count
+
+    def copy_state(self, source, target):
+        self.states[target] = self.states[source]
+
     def write(self, table, tokens):
         """Fills the slots after the table's text, as a step would."""
         state = self.slots[address(table, table.length - 1)] if table.length else 0
         for slot, token in enumerate(tokens, table.length):
-            state = self.slots[address(table, slot)] = hash((state, token))
+            guessed = slot >= self.cache.exact_length(table)
+            state = self.slots[address(table, slot)] = hash((state, token, guessed))
+        if self.cache.recurrent:
+            self.states[table.state] = state
 
     def check(self, texts):
         """`texts` maps every live table to its tokens."""
@@ -44,7 +59,7 @@ class Ledger:
             nodes.add(node)
             pages.append(node.page)
             for slot, token in enumerate(node.tokens, node.page * PAGE):
-                state = hash((state, token))
+                state = hash((state, token, False))
                 assert self.slots[slot] == state
             assert node.users == users[node]
             assert (node in idle) == (not node.users)
@@ -57,8 +72,26 @@ class Ledger:
         assert pool.size <= pool.limit
         assert all(self.layouts[page] == layout for layout, free in pool._free.items() for page in free)
         for table, tokens in texts.items():
-            assert [token for node in table.nodes for token in node.tokens] == tokens[: table.length]
+            shared = min(table.length, cache.exact_length(table))
+            assert [token for node in table.nodes for token in node.tokens] == tokens[:shared]
             assert [node.page for node in table.nodes] == table.pages[: len(table.nodes)]
+        if cache.recurrent:
+            self._check_states(texts, nodes)
+
+    def _check_states(self, tables, nodes):
+        cache, pool = self.cache, self.cache.states
+        held = [table.state for table in tables if table.state >= 0]
+        assert sorted([*held, *cache._kept, *pool._free]) == list(range(pool.size))
+        assert pool.size <= pool.limit
+        filed = {state: (node, n) for node, own in cache._filed.items() for n, state in own.items()}
+        assert filed == cache._kept
+        for state, (node, length) in filed.items():
+            assert node in nodes
+            assert self.states[state] == self.slots[node.page * PAGE + length - 1]
+        for table in tables:
+            assert (
+                not table.length or self.states[table.state] == self.slots[address(table, table.length - 1)]
+            )
 
 
 def address(table, slot):

@@ -3,7 +3,7 @@ import random
 import pytest
 from cache.ledger import Ledger, address, related_text
 
-from forerun.cache.prefix import PageTable
+from forerun.cache.prefix import NEVER, PageTable
 from forerun.plan.shapes import PAGE
 
 
@@ -18,10 +18,11 @@ def fill(ledger, tokens):
     return table, known
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_every_slot_holds_its_text_whatever_the_order_of_calls(seed):
+@pytest.mark.parametrize("seed", range(48))
+def test_every_slot_and_state_holds_its_text_whatever_the_order_of_calls(seed):
     rng = random.Random(seed)
-    ledger = Ledger(rng.randint(2, 14), rng.choice([0, 2, None]))
+    states, guess_from = rng.choice([1, 3, 9]) * (seed % 2), NEVER if seed % 3 else rng.choice([2, 64, 90])
+    ledger = Ledger(rng.randint(2, 14), rng.choice([0, 2, None]), states, guess_from)
     cache, texts = ledger.cache, {}
     for _ in range(250):
         if len(texts) < rng.randint(1, 5):
@@ -37,6 +38,8 @@ def test_every_slot_holds_its_text_whatever_the_order_of_calls(seed):
             if cache.reserve(table, table.length + len(added) + rng.choice([0, 70])) and rng.random() < 0.9:
                 ledger.write(table, added)
                 cache.advance(table, added)
+                if action < 0.5:
+                    cache.checkpoint(table)
         elif action < 0.99:
             cache.release(table, keep=action < 0.95)
             del texts[table]

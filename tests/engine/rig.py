@@ -28,7 +28,7 @@ def bits(output):
 
 
 def with_pages(model, pages, states=12, **options):
-    """An LLM whose budget holds exactly this many pages, and a hybrid's states. It drafts only if asked to."""
+    """An LLM whose budget holds exactly this many pages and states. It drafts only if asked to."""
     options, seen = {"draft": "off"} | options, []
 
     def divide(budget, sizes, *rest):

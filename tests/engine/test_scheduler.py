@@ -19,6 +19,7 @@ class Request(Sequence):
         self.events = []
         super().__init__(prompt, self.events.append)
         self.limit = len(prompt) + answer
+        self.boundaries = [x for x in (20, 64, 100) if x < len(prompt)]
 
     @property
     def first_wanted(self):
@@ -26,8 +27,8 @@ class Request(Sequence):
 
 
 class Simulation:
-    def __init__(self, pages, chunk):
-        self.ledger, self.chunk = Ledger(pages), chunk
+    def __init__(self, pages, chunk, states=0):
+        self.ledger, self.chunk = Ledger(pages, states=states), chunk
         self.scheduler = Scheduler(self.ledger.cache, chunk)
         self.rows = 0
         self._names = itertools.count(1000)
@@ -52,6 +53,8 @@ class Simulation:
             tokens = request.tokens[request.table.length :][:count]
             self.ledger.write(request.table, tokens)
             self.ledger.cache.advance(request.table, tokens)
+            if request.table.length in request.boundaries:
+                self.ledger.cache.checkpoint(request.table)
             self.rows += count
             request.tokens += [len(request.tokens) % 7] * wanted
             if len(request.tokens) == request.limit:
@@ -70,7 +73,7 @@ class Simulation:
 def test_any_traffic_in_tight_memory_ends_with_the_accounts_right(seed):
     rng = random.Random(seed)
     pages = rng.randint(1, 8)
-    engine, requests = Simulation(pages, rng.choice([3, 16, 64, 200])), []
+    engine, requests = Simulation(pages, rng.choice([3, 16, 64, 200]), states=[0, 0, 1, 5][seed % 4]), []
 
     def check():
         engine.ledger.check({request.table: request.tokens for request in engine.live})

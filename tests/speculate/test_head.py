@@ -9,8 +9,8 @@ import torch
 from engine.rig import bits, pages_in_use, settle, text, with_pages, write_costs
 
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.load import choose_forms, open_checkpoint
 from forerun.backends.cpu import CpuBackend
+from forerun.load import choose_forms, open_checkpoint
 from forerun.models import record_eagle, record_head, record_plan
 from forerun.plan.batch import Capacity, Segment
 from forerun.plan.record import expose
@@ -64,7 +64,7 @@ def random_hybrid(tmp_path_factory):
 def test_a_trained_head_is_nearly_always_right_and_changes_no_bit(trained, verify):
     prompts = [toy(1, 3, 6), toy(0, 1, 70), toy(2, 2, 130)]
     plain = LLM(trained, threads=1, draft="off").generate_many(prompts, GREEDY)
-    assert [x + y.token_ids for x, y in zip(prompts, plain, strict=True)][0] == toy(1, 3, 66)
+    assert plain[0].token_ids == toy(1, 3, 66)[6:]
     llm = LLM(trained, threads=1, draft="mtp", draft_rows=2, draft_branches=1, verify=verify)
     for warm in (False, True):
         outputs = llm.generate_many(prompts, GREEDY)

@@ -15,7 +15,7 @@ from forerun.speculate.tree import ROOT, Node, Subject
 
 
 class Head(Consulted):
-    """A root's row reads the target's hidden state, and a guess's row reads what the head made of its parent."""
+    """A root's row reads the target's hidden state, and a guess's what the head made of its parent."""
 
     vouched = True
     promise = 0.7
