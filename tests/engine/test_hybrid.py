@@ -89,6 +89,14 @@ def test_a_hybrid_drafts_for_its_twin_without_a_miss(folder):
         assert output.stats.accepted == output.stats.drafted > 30
 
 
+def test_a_cached_prompt_is_scored_whole(folder):
+    llm, prompt = load(folder), [*SYSTEM, END, *text(20, 2)]
+    plain = llm.generate(prompt, PARAMS)
+    listener = Listener(llm, prompt, PARAMS, prompt_logprobs=1).start()
+    assert bits(listener.outputs[0]) == bits(plain)
+    assert [x.logprob for x in listener.events[0][0].logprobs] == llm.score(prompt)
+
+
 def test_costs_are_measured_on_a_hybrid(folder, tmp_path):
     llm = load(folder, draft="self", draft_costs=tmp_path / "costs.json")
     assert (llm._runner.costs.pinned, llm._runner.cache.states.taken) == (True, 0)
