@@ -52,10 +52,14 @@ def create_app(service: Service, guard: Guard | None = None, heartbeat: float = 
     app.openapi = lambda: describe(served, keyed=bool(guard.keys))  # type: ignore[method-assign]
     gate = _Gate(app, service, guard, served, list(pages))
     app.add_exception_handler(HTTPException, gate.no_route)
+    return with_cors(gate, guard)
+
+
+def with_cors(app: ASGIApp, guard: Guard) -> ASGIApp:
     if not guard.origins:
-        return gate
+        return app
     anything = ["*"]
-    return CORSMiddleware(gate, guard.origins, anything, anything, expose_headers=["retry-after"])
+    return CORSMiddleware(app, guard.origins, anything, anything, expose_headers=["retry-after"])
 
 
 def _health(service: Service) -> dict[str, str]:
@@ -109,8 +113,19 @@ def _page(file: Path) -> _Handler:
     return get
 
 
+class Refusals:
+    """Errors in the shape of the protocol that was called."""
+
+    def __init__(self) -> None:
+        self._shapes = {path: x.errors for x in (*endpoints(), *_OWN) for path in (x.path, *x.aliases)}
+
+    def at(self, path: str, error: ApiError) -> Response:
+        shape = self._shapes.get(path) or self._shapes.get("/".join(path.split("/")[:3]))
+        return refusal(error, shape or openai.error_body)
+
+
 class _Gate:
-    """Refuses in the shape of the protocol that was called, and counts every response."""
+    """Holds each request to the guard, and counts every response."""
 
     def __init__(
         self, app: ASGIApp, service: Service, guard: Guard, served: Sequence[Endpoint], pages: Sequence[str]
@@ -118,6 +133,7 @@ class _Gate:
         self._app, self._service, self._guard = app, service, guard
         self._endpoints = {path: x for x in served for path in (x.path, *x.aliases)}
         self._public = {*pages, *(path for path, x in self._endpoints.items() if x.public)}
+        self._refusals = Refusals()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -135,7 +151,7 @@ class _Gate:
         try:
             self._guard.check(Headers(scope=scope), public=path in self._public)
         except ApiError as error:
-            app = self._refusal(path, error)
+            app = self._refusals.at(path, error)
         await app(scope, receive, noting)
         self._service.metrics.response(label, status)
         _log.debug("%s %.200a %d in %.3f s", scope["method"], path, status, perf_counter() - started)
@@ -145,10 +161,6 @@ class _Gate:
         assert isinstance(error, HTTPException)
         path = request.scope["path"]
         message = f"there is no {request.method} {path!r:.200}; /openapi.json lists what there is"
-        response = self._refusal(path, ApiError(error.status_code, message))
+        response = self._refusals.at(path, ApiError(error.status_code, message))
         response.headers.update(error.headers or {})
         return response
-
-    def _refusal(self, path: str, error: ApiError) -> Response:
-        endpoint = self._endpoints.get(path) or self._endpoints.get("/".join(path.split("/")[:3]))
-        return refusal(error, endpoint.errors if endpoint else openai.error_body)

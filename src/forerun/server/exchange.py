@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from forerun.server.endpoint import Endpoint, Reply, encoded, whole
 from forerun.server.errors import ApiError, as_api_error
+from forerun.server.limits import Limits
 from forerun.server.parsing import parse_json
 from forerun.server.request import Delta
 from forerun.server.run import Run
@@ -36,7 +37,7 @@ class Exchange(Response):
         self._send, service = send, self._service
         try:
             with service.admitted():
-                data = await self._read(Headers(scope=scope), receive)
+                data = await read_body(Headers(scope=scope), receive, service.limits)
                 if data is None:
                     return
                 result = await _first(
@@ -55,29 +56,6 @@ class Exchange(Response):
                 await self._write(encoded(self._endpoint.errors(failure)), _JSON)
             else:
                 await refusal(failure, self._endpoint.errors)(scope, receive, send)
-
-    async def _read(self, headers: Headers, receive: Receive) -> bytes | None:
-        """None if the client left."""
-        limits, data = self._service.limits, bytearray()
-        too_large = ApiError(413, f"the body is over the limit of {limits.body} bytes; send less")
-        if int(headers.get("content-length", 0)) > limits.body:
-            raise too_large
-        if headers.get("content-encoding", "identity").lower() != "identity":
-            raise ApiError(415, "a compressed body is not supported; send plain JSON")
-
-        async def gather() -> bytes | None:
-            while (message := await receive())["type"] == "http.request":
-                data.extend(message.get("body", b""))
-                if len(data) > limits.body:
-                    raise too_large
-                if not message.get("more_body"):
-                    return bytes(data)
-            return None
-
-        try:
-            return await asyncio.wait_for(gather(), limits.patience)
-        except asyncio.TimeoutError:
-            raise ApiError(408, f"the body did not arrive within {limits.patience:g} seconds") from None
 
     def _handle(self, data: bytes) -> Reply | Response:
         result = self._endpoint.receive(self._service, parse_json(data, self._service.limits))
@@ -133,6 +111,30 @@ class Exchange(Response):
             await self._send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
         self._writing, self._last_write = False, monotonic()
+
+
+async def read_body(headers: Headers, receive: Receive, limits: Limits) -> bytes | None:
+    """None if the client left."""
+    data = bytearray()
+    too_large = ApiError(413, f"the body is over the limit of {limits.body} bytes; send less")
+    if int(headers.get("content-length", 0)) > limits.body:
+        raise too_large
+    if headers.get("content-encoding", "identity").lower() != "identity":
+        raise ApiError(415, "a compressed body is not supported; send plain JSON")
+
+    async def gather() -> bytes | None:
+        while (message := await receive())["type"] == "http.request":
+            data.extend(message.get("body", b""))
+            if len(data) > limits.body:
+                raise too_large
+            if not message.get("more_body"):
+                return bytes(data)
+        return None
+
+    try:
+        return await asyncio.wait_for(gather(), limits.patience)
+    except asyncio.TimeoutError:
+        raise ApiError(408, f"the body did not arrive within {limits.patience:g} seconds") from None
 
 
 async def _hang_up(receive: Receive) -> None:

@@ -1,6 +1,7 @@
 """A model as every protocol sees it, with no HTTP."""
 
 import asyncio
+import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,7 @@ from forerun.server.metrics import Metrics
 from forerun.server.request import Prompt, Request
 from forerun.server.run import Run
 
-__all__ = ["Job", "Service"]
+__all__ = ["Job", "Service", "model_name"]
 
 _T = TypeVar("_T")
 _CHARACTERS_PER_TOKEN = 6  # more than prose or code has
@@ -148,6 +149,12 @@ class Service:
             return self.llm._checked(tokens)
         except ContextOverflowError as error:
             raise Overflow(error.tokens, error.context, "messages" if turn else "prompt") from None
+
+
+def model_name(model: str) -> str:
+    """For clients, who need not know where a file lies."""
+    path = os.path.expanduser(model)
+    return os.path.basename(os.path.abspath(path)) if os.path.exists(path) else model
 
 
 def _extras(request: Request, turn: Turn | None) -> Extras:
