@@ -6,47 +6,67 @@ PROMPT ?= Why is the sky blue?
 
 BIN := $(abspath $(VENV))/bin
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
-KERNEL_TESTS := PYTHONPATH=tests/native $(BIN)/pytest -p swap_module -m "not exhaustive" tests/backends
+TESTED := $(VENV)/.installed $(VENV)/.group-test
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
+KERNEL_TESTS := PYTHONPATH=tests/native $(PYTEST) -p swap_module -m "not exhaustive" tests/backends
+# The test group is installed without bytecode, so Python must keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 
-# $(call build,FOLDER,CMAKE OPTIONS)
-build = PATH="$(BIN):$$PATH" cmake -S . -B build/$(1) -G Ninja -DCMAKE_BUILD_TYPE=Release \
-	-DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING $(2) && $(BIN)/cmake --build build/$(1)
+# $(call build,CMAKE OPTIONS) builds the target's folder.
+build = PATH="$(BIN):$$PATH" cmake -S . -B $@ -G Ninja -DCMAKE_BUILD_TYPE=Release --no-warn-unused-cli \
+	-DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING $(1) && $(NICE) $(BIN)/ninja --quiet -C $@
 
-.PHONY: demo test lint format test-isas test-sanitizers clean
+.PHONY: demo test test-all lint format test-isas test-emulated test-digests test-sanitizers clean
+.PHONY: build/simde build/neon build/sanitized
 
 demo: $(VENV)/.installed
 	@$(BIN)/forerun run "$(MODEL)" "$(PROMPT)" --max-tokens 200
 
-test: $(VENV)/.installed $(VENV)/.group-test
-	$(BIN)/pytest
+test: $(TESTED)
+	$(PYTEST) -n auto -m "not slow"
 
-lint: $(VENV)/.installed $(VENV)/.group-test $(VENV)/.group-dev
+test-all: $(TESTED)
+	$(PYTEST) -n auto --durations 15
+
+# mypy reads the types of torch and Ray, which are in the test group.
+lint: $(TESTED) $(VENV)/.group-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(NATIVE)) tests/native/*.cpp
+	@$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(NATIVE)) tests/native/*.cpp
 
 format: $(VENV)/.group-dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(filter csrc/%,$(NATIVE)) tests/native/*.cpp
 
-# On x86-64 Linux: the VNNI sets through SIMDe, and NEON under qemu. All must print one hash.
-test-isas: $(VENV)/.installed $(VENV)/.group-test $(VENV)/.group-dev
-	$(call build,simde,-DFORERUN_SIMDE=ON -DFORERUN_DIGEST=ON)
-	FORERUN_TEST_BUILD=build/simde $(KERNEL_TESTS)
-	$(call build,neon,-DFORERUN_MODULE=OFF -DFORERUN_DIGEST=ON -DCMAKE_SYSTEM_NAME=Linux \
-		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static)
+# On x86-64 Linux: the VNNI sets through SIMDe, and NEON under qemu.
+test-isas: test-emulated test-digests
+
+# The cases of one native set are `make test`'s. Those that compare sets still run all four.
+test-emulated: build/simde $(TESTED)
+	FORERUN_TEST_BUILD=build/simde $(KERNEL_TESTS) -k "not ([avx2 or -avx2 or [portable or -portable)"
+
+test-digests: build/simde build/neon
 	build/simde/digest avx512vnni avxvnni avx2 portable > build/digests
 	qemu-aarch64 -cpu max build/neon/digest neon portable >> build/digests
 	cat build/digests
 	test "$$(cut -d' ' -f1 build/digests | sort -u | wc -l)" = 1
 
 # With GCC on Linux. Python frees little at exit, so leaks are not counted.
-test-sanitizers: $(VENV)/.installed $(VENV)/.group-test $(VENV)/.group-dev
-	$(call build,sanitized,-DFORERUN_SANITIZE="address$(COMMA)undefined")
+test-sanitizers: build/sanitized $(TESTED)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 FORERUN_TEST_BUILD=build/sanitized $(KERNEL_TESTS) --capture=sys
+
+build/simde: $(VENV)/.installed $(VENV)/.group-dev
+	$(call build,-DFORERUN_SIMDE=ON -DFORERUN_DIGEST=ON -DFORERUN_REUSE=$(abspath build/release))
+
+build/neon: $(VENV)/.group-dev
+	$(call build,-DFORERUN_MODULE=OFF -DFORERUN_DIGEST=ON -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static)
+
+build/sanitized: $(VENV)/.group-dev
+	$(call build,-DFORERUN_SANITIZE="address$(COMMA)undefined")
 COMMA := ,
 
 clean:
@@ -58,9 +78,9 @@ $(BIN)/pip:
 
 $(VENV)/.installed: pyproject.toml $(NATIVE) | $(BIN)/pip
 	@echo "Building forerun; this takes a minute or two." >&2
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --editable . --config-settings build-dir=build/release
 	@touch $@
 
 $(VENV)/.group-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --group $*
+	$(BIN)/pip install --quiet --no-compile --group $*
 	@touch $@

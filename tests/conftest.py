@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import hypothesis
@@ -6,12 +7,33 @@ import pytest
 import tiny
 
 from forerun import LLM
+from forerun.runtime.machine import usable_threads
 
 # A shell starts a background job with SIGINT ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+LONG_FILES = (
+    "test_attention_cases.py",
+    "test_same_bits.py",
+    "test_run.py",
+    "test_specinfer.py",
+    "test_llama.py",
+)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return min(usable_threads(), 4)  # each holds torch and a real model
+
+
+def pytest_collection_modifyitems(items):
+    """Workers take whole files, and end together if the long ones go first."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path not in slow, item.path.name not in LONG_FILES))
+    gc.freeze()  # or each full collection walks all of torch and transformers
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -38,6 +38,7 @@ def evaluate(model, **arguments):
     )
 
 
+@pytest.mark.slow
 def test_local_completions_scores_a_task_as_the_hf_model_does(serve, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     server = serve(LLM(tiny.REAL, weights="bf16", threads=1, draft="lookup", draft_rows=2))

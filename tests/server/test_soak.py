@@ -90,6 +90,7 @@ def url(tiny_folder, kin_folder):
         assert (process.stderr.read(), process.wait()) == ("", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="/metrics reads memory and descriptors from /proc")
 def test_2000_mixed_requests_with_a_third_cancelled_leave_nothing_behind(url):
     def settled():

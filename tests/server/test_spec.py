@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 from server.rig import HERMES
 
 from forerun import LLM
@@ -20,6 +21,7 @@ def test_the_spec_lists_every_route_and_says_which_need_the_key(serve):
     ]
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_fault(serve, tiny_folder, tmp_path):
     llm = LLM(tiny_folder, threads=1, draft="lookup", draft_rows=2, context=96, chat_template=HERMES)
     server = serve(llm, limits=Limits(n=3))
