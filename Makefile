@@ -13,7 +13,7 @@ KERNEL_TESTS := PYTHONPATH=tests/native $(PYTEST) -p swap_module -m "not exhaust
 unexport PYTHONDONTWRITEBYTECODE
 
 # $(call build,CMAKE OPTIONS) builds the target's folder.
-build = PATH="$(BIN):$$PATH" cmake -S . -B $@ -G Ninja -DCMAKE_BUILD_TYPE=Release --no-warn-unused-cli \
+build = PATH="$(BIN):$$PATH" cmake -S . -B $@ -G Ninja -DCMAKE_BUILD_TYPE=Release \
 	-DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING $(1) && $(NICE) $(BIN)/ninja --quiet -C $@
 
 .PHONY: demo test test-all lint format test-isas test-emulated test-digests test-sanitizers clean
