@@ -25,6 +25,11 @@ BAD = {
     "draft_branches": [0, True],
     "draft_split": [-0.1, 1.1, None],
     "draft_costs": [3, b"costs.json", ""],
+    "recurrent_state": ["q8", None],
+    "attention_speculation": [-0.1, "0.1", True, float("nan")],
+    "attention_window": [0, 1.5, None],
+    "devices": ["tpu,tpu", 2],
+    "device_timeout": [-1, "60", None],
 }
 
 
