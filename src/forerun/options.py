@@ -138,7 +138,10 @@ class Options:
         None, dict, "Extra variables for the chat template."
     )
     draft: Any = option(
-        "auto", list[str], "Who guesses tokens: auto (the default), off, lookup, recycle, self, or a model."
+        "auto",
+        list[str],
+        "Who guesses tokens: auto (the default), off, lookup, recycle, grammar, mtp, window, self, a model "
+        "or an EAGLE-3 head.",
     )
     verify: str = option(
         "coupled",
@@ -170,7 +173,11 @@ class Options:
         low=0,
     )
     attention_window: int = option(
-        128, int, "A guess of attention reads this many first and last positions.", low=1, high=1 << 24
+        128,
+        int,
+        "A guess of attention, and the window drafter, read this many first and last positions.",
+        low=1,
+        high=1 << 24,
     )
     devices: str | None = option(
         None,
