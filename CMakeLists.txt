@@ -38,8 +38,8 @@ if(FORERUN_SIMDE OR FORERUN_SANITIZE OR FORERUN_DIGEST)
 endif()
 
 add_library(core STATIC
-  csrc/arena.cpp csrc/attention.cpp csrc/cache.cpp csrc/draw.cpp csrc/exact.cpp csrc/experts.cpp csrc/isa.cpp
-  csrc/link.cpp csrc/pool.cpp csrc/probe.cpp csrc/program.cpp csrc/program_mesh.cpp csrc/program_rows.cpp
+  csrc/arena.cpp csrc/attention.cpp csrc/cache.cpp csrc/coded.cpp csrc/draw.cpp csrc/exact.cpp csrc/experts.cpp
+  csrc/isa.cpp csrc/link.cpp csrc/pool.cpp csrc/probe.cpp csrc/program.cpp csrc/program_mesh.cpp csrc/program_rows.cpp
   csrc/ranking.cpp csrc/recurrence.cpp csrc/scan.cpp csrc/states.cpp csrc/step.cpp csrc/weights.cpp)
 target_include_directories(core PUBLIC csrc)
 target_compile_options(core PRIVATE ${own_options} ${hurry})

@@ -13,12 +13,15 @@ from forerun.plan.batch import Capacity, Segment
 from forerun.plan.ops import Rope
 from forerun.plan.record import Recorder
 from forerun.plan.shapes import PAGE, CacheShape
-from forerun.plan.weights import Form, Weight
+from forerun.plan.weights import Form, Weight, decode, split
 
 ISAS = _native.usable_isas()
 CAPACITY = Capacity(rows=256, top_k=8)
 TOKENS = 50  # of an attention plan
 POISON = TOKENS  # its query, key and value are NaN
+WRITABLE = [form for form in Form if form.writable]
+CODED = [form for form in Form if not form.writable]
+_SCALE_AT = {Form.Q2_K: 80, Form.Q3_K: 108, Form.Q6_K: 208, Form.TQ1_0: 52, Form.TQ2_0: 64, Form.PTQ1_0: 26}
 
 
 def weight(values, stored=Form.F32, form=None):
@@ -26,6 +29,30 @@ def weight(values, stored=Form.F32, form=None):
     kind = gguf.GGMLQuantizationType[stored.name + ("_0" if stored.quantized else "")]
     raw = np.ascontiguousarray(gguf.quantize(np.atleast_2d(values), kind)).view(np.uint8)
     return Weight("test", values.shape, stored, form or stored, lambda start, stop: raw[start:stop])
+
+
+def with_scales(blocks, form, scales):
+    """Stored blocks [n, bytes] with their scale set, and their minimum, if they have one, set to the same."""
+    numbers = np.empty((len(blocks), 1 + (split(blocks[:0], form).minima is not None)))
+    numbers[:] = np.reshape(scales, (-1, 1))
+    raw = numbers.astype("<f4" if form.name.startswith("TERNARY") else "<f2").view(np.uint8)
+    at = _SCALE_AT.get(form, 0)
+    return np.hstack([blocks[:, :at], raw, blocks[:, at + raw.shape[1] :]])
+
+
+def stored_weight(raw, stored, form=None):
+    shape = len(raw), raw.shape[1] // stored.nbytes(stored.block) * stored.block
+    return Weight("test", shape, stored, form or stored, lambda start, stop: raw[start:stop])
+
+
+def random_weight(rng, rows, columns, stored, form=None, size=1.0):
+    """Values of about this size in any form. A coded form gets random bytes under scales of either sign."""
+    if stored.writable:
+        return weight(size * rng.standard_normal((rows, columns)), stored, form)
+    blocks = rng.integers(0, 256, (rows * columns // stored.block, stored.nbytes(stored.block)), np.uint8)
+    spread = np.sqrt(np.mean(decode(with_scales(blocks[:16], stored, 1), stored) ** 2))
+    scales = size / spread * rng.uniform(0.5, 1.5, len(blocks)) * rng.choice([-1, 1], len(blocks))
+    return stored_weight(with_scales(blocks, stored, scales).reshape(rows, -1), stored, form)
 
 
 def recorder(kv_heads=1, head_size=16, layers=1, kv="f16"):

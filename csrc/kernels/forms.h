@@ -1,4 +1,4 @@
-// The packed forms: how each lies in a panel, and how the one microkernel reads it.
+// The plain forms: how each lies in a panel, and how the one microkernel reads it.
 //
 // A panel is kPanel outputs. For each group it has their f16 scales, if any, and their weights as
 // [unit][output][kUnit bytes], so that one load gives every lane of a vector its next few weights.
@@ -6,6 +6,7 @@
 // whole matrix, panel after panel. A core reads several streams at once faster than it reads one.
 #pragma once
 
+#include "coded.h"
 #include "kernels/math.h"
 
 namespace forerun {
@@ -79,9 +80,6 @@ FORERUN_INLINE auto with_form(Form form, Visitor visit) {
   }
 }
 
-constexpr int kStreams = 4;
-constexpr size_t kSkew = 17 * 64;  // between streams, so that they do not march through the same cache sets
-
 template <class F>
 struct Panel {
   static constexpr int kUnits = F::kGroupBytes / F::kUnit, kSliceUnits = kUnits / kStreams;
@@ -114,6 +112,7 @@ struct Panel {
 };
 
 size_t matrix_bytes(const Matrix& matrix) {
+  if (is_coded(matrix.form)) return CodedPanel(matrix, kPanel, 0).matrix_bytes;
   return with_form(matrix.form, [&]<class F>(F) {
     return kStreams * Panel<F>::stream_bytes(matrix) + Panel<F>::slices(matrix) * Panel<F>::kScaleBytes;
   });

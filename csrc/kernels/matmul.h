@@ -1,36 +1,21 @@
 // The one matmul. A lane is an output, and it adds its groups' sums in order, so the bits depend neither on
-// the vector's width nor on which rows share a tile.
+// the vector's width nor on which rows share a tile. kernels/coded_tile.h has the tile of the coded forms.
 #pragma once
 
-#include "kernels/finish.h"
-#include "kernels/pack.h"
+#include "kernels/tiling.h"
 
 namespace forerun {
 namespace {
-
-constexpr size_t kPrefetchAhead = 1024;  // in each stream
-
-// Rows are dealt evenly into tiles; the first `longer` of them have one more. Staged activations lie
-// [tile][group][row], so a tile reads one stream.
-struct Tiling {
-  explicit Tiling(int rows)
-      : tiles((rows + kTileRows - 1) / kTileRows), size(rows / tiles), longer(rows % tiles) {}
-  int first_row(int tile) const { return tile * size + min(tile, longer); }
-  int rows(int tile) const { return size + (tile < longer); }
-  int tile_of(int row) const { return row < longer * (size + 1) ? row / (size + 1) : (row - longer) / size; }
-
-  int tiles, size, longer;
-};
 
 template <class F>
 FORERUN_INLINE void stage_group(const float* x, Staged<typename F::Input>& out) {
   if constexpr (F::kQuantized) {
     const float largest = magnitude(x);
-    const float inverse = largest > 1e-30f ? 127 / largest : 0;
+    const float inverse = inverse_scale(largest);
     int32_t integers[kGroup];
     Ints total = {};
     for (int i = 0; i < kGroup; i += kLanes) {
-      const Ints rounded = Ints(Words(load<Floats>(x + i) * inverse + kRounder) << 24) >> 24;
+      const Ints rounded = nearest_byte(load<Floats>(x + i) * inverse);
       store(integers + i, rounded);
       total += rounded;
     }
@@ -42,7 +27,7 @@ FORERUN_INLINE void stage_group(const float* x, Staged<typename F::Input>& out) 
   }
 }
 
-void stage(Form form, const float* x, int columns, int row, int rows, void* staged) {
+void stage_plain(Form form, const float* x, int columns, int row, int rows, void* staged) {
   with_form(form, [&]<class F>(F) {
     static_assert(sizeof(Staged<typename F::Input>) <= kStagedBytes);
     const Tiling tiling(rows);
@@ -52,17 +37,6 @@ void stage(Form form, const float* x, int columns, int row, int rows, void* stag
     for (size_t g = 0; g < groups; ++g) stage_group<F>(x + g * kGroup, out[g * stride]);
   });
 }
-
-// Fetches weights ahead at an even pace through all of a panel's tiles, so that memory never waits for
-// arithmetic. It may run past the matrix: a prefetch cannot fault.
-struct Prefetcher {
-  size_t lead;  // bytes past the panel's start in each stream, at the first group
-  size_t hop;   // bytes further for each cache line that is read
-
-  static void fetch(const uint8_t* stream, size_t offset) {
-    __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(stream) + offset));
-  }
-};
 
 template <class F, int kRows>
 [[gnu::noinline]] void multiply_tile(const Panel<F> panel, const Staged<typename F::Input>* x,
@@ -112,34 +86,15 @@ template <class F, int kRows>
   }
 }
 
-// Calls `visit` with a count from 1 to kMost as a template argument.
-template <int kMost, class Visitor>
-FORERUN_INLINE void with_count(int count, Visitor visit) {
-  if constexpr (kMost > 1) {
-    if (count < kMost) return with_count<kMost - 1>(count, visit);
-  }
-  visit.template operator()<kMost>();
-}
-
-void matmul(const Product& product, int index, const void* staged, int rows) {
+void matmul_plain(const Product& product, int index, const void* staged, int rows) {
   with_form(product.matrix.form, [&]<class F>(F) {
     const Panel<F> panel(product.matrix, index);
-    const Tiling tiling(rows);
-    const size_t groups = panel.groups, hop = (64 + tiling.tiles - 1) / tiling.tiles;
-    const size_t share = groups * panel.kSliceBytes / tiling.tiles;
-    // The first tile reads the whole panel, so the other tiles' shares must have arrived before it starts.
-    const size_t lead = (tiling.tiles - 1) * share + kPrefetchAhead;
-    for (int tile = 0; tile < tiling.tiles; ++tile) {
-      const int first = tiling.first_row(tile), count = tiling.rows(tile);
-      const auto* x = static_cast<const Staged<typename F::Input>*>(staged) + first * groups;
-      Floats totals[kTileRows][kVectors];
-      with_count<kTileRows>(
-          count, [&]<int kRows>() { multiply_tile<F, kRows>(panel, x, {lead + tile * share, hop}, totals); });
-      for (int r = 0; r < count; ++r) {
-        for (int v = 0; v < kVectors; ++v)
-          finish(product, first + r, size_t(index) * kPanel + v * kLanes, totals[r][v]);
-      }
-    }
+    for_tiles(product, index, rows, panel.groups * panel.kSliceBytes,
+              [&](int first, int count, Prefetcher ahead, Floats(*totals)[kVectors]) {
+                const auto* x = static_cast<const Staged<typename F::Input>*>(staged) + first * panel.groups;
+                with_count<kTileRows>(count,
+                                      [&]<int kRows>() { multiply_tile<F, kRows>(panel, x, ahead, totals); });
+              });
   });
 }
 

@@ -9,14 +9,36 @@ namespace {
 constexpr int kGroupVectors = kGroup / kLanes;
 
 // The largest magnitude. Compared as integers, a NaN is the largest of all, so it is never lost.
-FORERUN_INLINE float magnitude(const float* x) {
+FORERUN_INLINE float magnitude(const float* x, int count = kGroup) {
   Ints largest = {};
-  for (int v = 0; v < kGroupVectors; ++v) largest = max(largest, load<Ints>(x + v * kLanes) & 0x7fffffff);
+  for (int i = 0; i < count; i += kLanes) largest = max(largest, load<Ints>(x + i) & 0x7fffffff);
   return __builtin_bit_cast(float, largest_lane(largest));
 }
 
-void decode_group(Form form, const uint8_t* from, float* x) {
-  if (form == Form::f32) {
+void decode_coded(const Coding& coding, const Block& block, int count, float* __restrict x) {
+  const float scale = coding.scale_bytes == 4 ? load<float>(block.scale) : from_half(load<Half>(block.scale));
+  const float minimum = coding.minima ? from_half(block.minimum) : 0;
+  for (int at = 0; at < count; at += 16) {
+    const int sub = coding.sub == 32 ? at / 32 : at / 16;
+    const float step = coding.sub ? scale * block.sub_scales[sub] : scale;
+    int32_t levels[16];
+    for (int i = 0; i < 16; ++i) levels[i] = block.codes[at + i] - coding.offset;
+    for (int i = 0; coding.table && i < 16; ++i) levels[i] = kLevels[levels[i]];
+    for (int i = 0; i < 16; i += kLanes) {
+      Floats values = __builtin_convertvector(load<Ints>(levels + i), Floats) * step;
+      if (coding.minima) values += coding.sub ? minimum * block.sub_minima[sub] : minimum;
+      store(x + at + i, values);
+    }
+  }
+}
+
+// One stored block.
+void decode_block(Form form, const uint8_t* from, float* x) {
+  if (is_coded(form)) {
+    Block block;
+    read_block(form, from, block);
+    decode_coded(kForms[int(form)].coding, block, kForms[int(form)].block, x);
+  } else if (form == Form::f32) {
     __builtin_memcpy(x, from, kGroup * sizeof(float));
   } else if (form == Form::f16 || form == Form::bf16) {
     for (int i = 0; i < kGroup; i += kLanes) {
@@ -83,17 +105,20 @@ FORERUN_INLINE void copy_unit(uint8_t* to, const uint8_t* from) {
 }
 
 void pack(const Matrix& matrix, int first_row, int rows, Form stored, const uint8_t* source) {
+  if (is_coded(matrix.form)) return pack_coded(matrix, kPanel, first_row, rows, source);
   with_form(matrix.form, [&]<class F>(F) {
-    const size_t stored_bytes = kForms[int(stored)].block_bytes;
+    const FormFacts& facts = kForms[int(stored)];
+    float x[kMaxBlock];
     for (int row = first_row; row < first_row + rows; ++row) {
       const Panel<F> panel(matrix, row / kPanel);
-      for (size_t g = 0; g < panel.groups; ++g, source += stored_bytes) {
+      for (size_t g = 0; g < panel.groups; ++g) {
         alignas(64) uint8_t converted[kGroup * sizeof(float)];
         const uint8_t* from = source;
+        const size_t at = g * kGroup & (facts.block - 1);
+        if (at == 0) source += facts.block_bytes;
         if (stored != matrix.form) {
-          float x[kGroup];
-          decode_group(stored, source, x);
-          encode_group(matrix.form, x, converted);
+          if (at == 0) decode_block(stored, from, x);
+          encode_group(matrix.form, x + at, converted);
           from = converted;
         }
         if constexpr (F::kQuantized) {
@@ -109,6 +134,14 @@ void pack(const Matrix& matrix, int first_row, int rows, Form stored, const uint
 }
 
 void unpack_row(const Matrix& matrix, int row, float* out) {
+  if (const Coding& coding = kForms[int(matrix.form)].coding; is_coded(matrix.form)) {
+    for (int span = 0; span < matrix.columns / coding.span; ++span) {
+      Block block;
+      unpack_span(matrix, kPanel, row, span, block);
+      decode_coded(coding, block, coding.span, out + span * coding.span);
+    }
+    return;
+  }
   with_form(matrix.form, [&]<class F>(F) {
     const Panel<F> panel(matrix, row / kPanel);
     for (size_t g = 0; g < panel.groups; ++g) {
@@ -119,7 +152,7 @@ void unpack_row(const Matrix& matrix, int row, float* out) {
         to += sizeof(Half);
       }
       for (int u = 0; u < panel.kUnits; ++u) copy_unit<F>(to + u * F::kUnit, panel.unit(g, u, row % kPanel));
-      decode_group(matrix.form, group, out + g * kGroup);
+      decode_block(matrix.form, group, out + g * kGroup);
     }
   });
 }

@@ -35,6 +35,13 @@ inline void store_half(Half* to, Floats x) {
 }
 
 inline Shorts load_bytes(const void* from) { return widen_bytes(from); }
+inline Ints load_signed(const void* from) { return widen_signed(from); }
+inline Ints look_up(const uint8_t* table, Ints codes) {
+  uint8_t bytes[sizeof codes];
+  store(bytes, codes);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<Ints>(bytes);
+}
 inline Shorts narrow(Ints a, Ints b) { return low_halves(a, b); }
 
 inline Ints dot_pairs(Ints sum, Shorts w, Ints x) {

@@ -5,6 +5,7 @@
 //   kAccumulators                registers that a float tile may fill
 //   fma, load_half, store_half, load_bfloat
 //   load_bytes, dot_pairs        signed bytes as 16-bit integers, and exact dot products of pairs of those
+//   load_signed, look_up         signed bytes as lanes; each byte's entry in a table of 16
 //   narrow                       two vectors whose lanes fit 16 bits, as one
 //   NarrowDot, WideDot           exact dot products of int8 activations with 4-bit and 8-bit weights
 //
@@ -14,13 +15,15 @@
 
 #include "kernels.h"
 
-#if defined(FORERUN_SIMDE) || defined(__SANITIZE_ADDRESS__)  // unrolled, these take many minutes to compile
+// Unrolled, these take many minutes to compile.
+#if defined(FORERUN_SIMDE) || defined(__SANITIZE_ADDRESS__) || defined(FORERUN_PORTABLE)
 #define FORERUN_INLINE inline
 #define FORERUN_UNROLL
 #else
 #define FORERUN_INLINE [[gnu::always_inline]] inline
 #define FORERUN_UNROLL _Pragma("GCC unroll 32")
 #endif
+#define FORERUN_ROLLED _Pragma("GCC unroll 1")
 
 namespace forerun {
 namespace {
@@ -62,6 +65,10 @@ FORERUN_INLINE Shorts widen_bytes(const void* from) {
   using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
   return __builtin_convertvector(load<Bytes>(from), Shorts);
 }
+FORERUN_INLINE Ints widen_signed(const void* from) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load<Bytes>(from), Ints);
+}
 FORERUN_INLINE Shorts low_halves(Ints a, Ints b) {
   using Part = int16_t __attribute__((vector_size(2 * kLanes)));
   const Part parts[] = {__builtin_convertvector(a, Part), __builtin_convertvector(b, Part)};
@@ -76,6 +83,11 @@ struct ByteDot {
   static Ints weights(const uint8_t* from) { return load<Ints>(from); }
   static int32_t seed(int32_t start) { return start; }
   static Ints finish(Ints sum) { return sum; }
+
+  static constexpr bool kShort = false;  // whether a lane is two 16-bit sums, of two bytes each
+  static int32_t seeds(int32_t low, int32_t high) { return low + high; }
+  static Ints factors(Ints scales) { return scales; }
+  static Ints add_scaled(Ints total, Ints sum, Ints factors) { return total + sum * factors; }
 };
 
 }  // namespace

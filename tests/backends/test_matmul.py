@@ -4,11 +4,21 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from plans import ISAS, assert_same_bits, backend, on_every_isa, on_reference, outputs, recorder, text, weight
+from plans import (
+    ISAS,
+    WRITABLE,
+    assert_same_bits,
+    backend,
+    on_every_isa,
+    on_reference,
+    outputs,
+    recorder,
+    text,
+    weight,
+)
 
 from forerun.plan.weights import Form, Weight
 
-WRITABLE = [form for form in Form if form.writable]
 quick = settings(max_examples=25, deadline=None, derandomize=True)
 seeds = st.integers(0, 2**32 - 1)
 

@@ -212,7 +212,6 @@ def test_what_we_lack_is_refused_by_name(folder, tmp_path):
     def converted(*arguments, **options):
         return tiny.write_gguf(folder, folder / "m.gguf", *arguments, **options)
 
-    assert "Q5_1" in refusal(converted("Q5_1"))
     assert "'mamba'" in refusal(converted(architecture="mamba"))
     assert "'novel'" in refusal(converted(metadata={"tokenizer.ggml.pre": "novel"}))
     assert "'bert'" in refusal(converted(metadata={"tokenizer.ggml.model": "bert"}))

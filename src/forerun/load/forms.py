@@ -19,7 +19,10 @@ def choose_forms(checkpoint: Checkpoint, weights: str) -> tuple[Checkpoint, str]
     default = None if checkpoint.format == "gguf" else Form.Q8
     wanted = default if weights == "auto" else Form(weights)
     tensors = {
-        name: replace(weight, form=_form(weight, wanted)) for name, weight in checkpoint.tensors.items()
+        name: replace(
+            weight, form=_form(weight, None if weights == "auto" and weight.stored.quantized else wanted)
+        )
+        for name, weight in checkpoint.tensors.items()
     }
 
     matrices = [weight for weight in tensors.values() if len(weight.shape) > 1]
@@ -33,6 +36,8 @@ def choose_forms(checkpoint: Checkpoint, weights: str) -> tuple[Checkpoint, str]
         if weights == "auto":
             exact = all(weight.stored is Form.BF16 for weight in changed)
             phrase += f" (weights=bf16 keeps {'full' if exact else 'more'} precision)"
+    if origins := sorted({weight.origin for weight in matrices if weight.origin}):
+        phrase += f"; {' and '.join(origins)} read through q8, which takes more memory than the file"
     return replace(checkpoint, tensors=tensors), phrase
 
 

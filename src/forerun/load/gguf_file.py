@@ -3,21 +3,23 @@
 The gguf package's reader makes an array for every string, which takes seconds on a vocabulary.
 """
 
+import math
 import re
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from forerun.errors import ForerunError
+from forerun.load.gguf_types import FORMS, tensor
 from forerun.load.weight_file import MAX_HEADER, WeightFile
-from forerun.plan.weights import GROUP, Form, Weight
+from forerun.plan.weights import Form, Weight
 
 T = TypeVar("T")
 
-_FORMS = {0: Form.F32, 1: Form.F16, 2: Form.Q4, 8: Form.Q8, 30: Form.BF16}
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _FLOAT32, _STRING, _ARRAY = 6, 8, 9
 _MAX_ITEMS = 1 << 22  # in any list; the largest vocabularies have a tenth as many merges
@@ -65,15 +67,7 @@ class Entry:
     offset: int  # from the start of the file
 
     def weight(self, name: str) -> Weight:
-        stored = _FORMS.get(self.type)
-        if stored is None:
-            raise ForerunError(
-                f"{self.file.path}: tensor {self.name!r} has type {_type_name(self.type)}, which is not "
-                "supported; use a Q8_0, Q4_0, BF16, F16 or F32 file, or the original checkpoint"
-            )
-        if not self.shape or 0 in self.shape or (stored.quantized and self.shape[-1] % GROUP):
-            raise self.file.damaged(f"tensor {self.name!r} has the impossible shape {self.shape}")
-        return self.file.weight(name, self.shape, stored, self.offset)
+        return replace(tensor(self.file, self.name, self.shape, self.type, self.offset), name=name)
 
 
 def read_gguf(path: Path) -> tuple[Metadata, list[Entry]]:
@@ -124,13 +118,20 @@ def _read_part(path: Path) -> tuple[Metadata, list[Entry]]:
     if alignment.bit_count() != 1 or alignment < 0:
         raise file.damaged(f"its alignment, {alignment}, is not a power of two")
     data = header.position + -header.position % alignment
-    return metadata, [Entry(file, name, shape, kind, data + offset) for name, shape, kind, offset in table]
+    entries = [Entry(file, name, shape, kind, data + offset) for name, shape, kind, offset in table]
+    _check_extents(entries)
+    return metadata, entries
 
 
-def _type_name(number: int) -> str:
-    from gguf.constants import GGMLQuantizationType
-
-    return next((kind.name for kind in GGMLQuantizationType if kind == number), str(number))
+def _check_extents(entries: list[Entry]) -> None:
+    """A type whose number is used for two layouts shows as tensors that overlap."""
+    for entry, following in pairwise(sorted(entries, key=lambda entry: entry.offset)):
+        count, room = math.prod(entry.shape), following.offset - entry.offset
+        if FORMS.get(entry.type) is Form.Q2_0 and Form.PQ2_0.nbytes(count) <= room < Form.Q2_0.nbytes(count):
+            raise ForerunError(
+                f"{entry.file.path}: tensor {entry.name!r} is an early Q2_0 with groups of 128, which is not "
+                "supported; use the model's PQ2_0 file"
+            )
 
 
 class _Header:

@@ -3,6 +3,7 @@
 import math
 import os
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -52,11 +53,18 @@ class WeightFile:
             done += got
         return out
 
-    def weight(self, name: str, shape: tuple[int, ...], stored: Form, offset: int) -> Weight:
-        """The row-major tensor that starts at `offset`."""
+    def weight(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        stored: Form,
+        offset: int,
+        nbytes: Callable[[int], int] | None = None,
+    ) -> Weight:
+        """The row-major tensor that starts at `offset`. `nbytes` sizes an encoding that is no form."""
         shape = shape or (1,)
         rows = shape[0] if len(shape) > 1 else 1
-        row_bytes = stored.nbytes(math.prod(shape[1:] or shape))
+        row_bytes = (nbytes or stored.nbytes)(math.prod(shape[1:] or shape))
         self.require(offset + rows * row_bytes)
 
         def read(start: int, stop: int) -> NDArray[np.uint8]:

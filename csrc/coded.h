@@ -1,0 +1,99 @@
+// How the coded forms lie in memory. It depends on the instruction set only through the panel's width, so
+// packing is compiled once.
+//
+// A group of 32 codes is `bits` words for each output, as [word][output], and groups are dealt in turn to
+// four streams. A fifth has a header for each span: scales, minima, sub-scales as [sub][output], and
+// sub-minima as [pair of subs][output][2].
+#pragma once
+
+#include "kernels.h"
+
+namespace forerun {
+
+// One block of any coded form, taken apart.
+struct Block {
+  alignas(16) uint8_t codes[kMaxBlock];
+  int8_t sub_scales[16], sub_minima[16];
+  uint8_t scale[4];  // f16 or f32
+  Half minimum;
+};
+
+void read_block(Form form, const uint8_t* stored, Block& block);
+void pack_coded(const Matrix& matrix, int panel, int first_row, int rows, const uint8_t* source);
+void unpack_span(const Matrix& matrix, int panel, int row, int span, Block& block);
+
+namespace {
+
+constexpr int kStreams = 4;
+constexpr size_t kSkew = 17 * 64;   // between streams, so that they do not march through the same cache sets
+constexpr int kSteps = kGroup / 4;  // a step is four codes, one in each byte of a word
+
+// A step is the union of its pieces, each `words[word] >> shift & mask`.
+struct Pieces {
+  int count;
+  struct {
+    int word, shift;
+    uint32_t mask;
+  } of[3];
+};
+
+struct Steps {
+  Pieces of[kSteps];
+};
+
+// Bytes hold as many whole codes as fit. The last steps are put together from the top bits that are left.
+constexpr Steps steps_of(int bits) {
+  const int fields = 8 / bits, used = fields * bits;
+  Steps steps = {};
+  for (int step = 0, word = 0, from = used; step < kSteps; ++step) {
+    Pieces& pieces = steps.of[step];
+    if (step < used) {
+      pieces.of[pieces.count++] = {step / fields, step % fields * bits, ((1u << bits) - 1) * 0x01010101};
+      continue;
+    }
+    for (int to = 0; to < bits;) {
+      const int taken = bits - to < 8 - from ? bits - to : 8 - from;
+      pieces.of[pieces.count++] = {word, from - to, (((1u << taken) - 1) << to) * 0x01010101};
+      to += taken, from += taken;
+      if (from == 8) ++word, from = used;
+    }
+  }
+  return steps;
+}
+
+template <int kBits>
+constexpr Steps kStepsOf = steps_of(kBits);
+
+// The panel of a coded matrix that has this index, where each is `width` outputs.
+struct CodedPanel {
+  CodedPanel(const Matrix& matrix, size_t width, size_t index)
+      : coding(kForms[int(matrix.form)].coding), data(matrix.data) {
+    const size_t panels = (matrix.rows + width - 1) / width, groups = matrix.columns / kGroup;
+    spans = matrix.columns / coding.span;
+    subs = coding.sub ? coding.span / coding.sub : 0;
+    first_group = index * groups;
+    group_bytes = 4 * coding.bits * width;
+    stream_bytes = (panels * groups + kStreams - 1) / kStreams * group_bytes + kSkew;
+    minima = coding.scale_bytes * width;
+    sub_scales = minima + coding.minima * sizeof(Half) * width;
+    sub_minima = sub_scales + subs * width;
+    header_bytes = sub_minima + coding.minima * subs * width;
+    first_header = kStreams * stream_bytes + index * spans * header_bytes;
+    matrix_bytes = kStreams * stream_bytes + panels * spans * header_bytes;
+  }
+
+  uint8_t* header(size_t span) const { return data + first_header + span * header_bytes; }
+  // Groups are counted through the whole matrix.
+  uint8_t* stream(size_t group) const { return data + group % kStreams * stream_bytes; }
+  uint8_t* words(size_t group) const { return stream(group) + group / kStreams * group_bytes; }
+
+  Coding coding;
+  uint8_t* data;
+  int spans, subs;
+  size_t first_group, group_bytes, stream_bytes;
+  size_t minima, sub_scales, sub_minima;  // where each starts in a header
+  size_t first_header, header_bytes, matrix_bytes;
+};
+
+}  // namespace
+}  // namespace forerun

@@ -1,0 +1,113 @@
+// The few shapes of code that the matmul reads, and activations staged for them.
+#pragma once
+
+#include "kernels/tiling.h"
+
+namespace forerun {
+namespace {
+
+struct CodedGroup {
+  int8_t x[kGroup];
+  int32_t seeds[2];  // where the sum of each run that starts here starts: it takes back the codes' offset
+  int16_t sums[2];   // of the activations under a pair of sub-minima, in the first group of that pair
+  float scale;       // in a span's first group
+};
+static_assert(sizeof(CodedGroup) <= kStagedBytes);
+
+// What is compiled in; the rest of a Coding is read as the tile runs. With no kSub, a whole span is one run.
+//
+// A run is the inputs whose products are added before a sub-scale multiplies them. With short sums each half
+// of a lane takes half of them, and must end within 16 bits, though it may wrap on the way:
+//   2 bits: 64 * 2 * 127    4 bits: 16 * 15 * 127    5 bits: 8 * 31 * 127    6 bits: 8 * 32 * 127
+// A level of the table is too wide for that, so it is taken as two nibbles, in a pass each.
+template <int kCodeBits, int kSubSize, bool kHasTable = false>
+struct Coded {
+  static constexpr int kBits = kCodeBits, kSub = kSubSize;
+  static constexpr bool kTable = kHasTable;
+  static constexpr int kRun = !kSub ? kGroup : NarrowDot::kShort && kBits == 5 ? 16 : kSub;
+  static constexpr int kPasses = kTable && NarrowDot::kShort ? 2 : 1;
+  static constexpr bool kMinima = kSub && !kTable && kBits % 3 != 0;  // whether any such form has them
+  static constexpr bool kSeeded = !kMinima || kBits == 5;             // likewise, an offset
+  static constexpr int kTableOffset = kPasses == 2 ? 8 : WideDot::kBias;
+
+  static constexpr struct Tables {
+    uint8_t of[kPasses][16];
+  } kTables = [] {
+    Tables tables = {};
+    for (int i = 0; i < 16; ++i) {
+      tables.of[kPasses - 1][i] = kLevels[i] & 15;
+      tables.of[0][i] = uint8_t((kPasses == 2 ? kLevels[i] >> 4 : kLevels[i]) + kTableOffset);
+    }
+    return tables;
+  }();
+
+  FORERUN_INLINE static Ints weights(const uint8_t* words, int step, int pass) {
+    const Pieces& pieces = kStepsOf<kBits>.of[step];
+    Words codes = {};
+    FORERUN_UNROLL
+    for (int p = 0; p < pieces.count; ++p)
+      codes |= load<Words>(words + pieces.of[p].word * 4 * kPanel) >> pieces.of[p].shift & pieces.of[p].mask;
+    return kTable ? look_up(kTables.of[pass], Ints(codes)) : Ints(codes);
+  }
+};
+
+template <class Visitor>
+FORERUN_INLINE void with_coding(const Coding& coding, Visitor visit) {
+  if (coding.table) return visit(Coded<4, 32, true>{});
+  switch (coding.bits) {
+    case 2:
+      return coding.sub ? visit(Coded<2, 16>{}) : visit(Coded<2, 0>{});
+    case 3:
+      return visit(Coded<3, 16>{});
+    case 4:
+      return visit(Coded<4, 32>{});
+    case 5:
+      return visit(Coded<5, 32>{});
+    default:
+      return visit(Coded<6, 16>{});
+  }
+}
+
+void stage_coded(const Coding& coding, const float* x, int columns, int row, int rows, void* staged) {
+  int run = 0, offset = 0;
+  with_coding(coding, [&]<class C>(C) {
+    run = C::kSub ? C::kRun : coding.span;
+    offset = C::kTable ? C::kTableOffset : coding.offset;
+  });
+  const Tiling tiling(rows);
+  const int tile = tiling.tile_of(row), first = tiling.first_row(tile), stride = tiling.rows(tile);
+  CodedGroup* out = static_cast<CodedGroup*>(staged) + size_t(first) * (columns / kGroup) + (row - first);
+  const Ints halves = (lane_numbers() & 2) == 0 ? splat(1) : splat(1 << 16);  // as a short sum parts them
+  for (const float* end = x + columns; x < end; x += coding.span, out += coding.span / kGroup * stride) {
+    const float largest = magnitude(x, coding.span), inverse = inverse_scale(largest);
+    int lows[kMaxBlock / 16 + 1] = {}, highs[kMaxBlock / 16 + 1] = {};  // sums of all before each 16
+    for (int at = 0; at < coding.span; at += kGroup) {
+      int32_t integers[kGroup];
+      for (int part = 0; part < kGroup; part += 16) {
+        Ints total = {};
+        for (int i = part; i < part + 16; i += kLanes) {
+          const Ints rounded = nearest_byte(load<Floats>(x + at + i) * inverse);
+          store(integers + i, rounded);
+          total += rounded;
+        }
+        const int both = sum_of_lanes(total * halves), n = (at + part) / 16;
+        lows[n + 1] = lows[n] + int16_t(both), highs[n + 1] = highs[n] + ((both - int16_t(both)) >> 16);
+      }
+      int8_t* const to = out[at / kGroup * stride].x;
+      for (int i = 0; i < kGroup; ++i) to[i] = int8_t(integers[i]);
+    }
+    out->scale = largest / 127;
+    const int parts = coding.span / 16, sub = coding.sub == 32 ? 2 : 1;
+    for (int n = 0, m = run / 16; n < parts; n += m) {
+      out[n / 2 * stride].seeds[n % 2] =
+          NarrowDot::seeds(offset * (lows[n] - lows[n + m]), offset * (highs[n] - highs[n + m]));
+    }
+    for (int n = 0; coding.minima && n < parts; n += 2 * sub) {
+      for (int i = 0, m = n; i < 2; ++i, m += sub)
+        out[n / 2 * stride].sums[i] = int16_t(lows[m + sub] - lows[m] + highs[m + sub] - highs[m]);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace forerun

@@ -1,0 +1,134 @@
+"""The forms that are computed in only as a file stores them, on seeded random blocks."""
+
+import gguf
+import numpy as np
+import pytest
+from plans import (
+    CODED,
+    ISAS,
+    WRITABLE,
+    assert_same_bits,
+    backend,
+    on_every_isa,
+    on_reference,
+    outputs,
+    random_weight,
+    recorder,
+    stored_weight,
+    text,
+    weight,
+    with_scales,
+)
+
+from forerun.plan.weights import Form, decode, split, ternary
+
+IN_PACKAGE = [form for form in CODED if form.name in gguf.GGMLQuantizationType.__members__]
+
+
+def product(x, matrix):
+    f = recorder()
+    return f.finish(f.matmul(f.embed(weight(x)), matrix))
+
+
+def lookup(table):
+    f = recorder()
+    return f.finish(f.embed(table))
+
+
+@pytest.mark.parametrize("form", [form for form in IN_PACKAGE if form is not Form.Q2_0])
+def test_blocks_decode_exactly_as_the_gguf_package_does(form):
+    matrix = random_weight(np.random.default_rng(0), 8, 512, form)
+    expected = gguf.dequantize(matrix.read(0, 8), gguf.GGMLQuantizationType[form.name])
+    assert_same_bits(matrix.floats(), expected)
+
+
+@pytest.mark.parametrize("form", [Form.Q2_0, Form.PQ2_0])
+def test_two_bit_codes_follow_their_scale_lowest_first(form):
+    raw = np.frombuffer(
+        np.float16(0.5).tobytes() + bytes([0b11100100, 0b00000001] * (form.block // 8)), np.uint8
+    )
+    assert decode(raw[None], form)[0].tolist() == [-0.5, 0, 0.5, 1, 0, -0.5, -0.5, -0.5] * (form.block // 8)
+
+
+def test_ptq1_0_holds_five_trits_a_byte_in_runs_of_16_and_8_then_four_in_a_run_of_2():
+    trits = np.random.default_rng(0).integers(0, 3, 128)
+    runs = trits[:80].reshape(5, 16), trits[80:120].reshape(5, 8), trits[120:].reshape(4, 2)
+    numbers = np.concatenate([3 ** np.arange(4, 4 - len(run), -1) @ run for run in runs])
+    raw = np.ceil(numbers * 256 / 243).astype(np.uint8).tobytes() + np.float16(3).tobytes()
+    np.testing.assert_array_equal(decode(np.frombuffer(raw, np.uint8)[None], Form.PTQ1_0)[0], 3 * (trits - 1))
+
+
+@pytest.mark.parametrize("form", CODED)
+def test_an_embedding_gives_back_exactly_what_was_stored(form):
+    table = random_weight(np.random.default_rng(1), 37, 3 * form.block, form)
+    assert_same_bits(on_every_isa(lookup(table), 37), table.floats())
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("stored", CODED)
+def test_converting_rounds_exactly_as_the_gguf_package_does(stored):
+    for form in WRITABLE:
+        plan = lookup(random_weight(np.random.default_rng(2), 5, 2 * stored.block, stored, form))
+        np.testing.assert_array_equal(on_every_isa(plan, 5), on_reference(plan, 5))
+
+
+@pytest.mark.parametrize("form", CODED)
+@pytest.mark.parametrize(("rows", "width", "blocks"), [(1, 8, 1), (19, 70, 3)])
+def test_matmul_matches_the_reference(form, rows, width, blocks):
+    rng, columns = np.random.default_rng(3), blocks * form.block
+    x = rng.standard_t(3, (rows, columns)) * 10 ** rng.uniform(-2, 2, (rows, 1))
+    plan = product(x, random_weight(rng, width, columns, form))
+    expected = on_reference(plan, rows)
+    scale = np.abs(expected).max(axis=1, keepdims=True)
+    np.testing.assert_allclose(on_every_isa(plan, rows) / scale, expected / scale, atol=3e-6, rtol=0)
+
+
+@pytest.mark.parametrize("form", CODED)
+def test_the_largest_integers_do_not_saturate(form):
+    blocks = np.repeat(np.arange(256, dtype=np.uint8)[:, None], form.nbytes(form.block), axis=1)
+    if form is Form.Q6_K:  # the largest sub-scales, with the largest codes
+        blocks[:, 192:208] = 0x80
+    matrix = stored_weight(with_scales(blocks, form, 1), form)
+    parts = split(matrix.read(0, 256), form)
+    assert not parts.codes[0].any()
+    assert (parts.codes[255] >= max(len(parts.levels) - 2, 2)).all()
+    signs = np.array([[1] * 4, [-1] * 4, [1, -1, 1, -1], [1, 1, -1, -1], [-1, -1, 1, 1]])
+    x = 127.0 * np.tile(signs, form.block // 4)
+    np.testing.assert_allclose(on_every_isa(product(x, matrix), 5), x @ matrix.floats().T, rtol=1e-6)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("form", CODED)
+def test_a_row_has_the_same_bits_in_any_tile_and_keeps_a_nan_to_itself(isa, form):
+    rng = np.random.default_rng(4)
+    x = rng.standard_normal((17, 2 * form.block))
+    x[1, -3], x[2, 5] = np.nan, np.inf
+    made = backend(product(x, random_weight(rng, 20, 2 * form.block, form)), isa, threads=1)
+    alone = np.concatenate([outputs(made, text([row])) for row in range(17)])
+    finite = np.isfinite(x).all(axis=1)
+    assert (np.isfinite(alone) == finite[:, None]).all()
+    for rows in (*range(2, 10), 17):
+        assert_same_bits(outputs(made, text(range(rows)))[finite[:rows]], alone[:rows][finite[:rows]])
+
+
+@pytest.mark.parametrize(
+    ("columns", "scale", "bits"),
+    [
+        (256, 0.375, 2.125),
+        (192, 0.375, 2.25),
+        (256, 0.1, 2.25),
+        (192, 1e-9, 2.5),
+        (64, 1e9, 2.5),
+        (96, 0.1, 32),
+    ],
+)
+def test_a_ternary_matrix_keeps_its_one_scale_exactly(columns, scale, bits):
+    trits = np.random.default_rng(5).integers(-1, 2, (6, columns), np.int8)
+    matrix = ternary("test", trits.shape, lambda start, stop: trits[start:stop], scale)
+    np.testing.assert_array_equal(on_every_isa(lookup(matrix), 6), trits * np.float32(scale))
+    assert 8 * matrix.nbytes == bits * trits.size
+
+
+def test_a_backend_cannot_convert_to_a_coded_form():
+    with pytest.raises(ValueError, match="cannot be packed"):
+        backend(lookup(weight(np.ones((2, 256)), Form.F32, Form.Q4_K)), ISAS[0])

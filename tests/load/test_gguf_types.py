@@ -1,0 +1,125 @@
+"""GGUF files whose matrices are seeded random blocks of every type."""
+
+import itertools
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+import tiny
+from plans import ISAS, random_weight
+
+from forerun import LLM, ForerunError, SamplingParams
+from forerun.load import choose_forms, open_checkpoint
+from forerun.load.forms import no_larger
+from forerun.load.gguf_file import read_gguf
+from forerun.plan.weights import Form
+
+Type = gguf.GGMLQuantizationType
+NAMES = ("Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "TQ1_0", "TQ2_0")
+NUMBERS = {Form[name]: Type[name] for name in NAMES} | {Form.Q2_0: 42, Form.PQ2_0: 142, Form.PTQ1_0: 143}
+PROMPT = [5, 6, 7, 8, 9] * 4
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 64}
+    return tiny.write_folder(tmp_path_factory.mktemp("wide"), **sizes)
+
+
+def retyped(folder, path, encode):
+    """Writes F32, then gives each matrix the type number and the bytes that `encode` returns for it."""
+    reader = gguf.GGUFReader(tiny.write_gguf(folder, path, "F32"), "r+")
+    for tensor in reader.tensors:
+        if tensor.data.ndim == 2:
+            tensor.field.parts[4][0], raw = encode(np.array(tensor.data))
+            tensor.data.reshape(-1).view(np.uint8)[: raw.size] = raw.ravel()
+    reader.data.flush()
+    return path
+
+
+@pytest.fixture(scope="module")
+def mixed(folder):
+    rng, forms, written = np.random.default_rng(0), itertools.cycle(NUMBERS), []
+
+    def encode(values):
+        written.append(random_weight(rng, *values.shape, next(forms), size=0.06))
+        return NUMBERS[written[-1].stored], written[-1].read(0, len(values))
+
+    return retyped(folder, folder / "mixed.gguf", encode), written
+
+
+def test_every_type_is_read_as_it_was_written(mixed):
+    path, written = mixed
+    read = [entry.weight("") for entry in read_gguf(path)[1] if len(entry.shape) == 2]
+    assert {weight.form for weight in read} == set(NUMBERS)
+    for got, expected in zip(read, written, strict=True):
+        np.testing.assert_array_equal(got.floats(), expected.floats())
+    assert choose_forms(open_checkpoint(path), "auto")[1].endswith(", as stored")
+
+
+def test_every_type_gives_the_same_bits_however_it_is_run(mixed, monkeypatch):
+    def run(**options):
+        out = LLM(mixed[0], **options).generate(
+            PROMPT, SamplingParams(max_tokens=12, seed=1, logprobs=2, ignore_eos=True)
+        )
+        return out.token_ids, [entry.top for entry in out.logprobs]
+
+    expected = run(device="cpu", threads=1, draft="off")
+    for isa in ISAS:
+        monkeypatch.setenv("FORERUN_ISA", isa)
+        assert run(device="cpu", threads=2, draft="recycle", draft_rows=4, prefill_chunk=16) == expected
+
+
+@pytest.mark.parametrize("weights", ["auto", "bf16", "q8", "q4"])
+def test_a_file_of_every_type_scores_as_the_reference_does(mixed, weights):
+    got, expected = (
+        LLM(mixed[0], weights=weights, device=d, draft="off").score(PROMPT[:6]) for d in ("cpu", "reference")
+    )
+    np.testing.assert_allclose(got, expected, atol=0.05)
+
+
+def test_a_weight_is_converted_only_if_that_shrinks_it(mixed):
+    shrunk = {weight.stored for weight in mixed[1] if no_larger(weight, Form.Q4).form is not weight.stored}
+    assert shrunk == {Form.Q4_1, Form.Q5_0, Form.Q5_1, Form.Q4_K, Form.Q5_K, Form.Q6_K}
+
+
+def test_auto_leaves_a_quantized_matrix_alone_in_any_container(mixed):
+    checkpoint = replace(open_checkpoint(mixed[0]), format="safetensors")
+    assert all(
+        weight.form is weight.stored for weight in choose_forms(checkpoint, "auto")[0].tensors.values()
+    )
+
+
+def test_another_type_is_read_through_q8_with_a_notice(folder, tmp_path):
+    rng, values = np.random.default_rng(1), []
+
+    def encode(matrix):
+        raw = rng.integers(0, 64, (len(matrix), gguf.GGML_QUANT_SIZES[Type.IQ2_XS][1]), np.uint8)
+        values.append(gguf.dequantize(raw, Type.IQ2_XS))
+        return Type.IQ2_XS, raw
+
+    path = retyped(folder, tmp_path / "m.gguf", encode)
+    first = next(entry.weight("") for entry in read_gguf(path)[1] if len(entry.shape) == 2)
+    np.testing.assert_array_equal(first.read(3, 9), gguf.quantize(values[0][3:9], Type.Q8_0))
+    assert "iq2_xs read through q8" in choose_forms(open_checkpoint(path), "auto")[1]
+
+
+@pytest.mark.parametrize(("number", "named"), [(Type.Q8_K, "Q8_K"), (Type.I32, "I32"), (201, "201")])
+def test_a_type_that_nothing_reads_is_refused_by_name(folder, tmp_path, number, named):
+    path = retyped(folder, tmp_path / "m.gguf", lambda _: (number, np.zeros(0, np.uint8)))
+    with pytest.raises(ForerunError, match=f"has type {named}, which is not supported"):
+        open_checkpoint(path)
+
+
+@pytest.mark.parametrize(("number", "said"), [(42, "groups of 128"), (Type.Q4_K, "impossible shape")])
+def test_blocks_that_do_not_fit_their_tensor_are_refused(tmp_path, number, said):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
+    for name in "ab":
+        writer.add_tensor_info(name, (64, 128), np.dtype(np.float32), 64 * 34, raw_dtype=number)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    with pytest.raises(ForerunError, match=said):
+        read_gguf(tmp_path / "m.gguf")[1][0].weight("a")
