@@ -51,7 +51,7 @@ def greet(link: TorchLink, agreed: Mapping[str, Any], pages: int) -> int:
         ) from error
     if apart:
         raise ForerunError(f"ranks 0 and 1 differ in {', '.join(apart)}; give both the same")
-    return pages
+    return int(pages)
 
 
 def _fingerprint(plan: Plan) -> str:

@@ -161,5 +161,5 @@ class Leader(_Rank, Mesh):
         other = [(None if i < 0 else self._split.ops[int(i)], start, end) for i, start, end in spans.tolist()]
         # Two hosts have two clocks, and both leave a handshake at about one moment.
         ends = [[end for op, _, end in x if isinstance(op, Handshake)] for x in (own, other)]
-        shift = float(np.median(np.subtract(*ends))) if ends[0] else 0.0
+        shift = float(np.median(np.subtract(ends[0], ends[1]))) if ends[0] else 0.0
         return [own, [(op, start + shift, end + shift) for op, start, end in other]]
