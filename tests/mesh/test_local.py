@@ -1,3 +1,4 @@
+import os
 import threading
 from queue import SimpleQueue
 
@@ -188,6 +189,13 @@ def test_a_device_that_fails_or_stalls_is_an_error_and_no_hang(monkeypatch):
     with pytest.raises(ForerunError, match=r"did not answer.*0\.1 s"):
         stalling.run([cases.row(1, 0, [0])])
     resume.set()
+
+
+def test_the_second_device_keeps_off_one_core():
+    before, mesh = set(threading.enumerate()), mesh_of(cases.model("hmh"), 0.1)
+    [thread] = [x for x in set(threading.enumerate()) - before if x.name == "forerun-device-1"]
+    cases.play(mesh)
+    assert len(os.sched_getaffinity(thread.native_id)) == max(len(os.sched_getaffinity(0)) - 1, 1)
 
 
 def test_pages_keep_one_numbering_when_the_second_cache_is_once_refused(monkeypatch):

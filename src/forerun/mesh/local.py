@@ -10,6 +10,7 @@ from forerun import _native
 from forerun.backends.cpu import CpuBackend
 from forerun.errors import ForerunError
 from forerun.mesh.backend import Mesh, Timeline, may_skip
+from forerun.mesh.placement import Apart
 from forerun.mesh.rewrite import Speculation, on_two_devices
 from forerun.options import Switches
 from forerun.plan.batch import Batch, Capacity, Logits
@@ -36,13 +37,16 @@ class Pair:
         self._batches: SimpleQueue[Batch | None] = SimpleQueue()
         self._results: SimpleQueue[Logits | Exception] = SimpleQueue()
         work = second, self._links[1], self._batches, self._results
-        threading.Thread(target=_serve, args=work, name="forerun-device-1", daemon=True).start()
+        thread = threading.Thread(target=_serve, args=work, name="forerun-device-1", daemon=True)
+        thread.start()
+        self._apart = Apart(thread)
         weakref.finalize(self, self._batches.put, None)
 
     def run(self, batch: Batch) -> Logits:
         if self._broken:
             raise ForerunError("the two devices are out of step after a fault; load the model again")
         self._broken = True
+        self._apart.from_caller()
         self._batches.put(batch)
         try:
             first, second = self._both(batch)

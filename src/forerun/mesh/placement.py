@@ -1,0 +1,24 @@
+"""Keeps one thread off another's core.
+
+Linux may wake a thread on its waker's core, and is slow to part two that yield to each other there. They
+then take turns while another core idles.
+"""
+
+import ctypes
+import os
+import sys
+from contextlib import suppress
+from threading import Thread
+
+
+class Apart:
+    def __init__(self, thread: Thread) -> None:
+        self._thread, self._avoided = thread, -1
+        self._own_core = getattr(ctypes.PyDLL(None), "sched_getcpu", None) if sys.platform == "linux" else None
+
+    def from_caller(self) -> None:
+        """Lets the thread run wherever the caller may, but for where the caller is now."""
+        if self._own_core and self._thread.native_id and (core := self._own_core()) != self._avoided:
+            self._avoided, allowed = core, os.sched_getaffinity(0)
+            with suppress(OSError):  # a sandbox may forbid it
+                os.sched_setaffinity(self._thread.native_id, allowed - {core} or allowed)
