@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <sched.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -11,6 +12,28 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr auto kAwake = std::chrono::milliseconds(2);  // long enough for Python to prepare the next step
+
+constexpr auto kBetweenMoves = std::chrono::milliseconds(20);
+
+int current_core() {
+#ifdef __linux__
+  return sched_getcpu();
+#else
+  return -1;
+#endif
+}
+
+// Linux may wake a thread on its waker's core, and leave the two taking turns there beside an idle one.
+void leave_core([[maybe_unused]] int core, [[maybe_unused]] int threads) {
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (core >= CPU_SETSIZE || sched_getaffinity(0, sizeof allowed, &allowed) || CPU_COUNT(&allowed) < threads)
+    return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
+#endif
+}
 
 int checked(int threads) {
   if (threads < 1 || threads > 1024) throw std::invalid_argument("a pool has 1 to 1024 threads");
@@ -56,6 +79,7 @@ std::unique_lock<std::mutex> Pool::claim() {
 void Pool::dispatch(int count, const void* task, Call call) {
   task_ = task;
   call_ = call;
+  core_.store(current_core(), std::memory_order_relaxed);
   unfinished_.store(count, std::memory_order_relaxed);
   for (int thread = 0; thread < threads_; ++thread) {
     const auto cut = [&](uint64_t at) { return (at * count + threads_ - 1) / threads_; };
@@ -87,6 +111,7 @@ void Pool::work(int thread) {
 }
 
 void Pool::serve(int thread) {
+  Clock::time_point moved;
   for (uint32_t seen = 0;;) {
     Clock::time_point since;
     for (int spins = 0; job_.load(std::memory_order_acquire) == seen; ++spins) {
@@ -96,6 +121,9 @@ void Pool::serve(int thread) {
     }
     seen = job_.load(std::memory_order_acquire);
     if (stopping_) return;
+    const int core = core_.load(std::memory_order_relaxed);
+    if (core >= 0 && core == current_core() && Clock::now() - moved > kBetweenMoves)
+      leave_core(core, threads_), moved = Clock::now();
     work(thread);
   }
 }

@@ -69,6 +69,7 @@ class Pool {
   alignas(128) std::atomic<uint32_t> job_{0};
   const void* task_ = nullptr;  // read only by a thread that holds one of the job's tasks
   Call call_ = nullptr;
+  std::atomic<int> core_{-1};  // that the job was posted from
   alignas(128) std::atomic<int> unfinished_{0};
 };
 
