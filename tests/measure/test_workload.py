@@ -49,7 +49,7 @@ def test_each_arm_has_only_its_own_drafters_and_gives_the_text_of_off(model, pro
         "off": "plain decoding",
         "lookup+recycle": "lookup + recycle",
         "self": "self",
-        "auto": "lookup + recycle + grammar",
+        "auto": "lookup + recycle + grammar + window",
     }
     rows = overall(report)
     assert (rows["off"].drafted, rows["off"].tokens_a_step.value) == (0, 1)

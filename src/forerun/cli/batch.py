@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from forerun.cli.flags import Model, model_name
+from forerun.cli.flags import Model
 from forerun.cli.ranks import follow_if_second
 from forerun.cli.terminal import note
 from forerun.errors import ForerunError
@@ -48,7 +48,7 @@ def batch(
     from forerun.server.batch_bodies import Defaults
     from forerun.server.batch_input import digest_of
     from forerun.server.limits import Limits
-    from forerun.server.service import Service
+    from forerun.server.service import Service, model_name
 
     follow_if_second(model, options)
     defaults = Defaults(model_name(model), params, raw)

@@ -1,7 +1,6 @@
 """Flags from dataclasses of options, so that an option is defined once."""
 
 import json
-import os
 from collections.abc import Callable
 from dataclasses import Field, fields, is_dataclass
 from inspect import Parameter, Signature, signature
@@ -26,12 +25,6 @@ _OWN_METAVARS = {
     "trace": "FILE",
     "kv_layout": "LAYOUT",
 }
-
-
-def model_name(model: str) -> str:
-    """For clients, who need not know where a file lies."""
-    path = os.path.expanduser(model)
-    return os.path.basename(os.path.abspath(path)) if os.path.exists(path) else model
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

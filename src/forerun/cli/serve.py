@@ -7,7 +7,7 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from forerun.cli import llama_flags
-from forerun.cli.flags import Model, model_name
+from forerun.cli.flags import Model
 from forerun.cli.ranks import follow_if_second
 from forerun.cli.terminal import note
 from forerun.options import Options, Switches
@@ -51,7 +51,7 @@ def serve(
     from forerun.server.app import create_app
     from forerun.server.guard import Guard
     from forerun.server.limits import Limits
-    from forerun.server.service import Service
+    from forerun.server.service import Service, model_name
 
     follow_if_second(model, options, outlast_signals=True)
     guard = Guard.from_flags(host, api_key or (), allowed_host or (), cors_origin or ())
