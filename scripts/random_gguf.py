@@ -157,7 +157,7 @@ def metadata(shape: Shape, matrices: dict[str, tuple[int, int]], rng: np.random.
 
 
 def _tokenizer(size: int) -> dict[str, Any]:
-    """Bytes, then every run of letters from the shortest, so that prose takes about a token for 3 bytes."""
+    """Bytes, then every run of letters from the shortest. Prose takes about a token for 2 bytes."""
     letters = "Ġetaoinshrdlcumwfgypbvkjxqz"
     first = [*_CONTROLS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     runs = (run for length in count(2) for run in product(letters, *[letters[1:]] * (length - 1)))
