@@ -18,12 +18,18 @@
 // Unrolled, these take many minutes to compile.
 #if defined(FORERUN_SIMDE) || defined(__SANITIZE_ADDRESS__) || defined(FORERUN_PORTABLE)
 #define FORERUN_INLINE inline
+#define FORERUN_ROLLED
+#if defined(FORERUN_SIMDE) && \
+    defined(FORERUN_AVX512VNNI)  // even what the compiler unrolls unasked is too much
+#define FORERUN_UNROLL _Pragma("GCC unroll 1")
+#else
 #define FORERUN_UNROLL
+#endif
 #else
 #define FORERUN_INLINE [[gnu::always_inline]] inline
 #define FORERUN_UNROLL _Pragma("GCC unroll 32")
-#endif
 #define FORERUN_ROLLED _Pragma("GCC unroll 1")
+#endif
 
 namespace forerun {
 namespace {
