@@ -10,6 +10,7 @@ from forerun.plan.weights import GROUP, Form, Weight
 
 _CHOICES = ("auto", "bf16", "q8", "q4")
 _VOCABULARY = ("model.embed_tokens.weight", "lm_head.weight")  # the matrices that 4 bits harm most
+_SENSITIVE = (".mlp.gate.weight", ".in_proj_a.weight", ".in_proj_b.weight")  # routers and decays: small
 
 
 def choose_forms(checkpoint: Checkpoint, weights: str) -> tuple[Checkpoint, str]:
@@ -51,6 +52,8 @@ def no_larger(weight: Weight, wanted: Form) -> Weight:
 
 def _form(weight: Weight, wanted: Form | None) -> Form:
     if wanted is None or len(weight.shape) < 2 or (wanted.quantized and weight.columns % GROUP):
+        return weight.stored
+    if wanted.quantized and weight.name.endswith(_SENSITIVE):
         return weight.stored
     if wanted is Form.Q4 and weight.name in _VOCABULARY:
         return no_larger(weight, Form.Q8).form
