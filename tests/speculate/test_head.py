@@ -6,7 +6,7 @@ import families
 import numpy as np
 import pytest
 import torch
-from engine.rig import bits, pages_in_use, settle, text, with_pages, write_costs
+from engine.rig import Listener, bits, pages_in_use, settle, text, watch, with_pages, write_costs
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.backends.cpu import CpuBackend
@@ -140,6 +140,73 @@ def test_a_head_finds_its_own_keys_in_a_cached_prefix(random_hybrid, monkeypatch
     first = llm.generate(text(10), params)
     second = llm.generate([*text(10), *first.token_ids, 9, 9], params)
     assert (second.stats.cached_tokens, second.stats.drafted) == (12, 1)
+
+
+@pytest.fixture(params=["mtp", "eagle"])
+def headed(request, random_hybrid, tiny_folder, tmp_path):
+    """A model, and its head as a value of `draft`."""
+    return (random_hybrid, "mtp") if request.param == "mtp" else (tiny_folder, families.write_eagle(tmp_path))
+
+
+def test_under_specinfer_a_heads_logits_do_not_depend_on_the_cache(headed, monkeypatch):
+    (folder, head), ask, answers = headed, Head.ask, []
+
+    def recorded(self, nodes):
+        for node, ids, values in ask(self, nodes):
+            answers.append(values.tolist())
+            yield node, ids, values
+
+    def run(prompt):
+        answers.clear()
+        output = llm.generate(prompt, replace(SEEDED, max_tokens=12))
+        return output, (bits(output), list(answers))
+
+    monkeypatch.setattr(Head, "ask", recorded)
+    llm, prompt = LLM(folder, threads=1, draft=head, verify="specinfer"), text(60)
+    prompt += [*run(prompt)[0].token_ids, 9, 9]  # its first page was filled by the answer
+    (next_turn, first), (repeat, second) = run(prompt), run(prompt)
+    settle()
+    llm._runner.cache.clear()
+    assert first == second == run(prompt)[1]
+    assert [x.stats.cached_tokens for x in (next_turn, repeat)] == ([71, 73] if head == "mtp" else [64, 64])
+
+
+@pytest.mark.parametrize("length", [10, 60])
+def test_a_head_finds_its_keys_in_an_answer_that_is_under_way(tiny_folder, tmp_path, length):
+    """Nobody asks the head about the first request, so its rows wait. An unwritten slot is NaN here."""
+    llm = LLM(tiny_folder, device="reference", draft=families.write_eagle(tmp_path), draft_rows=1)
+    params = replace(GREEDY, max_tokens=12)
+    written = LLM(tiny_folder, device="reference", draft="off").generate(text(length), params).token_ids
+    second = Listener(llm, [*text(length), *written[:5], 9], replace(GREEDY, max_tokens=3))
+    arrivals = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(llm._driver, "submit", arrivals.extend)
+        second.start()
+    watch(llm, lambda step: step == 6 and llm._driver.engine.scheduler.add(*arrivals))
+    Listener(llm, text(length), params, draft=False).start()
+    stats = second.outputs[0].stats
+    assert (stats.cached_tokens, stats.drafted) == (length + 5, 1)
+
+
+@pytest.mark.parametrize("passes", [0, 3])  # in the prompt, and in drafting
+def test_a_head_that_fails_is_dropped_and_costs_no_request(headed, passes, caplog):
+    folder, head = headed
+    llm, calls = LLM(folder, threads=1, draft=head, draft_rows=1), []
+    backend = llm._runner.cache.pool.mirror.backend
+    run = backend.run
+
+    def failing(batch):
+        calls.append(batch)
+        if len(calls) > passes:
+            raise MemoryError
+        return run(batch)
+
+    backend.run = failing
+    params = replace(SEEDED, max_tokens=10)
+    expected = bits(LLM(folder, threads=1, draft="off").generate(text(60), params))
+    assert [bits(llm.generate(text(60), params)) for _ in range(2)] == [expected] * 2
+    assert len(calls) == passes + 1
+    assert caplog.text.count("going on without it") == 1
 
 
 def test_a_head_goes_on_after_preemption(trained):

@@ -48,6 +48,8 @@ class HybridCache(PrefixCache):
                 self._shorten(table, 0)
         if table.length and table.state != source:
             self.states.copy(source, table.state)
+        if table.length and self.pool.mirror:
+            self.pool.mirror.resume(table, source)
 
     def reserve(self, table: PageTable, slots: int) -> bool:
         return self._give_state(table) and super().reserve(table, slots)
@@ -110,6 +112,8 @@ class HybridCache(PrefixCache):
 
     def _keep(self, table: PageTable, state: int) -> None:
         self._file(table.nodes[-1], (table.length - 1) % PAGE + 1, state)
+        if self.pool.mirror:
+            self.pool.mirror.keep(table, state)
         if len(self._kept) > self._most_kept:
             self._evict(next(iter(self._kept)))
 

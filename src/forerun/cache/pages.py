@@ -43,7 +43,8 @@ class PagePool:
         free = self._free[layout]
         if not free and (count := min(self._slab, self.limit - self.size)):
             try:
-                if self.mirror and self._mirrored == self.size:  # else the target's slab was refused before
+                # The mirror is ahead if the target's slab was refused before.
+                if self.mirror and not self.mirror.stopped and self._mirrored == self.size:
                     self.mirror.backend.add_pages(count, layout)
                     self._mirrored += count
                 self._backend.add_pages(count, layout)
@@ -60,5 +61,3 @@ class PagePool:
 
     def copy(self, sources: list[int], targets: list[int]) -> None:
         self._backend.copy_slots(sources, targets)
-        if self.mirror:
-            self.mirror.backend.copy_slots(sources, targets)

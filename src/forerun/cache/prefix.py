@@ -46,13 +46,19 @@ class PrefixCache:
         if table.length >= self.exact_length(table):
             return
         full, part, count = self._match(table, tokens, reusable)
-        whole = table.length // PAGE
+        whole, mirror = table.length // PAGE, self.pool.mirror
+        if (mirror and mirror.by_page) or (not full and count <= table.length % PAGE):
+            part = None
+        if mirror and (full or part):
+            mirror.release(table)
         if full:
             self._shorten(table, whole)
             for node in full:
                 self._use(table, node)
             table.length = len(table.nodes) * PAGE
-        if part is None or count <= table.length % PAGE:
+            if mirror and mirror.by_page:
+                mirror.resume(table, table.pages[-1])
+        if part is None:
             return
         if not table.length % PAGE and not part.users and count == len(part.tokens):
             self._shorten(table, len(table.nodes))
@@ -63,7 +69,10 @@ class PrefixCache:
         if self.reserve(table, table.length + 1):  # if this evicts the source, its contents are still there
             offsets = range(table.length % PAGE, count)
             target = table.pages[table.length // PAGE] * PAGE
-            self.pool.copy([source + i for i in offsets], [target + i for i in offsets])
+            slots = [source + i for i in offsets], [target + i for i in offsets]
+            self.pool.copy(*slots)
+            if mirror:
+                mirror.copy(part, *slots)
             self.advance(table, wanted)
 
     def reserve(self, table: PageTable, slots: int) -> bool:

@@ -57,6 +57,8 @@ class Engine:
             yield
         except Exception as error:
             self.speculator = None
+            if mirror := self.runner.cache.pool.mirror:
+                mirror.stop()
             _log.warning("drafting failed with %r; going on without it", error)
 
     def _draft(self, work: list[Work]) -> list[DraftTree]:

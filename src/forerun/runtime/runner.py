@@ -111,7 +111,8 @@ def load_runners(models: Sequence[Model], options: Options) -> list[Runner]:
         pool = PagePool(backend, plan.cache.page_bytes, limits.pages, layouts)
         if model.is_head:
             cache = runners[0].cache
-            cache.pool.mirror = Mirror(backend, capacity.rows)
+            by_page = options.verify == "specinfer" and not cache.recurrent  # a guess then decides the text
+            cache.pool.mirror = Mirror(backend, capacity.rows, by_page)
         elif plan.cache.state:
             cache = HybridCache(pool, idle.pages, StatePool(backend, limits.states), idle.states, guess_from)
         else:
