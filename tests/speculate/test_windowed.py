@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import families
 import pytest
+import tiny
 from engine.rig import bits, text
 
-from forerun import LLM, SamplingParams
+from forerun import LLM, ForerunError, SamplingParams
+from forerun.runtime import runner
 
 GREEDY = SamplingParams(max_tokens=40, temperature=0, logprobs=2, ignore_eos=True)
 CHAIN = {"threads": 1, "draft": "window", "draft_rows": 4, "draft_branches": 1}
@@ -36,3 +38,25 @@ def test_auto_builds_it_only_at_a_depth_where_it_pays(tiny_folder, tmp_path):
     assert llm.generate(text(980), replace(GREEDY, temperature=2.0, seed=1)).stats.accepted_by["window"] > 0
     assert windowed.runner.plan.weights == llm._runner.plan.weights
     assert windowed.runner.cache is llm._runner.cache
+
+
+def test_its_activations_count_against_memory_and_auto_does_without_if_short(tiny_folder, monkeypatch):
+    needs, divide = [], runner.divide
+
+    def recorded(budget, sizes, *rest):
+        needs.append(sizes[0].fixed + 2 * sizes[0].page)
+        return divide(budget, sizes, *rest)
+
+    def names(memory):
+        llm = LLM(tiny_folder, threads=1, context=128, memory=memory)
+        return [source.name for source in llm._driver.engine.speculator.sources]
+
+    monkeypatch.setattr(runner, "divide", recorded)
+    for draft in ("off", "window"):
+        LLM(tiny_folder, threads=1, draft=draft)
+    plain, windowed = needs
+    assert windowed - plain > 128 * 4 * tiny.VOCAB_SIZE  # a tree's logits
+    assert "window" in names(windowed)
+    assert "window" not in names(plain)
+    with pytest.raises(ForerunError, match="raise memory"):
+        LLM(tiny_folder, context=128, draft="window", memory=windowed - 1)

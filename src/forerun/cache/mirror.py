@@ -64,11 +64,13 @@ class Mirror:
         if end in self._ends:
             self._backlogs[table] = _Backlog(table.length, [], self._ends[end])
 
-    def copy(self, node: PageNode, sources: list[int], targets: list[int]) -> None:
-        """The sources lie in that node, whose owner may still be writing to it."""
+    def settle(self, node: PageNode) -> None:
+        """Writes what waits for that page, whose owner is still filling it."""
         for table, backlog in list(self._backlogs.items()):
             if node in table.nodes[-1:]:
                 self._write(table, backlog)
+
+    def copy(self, sources: list[int], targets: list[int]) -> None:
         self._guarded(lambda: self.backend.copy_slots(sources, targets))
 
     def behind(self, table: PageTable) -> int | None:

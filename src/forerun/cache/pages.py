@@ -61,3 +61,5 @@ class PagePool:
 
     def copy(self, sources: list[int], targets: list[int]) -> None:
         self._backend.copy_slots(sources, targets)
+        if self.mirror:
+            self.mirror.copy(sources, targets)

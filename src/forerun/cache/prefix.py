@@ -69,10 +69,9 @@ class PrefixCache:
         if self.reserve(table, table.length + 1):  # if this evicts the source, its contents are still there
             offsets = range(table.length % PAGE, count)
             target = table.pages[table.length // PAGE] * PAGE
-            slots = [source + i for i in offsets], [target + i for i in offsets]
-            self.pool.copy(*slots)
             if mirror:
-                mirror.copy(part, *slots)
+                mirror.settle(part)
+            self.pool.copy([source + i for i in offsets], [target + i for i in offsets])
             self.advance(table, wanted)
 
     def reserve(self, table: PageTable, slots: int) -> bool:

@@ -33,6 +33,7 @@ from forerun.runtime.profile import tuned_layouts
 MAX_SEQUENCES = 64  # that run at once; more wait their turn
 TOP_K = 64  # candidates a row: room for the usual top_k of 40 or 50, and for a few that penalties push out
 DRAFT_TOP_K = 24
+GUESSING = Capacity(MAX_GUESSES, DRAFT_TOP_K)  # of a plan that runs nothing but guesses
 _KEPT_STATES = 16  # checkpoints, when no budget is given
 _FREE_SHARE = 0.9  # of free memory, as the budget when none is given
 
@@ -45,6 +46,7 @@ class Model:
     plan: Plan
     context: int  # as trained
     is_head: bool = False  # it reads the target's hidden states, and its pages mirror the target's
+    guesser: Plan | None = None  # a drafter's plan that runs on this model's weights and cache
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Model":
@@ -76,6 +78,12 @@ class Runner:
         # A tree's row may lie in a later slot than its position. Its guess then sees all, and so is exact.
         guessing = min(max(start + len(tokens) - self.cache.exact_length(table), 0), len(tokens))
         return Segment(tokens, start, table.pages, list(parents), logits, table.state, guessing)
+
+    def guesser(self, plan: Plan) -> "Runner":
+        """Runs a `Model.guesser`. It holds nothing but activations."""
+        plan = replace(plan, cache=self.plan.cache)
+        backend = self.backend.companion(plan, GUESSING, own_cache=False)
+        return replace(self, plan=plan, backend=backend, capacity=GUESSING)
 
     def run(self, batch: Batch) -> Logits:
         started = perf_counter()
@@ -130,6 +138,10 @@ def cache_limits(models: Sequence[Model], options: Options) -> Limits:
     target, *drafts = _plans(models, options)
     sizes = [target_footprint(target, capacity, options)]
     sizes += [draft_footprint(target, plan, capacity, options) for plan in drafts]
+    for i, model in enumerate(models):
+        if model.guesser:
+            extra = draft_footprint(model.plan, model.guesser, GUESSING, options).fixed
+            sizes[i] = sizes[i]._replace(fixed=sizes[i].fixed + extra)
     return divide(budget, sizes, models[0].name, options)
 
 

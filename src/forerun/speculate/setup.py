@@ -23,7 +23,7 @@ from forerun.speculate.drafters.head import Head
 from forerun.speculate.drafters.lookup import Lookup
 from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.drafters.recycle import Recycle
-from forerun.speculate.drafters.windowed import Windowed
+from forerun.speculate.drafters.windowed import Windowed, windowed
 from forerun.speculate.speculator import Speculator
 
 _log = logging.getLogger("forerun")
@@ -42,9 +42,15 @@ class _Draft(NamedTuple):
 
 def load_with_drafters(checkpoint: Checkpoint, options: Options) -> tuple[Runner, Speculator | None]:
     target, names = Model.of(checkpoint), _names(options)
+    with_window = replace(target, guesser=windowed(target.plan, options.attention_window))
+    target = with_window if "window" in names else target
     asked = _asked(names, checkpoint, target, options)
     # A draft model or a head that was asked for takes the place of auto's.
     drafts = asked if asked or "auto" not in names else _unasked(checkpoint, target, options)
+    # A head does the same for less. Under specinfer the clock must not choose who guesses.
+    useful = "auto" in names and options.verify != "specinfer" and not any(x.head for x in drafts.values())
+    if useful and _roomy(_models(with_window, drafts), options):
+        target = with_window
     runner, *others = load_runners(_models(target, drafts), options)
     runners = dict(zip(drafts, others, strict=True))
     if options.draft_costs is not None:
@@ -57,9 +63,7 @@ def load_with_drafters(checkpoint: Checkpoint, options: Options) -> tuple[Runner
         sources.append(
             Head(label, own, head) if head else DraftModel(label, own, _readable(model.plan), not asked)
         )
-    # A head does the same for less. Under specinfer the clock must not choose who guesses.
-    useful = "auto" in names and not runner.cache.pool.mirror and options.verify != "specinfer"
-    if "window" in names or useful:
+    if target.guesser:
         sources.append(Windowed(runner, options.attention_window, unasked="window" not in names))
     return runner, Speculator(runner, sources, options) if sources else None
 
@@ -130,14 +134,22 @@ def _unasked(checkpoint: Checkpoint, target: Model, options: Options) -> dict[st
             drafts = {"model": _named(name, checkpoint, target, options, _SAMPLED)}
         else:
             return {}
-        wanted = pages_for(options.context or min(target.context, _ROOMY))
-        if cache_limits(_models(target, drafts), options).pages < wanted:
+        if not _roomy(_models(target, drafts), options):
             raise ForerunError("memory is short")
     except ForerunError as error:
         _log.info("drafting without %s: %s", name, error.__cause__ or error)
         return {}
     _log.info("drafting with %s (draft=off turns that off)", name)
     return drafts
+
+
+def _roomy(every: list[Model], options: Options) -> bool:
+    """Whether the budget holds these models and leaves the target, which is first, enough context."""
+    wanted = pages_for(options.context or min(every[0].context, _ROOMY))
+    try:
+        return cache_limits(every, options).pages >= wanted
+    except ForerunError:
+        return False
 
 
 def _named(
@@ -169,7 +181,8 @@ def _head(name: str, head: models.Head, target: Model) -> _Draft:
             f"the head {name} reads {readable} tokens, and {target.name} has {target.plan.vocabulary}; "
             "pick a head that was made for it"
         )
-    return _Draft(Model(name, head.plan, target.context, is_head=True), head)
+    deeper = None if head.deeper is head.plan else head.deeper
+    return _Draft(Model(name, head.plan, target.context, is_head=True, guesser=deeper), head)
 
 
 def _readable(plan: Plan) -> int:

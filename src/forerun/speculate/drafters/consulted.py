@@ -56,21 +56,21 @@ class Consulted(Source, ABC):
 
     def ask(self, nodes: list[Node]) -> Iterator[Answer]:
         """An answer for each node that there is room for. Parents come before children."""
-        for batch, asked in self._passes(nodes):
+        for batch, asked in self._passes(nodes, self.runner.capacity.rows):
             yield from answers(self.runner.run(batch), asked)
 
-    def _passes(self, nodes: list[Node]) -> Iterator[tuple[list[Segment], list[Node]]]:
+    def _passes(self, nodes: list[Node], rows: int) -> Iterator[tuple[list[Segment], list[Node]]]:
         by_subject: dict[Subject, list[Node]] = {}
         for node in nodes:
             by_subject.setdefault(node.subject, []).append(node)
         batch: list[Segment] = []
         asked: list[Node] = []
-        free = self.runner.capacity.rows
+        free = rows
         for subject, own in by_subject.items():
             if segment := self._segment(subject, own):
                 if free < len(segment.tokens):
                     yield batch, asked
-                    batch, asked, free = [], [], self.runner.capacity.rows
+                    batch, asked, free = [], [], rows
                 batch.append(segment)
                 asked += own
                 free -= len(segment.tokens)

@@ -1,7 +1,6 @@
 """A head as the drafter: one layer that reads the target's hidden states, as MTP and EAGLE-3 do."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,11 +25,7 @@ class Head(Consulted):
         self.runner = runner
         self._mirror = runner.cache.pool.mirror
         self._ids = plans.ids
-        self._deeper: Runner | None = None
-        if plans.deeper is not plans.plan:
-            plan = replace(plans.deeper, cache=runner.plan.cache)
-            backend = runner.backend.companion(plan, runner.capacity, own_cache=False)
-            self._deeper = replace(runner, plan=plan, backend=backend)
+        self._deeper = runner if plans.deeper is plans.plan else runner.guesser(plans.deeper)
         self._asked: dict[Subject, Asked] = {}
         self._hidden: dict[Node, NDArray[np.float32]] = {}  # what this step's nodes left
 
@@ -46,8 +41,8 @@ class Head(Consulted):
     def ask(self, nodes: list[Node]) -> Iterator[Answer]:
         roots = [node for node in nodes if not node.parent]
         guesses = [node for node in nodes if node.parent in self._hidden]
-        for runner, own in ((self.runner, roots), (self._deeper or self.runner, guesses)):
-            for batch, asked in self._passes(own):
+        for runner, own in ((self.runner, roots), (self._deeper, guesses)):
+            for batch, asked in self._passes(own, runner.capacity.rows):
                 logits = runner.run(batch)
                 assert logits.hidden is not None
                 rows, end = list[int](), 0

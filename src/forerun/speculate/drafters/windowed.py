@@ -4,14 +4,22 @@ from dataclasses import replace
 from functools import cached_property
 
 from forerun.options import MAX_GUESSES
-from forerun.plan.batch import Capacity, Logits, Segment
-from forerun.plan.ops import Attention
+from forerun.plan.batch import Logits, Segment
+from forerun.plan.ops import Attention, Plan
 from forerun.runtime.costs import CostCurve
-from forerun.runtime.runner import DRAFT_TOP_K, Runner
+from forerun.runtime.runner import Runner
 from forerun.speculate.drafters.consulted import Asked, Consulted
 from forerun.speculate.tree import Node, Subject
 
 _MOST_SHARE = 0.55  # of a plain step, which a pass may cost: beyond it, a chain of good guesses barely gains
+
+
+def windowed(plan: Plan, size: int) -> Plan:
+    ops = (
+        replace(op, window=size, sinks=size) if isinstance(op, Attention) and not op.window else op
+        for op in plan.ops
+    )
+    return replace(plan, ops=tuple(ops))
 
 
 class Windowed(Consulted):
@@ -30,17 +38,11 @@ class Windowed(Consulted):
 
     @cached_property
     def runner(self) -> Runner:  # type: ignore[override]
-        """Made on first use. It holds no weights and no cache of its own."""
-        target, size = self._target, self._window
-        ops = (
-            replace(op, window=size, sinks=size) if isinstance(op, Attention) and not op.window else op
-            for op in target.plan.ops
-        )
-        plan, capacity = replace(target.plan, ops=tuple(ops)), Capacity(MAX_GUESSES, DRAFT_TOP_K)
+        """Made on first use."""
+        target, plan = self._target, windowed(self._target.plan, self._window)
         costs = CostCurve(plan)
         costs.prices, costs.pinned = target.costs.prices, target.costs.pinned
-        backend = target.backend.companion(plan, capacity, own_cache=False)
-        return replace(target, plan=plan, backend=backend, costs=costs, capacity=capacity)
+        return replace(target.guesser(plan), costs=costs)
 
     def suits(self, subject: Subject) -> bool:
         if not self.unasked:
