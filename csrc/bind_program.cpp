@@ -163,6 +163,7 @@ void bind_program(nb::module_& m) {
                return self.connect(nb::cast<std::shared_ptr<LocalLink>>(link), rank);
              self.connect(std::make_shared<PythonLink>(link), rank);
            })
+      .def("rest_in", &Program::rest_in, Unlocked())
       .def("is_sender", &Program::is_sender)
       .def("trace", &Program::trace, Unlocked())
       .def("times", &Program::times)

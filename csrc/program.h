@@ -87,6 +87,8 @@ class Program {
   void share(const std::vector<int>& buffers);
   void send(int x);
   void connect(std::shared_ptr<Link> link, int rank);
+  // In these layers the receiver waits, and the sender runs on whatever it chose. Both must be told alike.
+  void rest_in(const std::vector<int>& layers);
 
   void schedule(Schedule schedule);
   void add_pages(int count, std::span<const int> order);
@@ -166,6 +168,7 @@ class Program {
   int rank_ = 0;
   bool sender_ = true, skipping_ = false;
   uint8_t* hits_;
+  std::vector<int> resting_;
   std::vector<float> message_;
   bool tracing_ = false;
   std::vector<std::pair<double, double>> times_;

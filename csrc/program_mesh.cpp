@@ -30,6 +30,11 @@ void Program::connect(std::shared_ptr<Link> link, int rank) {
   link_ = std::move(link), rank_ = rank;
 }
 
+void Program::rest_in(const std::vector<int>& layers) {
+  const auto claim = pool_->claim();
+  resting_ = layers;
+}
+
 Link& Program::link() const {
   require(link_ != nullptr, "this plan needs a link to another device");
   return *link_;
@@ -48,12 +53,15 @@ void Program::choose(int out_index, int guess_index, int exact_index, double tol
                   is_close(guess.row(row), exact.row(row), out.width, tolerance);
       std::copy_n((hits[row] || !sender_ ? guess : exact).row(row), out.width, out.row(row));
     });
-    skipping_ = link_ && sender_ && std::all_of(hits, hits + rows_of(out), std::identity());
+    const bool rests = std::ranges::find(resting_, layer) != resting_.end();
+    skipping_ =
+        link_ && (sender_ ? !rests && std::all_of(hits, hits + rows_of(out), std::identity()) : rests);
   });
 }
 
 void Program::handshake() {
   append([this] {
+    skipping_ &= sender_;  // a receiver that rested has nothing to hand over
     const bool peer_skipped = link().exchange(skipping_);
     if (peer_skipped && sender_) throw LinkError(skipping_ ? "both devices skipped" : "the receiver skipped");
     if (peer_skipped || skipping_) sender_ = peer_skipped;

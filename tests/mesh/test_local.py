@@ -54,6 +54,28 @@ def test_the_main_path_moves_as_the_state_table_says(pattern):
         assert attended == {layer for layer, sender in enumerate(senders) if sender == rank}
 
 
+def test_the_receiver_rests_in_layers_that_keep_missing_until_they_hit_and_no_bit_changes():
+    plan = cases.model("hmhm")
+    mesh, by_hand = mesh_of(plan, 0.1), cases.by_hand(plan, 0.1)
+    mesh.trace(True)
+    prompt = np.random.default_rng(1).integers(cases.TOKENS, size=cases.PROMPT).tolist()
+    for backend in (mesh, by_hand):
+        backend.add_pages(8)
+        backend.run([Segment(prompt, 0, cases.PAGES, [], 1)])
+
+    def step(speculative):
+        batch = [cases.row(1, cases.PROMPT)._replace(speculative=speculative)]
+        plans.assert_same_bits(plans.outputs(mesh.pair, *batch), plans.outputs(by_hand, *batch))
+        return [sum(isinstance(op, ops.Matmul) for op, _, _ in timeline) for timeline in mesh.timelines()]
+
+    eager = step(1)
+    resting = [step(1) for _ in range(8)][-1]
+    assert min(resting) > 0
+    assert sum(resting) < sum(eager)
+    assert [step(0) for _ in range(9)][-1] == step(1) == [sum(resting), 0]
+    assert step(1) == resting
+
+
 def test_a_tolerance_of_zero_is_plain_decoding_and_a_larger_one_is_not():
     plan = cases.model("hmhm")
     plain, none, some = (

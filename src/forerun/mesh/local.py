@@ -6,6 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 from queue import Empty, SimpleQueue
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forerun import _native
 from forerun.backends.cpu import CpuBackend
 from forerun.errors import ForerunError
@@ -18,6 +21,9 @@ from forerun.plan.ops import Plan
 from forerun.plan.shapes import PAGE
 
 _TURNS = 10
+# Devices in one process share a memory bus, so running on from a wrong guess slows the main path. After this
+# many steps without a skip in a layer, the receiver rests there until the next hit. No bit changes.
+_PATIENCE = 8
 
 
 def half(threads: int) -> int:
@@ -31,6 +37,8 @@ class Pair:
     def __init__(self, first: CpuBackend, second: CpuBackend, timeout: float) -> None:
         self.devices = first, second
         self._timeout, self._broken = timeout, False
+        self._misses: NDArray[np.int64] | int = 0  # in a row, by layer
+        self._resting: list[int] = []
         self._links = _native.LocalLink.pair(timeout)
         for rank, device in enumerate(self.devices):
             device.connect(self._links[rank], rank)
@@ -55,7 +63,16 @@ class Pair:
         self._broken = False
         assert first.hits is not None
         assert second.hits is not None
-        return replace(first if self.devices[0].is_sender else second, hits=first.hits | second.hits)
+        hits = first.hits | second.hits
+        self._learn(hits[:, : sum(len(segment.tokens) for segment in batch)].all(axis=1))
+        return replace(first if self.devices[0].is_sender else second, hits=hits)
+
+    def _learn(self, all_hit: NDArray[np.bool_] | np.bool_) -> None:
+        self._misses = misses = np.where(all_hit, 0, self._misses + 1)
+        if (resting := np.flatnonzero(misses >= _PATIENCE).tolist()) != self._resting:
+            self._resting = resting
+            for device in self.devices:
+                device.rest_in(resting)
 
     def _both(self, batch: Batch) -> tuple[Logits, Logits]:
         try:

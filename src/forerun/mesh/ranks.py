@@ -80,7 +80,7 @@ class Follower(_Rank):
         assert found.hits is not None
         arrays = [found.hits[:, :rows]]
         if self.device.is_sender:
-            ranked: _Arrays = [found.top_ids, found.top_values, found.log_sums, found.whole]
+            ranked: list[Any] = [found.top_ids, found.top_values, found.log_sums, found.whole]
             arrays += [np.asarray(x[:wanted]) for x in ranked]
             arrays += [] if found.hidden is None else [np.asarray(found.hidden[:rows])]
         return arrays

@@ -34,6 +34,17 @@ class Segment(NamedTuple):
 Batch = Sequence[Segment]
 
 
+class Rows(Protocol):
+    """[rows, vocabulary]. They may lie on a device, and then each read is a copy."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, index: int | slice, /) -> NDArray[np.float32]: ...
+
+    def item(self, row: int, token: int, /) -> float: ...
+
+
 @dataclass(frozen=True)
 class Logits:
     """A row for each that asked, in the batch's order. The next step may overwrite it."""
@@ -41,7 +52,7 @@ class Logits:
     top_ids: NDArray[np.int32]  # [rows, k], best first, ties to the lower id
     top_values: NDArray[np.float32]  # [rows, k]
     log_sums: NDArray[np.float64]  # [rows], log of the sum of exp over the whole row
-    whole: NDArray[np.float32]  # [rows, vocabulary]; read only where the top k prove nothing
+    whole: Rows  # read only where the top k prove nothing
     # These two are for all rows of the batch, wanted or not, and may be longer than it.
     hidden: NDArray[np.float32] | None = None  # [rows, width], the plan's exposed tensor
     hits: NDArray[np.uint8] | None = None  # [layers, rows]: 1 where a Choose op took the guess

@@ -105,6 +105,10 @@ class CpuBackend:
         """Makes this one device of a mesh. Its `hits` are then those of the layers in which it sent."""
         self._program.connect(link, rank)
 
+    def rest_in(self, layers: list[int]) -> None:
+        """In these layers the receiver waits, and the sender never skips. Tell both devices alike."""
+        self._program.rest_in(layers)
+
     @property
     def is_sender(self) -> bool:
         """Whether it held the main path at the end of the last step."""
