@@ -1,0 +1,1 @@
+"""Triton kernels on torch tensors, replayed as CUDA graphs. Only `choice` may be imported without torch."""

@@ -1,0 +1,127 @@
+"""Pages and recurrent states. Slabs never move, and kernels find a page through a table of addresses."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from forerun.backends.cuda.gpu import Gpu, Launch, divide_up, power_of_two
+from forerun.backends.cuda.kernels import cache as kernels
+from forerun.plan.shapes import PAGE, CacheShape
+from forerun.plan.weights import GROUP, Form
+
+_BITS = {Form.F16: 16, Form.Q8: 8, Form.Q4: 4}
+_ENTRY = kernels.ENTRY.value
+_TILED = "0213"  # a head's tile in one run of memory
+_FIRST_PAGES = 4096
+
+
+def require(holds: bool, message: str) -> None:
+    if not holds:
+        raise ValueError(message)
+
+
+class Cache:
+    def __init__(self, gpu: Gpu, shape: CacheShape) -> None:
+        self.gpu, self.shape = gpu, shape
+        self.table = gpu.zeros(_FIRST_PAGES * _ENTRY, torch.int64)
+        self.entries = np.empty(0, np.int64)  # each page's place in the table
+        self.scratch: list[int] = []  # places of pages that hold one layer, whichever is running
+        self.states: list[torch.Tensor] = []
+        self.dense = True
+        self._used = 0
+        self._slabs: list[torch.Tensor] = []
+        sides = (shape.keys, shape.values)
+        self._widths = [shape.head_size * _BITS[form] // 16 for form in sides]
+        self._widths += [shape.head_size // GROUP * form.quantized for form in sides]
+
+    @property
+    def version(self) -> tuple[int, bool]:
+        """Graphs are stale once it has changed."""
+        return len(self.table), self.dense
+
+    @property
+    def constants(self) -> dict[str, int]:
+        size = self.shape.head_size
+        keys, values = _BITS[self.shape.keys], _BITS[self.shape.values]
+        return {"KEY_BITS": keys, "VALUE_BITS": values, "SIZE": size, "WIDE": power_of_two(size)}
+
+    @property
+    def levels(self) -> int:
+        """Of the Hadamard matrix that turns a quantized head."""
+        return (self.shape.head_size & -self.shape.head_size).bit_length() - 1
+
+    def add_pages(self, count: int, layout: str) -> None:
+        order = _TILED if layout == "tiled" else layout
+        require(count > 0 and sorted(order) == list("0123"), "a slab needs pages, and an order of four axes")
+        self.entries = np.concatenate([self.entries, self._add(count, order, self.shape.layers)])
+        self.dense &= order[-1] == "3"
+
+    def reserve_scratch(self, count: int) -> None:
+        if count > len(self.scratch):
+            self.scratch += self._add(max(count - len(self.scratch), 16), _TILED, 0)
+
+    def add_states(self, count: int) -> None:
+        require(self.shape.state is not None and count > 0, "this model has no recurrent state")
+        assert self.shape.state is not None
+        self.states += self.gpu.zeros(count * self.shape.state.nbytes, torch.uint8).view(count, -1).unbind()
+
+    def state(self, number: int) -> torch.Tensor:
+        require(0 <= number < len(self.states), "a state is out of range")
+        return self.states[number]
+
+    def copy_slots(self, source: "Cache", sources: list[int], targets: list[int]) -> None:
+        require(len(sources) == len(targets), "sources and targets must pair up")
+        require(source.shape == self.shape, "slots move only between caches of one shape")
+        read, written = source._slots(sources), self._slots(targets)
+        one = self.gpu.upload(np.ones(1, np.int32))
+        for run in _independent(read, written, source is self):
+            move = np.full((2, PAGE), -1, np.int32)
+            move[:, : len(read[run])] = read[run], written[run]
+            self.gpu.run([self.copying(source, self.gpu.upload(move), one, 1, range(self.shape.layers))])
+
+    def copying(
+        self, source: "Cache", moves: torch.Tensor, count: torch.Tensor, programs: int, layers: range
+    ) -> Launch:
+        heads = max(self.gpu.tiles.heads // 16, 1)
+        grid = (programs, divide_up(self.shape.kv_heads, heads), len(layers))
+        arguments = (self.table, source.table, moves, count, layers.start, self.shape.kv_heads)
+        return Launch(kernels.copy_slots, grid, arguments, {"HEADS": heads})
+
+    def _slots(self, addresses: list[int]) -> list[int]:
+        slots = np.array(addresses, np.int64)
+        require(bool(((slots >= 0) & (slots < len(self.entries) * PAGE)).all()), "a page is out of range")
+        return list((self.entries[slots // PAGE] * PAGE + slots % PAGE).tolist())
+
+    def _add(self, count: int, order: str, layers: int) -> list[int]:
+        """With no layers, every layer has the same words. They start as zeros, since values must be finite."""
+        words = count * PAGE * self.shape.kv_heads
+        slab = self.gpu.zeros(max(layers, 1) * words * sum(self._widths), torch.int16)
+        entries = np.zeros((count, 4, kernels.PLANE.value), np.int64)
+        address = slab.data_ptr()
+        for plane, width in enumerate(self._widths):
+            sizes = dict(zip("0123", (count, PAGE, self.shape.kv_heads, width), strict=True))
+            strides = [math.prod(sizes[inner] for inner in order.partition(axis)[2]) for axis in "0123"]
+            entries[:, plane, 0] = address + 2 * strides[0] * np.arange(count)
+            entries[:, plane, 1:6] = words * width if layers else 0, *strides[1:], width
+            address += 2 * max(layers, 1) * words * width
+        first, end = self._used, self._used + count
+        if end * _ENTRY > len(self.table):
+            self.table = torch.cat([self.table, self.gpu.zeros(end * _ENTRY, torch.int64)])
+        self.table[first * _ENTRY : end * _ENTRY] = self.gpu.upload(entries.reshape(-1))
+        self._slabs.append(slab)
+        self._used = end
+        return list(range(first, end))
+
+
+def _independent(sources: list[int], targets: list[int], one_cache: bool) -> Iterator[slice]:
+    """Runs of pairs that come out as if in order, when all are read and then all are written."""
+    first, written = 0, set[int]()
+    for i, (source, target) in enumerate(zip(sources, targets, strict=True)):
+        if i - first == PAGE or target in written or (one_cache and source in written):
+            yield slice(first, i)
+            first, written = i, set()
+        written.add(target)
+    if written:
+        yield slice(first, len(sources))

@@ -1,0 +1,162 @@
+"""A stream on a GPU, or Triton's interpreter in its place: memory, launches and graphs."""
+
+import gc
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from forerun.backends.cuda.kernels.shared import INTERPRETED
+
+_ALONE = threading.RLock()  # a process captures one graph at a time, and the interpreter has global state
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """How much one program takes. The interpreter's time goes by programs, so there each takes far more."""
+
+    rows: int = 1  # of an op on whole rows
+    heads: int = 4
+    columns: int = 1024
+    outputs: int = 64  # of a matmul's decode tile
+    least_part: int = 8  # groups
+    span: int = 8  # tiles of attention
+    state_columns: int = 16
+    ranked: int = 32  # keys that one program ranks, against 4 times as many at a time
+    programs: int = 4096  # on an axis whose programs loop
+    partial_bytes: int = 128 << 20
+
+
+_INTERPRETER = Tiles(32, 64, 256, 256, 4, 2, 128, 256, 1, 1 << 20)
+
+
+def divide_up(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Everything is fixed, as a graph needs it. It keeps alive the tensors whose addresses a graph holds."""
+
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    warps: int = 4
+    stages: int = 1
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        # Left to itself, the compiler would fuse a multiply and an add in one tile's code and not another's.
+        return {**self.constants, "num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": False}
+
+    def __call__(self) -> None:
+        self.kernel[self.grid](*self.arguments, **self.keywords)
+
+
+class Gpu:
+    def __init__(self, index: int = 0, *, abstract: bool = False) -> None:
+        """An abstract one holds no memory and runs nothing. Its launches can be counted and compiled."""
+        self.abstract, self.allocated = abstract, 0
+        self.device = torch.device("meta" if abstract else "cpu" if INTERPRETED else f"cuda:{index}")
+        self.tiles = _INTERPRETER if INTERPRETED else Tiles()
+        self.stream: Any = None
+        self.processors = 1 if INTERPRETED else 128
+        if self.device.type == "cuda":
+            self.stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+            self.processors = torch.cuda.get_device_properties(self.device).multi_processor_count
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """All work goes on one stream, and so is in order. A thread has a current device of its own."""
+        if self.stream is None:
+            yield
+            return
+        with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
+            yield
+
+    def zeros(self, count: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        self.allocated += max(count, 1) * dtype.itemsize
+        return torch.zeros(max(count, 1), dtype=dtype, device=self.device)
+
+    def upload(self, values: NDArray[Any]) -> torch.Tensor:
+        """A copy from pageable memory has read its source by the time that it returns."""
+        return torch.from_numpy(np.array(values, order="C")).to(self.device, non_blocking=True)
+
+    def wait(self) -> None:
+        if self.stream is not None:
+            self.stream.synchronize()
+
+    def run(self, launches: Sequence[Launch]) -> None:
+        with _ALONE, np.errstate(all="ignore"):
+            for launch in launches:
+                launch()
+
+    def warm(self, launches: Sequence[Launch]) -> None:
+        """Compiles and loads the kernels. The interpreter has nothing to compile."""
+        if self.stream is not None:
+            self.run(launches)
+
+    def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        """They must have run once: capture forbids loading a kernel, as it does allocating and waiting."""
+        if self.stream is None or not launches:
+            return lambda: self.run(launches)
+        graph = torch.cuda.CUDAGraph()
+        # Not `torch.cuda.graph`, which waits for the whole device, where a peer's stream may wait for ours.
+        with _ALONE, _no_collection():
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                self.run(launches)
+            finally:
+                graph.capture_end()
+        return graph.replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Destroying an old graph in the midst of a capture would spoil it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class Mirror:
+    """An array on the device with a pinned twin. Copies do not wait, so touch `host` only between steps."""
+
+    def __init__(self, gpu: Gpu, count: int, dtype: torch.dtype) -> None:
+        self._gpu = gpu
+        self.moves = 0  # each makes the graphs that hold its address stale
+        self._allocate(count, dtype)
+
+    def fill(self, values: NDArray[Any]) -> None:
+        if values.size > len(self.host):
+            self._allocate(2 * values.size, self.device.dtype)
+            self.moves += 1
+        self.host[: values.size] = values.reshape(-1)
+        self.push(values.size)
+
+    def push(self, count: int) -> None:
+        if count:
+            self.device[:count].copy_(self._pinned[:count], non_blocking=True)
+
+    def pull(self, count: int, source: torch.Tensor | None = None) -> None:
+        if count:
+            self._pinned[:count].copy_((self.device if source is None else source)[:count], non_blocking=True)
+
+    def _allocate(self, count: int, dtype: torch.dtype) -> None:
+        self.device = self._gpu.zeros(count, dtype)
+        self._pinned = torch.empty(count, dtype=dtype, pin_memory=self._gpu.stream is not None)
+        self.host: NDArray[Any] = self._pinned.numpy()

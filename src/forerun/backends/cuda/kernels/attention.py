@@ -1,0 +1,193 @@
+"""Stream-k flash attention: a scan lists the work, workers share it evenly, and a fix-up folds the results.
+
+A block is some rows of one sequence, and an output tile is a block's queries for one KV head. A piece is a
+run of a block's live spans. Each span has an online softmax of its own, and spans fold in the text's order
+by one function, within a piece and between pieces; so where the cuts fall changes no bit.
+"""
+
+import triton.language as tl
+from triton.language import tensor as Value
+
+from forerun.backends.cuda.kernels.cache import ENTRY, PLANE, read_tile
+from forerun.backends.cuda.kernels.shared import PAGE, kernel, product, turned
+
+BLOCK = tl.constexpr(8)  # numbers in a block's record: see `Visits`
+UNSEEN = tl.constexpr(-1e30)  # the peak of no scores. It is finite, so that folding nothing changes nothing
+
+
+@kernel()
+def _reach(block: Value, live: Value, window: Value, sinks: Value, SPAN: tl.constexpr) -> tuple[Value, ...]:
+    """Live tiles are the sinks' and, after a gap, the window's. Gives both counts, then the same of spans."""
+    first = tl.maximum(tl.load(block + 2, live, 0) + 1 - window, 0) // PAGE
+    end = tl.load(block + 3, live, -PAGE) // PAGE + 1
+    early = tl.minimum((sinks + PAGE - 1) // PAGE, first)
+    early_spans = (early + SPAN - 1) // SPAN
+    span_gap = tl.maximum(first // SPAN - early_spans, 0)
+    return early, first - early, early_spans, span_gap, (end + SPAN - 1) // SPAN - span_gap
+
+
+@kernel("window", "sinks", "room")
+def scan(
+    pieces: Value,
+    extents: Value,
+    total: Value,
+    blocks: Value,
+    count: Value,
+    window: Value,
+    sinks: Value,
+    room: Value,
+    SPAN: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """A piece for each live span. If `room` is too small, a block's opening piece takes several."""
+    every, live = tl.arange(0, BLOCKS), tl.load(count)
+    _, _, _, _, spans = _reach(blocks + every * BLOCK, every < live, window, sinks, SPAN)
+    cut = tl.where(tl.sum(spans, 0) <= room, spans, tl.minimum(spans, room // tl.maximum(live, 1)))
+    tl.store(total, tl.sum(cut, 0), tl.program_id(0) == 0)
+    for block in range(tl.program_id(0), live, tl.num_programs(0)):
+        first, own = tl.sum(tl.where(every < block, cut, 0), 0), tl.sum(tl.where(every == block, cut, 0), 0)
+        extra = tl.sum(tl.where(every == block, spans - cut, 0), 0)
+        tl.store(extents + 2 * block, first)
+        tl.store(extents + 2 * block + 1, first + own)
+        for start in range(0, own, BLOCKS):
+            piece = start + every
+            record = pieces + 3 * (first + piece)
+            tl.store(record, block, piece < own)
+            tl.store(record + 1, tl.where(piece == 0, 0, piece + extra), piece < own)
+            tl.store(record + 2, piece + extra + 1, piece < own)
+
+
+@kernel()
+def _fold(
+    peak: Value, mass: Value, value: Value, next_peak: Value, next_mass: Value, next_value: Value
+) -> tuple[Value, Value, Value]:
+    top = tl.maximum(peak, next_peak)
+    old, new = tl.exp2(peak - top), tl.exp2(next_peak - top)
+    return top, mass * old + next_mass * new, value * old[:, None] + next_value * new[:, None]
+
+
+@kernel("layer", "window", "sinks", "kv_heads", "group", "heads_outermost")
+def attend(
+    peaks: Value,
+    masses: Value,
+    values: Value,
+    q: Value,
+    pages: Value,
+    visits: Value,
+    blocks: Value,
+    positions: Value,
+    shared_ends: Value,
+    pieces: Value,
+    total: Value,
+    count: Value,
+    layer: Value,
+    scale: Value,
+    window: Value,
+    sinks: Value,
+    kv_heads: Value,
+    group: Value,
+    heads_outermost: Value,
+    QUERIES: tl.constexpr,
+    SPAN: tl.constexpr,
+    DENSE: tl.constexpr,
+    KEY_BITS: tl.constexpr,
+    VALUE_BITS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """Leaves a partial result for each piece and KV head. Scores are in powers of two."""
+    listed = tl.where(tl.load(count) > 0, tl.load(total), 0)
+    query, lane, offset = tl.arange(0, QUERIES), tl.arange(0, WIDE)[None, :], tl.arange(0, PAGE)[None, :]
+    for item in range(tl.program_id(0), listed * kv_heads, tl.num_programs(0)):
+        piece = tl.where(heads_outermost != 0, item % listed, item // kv_heads)
+        head = tl.where(heads_outermost != 0, item // listed, item % kv_heads)
+        block = blocks + tl.load(pieces + 3 * piece) * BLOCK
+        first_span = tl.load(pieces + 3 * piece + 1)
+        early, gap, early_spans, span_gap, _ = _reach(block, True, window, sinks, SPAN)
+        row, live = tl.load(block) + query // group, query // group < tl.load(block + 1)
+        end, shared_end = tl.load(positions + row, live, -1) + 1, tl.load(shared_ends + row, live, 0)
+        first_seen = tl.maximum(end - window, 0)
+        first_seen -= tl.where(sinks > 0, first_seen % PAGE, 0)
+
+        at = ((row.to(tl.int64) * kv_heads + head) * group + query % group)[:, None] * SIZE + lane
+        asked = tl.load(q + at, live[:, None] & (lane < SIZE), 0.0)
+        size = tl.maximum(tl.max(tl.abs(asked), 1), 1e-30)[:, None]  # so that any query fits f16
+        narrow, factor = (asked / size).to(tl.float16), size * scale
+        slot = (piece * kv_heads + head) * QUERIES + query
+
+        for listed_span in range(first_span, tl.load(pieces + 3 * piece + 2)):
+            start = (listed_span + tl.where(listed_span < early_spans, 0, span_gap)) * SPAN
+            stop = tl.minimum(start + SPAN, tl.load(block + 3) // PAGE + 1)
+            first_live = start - tl.minimum(tl.maximum(start - early, 0), gap)
+            shared = stop - tl.minimum(tl.maximum(stop - early, 0), gap) - first_live
+            private = tl.where(stop > tl.load(block + 7), tl.load(block + 6), 0)
+            first_shared, first_private = tl.load(block + 4), tl.load(block + 5)
+            peak = tl.full([QUERIES], UNSEEN, tl.float32)
+            mass = tl.full([QUERIES], 0.0, tl.float32)
+            value = tl.full([QUERIES, WIDE], 0.0, tl.float32)
+            for step in range(shared + private):
+                common = first_shared + first_live + step + tl.where(first_live + step < early, 0, gap)
+                visit = visits + 3 * tl.where(step < shared, common, first_private + step - shared)
+                page, tile, owner = pages + tl.load(visit) * ENTRY, tl.load(visit + 1), tl.load(visit + 2)
+                own = (row == owner) & (tile >= start) & (tile < stop)
+                bound = tl.where(owner < 0, shared_end, tl.where(own, end, 0))
+                position = tile * PAGE + offset
+                seen = (position < bound[:, None]) & ((position >= first_seen[:, None]) | (position < sinks))
+
+                keys = read_tile(page, layer, head, KEY_BITS, SIZE, WIDE, DENSE)
+                scores = product(narrow, tl.trans(keys), tl.full([QUERIES, PAGE], 0.0, tl.float32)) * factor
+                top = tl.maximum(peak, tl.max(tl.where(seen, scores, UNSEEN), 1))
+                shares = tl.where(seen, tl.exp2(scores - top[:, None]), 0.0).to(tl.float16)
+                # An f16 of at most 1 is a whole number of 2⁻²⁴, so this sum is exact in any order.
+                whole = tl.sum((shares.to(tl.float32) * 16777216.0).to(tl.int32), 1)
+                kept = tl.exp2(peak - top)
+                mass = mass * kept + whole.to(tl.float32) * (1 / 16777216.0)
+                held = read_tile(page + PLANE, layer, head, VALUE_BITS, SIZE, WIDE, DENSE)
+                value, peak = product(shares, held, value * kept[:, None]), top
+
+            later = live & (listed_span > first_span)
+            so_far = tl.load(values + slot[:, None] * WIDE + lane, later[:, None], 0.0)
+            peak, mass, value = _fold(
+                tl.load(peaks + slot, later, UNSEEN), tl.load(masses + slot, later, 0.0), so_far, peak, mass, value
+            )
+            tl.debug_barrier()  # several threads read each peak, and one writes it
+            tl.store(peaks + slot, peak, live)
+            tl.store(masses + slot, mass, live)
+            tl.store(values + slot[:, None] * WIDE + lane, value, live[:, None])
+            tl.debug_barrier()
+
+
+@kernel("kv_heads", "group")
+def fix_up(
+    out: Value,
+    peaks: Value,
+    masses: Value,
+    values: Value,
+    blocks: Value,
+    extents: Value,
+    count: Value,
+    kv_heads: Value,
+    group: Value,
+    QUERIES: tl.constexpr,
+    TAKEN: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDE: tl.constexpr,
+    LEVELS: tl.constexpr,
+) -> None:
+    """The grid is (blocks, queries): a program takes TAKEN of the queries of all a block's output tiles."""
+    item, lane = tl.program_id(1) * TAKEN + tl.arange(0, TAKEN), tl.arange(0, WIDE)[None, :]
+    head, query = item // QUERIES, item % QUERIES
+    for block in range(tl.program_id(0), tl.load(count), tl.num_programs(0)):
+        live = (head < kv_heads) & (query // group < tl.load(blocks + block * BLOCK + 1))
+        peak = tl.full([TAKEN], UNSEEN, tl.float32)
+        mass = tl.full([TAKEN], 0.0, tl.float32)
+        value = tl.full([TAKEN, WIDE], 0.0, tl.float32)
+        for piece in tl.range(tl.load(extents + 2 * block), tl.load(extents + 2 * block + 1), num_stages=8):
+            slot = piece * kv_heads * QUERIES + item
+            more = tl.load(values + slot[:, None] * WIDE + lane, live[:, None], 0.0)
+            peak, mass, value = _fold(
+                peak, mass, value, tl.load(peaks + slot, live, UNSEEN), tl.load(masses + slot, live, 1.0), more
+            )
+        row = (tl.load(blocks + block * BLOCK) + query // group).to(tl.int64)
+        at = ((row * kv_heads + head) * group + query % group)[:, None] * SIZE + lane
+        tl.store(out + at, turned(value / mass[:, None], LEVELS), live[:, None] & (lane < SIZE))

@@ -1,0 +1,103 @@
+"""What the kernels have in common: their decorator, and arithmetic whose bits no tile shape can change."""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language import tensor as Value
+
+from forerun.plan import shapes, weights
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+PAGE, GROUP = tl.constexpr(shapes.PAGE), tl.constexpr(weights.GROUP)
+FINISHES = ("store", "add", "silu", "gelu", "relu2", "sigmoid")  # `finished` takes an index of these
+
+
+def kernel(*varying: str) -> Callable[[Callable[..., Any]], Any]:
+    """Triton compiles anew for an integer that is 1 or a multiple of 16, unless it is named here."""
+    decorate: Callable[[Callable[..., Any]], Any] = triton.jit(do_not_specialize=list(varying))
+    return decorate
+
+
+@kernel()
+def product(a: Value, b: Value, total: Value) -> Value:
+    """total + a @ b, for floats."""
+    if INTERPRETED:  # NumPy's order of adding depends on the shapes, and in f64 that does not show
+        if a.dtype == tl.bfloat16:
+            a, b = widened(a), widened(b)
+        total += tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+    elif a.dtype == tl.float32:
+        total = tl.dot(a, b, total, input_precision="tf32x3")
+    else:
+        total = tl.dot(a, b, total)
+    return total
+
+
+@kernel()
+def widened(x: Value) -> Value:
+    if x.dtype == tl.bfloat16:
+        wide = (x.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    else:
+        wide = x.to(tl.float32)
+    return wide
+
+
+@kernel()
+def steady_sum(squares: Value) -> Value:
+    """Of each row. It adds integers, so the order in which the compiler has threads add does not matter."""
+    unit = tl.maximum(tl.max(squares, 1), 1e-30)
+    fixed = (squares / unit[:, None] * 1099511627776.0).to(tl.int64)
+    return tl.sum(fixed, 1).to(tl.float32) * (1 / 1099511627776.0) * unit
+
+
+@kernel()
+def nearest(x: Value) -> Value:
+    """Rounds to even, below 2²²."""
+    return x + 12582912.0 - 12582912.0
+
+
+@kernel()
+def magnitude(groups: Value) -> Value:
+    """Over the last of three axes. A NaN counts as infinite, since a GPU's maximum would drop it."""
+    return tl.max(tl.where(groups == groups, tl.abs(groups), float("inf")), 2)
+
+
+@kernel()
+def quantized(groups: Value) -> tuple[Value, Value]:
+    """Integers up to 127, as floats, and each group's scale."""
+    largest = magnitude(groups)
+    usable = (largest > 1e-30) & (largest < float("inf"))
+    integers = nearest(groups * tl.div_rn(127.0, largest)[:, :, None])
+    return tl.where(usable[:, :, None], integers, 0.0), tl.div_rn(largest, 127.0)
+
+
+@kernel()
+def turned(x: Value, LEVELS: tl.constexpr) -> Value:
+    """Sylvester's orthonormal matrix on each run of 2 ** LEVELS columns."""
+    column = tl.broadcast_to(tl.arange(0, x.shape[1])[None, :], x.shape)
+    for level in tl.static_range(LEVELS):
+        partner = tl.gather(x, column ^ (1 << level), 1)
+        x = tl.where((column & (1 << level)) != 0, partner - x, x + partner)
+    return x * (0.5 ** (LEVELS / 2))
+
+
+@kernel()
+def finished(how: Value, other: Value, y: Value) -> Value:
+    """y, y + other, or function(other) * y."""
+    if how == 1:
+        y += other
+    elif how == 4:
+        opened = tl.where(other < 0, 0.0, other)
+        y *= opened * opened
+    elif how > 0:
+        slope = tl.where(how == 3, 1.5957691216 + 0.0713548163 * other * other, 1.0)  # GELU's tanh
+        y *= tl.where(how == 5, 1.0, other) / (1 + tl.exp(-slope * other))
+    return y
+
+
+@kernel()
+def ranked(values: Value, ids: Value) -> Value:
+    """Distinct integers in the order of the values, a tie going to the lower id."""
+    bits = tl.where(values == 0, 0.0, values).to(tl.int32, bitcast=True)
+    return (tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.int64) << 32) + (0x7FFFFFFF - ids)

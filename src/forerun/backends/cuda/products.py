@@ -1,0 +1,130 @@
+"""The launches of matmuls and mixtures, and of the staging of their inputs."""
+
+import torch
+
+from forerun.backends.cuda.gpu import Gpu, Launch, divide_up, power_of_two
+from forerun.backends.cuda.kernels import experts, rows
+from forerun.backends.cuda.kernels.matmul import MOST_PARTS, matmul
+from forerun.backends.cuda.kernels.shared import FINISHES
+from forerun.backends.cuda.weights import Packed, Weights
+from forerun.plan import ops
+from forerun.plan.ops import Plan
+from forerun.plan.weights import Form
+
+_DECODE_ROWS, _PREFILL_ROWS = 16, 128
+_MOST_DECODED = 32  # rows
+_PROGRAMS = 1024  # that a decode matmul is cut into, if its shape allows
+
+
+def staging(form: Form) -> int:
+    """What inputs become when they meet this form."""
+    return form.span if form.quantized else int((rows.HALVES if form is Form.BF16 else rows.FLOATS).value)
+
+
+class Products:
+    def __init__(self, gpu: Gpu, weights: Weights, plan: Plan, room: int) -> None:
+        self._gpu, self._weights, self._room = gpu, weights, room
+        mixtures = [op for op in plan.ops if isinstance(op, ops.Experts)]
+        dense = [weights.matrix(w) for op in plan.ops if not isinstance(op, ops.Experts) for w in ops.matrices_of(op)]
+        for op in mixtures:
+            for stack in (op.gates, op.ups, op.downs):
+                weights.matrix(*stack)
+        inner = max((op.active * op.downs[0].columns for op in mixtures), default=0)
+        staged = room * max([inner, 16, *(weight.columns for weight in plan.matrices)])
+        self._staged, self._steps, self._sums = gpu.zeros(staged), gpu.zeros(staged // 16), gpu.zeros(staged // 16)
+        cut = [(divide_up(x.groups, self._per_part(x)), x.padded) for x in dense]
+        self._partials = gpu.zeros(_MOST_DECODED * max((n * width for n, width in cut if n > 1), default=0))
+        self._arrivals = gpu.zeros(_PROGRAMS * _MOST_DECODED // _DECODE_ROWS, torch.int32)
+        active, most = max((op.active for op in mixtures), default=0), max((len(op.gates) for op in mixtures), default=0)
+        self._chosen, self._pairs, self._sizes = (gpu.zeros(n, torch.int32) for n in (room * active, room * most, most))
+        self._shares, self._inner = gpu.zeros(room * active), gpu.zeros(room * inner)
+        self._results = gpu.zeros(room * max((op.active * op.out.width for op in mixtures), default=0))
+
+    def stage(
+        self,
+        x: torch.Tensor,
+        width: int,
+        norm: ops.Norm | None,
+        span: int,
+        bucket: int,
+        count: torch.Tensor,
+        out: torch.Tensor | None = None,
+        runs: int = 1,
+    ) -> Launch:
+        """A row is `runs` of `width`. It goes to `out`, or to where a matmul reads it."""
+        tiles = self._gpu.tiles
+        gain, eps = (self._weights.vector(norm.gain), norm.eps) if norm else (x, 0.0)
+        target = self._input(span) if out is None else out
+        arguments = (target, self._steps, self._sums, x, gain, count, runs, width, int(bool(norm)), float(eps))
+        constants = {"SPAN": span, "ROWS": tiles.rows, "WIDE": min(power_of_two(width), 4 * tiles.columns)}
+        return Launch(rows.stage, (divide_up(bucket * runs, tiles.rows),), arguments, constants, warps=8)
+
+    def multiply(
+        self,
+        out: torch.Tensor,
+        matrix: Packed,
+        bucket: int,
+        count: torch.Tensor,
+        how: str = "store",
+        other: torch.Tensor | None = None,
+        *,
+        broadcast: bool = False,
+        mixture: tuple[int, int] | None = None,
+    ) -> Launch:
+        """Of the staged input. `mixture` is the count of experts, and the pairs that share an input."""
+        decodes = bucket <= _MOST_DECODED or mixture is not None
+        # Two warps, or fewer than 64 outputs, keep both tiles on one tensor-core instruction on every card.
+        outputs, each, warps = (self._gpu.tiles.outputs, _DECODE_ROWS, 2)
+        if not decodes:
+            outputs, each, warps = outputs // 2, _PREFILL_ROWS, 4
+        per_part = matrix.groups if mixture else self._per_part(matrix)
+        spread = decodes and not mixture
+        third, fan = mixture or (divide_up(matrix.groups, per_part) if spread else 1, 1)
+        staged = (self._input(staging(matrix.form)), self._steps, self._sums)
+        lists = (count, self._pairs if mixture else None, self._partials if spread else None, self._arrivals)
+        numbers = (matrix.outputs, 0 if broadcast else matrix.outputs, per_part, FINISHES.index(how), fan, self._room)
+        return Launch(
+            matmul,
+            (divide_up(matrix.outputs, outputs), divide_up(bucket, each), third),
+            (out, out if other is None else other, *staged, *lists, *numbers, *self._weights.arguments(matrix)),
+            matrix.constants | {"OUTPUTS": outputs, "ROWS": each},
+            warps,
+            stages=3 if not decodes else 6 if matrix.form.quantized else 4,
+        )
+
+    def mixture(self, op: ops.Experts, tensors: list[torch.Tensor], bucket: int, count: torch.Tensor) -> list[Launch]:
+        """`tensors` are the result and the op's inputs."""
+        out, x, scores, residual = tensors
+        tiles, number, width = self._gpu.tiles, len(op.gates), op.out.width
+        gates, ups, downs = (self._weights.matrix(*stack) for stack in (op.gates, op.ups, op.downs))
+        programs = divide_up(bucket, tiles.rows)
+        routed = (self._chosen, self._shares, scores, count, number, op.active, int(op.renormalized))
+        listed = (self._pairs, self._sizes, self._chosen, count, op.active, self._room)
+        launches = [
+            Launch(experts.route, (programs,), routed, {"ROWS": tiles.rows, "WIDE": power_of_two(number)}, warps=1),
+            Launch(experts.list_pairs, (number,), listed, {"WIDE": 256}),
+        ]
+        for matrix, how in ((gates, "store"), (ups, "silu")):
+            if matrix is gates or staging(ups.form) != staging(gates.form):
+                launches.append(self.stage(x, op.x.width, None, staging(matrix.form), bucket, count))
+            launches.append(self.multiply(self._inner, matrix, bucket, self._sizes, how, mixture=(number, op.active)))
+        return [
+            *launches,
+            self.stage(self._inner, ups.outputs, None, staging(downs.form), bucket, count, runs=op.active),
+            self.multiply(self._results, downs, bucket, self._sizes, mixture=(number, 1)),
+            Launch(
+                experts.mix,
+                (programs, divide_up(width, tiles.columns)),
+                (out, residual, self._results, self._shares, count, op.active, width),
+                {"ROWS": tiles.rows, "WIDE": tiles.columns},
+            ),
+        ]
+
+    def _input(self, span: int) -> torch.Tensor:
+        return self._staged.view(torch.int8 if span > 0 else torch.bfloat16 if span else torch.float32)
+
+    def _per_part(self, matrix: Packed) -> int:
+        """The shape alone fixes it, and with it the order of every sum."""
+        tiles = self._gpu.tiles
+        wanted = divide_up(_PROGRAMS, matrix.padded // tiles.outputs)
+        return divide_up(matrix.groups, max(min(wanted, MOST_PARTS.value, matrix.groups // tiles.least_part), 1))

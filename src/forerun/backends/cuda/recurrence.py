@@ -1,0 +1,125 @@
+"""The launches of Gated DeltaNet, and the walks over trunks and trees that they follow."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from forerun.backends.cuda.cache import Cache, require
+from forerun.backends.cuda.gpu import Launch, Mirror, divide_up, power_of_two
+from forerun.backends.cuda.kernels import recurrent as kernels
+from forerun.backends.cuda.step import Bucket, Count
+from forerun.options import MAX_GUESSES
+from forerun.plan.batch import Batch
+from forerun.plan.shapes import StateShape
+from forerun.plan.weights import Form
+
+_Step = tuple[int, int, int]
+
+
+class Recurrence:
+    def __init__(self, cache: Cache, shape: StateShape, rows: int, layers: list[int]) -> None:
+        require(1 <= shape.taps <= 8, "a convolution has 1 to 8 taps")
+        self._cache, self._gpu, self._shape, self._rows, self._layers = cache, cache.gpu, shape, rows, layers
+        self._entry = divide_up(2 * (shape.channels + shape.value_heads), 16) * 16
+        self._runs = Mirror(self._gpu, rows * kernels.RUN.value, torch.int64)
+        self._lineage = Mirror(self._gpu, rows * (shape.taps + 2), torch.int32)
+        self._walk = Mirror(self._gpu, 3 * 4 * rows, torch.int32)
+        self._trees: dict[int, tuple[int, list[int]]] = {}  # by state: its first entry, and its parents
+        self._make_log(min(rows, MAX_GUESSES))
+
+    @property
+    def version(self) -> tuple[int, int]:
+        return self._logged, self._walk.moves
+
+    def prepare(self, batch: Batch) -> None:
+        self._trees = {}
+        runs, lineage, walk = [], list[list[int]](), list[_Step]()
+        trees, nodes = {}, 0
+        for number, segment in enumerate(batch):
+            first, parents = len(lineage), segment.parents
+            trunk = len(segment.tokens) - len(parents)
+            require(trunk >= 0, "a recurrent model's tree must be all new")
+            require(trunk > 0 or segment.start > 0, "a recurrent model's tree needs a trunk")
+            require(segment.state not in trees, "two segments share a state")
+            entries = [*range(first, first + trunk), *range(-1 - nodes, -1 - nodes - len(parents), -1)]
+            before = [*range(-1, trunk - 1), *(trunk + parent for parent in parents)]
+            for row, entry in enumerate(entries):
+                met = [row]
+                while len(met) < self._shape.taps:
+                    met.append(before[met[-1]] if met[-1] >= 0 else met[-1] - 1)
+                lineage.append([number, entry, *(x + first if x >= 0 else x for x in reversed(met))])
+            steps = [(entries[row], first + row, anew) for row, anew in _walk(before, trunk)]
+            runs.append([self._cache.state(segment.state).data_ptr(), not segment.start, len(walk), len(steps), trunk])
+            walk += steps
+            trees[segment.state] = nodes, list(parents)
+            nodes += len(parents)
+        if nodes > self._logged:
+            self._make_log(nodes)
+        self._runs.fill(np.array(runs, np.int64))
+        self._lineage.fill(np.array(lineage))
+        self._walk.fill(np.array(walk))
+        self._trees = trees
+
+    def launches(
+        self, layer: int, out: torch.Tensor, inputs: list[torch.Tensor], bucket: Bucket, counts: torch.Tensor
+    ) -> list[Launch]:
+        """`inputs` are the op's tensors and then its weights."""
+        shape, each, runs = self._shape, self._gpu.tiles.heads, self._runs.device
+        convolve = Launch(
+            kernels.convolve,
+            (divide_up(bucket.rows * (2 * shape.key_heads + shape.value_heads), each),),
+            (self._entries, *inputs, runs, self._lineage.device, counts, layer, self._logged),
+            {"ROWS": each, "WIDE": power_of_two(max(shape.key_size, shape.value_size))} | self._sizes(),
+        )
+        programs = min(bucket.rows, self._gpu.tiles.programs, 16)
+        tables = (runs, self._walk.device, counts[Count.RUNS :])
+        return [convolve, *self._advance(out, tables, programs, range(layer, layer + 1))]
+
+    def accept(self, state: int, nodes: list[int]) -> None:
+        address = self._cache.state(state).data_ptr()
+        if not nodes:
+            return
+        require(state in self._trees, "that state has no tree to accept from")
+        first, parents = self._trees[state]
+        steps = zip([-1, *nodes], nodes, strict=False)
+        is_path = all(0 <= node < len(parents) and parents[node] == parent for parent, node in steps)
+        require(is_path, "accepted nodes must be a path from the trunk")
+        del self._trees[state]
+        run = np.array([address, 0, 0, len(nodes), len(nodes)], np.int64)
+        walk = np.array([(-1 - first - node, -1, 0) for node in nodes], np.int32)
+        tables = tuple(map(self._gpu.upload, (run, walk, np.ones(1, np.int32))))
+        every = range(self._shape.layers)
+        for layers in [every] if self._layers == list(every) else [range(i, i + 1) for i in self._layers]:
+            self._gpu.run(self._advance(self._entries, tables, 1, layers))  # no row of the result is written
+
+    def _advance(
+        self, out: torch.Tensor, tables: tuple[torch.Tensor, ...], programs: int, layers: range
+    ) -> list[Launch]:
+        shape, tiles, sizes = self._shape, self._gpu.tiles, self._sizes()
+        arguments = (self._entries, *tables, layers.start, self._logged)
+        state = {"KEYS": power_of_two(shape.key_size), "HALF": shape.form is Form.F16, "CYCLIC": shape.cyclic}
+        grid = (divide_up(shape.value_heads * shape.value_size, tiles.state_columns), programs, len(layers))
+        recur = Launch(kernels.recur, grid, (out, *arguments), sizes | state | {"COLUMNS": tiles.state_columns})
+        past = {name: sizes[name] for name in ("TAPS", "CHANNELS", "ENTRY", "LAYER_BYTES")} | {"WIDE": 256}
+        return [recur, Launch(kernels.remember, (divide_up(shape.channels, 256), *grid[1:]), arguments, past)]
+
+    def _sizes(self) -> dict[str, Any]:
+        x = self._shape
+        heads = {"KEY_HEADS": x.key_heads, "KEY_SIZE": x.key_size, "HEADS": x.value_heads, "SIZE": x.value_size}
+        return heads | {"TAPS": x.taps, "CHANNELS": x.channels, "ENTRY": self._entry, "LAYER_BYTES": x.nbytes // x.layers}
+
+    def _make_log(self, nodes: int) -> None:
+        below = self._shape.layers * nodes * self._entry
+        self._entries, self._logged = self._gpu.zeros(below + self._rows * self._entry)[below:], nodes
+
+
+def _walk(before: list[int], trunk: int) -> list[tuple[int, int]]:
+    """Rows, each with whether it starts from the trunk's end. A branch goes over its ancestors again."""
+    steps = [(row, 0) for row in range(trunk)]
+    for row in range(trunk, len(before)):
+        path = [row]
+        while before[row] != row - 1 and before[path[0]] >= trunk:
+            path.insert(0, before[path[0]])
+        steps += [(each, int(before[each] < trunk)) for each in path]
+    return steps

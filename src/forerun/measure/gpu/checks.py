@@ -1,0 +1,116 @@
+"""Each kind of op against the reference backend, and the same bits from any batch, tree and layout."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends.cuda.backend import CudaBackend
+from forerun.backends.reference import ReferenceBackend
+from forerun.cache.pages import pages_for
+from forerun.measure.gpu import plans
+from forerun.measure.gpu.plans import TOY
+from forerun.options import Switches
+from forerun.plan.batch import Backend, Capacity, Segment
+from forerun.plan.ops import Plan
+from forerun.plan.shapes import PAGE, StateShape
+from forerun.plan.weights import Form
+
+_CAPACITY = Capacity(rows=128, top_k=5)
+_TREE = [-1, 0, 0, 2, 1, 3]
+_PATH = [0, 2, 3, 5]
+_HYBRID = StateShape(layers=2, key_heads=2, value_heads=4, key_size=16, value_size=16, taps=4)
+
+
+@dataclass(frozen=True)
+class Case:
+    plan: Callable[[], Plan]
+    tolerance: float  # of the largest error, as a share of the largest result
+    depth: int = 33  # of the text before the rows that are compared
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    error: float
+    faults: list[str]
+
+
+def cases(span: int) -> dict[str, Case]:
+    """Attention's trees lie across the end of a span of this many positions."""
+    deep, odd = span - 2, replace(TOY, heads=6, kv_heads=1, head_size=96)
+    return {
+        **{f"matmul {form.value}": Case(partial(plans.product, form), 1e-4) for form in Form},
+        "attention f16": Case(partial(plans.attention, TOY, "f16"), 3e-3, deep),
+        "attention q8-q4": Case(partial(plans.attention, odd, "q8-q4"), 3e-3, deep),
+        "attention q4-q8 in a window": Case(partial(plans.attention, TOY, "q4-q8", 50), 3e-3, deep),
+        "deltanet f32": Case(partial(plans.recurrent, _HYBRID), 1e-4, 2),
+        "deltanet f16": Case(partial(plans.recurrent, replace(_HYBRID, form=Form.F16, cyclic=True)), 5e-3, 5),
+        "experts and row ops": Case(plans.other_ops, 1e-4),
+        "transformer": Case(partial(plans.transformer, TOY, Form.BF16), 5e-3),
+    }
+
+
+def check(name: str, case: Case) -> Check:
+    plan, faults = case.plan(), []
+    tokens = np.random.default_rng(1).integers(TOY.vocabulary, size=case.depth + len(_PATH) + 1).tolist()
+    expected = _as_text(ReferenceBackend(plan, _CAPACITY), plan, tokens)
+    backend = CudaBackend(plan, _CAPACITY)
+    found = _as_text(backend, plan, tokens)
+    error = float(np.abs(found - expected).max() / np.abs(expected).max())
+    if not error <= case.tolerance:
+        faults.append(f"it differs from the reference by {error:.1e}")
+    backend = backend.companion(plan, _CAPACITY, own_cache=True)
+    backend.configure("0213", Switches(scan_once=False, alignment=False))
+    if _as_tree(backend, plan, tokens, faults).tobytes() != found.tobytes():
+        faults.append("a tree in another layout gave other bits than the same text")
+    return Check(name, error, faults)
+
+
+def _chunks(tokens: list[int], pages: list[int], wanted: int) -> Iterator[Segment]:
+    """The last is the longest, and so takes the prefill tile."""
+    for end in reversed(range(len(tokens), 0, -_CAPACITY.rows)):
+        start = max(end - _CAPACITY.rows, 0)
+        yield Segment(tokens[start:end], start, pages, [], wanted * (end == len(tokens)), state=0)
+
+
+def _as_text(backend: Backend, plan: Plan, tokens: list[int]) -> NDArray[np.float32]:
+    pages = list(range(pages_for(len(tokens))))
+    backend.add_pages(len(pages))
+    if plan.cache.state:
+        backend.add_states(1)
+    wanted = min(len(tokens), 33)
+    *_, last = [backend.run([segment]) for segment in _chunks(tokens, pages, wanted)]
+    return np.array(last.whole[wanted - len(_PATH) - 1 : wanted])
+
+
+def _as_tree(backend: Backend, plan: Plan, tokens: list[int], faults: list[str]) -> NDArray[np.float32]:
+    """The last tokens go as a path of a tree, beside another sequence, and then one by itself."""
+    depth, count = len(tokens) - len(_PATH) - 1, pages_for(len(tokens) + len(_TREE))
+    backend.add_pages(1, "1032")
+    backend.add_pages(count, "0123")
+    if plan.cache.state:
+        backend.add_states(3)
+    spare, *pages = reversed(range(count + 1))
+    for segment in _chunks(tokens[:depth], pages, 0):
+        backend.run([segment])
+    nodes = [tokens[depth + _PATH.index(node)] if node in _PATH else node for node in range(len(_TREE))]
+    logits = backend.run([Segment([7, 8], 0, [spare], [], 0, 1), Segment(nodes, depth, pages, _TREE, len(nodes), 0)])
+    rows = np.array(logits.whole[: len(nodes)])
+    best = np.argsort(-rows, axis=1, kind="stable")[:, : _CAPACITY.top_k]
+    if not np.array_equal(logits.top_ids[: len(rows)], best):
+        faults.append("the top k are not the best")
+    if not np.array_equal(logits.top_values[: len(rows)], np.take_along_axis(rows, best, 1)):
+        faults.append("the top k have other values than the row")
+    if not np.allclose(logits.log_sums[: len(rows)], np.logaddexp.reduce(rows.astype(np.float64), 1), 1e-6, 1e-5):
+        faults.append("the log-sum-exp is wrong")
+
+    slots = [pages[slot // PAGE] * PAGE + slot % PAGE for slot in range(depth, depth + len(_TREE))]
+    backend.copy_slots([slots[node] for node in _PATH], slots[: len(_PATH)])
+    if plan.cache.state:
+        backend.accept(0, _PATH)
+        backend.copy_state(0, 2)
+    after = backend.run([Segment(tokens[-1:], len(tokens) - 1, pages, [], 1, 2)])
+    return np.vstack([rows[_PATH], after.whole[0]])

@@ -1,0 +1,93 @@
+"""Compiles the launches of real shapes ahead of time, which needs no GPU, and reads what the cubins take."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from forerun.backends.cuda.backend import CudaBackend
+from forerun.backends.cuda.gpu import Gpu, Launch
+from forerun.backends.cuda.step import Bucket
+from forerun.measure.gpu import plans
+from forerun.mesh.rewrite import Speculation, on_two_devices
+from forerun.plan.batch import Capacity
+from forerun.plan.ops import Plan
+from forerun.plan.shapes import StateShape
+from forerun.plan.weights import Form
+
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 120: 99 << 10}  # the most that a block may have
+_LAYER = replace(plans.EIGHT_BILLION, layers=1)
+_WIDE_HEADS = replace(_LAYER, heads=24, kv_heads=4, head_size=256)
+
+
+@dataclass(frozen=True)
+class Cubin:
+    name: str
+    architecture: int
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    code_bytes: int
+    instructions: list[str]  # for tensor cores
+    pipelined: bool
+
+
+def launches() -> dict[str, Launch]:
+    """Every kernel, and each branch of the matmul's and of attention's source, at a real model's sizes."""
+    layer = plans.transformer(_LAYER, Form.Q4)
+    found: dict[str, Launch] = {}
+    for plan in (on_two_devices(layer, Speculation(0.1, 128)), plans.other_ops(2048, 128)):
+        for launch in _of(plan):
+            found.setdefault(launch.kernel.__name__, launch)
+    found["matmul experts"] = next(x for x in _of(plans.other_ops(2048, 128), "matmul") if x.grid[2] == 128)
+    hybrid = plans.recurrent(StateShape(1, 16, 48, 128, 128, 4))
+    found |= {name: next(_of(hybrid, name)) for name in ("convolve", "recur", "remember")}
+    for form in (Form.BF16, Form.Q8, Form.Q4_K, Form.Q6_K, Form.IQ4_XS, Form.PQ2_0):
+        found[f"matmul {form.value}"] = next(_of(plans.product(form, 4096, 4096), "matmul"))
+    for form in (Form.BF16, Form.Q4_K):
+        found[f"matmul {form.value} prefill"] = next(_of(plans.product(form, 4096, 4096), "matmul", 128))
+    found["stage bf16"] = next(_of(plans.product(Form.BF16, 4096, 4096), "stage"))
+    wide = plans.attention(_WIDE_HEADS, "q8-q4")
+    return found | {f"{name} q8-q4": next(_of(wide, name)) for name in ("rope_cache", "attend", "fix_up")}
+
+
+def _of(plan: Plan, name: str | None = None, rows: int = 16) -> Iterator[Launch]:
+    program = CudaBackend(plan, Capacity(320, 64), Gpu(abstract=True)).program
+    for instruction in program.instructions(Bucket(rows, rows, True), sender=True):
+        yield from (x for x in instruction.launches if name in (None, x.kernel.__name__))
+
+
+def compile_launch(name: str, launch: Launch, architecture: int) -> Cubin:
+    """Its arguments are specialized by the code that a real launch uses."""
+    target, kernel = GPUTarget("cuda", architecture, 32), launch.kernel
+    backend = make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    bound = bind(*launch.arguments, **launch.keywords)
+    options, *source = kernel._pack_args(backend, launch.keywords, *bound)
+    compiled: Any = triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin := compiled.asm["cubin"])
+        file.flush()
+        tool = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(tool, text=True)))
+    ptx = compiled.asm["ptx"]
+    instructions = sorted(set(re.findall(r"\b(?:wg|tcgen05\.)?mma[._][\w.]+", ptx)))
+    sizes = int(usage["REG"]), int(usage["STACK"]), compiled.metadata.shared, _code_bytes(cubin)
+    return Cubin(name, architecture, *sizes, instructions, "cp.async" in ptx)
+
+
+def _code_bytes(elf: bytes) -> int:
+    """The size of the sections that are marked as instructions."""
+
+    def number(at: int, size: int) -> int:
+        return int.from_bytes(elf[at : at + size], "little")
+
+    headers = (number(0x28, 8) + i * number(0x3A, 2) for i in range(number(0x3C, 2)))
+    return sum(number(header + 32, 8) for header in headers if number(header + 8, 8) & 4)

@@ -1,0 +1,120 @@
+"""Plans of seeded random weights."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.plan.ops import Gate, Plan, Rope, Tensor
+from forerun.plan.record import Recorder
+from forerun.plan.shapes import CacheShape, StateShape
+from forerun.plan.weights import Form, Weight, decode
+
+_DRAWN_ROWS = 509  # a larger matrix repeats them
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    width: int
+    inner: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+
+
+EIGHT_BILLION = Shape(32, 4096, 14336, 32, 8, 128, 128256)
+TOY = Shape(1, 64, 64, 4, 2, 32, 200)
+
+
+class Random:
+    def __init__(self, form: Form = Form.F32) -> None:
+        self.rng, self._form = np.random.default_rng(0), form
+        self._drawn: dict[int, NDArray[np.uint8]] = {}
+
+    def matrix(self, rows: int, columns: int) -> Weight:
+        """Its outputs are about as large as its inputs."""
+        if columns not in self._drawn:
+            self._drawn[columns] = self._draw(columns)
+        raw, first = self._drawn[columns], int(self.rng.integers(_DRAWN_ROWS))
+
+        def read(start: int, stop: int) -> NDArray[np.uint8]:
+            return raw[np.arange(first + start, first + stop) % _DRAWN_ROWS]
+
+        return Weight("random", (rows, columns), self._form, self._form, read)
+
+    def vector(self, size: int, mean: float = 1.0) -> Weight:
+        raw = (mean + 0.2 * self.rng.standard_normal((1, size), np.float32)).astype(np.float32).view(np.uint8)
+        return Weight("random", (size,), Form.F32, Form.F32, lambda start, stop: raw)
+
+    def _draw(self, columns: int) -> NDArray[np.uint8]:
+        form = self._form
+        if form.writable:
+            import gguf
+
+            values = self.rng.standard_normal((_DRAWN_ROWS, columns), np.float32) * np.float32(columns**-0.5)
+            kind = gguf.GGMLQuantizationType[form.name + ("_0" if form.quantized else "")]
+            return np.ascontiguousarray(gguf.quantize(values, kind)).view(np.uint8)
+        # Any bytes are a block. Those are kept whose scales happen to be moderate.
+        blocks = self.rng.integers(0, 256, (8192, form.nbytes(form.block)), np.uint8)
+        with np.errstate(all="ignore"):
+            sizes = np.abs(decode(blocks, form)).max(axis=1)
+        blocks = blocks[(sizes > 0.02) & (sizes < 1)]
+        return blocks[self.rng.integers(len(blocks), size=(_DRAWN_ROWS, columns // form.block))].reshape(_DRAWN_ROWS, -1)
+
+
+def _recorder(cache: CacheShape, turned: int) -> Recorder:
+    return Recorder(cache, Rope(10000.0 ** -np.linspace(0, 1, turned // 2, endpoint=False)))
+
+
+def transformer(shape: Shape, form: Form, kv: str = "f16") -> Plan:
+    random, size, width = Random(form), shape.head_size, shape.width
+    f = _recorder(CacheShape(shape.layers, shape.kv_heads, size).stored_as(kv), size)
+    x = f.embed(random.matrix(shape.vocabulary, width))
+    for layer in range(shape.layers):
+        h = f.norm(x, random.vector(width), 1e-5)
+        q, k, v = (f.matmul(h, random.matrix(n * size, width)) for n in (shape.heads, shape.kv_heads, shape.kv_heads))
+        x = f.matmul(f.attention(q, k, v, layer, size**-0.5), random.matrix(width, q.width), x)
+        h = f.norm(x, random.vector(width), 1e-5)
+        h = f.gated_matmul(h, random.matrix(shape.inner, width), random.matrix(shape.inner, width))
+        x = f.matmul(h, random.matrix(width, shape.inner), x)
+    return f.finish(f.matmul(f.norm(x, random.vector(width), 1e-5), random.matrix(shape.vocabulary, width)))
+
+
+def attention(shape: Shape, kv: str, window: int | None = None) -> Plan:
+    """Attention by itself: token i's query, key and value are row i of three tables, in every layer."""
+    random, size = Random(), shape.head_size
+    f = _recorder(CacheShape(shape.layers, shape.kv_heads, size).stored_as(kv), size // 2)
+    heads = (shape.heads, shape.kv_heads, shape.kv_heads)
+    q, k, v = (f.embed(random.matrix(shape.vocabulary, n * size), (n * size) ** 0.5) for n in heads)
+    return f.finish([f.attention(q, k, v, layer, size**-0.5, window) for layer in range(shape.layers)][-1])
+
+
+def product(form: Form, columns: int = 256, outputs: int = 70) -> Plan:
+    """An embedding and a matmul, both in this form."""
+    random, f = Random(form), _recorder(CacheShape(1, 1, 16), 16)
+    return f.finish(f.matmul(f.embed(random.matrix(TOY.vocabulary, columns)), random.matrix(outputs, columns)))
+
+
+def recurrent(state: StateShape) -> Plan:
+    random, f = Random(), _recorder(CacheShape(1, 1, 16, state=state), 16)
+    x, heads = f.embed(random.matrix(TOY.vocabulary, 32), 6.0), state.value_heads
+    for layer in range(state.layers):
+        mixed, a, b = (f.matmul(x, random.matrix(n, x.width)) for n in (state.channels, heads, heads))
+        taps, rates = random.vector(state.channels * state.taps, 0.3), random.vector(heads, -0.7)
+        x = f.delta_net(mixed, a, b, taps, rates, random.vector(heads, -1), layer)
+    return f.finish(x)
+
+
+def other_ops(width: int = 64, experts: int = 3) -> Plan:
+    """Every op that the plans above lack, with a mixture among them."""
+    random, f = Random(), _recorder(CacheShape(1, 1, 16), 16)
+    x = f.embed(random.matrix(TOY.vocabulary, width), width**0.5)
+    y: Tensor = f.norm(f.hadamard(x, width // 2, random.vector(width, 0)), random.vector(width // 4), 1e-6)
+    for gate in Gate:
+        y = f.add(x, f.gated(y, x, gate))
+    y = f.matmul(f.hadamard(y, width // 2, inverse=True), random.matrix(width, width), bias=random.vector(width))
+    mlps = [(random.matrix(32, width), random.matrix(32, width), random.matrix(width, 32)) for _ in range(experts)]
+    scores = f.matmul(x, random.matrix(experts, width))
+    return f.finish(f.join(*(f.experts(y, scores, mlps, 2, whole, x) for whole in (False, True))))
