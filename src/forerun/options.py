@@ -124,8 +124,8 @@ class Options:
     device: str = option(
         "auto",
         str,
-        "Where to run. reference is slow NumPy, for checking.",
-        choices=("auto", "cpu", "reference"),
+        "Where to run. auto takes a usable NVIDIA GPU, and else the CPU. reference is slow NumPy.",
+        choices=("auto", "cpu", "cuda", "reference"),
     )
     memory: int | str | None = option(
         None, str, "Budget for weights and cache together, such as 4GB. Default: most of what is free."

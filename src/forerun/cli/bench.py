@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from forerun.cli.bench_gpu import bench_gpu
 from forerun.cli.bench_serving import bench_servers
 from forerun.cli.flags import MODEL_HELP, Json
 from forerun.cli.ranks import follow_if_second
@@ -19,6 +21,8 @@ from forerun.options import Options
 
 _Model = Annotated[str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP, show_default=False)]
 _Mode = tuple[Callable[[Callable[[str], None]], Any], Callable[[Any], None]]  # measures, and lays out
+_GPU_HELP = "Check and time the CUDA backend on random weights, and write the report to this file."
+_Gpu = Annotated[Path | None, typer.Option("--gpu", metavar="FILE", help=_GPU_HELP, show_default=False)]
 _WINDOWS_DEEP = 16
 
 
@@ -26,6 +30,7 @@ def bench(
     model: _Model = None,
     *,
     as_json: Json = False,
+    gpu: _Gpu = None,
     settings: BenchSettings,
     long_context: LongContext,
     sweep: Sweep,
@@ -34,6 +39,9 @@ def bench(
     options: Options,
 ) -> None:
     """Measure speed and memory beside this machine's limits and a peer; or drafting, attention, a server."""
+    if gpu is not None:
+        bench_gpu(gpu, model, settings.rounds, as_json)
+        return
     serving.check_against(settings, long_context, workload)
     sweep.check_against(long_context, settings, workload, options)
     if long_context.attention and model is not None:

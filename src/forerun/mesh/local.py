@@ -34,12 +34,18 @@ def half(threads: int) -> int:
 class Pair:
     """Runs a plan for two devices: the first on the caller's thread, and the second on one of its own."""
 
-    def __init__(self, first: CpuBackend, second: CpuBackend, timeout: float) -> None:
+    def __init__(
+        self,
+        first: CpuBackend,
+        second: CpuBackend,
+        timeout: float,
+        links: tuple[_native.LocalLink, _native.LocalLink] | None = None,
+    ) -> None:
         self.devices = first, second
         self._timeout, self._broken = timeout, False
         self._misses: NDArray[np.int64] | int = 0  # in a row, by layer
         self._resting: list[int] = []
-        self._links = _native.LocalLink.pair(timeout)
+        self._links = links or _native.LocalLink.pair(timeout)
         for rank, device in enumerate(self.devices):
             device.connect(self._links[rank], rank)
         self._batches: SimpleQueue[Batch | None] = SimpleQueue()

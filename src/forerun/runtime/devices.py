@@ -10,6 +10,7 @@ from forerun.mesh.ranks import Leader
 from forerun.options import Options
 from forerun.plan.batch import Backend, Capacity
 from forerun.plan.ops import Plan
+from forerun.runtime.gpus import cuda_activation_bytes, cuda_backend
 from forerun.runtime.meshes import copies, mesh_backend, mesh_kind
 
 
@@ -42,7 +43,8 @@ def pages_held(target: Backend, pages: int) -> int:
 def _one_device(plan: Plan, capacity: Capacity, options: Options, compute: str, threads: int) -> Backend:
     if options.device == "reference":
         return ReferenceBackend(plan, capacity)
-    backend = CpuBackend(plan, capacity, threads)
+    on_gpu = options.device == "cuda"
+    backend = cuda_backend(plan, capacity) if on_gpu else CpuBackend(plan, capacity, threads)
     backend.configure(compute, options._switches)
     return backend
 
@@ -56,15 +58,16 @@ def draft_backend(target: Backend, plan: Plan, capacity: Capacity, options: Opti
 
 
 def target_footprint(plan: Plan, capacity: Capacity, options: Options) -> Footprint:
-    one, (programs, caches) = _footprint(plan, capacity, 0), copies(mesh_kind(plan, options))
+    one, (programs, caches) = _footprint(plan, capacity, options, 0), copies(mesh_kind(plan, options))
     return Footprint(plan.weight_bytes + programs * one.fixed, caches * one.page, one.state)
 
 
 def draft_footprint(target: Plan, plan: Plan, capacity: Capacity, options: Options) -> Footprint:
     shared = set(target.weights)
-    return _footprint(plan, capacity, sum(x.nbytes for x in plan.weights if x not in shared))
+    return _footprint(plan, capacity, options, sum(x.nbytes for x in plan.weights if x not in shared))
 
 
-def _footprint(plan: Plan, capacity: Capacity, weight_bytes: int) -> Footprint:
+def _footprint(plan: Plan, capacity: Capacity, options: Options, weight_bytes: int) -> Footprint:
     state = plan.cache.state.nbytes if plan.cache.state else 0
-    return Footprint(weight_bytes + activation_bytes(plan, capacity), plan.cache.page_bytes, state)
+    activations = cuda_activation_bytes if options.device == "cuda" else activation_bytes
+    return Footprint(weight_bytes + activations(plan, capacity), plan.cache.page_bytes, state)

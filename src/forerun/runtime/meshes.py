@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from typing import Any, cast
 
 from forerun.backends.cpu import CpuBackend
 from forerun.errors import ForerunError
@@ -74,7 +75,10 @@ def mesh_backend(
         raise ForerunError(f"devices is {kind}, but the model runs on the CPU; set devices=cpu,cpu")
     if "," not in kind:
         return Emulation(plain, plan, capacity, how)
-    assert isinstance(plain, CpuBackend)
+    if not isinstance(plain, CpuBackend):
+        from forerun.mesh.streams import StreamMesh
+
+        return StreamMesh(cast(Any, plain), plan, capacity, how, options.device_timeout)
     return LocalMesh(plain, plan, capacity, how, threads, options.device_timeout)
 
 

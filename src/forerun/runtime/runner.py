@@ -26,6 +26,7 @@ from forerun.runtime.devices import (
     target_backend,
     target_footprint,
 )
+from forerun.runtime.gpus import free_gpu_memory, settled
 from forerun.runtime.machine import free_memory, usable_threads
 from forerun.runtime.memory import Limits, divide
 from forerun.runtime.profile import tuned_layouts
@@ -101,6 +102,7 @@ def load_runners(models: Sequence[Model], options: Options) -> list[Runner]:
         raise ForerunError(
             f"context is {context}, but {target.name} reaches {target.context} tokens; ask for fewer"
         )
+    options = on_device(models, options)
     limits = cache_limits(models, options)
     threads = options.threads or usable_threads()
     guess_from = NEVER if options.attention_speculation is None else 2 * options.attention_window
@@ -131,9 +133,16 @@ def load_runners(models: Sequence[Model], options: Options) -> list[Runner]:
     return runners
 
 
+def on_device(models: Sequence[Model], options: Options) -> Options:
+    """The options with the device that `auto` stands for."""
+    rows = _capacity(options, TOP_K).rows
+    return settled(options, _plans(models, options)[0], rows, lambda tried: cache_limits(models, tried))
+
+
 def cache_limits(models: Sequence[Model], options: Options) -> Limits:
     """What the budget holds beside the models' weights and activations."""
-    budget = int(free_memory() * _FREE_SHARE) if options.memory is None else parse_size(options.memory)
+    free = free_gpu_memory(options) or free_memory()
+    budget = int(free * _FREE_SHARE) if options.memory is None else parse_size(options.memory)
     capacity = _capacity(options, TOP_K)
     target, *drafts = _plans(models, options)
     sizes = [target_footprint(target, capacity, options)]
@@ -162,7 +171,7 @@ def _with_state(plan: Plan, form: str) -> Plan:
 
 
 def _layouts(plan: Plan, options: Options, threads: int) -> Layouts:
-    asks = "auto" in (options.kv_layout, options.compute_layout) and options.device != "reference"
+    asks = "auto" in (options.kv_layout, options.compute_layout) and options.device in ("auto", "cpu")
     auto = (asks and tuned_layouts(plan, threads)) or Layouts()
     prompt, decode = (auto.prompt, auto.decode) if options.kv_layout == "auto" else pair(options.kv_layout)
     return Layouts(

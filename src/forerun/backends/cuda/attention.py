@@ -36,7 +36,9 @@ class Attention:
         self.heads_outermost, self.switches = False, Switches()
         self._wide = self._cache.constants["WIDE"]
         queries = self._cache.shape.kv_heads * step.queries
-        self._room = max(self._gpu.tiles.partial_bytes // (4 * queries * self._wide), step.room) if layers else 0
+        self._room = (
+            max(self._gpu.tiles.partial_bytes // (4 * queries * self._wide), step.room) if layers else 0
+        )
         self._partials = [self._gpu.zeros(self._room * queries * width) for width in (1, 1, self._wide)]
         self._scans = {
             _reach(op): _Scan(*(self._gpu.zeros(n, torch.int32) for n in (3 * self._room, 2 * step.room, 1)))
@@ -74,7 +76,9 @@ class Attention:
 
         tile_bytes = 2 * 2 * PAGE * self._wide
         warps = 8 if self._wide > 128 or not cache.dense else 4
-        stages = 3 if 2 * tile_bytes < _SHARED_BYTES else 2 if tile_bytes < _SHARED_BYTES else 1
+        # A visit leads to a page's entry and that to the tile, so three stages read one tile ahead.
+        ahead = min(_SHARED_BYTES // 3 * 2 // tile_bytes, 2) if cache.dense else 0
+        stages = 1 + 3 * ahead
         # The count of registers is taken to be the most that a thread may have.
         resident = min(_REGISTERS // (256 * 32 * warps), max(_SHARED_BYTES // tile_bytes, 1))
         held = self._gpu.processors * resident
@@ -94,7 +98,13 @@ class Attention:
 
     def _scan(self, reach: tuple[int, int], bucket: Bucket) -> Launch:
         step = self._step
-        arguments = (*self._scans[reach], step.field("blocks"), step.counts[Count.BLOCKS :], *reach, self._room)
+        arguments = (
+            *self._scans[reach],
+            step.field("blocks"),
+            step.counts[Count.BLOCKS :],
+            *reach,
+            self._room,
+        )
         constants = {"SPAN": self._gpu.tiles.span, "BLOCKS": power_of_two(step.room)}
         return Launch(kernels.scan, (self._programs(bucket),), arguments, constants)
 

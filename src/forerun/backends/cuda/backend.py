@@ -95,6 +95,11 @@ class CudaBackend:
             self._graphs[bucket] = {sender: self._capture(bucket, sender) for sender in roles}
         return self._graphs[bucket]
 
+    def prepare_small_steps(self) -> None:
+        """Compiles a decoding step's kernels now, so that a peer does not time out waiting for that."""
+        with self._working():
+            self.graphs(Bucket(16, 16, False))
+
     def add_pages(self, count: int, layout: str = "tiled") -> None:
         with self._working(MemoryError):
             self._cache.add_pages(count, layout)
@@ -200,7 +205,10 @@ class CudaBackend:
                 self.is_sender = peer_skipped
                 step.unskipped.copy_(step.counts)
             return
-        parts = [self.program.buffer[x][: (step.selected if x.selected else step.rows) * x.width] for x in op.inputs()]
+        parts = [
+            self.program.buffer[x][: (step.selected if x.selected else step.rows) * x.width]
+            for x in op.inputs()
+        ]
         if not len(message := torch.cat(parts)):
             return
         if isinstance(op, Share):

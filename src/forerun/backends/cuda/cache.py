@@ -95,7 +95,7 @@ class Cache:
         return list((self.entries[slots // PAGE] * PAGE + slots % PAGE).tolist())
 
     def _add(self, count: int, order: str, layers: int) -> list[int]:
-        """With no layers, every layer has the same words. They start as zeros, since values must be finite."""
+        """With no layers, every layer has the same words. They start as zeros: values must be finite."""
         words = count * PAGE * self.shape.kv_heads
         slab = self.gpu.zeros(max(layers, 1) * words * sum(self._widths), torch.int16)
         entries = np.zeros((count, 4, kernels.PLANE.value), np.int64)

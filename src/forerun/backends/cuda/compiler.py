@@ -93,7 +93,9 @@ class Program:
         return self.step.unskipped if when is When.UNSKIPPED else self.step.counts
 
     def _launches(self, op: Op, bucket: Bucket, counts: torch.Tensor, sender: bool) -> list[Launch]:
-        size, count = (bucket.selected, counts[Count.SELECTED :]) if op.out.selected else (bucket.rows, counts)
+        size, count = (
+            (bucket.selected, counts[Count.SELECTED :]) if op.out.selected else (bucket.rows, counts)
+        )
         if isinstance(op, _Product):
             return self._product(op, size, count)
         out, width, x = self.buffer[op.out], op.out.width, [self.buffer[x] for x in op.inputs()]
@@ -108,8 +110,21 @@ class Program:
         match op:
             case ops.Embed():
                 table, each = self._weights.matrix(op.table), 16 * min(tiles.rows, 8)
-                arguments = (out, step.field("tokens"), count, float(op.scale), *self._weights.arguments(table))
-                return [Launch(embed, (divide_up(size, each), table.groups), arguments, table.constants | {"ROWS": each})]
+                arguments = (
+                    out,
+                    step.field("tokens"),
+                    count,
+                    float(op.scale),
+                    *self._weights.arguments(table),
+                )
+                return [
+                    Launch(
+                        embed,
+                        (divide_up(size, each), table.groups),
+                        arguments,
+                        table.constants | {"ROWS": each},
+                    )
+                ]
             case ops.Hidden():
                 return [place(step.hidden.device, width)]
             case ops.Select():
@@ -119,11 +134,16 @@ class Program:
                 return [place(x[i], part.width, firsts[i]) for i, part in enumerate(op.parts)]
             case ops.Norm():
                 run = op.gain.columns
-                return [self._products.stage(x[0], run, op, rows.FLOATS.value, size, count, out, width // run)]
+                return [
+                    self._products.stage(x[0], run, op, rows.FLOATS.value, size, count, out, width // run)
+                ]
             case ops.Experts():
                 return self._products.mixture(op, [out, *x], size, count)
             case ops.Add() | ops.Gated():
-                how, wide = FINISHES.index("add" if isinstance(op, ops.Add) else op.function.value), tiles.rows * tiles.columns
+                how, wide = (
+                    FINISHES.index("add" if isinstance(op, ops.Add) else op.function.value),
+                    tiles.rows * tiles.columns,
+                )
                 arguments = (out, x[1], x[0], count, width, how)
                 return [Launch(rows.combine, (divide_up(size * width, wide),), arguments, {"WIDE": wide})]
             case ops.Hadamard():
@@ -144,7 +164,9 @@ class Program:
                 return [choose, decide] if self._meshed and sender else [choose]
             case ops.DeltaNet():
                 assert self.recurrence is not None
-                return self.recurrence.launches(op.layer, out, x + [vector(w) for w in op.weights()], bucket, counts)
+                return self.recurrence.launches(
+                    op.layer, out, x + [vector(w) for w in op.weights()], bucket, counts
+                )
         raise NotImplementedError(f"the CUDA backend lacks {type(op).__name__}")
 
     def _product(self, op: _Product, size: int, count: torch.Tensor) -> list[Launch]:
@@ -161,7 +183,9 @@ class Program:
                 x, self._staged = self.buffer[norm.x if norm else op.x], wanted
                 launches.append(self._products.stage(x, op.x.width, norm, wanted[1], size, count))
             matrix = self._weights.matrix(weight)
-            launches.append(self._products.multiply(out, matrix, size, count, how, other, broadcast=broadcast))
+            launches.append(
+                self._products.multiply(out, matrix, size, count, how, other, broadcast=broadcast)
+            )
         return launches
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from forerun.backends.cuda import choice
 from forerun.backends.cuda.kernels.shared import INTERPRETED
 
 _ALONE = threading.RLock()  # a process captures one graph at a time, and the interpreter has global state
@@ -57,17 +58,22 @@ class Launch:
     @property
     def keywords(self) -> dict[str, Any]:
         # Left to itself, the compiler would fuse a multiply and an add in one tile's code and not another's.
-        return {**self.constants, "num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": False}
+        return {
+            **self.constants,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "enable_fp_fusion": False,
+        }
 
     def __call__(self) -> None:
         self.kernel[self.grid](*self.arguments, **self.keywords)
 
 
 class Gpu:
-    def __init__(self, index: int = 0, *, abstract: bool = False) -> None:
+    def __init__(self, *, abstract: bool = False) -> None:
         """An abstract one holds no memory and runs nothing. Its launches can be counted and compiled."""
         self.abstract, self.allocated = abstract, 0
-        self.device = torch.device("meta" if abstract else "cpu" if INTERPRETED else f"cuda:{index}")
+        self.device = torch.device("meta" if abstract else "cpu" if INTERPRETED else f"cuda:{choice.index()}")
         self.tiles = _INTERPRETER if INTERPRETED else Tiles()
         self.stream: Any = None
         self.processors = 1 if INTERPRETED else 128

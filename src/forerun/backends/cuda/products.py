@@ -25,18 +25,32 @@ class Products:
     def __init__(self, gpu: Gpu, weights: Weights, plan: Plan, room: int) -> None:
         self._gpu, self._weights, self._room = gpu, weights, room
         mixtures = [op for op in plan.ops if isinstance(op, ops.Experts)]
-        dense = [weights.matrix(w) for op in plan.ops if not isinstance(op, ops.Experts) for w in ops.matrices_of(op)]
+        dense = [
+            weights.matrix(w)
+            for op in plan.ops
+            if not isinstance(op, ops.Experts)
+            for w in ops.matrices_of(op)
+        ]
         for op in mixtures:
             for stack in (op.gates, op.ups, op.downs):
                 weights.matrix(*stack)
         inner = max((op.active * op.downs[0].columns for op in mixtures), default=0)
         staged = room * max([inner, 16, *(weight.columns for weight in plan.matrices)])
-        self._staged, self._steps, self._sums = gpu.zeros(staged), gpu.zeros(staged // 16), gpu.zeros(staged // 16)
+        self._staged, self._steps, self._sums = (
+            gpu.zeros(staged),
+            gpu.zeros(staged // 16),
+            gpu.zeros(staged // 16),
+        )
         cut = [(divide_up(x.groups, self._per_part(x)), x.padded) for x in dense]
         self._partials = gpu.zeros(_MOST_DECODED * max((n * width for n, width in cut if n > 1), default=0))
         self._arrivals = gpu.zeros(_PROGRAMS * _MOST_DECODED // _DECODE_ROWS, torch.int32)
-        active, most = max((op.active for op in mixtures), default=0), max((len(op.gates) for op in mixtures), default=0)
-        self._chosen, self._pairs, self._sizes = (gpu.zeros(n, torch.int32) for n in (room * active, room * most, most))
+        active, most = (
+            max((op.active for op in mixtures), default=0),
+            max((len(op.gates) for op in mixtures), default=0),
+        )
+        self._chosen, self._pairs, self._sizes = (
+            gpu.zeros(n, torch.int32) for n in (room * active, room * most, most)
+        )
         self._shares, self._inner = gpu.zeros(room * active), gpu.zeros(room * inner)
         self._results = gpu.zeros(room * max((op.active * op.out.width for op in mixtures), default=0))
 
@@ -55,7 +69,18 @@ class Products:
         tiles = self._gpu.tiles
         gain, eps = (self._weights.vector(norm.gain), norm.eps) if norm else (x, 0.0)
         target = self._input(span) if out is None else out
-        arguments = (target, self._steps, self._sums, x, gain, count, runs, width, int(bool(norm)), float(eps))
+        arguments = (
+            target,
+            self._steps,
+            self._sums,
+            x,
+            gain,
+            count,
+            runs,
+            width,
+            int(bool(norm)),
+            float(eps),
+        )
         constants = {"SPAN": span, "ROWS": tiles.rows, "WIDE": min(power_of_two(width), 4 * tiles.columns)}
         return Launch(rows.stage, (divide_up(bucket * runs, tiles.rows),), arguments, constants, warps=8)
 
@@ -82,17 +107,33 @@ class Products:
         third, fan = mixture or (divide_up(matrix.groups, per_part) if spread else 1, 1)
         staged = (self._input(staging(matrix.form)), self._steps, self._sums)
         lists = (count, self._pairs if mixture else None, self._partials if spread else None, self._arrivals)
-        numbers = (matrix.outputs, 0 if broadcast else matrix.outputs, per_part, FINISHES.index(how), fan, self._room)
+        numbers = (
+            matrix.outputs,
+            0 if broadcast else matrix.outputs,
+            per_part,
+            FINISHES.index(how),
+            fan,
+            self._room,
+        )
         return Launch(
             matmul,
             (divide_up(matrix.outputs, outputs), divide_up(bucket, each), third),
-            (out, out if other is None else other, *staged, *lists, *numbers, *self._weights.arguments(matrix)),
+            (
+                out,
+                out if other is None else other,
+                *staged,
+                *lists,
+                *numbers,
+                *self._weights.arguments(matrix),
+            ),
             matrix.constants | {"OUTPUTS": outputs, "ROWS": each},
             warps,
             stages=3 if not decodes else 6 if matrix.form.quantized else 4,
         )
 
-    def mixture(self, op: ops.Experts, tensors: list[torch.Tensor], bucket: int, count: torch.Tensor) -> list[Launch]:
+    def mixture(
+        self, op: ops.Experts, tensors: list[torch.Tensor], bucket: int, count: torch.Tensor
+    ) -> list[Launch]:
         """`tensors` are the result and the op's inputs."""
         out, x, scores, residual = tensors
         tiles, number, width = self._gpu.tiles, len(op.gates), op.out.width
@@ -101,13 +142,21 @@ class Products:
         routed = (self._chosen, self._shares, scores, count, number, op.active, int(op.renormalized))
         listed = (self._pairs, self._sizes, self._chosen, count, op.active, self._room)
         launches = [
-            Launch(experts.route, (programs,), routed, {"ROWS": tiles.rows, "WIDE": power_of_two(number)}, warps=1),
+            Launch(
+                experts.route,
+                (programs,),
+                routed,
+                {"ROWS": tiles.rows, "WIDE": power_of_two(number)},
+                warps=1,
+            ),
             Launch(experts.list_pairs, (number,), listed, {"WIDE": 256}),
         ]
         for matrix, how in ((gates, "store"), (ups, "silu")):
             if matrix is gates or staging(ups.form) != staging(gates.form):
                 launches.append(self.stage(x, op.x.width, None, staging(matrix.form), bucket, count))
-            launches.append(self.multiply(self._inner, matrix, bucket, self._sizes, how, mixture=(number, op.active)))
+            launches.append(
+                self.multiply(self._inner, matrix, bucket, self._sizes, how, mixture=(number, op.active))
+            )
         return [
             *launches,
             self.stage(self._inner, ups.outputs, None, staging(downs.form), bucket, count, runs=op.active),
@@ -127,4 +176,6 @@ class Products:
         """The shape alone fixes it, and with it the order of every sum."""
         tiles = self._gpu.tiles
         wanted = divide_up(_PROGRAMS, matrix.padded // tiles.outputs)
-        return divide_up(matrix.groups, max(min(wanted, MOST_PARTS.value, matrix.groups // tiles.least_part), 1))
+        return divide_up(
+            matrix.groups, max(min(wanted, MOST_PARTS.value, matrix.groups // tiles.least_part), 1)
+        )

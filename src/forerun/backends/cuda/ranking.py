@@ -53,7 +53,16 @@ class Ranking:
         ranks = {"MINE": tiles.ranked, "OTHERS": min(4 * tiles.ranked, 256)}
         summarized = (*self._summary, self._logits, count, self._width, chunks)
         chunked = (self._best, self._log_sums.device, *self._summary, count, chunks, k)
-        ranked = (self._ids.device, self._values.device, self._best, self._logits, count, self._width, listed, k)
+        ranked = (
+            self._ids.device,
+            self._values.device,
+            self._best,
+            self._logits,
+            count,
+            self._width,
+            listed,
+            k,
+        )
         taken = tiles.ranked
         return [
             Launch(kernels.summarize, (divide_up(bucket * chunks, taken),), summarized, {"TAKEN": taken}),

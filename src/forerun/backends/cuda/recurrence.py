@@ -50,7 +50,9 @@ class Recurrence:
                     met.append(before[met[-1]] if met[-1] >= 0 else met[-1] - 1)
                 lineage.append([number, entry, *(x + first if x >= 0 else x for x in reversed(met))])
             steps = [(entries[row], first + row, anew) for row, anew in _walk(before, trunk)]
-            runs.append([self._cache.state(segment.state).data_ptr(), not segment.start, len(walk), len(steps), trunk])
+            runs.append(
+                [self._cache.state(segment.state).data_ptr(), not segment.start, len(walk), len(steps), trunk]
+            )
             walk += steps
             trees[segment.state] = nodes, list(parents)
             nodes += len(parents)
@@ -100,14 +102,26 @@ class Recurrence:
         arguments = (self._entries, *tables, layers.start, self._logged)
         state = {"KEYS": power_of_two(shape.key_size), "HALF": shape.form is Form.F16, "CYCLIC": shape.cyclic}
         grid = (divide_up(shape.value_heads * shape.value_size, tiles.state_columns), programs, len(layers))
-        recur = Launch(kernels.recur, grid, (out, *arguments), sizes | state | {"COLUMNS": tiles.state_columns})
+        recur = Launch(
+            kernels.recur, grid, (out, *arguments), sizes | state | {"COLUMNS": tiles.state_columns}
+        )
         past = {name: sizes[name] for name in ("TAPS", "CHANNELS", "ENTRY", "LAYER_BYTES")} | {"WIDE": 256}
         return [recur, Launch(kernels.remember, (divide_up(shape.channels, 256), *grid[1:]), arguments, past)]
 
     def _sizes(self) -> dict[str, Any]:
         x = self._shape
-        heads = {"KEY_HEADS": x.key_heads, "KEY_SIZE": x.key_size, "HEADS": x.value_heads, "SIZE": x.value_size}
-        return heads | {"TAPS": x.taps, "CHANNELS": x.channels, "ENTRY": self._entry, "LAYER_BYTES": x.nbytes // x.layers}
+        heads = {
+            "KEY_HEADS": x.key_heads,
+            "KEY_SIZE": x.key_size,
+            "HEADS": x.value_heads,
+            "SIZE": x.value_size,
+        }
+        return heads | {
+            "TAPS": x.taps,
+            "CHANNELS": x.channels,
+            "ENTRY": self._entry,
+            "LAYER_BYTES": x.nbytes // x.layers,
+        }
 
     def _make_log(self, nodes: int) -> None:
         below = self._shape.layers * nodes * self._entry

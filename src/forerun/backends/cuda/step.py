@@ -54,9 +54,11 @@ class Step:
         self.cache, self.capacity, self.room = cache, rows, divide_up(rows, 16) * 16
         widths = [op.q.width for op in plan.ops if isinstance(op, ops.Attention)]
         group = max(widths, default=0) // (shape.kv_heads * shape.head_size) or 1
-        self.queries = max(power_of_two(group), 32 if group > 4 and shape.head_size <= 256 else 16)
+        self.queries = max(power_of_two(group), 32 if group > 4 and shape.head_size <= 128 else 16)
         self._block_rows = self.queries // group
-        self._vocabulary = min((op.table.rows for op in plan.ops if isinstance(op, ops.Embed)), default=1 << 31)
+        self._vocabulary = min(
+            (op.table.rows for op in plan.ops if isinstance(op, ops.Embed)), default=1 << 31
+        )
         self._hidden_width = max((op.out.width for op in plan.ops if isinstance(op, ops.Hidden)), default=0)
         self._fixed = Mirror(gpu, 2 * COUNTS + (len(_FIELDS) + _BLOCK) * self.room, torch.int32)
         self.counts, self.unskipped = self._fixed.device[: 2 * COUNTS].view(2, -1)
@@ -111,10 +113,16 @@ class Step:
         require(0 <= segment.speculative <= count, "a segment guesses for rows that it lacks")
         given = 0 if segment.hidden is None else segment.hidden.size
         require(given == count * self._hidden_width, "a segment's hidden rows must match the plan")
-        require(len(segment.pages) * PAGE >= segment.start + count, "a page table is too short for its segment")
+        require(
+            len(segment.pages) * PAGE >= segment.start + count, "a page table is too short for its segment"
+        )
         require(len(segment.parents) <= min(segment.start + count, _MOST_NODES), "a tree has too many nodes")
-        require(all(-1 <= x < i for i, x in enumerate(segment.parents)), "a parent must come before its child")
-        require(0 <= min(segment.tokens) <= max(segment.tokens) < self._vocabulary, "a token id is out of range")
+        require(
+            all(-1 <= x < i for i, x in enumerate(segment.parents)), "a parent must come before its child"
+        )
+        require(
+            0 <= min(segment.tokens) <= max(segment.tokens) < self._vocabulary, "a token id is out of range"
+        )
 
     def _add(
         self, segment: Segment, rows: dict[str, list[int]], first_visit: int, moves: list[np.ndarray]

@@ -72,7 +72,11 @@ class Packed:
     def constants(self) -> dict[str, int]:
         low, high = _planes(self.form)
         inner = _one_block(self.form).get("sub_scales")
-        return {"LOW": low, "HIGH": high, "PIECES": 1 if inner is None else len(inner) * GROUP // self.form.block}
+        return {
+            "LOW": low,
+            "HIGH": high,
+            "PIECES": 1 if inner is None else len(inner) * GROUP // self.form.block,
+        }
 
 
 class Weights:

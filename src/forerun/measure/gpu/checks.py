@@ -70,7 +70,7 @@ def check(name: str, case: Case) -> Check:
 
 
 def _chunks(tokens: list[int], pages: list[int], wanted: int) -> Iterator[Segment]:
-    """The last is the longest, and so takes the prefill tile."""
+    """The last is the longest."""
     for end in reversed(range(len(tokens), 0, -_CAPACITY.rows)):
         start = max(end - _CAPACITY.rows, 0)
         yield Segment(tokens[start:end], start, pages, [], wanted * (end == len(tokens)), state=0)
@@ -81,7 +81,7 @@ def _as_text(backend: Backend, plan: Plan, tokens: list[int]) -> NDArray[np.floa
     backend.add_pages(len(pages))
     if plan.cache.state:
         backend.add_states(1)
-    wanted = min(len(tokens), 33)
+    wanted = 33 if len(tokens) in range(33, PAGE) else len(_PATH) + 1  # so many take the prefill tile
     *_, last = [backend.run([segment]) for segment in _chunks(tokens, pages, wanted)]
     return np.array(last.whole[wanted - len(_PATH) - 1 : wanted])
 
@@ -97,14 +97,18 @@ def _as_tree(backend: Backend, plan: Plan, tokens: list[int], faults: list[str])
     for segment in _chunks(tokens[:depth], pages, 0):
         backend.run([segment])
     nodes = [tokens[depth + _PATH.index(node)] if node in _PATH else node for node in range(len(_TREE))]
-    logits = backend.run([Segment([7, 8], 0, [spare], [], 0, 1), Segment(nodes, depth, pages, _TREE, len(nodes), 0)])
+    logits = backend.run(
+        [Segment([7, 8], 0, [spare], [], 0, 1), Segment(nodes, depth, pages, _TREE, len(nodes), 0)]
+    )
     rows = np.array(logits.whole[: len(nodes)])
     best = np.argsort(-rows, axis=1, kind="stable")[:, : _CAPACITY.top_k]
     if not np.array_equal(logits.top_ids[: len(rows)], best):
         faults.append("the top k are not the best")
     if not np.array_equal(logits.top_values[: len(rows)], np.take_along_axis(rows, best, 1)):
         faults.append("the top k have other values than the row")
-    if not np.allclose(logits.log_sums[: len(rows)], np.logaddexp.reduce(rows.astype(np.float64), 1), 1e-6, 1e-5):
+    if not np.allclose(
+        logits.log_sums[: len(rows)], np.logaddexp.reduce(rows.astype(np.float64), 1), 1e-6, 1e-5
+    ):
         faults.append("the log-sum-exp is wrong")
 
     slots = [pages[slot // PAGE] * PAGE + slot % PAGE for slot in range(depth, depth + len(_TREE))]

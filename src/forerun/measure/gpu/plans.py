@@ -61,7 +61,9 @@ class Random:
         with np.errstate(all="ignore"):
             sizes = np.abs(decode(blocks, form)).max(axis=1)
         blocks = blocks[(sizes > 0.02) & (sizes < 1)]
-        return blocks[self.rng.integers(len(blocks), size=(_DRAWN_ROWS, columns // form.block))].reshape(_DRAWN_ROWS, -1)
+        return blocks[self.rng.integers(len(blocks), size=(_DRAWN_ROWS, columns // form.block))].reshape(
+            _DRAWN_ROWS, -1
+        )
 
 
 def _recorder(cache: CacheShape, turned: int) -> Recorder:
@@ -74,7 +76,9 @@ def transformer(shape: Shape, form: Form, kv: str = "f16") -> Plan:
     x = f.embed(random.matrix(shape.vocabulary, width))
     for layer in range(shape.layers):
         h = f.norm(x, random.vector(width), 1e-5)
-        q, k, v = (f.matmul(h, random.matrix(n * size, width)) for n in (shape.heads, shape.kv_heads, shape.kv_heads))
+        q, k, v = (
+            f.matmul(h, random.matrix(n * size, width)) for n in (shape.heads, shape.kv_heads, shape.kv_heads)
+        )
         x = f.matmul(f.attention(q, k, v, layer, size**-0.5), random.matrix(width, q.width), x)
         h = f.norm(x, random.vector(width), 1e-5)
         h = f.gated_matmul(h, random.matrix(shape.inner, width), random.matrix(shape.inner, width))
@@ -94,7 +98,9 @@ def attention(shape: Shape, kv: str, window: int | None = None) -> Plan:
 def product(form: Form, columns: int = 256, outputs: int = 70) -> Plan:
     """An embedding and a matmul, both in this form."""
     random, f = Random(form), _recorder(CacheShape(1, 1, 16), 16)
-    return f.finish(f.matmul(f.embed(random.matrix(TOY.vocabulary, columns)), random.matrix(outputs, columns)))
+    return f.finish(
+        f.matmul(f.embed(random.matrix(TOY.vocabulary, columns)), random.matrix(outputs, columns))
+    )
 
 
 def recurrent(state: StateShape) -> Plan:
@@ -114,7 +120,11 @@ def other_ops(width: int = 64, experts: int = 3) -> Plan:
     y: Tensor = f.norm(f.hadamard(x, width // 2, random.vector(width, 0)), random.vector(width // 4), 1e-6)
     for gate in Gate:
         y = f.add(x, f.gated(y, x, gate))
-    y = f.matmul(f.hadamard(y, width // 2, inverse=True), random.matrix(width, width), bias=random.vector(width))
-    mlps = [(random.matrix(32, width), random.matrix(32, width), random.matrix(width, 32)) for _ in range(experts)]
+    y = f.matmul(
+        f.hadamard(y, width // 2, inverse=True), random.matrix(width, width), bias=random.vector(width)
+    )
+    mlps = [
+        (random.matrix(32, width), random.matrix(32, width), random.matrix(width, 32)) for _ in range(experts)
+    ]
     scores = f.matmul(x, random.matrix(experts, width))
     return f.finish(f.join(*(f.experts(y, scores, mlps, 2, whole, x) for whole in (False, True))))

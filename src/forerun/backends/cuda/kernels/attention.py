@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.language import tensor as Value
 
 from forerun.backends.cuda.kernels.cache import ENTRY, PLANE, read_tile
-from forerun.backends.cuda.kernels.shared import PAGE, kernel, product, turned
+from forerun.backends.cuda.kernels.shared import PAGE, kernel, product, turned, when
 
 BLOCK = tl.constexpr(8)  # numbers in a block's record: see `Visits`
 UNSEEN = tl.constexpr(-1e30)  # the peak of no scores. It is finite, so that folding nothing changes nothing
@@ -145,10 +145,15 @@ def attend(
                 held = read_tile(page + PLANE, layer, head, VALUE_BITS, SIZE, WIDE, DENSE)
                 value, peak = product(shares, held, value * kept[:, None]), top
 
-            later = live & (listed_span > first_span)
+            later = when(listed_span > first_span, live)
             so_far = tl.load(values + slot[:, None] * WIDE + lane, later[:, None], 0.0)
             peak, mass, value = _fold(
-                tl.load(peaks + slot, later, UNSEEN), tl.load(masses + slot, later, 0.0), so_far, peak, mass, value
+                tl.load(peaks + slot, later, UNSEEN),
+                tl.load(masses + slot, later, 0.0),
+                so_far,
+                peak,
+                mass,
+                value,
             )
             tl.debug_barrier()  # several threads read each peak, and one writes it
             tl.store(peaks + slot, peak, live)
@@ -186,7 +191,12 @@ def fix_up(
             slot = piece * kv_heads * QUERIES + item
             more = tl.load(values + slot[:, None] * WIDE + lane, live[:, None], 0.0)
             peak, mass, value = _fold(
-                peak, mass, value, tl.load(peaks + slot, live, UNSEEN), tl.load(masses + slot, live, 1.0), more
+                peak,
+                mass,
+                value,
+                tl.load(peaks + slot, live, UNSEEN),
+                tl.load(masses + slot, live, 1.0),
+                more,
             )
         row = (tl.load(blocks + block * BLOCK) + query // group).to(tl.int64)
         at = ((row * kv_heads + head) * group + query % group)[:, None] * SIZE + lane

@@ -20,7 +20,13 @@ def _words(plane: Value, layer: Value, offset: Value, head: Value, word: Value) 
 
 @kernel()
 def read_tile(
-    plane: Value, layer: Value, head: Value, BITS: tl.constexpr, SIZE: tl.constexpr, WIDE: tl.constexpr, DENSE: tl.constexpr
+    plane: Value,
+    layer: Value,
+    head: Value,
+    BITS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDE: tl.constexpr,
+    DENSE: tl.constexpr,
 ) -> Value:
     """One head of a page, as f16 [PAGE, WIDE]. DENSE says that every page has a head's words side by side."""
     offset, word = tl.arange(0, PAGE)[:, None], tl.arange(0, WIDE * BITS // 16)[None, :]
@@ -68,7 +74,14 @@ def _nibbles(groups: Value) -> tuple[Value, Value]:
 
 @kernel()
 def _write(
-    x: Value, plane: Value, layer: Value, offset: Value, head: Value, live: Value, BITS: tl.constexpr, SIZE: tl.constexpr
+    x: Value,
+    plane: Value,
+    layer: Value,
+    offset: Value,
+    head: Value,
+    live: Value,
+    BITS: tl.constexpr,
+    SIZE: tl.constexpr,
 ) -> None:
     ROWS: tl.constexpr = x.shape[0]
     WIDE: tl.constexpr = x.shape[1]
@@ -84,7 +97,9 @@ def _write(
         words = tl.sum(codes << (tl.arange(0, 16 // BITS) * BITS)[None, None, :], 2).to(tl.int16)
         group = tl.arange(0, WIDE // GROUP)[None, :]
         halves = scales.to(tl.float16).to(tl.int16, bitcast=True)
-        tl.store(_words(plane + 2 * PLANE, layer, offset, head, group), halves, live & (group < SIZE // GROUP))
+        tl.store(
+            _words(plane + 2 * PLANE, layer, offset, head, group), halves, live & (group < SIZE // GROUP)
+        )
     word = tl.arange(0, WIDE * BITS // 16)[None, :]
     tl.store(_words(plane, layer, offset, head, word), words, live & (word < SIZE * BITS // 16))
 
@@ -175,4 +190,6 @@ def copy_slots(
                 word = start + lane
                 words = tl.load(_words(read + plane, layer, source % PAGE, head, word), live & (word < width))
                 tl.debug_barrier()
-                tl.store(_words(written + plane, layer, target % PAGE, head, word), words, live & (word < width))
+                tl.store(
+                    _words(written + plane, layer, target % PAGE, head, word), words, live & (word < width)
+                )

@@ -7,7 +7,7 @@ of its groups of 32 inputs. A tile's shape, and which program takes a part, chan
 import triton.language as tl
 from triton.language import tensor as Value
 
-from forerun.backends.cuda.kernels.shared import GROUP, finished, kernel, product, widened
+from forerun.backends.cuda.kernels.shared import GROUP, finished, kernel, product, when, widened
 
 MOST_PARTS = tl.constexpr(8)
 
@@ -31,7 +31,9 @@ def _numbers(
         code = _plane(codes, at, LOW)
         if HIGH > 0:
             code |= _plane(highs, at, HIGH) << LOW
-        numbers = code.to(tl.int8) + lowest.to(tl.int8) if levels is None else tl.load(levels + code.to(tl.int32))
+        numbers = (
+            code.to(tl.int8) + lowest.to(tl.int8) if levels is None else tl.load(levels + code.to(tl.int32))
+        )
     return numbers
 
 
@@ -101,7 +103,9 @@ def matmul(
         first, end = third * per_part, tl.minimum((third + 1) * per_part, groups)
 
     lane = tl.arange(0, GROUP)[:, None]
-    inputs = x + source[None, :] * (groups * (2 * GROUP if x.dtype.element_ty == tl.bfloat16 else GROUP)) + lane
+    inputs = (
+        x + source[None, :] * (groups * (2 * GROUP if x.dtype.element_ty == tl.bfloat16 else GROUP)) + lane
+    )
     total = tl.full([OUTPUTS, ROWS], 0.0, tl.float32)
     for start in range(first, end, per_part):
         part = tl.full([OUTPUTS, ROWS], 0.0, tl.float32)
@@ -116,7 +120,10 @@ def matmul(
                     own = met if PIECES == 1 else tl.where(lane // 16 == piece, met, 0)
                     inner_at = (stacked * PIECES + piece) * padded + output
                     staged = (source * groups + group) * 2 + piece
-                    step = _factor(scales, sub_scales, outer_at, inner_at) * tl.load(steps + staged, live, 0.0)[None, :]
+                    step = (
+                        _factor(scales, sub_scales, outer_at, inner_at)
+                        * tl.load(steps + staged, live, 0.0)[None, :]
+                    )
                     part = tl.fma(tl.dot(numbers, own, out_dtype=tl.int32).to(tl.float32), step, part)
                     if minima is not None:
                         summed = tl.load(sums + staged, live, 0.0)
@@ -142,11 +149,11 @@ def matmul(
             last = tl.atomic_add(arrived, 1, sem="acq_rel") == parts - 1
             tl.debug_barrier()
             tl.store(arrived, 0, last)
-            inside &= last
+            inside = when(last, inside)
             total = tl.full([OUTPUTS, ROWS], 0.0, tl.float32)
             for each in tl.static_range(MOST_PARTS):
-                total += tl.load(held + each * padded, inside & (each < parts), 0.0, cache_modifier=".cg")
-    beside = tl.load(other + row[None, :] * other_stride + output[:, None], inside & (how != 0), 0.0)
+                total += tl.load(held + each * padded, when(each < parts, inside), 0.0, cache_modifier=".cg")
+    beside = tl.load(other + row[None, :] * other_stride + output[:, None], when(how != 0, inside), 0.0)
     tl.store(out + row[None, :] * outputs + output[:, None], finished(how, beside, total), inside)
 
 

@@ -9,7 +9,7 @@ walk's first step, count of steps and count of those that are the trunk's.
 import triton.language as tl
 from triton.language import tensor as Value
 
-from forerun.backends.cuda.kernels.shared import kernel
+from forerun.backends.cuda.kernels.shared import kernel, when
 
 RUN = tl.constexpr(5)
 
@@ -117,7 +117,7 @@ def recur(
         address = tl.load(run) + layer.to(tl.int64) * LAYER_BYTES + 4 * (TAPS - 1) * CHANNELS
         memory = address.to(tl.pointer_type(tl.float16 if HALF else tl.float32))
         at = memory + key * (HEADS * SIZE) + column[None, :]
-        trunk = tl.load(at, inside & (tl.load(run + 1) == 0), 0.0).to(tl.float32)
+        trunk = tl.load(at, when(tl.load(run + 1) == 0, inside), 0.0).to(tl.float32)
         state, first, kept = trunk, tl.load(run + 2).to(tl.int32), tl.load(run + 4).to(tl.int32)
         for step in range(tl.load(run + 3).to(tl.int32)):
             record = walk + 3 * (first + step)
@@ -132,8 +132,8 @@ def recur(
                 state = state.to(tl.float16).to(tl.float32)
             trunk = tl.where(step < kept, state, trunk)
             result = tl.sum(state * tl.load(entry + asked, inside, 0.0), 0)
-            tl.store(out + row.to(tl.int64) * (HEADS * SIZE) + column, result, live & (row >= 0))
-        tl.store(at, trunk, inside & (kept > 0))
+            tl.store(out + row.to(tl.int64) * (HEADS * SIZE) + column, result, when(row >= 0, live))
+        tl.store(at, trunk, when(kept > 0, inside))
 
 
 @kernel("first_layer", "logged")
@@ -157,10 +157,12 @@ def remember(
         run = runs + each * RUN
         past = (tl.load(run) + layer.to(tl.int64) * LAYER_BYTES).to(tl.pointer_type(tl.float32))
         kept = tl.load(run + 4)
-        step, inside = kept - (TAPS - 1) + back, (back < TAPS - 1) & (channel < CHANNELS) & (kept > 0)
+        step, inside = kept - (TAPS - 1) + back, when(kept > 0, (back < TAPS - 1) & (channel < CHANNELS))
         number = tl.load(walk + 3 * (tl.load(run + 2) + step), (step >= 0) & (step < kept), 0)
         raw = _entry(entries, number, layer, logged, ENTRY) + CHANNELS + channel
         new = tl.load(raw, inside & (step >= 0), 0.0)
-        old = tl.load(past + (back + kept) * CHANNELS + channel, inside & (step < 0) & (tl.load(run + 1) == 0), 0.0)
+        old = tl.load(
+            past + (back + kept) * CHANNELS + channel, when(tl.load(run + 1) == 0, inside & (step < 0)), 0.0
+        )
         tl.debug_barrier()
         tl.store(past + back * CHANNELS + channel, tl.where(step < 0, old, new), inside)

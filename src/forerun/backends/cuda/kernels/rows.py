@@ -3,7 +3,7 @@
 import triton.language as tl
 from triton.language import tensor as Value
 
-from forerun.backends.cuda.kernels.shared import finished, kernel, quantized, steady_sum, turned
+from forerun.backends.cuda.kernels.shared import finished, kernel, quantized, steady_sum, turned, when
 
 FLOATS, HALVES = tl.constexpr(0), tl.constexpr(-1)  # what `stage` writes, where SPAN is no count of inputs
 
@@ -43,7 +43,7 @@ def stage(
     for start in range(0, width, WIDE):
         column = start + lane
         at, inside = row * width + column, (row < rows) & (column < width)
-        gains = tl.load(gain + column, (column < width) & (normed != 0), 1.0)
+        gains = tl.load(gain + column, when(normed != 0, column < width), 1.0)
         y = tl.load(x + at, inside, 0.0) * factor[:, None] * gains
         if SPAN == FLOATS:
             tl.store(out + at, y, inside)
@@ -65,7 +65,9 @@ def stage(
 
 
 @kernel("how")
-def combine(out: Value, other: Value, y: Value, count: Value, width: Value, how: Value, WIDE: tl.constexpr) -> None:
+def combine(
+    out: Value, other: Value, y: Value, count: Value, width: Value, how: Value, WIDE: tl.constexpr
+) -> None:
     """Takes all the rows as one."""
     at = tl.program_id(0).to(tl.int64) * WIDE + tl.arange(0, WIDE)
     inside = at < tl.load(count).to(tl.int64) * width
@@ -137,12 +139,12 @@ def choose(
     errors = tl.full([ROWS, WIDE], 0.0, tl.float32)
     sizes = tl.full([ROWS, WIDE], 0.0, tl.float32)
     for start in range(0, width, WIDE):
-        inside = live[:, None] & (start + lane < width) & (sender != 0)
+        inside = when(sender != 0, live[:, None] & (start + lane < width))
         right = tl.load(exact + at + start, inside, 0.0)
         error = tl.load(guess + at + start, inside, 0.0) - right
         errors, sizes = tl.fma(error, error, errors), tl.fma(right, right, sizes)
     close = tl.sqrt(tl.sum(errors, 1)) <= tolerance * tl.sqrt(tl.sum(sizes, 1))
-    hit = close & (tl.load(speculative + row, live, 0) != 0) & (sender != 0)
+    hit = when(sender != 0, close & (tl.load(speculative + row, live, 0) != 0))
     tl.store(hits + first_hit + row, hit.to(tl.uint8), live)
     takes = (hit | (sender == 0))[:, None]
     for start in range(0, width, WIDE):

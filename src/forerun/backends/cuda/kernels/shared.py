@@ -35,6 +35,12 @@ def product(a: Value, b: Value, total: Value) -> Value:
 
 
 @kernel()
+def when(flag: Value, mask: Value) -> Value:
+    """A scalar and a mask. The interpreter's `&` of those gives integers, which it then refuses as a mask."""
+    return (mask & flag) != 0
+
+
+@kernel()
 def widened(x: Value) -> Value:
     if x.dtype == tl.bfloat16:
         wide = (x.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)

@@ -1,0 +1,149 @@
+"""Decoding and attention as shares of the read bandwidth that the same run measures."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from time import perf_counter
+
+import torch
+
+from forerun.backends.cuda.backend import CudaBackend
+from forerun.backends.cuda.gpu import Gpu
+from forerun.cache.pages import pages_for
+from forerun.measure.gpu import plans
+from forerun.measure.gpu.plans import Shape
+from forerun.measure.synthetic import TREE
+from forerun.options import Switches
+from forerun.plan.batch import Capacity, Segment
+from forerun.plan.ops import Plan
+from forerun.plan.shapes import PAGE
+from forerun.plan.weights import Form
+from forerun.sampling.params import SamplingParams
+from forerun.sampling.sampler import Sampler
+
+_CAPACITY = Capacity(rows=128, top_k=64)
+_Arm = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    seconds: float  # the median
+    spread: float  # from the fastest round to the slowest, as a share of the median
+    share: float | None = None  # of the bandwidth
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Timer:
+    rounds: int
+    repeats: int
+    read_bytes: int  # of the probe; attention reads at least a quarter as many, which no L2 cache holds
+
+    def times(self, arms: Sequence[_Arm]) -> list[list[float]]:
+        """Each arm's seconds a call, in rotated rounds after a warm-up. An arm waits for its own work."""
+        times: list[list[float]] = [[] for _ in arms]
+        for arm in arms:
+            arm()
+        for turn in range(self.rounds):
+            for i in [*range(turn % len(arms), len(arms)), *range(turn % len(arms))]:
+                start = perf_counter()
+                for _ in range(self.repeats):
+                    arms[i]()
+                times[i].append((perf_counter() - start) / self.repeats)
+        return times
+
+    def bandwidth(self) -> float:
+        """Bytes a second: the best of a sum, a maximum and a copy, which counts its writes too."""
+        source = torch.ones(self.read_bytes // 4, device=Gpu().device)
+        target = torch.empty_like(source)
+        arms = [
+            lambda: source.sum().item(),
+            lambda: source.max().item(),
+            lambda: target.copy_(source)[0].item(),
+        ]
+        return max(n * self.read_bytes / min(x) for n, x in zip((1, 1, 2), self.times(arms), strict=True))
+
+
+def _figure(name: str, times: list[float], least: float | None = None, note: str = "") -> Figure:
+    median = statistics.median(times)
+    return Figure(name, median, (max(times) - min(times)) / median, least and least / median, note)
+
+
+def _filled(plan: Plan, depth: int) -> CudaBackend:
+    """Every page is a copy of the first, which holds seeded text."""
+    backend, pages = CudaBackend(plan, _CAPACITY), pages_for(depth)
+    for first in range(0, pages, 16):
+        backend.add_pages(min(16, pages - first))
+    backend.run([Segment(list(range(PAGE)), 0, [0], [], 0)])
+    for page in range(1, pages):
+        backend.copy_slots(list(range(PAGE)), list(range(page * PAGE, (page + 1) * PAGE)))
+    return backend
+
+
+def _step(depth: int, rows: int) -> list[Segment]:
+    parents = TREE if rows == len(TREE) else []
+    return [
+        Segment(list(range(rows)), depth - rows, list(range(pages_for(depth))), parents, len(parents) or 1)
+    ]
+
+
+def decoding(shape: Shape, form: Form, timer: Timer, bandwidth: float) -> Iterator[Figure]:
+    """A step at a depth of 128, from its batch on the host to its top k on the host."""
+    plan = plans.transformer(shape, form)
+    backend, one = _filled(plan, 128), _step(128, 1)
+    least = sum(weight.nbytes for weight in plan.matrices) / bandwidth
+
+    def listing(prefilter: bool) -> None:
+        logits = backend.run(one)
+        samplers[prefilter].raw_logprob(logits, 0, int(logits.top_ids[0, 0]), 5)
+
+    samplers = {on: Sampler(SamplingParams(), [0], plan.vocabulary, on) for on in (True, False)}
+    steps = [partial(backend.run, _step(128, rows)) for rows in (1, 4, 128)]
+    plain, tree, chunk, listed, unfiltered = timer.times(
+        [*steps, partial(listing, True), partial(listing, False)]
+    )
+    target = {Form.BF16: "target: 80%", Form.Q4: "target: 65%"}.get(form, "")
+    yield _figure(f"{form.value} decode, 1 row", plain, least, target)
+    yield _figure(f"{form.value} decode, 4 rows", tree, least)
+    yield _figure(f"{form.value} prefill, 128 rows", chunk)
+    for name, times, wanted in (("on", listed, "; target: under 1%"), ("off", unfiltered, "")):
+        cost = statistics.median(times) / statistics.median(plain) - 1
+        yield _figure(
+            f"{form.value} five log-probabilities, prefilter {name}", times, None, f"{cost:+.1%}{wanted}"
+        )
+
+
+def attending(
+    shape: Shape, kv: str, depths: Sequence[int], timer: Timer, bandwidth: float
+) -> Iterator[Figure]:
+    """Seconds are a layer's, with its share of the step's overhead. The last depth compares switches."""
+    for depth in depths:
+        layer_bytes = plans.attention(replace(shape, layers=1), kv).cache.page_bytes * depth // PAGE
+        layers = max(min(timer.read_bytes // layer_bytes, shape.layers), 1)
+        backend = _filled(plan := plans.attention(replace(shape, layers=layers), kv), depth)
+        arms: dict[str, _Arm] = {}
+        for rows in (1, len(TREE)):
+            arms[f"rows: {rows}"] = partial(backend.run, _step(depth, rows))
+            if kv == "f16":
+                arms[f"rows: {rows}, torch's SDPA"] = _sdpa(backend.gpu, shape, layers, depth, rows)
+        for switch in ("scan_once", "alignment") if depth == depths[-1] else ():
+            other = backend.companion(plan, _CAPACITY, own_cache=False)
+            other.configure("0123", Switches(**{switch: False}))
+            arms[f"rows: 1, {switch} off"] = partial(other.run, _step(depth, 1))
+        for name, times in zip(arms, timer.times(list(arms.values())), strict=True):
+            note = "" if "," in name else "target: 80%"
+            each = [seconds / layers for seconds in times]
+            yield _figure(f"attention {kv} at {depth}, {name}", each, layer_bytes / bandwidth, note)
+        del backend, arms
+
+
+def _sdpa(gpu: Gpu, shape: Shape, layers: int, depth: int, rows: int) -> _Arm:
+    """At its best: unpaged, unmasked, and with a group's heads as rows, so that it reads the cache once."""
+    seeded = torch.Generator(gpu.device).manual_seed(0)
+    draw = partial(torch.randn, generator=seeded, dtype=torch.float16, device=gpu.device)
+    q = draw((1, shape.kv_heads, rows * shape.heads // shape.kv_heads, shape.head_size))
+    cache = draw((layers, 2, 1, shape.kv_heads, depth, shape.head_size))
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return lambda: [attend(q, keys, values) for keys, values in cache][-1][0, 0, 0, 0].item()

@@ -1,0 +1,166 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import plans as cases
+import pytest
+import torch
+
+from forerun.backends.cuda import gpu, trial
+from forerun.backends.cuda.attention import worker_count
+from forerun.backends.cuda.backend import CudaBackend
+from forerun.backends.cuda.kernels import attention
+from forerun.backends.cuda.step import Bucket, bucket_rows
+from forerun.backends.reference import ReferenceBackend
+from forerun.cli.bench_gpu import bench_gpu
+from forerun.errors import ForerunError
+from forerun.measure.gpu import checks, plans, report
+from forerun.mesh.rewrite import Speculation, on_one_device
+from forerun.plan.batch import Capacity, Segment
+from forerun.plan.shapes import StateShape
+from forerun.plan.weights import Form
+
+CAPACITY = Capacity(160, 4)
+# These differ from another form only in how NumPy reads them, or in a number that the kernel is handed.
+ALIKE = {
+    f"matmul {x}" for x in ("f32", "q3_k", "q4_k", "pq2_0", "ternary_64", "q4", "q4_1", "q5_0", "q5_k", "iq4_nl", "tq1_0", "tq2_0", "q2_0", "ptq1_0")
+}
+
+
+def made(plan, pages=3):
+    backend = CudaBackend(plan, CAPACITY)
+    backend.add_pages(pages)
+    return backend
+
+
+def memory(backend):
+    backend.gpu.wait()
+    return [x.cpu().numpy().tobytes() for x in (*backend._cache._slabs, *backend._cache.states)]
+
+
+def test_the_command_checks_every_op_and_times_it(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(
+        report, "cases", lambda span: {k: v for k, v in checks.cases(span).items() if k not in ALIKE}
+    )
+    bench_gpu(tmp_path / "report.md", None, 1, as_json=True)
+    found = json.loads(capsys.readouterr().out)
+    assert len(found["checks"]) == 15
+    assert not found["left_out"]
+    text = (tmp_path / "report.md").read_text()
+    for words in (
+        "q4 decode, 1 row",
+        "torch's SDPA",
+        "alignment off",
+        "scan_once off",
+        "prefilter off",
+        "random",
+    ):
+        assert words in text
+
+
+def test_buckets_and_workers():
+    assert [bucket_rows(n) for n in (0, 1, 16, 17, 33, 128, 129)] == [0, 16, 16, 32, 128, 128, 256]
+    assert [worker_count(n, 4) for n in (510, 210, 252, 3)] == [508, 208, 252, 3]
+
+
+def test_a_warm_up_writes_nothing_and_padding_only_its_rows():
+    hybrid = made(plans.recurrent(StateShape(1, 1, 2, 16, 16, 4)))
+    hybrid.add_states(2)
+    for backend in (hybrid, made(plans.attention(plans.TOY, "f16"))):
+        backend.run([Segment([1, 2, 3], 0, [1], [], 1, state=1)])
+        with backend.gpu.active():
+            backend.program.step.prepare([Segment([4, 5, 6], 3, [1], [-1, -1], 1, state=1)])
+            before = memory(backend)
+            backend.program.step.silence()
+            for instruction in backend.program.instructions(Bucket(16, 16, True), sender=True):
+                backend.gpu.run(instruction.launches)
+        assert memory(backend) == before
+    assert not any(memory(hybrid)[-2])
+    assert any(memory(hybrid)[-1])
+    slots = np.frombuffer(before[0], np.int16).reshape(2, 3, 2, 64, -1).any(axis=(0, 2, 4))
+    assert np.flatnonzero(slots).tolist() == [64, 65, 66]
+
+
+def test_graphs_outlive_new_slabs_and_not_a_moved_table():
+    backend = made(plans.attention(replace(plans.TOY, layers=2, heads=1, kv_heads=1), "f16"), 1)
+    first = cases.outputs(backend, cases.text([1, 2]))
+    graphs = backend.graphs(Bucket(16, 16, False))
+    launches = [x for each in graphs[True][0].instructions for x in each.launches]
+    assert sum(x.kernel is attention.scan for x in launches) == 1
+    for count, kept in ((1, True), (4096, False)):
+        backend.add_pages(count)
+        cases.assert_same_bits(cases.outputs(backend, cases.text([1, 2], pages=[count])), first)
+        assert (backend.graphs(Bucket(16, 16, False)) is graphs) == kept
+
+
+def test_sinks_and_short_room_for_partials(monkeypatch):
+    """A guess skips whole spans. With no room to cut, a piece folds its spans itself, to the same bits."""
+    plan = on_one_device(
+        plans.attention(replace(plans.TOY, heads=1, kv_heads=1), "f16"), Speculation(1e9, 20)
+    )
+    roomy, reference = made(plan, 2), ReferenceBackend(plan, CAPACITY)
+    reference.add_pages(2)
+    span = roomy.gpu.tiles.span
+    steps = [Segment([5, 6], 64 * (3 * span + 1) - 2, [0] * 3 * span + [1], [], 2, speculative=1)]
+    for backend in (roomy, reference):
+        backend.run([cases.text(range(64), pages=[page])._replace(logits=0) for page in (0, 1)])
+    found = cases.outputs(roomy, *steps)
+    np.testing.assert_allclose(found, cases.outputs(reference, *steps), atol=3e-3)
+    cramped = roomy.companion(plan, CAPACITY, own_cache=False)
+    cramped.program.attention._room = 2
+    cases.assert_same_bits(cases.outputs(cramped, *steps), found)
+
+
+def test_a_later_rows_nan_stays_its_own():
+    backend = made(cases.attention_plan(np.random.default_rng(0), 1, 2, 32, "q8"))
+    rows = cases.outputs(backend, cases.text([1, 2, cases.POISON, 3]))
+    assert (
+        np.isnan(rows).all(axis=1).tolist()
+        == np.isnan(rows).any(axis=1).tolist()
+        == [False, False, True, True]
+    )
+
+
+def test_ties_go_to_the_lower_id_among_many_chunks():
+    table = np.random.default_rng(0).integers(-3, 3, (2, 640)).astype(np.float32)
+    table[1, :600] = -np.inf
+    f = cases.recorder()
+    logits = made(f.finish(f.embed(cases.weight(table)))).run([cases.text([0, 1])])
+    assert logits.top_ids[:2].tolist() == np.argsort(-table, kind="stable")[:, :4].tolist()
+    np.testing.assert_allclose(logits.log_sums[:2], np.logaddexp.reduce(table.astype(float), 1), 1e-6)
+    assert logits.whole.item(1, 620) == table[1, 620]
+    assert logits.whole.shape[1] == 640
+
+
+@pytest.mark.parametrize(
+    "segment",
+    [
+        Segment([], 0, [0], [], 0),
+        Segment([200], 0, [0], [], 1),
+        Segment([1], 0, [3], [], 1),
+        Segment([1], 64, [0], [], 1),
+    ],
+)
+def test_a_bad_batch_reaches_no_kernel(segment):
+    with pytest.raises(ValueError, match=r"segment|out of range"):
+        made(plans.product(Form.F32, 32)).run([segment])
+
+
+def test_out_of_memory_is_one_line(monkeypatch):
+    backend = made(plan := plans.product(Form.F32, 32))
+
+    def refuse(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.\nMany lines")
+
+    monkeypatch.setattr(gpu.Gpu, "zeros", refuse)
+    with pytest.raises(MemoryError):
+        backend.add_pages(1)
+    with pytest.raises(ForerunError, match=r"^the GPU is out of memory; try weights=q4.*$"):
+        CudaBackend(plan, CAPACITY)
+
+
+def test_the_trial_passes_a_sound_gpu_and_not_a_wrong_one(monkeypatch):
+    plan = plans.transformer(replace(plans.TOY, layers=2, heads=1, kv_heads=1), Form.Q8)
+    assert trial.fault(plan, 64, 1) is None
+    monkeypatch.setattr(gpu.Gpu, "run", lambda *_: None)
+    assert "differs from the CPU's" in trial.fault(plan, 64, 1)

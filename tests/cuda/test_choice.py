@@ -1,0 +1,74 @@
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from forerun import LLM, ForerunError
+from forerun.backends.cuda import choice
+from forerun.options import Options
+from forerun.runtime.gpus import settled
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Stands in for a driver, torch and the trial."""
+
+    def install(fault=None, cuda="12.8", available=True, capability=(9, 0)):
+        card = SimpleNamespace(
+            is_available=lambda: available,
+            get_device_capability=lambda _: capability,
+            get_device_name=lambda _: "Tesla T4",
+            device_count=lambda: 1,
+        )
+        torch = SimpleNamespace(version=SimpleNamespace(cuda=cuda), cuda=card, __version__="2.11")
+        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+        monkeypatch.setattr(choice, "has_driver", lambda: True)
+        monkeypatch.setattr(choice, "find_spec", lambda name: name)
+        monkeypatch.setitem(sys.modules, "torch", torch)
+        monkeypatch.setitem(
+            sys.modules, "forerun.backends.cuda.trial", SimpleNamespace(fault=lambda *_: fault)
+        )
+
+    return install
+
+
+def chosen(**options):
+    return settled(Options(**options), None, 1, lambda _: None).device
+
+
+def test_auto_takes_a_sound_gpu_but_not_the_interpreter(machine, monkeypatch):
+    machine()
+    assert [chosen(), chosen(device="cpu"), chosen(devices="cpu,cpu")] == ["cuda", "cpu", "cpu"]
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert [chosen(), chosen(device="cuda")] == ["cpu", "cuda"]
+
+
+@pytest.mark.parametrize(
+    ("state", "words"),
+    [
+        ({"cuda": None}, "built without CUDA"),
+        ({"available": False}, "CUDA_VISIBLE_DEVICES"),
+        ({"capability": (7, 5)}, "Tesla T4 has compute capability 7.5"),
+        ({"fault": "its first result differs"}, "its first result differs"),
+    ],
+)
+def test_auto_says_why_not(machine, caplog, state, words):
+    machine(**state)
+    assert chosen() == "cpu"
+    assert words in caplog.text
+
+
+def test_without_a_driver_cuda_is_refused(tiny_folder, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(choice, "has_driver", lambda: False)
+    with pytest.raises(ForerunError, match="device is cuda, but no NVIDIA driver is loaded; install one"):
+        LLM(tiny_folder, device="cuda")
+
+
+def test_without_a_driver_auto_imports_no_torch(tiny_folder):
+    code = (
+        "import sys, forerun; from forerun.backends.cuda import choice; choice.has_driver = lambda: False; "
+        "forerun.LLM(sys.argv[1]); assert not {'torch', 'triton'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, tiny_folder], check=True)
