@@ -56,11 +56,12 @@ def test_the_server_answers(plain):
 
 
 @pytest.mark.parametrize("tolerance", [0.0, 1e9])
-def test_two_streams_give_one_devices_bits(small, tolerance):
-    options = {"attention_speculation": tolerance, "attention_window": 4, "weights": "bf16"}
-    params = SamplingParams(max_tokens=3, temperature=0.8, seed=3, logprobs=2, ignore_eos=True)
+def test_two_streams_give_one_devices_bits(small, plain, tolerance):
+    options = {"attention_speculation": tolerance, "attention_window": 2, "weights": "bf16"}
+    params = SamplingParams(max_tokens=2, temperature=0.8, seed=3, logprobs=2, ignore_eos=True)
     one, two = (load(small, devices=x, **options).generate(PROMPT, params) for x in ("cuda", "cuda,cuda"))
     assert bits(one) == bits(two)
+    assert bits(two)[1] == bits(plain[1])[1][:2]  # within one page, a guess sees everything
 
 
 def test_a_hybrid_with_its_mtp_head(tmp_path):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 
@@ -57,7 +57,7 @@ class CudaBackend:
         self._version = program.version
         self._logits = Logits(
             *program.ranking.found,
-            cast(Any, program.ranking.whole),
+            program.ranking.whole,
             hidden=self._hidden.host.reshape(-1, width) if width else None,
             hits=program.hits.host.reshape(-1, capacity.rows) if self._chooses else None,
         )
