@@ -22,8 +22,7 @@ def settled(options: Options, plan: Plan, rows: int, fit: Callable[[Options], ob
     """With `auto` replaced. `fit` raises if the models do not fit the device that it is given."""
     on_gpu, named = replace(options, device="cuda"), options.devices or ""
     if options.device == "cuda" or (options.device == "auto" and named.startswith("cuda")):
-        if obstacle := choice.obstacle():
-            raise ForerunError(f"device is cuda, but {obstacle}")
+        _require_gpu()
         return on_gpu
     if options.device != "auto":
         return options
@@ -45,7 +44,17 @@ def _failure(options: Options, plan: Plan, rows: int, fit: Callable[[Options], o
 
 
 def free_gpu_memory(options: Options) -> int | None:
-    return choice.free_bytes() if options.device == "cuda" and not choice.interpreted() else None
+    """None if the model is bound for the host's memory. Drafts are weighed before `auto` is settled."""
+    if options.device == "cuda":
+        _require_gpu()
+    elif options.device != "auto" or not choice.has_driver() or choice.obstacle():
+        return None
+    return None if choice.interpreted() else choice.free_bytes()
+
+
+def _require_gpu() -> None:
+    if obstacle := choice.obstacle():
+        raise ForerunError(f"device is cuda, but {obstacle}")
 
 
 def cuda_backend(plan: Plan, capacity: Capacity) -> "CudaBackend":

@@ -15,6 +15,7 @@ from forerun.plan.shapes import PAGE
 _NO_WINDOW = 1 << 30
 _SHARED_BYTES = 96 << 10  # that every supported card gives a processor
 _REGISTERS = 1 << 16
+_ROOMY = {"maxnreg": 255}  # unbidden, the assembler spills a little to make room for one more block
 
 
 def worker_count(held: int, output_tiles: int) -> int:
@@ -84,7 +85,7 @@ class Attention:
         held = self._gpu.processors * resident
         workers = worker_count(held, shape.kv_heads) if self.switches.alignment else held
         arguments = (*self._partials, q, cache.table, step.visits.device, *rows, *numbers)
-        main = Launch(kernels.attend, (workers,), arguments, cache.constants | tile, warps, stages)
+        main = Launch(kernels.attend, (workers,), arguments, cache.constants | tile | _ROOMY, warps, stages)
 
         taken = self._gpu.tiles.heads
         sizes = {"QUERIES": step.queries, "TAKEN": taken, "SIZE": shape.head_size, "WIDE": self._wide}

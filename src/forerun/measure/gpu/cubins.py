@@ -43,10 +43,10 @@ def launches() -> dict[str, Launch]:
     """Every kernel, and each branch of the matmul's and of attention's source, at a real model's sizes."""
     layer = plans.transformer(_LAYER, Form.Q4)
     found: dict[str, Launch] = {}
-    for plan in (on_two_devices(layer, Speculation(0.1, 128)), plans.other_ops(2048, 128)):
+    for plan in (on_two_devices(layer, Speculation(0.1, 128)), plans.other_ops(256, 128)):
         for launch in _of(plan):
             found.setdefault(launch.kernel.__name__, launch)
-    found["matmul experts"] = next(x for x in _of(plans.other_ops(2048, 128), "matmul") if x.grid[2] == 128)
+    found["matmul experts"] = next(x for x in _of(plans.other_ops(256, 128), "matmul") if x.grid[2] == 128)
     hybrid = plans.recurrent(StateShape(1, 16, 48, 128, 128, 4))
     found |= {name: next(_of(hybrid, name)) for name in ("convolve", "recur", "remember")}
     for form in (Form.BF16, Form.Q8, Form.Q4_K, Form.Q6_K, Form.IQ4_XS, Form.PQ2_0):
