@@ -17,3 +17,7 @@ class GrammarError(ForerunError):
 
 class UnavailableError(ForerunError):
     """The system refused something that it may grant later."""
+
+
+def missing_extra(use: str, package: str, extra: str) -> ForerunError:
+    return ForerunError(f'{use} needs {package}; in the source of forerun, run `pip install ".[{extra}]"`')

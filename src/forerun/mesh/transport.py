@@ -1,8 +1,9 @@
 """One rank's end of torch.distributed: Gloo, and NCCL for what lies on a GPU. Nothing is pickled."""
 
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property
 from itertools import count
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, missing_extra
 
 PATIENCE = 10  # times the timeout, for the other rank to start and to load
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -34,8 +35,26 @@ def _torch() -> Any:
     try:
         import torch.distributed
     except ImportError as error:
-        raise ForerunError("devices=torchrun needs torch; run `pip install 'forerun[cluster]'`") from error
+        raise missing_extra("devices=torchrun", "torch", "cluster") from error
     return torch
+
+
+@contextmanager
+def _polite_threads() -> Iterator[None]:
+    """Threads that start inside never preempt another as they wake, and keep their share of the CPU.
+
+    Gloo's polls for a lock that its waker holds. If it takes that one's core, it spins out a time slice.
+    """
+    changed = False
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):  # a sandbox may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 class TorchLink:
@@ -45,7 +64,7 @@ class TorchLink:
         self.rank, self.timeout = own_rank(), timeout
         self._peer, self._patience = 1 - self.rank, 1
         self._torch = _torch()
-        self._failure: str | None = None
+        self.failure: str | None = None
         self._posted: list[Any] = []  # sends under way
         # A store may outlive its processes, which torchrun restarts.
         name = f"forerun/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_MEETINGS)}"
@@ -54,7 +73,8 @@ class TorchLink:
             if not _STORES:
                 _STORES.append(next(dist.rendezvous("env://", timeout=self._limit))[0])
             self._store = dist.PrefixStore(name, _STORES[0])
-            self._gloo = dist.ProcessGroupGloo(self._store, self.rank, 2, self._limit)
+            with _polite_threads():
+                self._gloo = dist.ProcessGroupGloo(self._store, self.rank, 2, self._limit)
 
     @classmethod
     def only(cls, timeout: float) -> "TorchLink":
@@ -138,8 +158,8 @@ class TorchLink:
     @contextmanager
     def _watched(self) -> Iterator[None]:
         """After one fault the ranks are out of step, so every later call fails as that one did."""
-        if self._failure:
-            raise ForerunError(self._failure)
+        if self.failure:
+            raise ForerunError(self.failure)
         try:
             yield
         except (RuntimeError, TimeoutError, ValueError) as error:
@@ -150,5 +170,5 @@ class TorchLink:
                 what = "has gone;"
             else:
                 what = f"cannot be reached ({text:.200});"
-            self._failure = f"rank {self._peer} {what} start both ranks again"
-            raise ForerunError(self._failure) from error
+            self.failure = f"rank {self._peer} {what} start both ranks again"
+            raise ForerunError(self.failure) from error

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, missing_extra
 from forerun.llm import LLM
 from forerun.measure.prompts import Prompt, read_entries
 from forerun.measure.quality.likelihood import Mean
@@ -68,7 +68,7 @@ class Scorer:
         try:
             from rouge_score import rouge_scorer, tokenizers
         except ImportError as error:
-            raise ForerunError("ROUGE needs the rouge-score package; pip install 'forerun[eval]'") from error
+            raise missing_extra("ROUGE", "rouge-score", "eval") from error
         self._english = tokenizers.DefaultTokenizer(use_stemmer=True)
         self._scorer = rouge_scorer.RougeScorer(KINDS, tokenizer=self)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, missing_extra
 from forerun.measure.rounds import Figure
 from forerun.measure.tuning.report import TuneReport, label
 from forerun.options import COMPUTE_LAYOUTS
@@ -22,7 +22,7 @@ def check_plot(path: Path) -> None:
     try:
         import matplotlib.figure  # noqa: F401
     except ImportError as error:
-        raise ForerunError("a plot needs matplotlib; run `pip install 'forerun[eval]'`") from error
+        raise missing_extra("a plot", "matplotlib", "eval") from error
     check_writable(path, "--plot")
 
 
