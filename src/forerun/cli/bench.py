@@ -63,8 +63,8 @@ def bench(
     else:
         workload.check_against(settings)
         measure, lay_out = _model_mode(model, options, settings, workload)
-    if model is not None:
-        follow_if_second(model, replace(options, draft="off"))
+    if model is not None and options.devices == "torchrun":
+        follow_if_second(model, _with_every_drafter(options, workload))
     with progress_line() as progress:
         report = measure(progress)
     if as_json:
@@ -87,6 +87,14 @@ def _model_mode(model: str, options: Options, settings: BenchSettings, workload:
     if workload.prompts is not None:
         return partial(bench_workload, model, options, settings, workload), write_workload
     return partial(sections, model, options, settings), write_report
+
+
+def _with_every_drafter(options: Options, workload: Workload) -> Options:
+    """As rank 0 will load the model: a draft's head changes the plan that both ranks replay."""
+    from forerun.measure.lineup import drafter_sets
+
+    names = {name for arm in drafter_sets(options, workload).values() for name in arm}
+    return replace(options, draft=sorted(names) or "off")
 
 
 def _mesh_mode(

@@ -24,7 +24,7 @@ def eval(model: Model, *, as_json: Json = False, settings: EvalSettings, options
     """Measure quality beside a baseline: perplexity, KL, ROUGE and retrieval."""
     from forerun.measure.quality.evaluate import evaluate
 
-    follow_if_second(model, replace(options, draft="off"))
+    follow_if_second(model, options if settings.generates else replace(options, draft="off"))
     with progress_line() as progress:
         result = evaluate(model, options, settings, progress)
     if as_json:

@@ -53,7 +53,7 @@ def serve(
     from forerun.server.limits import Limits
     from forerun.server.service import Service, model_name
 
-    follow_if_second(model, options, outlast_signals=True)
+    follow_if_second(model, options)
     guard = Guard.from_flags(host, api_key or (), allowed_host or (), cors_origin or ())
     # Before the model, so that a port in use is reported at once.
     with listen.listen(host, port) as listener:

@@ -11,6 +11,7 @@ from forerun.engine.results import Status
 from forerun.engine.sequence import Sequence
 from forerun.engine.step import Engine
 from forerun.errors import ForerunError
+from forerun.runtime.devices import failure_of
 
 
 class Driver:
@@ -61,7 +62,7 @@ class Driver:
             pages_used=used,
             pages_idle=max(cache.pool.taken - used, 0),
             pages_limit=cache.pool.limit,
-            failure=str(self._failure) if self._failure else None,
+            failure=str(self._failure) if self._failure else failure_of(self.engine.runner.backend),
         )
 
     def check_process(self) -> None:
@@ -108,8 +109,14 @@ class Driver:
                 self.engine.step()
             except BaseException as error:
                 # The cache may be half updated, so nothing more can be trusted to it.
+                # A ForerunError names its own remedy.
+                cause = (
+                    f": {error}"
+                    if isinstance(error, ForerunError)
+                    else f" on {error!r}; load the model again"
+                )
                 with self._lock:
-                    self._failure = ForerunError(f"the engine stopped on {error!r}; load the model again")
+                    self._failure = ForerunError(f"the engine stopped{cause}")
                     self._failure.__cause__ = error
             finally:
                 self._stepping.release()

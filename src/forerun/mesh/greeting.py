@@ -26,6 +26,7 @@ def identity(plan: Plan) -> dict[str, Any]:
     return {
         "version": f"{version}, protocol {_PROTOCOL}",
         "architecture": _architecture(plan),
+        "draft head": plan.exposed is not None,
         "weights": _fingerprint(plan),
         "weight types": _digest([weight.form.value for weight in plan.weights]),
         "kv": f"{plan.cache.keys.value}-{plan.cache.values.value}",

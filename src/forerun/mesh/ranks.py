@@ -1,10 +1,11 @@
 """One process a device. Rank 0 is the engine's backend, and rank 1 follows its commands."""
 
 import os
+import signal
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
@@ -37,7 +38,20 @@ class _Rank(Emulation):
         self.device.connect(link, link.rank)
 
 
+@contextmanager
+def _deaf() -> Iterator[None]:
+    """torchrun signals both ranks. Rank 0 needs this one to finish its answers, and then dismisses it."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
 class Follower(_Rank):
+    @_deaf()
     def follow(self) -> None:
         """Until rank 0 has finished."""
         with self._link.patient():
@@ -138,6 +152,11 @@ class Leader(_Rank, Mesh):
             link.fetch()  # rank 1 has loaded
         self._line = _Line(link)
         self.close = weakref.finalize(self, self._line.close)
+
+    @property
+    def failure(self) -> str | None:
+        """The heartbeat finds one even while no request runs."""
+        return self._link.failure
 
     def run(self, batch: Batch) -> Logits:
         command = ["run", [segment[:-1] for segment in batch]]  # no target's plan takes hidden rows

@@ -40,6 +40,11 @@ def pages_held(target: Backend, pages: int) -> int:
     return min(pages, target.pages) if isinstance(target, Leader) else pages
 
 
+def failure_of(target: Backend) -> str | None:
+    """Why it can run no more steps, if that shows between them."""
+    return target.failure if isinstance(target, Leader) else None
+
+
 def _one_device(plan: Plan, capacity: Capacity, options: Options, compute: str, threads: int) -> Backend:
     if options.device == "reference":
         return ReferenceBackend(plan, capacity)
