@@ -49,7 +49,7 @@ def _sections(report: Report) -> dict[str, _Rows]:
 
 
 def peak_name(main_form: str) -> str:
-    return "int8 peak" if main_form in ("q8", "q4") else "float peak"
+    return "float peak" if main_form in ("f32", "f16", "bf16") else "int8 peak"
 
 
 def _memory(memory: Memory) -> _Rows:

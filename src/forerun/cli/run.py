@@ -133,7 +133,8 @@ class _Speaker:
         if stats.attention_hit_rates:
             parts.append(f"attention hits: {hit_rates(stats.attention_hit_rates)}")
         elif self.llm._options.attention_speculation is not None:
-            parts.append(f"attention: exact below {2 * self.llm._options.attention_window} tokens")
+            window = self.llm._options.attention_window
+            parts.append(f"attention: no guesses (they begin past the prompt and {2 * window} tokens)")
         return " | ".join([*parts, f"seed: {output.seed}"])
 
 

@@ -198,17 +198,23 @@ class LongContext:
 
     def check_against(self, settings: BenchSettings, workload: Workload, options: Options) -> None:
         """Refuses a flag that would have no effect."""
-        two_devices = options.attention_speculation is not None and options.devices not in ("cpu", "cuda")
-        if self.trace and not two_devices:
+        guesses = options.attention_speculation is not None
+        if self.trace and not guesses:
             raise ForerunError("--trace draws two devices; add --attention-speculation, or --mesh")
+        if self.trace and options.devices in ("cpu", "cuda"):
+            raise ForerunError(
+                f"--trace draws two devices, and {options.devices} is one; leave out --devices"
+            )
+        if self.trace and not self.depth:
+            refuse(["trace"], "with --prompts" if workload.prompts else f"with --only {FIRST_TOKEN}")
         if self.attention:
             usable = ("rounds", "threads", "kv_layout", "compute_layout", "" if self.kv_types else "kv")
             refuse([*given(settings), *given(workload), *given(options)], "with --attention", but=usable)
             return
-        mode = "with --ab" if self.ab else "with --depth"
-        if self.ab and options.attention_speculation is not None:
+        mode = "with --ab" if self.ab else "with --attention-speculation" if guesses else "with --depth"
+        if self.ab and guesses:
             raise ForerunError("--ab compares exact runs; leave out --attention-speculation")
-        if options.attention_speculation is not None and self.depths[0] < 2 * options.attention_window:
+        if guesses and self.depths[0] < 2 * options.attention_window:
             raise ForerunError(
                 f"attention is exact below {2 * options.attention_window} tokens; "
                 "raise depth, or lower attention_window"

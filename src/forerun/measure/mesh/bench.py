@@ -64,7 +64,8 @@ def bench_mesh(
 
     rounds, quality, speeds = Rounds(settings.rounds or ROUNDS, progress), [], []
     for depth in depths:
-        stage.deepen(depth, progress)
+        progress(f"filling the cache with {depth} tokens")
+        stage.deepen(depth)
         if scores:
             quality += measure_quality(stage, sweep, [x for x in facts if x.depth == depth], progress)
         if race:

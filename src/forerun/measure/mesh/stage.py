@@ -1,7 +1,7 @@
 """One text in the cache, with facts planted in it, from which every setting goes on at every depth."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from forerun.cache.pages import pages_for
@@ -72,10 +72,9 @@ class Stage:
         cache.reserve(self._text, deepest)
         cache.reserve(self._spare, PAGE + room)
 
-    def deepen(self, depth: int, progress: Callable[[str], None]) -> None:
+    def deepen(self, depth: int) -> None:
         backend, pages = self.runner.backend, self._text.pages
         for start in range(self.depth, depth, self._chunk):
-            progress(f"prefilled {start} of {depth} tokens")
             backend.run([Segment(self.tokens[start : min(start + self._chunk, depth)], start, pages, [], 0)])
         self.depth, begun = depth, range(depth - depth % PAGE, depth)
         backend.copy_slots([pages[i // PAGE] * PAGE + i % PAGE for i in begun], self.slots(begun))
