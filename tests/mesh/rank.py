@@ -5,12 +5,14 @@ import json
 import os
 import signal
 import sys
-import time
+import threading
+from unittest import mock
 
 import numpy as np
 from mesh import cases
 
 from forerun import LLM, ForerunError, SamplingParams
+from forerun.mesh import ranks
 from forerun.mesh.greeting import greet, identity
 from forerun.mesh.ranks import Follower, Leader
 from forerun.mesh.transport import TorchLink
@@ -22,12 +24,8 @@ PROMPT, PARAMS = list(range(3, 203)), SamplingParams(max_tokens=12, seed=1, igno
 OPTIONS = {"threads": 1, "attention_speculation": 0.8, "attention_window": 16}
 
 
-def join(plan, tolerance, timeout=60):
-    """Meeting takes as long as it must, and only then does a short timeout hold."""
-    link, device = TorchLink(60), cases.device(plan)
-    link.exchange(0)
-    link.timeout = timeout
-    parts = device, plan, cases.CAPACITY, cases.how(tolerance), link
+def join(plan, tolerance):
+    parts = cases.device(plan), plan, cases.CAPACITY, cases.how(tolerance), TorchLink(60)
     return Follower(*parts) if RANK else Leader(*parts, 8)
 
 
@@ -74,6 +72,15 @@ def link():
     return [end.exchange(RANK), shared.tobytes() == odd.tobytes(), np.array_equal(guess, odd, equal_nan=True)]
 
 
+def policies():
+    """Of the scheduler: for this thread, and for those that a link starts."""
+    before = set(os.listdir("/proc/self/task"))
+    end = TorchLink(60)
+    started = {os.sched_getscheduler(int(x)) for x in set(os.listdir("/proc/self/task")) - before}
+    end.exchange(0)
+    return os.sched_getscheduler(0), list(started)
+
+
 def refusals():
     found = []
     for plan, more in [
@@ -90,18 +97,30 @@ def refusals():
 
 
 def idle():
-    own = join(cases.model("hmh"), 0.1, timeout=2)
-    if RANK:
-        return own.follow()
-    time.sleep(3)
-    return len(cases.play(own))
+    """Rank 1 answers heartbeats, and they mix with steps."""
+    with mock.patch.object(ranks, "_BEATS", 6000):
+        own = join(cases.model("hmh"), 0.1)
+        if RANK:
+            return own.follow()
+        beats, tell = threading.Semaphore(0), own._line.tell
+        own._line.tell = lambda *command: (tell(*command), beats.release())[0]
+        assert all(beats.acquire(timeout=60) for _ in range(3))
+        return len(cases.play(own))
 
 
 def _fault(victim, sign):
-    """The victim signals itself in the middle of a step."""
-    own = join(cases.model("hmh"), 0.1, timeout=2)
-    if victim == RANK:
-        own._link.share = lambda data, sending: os.kill(os.getpid(), sign)
+    """The victim signals itself in the middle of a step. Only the wait that it never ends is short."""
+    own = join(cases.model("hmh"), 0.1)
+    share = own._link.share
+
+    def fatal(data, sending):
+        if victim == RANK:
+            os.kill(os.getpid(), sign)
+        elif sign == signal.SIGSTOP:
+            own._link.timeout = 0.2
+        share(data, sending)
+
+    own._link.share = fatal
     try:
         own.follow() if RANK else cases.play(own)
     except ForerunError as error:
@@ -126,15 +145,27 @@ def kill_1():
 
 
 def api():
+    """Rank 1 is signalled at each command, as torchrun signals both ranks."""
+    obey = Follower._obey
+
+    def signalled(self, command):
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.raise_signal(number)
+        return obey(self, command)
+
     try:
-        llm = LLM(os.environ["MODEL"], devices="torchrun", memory=["1GB", "7MB"][RANK], **OPTIONS)
+        with mock.patch.object(Follower, "_obey", signalled):
+            llm = LLM(os.environ["MODEL"], devices="torchrun", memory=["1GB", "7MB"][RANK], **OPTIONS)
     except SystemExit as end:
         return end.code
     output = llm.generate(PROMPT, PARAMS)
     try:
         LLM(os.environ["MODEL"], devices="torchrun", **OPTIONS)
     except ForerunError as error:
-        return [[x.logprob for x in output.logprobs], llm._runner.cache.pool.limit, str(error)]
+        health = [llm._status().failure]
+        with llm._runner.backend._line._lock, mock.patch.object(llm._runner.backend._link, "failure", "lost"):
+            health.append(llm._status().failure)
+        return [[x.logprob for x in output.logprobs], llm._runner.cache.pool.limit, str(error), health]
 
 
 if __name__ == "__main__":

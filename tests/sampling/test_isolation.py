@@ -238,7 +238,7 @@ def test_the_processes_outlast_signals_to_stop_but_not_their_parent(tiny_folder,
     with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as parent:
         assert parent.stdout.readline() == "step\n"
         [origin] = children(parent.pid)
-        assert len(family(origin)) == 3
+        eventually(lambda: len(family(origin)) == 3)
         for number in (signal.SIGINT, signal.SIGTERM):
             os.killpg(parent.pid, number)
             os.killpg(origin, number)

@@ -2,6 +2,7 @@ import json
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 from server.rig import wait_for
@@ -110,15 +111,17 @@ def test_a_compressed_body_and_a_wrong_method_are_named(server):
 
 
 def test_a_body_that_never_comes_gives_up_its_place(serve):
-    server = serve(limits=Limits(patience=1))
+    server = serve(limits=Limits(patience=0.05))
+    server.uvicorn._drop_stalled = lambda: None  # or the headers would race the clock
     with server.send(TEXT, {}, length=100) as slow:
         assert slow.recv(12) == b"HTTP/1.1 408"
     assert server.service.load == 0
 
 
 def test_headers_that_never_end_lose_their_connection(serve):
-    server = serve(limits=Limits(patience=1))
-    with socket.create_connection(("127.0.0.1", server.port), timeout=120) as slow:
+    server = serve(limits=Limits(patience=0.05))
+    slow = socket.create_connection(("127.0.0.1", server.port), timeout=120)
+    with slow, suppress(ConnectionError):  # a reset, if the server had not yet read them
         slow.sendall(b"POST /v1/comp")
         assert slow.recv(1) == b""
 

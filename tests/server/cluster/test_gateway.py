@@ -22,12 +22,15 @@ class Replicas:
 
     def __init__(self, *fates):
         self.fates, self.calls, self.cancelled = iter(fates), [], False
+        self.silent = None in fates
 
     def options(self, **_):
         return self
 
     def remote(self, scope, body):
         self.calls.append((scope["path"], body))
+        if self.silent:  # only now, or the body would race the clock
+            self.gateway._limits = Limits(patience=0.01)
         return self
 
     def cancel(self):
@@ -40,9 +43,9 @@ class Replicas:
         return fate or await asyncio.Event().wait()
 
 
-def post(replicas, key="key", patience=60, prefix=""):
+def post(replicas, key="key", prefix=""):
     gateway = Gateway(replicas, Guard(keys=["key"], origins=[ORIGIN]))
-    gateway._limits = Limits(patience=patience)
+    replicas.gateway = gateway
 
     async def call():
         transport = httpx.ASGITransport(await gateway(None), root_path=prefix)
@@ -60,12 +63,10 @@ def test_a_request_whose_replica_dies_before_replying_is_sent_again():
     assert replicas.calls == [("/v1/messages", b"{}")] * 2
 
 
-@pytest.mark.parametrize(
-    ("fates", "patience"), [([ActorDiedError(), ActorDiedError(), OK], 60), ([None], 0.5)]
-)
-def test_two_deaths_or_silence_give_a_503_in_the_callers_protocol(fates, patience):
+@pytest.mark.parametrize("fates", [[ActorDiedError(), ActorDiedError(), OK], [None]])
+def test_two_deaths_or_silence_give_a_503_in_the_callers_protocol(fates):
     replicas = Replicas(*fates)
-    reply = post(replicas, patience=patience)
+    reply = post(replicas)
     assert (reply.status_code, reply.json()["type"]) == (503, "error")
     assert reply.headers["access-control-allow-origin"] == ORIGIN
     assert replicas.cancelled

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,24 +10,15 @@ from pathlib import Path
 import pytest
 import tiny
 import yaml
+from namespaces import isolated
 
 TESTS = Path(__file__).parents[2]
-UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it finds its address by a route to a public one
 }
 PATIENT = {"RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "60"}  # or a busy machine would move conversations
-
-
-def isolated():
-    ip = shutil.which("ip", path=os.defpath + ":/usr/sbin:/sbin")
-    command = [*UNSHARE, "sh", "-c", f'{ip} link set lo up && "$@"', "sh"]
-    works = ip and shutil.which("unshare") and not subprocess.run([*command, "true"]).returncode
-    if not works and not os.getenv("CI"):
-        pytest.skip("needs Linux's namespaces, `unshare` and `ip`")
-    return command
 
 
 @pytest.mark.slow
