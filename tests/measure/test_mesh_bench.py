@@ -1,4 +1,5 @@
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -92,6 +93,23 @@ def test_bench_goes_deep_enough_to_guess_and_traces_the_engine(command, tmp_path
 )
 def test_what_cannot_work_is_refused_with_its_fix(command, text, name, flags, cause):
     assert cause in command(name, flags.replace("TEXT", str(text)), status=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "draft"),
+    [
+        ("bench", "--prompts builtin --drafters lookup+head --drafters lookup", ["head", "lookup"]),
+        ("eval", "--references any --draft head", ["head"]),
+        ("eval", "--draft head", "off"),
+    ],
+)
+def test_rank_1_loads_the_drafts_that_rank_0_will(command, monkeypatch, name, flags, draft):
+    """A head changes the plan that both replay."""
+    monkeypatch.setattr("forerun.mesh.transport.own_rank", lambda: 1)
+    monkeypatch.setattr("forerun.llm.LLM", lambda model, **options: sys.exit([options["draft"]]))
+    with pytest.raises(SystemExit) as end:
+        command(name, f"{GUESSING} --devices torchrun {flags}")
+    assert end.value.code == [draft]
 
 
 def test_facts_lie_where_no_guess_sees_them(llm):

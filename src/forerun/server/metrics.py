@@ -45,6 +45,8 @@ class Metrics:
         self._generated = counter("generated_tokens", "Tokens of answers.")
         self._drafted = counter("drafted_tokens", "Guesses made for finished answers.", "drafter")
         self._accepted = counter("accepted_tokens", "Guesses that proved right.", "drafter")
+        self._rows = counter("attention_rows", "Tokens of finished answers that attention guessed for.")
+        self._hits = counter("attention_hits", "Those of them that took the guess.", "layer")
         self._queue = gauge("queue_length", "Places taken in the queue, by waiting and running answers.")
         self._levels = [(gauge(name, help), read) for name, (help, read) in _LEVELS.items()]
 
@@ -64,6 +66,9 @@ class Metrics:
         for drafter, count in stats.drafted_by.items():
             self._drafted.labels(drafter).inc(count)
             self._accepted.labels(drafter).inc(stats.accepted_by.get(drafter, 0))
+        self._rows.inc(stats.attention_rows)
+        for layer, rate in enumerate(stats.attention_hit_rates):
+            self._hits.labels(layer).inc(round(rate * stats.attention_rows))
 
     def unfinished(self, count: int, reason: str) -> None:
         self._answers.labels(reason).inc(count)
