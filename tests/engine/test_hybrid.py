@@ -103,10 +103,11 @@ def test_costs_are_measured_on_a_hybrid(folder, tmp_path):
 
 
 def test_a_state_in_f16_is_smaller_and_near(folder):
-    full, half = (load(folder, recurrent_state=form) for form in ("f32", "f16"))
+    """With quantized weights the rounding of activations would drown the difference."""
+    full, half = (load(folder, weights="bf16", recurrent_state=form) for form in ("f32", "f16"))
     assert half._runner.plan.cache.state.nbytes < 0.7 * full._runner.plan.cache.state.nbytes
     assert half.score(SYSTEM) != full.score(SYSTEM)
-    assert half.score(SYSTEM) == pytest.approx(full.score(SYSTEM), abs=0.2)
+    assert half.score(SYSTEM) == pytest.approx(full.score(SYSTEM), abs=0.03)
 
 
 @pytest.mark.parametrize(
