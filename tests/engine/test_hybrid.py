@@ -71,11 +71,21 @@ def test_the_state_stops_where_the_text_does_inside_an_accepted_block(folder, at
     assert reused(llm, folder, prompt + whole) == len(prompt) + at
 
 
-def test_checkpoints_go_oldest_first_and_with_their_pages(folder):
+def test_conversations_that_take_turns_do_not_evict_each_other(folder):
+    """Each turn leaves five checkpoints, and the sixteen that are kept must serve five conversations."""
+    llm, chats = load(folder), [[*text(70, seed), END] for seed in range(5)]
+    for turn in range(3):
+        for chat in chats:
+            chat += [*text(12, turn), END, *text(12, 9), END]
+            output = llm.generate([*chat, 5, 6, 7], replace(PARAMS, max_tokens=2))
+            assert output.stats.cached_tokens >= 71 * bool(turn)
+
+
+def test_checkpoints_go_when_they_are_old_and_with_their_pages(folder):
     llm, params = with_pages(folder, 20, 5, threads=1), replace(PARAMS, max_tokens=1)
-    for seed in range(3):  # each leaves two
+    for seed in range(6):  # each leaves two, of which the second saves one token
         llm.generate(text(20, seed), params)
-    assert [llm.generate(text(20, seed), params).stats.cached_tokens for seed in (1, 0)] == [19, 0]
+    assert [llm.generate(text(20, seed), params).stats.cached_tokens for seed in (3, 0)] == [19, 0]
     settle()
     llm._runner.cache.clear()
     assert (llm._runner.cache.states.taken, pages_in_use(llm)) == (0, 0)

@@ -20,8 +20,10 @@ class HybridCache(PrefixCache):
         super().__init__(pool, idle_limit, guess_from)
         self.states = states
         self._most_kept = most_kept
-        self._kept: dict[int, tuple[PageNode, int]] = {}  # by state, oldest first: a page, and a length in it
+        self._kept: dict[int, tuple[PageNode, int]] = {}  # by state: a page, and a length in it
         self._filed: dict[PageNode, dict[int, int]] = {}  # the same, the other way round
+        self._used: dict[int, int] = {}  # by state: when it was last kept or adopted
+        self._clock = 0  # counts checkpoints
 
     @property
     def most_tables(self) -> int:
@@ -34,7 +36,7 @@ class HybridCache(PrefixCache):
         length, source = self._latest(table, tokens, reusable)
         if length <= table.length:
             return
-        self._kept[source] = self._kept.pop(source)
+        self._used[source] = self._clock
         full = self._match(table, tokens, length)[0]
         opens_page = length % PAGE and (full or len(table.pages) * PAGE < length)
         if sum(not node.users for node in full) + bool(opens_page) > self.available:
@@ -107,15 +109,28 @@ class HybridCache(PrefixCache):
                     raise
         if not self._kept:
             return None
-        self._evict(next(iter(self._kept)))
+        self._evict(min(self._kept, key=self._worth))
         return self.states.take()
 
     def _keep(self, table: PageTable, state: int) -> None:
+        self._used[state] = self._clock = self._clock + 1
         self._file(table.nodes[-1], (table.length - 1) % PAGE + 1, state)
         if self.pool.mirror:
             self.pool.mirror.keep(table, state)
         if len(self._kept) > self._most_kept:
-            self._evict(next(iter(self._kept)))
+            self._evict(min(self._kept, key=self._worth))
+
+    def _worth(self, state: int) -> float:
+        """The tokens that it saves over the checkpoint before it, for each tick that it has lain unused.
+
+        A turn leaves several close together. By age alone, a few conversations would evict each other's.
+        """
+        node, end = self._kept[state]
+        saved = 0
+        while not (before := [n for n in self._filed.get(node, ()) if n < end or saved]) and node.parent:
+            node, saved, end = node.parent, saved + end, PAGE
+        saved += end - max(before) if before else 0
+        return saved / (self._clock - self._used[state] + 1)
 
     def _file(self, node: PageNode, length: int, state: int) -> None:
         self._kept[state] = node, length
