@@ -30,10 +30,14 @@ def folder(tmp_path_factory):
 def retyped(folder, path, encode):
     """Writes F32, then gives each matrix the type number and the bytes that `encode` returns for it."""
     reader = gguf.GGUFReader(tiny.write_gguf(folder, path, "F32"), "r+")
+    offset = 0
     for tensor in reader.tensors:
-        if tensor.data.ndim == 2:
-            tensor.field.parts[4][0], raw = encode(np.array(tensor.data))
-            tensor.data.reshape(-1).view(np.uint8)[: raw.size] = raw.ravel()
+        raw = np.array(tensor.data)
+        if raw.ndim == 2:
+            tensor.field.parts[4][0], raw = encode(raw)
+        tensor.field.parts[5][0] = offset
+        reader.data[reader.data_offset + offset :][: raw.nbytes] = raw.ravel().view(np.uint8)
+        offset += raw.nbytes + -raw.nbytes % 32
     reader.data.flush()
     return path
 
@@ -112,11 +116,20 @@ def test_a_type_that_nothing_reads_is_refused_by_name(folder, tmp_path, number, 
         open_checkpoint(path)
 
 
-@pytest.mark.parametrize(("number", "said"), [(42, "groups of 128"), (Type.Q4_K, "impossible shape")])
-def test_blocks_that_do_not_fit_their_tensor_are_refused(tmp_path, number, said):
+@pytest.mark.parametrize(
+    ("number", "row_bytes", "said"),
+    [
+        (42, 34, "groups of 128"),
+        (42, 56, "fork"),
+        (142, 33, "fork"),
+        (Type.Q8_0, 72, "damaged"),
+        (Type.Q4_K, 144, "impossible shape"),
+    ],
+)
+def test_blocks_that_do_not_fit_their_tensor_are_refused(tmp_path, number, row_bytes, said):
     writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
     for name in "ab":
-        writer.add_tensor_info(name, (64, 128), np.dtype(np.float32), 64 * 34, raw_dtype=number)
+        writer.add_tensor_info(name, (64, 128), np.dtype(np.float32), 64 * row_bytes, raw_dtype=number)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()

@@ -23,7 +23,8 @@ T = TypeVar("T")
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _FLOAT32, _STRING, _ARRAY = 6, 8, 9
 _MAX_ITEMS = 1 << 22  # in any list; the largest vocabularies have a tenth as many merges
-_NOT_TEXT = ("v.", "a.", "mm.")  # vision, audio and their projectors
+_CONTESTED = 40  # forks number their own types from here
+_UNREAD = ("v.", "a.", "mm.", "mtp.")  # vision, audio, their projectors, and Ollama's form of a head
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)?", re.DOTALL)
 _LENGTH = struct.Struct("<Q")
 
@@ -80,7 +81,7 @@ def read_gguf(path: Path) -> tuple[Metadata, list[Entry]]:
         entries = [entry for _, listed in parts for entry in listed]
         if metadata.get("split.tensors.count", int) not in (None, len(entries)):
             raise ForerunError(f"the parts of {path} do not belong together; download them again")
-    return metadata, [entry for entry in entries if not entry.name.startswith(_NOT_TEXT)]
+    return metadata, [entry for entry in entries if not entry.name.startswith(_UNREAD)]
 
 
 def _parts(path: Path, count: int) -> list[Path]:
@@ -119,18 +120,26 @@ def _read_part(path: Path) -> tuple[Metadata, list[Entry]]:
         raise file.damaged(f"its alignment, {alignment}, is not a power of two")
     data = header.position + -header.position % alignment
     entries = [Entry(file, name, shape, kind, data + offset) for name, shape, kind, offset in table]
-    _check_extents(entries)
+    _check_extents(entries, alignment)
     return metadata, entries
 
 
-def _check_extents(entries: list[Entry]) -> None:
-    """A type whose number is used for two layouts shows as tensors that overlap."""
+def _check_extents(entries: list[Entry], alignment: int) -> None:
+    """Forks give one number to different types, which shows as a tensor that does not fit its place."""
     for entry, following in pairwise(sorted(entries, key=lambda entry: entry.offset)):
-        count, room = math.prod(entry.shape), following.offset - entry.offset
-        if FORMS.get(entry.type) is Form.Q2_0 and Form.PQ2_0.nbytes(count) <= room < Form.Q2_0.nbytes(count):
+        form, count, room = FORMS.get(entry.type), math.prod(entry.shape), following.offset - entry.offset
+        if form is None or (form.quantized and count % form.block):
+            continue
+        spare, tensor = room - form.nbytes(count), f"{entry.file.path}: tensor {entry.name!r}"
+        if form is Form.Q2_0 and spare < 0 <= room - Form.PQ2_0.nbytes(count):
             raise ForerunError(
-                f"{entry.file.path}: tensor {entry.name!r} is an early Q2_0 with groups of 128, which is not "
-                "supported; use the model's PQ2_0 file"
+                f"{tensor} is an early Q2_0 with groups of 128, which is not supported; "
+                "use the model's PQ2_0 file"
+            )
+        if spare < 0 or (spare >= alignment and entry.type >= _CONTESTED):
+            raise ForerunError(
+                f"{tensor} has {room:,} bytes, but its type {entry.type} ({form.name}) takes "
+                f"{room - spare:,}; the file is damaged, or from a fork that gives that number to another type"
             )
 
 
