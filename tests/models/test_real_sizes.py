@@ -1,4 +1,7 @@
-"""Configs with the keys and sizes of published ones, and fewer layers. Tensors are names and shapes alone."""
+"""Configs modelled on published ones, with fewer layers.
+
+They are not copies, and may lack keys of the real files. Tensors are names and shapes alone.
+"""
 
 import json
 from dataclasses import replace
@@ -63,7 +66,7 @@ CONFIGS = {
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_a_published_config_means_what_it_does_to_transformers(tmp_path, name):
+def test_a_config_of_real_sizes_means_what_it_does_to_transformers(tmp_path, name):
     (tiny.write_folder(tmp_path) / "config.json").write_text(json.dumps(CONFIGS[name]))
     config = AutoConfig.from_pretrained(tmp_path)
     with torch.device("meta"):
