@@ -136,6 +136,16 @@ def test_a_multimodal_checkpoint_gives_its_language_model(tmp_path, prefix):
     assert_holds(checkpoint, dict(tiny.read_tensors(tiny.write_folder(tmp_path / "b"))))
 
 
+@pytest.mark.parametrize("take", [dict.get, dict.pop])
+def test_a_tied_matrix_may_be_stored_twice_or_only_as_the_head(tmp_path, take):
+    tiny.write_folder(
+        tmp_path, edit=lambda tensors: tensors.update({"lm_head.weight": take(tensors, EMBEDDING)})
+    )
+    checkpoint = open_checkpoint(tmp_path)
+    assert checkpoint.config["tie_word_embeddings"]
+    assert checkpoint.tensors[EMBEDDING].name == EMBEDDING
+
+
 def test_end_tokens_and_sampling_defaults_come_from_the_generation_config(tmp_path):
     stated = {"eos_token_id": [7, 8], "temperature": 0.6, "top_k": 20, "repetition_penalty": 1.1}
     checkpoint = open_checkpoint(tiny.write_folder(tmp_path, eos_token_id=5, generation_config=stated))
@@ -147,8 +157,9 @@ def test_end_tokens_and_sampling_defaults_come_from_the_generation_config(tmp_pa
 
 def test_end_tokens_and_sampling_defaults_come_from_gguf_metadata(folder):
     stated = {"tokenizer.ggml.eot_token_id": 9, "general.sampling.temp": 0.6, "general.sampling.top_k": 20}
+    stated["tokenizer.ggml.eos_token_ids"] = [11, -1]
     checkpoint = open_checkpoint(tiny.write_gguf(folder, folder / "m.gguf", metadata=stated))
-    assert checkpoint.end_tokens == {0, tiny.EOS, 9}
+    assert checkpoint.end_tokens == {0, tiny.EOS, 9, 11}
     assert checkpoint.sampling_defaults == {"temperature": 0.6, "top_k": 20}
 
 

@@ -199,10 +199,24 @@ def test_only_qwen35_keeps_a_combining_mark_in_its_word(folder, tmp_path, pre, c
     assert len(tokenizer.encode("x\u0301")) == count
 
 
-def test_a_vocabulary_like_gemmas_has_no_leading_space_and_whole_runs_of_spaces(folder, tmp_path):
+@pytest.mark.parametrize("pre", [None, "default"])
+@pytest.mark.parametrize(
+    ("architecture", "control", "count"),
+    [("llama", "<s>", 1), ("llama", "<|begin_of_text|>", 2), ("qwen2", "<s>", 4)],
+)
+def test_a_file_that_names_no_splitting_gets_its_familys(folder, tmp_path, pre, architecture, control, count):
+    stated = {"pre": pre, "tokens": ["1", "11", "111", "1111", control], "token_type": [1, 1, 1, 1, 3]}
+    stated["merges"] = ["1 1", "11 11", "11 1"]
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in stated.items()}
+    file = tiny.write_gguf(folder, tmp_path / "m.gguf", architecture=architecture, metadata=metadata)
+    assert len(open_checkpoint(file).tokenizer.encode("1111")) == count
+
+
+@pytest.mark.parametrize("turn", [3, 1, 4], ids=["control", "normal", "user-defined"])
+def test_a_vocabulary_like_gemmas_has_no_leading_space_and_whole_runs_of_spaces(folder, tmp_path, turn):
     tokens = ["<pad>", "<eos>", "<bos>", "<end_of_turn>", "\n\n", "  ", "▁a", "a", "▁"]
     stated = {"model": "llama", "tokens": tokens, "scores": [-float(n) for n in range(9)], "bos_token_id": 2}
-    stated |= {"token_type": [3] * 4 + [4, 4, 1, 1, 1], "add_space_prefix": False, "add_bos_token": True}
+    stated |= {"token_type": [3, 3, 3, turn, 4, 4, 1, 1, 1], "add_space_prefix": False, "add_bos_token": True}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in (stated | {"eos_token_id": 1}).items()}
     checkpoint = open_checkpoint(tiny.write_gguf(folder, tmp_path / "m.gguf", metadata=metadata))
     ids = checkpoint.tokenizer.encode("a a  a\n\n<end_of_turn>")

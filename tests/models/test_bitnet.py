@@ -102,3 +102,10 @@ def test_bitnet_cpps_type_is_read_exactly(tmp_path):
     (tmp_path / "data").write_bytes(bytes(data) + np.float32(0.3).tobytes())
     weight = i2_s(Entry(WeightFile(tmp_path / "data"), "w", trits.shape, I2_S, 0), "w")
     np.testing.assert_array_equal(weight.floats(), trits.astype(np.float32) * np.float32(0.3))
+
+
+@pytest.mark.parametrize(("bos", "function"), [("<s>", "silu"), ("<|begin_of_text|>", "relu2")])
+def test_a_gguf_that_names_no_activation_is_known_by_its_vocabulary(tiny_folder, tmp_path, bos, function):
+    metadata = {"tokenizer.ggml.tokens": [bos, *tiny.TOKENS[1:]]}
+    file = tiny.write_gguf(tiny_folder, tmp_path / "m.gguf", architecture="bitnet", metadata=metadata)
+    assert checkpoint_of(file).config["hidden_act"] == function

@@ -145,7 +145,9 @@ REFUSED = {
         ({"attn_output_gate": False}, "attn_output_gate"),
         ({"output_gate_type": "sigmoid"}, "output_gate_type"),
         ({"linear_num_key_heads": 4}, "4 key heads"),
-        ({"linear_key_head_dim": 24}, "linear head size is 24"),
+        ({"linear_key_head_dim": 24}, "24 (linear_key_head_dim)"),
+        ({"linear_num_value_heads": 5000}, "linear_num_value_heads must be an integer from 1 to 4096"),
+        ({"linear_value_head_dim": None}, "lacks linear_value_head_dim"),
         ({"linear_conv_kernel_dim": 9}, "linear_conv_kernel_dim"),
         ({"layer_types": ["linear_attention"] * 4}, "no full_attention"),
         ({"rope_parameters": {"partial_rotary_factor": 1.5}}, "partial_rotary_factor"),
@@ -163,7 +165,15 @@ def test_a_config_that_we_lack_is_refused_by_name(tmp_path, family):
             record_plan(checkpoint_of(tmp_path))
 
 
-@pytest.mark.parametrize(("key", "value"), [("attention.causal", False), ("final_logit_softcapping", 30.0)])
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("attention.causal", False),
+        ("final_logit_softcapping", 30.0),
+        ("rope.scaling_beta", 0.1),
+        ("rope.scaling.yarn_log_multiplier", 1.0),
+    ],
+)
 def test_gguf_metadata_that_we_lack_is_refused_by_name(tiny_folder, tmp_path, key, value):
     with pytest.raises(ForerunError, match=f"llama.{key}={value}"):
         checkpoint_of(tiny.write_gguf(tiny_folder, tmp_path / "m.gguf", metadata={f"llama.{key}": value}))

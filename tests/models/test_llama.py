@@ -17,11 +17,18 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 48,
 }
+
+
+def untie(tensors):
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"][::-1]
+
+
 SHAPES = {
     "grouped queries, tied head": {},
     "a KV head for each head": {"num_key_value_heads": 4},
     "one KV head": {"num_key_value_heads": 1},
     "separate head": {"tie_word_embeddings": False},
+    "separate head that the config calls tied": {"edit": untie},
     "wide heads": {"head_dim": 48},
     "implied sizes": {"head_dim": None, "num_key_value_heads": None},
     "theta and epsilon": {"rope_theta": 500000.0, "rms_norm_eps": 0.01},

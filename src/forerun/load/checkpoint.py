@@ -9,6 +9,8 @@ from forerun.load.rotation import Rotation
 from forerun.load.tokenizer import Tokenizer
 from forerun.plan.weights import Weight
 
+EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
 
 @dataclass(frozen=True)
 class Checkpoint:

@@ -1,16 +1,19 @@
 """A folder as transformers saves it."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers
 
 from forerun.errors import ForerunError
-from forerun.load.checkpoint import Checkpoint
+from forerun.load.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
 from forerun.load.safetensors import read_tensors
 from forerun.load.text import one_line, read_file, read_json
 from forerun.load.tokenizer import Tokenizer
+from forerun.plan.weights import Weight, decode
 
 _SAMPLING = {
     "temperature": "temperature",
@@ -31,6 +34,7 @@ def open_folder(folder: Path, name: str) -> Checkpoint:
     outer = read_json(folder / "config.json")
     config = _text_config(outer, folder / "config.json")
     tensors = read_tensors(folder, config.get("quantization_config"))
+    _settle_tie(config, tensors)
     generation = _optional_json(folder / "generation_config.json")
     settings = _optional_json(folder / "special_tokens_map.json") | _optional_json(
         folder / "tokenizer_config.json"
@@ -66,6 +70,23 @@ def open_head_folder(folder: Path, name: str, target: Checkpoint) -> Checkpoint:
     config = _text_config(outer | _section(outer, "transformer_layer_config", path), path)
     config["model_type"] = "eagle3"
     return Checkpoint(name, config, read_tensors(folder), target.tokenizer, None, frozenset(), {})
+
+
+def _settle_tie(config: dict[str, Any], tensors: dict[str, Weight]) -> None:
+    """As in transformers, a head that differs is used whatever the config says; a tie keeps either name."""
+    table, head = tensors.get(EMBEDDING), tensors.get(LM_HEAD)
+    if head and table and not _look_equal(table, head):
+        config["tie_word_embeddings"] = False
+    elif head and not table and config.get("tie_word_embeddings"):
+        tensors[EMBEDDING] = replace(tensors.pop(LM_HEAD), name=EMBEDDING)
+
+
+def _look_equal(a: Weight, b: Weight) -> bool:
+    """A few rows tell, since training moves every row of a head."""
+    return a.shape == b.shape and all(
+        np.array_equal(*(decode(x.read(row, row + 1), x.stored) for x in (a, b)))
+        for row in range(0, a.rows, a.rows // 8 + 1)
+    )
 
 
 def _optional_json(path: Path) -> dict[str, Any]:

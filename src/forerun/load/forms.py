@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from forerun.errors import ForerunError
-from forerun.load.checkpoint import Checkpoint
+from forerun.load.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
 from forerun.plan.weights import GROUP, Form, Weight
 
 _CHOICES = ("auto", "bf16", "q8", "q4")
-_VOCABULARY = ("model.embed_tokens.weight", "lm_head.weight")  # the matrices that 4 bits harm most
+_VOCABULARY = (EMBEDDING, LM_HEAD)  # the matrices that 4 bits harm most
 _SENSITIVE = (".mlp.gate.weight", ".in_proj_a.weight", ".in_proj_b.weight")  # routers and decays: small
 
 
@@ -17,14 +17,17 @@ def choose_forms(checkpoint: Checkpoint, weights: str) -> tuple[Checkpoint, str]
     """Set each matrix's form, and say in a phrase what was chosen. Backends do the converting."""
     if weights not in _CHOICES:
         raise ForerunError(f"weights must be one of {', '.join(_CHOICES)}, not {weights!r}")
-    default = None if checkpoint.format == "gguf" else Form.Q8
-    wanted = default if weights == "auto" else Form(weights)
-    tensors = {
-        name: replace(
-            weight, form=_form(weight, None if weights == "auto" and weight.stored.quantized else wanted)
+
+    def form(weight: Weight) -> Form:
+        if weights != "auto":
+            return _form(weight, Form(weights))
+        return (
+            weight.stored
+            if checkpoint.format == "gguf" or weight.stored.quantized
+            else _form(weight, Form.Q8)
         )
-        for name, weight in checkpoint.tensors.items()
-    }
+
+    tensors = {name: replace(weight, form=form(weight)) for name, weight in checkpoint.tensors.items()}
 
     matrices = [weight for weight in tensors.values() if len(weight.shape) > 1]
     changed = [weight for weight in matrices if weight.form is not weight.stored]
@@ -50,10 +53,9 @@ def no_larger(weight: Weight, wanted: Form) -> Weight:
     return replace(weight, form=wanted if shrinks else weight.stored)
 
 
-def _form(weight: Weight, wanted: Form | None) -> Form:
-    if wanted is None or len(weight.shape) < 2 or (wanted.quantized and weight.columns % GROUP):
-        return weight.stored
-    if wanted.quantized and weight.name.endswith(_SENSITIVE):
+def _form(weight: Weight, wanted: Form) -> Form:
+    unfit = weight.columns % GROUP or weight.name.endswith(_SENSITIVE)
+    if len(weight.shape) < 2 or (wanted.quantized and unfit):
         return weight.stored
     if wanted is Form.Q4 and weight.name in _VOCABULARY:
         return no_larger(weight, Form.Q8).form

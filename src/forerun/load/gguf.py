@@ -10,12 +10,13 @@ import numpy as np
 
 from forerun.errors import ForerunError
 from forerun.load.bitnet import I2_S, i2_s
-from forerun.load.checkpoint import Checkpoint
+from forerun.load.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
 from forerun.load.derived import as_matrix, reordered
 from forerun.load.gguf_config import read_config
 from forerun.load.gguf_file import Entry, Metadata, read_gguf
 from forerun.load.gguf_names import ARCHITECTURES, our_name
 from forerun.load.gguf_vocabulary import end_tokens, read_tokenizer
+from forerun.load.ollama import restated
 from forerun.load.rotation import Rotation, read_rotation
 from forerun.plan.weights import Weight
 
@@ -30,6 +31,7 @@ def open_gguf(path: Path, name: str) -> Checkpoint:
         raise ForerunError(
             f"{path}: the architecture {family!r} is not supported; use one of: {', '.join(ARCHITECTURES)}"
         )
+    metadata = restated(metadata, family)
     config: dict[str, Any] = {"model_type": architecture.model_type, **read_config(metadata, family)}
     layers, head_layers = config["num_hidden_layers"], config.get("mtp_num_hidden_layers", 0)
     rename = partial(our_name, architecture=architecture, layers=layers, head_layers=head_layers)
@@ -42,7 +44,9 @@ def open_gguf(path: Path, name: str) -> Checkpoint:
             weight = _in_halves(weight, entry, config["head_dim"])
         if tensors.setdefault(weight.name, weight) is not weight:
             raise entry.file.damaged(f"it holds a second copy of {entry.name!r}")
-    config["tie_word_embeddings"] = "lm_head.weight" not in tensors
+    if EMBEDDING in tensors:  # the list of tokens may go on past it, with tokens for images
+        config["vocab_size"] = tensors[EMBEDDING].rows
+    config["tie_word_embeddings"] = LM_HEAD not in tensors
     rotation = read_rotation(metadata, tensors, rename)
     if rotation and config.get("cyclic_value_heads") and _takes_grouped_heads(rotation, tensors, path):
         tensors = {name: _grouped(weight, config) for name, weight in tensors.items()}

@@ -5,6 +5,7 @@ from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.load.gguf_file import Metadata
+from forerun.load.gguf_vocabulary import LLAMA3_BOS
 
 # Keys that would change the arithmetic, each with the values that leave it alone.
 _LACKED = {
@@ -21,12 +22,13 @@ _LACKED = {
     "final_logit_softcapping": (0,),
     "logit_scale": (0, 1),
     "residual_scale": (0, 1),
-    "rope.scaling.alpha": (0,),
     "rope.scaling.attn_factor": (1,),
     "rope.scaling.yarn_ext_factor": (-1, 1),
-    "rope.scaling.yarn_log_multiplier": (0,),
 }
 _YARN = {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow", "yarn_attn_factor": "attention_factor"}
+_SCALING = {
+    f"rope.scaling.{key}" for key in ("type", "factor", "original_context_length", "finetuned", *_YARN)
+}
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,9 @@ class _Keys:
 
 def read_config(metadata: Metadata, family: str) -> dict[str, Any]:
     keys = _Keys(metadata, family)
-    for key, harmless in _LACKED.items():
+    stated = (key.removeprefix(f"{family}.") for key in metadata.values)
+    unknown = {key: (0,) for key in stated if key.startswith("rope.scaling") and key not in _SCALING}
+    for key, harmless in (unknown | _LACKED).items():
         if keys.raw(key) not in (None, *harmless):
             raise ForerunError(f"{metadata.path}: forerun lacks {family}.{key}={keys.raw(key)!r:.40}")
     hidden, heads = keys.size("embedding_length"), keys.size("attention.head_count")
@@ -70,7 +74,7 @@ def read_config(metadata: Metadata, family: str) -> dict[str, Any]:
         "num_attention_heads": heads,
         "num_key_value_heads": keys.size("attention.head_count_kv", heads),
         "head_dim": head_dim,
-        "vocab_size": keys.size("vocab_size", len(metadata.list_of("tokenizer.ggml.tokens", str))),
+        "vocab_size": len(metadata.list_of("tokenizer.ggml.tokens", str)),
         "max_position_embeddings": keys.size("context_length"),
         "rms_norm_eps": metadata.need(f"{family}.attention.layer_norm_rms_epsilon", float),
         "rope_parameters": _rope(keys),
@@ -103,7 +107,7 @@ def _own(keys: _Keys, config: dict[str, Any]) -> dict[str, Any]:
                 "linear_key_head_dim": keys.size("ssm.state_size"),
                 "linear_num_value_heads": value_heads,
                 "linear_value_head_dim": keys.size("ssm.inner_size") // value_heads,
-                "cyclic_value_heads": True,
+                "cyclic_value_heads": keys.raw("ssm.v_head_reordered") is not False,
             }
             if type(keys.raw("attention.recurrent_layers")) is list:
                 own["layer_types"] = keys.layer_types(
@@ -122,8 +126,9 @@ def _own(keys: _Keys, config: dict[str, Any]) -> dict[str, Any]:
             if window and type(keys.raw(pattern)) is list:
                 return own | {"layer_types": keys.layer_types(pattern, "sliding_attention", layers)}
             return own | {"sliding_window_pattern": keys.size(pattern, 6) if window else 1}
-        case "bitnet":  # the reproductions that came before Microsoft's model
-            return {"hidden_act": keys.raw("hidden_activation") or "silu"}
+        case "bitnet":  # Microsoft's model has Llama 3's vocabulary; the reproductions before it use SiLU
+            official = LLAMA3_BOS in keys.metadata.list_of("tokenizer.ggml.tokens", str)
+            return {"hidden_act": keys.raw("hidden_activation") or ("relu2" if official else "silu")}
     return {}
 
 

@@ -33,7 +33,8 @@ _QWEN3 = _LLAMA | _weights(attn_q_norm="self_attn.q_norm", attn_k_norm="self_att
 _EXPERTS = _weights(ffn_gate_inp="mlp.gate") | {
     f"ffn_{x}_exps.weight": f"mlp.experts.{x}_proj" for x in ("gate", "up", "gate_up", "down")
 }
-_DELTA_NET = {"ssm_a": "linear_attn.A", "ssm_dt.bias": "linear_attn.dt_bias"} | _weights(
+_DECAYS = {"ssm_a": "linear_attn.A"} | dict.fromkeys(("ssm_dt.bias", "ssm_dt"), "linear_attn.dt_bias")
+_DELTA_NET = _DECAYS | _weights(
     post_attention_norm="post_attention_layernorm",
     attn_qkv="linear_attn.in_proj_qkv",
     attn_gate="linear_attn.in_proj_z",
@@ -52,15 +53,15 @@ _BITNET = _LLAMA | _weights(attn_sub_norm="self_attn.attn_sub_norm", ffn_sub_nor
 
 ARCHITECTURES = {
     "llama": Architecture("llama", _LLAMA, interleaved=True),
-    "mistral3": Architecture("llama", _LLAMA, interleaved=True),
-    "qwen2": Architecture("qwen2", _QWEN2),
-    "qwen3": Architecture("qwen3", _QWEN3),
-    "qwen3moe": Architecture("qwen3_moe", _QWEN3 | _EXPERTS),
-    "qwen35": Architecture("qwen3_5_text", _QWEN3 | _DELTA_NET),
+    "mistral3": Architecture("llama", _LLAMA, interleaved=True, splitting="tekken"),
+    "qwen2": Architecture("qwen2", _QWEN2, splitting="qwen2"),
+    "qwen3": Architecture("qwen3", _QWEN3, splitting="qwen2"),
+    "qwen3moe": Architecture("qwen3_moe", _QWEN3 | _EXPERTS, splitting="qwen2"),
+    "qwen35": Architecture("qwen3_5_text", _QWEN3 | _DELTA_NET, splitting="qwen35"),
     "gemma3": Architecture("gemma3_text", _GEMMA3),
     "bitnet": Architecture("bitnet", _BITNET),
-    "bitnet-25": Architecture("bitnet", _BITNET, splitting="llama-bpe"),
-    "bitnet-b1.58": Architecture("bitnet", _BITNET, splitting="llama-bpe"),
+    "bitnet-25": Architecture("bitnet", _BITNET),
+    "bitnet-b1.58": Architecture("bitnet", _BITNET),
 }
 
 _OUTER = _weights(token_embd="model.embed_tokens", output_norm="model.norm", output="lm_head")

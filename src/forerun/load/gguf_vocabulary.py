@@ -9,13 +9,18 @@ from forerun.errors import ForerunError
 from forerun.load.gguf_file import Metadata
 from forerun.load.tokenizer import SPACE_MARK, Tokenizer
 
+LLAMA3_BOS = "<|begin_of_text|>"  # by which that vocabulary is known
+
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 # A file has room for one id of each kind, so the others that end a turn are known by their spelling.
-_TURN_ENDS = frozenset(
-    ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>")
-)
+_TURN_ENDS = {
+    *("<|im_end|>", "<|endoftext|>", "<|end|>"),
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
+    *("<end_of_turn>", "<eos>"),
+}
+_TURN_MARKS = _TURN_ENDS | {"<|im_start|>", "<start_of_turn>"}  # many files give them another type
 
 
 @dataclass(frozen=True)
@@ -58,12 +63,13 @@ _SPLITTINGS = {
 }
 
 
-def read_tokenizer(metadata: Metadata, splitting: str = "default") -> Tokenizer:
+def read_tokenizer(metadata: Metadata, splitting: str) -> Tokenizer:
     tokens = metadata.list_of("tokenizer.ggml.tokens", str)
     typed = "tokenizer.ggml.token_type" in metadata.values
     kinds = metadata.list_of("tokenizer.ggml.token_type", int) if typed else [_NORMAL] * len(tokens)
     if len(kinds) != len(tokens):
         raise ForerunError(f"{metadata.path} has {len(tokens)} tokens but {len(kinds)} token types")
+    kinds = [_CONTROL if text in _TURN_MARKS else kind for text, kind in zip(tokens, kinds, strict=True)]
     ids = {role: _token_id(metadata, key) for role, key in _ROLES.items()}
     named = {role: tokens[token] for role, token in ids.items() if token is not None}
     # Converters fill the list up to the embedding's height; those ids are no tokens.
@@ -99,6 +105,10 @@ def read_tokenizer(metadata: Metadata, splitting: str = "default") -> Tokenizer:
 
 def end_tokens(metadata: Metadata, tokenizer: Tokenizer) -> frozenset[int]:
     stated = {_token_id(metadata, key) for key in ("eos", "eot", "eom")}
+    if "tokenizer.ggml.eos_token_ids" in metadata.values:
+        stated |= {
+            x for x in metadata.list_of("tokenizer.ggml.eos_token_ids", int) if 0 <= x < tokenizer.size
+        }
     known = {token for text, token in tokenizer.controls.items() if text in _TURN_ENDS}
     return frozenset(token for token in stated | known if token is not None)
 
@@ -117,7 +127,9 @@ def _byte_level(
     metadata: Metadata, vocabulary: dict[str, int], unnamed: str
 ) -> tuple[tokenizers.Tokenizer, bool]:
     """The tokenizer, and whether its family adds BOS."""
-    name = metadata.get("tokenizer.ggml.pre", str) or unnamed
+    name = metadata.get("tokenizer.ggml.pre", str) or "default"
+    if name == "default":  # which converters write when they do not know
+        name = "llama-bpe" if LLAMA3_BOS in vocabulary else unnamed
     splitting = _SPLITTINGS.get(name)
     if splitting is None:
         raise ForerunError(

@@ -63,7 +63,7 @@ def read_tensors(folder: Path, bitnet: Mapping[str, Any] | None = None) -> dict[
 def _missing(folder: Path, shard: str) -> ForerunError:
     if shard != SINGLE:
         return ForerunError(f"{folder / shard} is missing, though {INDEX} names it; download it")
-    if any(folder.glob("model-*-of-*.safetensors")):
+    if any(folder.glob("model*-of-*.safetensors")):
         return ForerunError(f"{folder / INDEX} is missing, and the shards need it; download it")
     pickles = sorted(path.name for path in folder.iterdir() if path.suffix in (".bin", ".pt", ".pth"))
     if pickles:

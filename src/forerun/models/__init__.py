@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from forerun.errors import ForerunError
 from forerun.load import Checkpoint
+from forerun.load.checkpoint import EMBEDDING
 from forerun.models.bitnet import bitnet
-from forerun.models.decoder import EMBEDDING
 from forerun.models.eagle3 import eagle3
 from forerun.models.gemma3 import gemma3
 from forerun.models.head import Head

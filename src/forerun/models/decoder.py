@@ -4,15 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from forerun.load.checkpoint import EMBEDDING, LM_HEAD
 from forerun.load.derived import vector
 from forerun.models.rope import read_rope
-from forerun.models.source import Source
+from forerun.models.source import MOST_PARTS, Source
 from forerun.plan.ops import Gate, Plan, Rope, Tensor
 from forerun.plan.record import Recorder
 from forerun.plan.shapes import CacheShape, StateShape
 from forerun.plan.weights import Weight
-
-EMBEDDING = "model.embed_tokens.weight"
 
 
 class Decoder:
@@ -27,16 +26,12 @@ class Decoder:
         """A `zero_centred` norm scales by 1 + its weight."""
         self.source = source
         self.width, self.heads = source.count("hidden_size"), source.count("num_attention_heads")
-        self.kv_heads = source.count("num_key_value_heads", self.heads)
-        self.head_size = source.count("head_dim", self.width // self.heads)
+        self.kv_heads = source.count("num_key_value_heads", self.heads, most=MOST_PARTS)
+        self.head_size = source.head_size("head_dim", self.width // self.heads)
         self.eps = source.number("rms_norm_eps", 1e-6)
         if self.heads % self.kv_heads:
             raise source.refusal(
                 f"its {self.heads} attention heads do not divide among {self.kv_heads} KV heads"
-            )
-        if self.head_size % 16 or self.head_size > 512:
-            raise source.refusal(
-                f"its head size is {self.head_size}; forerun needs a multiple of 16, up to 512"
             )
         source.require(is_causal=True)
         self.adds_one = zero_centred and source.format != "gguf"  # whose converter has added it
@@ -48,9 +43,9 @@ class Decoder:
 
     def head(self) -> Weight:
         if self.source.config.get("tie_word_embeddings"):
-            self.source.skip("lm_head.weight")
+            self.source.skip(LM_HEAD)
             return self.table()
-        return self.source.weight("lm_head.weight", self.source.count("vocab_size"), self.width)
+        return self.source.weight(LM_HEAD, self.source.count("vocab_size"), self.width)
 
     def record(self, block: Callable[[Tensor, "Layer"], Tensor], embedding_scale: float = 1.0) -> Plan:
         f = self.f

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.models.decoder import EMBEDDING, Decoder, Layer
+from forerun.load.checkpoint import EMBEDDING
+from forerun.models.decoder import Decoder, Layer
 from forerun.models.head import Head
 from forerun.models.source import Source
 from forerun.plan.ops import Plan

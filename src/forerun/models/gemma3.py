@@ -11,8 +11,7 @@ from forerun.plan.ops import Gate, Plan, Tensor
 def gemma3(source: Source) -> Plan:
     # The published multimodal configs leave out whatever equals transformers' default.
     source.assume(vocab_size=262208, num_attention_heads=8, num_key_value_heads=4, head_dim=256)
-    source.assume(sliding_window=4096, tie_word_embeddings=True)
-    source.assume(rope_theta=1e6)
+    source.assume(sliding_window=4096, tie_word_embeddings=True, rope_theta=1e6)
     source.require(hidden_activation="gelu_pytorch_tanh", attention_bias=False, partial_rotary_factor=1)
     source.require(final_logit_softcapping=0, attn_logit_softcapping=0, use_bidirectional_attention=False)
     period = source.count("sliding_window_pattern", 6)

@@ -8,7 +8,7 @@ from forerun import _native
 from forerun.load.derived import reordered, vector
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.head import Head
-from forerun.models.source import Source
+from forerun.models.source import MOST_PARTS, Source
 from forerun.plan.ops import Gate, Plan, Tensor
 from forerun.plan.record import expose
 from forerun.plan.shapes import StateShape
@@ -91,17 +91,14 @@ def _rates(layer: Layer, heads: int) -> Weight:
 
 
 def _state(source: Source, layers: int) -> StateShape:
-    key_heads, value_heads = (source.count(f"linear_num_{side}_heads") for side in ("key", "value"))
-    key_size, value_size = (source.count(f"linear_{side}_head_dim") for side in ("key", "value"))
-    taps = source.count("linear_conv_kernel_dim", 4)
+    key_heads, value_heads = (
+        source.count(f"linear_num_{side}_heads", most=MOST_PARTS) for side in ("key", "value")
+    )
+    key_size, value_size = (source.head_size(f"linear_{side}_head_dim") for side in ("key", "value"))
+    taps = source.count("linear_conv_kernel_dim", 4, most=8)
     if value_heads % key_heads:
         raise source.refusal(
             f"its {value_heads} linear value heads do not divide among {key_heads} key heads"
         )
-    for size in (key_size, value_size):
-        if size % 16 or size > 512:
-            raise source.refusal(f"its linear head size is {size}; forerun needs a multiple of 16, up to 512")
-    if taps > 8:
-        raise source.refusal(f"its linear_conv_kernel_dim is {taps}; forerun runs up to 8")
     cyclic = bool(source.config.get("cyclic_value_heads"))
     return StateShape(layers, key_heads, value_heads, key_size, value_size, taps, cyclic=cyclic)

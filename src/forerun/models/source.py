@@ -7,7 +7,8 @@ from forerun.errors import ForerunError
 from forerun.load import Checkpoint
 from forerun.plan.weights import GROUP, Weight
 
-_MAX_LAYERS = 4096
+MOST_PARTS = 4096  # layers, KV heads or recurrent heads
+_MOST_WIDTH = 1 << 24
 
 
 class Source:
@@ -21,11 +22,21 @@ class Source:
     def refusal(self, cause: str) -> ForerunError:
         return ForerunError(f"{self._name}: {cause}")
 
-    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+    def count(self, key: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1) -> int:
         value = default if self.config.get(key) is None else self.config[key]
-        if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**31:
-            raise self.refusal(f"its config's {key} must be a positive integer, not {value!r}")
+        if value is None:
+            raise self.refusal(f"its config lacks {key}")
+        if type(value) is not int or not least <= value <= most:
+            raise self.refusal(
+                f"its config's {key} must be an integer from {least} to {most}, not {value!r:.40}"
+            )
         return value
+
+    def head_size(self, key: str, default: int | None = None) -> int:
+        size = self.count(key, default)
+        if size % 16 or size > 512:
+            raise self.refusal(f"its head size is {size} ({key}); forerun needs a multiple of 16, up to 512")
+        return size
 
     def counts(self, key: str, within: Mapping[str, Any] | None = None) -> list[int]:
         values = (self.config if within is None else within).get(key) or []
@@ -36,17 +47,16 @@ class Source:
     def number(
         self, key: str, default: float | None = None, within: Mapping[str, Any] | None = None
     ) -> float:
-        value = (self.config if within is None else within).get(key, default)
+        value = (self.config if within is None else within).get(key)
+        if value is None:
+            value = default
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e38:
-            raise self.refusal(f"its config's {key} must be a positive number, not {value!r}")
+            raise self.refusal(f"its config's {key} must be a positive number, not {value!r:.40}")
         return float(value)
 
     @property
     def layers(self) -> int:
-        layers = self.count("num_hidden_layers")
-        if layers > _MAX_LAYERS:
-            raise self.refusal(f"its num_hidden_layers is {layers}; forerun runs up to {_MAX_LAYERS}")
-        return layers
+        return self.count("num_hidden_layers", most=MOST_PARTS)
 
     def layers_of(self, kind: str, default: Callable[[int], bool]) -> list[bool]:
         """Whether each layer is of this kind, and not of full attention."""
@@ -85,6 +95,8 @@ class Source:
             raise self.refusal(f"{name} has the shape {weight.shape}, but the config implies {shape}")
         if len(shape) == 2 and weight.columns % GROUP and not name.endswith("conv1d.weight"):
             raise self.refusal(f"{name} has {weight.columns} inputs; forerun needs a multiple of {GROUP}")
+        if max(shape) > _MOST_WIDTH:
+            raise self.refusal(f"{name} has the shape {shape}; forerun runs up to {_MOST_WIDTH} each way")
         self._unused.discard(name)
         return weight
 
