@@ -1,6 +1,7 @@
 import os
 import threading
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import numpy as np
 import plans
@@ -10,7 +11,7 @@ from mesh import cases
 from forerun import ForerunError, _native
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.reference import ReferenceBackend
-from forerun.mesh import FIRST_ROLES, next_roles
+from forerun.mesh import next_roles
 from forerun.mesh.backend import Emulation
 from forerun.mesh.local import LocalMesh
 from forerun.mesh.rewrite import on_two_devices
@@ -44,7 +45,7 @@ def test_the_main_path_moves_as_the_state_table_says(pattern):
     mesh.trace(True)
     _, hits = cases.play(mesh)[-1]
     assert hits == [[kind == "h"] for kind in pattern]
-    roles, senders = FIRST_ROLES, []
+    roles, senders = (1, -1), []
     for kind in pattern:
         senders.append(roles.index(max(roles)))
         roles = next_roles(roles, tuple(int(kind == "h" and role >= 0) for role in roles))
@@ -74,6 +75,32 @@ def test_the_receiver_rests_in_layers_that_keep_missing_until_they_hit_and_no_bi
     assert sum(resting) < sum(eager)
     assert [step(0) for _ in range(9)][-1] == step(1) == [sum(resting), 0]
     assert step(1) == resting
+
+
+@pytest.mark.parametrize(("pattern", "tolerance"), [("hmhm", 0.1), ("mmmm", 0.8), ("whmh", 0.1)])
+def test_a_receiver_that_rests_and_wakes_changes_no_bit(pattern, tolerance, monkeypatch):
+    monkeypatch.setattr("forerun.mesh.local._PATIENCE", 1)
+    plan = cases.model(pattern)
+    mesh, by_hand = mesh_of(plan, tolerance), cases.by_hand(plan, tolerance)
+    assert cases.play(mesh) == cases.play(by_hand)
+    for device in mesh.pair.devices:
+        reader = device.companion(plan, cases.CAPACITY, own_cache=False)
+        assert cases.read_cache(reader) == cases.read_cache(by_hand)
+
+
+def test_the_receiver_rests_where_guesses_keep_missing_unless_it_is_a_gpus(monkeypatch):
+    monkeypatch.setattr("forerun.mesh.local._PATIENCE", 2)
+    plan, products = cases.model("mmm"), []
+    cpus, streams = mesh_of(plan, 0.1), mesh_of(plan, 0.1)
+    streams.pair.devices = [
+        SimpleNamespace(run=x.run, is_sender=True, timeline=x.timeline, trace=x.trace)
+        for x in streams.pair.devices
+    ]
+    for mesh in (cpus, streams):
+        mesh.trace(True)
+        cases.play(mesh)
+        products.append(sum(isinstance(op, ops.Matmul) for op, _, _ in mesh.timelines()[1]))
+    assert products[0] == 0 < products[1]
 
 
 def test_a_tolerance_of_zero_is_plain_decoding_and_a_larger_one_is_not():

@@ -3,16 +3,7 @@
 The names in `__all__` are public, and docs/distributed.md describes them.
 """
 
-from forerun.mesh.roles import FIRST_FLAGS, FIRST_ROLES, next_roles
+from forerun.mesh.roles import next_roles
 from forerun.mesh.script import Script, skip, speculative_flash_decode, sync_before_spec, sync_cache
 
-__all__ = [
-    "FIRST_FLAGS",
-    "FIRST_ROLES",
-    "Script",
-    "next_roles",
-    "skip",
-    "speculative_flash_decode",
-    "sync_before_spec",
-    "sync_cache",
-]
+__all__ = ["Script", "next_roles", "skip", "speculative_flash_decode", "sync_before_spec", "sync_cache"]

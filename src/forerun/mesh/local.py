@@ -70,7 +70,8 @@ class Pair:
         assert first.hits is not None
         assert second.hits is not None
         hits = first.hits | second.hits
-        self._learn(hits[:, : sum(len(segment.tokens) for segment in batch)].all(axis=1))
+        if isinstance(self.devices[0], CpuBackend):  # a GPU's streams have no way to rest
+            self._learn(hits[:, : sum(len(segment.tokens) for segment in batch)].all(axis=1))
         return replace(first if self.devices[0].is_sender else second, hits=hits)
 
     def _learn(self, all_hit: NDArray[np.bool_] | np.bool_) -> None:

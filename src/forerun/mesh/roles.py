@@ -2,12 +2,12 @@
 
 from forerun.errors import ForerunError
 
-FIRST_ROLES = (1, -1)  # for each device, the one that it sends to, or -1 for the receiver
-FIRST_FLAGS = (0, 0)
-
 
 def next_roles(roles: tuple[int, int], flags: tuple[int, int]) -> tuple[int, int]:
-    """The roles after a handshake, which also clears the flags. A device that skipped hands over."""
+    """The roles after a handshake, which also clears the flags. A device that skipped hands over.
+
+    A device's role is the one that it sends to, or -1 for the receiver.
+    """
     if roles not in ((1, -1), (-1, 0)):
         raise ForerunError(f"roles are (1, -1) or (-1, 0), not {roles!r}")
     match flags:
