@@ -85,6 +85,7 @@ def test_bench_goes_deep_enough_to_guess_and_traces_the_engine(command, tmp_path
         ("bench", "--mesh all --text TEXT", "give a longer text"),
         ("bench", "--mesh all --text TEXT --depth 100 --windows 16", "no room for 4 facts"),
         ("bench", "--mesh speed --text TEXT --trace TEXT/t", "give --trace another file"),
+        ("bench", "--gpu report.md", "--threads has no effect with --gpu"),
         ("tune", GUESSING, "no effect on tune"),
         ("run", "hello --devices cpu,cpu", "set attention_speculation"),
         ("run", f"hello {GUESSING} --device reference", "set devices=cpu"),

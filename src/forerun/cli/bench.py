@@ -16,7 +16,7 @@ from forerun.cli.terminal import progress_line, write_json
 from forerun.errors import ForerunError
 from forerun.measure.mesh.settings import Sweep
 from forerun.measure.serving_settings import Serving
-from forerun.measure.settings import FIRST_TOKEN, BenchSettings, LongContext, Workload, given
+from forerun.measure.settings import FIRST_TOKEN, BenchSettings, LongContext, Workload, given, refuse
 from forerun.options import Options
 
 _Model = Annotated[str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP, show_default=False)]
@@ -40,6 +40,8 @@ def bench(
 ) -> None:
     """Measure speed and memory beside this machine's limits and a peer; or drafting, attention, a server."""
     if gpu is not None:
+        groups = settings, long_context, sweep, workload, serving, options
+        refuse([name for group in groups for name in given(group)], "with --gpu", but=["rounds"])
         bench_gpu(gpu, model, settings.rounds, as_json)
         return
     serving.check_against(settings, long_context, workload)

@@ -21,7 +21,7 @@ def obstacle() -> str | None:
     if not interpreted() and not has_driver():
         return "no NVIDIA driver is loaded; install one, or start the container with --gpus all"
     if missing := [name for name in ("torch", "triton") if find_spec(name) is None]:
-        return f"{missing[0]} is not installed; run `pip install 'forerun[cuda]'`"
+        return f'{missing[0]} is not installed; in the source of forerun, run `pip install ".[cuda]"`'
     if interpreted():
         return None
     import torch
