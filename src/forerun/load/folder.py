@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tokenizers
 
 from forerun.errors import ForerunError
@@ -83,10 +82,11 @@ def _settle_tie(config: dict[str, Any], tensors: dict[str, Weight]) -> None:
 
 def _look_equal(a: Weight, b: Weight) -> bool:
     """A few rows tell, since training moves every row of a head."""
-    return a.shape == b.shape and all(
-        np.array_equal(*(decode(x.read(row, row + 1), x.stored) for x in (a, b)))
-        for row in range(0, a.rows, a.rows // 8 + 1)
-    )
+
+    def sample(x: Weight) -> list[bytes]:
+        return [decode(x.read(row, row + 1), x.stored).tobytes() for row in range(0, x.rows, x.rows // 8 + 1)]
+
+    return a.shape == b.shape and sample(a) == sample(b)
 
 
 def _optional_json(path: Path) -> dict[str, Any]:

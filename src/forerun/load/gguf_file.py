@@ -139,7 +139,7 @@ def _check_extents(entries: list[Entry], alignment: int) -> None:
         if spare < 0 or (spare >= alignment and entry.type >= _CONTESTED):
             raise ForerunError(
                 f"{tensor} has {room:,} bytes, but its type {entry.type} ({form.name}) takes "
-                f"{room - spare:,}; the file is damaged, or from a fork that gives that number to another type"
+                f"{room - spare:,}; the file is damaged, or its maker gives that number to another type"
             )
 
 
