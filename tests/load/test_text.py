@@ -300,6 +300,13 @@ def test_a_template_is_found_wherever_transformers_keeps_it(tmp_path):
         assert open_checkpoint(tmp_path).chat_template == expected
 
 
+def test_an_empty_file_is_no_template(tmp_path):
+    (empty := tiny.write_folder(tmp_path) / "chat_template.jinja").touch()
+    assert chat_template(open_checkpoint(tmp_path), None) is None
+    with pytest.raises(ForerunError, match="is an empty file"):
+        chat_template(open_checkpoint(tmp_path), str(empty))
+
+
 def test_an_override_is_source_or_a_file(folder, tmp_path):
     checkpoint, source = open_checkpoint(folder), "{{ messages[0].content }}!" + "{##}" * 2000
     (tmp_path / "t.jinja").write_text(source, encoding="utf-16")

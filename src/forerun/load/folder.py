@@ -197,7 +197,7 @@ def _spelling(token: Any) -> str:
 
 def _template(folder: Path, settings: dict[str, Any]) -> str | None:
     if (folder / "chat_template.jinja").exists():
-        return read_file(folder / "chat_template.jinja")
+        return read_file(folder / "chat_template.jinja") or None
     stated = settings.get("chat_template") or _optional_json(folder / "chat_template.json").get(
         "chat_template"
     )

@@ -94,7 +94,8 @@ def chat_template(checkpoint: Checkpoint, override: str | None) -> ChatTemplate 
     if override is None:
         source = checkpoint.chat_template
     elif os.path.exists(path := os.path.expanduser(override)):
-        source = read_file(Path(path))
+        if not (source := read_file(Path(path))):
+            raise ForerunError(f"the chat template {path} is an empty file")
     elif "{{" in override or "{%" in override:
         source = override
     else:
