@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -21,4 +22,6 @@ def _quicker_interpreter():
 
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(interpreter, "_patch_lang", once)
+        builder = interpreter.interpreter_builder  # it also computes checks of overflow that it never reads
+        patches.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
         yield

@@ -23,7 +23,23 @@ from forerun.plan.weights import Form
 CAPACITY = Capacity(160, 4)
 # These differ from another form only in how NumPy reads them, or in a number that the kernel is handed.
 ALIKE = {
-    f"matmul {x}" for x in ("f32", "q3_k", "q4_k", "pq2_0", "ternary_64", "q4", "q4_1", "q5_0", "q5_k", "iq4_nl", "tq1_0", "tq2_0", "q2_0", "ptq1_0")
+    f"matmul {x}"
+    for x in (
+        "f32",
+        "q3_k",
+        "q4_k",
+        "pq2_0",
+        "ternary_64",
+        "q4",
+        "q4_1",
+        "q5_0",
+        "q5_k",
+        "iq4_nl",
+        "tq1_0",
+        "tq2_0",
+        "q2_0",
+        "ptq1_0",
+    )
 }
 
 

@@ -15,7 +15,6 @@ from forerun.plan.shapes import PAGE
 _NO_WINDOW = 1 << 30
 _SHARED_BYTES = 96 << 10  # that every supported card gives a processor
 _REGISTERS = 1 << 16
-_ROOMY = {"maxnreg": 255}  # unbidden, the assembler spills a little to make room for one more block
 
 
 def worker_count(held: int, output_tiles: int) -> int:
@@ -76,7 +75,7 @@ class Attention:
         tile = {"QUERIES": step.queries, "SPAN": self._gpu.tiles.span, "DENSE": cache.dense}
 
         tile_bytes = 2 * 2 * PAGE * self._wide
-        warps = 8 if self._wide > 128 or not cache.dense else 4
+        warps = 8 if self._wide * step.queries > 2048 or not cache.dense else 4
         # A visit leads to a page's entry and that to the tile, so three stages read one tile ahead.
         ahead = min(_SHARED_BYTES // 3 * 2 // tile_bytes, 2) if cache.dense else 0
         stages = 1 + 3 * ahead
@@ -85,7 +84,7 @@ class Attention:
         held = self._gpu.processors * resident
         workers = worker_count(held, shape.kv_heads) if self.switches.alignment else held
         arguments = (*self._partials, q, cache.table, step.visits.device, *rows, *numbers)
-        main = Launch(kernels.attend, (workers,), arguments, cache.constants | tile | _ROOMY, warps, stages)
+        main = Launch(kernels.attend, (workers,), arguments, cache.constants | tile, warps, stages, 255)
 
         taken = self._gpu.tiles.heads
         sizes = {"QUERIES": step.queries, "TAKEN": taken, "SIZE": shape.head_size, "WIDE": self._wide}

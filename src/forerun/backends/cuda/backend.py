@@ -6,6 +6,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 import torch
+from triton.runtime.errors import OutOfResources
 
 from forerun.backends.cuda.cache import Cache, require
 from forerun.backends.cuda.compiler import Exchange, Instruction, Program
@@ -154,6 +155,10 @@ class CudaBackend:
                 yield
         except torch.OutOfMemoryError as error:
             raise shortage(_NO_MEMORY) from error
+        except OutOfResources as error:
+            raise ForerunError(
+                f"this GPU has too little {error.name} for the model; use device=cpu"
+            ) from error
 
     def _capture(self, bucket: Bucket, sender: bool) -> list[_Stretch]:
         """With the counts at zero, a first run compiles and loads each kernel and changes nothing."""

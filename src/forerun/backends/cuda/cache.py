@@ -24,6 +24,7 @@ def require(holds: bool, message: str) -> None:
 
 class Cache:
     def __init__(self, gpu: Gpu, shape: CacheShape) -> None:
+        require(shape.head_size % 16 == 0, "a head's size must be a multiple of 16")
         self.gpu, self.shape = gpu, shape
         self.table = gpu.zeros(_FIRST_PAGES * _ENTRY, torch.int64)
         self.entries = np.empty(0, np.int64)  # each page's place in the table
@@ -87,7 +88,7 @@ class Cache:
         heads = max(self.gpu.tiles.heads // 16, 1)
         grid = (programs, divide_up(self.shape.kv_heads, heads), len(layers))
         arguments = (self.table, source.table, moves, count, layers.start, self.shape.kv_heads)
-        return Launch(kernels.copy_slots, grid, arguments, {"HEADS": heads})
+        return Launch(kernels.copy_slots, grid, arguments, {"HEADS": heads}, registers=255)
 
     def _slots(self, addresses: list[int]) -> list[int]:
         slots = np.array(addresses, np.int64)

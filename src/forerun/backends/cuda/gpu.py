@@ -54,6 +54,7 @@ class Launch:
     constants: Mapping[str, Any] = field(default_factory=dict)
     warps: int = 4
     stages: int = 1
+    registers: int | None = None  # unless told, the assembler may spill a little to fit one more block
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -62,6 +63,7 @@ class Launch:
             **self.constants,
             "num_warps": self.warps,
             "num_stages": self.stages,
+            "maxnreg": self.registers,
             "enable_fp_fusion": False,
         }
 

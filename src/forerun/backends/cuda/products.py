@@ -129,6 +129,7 @@ class Products:
             matrix.constants | {"OUTPUTS": outputs, "ROWS": each},
             warps,
             stages=3 if not decodes else 6 if matrix.form.quantized else 4,
+            registers=200 if decodes else 255,
         )
 
     def mixture(

@@ -90,7 +90,7 @@ class Recurrence:
         del self._trees[state]
         run = np.array([address, 0, 0, len(nodes), len(nodes)], np.int64)
         walk = np.array([(-1 - first - node, -1, 0) for node in nodes], np.int32)
-        tables = tuple(map(self._gpu.upload, (run, walk, np.ones(1, np.int32))))
+        tables = self._gpu.upload(run), self._gpu.upload(walk), self._gpu.upload(np.ones(1, np.int32))
         every = range(self._shape.layers)
         for layers in [every] if self._layers == list(every) else [range(i, i + 1) for i in self._layers]:
             self._gpu.run(self._advance(self._entries, tables, 1, layers))  # no row of the result is written
