@@ -55,13 +55,14 @@ def test_the_server_answers(plain):
     assert choice["logprobs"]["token_logprobs"] == [x.logprob for x in plain[1].logprobs[:2]]
 
 
-@pytest.mark.parametrize("tolerance", [0.0, 1e9])
-def test_two_streams_give_one_devices_bits(small, plain, tolerance):
+@pytest.mark.parametrize(("tolerance", "prompt"), [(0.0, PROMPT), (1e9, PROMPT * 9)])
+def test_two_streams_give_one_devices_bits(small, plain, tolerance, prompt):
     options = {"attention_speculation": tolerance, "attention_window": 2, "weights": "bf16"}
     params = SamplingParams(max_tokens=2, temperature=0.8, seed=3, logprobs=2, ignore_eos=True)
-    one, two = (load(small, devices=x, **options).generate(PROMPT, params) for x in ("cuda", "cuda,cuda"))
+    one, two = (load(small, devices=x, **options).generate(prompt, params) for x in ("cuda", "cuda,cuda"))
     assert bits(one) == bits(two)
-    assert bits(two)[1] == bits(plain[1])[1][:2]  # within one page, a guess sees everything
+    # Only past the first page does a guess leave anything out.
+    assert (bits(two) == bits(plain[0].generate(prompt, params))) == (tolerance == 0)
 
 
 def test_a_hybrid_with_its_mtp_head(tmp_path):

@@ -221,7 +221,9 @@ class CudaBackend:
         else:
             (self._link.send if self.is_sender else self._link.receive)(message)
         if not self.is_sender:
-            for part, received in zip(parts, message.split([len(part) for part in parts]), strict=True):
+            for part, received in zip(
+                parts, torch.split(message, [len(part) for part in parts]), strict=True
+            ):
                 part.copy_(received)
 
 

@@ -61,7 +61,7 @@ class Step:
         )
         self._hidden_width = max((op.out.width for op in plan.ops if isinstance(op, ops.Hidden)), default=0)
         self._fixed = Mirror(gpu, 2 * COUNTS + (len(_FIELDS) + _BLOCK) * self.room, torch.int32)
-        self.counts, self.unskipped = self._fixed.device[: 2 * COUNTS].view(2, -1)
+        self.counts, self.unskipped = self._fixed.device[:COUNTS], self._fixed.device[COUNTS : 2 * COUNTS]
         self.visits = Mirror(gpu, 3 << 14, torch.int32)
         self.moves = Mirror(gpu, 2 * PAGE * 128, torch.int32)
         self.hidden = Mirror(gpu, rows * self._hidden_width, torch.float32)

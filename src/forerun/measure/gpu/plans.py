@@ -61,9 +61,10 @@ class Random:
         with np.errstate(all="ignore"):
             sizes = np.abs(decode(blocks, form)).max(axis=1)
         blocks = blocks[(sizes > 0.02) & (sizes < 1)]
-        return blocks[self.rng.integers(len(blocks), size=(_DRAWN_ROWS, columns // form.block))].reshape(
-            _DRAWN_ROWS, -1
-        )
+        drawn: NDArray[np.uint8] = blocks[
+            self.rng.integers(len(blocks), size=(_DRAWN_ROWS, columns // form.block))
+        ].reshape(_DRAWN_ROWS, -1)
+        return drawn
 
 
 def _recorder(cache: CacheShape, turned: int) -> Recorder:
