@@ -52,11 +52,6 @@ class StreamLink:
         return message
 
 
-class _StreamPair(Pair):
-    def _learn(self, all_hit: object) -> None:
-        """The receiver never rests: its graphs hold every layer."""
-
-
 class StreamMesh(LocalMesh):
     def __init__(
         self, whole: CudaBackend, plan: Plan, capacity: Capacity, how: Speculation, timeout: float
@@ -68,7 +63,7 @@ class StreamMesh(LocalMesh):
         there, back = SimpleQueue[Any](), SimpleQueue[Any]()
         links = StreamLink(first.gpu, back, there, timeout), StreamLink(second.gpu, there, back, timeout)
         # They have the methods of the CPU's backend and link, by which the pair knows them.
-        self.pair = _StreamPair(cast(Any, first), cast(Any, second), timeout, cast(Any, links))
+        self.pair = Pair(cast(Any, first), cast(Any, second), timeout, cast(Any, links))
         self._first, self._second = cast(Any, whole), cast(Any, second)
         for device in (first, second):
             device.prepare_small_steps()
