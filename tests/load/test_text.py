@@ -345,6 +345,10 @@ def test_a_file_in_another_encoding_is_named():
         ),
         ("{% for _ in range(999) %}{{ 'a' * 999 }}{% endfor %}", "characters"),
         ("{{ 'a' * 10 ** 12 }}", "characters"),
+        ("{{ 'a'.ljust(10 ** 12) }}", "characters"),
+        ("{{ 'a' | center(width=10 ** 12) }}", "characters"),
+        ("{{ [1] | slice(10 ** 12) | list }}", "characters"),
+        ("{{ lipsum(10 ** 12) }}", "lipsum"),
         ("{{ 9 ** (9 ** 9) }}", "too large a number"),
     ],
 )

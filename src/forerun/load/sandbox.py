@@ -22,6 +22,8 @@ Render = Callable[[Mapping[str, Any]], str]
 MOST_STEPS = 2_000_000
 MOST_CHARACTERS = 1 << 27  # in any one value, and in the prompt
 MOST_SECONDS = 20  # of its thread's CPU time, since one step on a long text can be slow
+# Methods and filters that make as many items as an argument says, so the check cannot wait for the result.
+_PADDING = ("batch", "center", "expandtabs", "indent", "ljust", "rjust", "slice", "zfill")
 _steps_left: ContextVar[int] = ContextVar("steps_left")
 _deadline: ContextVar[float] = ContextVar("deadline")
 
@@ -29,6 +31,8 @@ _deadline: ContextVar[float] = ContextVar("deadline")
 def compile_template(source: str) -> Render:
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
     environment.filters |= {"tojson": _to_json, "_counted": _counted, "_bounded": _bounded}
+    environment.filters |= {name: _padding(f) for name, f in environment.filters.items() if name in _PADDING}
+    del environment.globals["lipsum"]  # it loops where no step is counted
     tree = _Metering().visit(environment.parse(source)).set_environment(environment)
     template = environment.from_string(tree, {"raise_exception": _refuse, "strftime_now": _now})
 
@@ -49,6 +53,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _step(5)
+        if getattr(function, "__name__", None) in _PADDING and isinstance(
+            getattr(function, "__self__", None), str
+        ):
+            function = _padding(function)
         return _bounded(super().call(context, function, *args, **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -88,6 +96,14 @@ def _step(cost: int) -> None:
     if thread_time() > _deadline.get():
         _refuse(f"it took more than {MOST_SECONDS} seconds, and may never end")
     _steps_left.set(left)
+
+
+def _padding(function: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        _check_size(max((x for x in (*args, *kwargs.values()) if isinstance(x, int)), default=0))
+        return function(*args, **kwargs)
+
+    return checked
 
 
 def _bounded(value: Any) -> Any:
