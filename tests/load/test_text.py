@@ -362,6 +362,11 @@ def test_a_template_that_runs_away_is_stopped_and_the_next_starts_afresh(
     assert ChatTemplate(tiny.TEMPLATE, tokenizer).render(user("a") * 1000).count("user") == 1000
 
 
+def test_a_template_may_pad_within_the_limit(tokenizer):
+    source = "{{ 'a'.ljust(2) }}{{ 'b' | center(3) }}{{ [1, 2, 3] | slice(2) | list }}"
+    assert ChatTemplate(source, tokenizer).render(user("a")) == "a  b [[1, 2], [3]]"
+
+
 def test_a_template_whose_steps_are_slow_is_stopped(tokenizer, monkeypatch):
     monkeypatch.setattr(sandbox, "thread_time", itertools.count().__next__)
     with pytest.raises(ForerunError, match="20 seconds"):

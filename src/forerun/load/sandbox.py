@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextvars import ContextVar
 from datetime import datetime
+from functools import wraps
 from time import thread_time
 from typing import Any, NoReturn
 
@@ -99,6 +100,7 @@ def _step(cost: int) -> None:
 
 
 def _padding(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)  # Jinja reads a filter's attributes to know what to pass it
     def checked(*args: Any, **kwargs: Any) -> Any:
         _check_size(max((x for x in (*args, *kwargs.values()) if isinstance(x, int)), default=0))
         return function(*args, **kwargs)
