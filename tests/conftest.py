@@ -16,6 +16,7 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 LONG_FILES = (
+    "test_processes.py",
     "test_attention_cases.py",
     "test_same_bits.py",
     "test_run.py",
