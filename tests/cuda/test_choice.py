@@ -7,21 +7,28 @@ import pytest
 from forerun import LLM, ForerunError
 from forerun.backends.cuda import choice
 from forerun.options import Options
-from forerun.runtime.gpus import settled
+from forerun.runtime import devices
+from forerun.runtime.gpus import settled, unless_asked
 
 
 @pytest.fixture
 def machine(monkeypatch):
     """Stands in for a driver, torch and the trial."""
 
-    def install(fault=None, cuda="12.8", available=True, capability=(9, 0)):
+    def install(fault=None, cuda="12.8", available=True, capability=(9, 0), version="2.11.0+cu128", busy=""):
+        def ones(*_, **__):
+            if busy:
+                raise RuntimeError(busy)
+            return SimpleNamespace(item=lambda: 1)
+
         card = SimpleNamespace(
             is_available=lambda: available,
             get_device_capability=lambda _: capability,
             get_device_name=lambda _: "Tesla T4",
             device_count=lambda: 1,
         )
-        torch = SimpleNamespace(version=SimpleNamespace(cuda=cuda), cuda=card, __version__="2.11")
+        torch = SimpleNamespace(version=SimpleNamespace(cuda=cuda), cuda=card, __version__=version, ones=ones)
+        monkeypatch.setenv("CC", "cc")
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)
         monkeypatch.setattr(choice, "has_driver", lambda: True)
         monkeypatch.setattr(choice, "find_spec", lambda name: name)
@@ -34,7 +41,7 @@ def machine(monkeypatch):
 
 
 def chosen(**options):
-    return settled(Options(**options), None, 1, lambda _: None).device
+    return settled(Options(**options), None, 1, lambda _: 4096).device
 
 
 def test_auto_takes_a_sound_gpu_but_not_the_interpreter(machine, monkeypatch):
@@ -50,6 +57,8 @@ def test_auto_takes_a_sound_gpu_but_not_the_interpreter(machine, monkeypatch):
         ({"cuda": None}, "built without CUDA"),
         ({"available": False}, "CUDA_VISIBLE_DEVICES"),
         ({"capability": (7, 5)}, "Tesla T4 has compute capability 7.5"),
+        ({"version": "2.9.1"}, "torch 2.9.1 is too old"),
+        ({"busy": "CUDA error: out of memory\nMore"}, "cannot start the GPU: CUDA error: out of memory ("),
         ({"fault": "its first result differs"}, "its first result differs"),
     ],
 )
@@ -57,6 +66,31 @@ def test_auto_says_why_not(machine, caplog, state, words):
     machine(**state)
     assert chosen() == "cpu"
     assert words in caplog.text
+
+
+def test_benchmarks_take_a_gpu_only_if_asked(machine):
+    machine()
+    assert [unless_asked(Options(device=x)).device for x in ("auto", "cuda")] == ["cpu", "cuda"]
+
+
+@pytest.mark.parametrize("options", [{}, {"devices": "torchrun"}])
+def test_auto_leaves_a_mesh_on_the_cpu(machine, options):
+    machine()
+    assert chosen(attention_speculation=0.1, **options) == "cpu"
+
+
+@pytest.mark.parametrize("memory", [None, "1GB"])
+@pytest.mark.parametrize(("free", "words"), [(0, "budget is"), (1, "it holds a context of 64 tokens")])
+def test_a_small_card_costs_auto_no_context(machine, monkeypatch, caplog, tiny_folder, memory, free, words):
+    on_cpu = LLM(tiny_folder, device="cpu", memory=memory)
+    plan = on_cpu._runner.plan
+    machine()
+    monkeypatch.setattr(devices, "cuda_activation_bytes", lambda *_: 0)
+    room = int((plan.weight_bytes + 1.5 * plan.cache.page_bytes) / 0.9)
+    monkeypatch.setattr(choice, "free_bytes", lambda: free * room)
+    assert LLM(tiny_folder, memory=memory).context == on_cpu.context
+    [warning] = [x.getMessage() for x in caplog.records if x.levelname == "WARNING"]
+    assert words in warning
 
 
 def test_without_a_driver_cuda_is_refused(tiny_folder, monkeypatch):

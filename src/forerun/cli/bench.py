@@ -18,6 +18,7 @@ from forerun.measure.mesh.settings import Sweep
 from forerun.measure.serving_settings import Serving
 from forerun.measure.settings import FIRST_TOKEN, BenchSettings, LongContext, Workload, given, refuse
 from forerun.options import Options
+from forerun.runtime.gpus import unless_asked
 
 _Model = Annotated[str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP, show_default=False)]
 _Mode = tuple[Callable[[Callable[[str], None]], Any], Callable[[Any], None]]  # measures, and lays out
@@ -57,16 +58,17 @@ def bench(
     if guesses and not (long_context.depth or workload.prompts or settings.wants(FIRST_TOKEN)):
         # The usual sections are too shallow for a guess.
         long_context = replace(long_context, depth=[str(_WINDOWS_DEEP * options.attention_window)])
+    measured = unless_asked(options)
     if model is not None and long_context.mesh:
-        measure, lay_out = _mesh_mode(model, options, settings, long_context, sweep)
+        measure, lay_out = _mesh_mode(model, measured, settings, long_context, sweep)
     elif model is None or given(long_context):
         long_context.check_against(settings, workload, options)
-        measure, lay_out = _cache_mode(model, options, settings, long_context)
+        measure, lay_out = _cache_mode(model, measured, settings, long_context)
     else:
         workload.check_against(settings)
-        measure, lay_out = _model_mode(model, options, settings, workload)
+        measure, lay_out = _model_mode(model, measured, settings, workload)
     if model is not None and options.devices == "torchrun":
-        follow_if_second(model, _with_every_drafter(options, workload))
+        follow_if_second(model, _with_every_drafter(measured, workload))
     with progress_line() as progress:
         report = measure(progress)
     if as_json:

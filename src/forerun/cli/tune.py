@@ -17,6 +17,7 @@ from forerun.measure.tuning.report import TuneReport
 from forerun.measure.tuning.settings import TuneSettings
 from forerun.options import Options
 from forerun.plan.layout import Layouts
+from forerun.runtime.gpus import unless_asked
 
 _Plot = Annotated[
     Path | None, typer.Option("--plot", metavar="FILE", help="Draw the results to a .png, .svg or .pdf file.")
@@ -33,7 +34,7 @@ def tune(
     from forerun.measure.tuning.tuner import tune_layouts
 
     with progress_bar() as progress:
-        report = tune_layouts(model, options, settings, progress)
+        report = tune_layouts(model, unless_asked(options), settings, progress)
     if as_json:
         write_json(asdict(report))
     else:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from forerun.backends.cpu import CpuBackend
 from forerun.measure import conditions
 from forerun.measure.arm import OwnArm
 from forerun.measure.attention import DEPTHS, ROWS, SHAPES
@@ -39,8 +38,8 @@ def bench_switch(
     def request(steps: int, kept: int, switches: Switches) -> tuple[float, object]:
         with llm._driver.paused():
             llm._intake._prefilter = switches.prefilter
-            if isinstance(runner.backend, CpuBackend):
-                runner.backend.configure(runner.layouts.compute, switches)
+            if configure := getattr(runner.backend, "configure", None):  # the reference has no switches
+                configure(runner.layouts.compute, switches)
         arrivals, output = own.stream(prompt, _sampled(steps + 1), kept)
         return arrivals[-1] - (arrivals[0] if steps else 0), (output.token_ids, output.logprobs)
 

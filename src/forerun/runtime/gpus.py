@@ -1,7 +1,9 @@
 """Settles `device`, and makes the CUDA backend. Nothing here imports torch unless a GPU is in question."""
 
+import ctypes
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -18,8 +20,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger("forerun")
 
 
-def settled(options: Options, plan: Plan, rows: int, fit: Callable[[Options], object]) -> Options:
-    """With `auto` replaced. `fit` raises if the models do not fit the device that it is given."""
+def settled(options: Options, plan: Plan, rows: int, held: Callable[[Options], int]) -> Options:
+    """With `auto` replaced. `held` gives the context on a device, and raises if the models do not fit it."""
     on_gpu, named = replace(options, device="cuda"), options.devices or ""
     if options.device == "cuda" or (options.device == "auto" and named.startswith("cuda")):
         _require_gpu()
@@ -27,28 +29,41 @@ def settled(options: Options, plan: Plan, rows: int, fit: Callable[[Options], ob
     if options.device != "auto":
         return options
     if choice.has_driver() and not choice.interpreted() and not named.startswith("cpu"):
-        if (reason := choice.obstacle() or _failure(on_gpu, plan, rows, fit)) is None:
+        if options.attention_speculation is not None:  # the trial has no mesh, and two ranks must agree
+            reason: str | None = "attention speculation takes a GPU only with device=cuda"
+        elif (reason := choice.obstacle() or _failure(on_gpu, plan, rows, held)) is None:
             return on_gpu
         _log.warning("running on the CPU and not the GPU: %s (device=cpu turns this notice off)", reason)
     return replace(options, device="cpu")
 
 
-def _failure(options: Options, plan: Plan, rows: int, fit: Callable[[Options], object]) -> str | None:
+def _failure(options: Options, plan: Plan, rows: int, held: Callable[[Options], int]) -> str | None:
     try:
+        context = held(options)
+        with suppress(ForerunError):  # the host may have no room at all
+            if context < (on_cpu := held(replace(options, device="cpu"))):
+                return f"it holds a context of {context} tokens, and the CPU {on_cpu}; set a smaller context"
         from forerun.backends.cuda.trial import fault
 
-        fit(options)
         return fault(plan, rows, options.threads or usable_threads())
     except Exception as error:  # whatever torch, Triton or the driver raise, the CPU still works
-        return (str(error).strip() or type(error).__name__).splitlines()[0]
+        if "CUDA" in str(error):
+            # After a kernel's fault, freeing pinned memory aborts the process. The error's frames keep it.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(error))
+        return choice.first_line(error)
+
+
+def unless_asked(options: Options) -> Options:
+    """For what is measured against the CPU's limits, or saved as its profile: there `auto` is the CPU."""
+    unasked = options.device == "auto" and not (options.devices or "").startswith("cuda")
+    return replace(options, device="cpu") if unasked and choice.has_driver() else options
 
 
 def free_gpu_memory(options: Options) -> int | None:
-    """None if the model is bound for the host's memory. Drafts are weighed before `auto` is settled."""
-    if options.device == "cuda":
-        _require_gpu()
-    elif options.device != "auto" or not choice.has_driver() or choice.obstacle():
+    """None for the host's memory. Drafts are weighed against that until `auto` is settled."""
+    if options.device != "cuda":
         return None
+    _require_gpu()
     return None if choice.interpreted() else choice.free_bytes()
 
 

@@ -135,14 +135,20 @@ def load_runners(models: Sequence[Model], options: Options) -> list[Runner]:
 
 def on_device(models: Sequence[Model], options: Options) -> Options:
     """The options with the device that `auto` stands for."""
-    rows = _capacity(options, TOP_K).rows
-    return settled(options, _plans(models, options)[0], rows, lambda tried: cache_limits(models, tried))
+
+    def held(tried: Options) -> int:
+        return min(cache_limits(models, tried).pages * PAGE, options.context or models[0].context)
+
+    return settled(options, _plans(models, options)[0], _capacity(options, TOP_K).rows, held)
 
 
 def cache_limits(models: Sequence[Model], options: Options) -> Limits:
     """What the budget holds beside the models' weights and activations."""
-    free = free_gpu_memory(options) or free_memory()
+    on_gpu = free_gpu_memory(options)
+    free = free_memory() if on_gpu is None else on_gpu
     budget = int(free * _FREE_SHARE) if options.memory is None else parse_size(options.memory)
+    if on_gpu is not None:  # a card has no swap, and `memory` may have been meant for the host
+        budget = min(budget, int(on_gpu * _FREE_SHARE))
     capacity = _capacity(options, TOP_K)
     target, *drafts = _plans(models, options)
     sizes = [target_footprint(target, capacity, options)]

@@ -162,11 +162,18 @@ def test_a_bad_batch_reaches_no_kernel(segment):
         made(plans.product(Form.F32, 32)).run([segment])
 
 
-def test_out_of_memory_is_one_line(monkeypatch):
+def test_the_callers_torch_settings_do_not_matter():
+    with torch.inference_mode(), torch.device("meta"):
+        backend = made(plans.product(Form.F32, 32))
+    assert np.isfinite(cases.outputs(backend, cases.text([1]))).all()
+
+
+@pytest.mark.parametrize("kind", [torch.OutOfMemoryError, RuntimeError])
+def test_out_of_memory_is_one_line(monkeypatch, kind):
     backend = made(plan := plans.product(Form.F32, 32))
 
     def refuse(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory.\nMany lines")
+        raise kind("CUDA out of memory.\nMany lines")
 
     monkeypatch.setattr(gpu.Gpu, "zeros", refuse)
     with pytest.raises(MemoryError):

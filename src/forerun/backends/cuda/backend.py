@@ -9,6 +9,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from forerun.backends.cuda.cache import Cache, require
+from forerun.backends.cuda.choice import first_line
 from forerun.backends.cuda.compiler import Exchange, Instruction, Program
 from forerun.backends.cuda.gpu import Gpu, Mirror
 from forerun.backends.cuda.step import Bucket
@@ -159,6 +160,12 @@ class CudaBackend:
             raise ForerunError(
                 f"this GPU has too little {error.name} for the model; use device=cpu"
             ) from error
+        except RuntimeError as error:  # the driver's own, as when it has no room for a graph or a kernel
+            if "out of memory" in str(error):
+                raise shortage(_NO_MEMORY) from error
+            if "CUDA" in str(error):
+                raise ForerunError(f"the GPU failed ({first_line(error)}); use device=cpu") from error
+            raise
 
     def _capture(self, bucket: Bucket, sender: bool) -> list[_Stretch]:
         """With the counts at zero, a first run compiles and loads each kernel and changes nothing."""

@@ -85,12 +85,16 @@ class Gpu:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """All work goes on one stream, and so is in order. A thread has a current device of its own."""
-        if self.stream is None:
-            yield
-            return
-        with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
-            yield
+        """All work goes on one stream, and so is in order. A thread has a current device of its own.
+
+        A tensor made in the caller's inference mode could not be written by any other thread.
+        """
+        with torch.inference_mode(False):
+            if self.stream is None:
+                yield
+                return
+            with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
+                yield
 
     def zeros(self, count: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         self.allocated += max(count, 1) * dtype.itemsize
@@ -166,5 +170,5 @@ class Mirror:
 
     def _allocate(self, count: int, dtype: torch.dtype) -> None:
         self.device = self._gpu.zeros(count, dtype)
-        self._pinned = torch.empty(count, dtype=dtype, pin_memory=self._gpu.stream is not None)
+        self._pinned = torch.empty(count, dtype=dtype, device="cpu", pin_memory=self._gpu.stream is not None)
         self.host: NDArray[Any] = self._pinned.numpy()

@@ -25,7 +25,7 @@ class TuneSettings:
         check_fields(self)
 
     def check_against(self, options: Options) -> None:
-        if options.device == "reference":
-            raise ForerunError("the reference backend has no layouts to tune; leave out --device")
+        if options.device in ("reference", "cuda"):
+            raise ForerunError(f"the {options.device} backend has no layouts to tune; leave out --device")
         layouts = [name for name in given(options) if name.endswith("_layout") or name in _MESH]
         refuse([*layouts, *unused_undrafted(options)], "on tune")

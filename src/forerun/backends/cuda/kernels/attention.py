@@ -39,19 +39,24 @@ def scan(
     SPAN: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """A piece for each live span. If `room` is too small, a block's opening piece takes several."""
+    """A piece for each live span. If `room` is too small, a block's opening piece takes several.
+
+    So the opening pieces are listed first, where they fall to different workers whatever their count. A
+    block's extent is its other pieces, and one place before them that stands for its opening.
+    """
     every, live = tl.arange(0, BLOCKS), tl.load(count)
     _, _, _, _, spans = _reach(blocks + every * BLOCK, every < live, window, sinks, SPAN)
     cut = tl.where(tl.sum(spans, 0) <= room, spans, tl.minimum(spans, room // tl.maximum(live, 1)))
     tl.store(total, tl.sum(cut, 0), tl.program_id(0) == 0)
     for block in range(tl.program_id(0), live, tl.num_programs(0)):
-        first, own = tl.sum(tl.where(every < block, cut, 0), 0), tl.sum(tl.where(every == block, cut, 0), 0)
+        first = live - 1 + tl.sum(tl.where(every < block, cut - 1, 0), 0)
+        own = tl.sum(tl.where(every == block, cut, 0), 0)
         extra = tl.sum(tl.where(every == block, spans - cut, 0), 0)
         tl.store(extents + 2 * block, first)
         tl.store(extents + 2 * block + 1, first + own)
         for start in range(0, own, BLOCKS):
             piece = start + every
-            record = pieces + 3 * (first + piece)
+            record = pieces + 3 * tl.where(piece == 0, block, first + piece)
             tl.store(record, block, piece < own)
             tl.store(record + 1, tl.where(piece == 0, 0, piece + extra), piece < own)
             tl.store(record + 2, piece + extra + 1, piece < own)
@@ -187,8 +192,9 @@ def fix_up(
         peak = tl.full([TAKEN], UNSEEN, tl.float32)
         mass = tl.full([TAKEN], 0.0, tl.float32)
         value = tl.full([TAKEN, WIDE], 0.0, tl.float32)
-        for piece in tl.range(tl.load(extents + 2 * block), tl.load(extents + 2 * block + 1), num_stages=8):
-            slot = piece * kv_heads * QUERIES + item
+        first = tl.load(extents + 2 * block)
+        for piece in tl.range(first, tl.load(extents + 2 * block + 1), num_stages=8):
+            slot = tl.where(piece == first, block, piece) * kv_heads * QUERIES + item
             more = tl.load(values + slot[:, None] * WIDE + lane, live[:, None], 0.0)
             peak, mass, value = _fold(
                 peak,
