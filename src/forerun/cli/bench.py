@@ -18,7 +18,6 @@ from forerun.measure.mesh.settings import Sweep
 from forerun.measure.serving_settings import Serving
 from forerun.measure.settings import FIRST_TOKEN, BenchSettings, LongContext, Workload, given, refuse
 from forerun.options import Options
-from forerun.runtime.gpus import unless_asked
 
 _Model = Annotated[str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP, show_default=False)]
 _Mode = tuple[Callable[[Callable[[str], None]], Any], Callable[[Any], None]]  # measures, and lays out
@@ -58,6 +57,8 @@ def bench(
     if guesses and not (long_context.depth or workload.prompts or settings.wants(FIRST_TOKEN)):
         # The usual sections are too shallow for a guess.
         long_context = replace(long_context, depth=[str(_WINDOWS_DEEP * options.attention_window)])
+    from forerun.runtime.gpus import unless_asked
+
     measured = unless_asked(options)
     if model is not None and long_context.mesh:
         measure, lay_out = _mesh_mode(model, measured, settings, long_context, sweep)

@@ -17,7 +17,6 @@ from forerun.measure.tuning.report import TuneReport
 from forerun.measure.tuning.settings import TuneSettings
 from forerun.options import Options
 from forerun.plan.layout import Layouts
-from forerun.runtime.gpus import unless_asked
 
 _Plot = Annotated[
     Path | None, typer.Option("--plot", metavar="FILE", help="Draw the results to a .png, .svg or .pdf file.")
@@ -32,6 +31,7 @@ def tune(
     if plot:
         check_plot(plot)
     from forerun.measure.tuning.tuner import tune_layouts
+    from forerun.runtime.gpus import unless_asked
 
     with progress_bar() as progress:
         report = tune_layouts(model, unless_asked(options), settings, progress)

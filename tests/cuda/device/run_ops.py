@@ -10,6 +10,7 @@ from forerun.backends.cuda import gpu, trial
 from forerun.backends.cuda.attention import worker_count
 from forerun.backends.cuda.backend import CudaBackend
 from forerun.backends.cuda.kernels import attention
+from forerun.backends.cuda.ranking import Ranking
 from forerun.backends.cuda.step import Bucket, bucket_rows
 from forerun.backends.reference import ReferenceBackend
 from forerun.cli.bench_gpu import bench_gpu
@@ -185,5 +186,7 @@ def test_out_of_memory_is_one_line(monkeypatch, kind):
 def test_the_trial_passes_a_sound_gpu_and_not_a_wrong_one(monkeypatch):
     plan = plans.transformer(replace(plans.TOY, layers=2, heads=1, kv_heads=1), Form.Q8)
     assert trial.fault(plan, 64, 1) is None
+    monkeypatch.setattr(Ranking, "launches", lambda *_: [])
+    assert "ranks its logits wrongly" in trial.fault(plan, 64, 1)
     monkeypatch.setattr(gpu.Gpu, "run", lambda *_: None)
     assert "differs from the CPU's" in trial.fault(plan, 64, 1)

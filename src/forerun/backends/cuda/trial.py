@@ -8,35 +8,47 @@ from numpy.typing import NDArray
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.cuda.backend import CudaBackend
 from forerun.plan import ops
-from forerun.plan.batch import Backend, Capacity, Segment
+from forerun.plan.batch import Backend, Capacity, Logits, Segment
 from forerun.plan.ops import Plan, Tensor
 from forerun.plan.weights import Weight
 
 _TOKENS = 40  # so many take the prefill tile
+_BEST = 8
 _TOLERANCE = 0.05  # sums in another order flip some roundings to 8 bits; a fault gives errors near 1
 
 
 def fault(plan: Plan, rows: int, threads: int) -> str | None:
-    short, capacity = _first_layers(plan), Capacity(max(rows, _TOKENS), 1)
-    expected = _results(CpuBackend(short, capacity, threads), short, [_TOKENS])
+    short, capacity = _first_layers(plan), Capacity(max(rows, _TOKENS), _BEST)
+    *trunk, last = range(_TOKENS)
+    text = Segment([*trunk, last], 0, [0], [], 1, state=0)
+    expected = _row(_run(CpuBackend(short, capacity, threads), short, [text]))
     gpu = CudaBackend(short, capacity)
-    whole, stepped = _results(gpu, short, [_TOKENS]), _results(gpu, short, [_TOKENS - 1, 1])
+    whole = _row(found := _run(gpu, short, [text]))
     error = np.linalg.norm(whole - expected) / np.linalg.norm(expected)
     if not error <= _TOLERANCE:
         return f"its first result differs from the CPU's by {error:.0%}"
-    return (
-        None if whole.tobytes() == stepped.tobytes() else "its prefill and its decoding give different bits"
-    )
+    best, log_sum = np.argsort(-whole, kind="stable")[:_BEST], np.logaddexp.reduce(whole.astype(np.float64))
+    if not (
+        np.array_equal(found.top_ids[0], best)
+        and np.array_equal(found.top_values[0], whole[best])
+        and np.isclose(found.log_sums[0], log_sum, atol=1e-4)
+    ):
+        return "it ranks its logits wrongly"
+    # The last token again, as a draft's guess off the main line of its tree.
+    steps = [text._replace(tokens=trunk), Segment([0, last], last, [0], [-1, -1], 1, state=0)]
+    if _row(_run(gpu, short, steps)).tobytes() != whole.tobytes():
+        return "its prefill and its decoding give different bits"
+    return None
 
 
-def _results(backend: Backend, plan: Plan, chunks: list[int]) -> NDArray[np.float32]:
+def _run(backend: Backend, plan: Plan, steps: list[Segment]) -> Logits:
     backend.add_pages(1)
     if plan.cache.state:
         backend.add_states(1)
-    start = 0
-    for count in chunks:
-        logits = backend.run([Segment(list(range(start, start + count)), start, [0], [], 1, state=0)])
-        start += count
+    return [backend.run([segment]) for segment in steps][-1]
+
+
+def _row(logits: Logits) -> NDArray[np.float32]:
     return np.array(logits.whole[0])
 
 
