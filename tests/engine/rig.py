@@ -33,13 +33,15 @@ def with_pages(model, pages, states=12, **options):
 
     def divide(budget, sizes, *rest):
         seen[:] = map(sum, zip(*sizes, strict=True))
-        return memory.Limits(pages, states) if seen[2] else memory.divide(budget, sizes, *rest)
+        return memory.Limits(pages, states if seen[2] else 0)  # so that `auto` leaves out what it will later
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runner, "divide", divide)
         llm = LLM(model, **options)
     fixed, page, state = seen
-    return llm if state else LLM(model, memory=fixed + pages * page, **options)
+    llm = llm if state else LLM(model, memory=fixed + pages * page, **options)
+    assert llm._runner.cache.pool.limit == pages
+    return llm
 
 
 def draft_runners(llm):

@@ -102,5 +102,5 @@ def test_a_depth_that_does_not_fit_says_what_to_change(model, options, depth, re
 
 def test_a_plot_without_matplotlib_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    with pytest.raises(ForerunError, match=r"forerun\[eval\]"):
+    with pytest.raises(ForerunError, match=r'pip install "\.\[eval\]"'):
         check_plot(tmp_path / "plot.png")

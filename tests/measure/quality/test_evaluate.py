@@ -167,7 +167,7 @@ def test_a_line_without_a_reference_is_named(tmp_path, reference):
 
 def test_a_missing_rouge_package_is_named_before_the_model_loads(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "rouge_score", None)
-    with pytest.raises(ForerunError, match=r"forerun\[eval\]"):
+    with pytest.raises(ForerunError, match=r'pip install "\.\[eval\]"'):
         run("none.gguf", references=write_lines(tmp_path / "file", {"prompt": "a", "reference": "b"}))
 
 
