@@ -11,7 +11,7 @@ import pytest
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.cli.batch import batch
 from forerun.options import Options
-from forerun.server.batch import open_batch
+from forerun.server.batch.run import open_batch
 
 FLAGS = ["--threads", 1, "--draft", "off", "--max-tokens", 6, "--seed", 1]
 PARAMS = SamplingParams(max_tokens=6, seed=1)

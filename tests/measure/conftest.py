@@ -17,7 +17,7 @@ def model(folder):
 @pytest.fixture(autouse=True)
 def no_settling(monkeypatch):
     monkeypatch.setattr("forerun.measure.rounds._SETTLE_SECONDS", 0)
-    monkeypatch.setattr("forerun.measure.synthetic._SAMPLE_SECONDS", 0)
+    monkeypatch.setattr("forerun.measure.cache.synthetic._SAMPLE_SECONDS", 0)
 
 
 @pytest.fixture

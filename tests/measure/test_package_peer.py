@@ -7,10 +7,10 @@ import pytest
 
 from forerun import ForerunError
 from forerun.measure.bench import bench
-from forerun.measure.depth import bench_depth
+from forerun.measure.cache.depth import bench_depth
+from forerun.measure.drafting.trials import Request
 from forerun.measure.peers import PeerSetup, find_peer, split_lookup
 from forerun.measure.settings import BenchSettings, LongContext
-from forerun.measure.trials import Request
 from forerun.options import Options
 
 SETUP = PeerSetup("model.gguf", threads=3, context=700)

@@ -8,11 +8,11 @@ import pytest
 
 from forerun import ForerunError
 from forerun.measure.bench import bench
+from forerun.measure.drafting.trials import Request
+from forerun.measure.drafting.workload import bench_workload
 from forerun.measure.peers import PeerSetup, find_peer
 from forerun.measure.peers.server import loopback_address
 from forerun.measure.settings import BenchSettings, Workload
-from forerun.measure.trials import Request
-from forerun.measure.workload import bench_workload
 from forerun.options import Options
 
 SETUP = PeerSetup("model.gguf", threads=1, context=100)

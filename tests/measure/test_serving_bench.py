@@ -4,11 +4,11 @@ from server.rig import Server
 
 from forerun import LLM, ForerunError
 from forerun.load import open_checkpoint
-from forerun.measure.serving import bench_serving, reference
-from forerun.measure.serving_clients import Exchange
-from forerun.measure.serving_prompts import FreshPrompts
-from forerun.measure.serving_settings import Serving, Target
-from forerun.measure.serving_trials import Load, Pause
+from forerun.measure.serving.bench import bench_serving, reference
+from forerun.measure.serving.clients import Exchange
+from forerun.measure.serving.prompts import FreshPrompts
+from forerun.measure.serving.settings import Serving, Target
+from forerun.measure.serving.trials import Load, Pause
 from forerun.measure.settings import BenchSettings
 from forerun.options import Options
 
@@ -51,7 +51,7 @@ def test_a_mistake_names_what_is_valid(settings, cause):
 
 
 def test_every_section_runs_against_a_real_server(tmp_path, monkeypatch):
-    monkeypatch.setattr("forerun.measure.serving.secrets.randbits", lambda bits: 0)
+    monkeypatch.setattr("forerun.measure.serving.bench.secrets.randbits", lambda bits: 0)
     folder = str(tiny.write_folder(tmp_path, max_position_embeddings=2048))
     options = {"threads": 1, "draft": "off"}
     server = Server(LLM(folder, **options))

@@ -1,7 +1,7 @@
 import pytest
 
-from forerun.measure.summary import summarise
-from forerun.measure.trials import Answer, Heat, Trial
+from forerun.measure.drafting.summary import summarise
+from forerun.measure.drafting.trials import Answer, Heat, Trial
 
 
 def heat(prompts, seconds, number=0):

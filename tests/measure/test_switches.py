@@ -1,8 +1,8 @@
 import pytest
 
 from forerun.backends.cpu import CpuBackend
+from forerun.measure.cache.switches import bench_attention_switch, bench_switch
 from forerun.measure.settings import SWITCHES, BenchSettings, LongContext
-from forerun.measure.switches import bench_attention_switch, bench_switch
 from forerun.options import Options, Switches
 from forerun.sampling.sampler import Sampler
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 
 from forerun import ForerunError, cli
-from forerun.measure.first_token import bench_first_token
-from forerun.measure.lineup import Lineup
+from forerun.measure.drafting.first_token import bench_first_token
+from forerun.measure.drafting.lineup import Lineup
+from forerun.measure.drafting.workload import bench_workload
 from forerun.measure.settings import BenchSettings, Workload
-from forerun.measure.workload import bench_workload
 from forerun.options import Options
 from forerun.runtime.runner import Runner
 
@@ -58,7 +58,7 @@ def test_each_arm_has_only_its_own_drafters_and_gives_the_text_of_off(model, pro
 
 
 def test_auto_keeps_its_sibling_beside_the_draft_model_of_another_arm(model, prompts, monkeypatch):
-    monkeypatch.setattr("forerun.measure.lineup.sibling_of", lambda checkpoint, target: model)
+    monkeypatch.setattr("forerun.measure.drafting.lineup.sibling_of", lambda checkpoint, target: model)
     arms = run(model, prompts, drafters=["self", "auto"]).setting.arms
     assert arms["auto"].startswith("lookup + recycle + grammar + model")
     assert arms["self"].startswith("self,")

@@ -6,7 +6,7 @@ import pytest
 import tiny
 
 from forerun import SamplingParams
-from forerun.server.anthropic import MessagesPrompt
+from forerun.server.protocols.anthropic.routes import MessagesPrompt
 
 HI = [{"role": "user", "content": "Hi"}]
 SCHEMA = {"type": "object", "properties": {"path": {"enum": ["a.py", "b.py"]}}, "required": ["path"]}

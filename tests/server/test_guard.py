@@ -1,7 +1,7 @@
 import pytest
 
 from forerun.server.guard import Guard
-from forerun.server.routes import endpoints
+from forerun.server.protocols import endpoints
 
 ASK = {"prompt": "a", "max_tokens": 1}
 

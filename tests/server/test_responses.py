@@ -6,7 +6,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from forerun import SamplingParams
-from forerun.server.responses import ResponsesPrompt
+from forerun.server.protocols.responses.routes import ResponsesPrompt
 
 SCHEMA = {
     "type": "object",

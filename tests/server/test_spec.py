@@ -7,7 +7,7 @@ from server.rig import HERMES
 
 from forerun import LLM
 from forerun.server.limits import Limits
-from forerun.server.routes import endpoints
+from forerun.server.protocols import endpoints
 
 # Validity is not held to the spec: null passes for any field, and a prompt that fits it may be too long.
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"

@@ -16,7 +16,7 @@ from forerun.options import Options
 from forerun.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
-    from forerun.server.batch import Tally
+    from forerun.server.batch.run import Tally
 
 _IN_HELP = "JSON Lines of prompts, messages or OpenAI batch requests; - is standard input."
 _OUT_HELP = "JSON Lines of results. If it exists, the run goes on where it stopped."
@@ -44,9 +44,9 @@ def batch(
     from dataclasses import replace
 
     from forerun.llm import LLM
-    from forerun.server.batch import open_batch
-    from forerun.server.batch_bodies import Defaults
-    from forerun.server.batch_input import digest_of
+    from forerun.server.batch.bodies import Defaults
+    from forerun.server.batch.requests import digest_of
+    from forerun.server.batch.run import open_batch
     from forerun.server.limits import Limits
     from forerun.server.service import Service, model_name
 

@@ -15,7 +15,7 @@ from forerun.cli.ranks import follow_if_second
 from forerun.cli.terminal import progress_line, write_json
 from forerun.errors import ForerunError
 from forerun.measure.mesh.settings import Sweep
-from forerun.measure.serving_settings import Serving
+from forerun.measure.serving.settings import Serving
 from forerun.measure.settings import FIRST_TOKEN, BenchSettings, LongContext, Workload, given, refuse
 from forerun.options import Options
 
@@ -84,8 +84,8 @@ def _model_mode(model: str, options: Options, settings: BenchSettings, workload:
     from forerun.cli.bench_drafting import write_first_token, write_workload
     from forerun.cli.bench_sections import write_report
     from forerun.measure.bench import bench as sections
-    from forerun.measure.first_token import bench_first_token
-    from forerun.measure.workload import bench_workload
+    from forerun.measure.drafting.first_token import bench_first_token
+    from forerun.measure.drafting.workload import bench_workload
 
     if settings.wants(FIRST_TOKEN):
         return partial(bench_first_token, model, options, settings, workload), write_first_token
@@ -96,7 +96,7 @@ def _model_mode(model: str, options: Options, settings: BenchSettings, workload:
 
 def _with_every_drafter(options: Options, workload: Workload) -> Options:
     """As rank 0 will load the model: a draft's head changes the plan that both ranks replay."""
-    from forerun.measure.lineup import drafter_sets
+    from forerun.measure.drafting.lineup import drafter_sets
 
     names = {name for arm in drafter_sets(options, workload).values() for name in arm}
     return replace(options, draft=sorted(names) or "off")
@@ -113,9 +113,9 @@ def _mesh_mode(
 
 def _cache_mode(model: str | None, options: Options, settings: BenchSettings, wanted: LongContext) -> _Mode:
     from forerun.cli.bench_cache import write_attention, write_depth, write_switch
-    from forerun.measure.attention import bench_attention
-    from forerun.measure.depth import bench_depth
-    from forerun.measure.switches import bench_attention_switch, bench_switch
+    from forerun.measure.cache.attention import bench_attention
+    from forerun.measure.cache.depth import bench_depth
+    from forerun.measure.cache.switches import bench_attention_switch, bench_switch
 
     if model is None and wanted.ab:
         return partial(bench_attention_switch, options, settings, wanted), write_switch

@@ -3,7 +3,7 @@
 from forerun.cli.bench_sections import peak_name, speed_rows
 from forerun.cli.figures import hit_rates, show, write_section
 from forerun.cli.terminal import write_columns
-from forerun.measure.cache_report import (
+from forerun.measure.cache.report import (
     AttentionReport,
     Conditions,
     DepthReport,

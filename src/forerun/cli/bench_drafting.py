@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from forerun.cli.figures import show, write_section
 from forerun.cli.terminal import write_columns
-from forerun.measure.drafting_report import FirstTokenReport, Setting, Summary, WorkloadReport
+from forerun.measure.drafting.report import FirstTokenReport, Setting, Summary, WorkloadReport
 
 _Columns = dict[str, Callable[[Summary], str]]
 

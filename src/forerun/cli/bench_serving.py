@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 from forerun.cli.figures import show
 from forerun.cli.terminal import progress_line, write, write_columns, write_json
-from forerun.measure.serving_settings import Serving
+from forerun.measure.serving.settings import Serving
 from forerun.measure.settings import BenchSettings
 from forerun.options import Options
 
 if TYPE_CHECKING:
-    from forerun.measure.serving import ServingReport, Throughput
+    from forerun.measure.serving.bench import ServingReport, Throughput
 
 _Rows = list[tuple[str, ...]]
 
@@ -18,7 +18,7 @@ _Rows = list[tuple[str, ...]]
 def bench_servers(
     model: str, options: Options, settings: BenchSettings, serving: Serving, as_json: bool
 ) -> None:
-    from forerun.measure.serving import bench_serving
+    from forerun.measure.serving.bench import bench_serving
 
     with progress_line() as progress:
         report = bench_serving(model, options, settings, serving, progress)

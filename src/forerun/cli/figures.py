@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from forerun.cli.terminal import write, write_columns
-from forerun.measure.drafting_report import Estimate
+from forerun.measure.drafting.report import Estimate
 from forerun.measure.rounds import Figure
 
 

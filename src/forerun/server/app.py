@@ -14,12 +14,13 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from forerun.server import llamacpp, openai
 from forerun.server.endpoint import Endpoint, encoded
 from forerun.server.errors import ApiError, as_api_error
 from forerun.server.exchange import Exchange, refusal
 from forerun.server.guard import Guard
-from forerun.server.routes import endpoints
+from forerun.server.protocols import endpoints
+from forerun.server.protocols.llamacpp import writer as llamacpp
+from forerun.server.protocols.openai import shapes as openai
 from forerun.server.service import Service
 from forerun.server.spec import describe
 

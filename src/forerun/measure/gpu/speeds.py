@@ -11,9 +11,9 @@ import torch
 from forerun.backends.cuda.backend import CudaBackend
 from forerun.backends.cuda.gpu import Gpu
 from forerun.cache.pages import pages_for
+from forerun.measure.cache.synthetic import TREE
 from forerun.measure.gpu import plans
 from forerun.measure.gpu.plans import Shape
-from forerun.measure.synthetic import TREE
 from forerun.options import Switches
 from forerun.plan.batch import Capacity, Segment
 from forerun.plan.ops import Plan

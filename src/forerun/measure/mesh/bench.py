@@ -6,7 +6,7 @@ from pathlib import Path
 
 from forerun.errors import ForerunError
 from forerun.llm import LLM
-from forerun.measure import conditions
+from forerun.measure.cache import conditions
 from forerun.measure.mesh.plot import plot
 from forerun.measure.mesh.quality import measure_quality
 from forerun.measure.mesh.report import MeshReport

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from forerun.measure.cache_report import Conditions
+from forerun.measure.cache.report import Conditions
 from forerun.measure.quality.likelihood import Mean
 from forerun.measure.rounds import Figure
 

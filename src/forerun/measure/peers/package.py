@@ -7,8 +7,8 @@ from typing import Any
 
 from forerun.measure.arm import ROW_TRIES
 from forerun.measure.child import Child
+from forerun.measure.drafting.trials import Answer, Request, Trial
 from forerun.measure.peers.peer import PeerSetup
-from forerun.measure.trials import Answer, Request, Trial
 from forerun.options import pair
 
 _WORKER = Path(__file__).with_name("llama_worker.py")

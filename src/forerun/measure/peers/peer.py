@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from forerun.measure.arm import Arm
-from forerun.measure.trials import Request, Trial
+from forerun.measure.drafting.trials import Request, Trial
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 
 from forerun.errors import ForerunError
 from forerun.load.text import one_line, parse_json
+from forerun.measure.drafting.trials import Answer, Request, Trial
 from forerun.measure.peers.peer import PeerSetup
-from forerun.measure.trials import Answer, Request, Trial
 
 _TIMEOUT_SECONDS = 600  # of silence, and one more for each token of the prompt: a long prefill takes minutes
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from forerun.cache.prefix import PageTable
 from forerun.llm import LLM
 from forerun.measure.arm import greedy
+from forerun.measure.cache.planting import plant, too_small
 from forerun.measure.passage import passage_tokens
-from forerun.measure.planting import plant, too_small
 from forerun.measure.rounds import Figure, take_turns
 from forerun.measure.tuning.report import Finalist, label
 from forerun.measure.tuning.sweep import PROMPT_SHARE, Progress

@@ -5,8 +5,8 @@ from functools import partial
 from itertools import product
 from time import perf_counter
 
+from forerun.measure.cache.synthetic import SyntheticCache, cold_pages, pool_pages, require_memory
 from forerun.measure.rounds import Figure, take_turns
-from forerun.measure.synthetic import SyntheticCache, cold_pages, pool_pages, require_memory
 from forerun.measure.tuning.report import Swept
 from forerun.options import CACHE_LAYOUTS, COMPUTE_LAYOUTS, Switches
 from forerun.plan.layout import Layouts

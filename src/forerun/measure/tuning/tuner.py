@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from forerun.errors import ForerunError
 from forerun.llm import LLM
-from forerun.measure import conditions
+from forerun.measure.cache import conditions
 from forerun.measure.tuning.confirm import BATCH, NEW_TOKENS, confirm, winner
 from forerun.measure.tuning.report import TuneReport
 from forerun.measure.tuning.settings import DEPTH, LEAST_DEPTH, TuneSettings

@@ -1,0 +1,1 @@
+"""`bench --attention`, `--depth` and `--ab`: speed over a deep cache."""

@@ -1,0 +1,1 @@
+"""`bench --prompts`: decoding with each drafter and each peer, on the same prompts."""

@@ -1,0 +1,221 @@
+"""forerun's arms in the benchmark of drafting. They share one loaded target, and differ in who guesses."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from time import perf_counter
+
+from forerun.backends.cpu import chosen_isa
+from forerun.cache.pages import pages_for
+from forerun.cache.prefix import PageTable
+from forerun.engine.results import Output
+from forerun.errors import ForerunError
+from forerun.llm import LLM
+from forerun.load import open_checkpoint
+from forerun.measure.arm import greedy
+from forerun.measure.drafting.report import Setting
+from forerun.measure.drafting.trials import Answer, Request, Trial
+from forerun.measure.settings import Workload
+from forerun.measure.timed import Pass, timed
+from forerun.models import record_head
+from forerun.options import Options
+from forerun.runtime.machine import cpu_name
+from forerun.runtime.runner import MAX_SEQUENCES, Model
+from forerun.sampling.params import SamplingParams
+from forerun.speculate.draft_models import sibling_of
+from forerun.speculate.drafters.base import Source
+from forerun.speculate.drafters.head import Head
+from forerun.speculate.drafters.model import DraftModel
+from forerun.speculate.drafters.windowed import Windowed
+from forerun.speculate.setup import INSTANT, built_in_sources
+from forerun.speculate.speculator import Speculator
+
+_log = logging.getLogger("forerun")
+OFF = "off"
+_MODELLESS = (*INSTANT, "window")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One arm."""
+
+    drafters: tuple[str, ...]
+    options: Options
+    temperature: float = 0
+    like_specinfer: bool = False  # draft as it must: by a model alone, and with nothing from other sequences
+
+
+def drafter_sets(options: Options, workload: Workload) -> dict[str, tuple[str, ...]]:
+    """The drafters of each arm but off, by the arm's name."""
+    own = [options.draft] if isinstance(options.draft, str) else options.draft
+    given = [[x] if os.path.exists(x) else x.split("+") for x in workload.drafters or ()] or [own]
+    if any(not all(names) or (OFF in names and len(names) > 1) for names in given):
+        raise ForerunError("an arm is off alone, or drafters joined by +, such as lookup+recycle")
+    sets = dict.fromkeys(tuple(names) for names in given if OFF not in names)
+    short = {"+".join(os.path.basename(x.rstrip("/")) for x in names): names for names in sets}
+    return short if len(short) == len(sets) and OFF not in short else {"+".join(x): x for x in sets}
+
+
+class Lineup:
+    def __init__(self, model: str, options: Options, entries: Mapping[str, Entry]) -> None:
+        entries = _with_sibling_named(model, options, entries)
+        asked = dict.fromkeys(name for entry in entries.values() for name in entry.drafters)
+        names = sorted(asked, key=lambda name: name != "auto")
+        self.llm = LLM(model, **vars(replace(options, draft=names or OFF)))
+        self._entries, self._passes = entries, list[Pass]()
+
+        engine = self.llm._driver.engine
+        engine.runner = timed(engine.runner, self._passes)
+        loaded = engine.speculator.sources if engine.speculator else []
+        models = [source for source in loaded if isinstance(source, DraftModel | Head)]
+        for draft in models:
+            draft.runner = timed(draft.runner, self._passes, of_target=False)
+        # Draft models load in the order of their names. Only auto, which is first, may bring none.
+        by_name = dict(
+            zip(reversed([x for x in names if x not in _MODELLESS]), reversed(models), strict=False)
+        )
+        self._speculators = {arm: self._speculator(entry, by_name) for arm, entry in entries.items()}
+
+    def setting(self, model: str) -> Setting:
+        runner = self.llm._runner
+        return Setting(
+            model=model,
+            weights=self.llm._weights,
+            cpu=cpu_name(),
+            isa=chosen_isa(),
+            threads=runner.threads,
+            arms={arm: self._describe(arm) for arm in self._entries},
+        )
+
+    @contextmanager
+    def prefilled(self, prompts: Sequence[list[int]], max_tokens: int) -> Iterator[None]:
+        """Keeps the prompts in the target's cache, so that no arm's decoding shares a step with a prefill."""
+        llm, cache = self.llm, self.llm._runner.cache
+        pages = sum(pages_for(len(prompt) + max_tokens) + 1 for prompt in prompts)
+        if pages > cache.pool.limit or (cache.recurrent and 2 * len(prompts) > cache.most_tables):
+            raise ForerunError(
+                "the cache cannot hold the prompts of a batch; raise memory or lower concurrency"
+            )
+        tables = [PageTable() for _ in prompts]
+        try:
+            for table, prompt in zip(tables, prompts, strict=True):
+                llm.generate(prompt, greedy(1))
+                with llm._driver.paused():
+                    cache.adopt(table, prompt, len(prompt))
+            yield
+        finally:
+            with llm._driver.paused():
+                for table in tables:
+                    cache.release(table)
+
+    def answer(self, arm: str, requests: Sequence[Request]) -> Trial:
+        with self._cold(arm):
+            outputs = self.llm.generate_many([x.tokens for x in requests], [_params(x) for x in requests])
+            ended = perf_counter()
+        first, *passes = self._passes or [Pass(True, ended, ended)]  # none if the prompt fills the context
+        seconds = ended - first.ended
+        return Trial(
+            answers=[_answer(output) for output in outputs],
+            decode_seconds=seconds,
+            passes=sum(x.of_target for x in passes),
+            draft_seconds=max(output.stats.draft_seconds for output in outputs),
+            target_seconds=sum(x.ended - x.started for x in passes if x.of_target),
+            python_seconds=seconds - sum(x.ended - x.started for x in passes),
+        )
+
+    def first_token(self, arm: str, prompt: list[int]) -> float:
+        """A few tokens follow it, since drafting them could hold the first one up."""
+        with self.llm._driver.paused() as engine:
+            engine.runner.cache.clear()
+        with self._cold(arm):
+            started = perf_counter()
+            return min([perf_counter() - started for _ in self.llm.stream(prompt, greedy(4))])
+
+    @contextmanager
+    def _cold(self, arm: str) -> Iterator[None]:
+        """Drafters forget as their turn ends: a draft model's pages would otherwise serve the next arm."""
+        speculator = self._speculators[arm]
+        with self.llm._driver.paused() as engine:
+            engine.speculator = speculator
+            engine.scheduler._most_running = speculator.most_sequences if speculator else MAX_SEQUENCES
+            self._passes.clear()
+        yield
+        with self.llm._driver.paused() as engine:
+            engine.speculator = None
+            if speculator:
+                speculator.forget()
+
+    def _speculator(self, entry: Entry, models: Mapping[str, Source]) -> Speculator | None:
+        names, verify = {*entry.drafters}, entry.options.verify
+        if entry.options.attention_speculation is not None:
+            names.discard("auto")
+        own_models = [model for name, model in reversed([*models.items()]) if name in names]
+        has_head = any(isinstance(model, Head) for model in own_models)
+        useful = "auto" in names and not (has_head or entry.like_specinfer or verify == "specinfer")
+        if "window" in names or useful:
+            windowed = Windowed(self.llm._runner, entry.options.attention_window, "window" not in names)
+            windowed.runner = timed(windowed.runner, self._passes, of_target=False)
+            own_models.append(windowed)
+        sources = built_in_sources(names, verify, shared=not entry.like_specinfer)
+        sources = [own_models[0]] if entry.like_specinfer and own_models else [*sources, *own_models]
+        if not sources or entry.options.draft_rows == 0:
+            return None
+        return Speculator(self.llm._runner, sources, entry.options)
+
+    def _describe(self, arm: str) -> str:
+        entry, speculator = self._entries[arm], self._speculators[arm]
+        parts = ["plain decoding"]
+        if speculator:
+            parts = [" + ".join(source.name for source in speculator.sources), entry.options.verify]
+            for limit in ("rows", "depth", "branches", "split"):
+                if value := getattr(entry.options, f"draft_{limit}"):
+                    parts.append(f"{limit} {value}")
+        return ", ".join([*parts, f"temperature {entry.temperature:g}"])
+
+
+def _with_sibling_named(model: str, options: Options, entries: Mapping[str, Entry]) -> Mapping[str, Entry]:
+    """auto loads no sibling or head beside a draft model that was asked for, even another arm's."""
+    modelless = [arm for arm, entry in entries.items() if {*entry.drafters} <= {"auto", *_MODELLESS}]
+    needy = [arm for arm in modelless if "auto" in entries[arm].drafters]
+    if not needy or len(modelless) == len(entries) or options.device == "reference":
+        return entries
+    checkpoint = open_checkpoint(model)
+    sibling = "mtp" if record_head(checkpoint) else sibling_of(checkpoint, Model.of(checkpoint))
+    if sibling is None or options.attention_speculation is not None:
+        return entries
+    try:
+        if sibling != "mtp":
+            open_checkpoint(sibling)
+    except ForerunError as error:
+        _log.info("auto drafts without %s: %s", sibling, error)
+        return entries
+    return {**entries, **{x: replace(entries[x], drafters=(*entries[x].drafters, sibling)) for x in needy}}
+
+
+def _params(request: Request) -> SamplingParams:
+    return SamplingParams(
+        max_tokens=request.max_tokens,
+        temperature=request.temperature,
+        top_k=0,
+        top_p=1,
+        min_p=0,
+        repeat_penalty=1,
+        seed=request.seed,
+        prediction=request.prediction,
+        json_schema=request.json_schema,
+    )
+
+
+def _answer(output: Output) -> Answer:
+    return Answer(
+        tokens=len(output.token_ids),
+        steps=max(output.stats.steps - 1, 0),
+        drafted=output.stats.drafted,
+        accepted=output.stats.accepted,
+        accepted_from=dict(Counter(filter(None, output.guessed_by))),
+        token_ids=output.token_ids,
+        text=output.text,
+    )

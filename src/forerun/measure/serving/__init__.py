@@ -1,0 +1,1 @@
+"""`bench --url`: servers as their clients see them."""

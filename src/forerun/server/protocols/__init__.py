@@ -1,0 +1,11 @@
+"""A folder for each protocol. Its `routes.py` lists its endpoints, and a writer spells its replies."""
+
+from forerun.server.endpoint import Endpoint
+from forerun.server.protocols.anthropic import routes as anthropic
+from forerun.server.protocols.llamacpp import routes as llamacpp
+from forerun.server.protocols.openai import routes as openai
+from forerun.server.protocols.responses import routes as responses
+
+
+def endpoints() -> list[Endpoint]:
+    return [*openai.ENDPOINTS, *responses.ENDPOINTS, *anthropic.ENDPOINTS, *llamacpp.ENDPOINTS]

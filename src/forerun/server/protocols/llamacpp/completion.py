@@ -1,0 +1,167 @@
+"""llama-server's /completion: the request, and the settings that a reply repeats."""
+
+import math
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AliasChoices, Field, StrictInt
+
+from forerun.sampling.params import SamplingParams, check_tokens
+from forerun.server.errors import ApiError
+from forerun.server.limits import at_most
+from forerun.server.parsing import Body
+from forerun.server.protocols.sampled import CHAT_ONLY, Sampled, Texts
+from forerun.server.protocols.samplers import NO_PENALTIES, SAMPLERS
+from forerun.server.request import Request
+from forerun.server.service import Service
+
+_Json = dict[str, Any]
+Mixed = str | Annotated[list[StrictInt | str], Field(fail_fast=True)]  # texts and token ids, end to end
+
+RANDOM_SEED = 0xFFFFFFFF
+# Settings that llama-server reports and we lack, at values that change nothing. Typed clients expect each.
+_LACKING: _Json = {
+    **dict.fromkeys(("dynatemp_range", "xtc_probability", "dry_multiplier"), 0.0),
+    **dict.fromkeys(("mirostat", "min_keep", "n_keep", "n_discard"), 0),
+    **{name: [] for name in ("lora", "dry_sequence_breakers", "grammar_triggers", "preserved_tokens")},
+    "dynatemp_exponent": 1.0,
+    "top_n_sigma": -1.0,
+    "xtc_threshold": 0.1,
+    "typical_p": 1.0,
+    "dry_base": 1.75,
+    "dry_allowed_length": 2,
+    "dry_penalty_last_n": -1,
+    "mirostat_tau": 5.0,
+    "mirostat_eta": 0.1,
+    "grammar_lazy": False,
+}
+
+
+class WrappedPrompt(Body):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = {"multimodal_data": ([],)}
+
+    prompt_string: str
+
+
+class CompletionBody(Sampled):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = {"response_format": CHAT_ONLY["response_format"]}
+
+    prompt: Mixed | WrappedPrompt | Annotated[list[Mixed | WrappedPrompt], Field(fail_fast=True)]
+    n_predict: int = Field(
+        -1,
+        description="Below 0 has no limit.",
+        validation_alias=AliasChoices("n_predict", "max_completion_tokens", "max_tokens"),
+    )
+    n_cmpl: int = Field(1, ge=1, validation_alias=AliasChoices("n_cmpl", "n"))
+    n_probs: int = Field(0, validation_alias=AliasChoices("n_probs", "logprobs"))
+    stream: bool = False
+    return_tokens: bool = False
+    timings_per_token: bool = False
+    response_fields: Texts = Field(default_factory=list)
+    preserved_tokens: Texts = Field(default_factory=list, description="Control tokens to show in the text.")
+    logit_bias: _Json | list[Any] | None = None  # takes texts, besides the ids that other protocols take
+
+    def request(self, service: Service) -> Request:
+        bias = self._bias(service)
+        if self.ignore_eos:  # here it bans the end tokens, where other protocols go on past them
+            ends = service.llm._checkpoint.end_tokens
+            bias |= {token: -math.inf for token in sorted(ends) if token < service.vocabulary}
+        settings: _Json = {
+            # Clients send 0 to fill the cache, and llama-server then gives one token too.
+            "max_tokens": max(self.n_predict, 1) if self.n_predict >= 0 else None,
+            "logprobs": self.n_probs if self.n_probs > 0 else None,
+            "post_sampling_probs": self.post_sampling_probs and self.n_probs > 0,
+            "logit_bias": bias or None,
+            "seed": None if self.seed in (-1, RANDOM_SEED) else self.seed,
+            "temperature": self.temperature and max(self.temperature, 0.0),
+            "top_k": self.top_k and max(self.top_k, 0),
+        }
+        prompts = self._prompts()
+        at_most(len(prompts), service.limits.answers, "the count of prompts", "prompt")
+        return self.model_copy(update={"logit_bias": None}).to_request(
+            [tokenize(service, prompt, add_special=True, parse_special=True) for prompt in prompts],
+            settings,
+            n=self.n_cmpl,
+            keep_special=self.preserved_tokens,
+        )
+
+    def _prompts(self) -> list[Mixed]:
+        """A list that holds a token id is one prompt, and any other list is many."""
+        given: Any = self.prompt
+        many = isinstance(given, list) and not any(isinstance(item, int) for item in given)
+        return [x.prompt_string if isinstance(x, WrappedPrompt) else x for x in (given if many else [given])]
+
+    def _bias(self, service: Service) -> dict[int, float]:
+        """Biases of one token add up, and a text stands for each of its tokens."""
+        total: dict[int, float] = {}
+        for target, bias in self._bias_pairs():
+            if bias is True or not isinstance(bias, int | float) or type(target) not in (int, str):
+                raise _bad_bias()
+            text = isinstance(target, str)
+            for token in (
+                tokenize(service, target, add_special=False, parse_special=False) if text else [target]
+            ):
+                total[token] = total.get(token, 0.0) + (-math.inf if bias is False else bias)
+        return total
+
+    def _bias_pairs(self) -> Iterator[tuple[Any, Any]]:
+        if isinstance(self.logit_bias, dict):
+            for key, bias in self.logit_bias.items():
+                yield int(key) if key.isascii() and key.isdigit() and len(key) < 19 else key, bias
+            return
+        for item in self.logit_bias or ():
+            match item:
+                case [target, bias]:
+                    yield target, bias
+                case {"token": target, "bias": bias}:  # as `generation_settings` spells it
+                    yield target, False if bias is None else bias
+                case _:
+                    raise _bad_bias()
+
+
+def _bad_bias() -> ApiError:
+    return ApiError(400, "logit_bias pairs a token id or a text with a number, or with false", "logit_bias")
+
+
+def tokenize(service: Service, content: Mixed, add_special: bool, parse_special: bool) -> list[int]:
+    """Only a text that comes first gets BOS."""
+    tokenizer, tokens = service.tokenizer, []
+    for n, part in enumerate([content] if isinstance(content, str) else content):
+        opens = add_special and not n
+        if not isinstance(part, str):
+            tokens += check_tokens("the prompt", [part], service.vocabulary)
+        elif parse_special:
+            tokens += tokenizer.encode(part) if opens else tokenizer.encode_bare(part)
+        else:
+            tokens += (tokenizer.encode("") if opens else []) + tokenizer.encode_quoted(tokenizer.quote(part))
+    return tokens
+
+
+def generation_settings(params: SamplingParams, stream: bool) -> _Json:
+    """Of completed `params`. A client may send them back as a request."""
+    most = -1 if params.max_tokens is None else params.max_tokens
+    same = (
+        "seed",
+        "temperature",
+        "top_k",
+        "top_p",
+        "min_p",
+        *NO_PENALTIES,
+        "repeat_last_n",
+        "ignore_eos",
+        "post_sampling_probs",
+    )
+    bias = params.logit_bias or {}
+    return {name: getattr(params, name) for name in same} | {
+        "stop": list(params.stop or ()),
+        "max_tokens": most,
+        "n_predict": most,
+        "stream": stream,
+        "logit_bias": [
+            {"token": token, "bias": x if math.isfinite(x) else None} for token, x in bias.items()
+        ],
+        "n_probs": params.logprobs or 0,
+        "grammar": params.grammar or "",
+        "samplers": list(SAMPLERS),
+        **_LACKING,
+    }

@@ -1,0 +1,114 @@
+"""llama-server's own routes."""
+
+from typing import Any
+
+from pydantic import Field, StrictInt
+
+from forerun.sampling.params import SamplingParams, check_tokens, complete
+from forerun.server.endpoint import Body, Endpoint, Reply
+from forerun.server.protocols.llamacpp.completion import (
+    RANDOM_SEED,
+    CompletionBody,
+    Mixed,
+    generation_settings,
+    tokenize,
+)
+from forerun.server.protocols.llamacpp.writer import CompletionWriter, Wanted, error_body
+from forerun.server.protocols.openai.chat import ChatBody
+from forerun.server.protocols.spelling import spell
+from forerun.server.service import Service
+
+__all__ = ["ENDPOINTS", "error_body"]
+
+_Json = dict[str, Any]
+# The server makes up for whichever of these a template lacks.
+_CAPABILITIES = (
+    *("string_content", "typed_content", "system_role"),
+    *("tools", "tool_calls", "parallel_tool_calls", "object_arguments"),
+)
+
+
+class TokenizeBody(Body):
+    content: Mixed = ""
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: list[StrictInt] = Field(default_factory=list)
+
+
+def _complete(service: Service, body: CompletionBody) -> Reply:
+    job = service.prepare(body.request(service))
+    settings = generation_settings(job.params, body.stream) | {"preserved_tokens": body.preserved_tokens}
+    wanted = Wanted(
+        settings=settings,
+        tokens=body.return_tokens,
+        timings=body.timings_per_token,
+        fields=body.response_fields,
+    )
+    return Reply(job, CompletionWriter(service, job, wanted), body.stream)
+
+
+def _tokenize(service: Service, body: TokenizeBody) -> _Json:
+    tokens = tokenize(service, body.content, body.add_special, body.parse_special)
+    if not body.with_pieces:
+        return {"tokens": tokens}
+    return {
+        "tokens": [{"id": token, "piece": _piece(service.tokenizer.token_bytes(token))} for token in tokens]
+    }
+
+
+def _piece(data: bytes) -> str | list[int]:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return list(data)
+
+
+def _detokenize(service: Service, body: DetokenizeBody) -> _Json:
+    return {"content": spell(service.tokenizer, check_tokens("tokens", body.tokens, service.vocabulary))}
+
+
+def _apply_template(service: Service, body: ChatBody) -> _Json:
+    return {"prompt": service.render(body.conversation())}
+
+
+def _props(service: Service) -> _Json:
+    defaults = complete(SamplingParams(), service.llm._checkpoint.sampling_defaults, service.vocabulary)
+    settings = generation_settings(defaults, stream=False) | {"seed": RANDOM_SEED}
+    return {
+        "default_generation_settings": {"params": settings, "n_ctx": service.context},
+        "total_slots": service.slots,
+        "model_alias": service.name,
+        "model_path": service.name,  # clients show it; where the file lies is none of their business
+        "modalities": {"vision": False, "audio": False},
+        "endpoint_slots": False,
+        "endpoint_props": False,
+        "endpoint_metrics": True,
+        "chat_template": service.template.source if service.template else "",
+        "chat_template_caps": {
+            f"supports_{feature}": service.template is not None for feature in _CAPABILITIES
+        },
+        "bos_token": service.tokenizer.named.get("bos_token", ""),
+        "eos_token": service.tokenizer.named.get("eos_token", ""),
+        "build_info": "forerun",
+        "is_sleeping": False,
+    }
+
+
+ENDPOINTS = [
+    Endpoint(
+        "/completion",
+        _complete,
+        error_body,
+        CompletionBody,
+        "Continue text (llama-server)",
+        ("/completions",),
+    ),
+    Endpoint("/tokenize", _tokenize, error_body, TokenizeBody, "Turn text into token ids"),
+    Endpoint("/detokenize", _detokenize, error_body, DetokenizeBody, "Turn token ids into text"),
+    Endpoint("/apply-template", _apply_template, error_body, ChatBody, "Show a conversation's prompt"),
+    Endpoint("/props", _props, error_body, summary="The model's context, template and defaults"),
+]

@@ -1,0 +1,174 @@
+"""An answer in the shape of llama-server's /completion."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from time import perf_counter
+from typing import Any
+
+from forerun.engine.results import Output, Stats
+from forerun.sampling.sampler import TokenLogprob
+from forerun.server.dialects import Text
+from forerun.server.endpoint import finite, sse
+from forerun.server.errors import ApiError, Overflow
+from forerun.server.protocols.spelling import spell
+from forerun.server.protocols.timings import timings
+from forerun.server.request import Answer, Delta
+from forerun.server.service import Job, Service
+
+_Json = dict[str, Any]
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "unavailable_error",
+    500: "server_error",
+    503: "unavailable_error",
+}
+
+
+def error_body(error: ApiError) -> _Json:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    body = {"code": error.status, "message": error.message, "type": kind}
+    if isinstance(error, Overflow):  # clients match these very words
+        body |= {
+            "message": f"request ({error.prompt_tokens} tokens) exceeds the available context size "
+            f"({error.context} tokens), try increasing it",
+            "type": "exceed_context_size_error",
+            "n_prompt_tokens": error.prompt_tokens,
+            "n_ctx": error.context,
+        }
+    return {"error": body}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    """What a reply holds besides its text."""
+
+    settings: _Json
+    tokens: bool
+    timings: bool  # with each token of a stream
+    fields: Sequence[str]  # if any, only these
+
+
+class CompletionWriter:
+    def __init__(self, service: Service, job: Job, wanted: Wanted) -> None:
+        self._service = service
+        self._job = job
+        self._wanted = wanted
+        self._counts = [0] * job.count
+        self._began = perf_counter()
+        self._firsts: dict[int, tuple[Stats, float]] = {}  # at each answer's first token
+
+    def opening(self) -> bytes:
+        return b""
+
+    def delta(self, delta: Delta) -> bytes:
+        text = "".join([part.text for part in delta.parts if isinstance(part, Text)])
+        self._counts[delta.index] += len(delta.token_ids)
+        events = b""
+        if text or delta.token_ids:
+            chunk = {
+                "index": delta.index,
+                "content": text,
+                "tokens": delta.token_ids,
+                "stop": False,
+                "id_slot": -1,
+                "tokens_predicted": self._counts[delta.index],
+                "tokens_evaluated": len(self._prompt(delta.index)),
+            }
+            if self._wanted.timings:
+                chunk["timings"] = self._timings_so_far(delta)
+            events = sse(chunk | self._probabilities(delta.logprobs))
+        if delta.answer:
+            events += sse(self._select(self._summary(delta.answer)))
+        return events
+
+    def closing(self, answers: list[Answer]) -> bytes:
+        return b""
+
+    def failure(self, error: ApiError) -> bytes:
+        return sse(error_body(error))
+
+    def whole(self, answers: list[Answer]) -> _Json | list[_Json]:
+        replies = []
+        for answer in answers:
+            content = {
+                "content": answer.text,
+                "tokens": answer.output.token_ids if self._wanted.tokens else [],
+            }
+            reply = self._summary(answer) | content | self._probabilities(answer.output.logprobs)
+            replies.append(self._select(reply))
+        return replies if len(replies) > 1 else replies[0]
+
+    def _timings_so_far(self, delta: Delta) -> dict[str, float]:
+        if delta.stats:
+            self._firsts[delta.index] = delta.stats, perf_counter()
+        stats, since = self._firsts[delta.index]
+        # By this loop's clock: the engine's figures are final only when the answer is.
+        prefill, decode = since - self._began, perf_counter() - since
+        stats = replace(stats, prefill_seconds=prefill, decode_seconds=decode, drafted=0)
+        tokens = [0] * self._counts[delta.index]
+        return timings(
+            Output(
+                text="", token_ids=tokens, finish_reason="", seed=0, logprobs=None, guessed_by=[], stats=stats
+            )
+        )
+
+    def _prompt(self, index: int) -> list[int]:
+        return self._job.prompts[index // self._job.request.n]
+
+    def _summary(self, answer: Answer) -> _Json:
+        prompt, generated = self._prompt(answer.index), len(answer.output.token_ids)
+        cut = answer.finish_reason == "length"
+        return {
+            "index": answer.index,
+            "content": "",
+            "tokens": [],
+            "id_slot": 0,
+            "stop": True,
+            "model": self._service.name,
+            "tokens_predicted": generated,
+            "tokens_evaluated": len(prompt),
+            "generation_settings": self._wanted.settings,
+            "prompt": spell(self._service.tokenizer, prompt),
+            "has_new_line": "\n" in answer.text + (answer.stop or ""),
+            "truncated": cut and len(prompt) + generated >= self._service.context,
+            "stop_type": "limit" if cut else "word" if answer.stop else "eos",
+            "stopping_word": answer.stop or "",
+            # Those now held; cache_n is the reuse.
+            "tokens_cached": len(prompt) + generated - 1 if generated else 0,
+            "timings": timings(answer.output),
+        }
+
+    def _select(self, reply: _Json) -> _Json:
+        if not self._wanted.fields:
+            return reply
+        chosen = {}
+        for path in self._wanted.fields:
+            value: Any = reply
+            for key in path.split("/"):
+                value = value.get(key) if isinstance(value, dict) else None
+            if value is not None:
+                chosen[path] = value
+        return chosen
+
+    def _probabilities(self, logprobs: list[TokenLogprob] | None) -> _Json:
+        if not logprobs:
+            return {}
+        top = "top_probs" if self._job.params.post_sampling_probs else "top_logprobs"
+        entries = [
+            self._entry(each.token_id, each.logprob)
+            | {top: [self._entry(*other) for other in each.top.items()]}
+            for each in logprobs
+        ]
+        return {"completion_probabilities": entries}
+
+    def _entry(self, token: int, logprob: float) -> _Json:
+        tokenizer = self._service.tokenizer
+        data = b"" if tokenizer.is_control(token) else tokenizer.token_bytes(token)
+        # Part of a character is in `bytes` alone.
+        entry = {"id": token, "token": data.decode(errors="ignore"), "bytes": list(data)}
+        if self._job.params.post_sampling_probs:
+            return entry | {"prob": min(math.exp(logprob), 1.0)}
+        return entry | {"logprob": finite(logprob)}

@@ -1,0 +1,120 @@
+"""OpenAI's /v1/completions."""
+
+import codecs
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AliasChoices, Field, NonNegativeInt, StrictBool
+
+from forerun.sampling.sampler import TokenLogprob
+from forerun.server.dialects import Text
+from forerun.server.endpoint import Reply, finite
+from forerun.server.errors import ApiError
+from forerun.server.job import Job
+from forerun.server.protocols.openai.shapes import CompletionFields, CompletionWriter, Json
+from forerun.server.protocols.sampled import Ids, Texts
+from forerun.server.protocols.spelling import spell, token_text
+from forerun.server.request import Answer, Delta, Prompt
+from forerun.server.service import Service
+
+_Decoder = codecs.getincrementaldecoder("utf-8")
+_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+
+
+class TextBody(CompletionFields):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = {"suffix": ("",), "add_special_tokens": (True,)}
+
+    prompt: str | Texts | Ids | Annotated[list[Ids], Field(fail_fast=True)]
+    max_tokens: int = Field(
+        16,
+        ge=-1,
+        description="-1 has no limit.",
+        validation_alias=AliasChoices("max_tokens", "max_completion_tokens", "n_predict"),
+    )
+    logprobs: StrictBool | NonNegativeInt = False
+    echo: bool = False
+    best_of: int | None = Field(None, description="Only as many as n.")
+
+    def prompts(self) -> list[Prompt]:
+        given: Any = self.prompt
+        return [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
+
+
+def complete(service: Service, body: TextBody) -> Reply:
+    if body.best_of not in (None, 1, body.n):
+        message = "best_of is not supported; leave it out, or ask for n answers and choose"
+        raise ApiError(400, message, "best_of", "unsupported_parameter")
+    top = None if body.logprobs is False else int(body.logprobs)
+    job = service.prepare(body.request(body.prompts(), body.max_tokens, top, echo=body.echo))
+    return Reply(job, TextWriter(service, job, body), body.stream)
+
+
+class _Offsets:
+    """Where each token begins in the text, in characters."""
+
+    def __init__(self, start: int) -> None:
+        self._at = start
+        self._decoder = _Decoder(errors="replace")
+
+    def advance(self, data: bytes) -> int:
+        at = self._at
+        self._at += len(self._decoder.decode(data))
+        return max(at, 0)
+
+
+class TextWriter(CompletionWriter):
+    prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, service: Service, job: Job, body: TextBody) -> None:
+        super().__init__(service, job, body)
+        self._spelled = [spell(self._tokenizer, tokens) for tokens in job.prompts]
+        self._texts = [
+            given if isinstance(given, str) else spelled
+            for given, spelled in zip(job.request.prompts, self._spelled, strict=True)
+        ]
+        self._offsets = [_Offsets(len(text)) for text in self._texts for _ in range(body.n)]
+
+    def delta(self, delta: Delta) -> bytes:
+        choice, tokens = self._stretch([delta], delta.answer), self._tokens(delta)
+        if choice["text"] or choice["logprobs"] or tokens or delta.answer:
+            return self._chunk(choice | tokens, delta.answer)
+        return b""
+
+    def _choice(self, answer: Answer) -> Json:
+        return self._stretch(answer.deltas, answer)
+
+    def _stretch(self, deltas: list[Delta], ended: Answer | None) -> Json:
+        """A choice that holds these deltas, after the prompt if they are the first and it is echoed."""
+        first = deltas[0]
+        prompt, echo = first.index // self._body.n, self._job.request.echo and first.stats is not None
+        text = "".join(part.text for delta in deltas for part in delta.parts if isinstance(part, Text))
+        logprobs = None
+        if self._job.params.logprobs is not None:
+            rows = self._prompt_rows(prompt, first.prompt_logprobs or []) if echo else []
+            for entry in (entry for delta in deltas for entry in delta.logprobs or ()):
+                silent = self._tokenizer.is_control(entry.token_id)
+                data = b"" if silent else self._tokenizer.token_bytes(entry.token_id)
+                rows.append(self._row(entry, self._offsets[first.index].advance(data)))
+            logprobs = {name: [row[i] for row in rows] for i, name in enumerate(_COLUMNS)}
+        return {
+            "index": first.index,
+            "text": self._texts[prompt] + text if echo else text,
+            "logprobs": logprobs,
+            "finish_reason": ended.finish_reason if ended else None,
+        }
+
+    def _prompt_rows(self, prompt: int, entries: list[TokenLogprob]) -> list[tuple[Any, ...]]:
+        tokens, text, spelled = self._job.prompts[prompt], self._texts[prompt], self._spelled[prompt]
+        # What the tokenizer put in front, such as BOS, is no part of the text.
+        offsets = _Offsets(len(text) - len(spelled) if spelled.endswith(text) else 0)
+        starts = [offsets.advance(self._tokenizer.token_bytes(token)) for token in tokens]
+        rows = [self._row(entry, start) for entry, start in zip(entries, starts[1:], strict=True)]
+        return [(self._name(tokens[0]), None, None, 0), *rows]
+
+    def _row(self, entry: TokenLogprob, offset: int) -> tuple[Any, ...]:
+        top: dict[str, float] = {}
+        for token, logprob in (*entry.top.items(), (entry.token_id, entry.logprob)):
+            top.setdefault(self._name(token), finite(logprob))  # two tokens may be spelled alike
+        return self._name(entry.token_id), finite(entry.logprob), top, offset
+
+    def _name(self, token: int) -> str:
+        return token_text(self._tokenizer.token_bytes(token))

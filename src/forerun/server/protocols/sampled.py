@@ -1,0 +1,113 @@
+"""The sampling fields that the protocols share."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AliasChoices, Field, StrictBool, StrictInt
+
+from forerun.errors import ForerunError
+from forerun.sampling.params import SamplingParams
+from forerun.server.errors import ApiError
+from forerun.server.parsing import Body
+from forerun.server.protocols.samplers import only_listed
+from forerun.server.request import Prompt, Request
+
+# One wrong item is enough to report, however long the list.
+Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+Texts = Annotated[list[str], Field(fail_fast=True)]
+_Bias = StrictBool | float  # false bans the token
+# Fields of a chat completion that clients carry over to the protocols that lack them.
+CHAT_ONLY: dict[str, tuple[Any, ...]] = {"n": (1,), "response_format": ({"type": "text"},)}
+_AS_GIVEN = (
+    *("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"),
+    *("repeat_last_n", "stop_token_ids", "ignore_eos", "post_sampling_probs", "json_schema"),
+)
+
+
+def _or_named(*names: str) -> Any:
+    return Field(None, validation_alias=AliasChoices(*names))
+
+
+class Sampled(Body):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "adaptive_target": (-1,),
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "dry_multiplier": (0,),
+        "dynatemp_range": (0,),
+        "grammar_lazy": (False,),
+        "guided_choice": (),
+        "include_stop_str_in_output": (False,),
+        "length_penalty": (1,),
+        "logits_processors": ([],),
+        "lora": ([],),
+        "min_keep": (0, 1),
+        "min_tokens": (0,),
+        "mirostat": (0,),
+        "mirostat_mode": (0,),
+        "n_indent": (0,),
+        "no_repeat_ngram_size": (0,),
+        "prompt_embeds": (),
+        "prompt_logprobs": (),
+        "skip_special_tokens": (True,),
+        "structured_outputs": (),
+        "t_max_predict_ms": (0, -1),
+        "tfs_z": (1,),
+        "top_a": (0,),
+        "top_n_sigma": (-1, 0),
+        "truncate_prompt_tokens": (),
+        "typ_p": (1,),
+        "typical_p": (1,),
+        "use_beam_search": (False,),
+        "xtc_probability": (0,),
+    }
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = _or_named("repeat_penalty", "repetition_penalty")
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repeat_last_n: int = Field(-1, ge=-1, description="0 switches penalties off; -1 is the whole text.")
+    samplers: str | Texts | None = Field(None, description="Those that are left out are off.")
+    logit_bias: dict[str, _Bias] | Annotated[list[tuple[int, _Bias]], Field(fail_fast=True)] | None = None
+    seed: int | None = Field(None, description="-1 draws one, as leaving it out does.")
+    stop: str | Texts | None = None
+    stop_token_ids: Ids | None = None
+    ignore_eos: bool = False
+    post_sampling_probs: bool = False
+    json_schema: dict[str, Any] | None = _or_named("json_schema", "guided_json")
+    regex: str | None = _or_named("regex", "guided_regex")
+    grammar: str | None = _or_named("grammar", "guided_grammar")
+    speculate: bool = Field(True, description="False turns drafting off. The text is the same.")
+    cache_prompt: bool = Field(True, description="False computes the whole prompt anew.")
+
+    def to_request(self, prompts: Sequence[Prompt], settings: dict[str, Any], **more: Any) -> Request:
+        """`settings` go over the body's own sampling fields, and `more` is the request's."""
+        params = self._params(settings)
+        return Request(
+            prompts=prompts,
+            params=params if self.samplers is None else only_listed(params, self.samplers),
+            speculate=self.speculate,
+            cache_prompt=self.cache_prompt,
+            **more,
+        )
+
+    def _params(self, more: dict[str, Any]) -> SamplingParams:
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        bias = {token: -math.inf if x is False else x for token, x in dict(self.logit_bias or {}).items()}
+        given: dict[str, Any] = {name: getattr(self, name) for name in _AS_GIVEN} | {
+            "seed": None if self.seed == -1 else self.seed,
+            # Clients send these empty to mean none.
+            "stop": [stop for stop in stops if stop] or None,
+            "logit_bias": bias or None,
+            "regex": self.regex or None,
+            "grammar": self.grammar or None,
+        }
+        try:
+            return SamplingParams(**given | more)
+        except ForerunError as error:
+            named = str(error).partition(" ")[0]
+            raise ApiError(400, str(error), named if named in given | more else None) from None
