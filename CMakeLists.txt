@@ -47,6 +47,9 @@ target_link_libraries(core PUBLIC Threads::Threads)
 
 # Builds the kernels for one instruction set, if the compiler knows its flags.
 function(add_isa name)
+  if(FORERUN_SANITIZE STREQUAL "thread" AND NOT name STREQUAL "portable")
+    return() # every set shares out its work alike
+  endif()
   string(TOUPPER ${name} upper)
   string(REPLACE ";" " " flags "${ARGN}")
   check_cxx_compiler_flag("${flags}" compiles_${name})
@@ -109,4 +112,8 @@ endif()
 if(FORERUN_DIGEST)
   add_executable(digest tests/native/digest.cpp)
   target_link_libraries(digest PRIVATE core)
+  if(FORERUN_SANITIZE STREQUAL "thread")
+    add_executable(threads tests/native/threads.cpp)
+    target_link_libraries(threads PRIVATE core)
+  endif()
 endif()
