@@ -2,21 +2,21 @@
 
 import logging
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Set
+from collections.abc import Generator, Iterable, Mapping, Sequence, Set
+from contextlib import closing
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Any, cast
 
-from forerun.engine import sequence as requests
+from forerun.engine import call
 from forerun.engine.driver import Driver
 from forerun.engine.generation import Generation
 from forerun.engine.job import Job
 from forerun.engine.request import Extras, Intake, Request
 from forerun.engine.results import Output, Piece, Status
 from forerun.engine.scheduler import Scheduler
-from forerun.engine.sequence import Event, Scoring
+from forerun.engine.scoring import Scoring
 from forerun.engine.step import Engine
-from forerun.errors import ContextOverflowError, ForerunError, GrammarError
+from forerun.errors import ContextOverflowError, ForerunError
 from forerun.load import chat_template, choose_forms, open_checkpoint
 from forerun.options import Options, Spec
 from forerun.runtime.runner import MAX_SEQUENCES
@@ -25,10 +25,8 @@ from forerun.speculate.setup import load_with_drafters
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
-_Request = Callable[[Callable[[Event], None]], requests.Sequence]  # given where to deliver its events
 
 _log = logging.getLogger("forerun")
-_WINDOW = MAX_SEQUENCES // 2  # of one call's requests in the engine at once, so that other callers get a turn
 
 
 class LLM:
@@ -81,7 +79,7 @@ class LLM:
                 f"there are {len(prompts)} prompts and {len(each)} params; give one, or one each"
             )
         work = [self._generation(self._encode(x), own) for x, own in zip(prompts, each, strict=True)]
-        outputs = dict(self._events(work))
+        outputs = dict(call.run(self._driver, work))
         return [cast(Output, outputs[i]) for i in range(len(work))]
 
     def chat(
@@ -113,7 +111,7 @@ class LLM:
     def score(self, text: Prompt) -> list[float]:
         """The log-probability of each token after the first."""
         tokens = self._encode(text)
-        [(_, scores)] = self._events([lambda deliver: Scoring(tokens, deliver)])
+        [(_, scores)] = call.run(self._driver, [partial(Scoring, tokens)])
         return cast(list[float], scores)
 
     def _prepare(self, tokens: list[int], params: SamplingParams | None, extras: Extras) -> Job:
@@ -164,44 +162,12 @@ class LLM:
             raise error
         return tokens
 
-    def _generation(self, tokens: list[int], params: SamplingParams | None, stream: bool = False) -> _Request:
+    def _generation(
+        self, tokens: list[int], params: SamplingParams | None, stream: bool = False
+    ) -> call.Unstarted:
         return partial(Generation, self._request(tokens, params, Extras(stream=stream)))
 
-    def _pieces(self, request: _Request) -> Generator[Piece, None, None]:
-        events = self._events([request])
-        try:
+    def _pieces(self, request: call.Unstarted) -> Generator[Piece, None, None]:
+        with closing(call.run(self._driver, [request])) as events:
             for _, piece in events:
                 yield cast(Piece, piece)
-        finally:
-            events.close()
-
-    def _events(self, work: list[_Request]) -> Generator[tuple[int, Event], None, None]:
-        """Runs the requests, and yields each event with its request's index. Leaving early cancels them."""
-        events: SimpleQueue[tuple[int, Event]] = SimpleQueue()
-        live: dict[int, requests.Sequence] = {}
-        started = 0
-
-        def mailbox(index: int) -> Callable[[Event], None]:
-            return lambda event: events.put((index, event))
-
-        try:
-            while live or started < len(work):
-                if fresh := range(started, min(started + _WINDOW - len(live), len(work))):
-                    live.update((i, work[i](mailbox(i))) for i in fresh)
-                    self._driver.submit([live[i] for i in fresh])
-                    started = fresh.stop
-                try:
-                    index, event = events.get(timeout=1)
-                except Empty:
-                    self._driver.check_process()  # a fork in mid-stream leaves the engine's thread behind
-                    continue
-                if isinstance(event, Exception):
-                    which = f"prompt {index}: " if len(work) > 1 else ""
-                    kind = GrammarError if isinstance(event, GrammarError) else ForerunError
-                    raise kind(f"{which}{event}") from event.__cause__
-                if not isinstance(event, Piece) or event.output:
-                    del live[index]
-                yield index, event
-        finally:
-            for sequence in live.values():
-                sequence.cancelled = True

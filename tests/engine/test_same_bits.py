@@ -21,7 +21,8 @@ from engine.rig import (
 
 from forerun import LLM, SamplingParams, _native
 from forerun.cache.pages import pages_for
-from forerun.engine.sequence import Scoring
+from forerun.engine import call
+from forerun.engine.scoring import Scoring
 from forerun.options import Switches
 
 GREEDY = SamplingParams(max_tokens=24, temperature=0, logprobs=3, ignore_eos=True)
@@ -261,7 +262,7 @@ def test_scoring_that_is_preempted_goes_on_where_it_was(case):
         return scorings[0]
 
     rival = llm._generation(text(60, 9), replace(GREEDY, max_tokens=400))
-    assert dict(llm._events([rival, scoring]))[1] == case.scores[-1]
+    assert dict(call.run(llm._driver, [rival, scoring]))[1] == case.scores[-1]
     assert scorings[0].stats.preemptions > 0
 
 

@@ -48,7 +48,7 @@ class Scheduler:
     ) -> None:
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
-        self._cache = cache
+        self.cache = cache
         self._chunk = prefill_chunk
         self._most_running = most_running
         self._costs = costs
@@ -82,7 +82,7 @@ class Scheduler:
 
     def finish(self, sequence: Sequence, result: Event | None) -> None:
         # The pages go first: should that fail, the sequence is still listed, and its caller hears of it.
-        self._cache.release(sequence.table, keep=not isinstance(result, Exception))
+        self.cache.release(sequence.table, keep=not isinstance(result, Exception))
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         del self._ranks[sequence]
         sequence.close()
@@ -96,17 +96,16 @@ class Scheduler:
 
     def _spare(self) -> int:
         """Pages left once every running sequence has room for the tokens it already has."""
-        return self._cache.available - sum(self._missing(sequence) for sequence in self.running)
+        return self.cache.available - sum(self._missing(sequence) for sequence in self.running)
 
     def _missing(self, sequence: Sequence) -> int:
-        return self._cache.missing(sequence.table, sequence.tokens, sequence.reusable)
+        return self.cache.missing(sequence.table, sequence.tokens, sequence.reusable)
 
     def _admit(self) -> None:
-        spare, places = self._spare(), min(self._most_running, self._cache.most_tables) - len(self.running)
+        spare, places = self._spare(), min(self._most_running, self.cache.most_tables) - len(self.running)
         first = True  # nobody before it has been passed over
-        for sequence in list(
-            itertools.islice(itertools.filterfalse(self._held, self.waiting), MAX_SEQUENCES)
-        ):
+        free = itertools.filterfalse(self._held, self.waiting)
+        for sequence in list(itertools.islice(free, MAX_SEQUENCES)):
             if places <= 0 or (not first and self._overtakes >= _OVERTAKES):
                 return
             if (missing := self._missing(sequence)) <= spare:
@@ -127,7 +126,7 @@ class Scheduler:
         return True
 
     def _reserve(self, sequence: Sequence, slots: int) -> bool:
-        return bool(self._allocating(sequence, lambda: self._cache.reserve(sequence.table, slots)))
+        return bool(self._allocating(sequence, lambda: self.cache.reserve(sequence.table, slots)))
 
     def _allocating(self, sequence: Sequence, take_pages: Callable[[], bool | None]) -> bool | None:
         """The system may refuse what the budget allows. Old prefixes then go, and after them this request."""
@@ -135,7 +134,7 @@ class Scheduler:
             try:
                 return take_pages()
             except MemoryError:
-                self._cache.clear()
+                self.cache.clear()
         sequence.result = ForerunError(
             f"the system refused the memory to cache {len(sequence.tokens)} tokens; "
             "free some memory, or send less at once"
@@ -145,7 +144,7 @@ class Scheduler:
     def _preempt(self) -> Sequence:
         sequence = self.running.pop()
         sequence.stats.preemptions += sequence.table.length > 0
-        self._cache.release(sequence.table)
+        self.cache.release(sequence.table)
         insort(self.waiting, sequence, key=self._ranks.__getitem__)
         return sequence
 
@@ -173,14 +172,14 @@ class Scheduler:
 
     def _stretch(self, sequence: Sequence) -> int:
         """Its rows up to the next place where a recurrent state is to be kept."""
-        start, ends = sequence.table.length, sequence.boundaries if self._cache.recurrent else ()
+        start, ends = sequence.table.length, sequence.boundaries if self.cache.recurrent else ()
         return next((end - start for end in ends if end > start), sequence.pending)
 
     def _about_to_compute(self, leader: Sequence, follower: Sequence) -> bool:
         """Whether the leader, which runs in this step, is on its way to text that the follower could take."""
         start = follower.table.length
         end = start + _SHARED
-        if self._cache.recurrent:
+        if self.cache.recurrent:
             ahead = (x for x in leader.boundaries if x >= end and x > leader.table.length)
             end = next(ahead, len(follower.tokens))
         if end > follower.reusable or leader.table.length >= end:
@@ -208,7 +207,7 @@ class Scheduler:
     def _adopt(self, sequence: Sequence) -> None:
         before = sequence.table.length
         self._allocating(
-            sequence, lambda: self._cache.adopt(sequence.table, sequence.tokens, sequence.reusable)
+            sequence, lambda: self.cache.adopt(sequence.table, sequence.tokens, sequence.reusable)
         )
         if not sequence.stats.preemptions:
             sequence.stats.cached_tokens += sequence.table.length - before

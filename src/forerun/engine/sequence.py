@@ -1,4 +1,4 @@
-"""A request as the engine holds it, and the kind that only scores its text."""
+"""A request as the engine holds it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -7,10 +7,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.cache.prefix import PageTable
+from forerun.cache.table import PageTable
 from forerun.engine.results import Echo, Output, Piece, Stats
 from forerun.plan.batch import Logits
-from forerun.sampling.sampler import check_finite
 from forerun.speculate.tree import DraftTree, Subject
 from forerun.speculate.verify import Draw
 
@@ -72,28 +71,3 @@ class Sequence(ABC):
     @abstractmethod
     def commit(self, draw: Draw, logits: Logits) -> None:
         """Makes one token real. Sets `result` if it is the last."""
-
-
-class Scoring(Sequence):
-    """Reads off each next token's log-probability as the text runs, a chunk of rows at a time."""
-
-    def __init__(self, text: list[int], deliver: Callable[[Event], None]) -> None:
-        super().__init__(text[:-1], deliver)
-        self._targets = text[1:]
-        self._scores: list[float] = []
-        if not self._targets:
-            self.result = self._scores
-
-    @property
-    def first_wanted(self) -> int:
-        return len(self._scores)
-
-    def verify(self, tree: DraftTree, logits: Logits, first_row: int, count: int) -> Iterator[Draw]:
-        targets = self._targets[len(self._scores) : len(self._scores) + count]
-        return (Draw(token, first_row + i, None) for i, token in enumerate(targets))
-
-    def commit(self, draw: Draw, logits: Logits) -> None:
-        check_finite(logits, draw.row)
-        self._scores.append(logits.whole.item(draw.row, draw.token) - logits.log_sums.item(draw.row))
-        if len(self._scores) == len(self._targets):
-            self.result = self._scores
