@@ -3,9 +3,9 @@
 from contextlib import suppress
 
 from forerun.cache.pages import PagePool
-from forerun.cache.prefix import NEVER, PrefixCache, shared_length
+from forerun.cache.prefix import NEVER, PrefixCache
 from forerun.cache.states import StatePool
-from forerun.cache.table import PageNode, PageTable
+from forerun.cache.table import PageNode, PageTable, shared_length
 from forerun.plan.shapes import PAGE
 
 

@@ -4,9 +4,9 @@ Full pages are shared. A part of a page is copied, since its owner may go on wri
 """
 
 from forerun.cache.pages import PagePool, pages_for
-from forerun.cache.table import PageNode
+from forerun.cache.table import PageNode, shared_length
 from forerun.cache.table import PageTable as PageTable
-from forerun.plan.shapes import PAGE
+from forerun.plan.shapes import PAGE, addresses
 
 NEVER = 1 << 31  # a position
 
@@ -17,9 +17,7 @@ class PrefixCache:
     def __init__(self, pool: PagePool, idle_limit: int, guess_from: int = NEVER) -> None:
         self.pool = pool
         self._guess_from = guess_from
-        self._idle_limit = (
-            idle_limit  # past this many unused pages, the oldest is reused before the pool grows
-        )
+        self._idle_limit = idle_limit  # unused pages; past it, the oldest is reused before the pool grows
         self._root = PageNode(-1, [])
         self._idle: dict[PageNode, None] = {}  # oldest first; a node comes after all its descendants
 
@@ -89,10 +87,8 @@ class PrefixCache:
         """Moves the given slots, in rising order, to `start` and on: a tree's path becomes plain text."""
         moves = [(slot, start + i) for i, slot in enumerate(slots) if slot != start + i]
         if moves:
-            sides = zip(*moves, strict=True)
-            self.pool.copy(
-                *([table.pages[slot // PAGE] * PAGE + slot % PAGE for slot in side] for side in sides)
-            )
+            sources, targets = zip(*moves, strict=True)
+            self.pool.copy(addresses(table.pages, sources), addresses(table.pages, targets))
 
     def advance(self, table: PageTable, tokens: list[int]) -> None:
         """Records that the table's next slots hold `tokens`, and gives back the pages reserved past them."""
@@ -195,9 +191,3 @@ def _twin(node: PageNode) -> PageNode | None:
     assert node.parent is not None
     size = len(node.tokens)
     return next((x for x in node.parent.children if x is not node and x.tokens[:size] == node.tokens), None)
-
-
-def shared_length(a: list[int], b: list[int]) -> int:
-    if a == b:
-        return len(a)
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

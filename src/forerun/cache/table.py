@@ -21,3 +21,9 @@ class PageTable:
     pages: list[int] = field(default_factory=list)  # the nodes' pages, then any that are its own alone
     nodes: list[PageNode] = field(default_factory=list)
     state: int = -1  # of a recurrent model, once it has pages
+
+
+def shared_length(a: list[int], b: list[int]) -> int:
+    if a == b:
+        return len(a)
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

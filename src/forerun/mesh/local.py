@@ -18,7 +18,7 @@ from forerun.mesh.rewrite import Speculation, on_two_devices
 from forerun.options import Switches
 from forerun.plan.batch import Batch, Capacity, Logits
 from forerun.plan.ops import Plan
-from forerun.plan.shapes import PAGE
+from forerun.plan.shapes import addresses
 
 _TURNS = 10
 # Devices in one process share a memory bus, so running on from a wrong guess slows the main path. After this
@@ -144,11 +144,7 @@ class LocalMesh(Mesh):
         if may_skip(batch):
             return self.pair.run(batch)
         logits = super().run(batch)
-        slots = [
-            x.pages[slot // PAGE] * PAGE + slot % PAGE
-            for x in batch
-            for slot in range(x.start, x.start + len(x.tokens))
-        ]
+        slots = [at for x in batch for at in addresses(x.pages, range(x.start, x.start + len(x.tokens)))]
         self._second.copy_slots(slots, slots, self._first)
         return logits
 

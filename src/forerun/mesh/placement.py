@@ -1,7 +1,8 @@
 """Keeps one thread off another's core.
 
 Linux may wake a thread on its waker's core, and is slow to part two that yield to each other there. They
-then take turns while another core idles.
+then take turns while another core idles. A pool's workers step aside by themselves (csrc/pool.cpp), but a
+second device's first thread is Python's, and is placed before it wakes.
 """
 
 import ctypes

@@ -1,5 +1,6 @@
 """What a model remembers of a text: pages of keys and values, and perhaps a recurrent state."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from forerun.errors import ForerunError
@@ -7,6 +8,11 @@ from forerun.options import pair
 from forerun.plan.weights import GROUP, Form
 
 PAGE = 64  # positions in a page of the cache, and in a tile of attention
+
+
+def addresses(pages: Sequence[int], slots: Iterable[int]) -> list[int]:
+    """Where these slots of a sequence lie in the whole cache."""
+    return [pages[slot // PAGE] * PAGE + slot % PAGE for slot in slots]
 
 
 @dataclass(frozen=True)

@@ -81,9 +81,7 @@ class Weight:
     shape: tuple[int, ...]
     stored: Form  # the encoding that `read` returns
     form: Form  # the encoding to compute in; a backend converts while it packs
-    read: Callable[
-        [int, int], NDArray[np.uint8]
-    ]  # rows [start, stop) as contiguous [rows, bytes]; thread-safe
+    read: Callable[[int, int], NDArray[np.uint8]]  # rows [start, stop) as contiguous bytes; thread-safe
     origin: str | None = None  # the file's own type, if it has no form and `read` rounds it to `stored`
 
     @property
@@ -111,6 +109,14 @@ def decode(raw: NDArray[np.uint8], form: Form) -> NDArray[np.float32]:
     if form is Form.BF16:
         return (raw.view("<u2").astype(np.uint32) << 16).view(np.float32)
     return raw.view("<f2" if form is Form.F16 else "<f4").astype(np.float32)
+
+
+def encode(values: NDArray[np.float32], form: Form) -> NDArray[np.uint8]:
+    """[rows, columns] to [rows, bytes] of a writable form, rounded as the CPU's packer rounds."""
+    import gguf  # slow to import, and the CPU backend does without
+
+    kind = gguf.GGMLQuantizationType[form.name + ("_0" if form.quantized else "")]
+    return np.ascontiguousarray(gguf.quantize(values, kind)).view(np.uint8)
 
 
 def split(raw: NDArray[np.uint8], form: Form) -> Blocks:

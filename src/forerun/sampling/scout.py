@@ -1,13 +1,12 @@
 """A second matcher, which follows guesses and comes back. If it fails, drafting only loses its hints."""
 
-from typing import TYPE_CHECKING
+from llguidance import LLMatcher
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
+from forerun.cache.table import shared_length
 
 
 class Scout:
-    def __init__(self, grammar: "LLMatcher") -> None:
+    def __init__(self, grammar: LLMatcher) -> None:
         self._matcher = grammar.deep_copy()
         self._behind: list[int] = []  # tokens of the answer that the matcher has yet to take for good
         self._guesses: list[int] = []  # those that it has taken, and may have to give back
@@ -16,8 +15,7 @@ class Scout:
         """Past the answer's new tokens and these guesses. False if the grammar does not lead there."""
         self._behind += news
         wanted = self._behind + guesses
-        pairs = list(zip(self._guesses, wanted, strict=False))
-        kept = next((i for i, (old, new) in enumerate(pairs) if old != new), len(pairs))
+        kept = shared_length(self._guesses, wanted)
         if kept < len(self._guesses):
             self._matcher.rollback(len(self._guesses) - kept)
         taken = kept + self._matcher.try_consume_tokens(wanted[kept:])

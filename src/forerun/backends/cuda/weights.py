@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from forerun.backends.cuda.gpu import Gpu, divide_up
 from forerun.errors import ForerunError
-from forerun.plan.weights import GROUP, Form, Weight, decode, split
+from forerun.plan.weights import GROUP, Form, Weight, decode, encode, split
 
 _PIECE = 1 << 22  # weights that a thread packs at a time
 _LOADERS = 8
@@ -109,12 +109,7 @@ class Weights:
 
 
 def _converted(raw: NDArray[np.uint8], weight: Weight) -> NDArray[np.uint8]:
-    if weight.form is weight.stored:
-        return raw
-    import gguf  # slow to import
-
-    kind = gguf.GGMLQuantizationType[weight.form.name + ("_0" if weight.form.quantized else "")]
-    return np.ascontiguousarray(gguf.quantize(decode(raw, weight.stored), kind)).view(np.uint8)
+    return raw if weight.form is weight.stored else encode(decode(raw, weight.stored), weight.form)
 
 
 def _zeros(form: Form) -> NDArray[np.uint8]:

@@ -11,7 +11,7 @@ from forerun.backends.reference.recurrent import State, delta_net
 from forerun.plan import ops
 from forerun.plan.batch import Batch, Capacity, Logits, Segment
 from forerun.plan.ops import Plan, Tensor
-from forerun.plan.shapes import PAGE
+from forerun.plan.shapes import PAGE, addresses
 
 
 @dataclass
@@ -181,4 +181,4 @@ def _path(segment: Segment, slot: int) -> list[int]:
     while slot >= trunk:
         branch.insert(0, slot)
         slot = trunk + segment.parents[slot - trunk]
-    return [segment.pages[seen // PAGE] * PAGE + seen % PAGE for seen in [*range(slot + 1), *branch]]
+    return addresses(segment.pages, [*range(slot + 1), *branch])

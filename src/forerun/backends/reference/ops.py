@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from forerun.plan.ops import Gate, Rope
 from forerun.plan.shapes import CacheShape
-from forerun.plan.weights import GROUP, Form, Weight, decode
+from forerun.plan.weights import GROUP, Form, Weight, decode, encode
 
 Floats = NDArray[np.float32]
 
@@ -20,14 +20,9 @@ class Matrix:
     @classmethod
     def of(cls, weight: Weight) -> "Matrix":
         values = weight.floats()
-        return cls(values if weight.form is weight.stored else _convert(values, weight.form), weight.form)
-
-
-def _convert(values: Floats, form: Form) -> Floats:
-    import gguf  # slow to import, and only this backend needs it
-
-    kind = gguf.GGMLQuantizationType[form.name + ("_0" if form.quantized else "")]
-    return decode(gguf.quantize(values, kind).view(np.uint8), form)
+        if weight.form is not weight.stored:
+            values = decode(encode(values, weight.form), weight.form)
+        return cls(values, weight.form)
 
 
 def quantize_groups(groups: Floats) -> tuple[Floats, Floats]:
