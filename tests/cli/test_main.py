@@ -8,12 +8,20 @@ import pytest
 from forerun import cli
 
 
-def test_help_imports_neither_numpy_nor_the_engine(forerun):
-    done = forerun("run", "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+@pytest.mark.parametrize("command", [[], ["run"]])
+def test_help_imports_neither_numpy_nor_the_engine(forerun, command):
+    done = forerun(*command, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0
     assert "forerun.cli" in imported
     assert not imported & {"numpy", "forerun.llm", "forerun._native"}
+
+
+def test_a_command_imports_no_other(forerun):
+    done = forerun("run", "-h", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert done.stdout.startswith("Usage: forerun run [OPTIONS]")
+    assert "forerun.cli.flags" in done.stderr
+    assert "forerun.cli.bench_sections" not in done.stderr
 
 
 def test_no_arguments_list_the_commands(forerun):

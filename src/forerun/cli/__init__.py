@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import typer
 
-from forerun.cli.app import app
+from forerun.cli.app import COMMANDS, build_app
 from forerun.cli.terminal import note, prepare_streams
 from forerun.errors import ForerunError
 
@@ -16,6 +16,8 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports death by SIGINT and 
 
 def main() -> NoReturn:
     prepare_streams()
+    if os.environ.get("_FORERUN_COMPLETE"):  # a shell asks what may follow; typer answers and exits
+        build_app()(prog_name="forerun")
     try:
         status = _dispatch(sys.argv[1:] or ["--help"])
         sys.stdout.flush()
@@ -29,17 +31,20 @@ def main() -> NoReturn:
         status = _fail(
             f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
         )
-    signal.signal(
-        signal.SIGINT, signal.SIG_DFL
-    )  # exit waits for the step in progress; Ctrl-C cuts that short
+    # Exit waits for the step in progress; Ctrl-C cuts that short.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     sys.exit(status)
 
 
 def _dispatch(arguments: list[str]) -> int:
+    if arguments[0] in COMMANDS:
+        app, name, arguments = build_app(arguments[0]), f"forerun {arguments[0]}", arguments[1:]
+    else:
+        app, name = build_app(), "forerun"
     # Not `app()`, which has its own ideas about errors, Ctrl-C and closed pipes.
     command = typer.main.get_command(app)
     try:
-        with command.make_context("forerun", arguments) as context:
+        with command.make_context(name, arguments) as context:
             command.invoke(context)
     except typer.Exit as end:
         return end.exit_code

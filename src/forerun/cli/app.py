@@ -1,30 +1,38 @@
 """The list of commands."""
 
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from forerun.cli import batch, bench, eval, info, llama_flags, run, serve, tune
 from forerun.cli.flags import with_flags
 
-# Plain help: drawing it with rich would double the time that it takes.
-app = typer.Typer(
-    add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
-)
-app.command()(with_flags(run.run))
-app.command(cls=serve.ServeCommand, epilog=llama_flags.HELP)(with_flags(serve.serve))
-for command in (batch.batch, bench.bench, tune.tune, eval.eval, info.info):
-    app.command()(with_flags(command))
+# Each is the function of that name in the module of that name.
+COMMANDS = ("run", "serve", "batch", "bench", "tune", "eval", "info")
+_SETTINGS = {"help_option_names": ["-h", "--help"]}
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"forerun {info.version()}")
+def build_app(alone: str | None = None) -> typer.Typer:
+    """All the commands, or one that stands `alone`, since importing the others would delay its start."""
+    app = typer.Typer(add_completion=not alone, rich_markup_mode=None)  # rich would double the help's time
+    if not alone:
+        app.callback(context_settings=_SETTINGS)(_forerun)
+    for name in [alone] if alone else COMMANDS:
+        module = import_module(f"forerun.cli.{name}")
+        extra = {"cls": module.ServeCommand, "epilog": module.llama_flags.HELP} if name == "serve" else {}
+        app.command(context_settings=_SETTINGS, **extra)(with_flags(getattr(module, name)))
+    return app
+
+
+def _show_version(context: typer.Context, wanted: bool) -> None:
+    if wanted and not context.resilient_parsing:
+        from forerun.cli.info import version
+
+        print(f"forerun {version()}")
         raise typer.Exit
 
 
-@app.callback()
-def forerun(
+def _forerun(
     _: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,

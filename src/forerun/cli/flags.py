@@ -25,6 +25,8 @@ _OWN_METAVARS = {
     "trace": "FILE",
     "kv_layout": "LAYOUT",
 }
+# What a shell offers for an option that takes a model too. Where no word fits, it offers files.
+_SUGGESTED = {"draft": ("auto", "off", "lookup", "recycle", "grammar", "mtp", "window", "self")}
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -67,6 +69,8 @@ def _flag(item: Field[Any]) -> Parameter:
     if kind is bool and item.default is not False:
         name += f"/--no-{name[2:]}"
     option = typer.Option(name, help=text, metavar=_OWN_METAVARS.get(item.name, metavar))
+    if words := spec.choices or _SUGGESTED.get(item.name):
+        option.autocompletion = lambda: words
     default = item.default if spec.kind in (int, float, str, bool) else None
     annotation = Annotated[kind | None, option]
     return Parameter(item.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

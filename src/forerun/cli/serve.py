@@ -72,6 +72,8 @@ def serve(
 
 class ServeCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if ctx.resilient_parsing:  # a shell is completing half a line
+            return super().parse_args(ctx, args)
         valued = [x for x in self.params if isinstance(x, TyperOption) and not x.is_flag]
         ours, notes = llama_flags.translate(args, {name for option in valued for name in option.opts})
         rest = super().parse_args(ctx, ours)
