@@ -11,6 +11,7 @@ def test_bench_prints_every_section(forerun, model):
     assert done.returncode == 0
     for text in ["first token", "x the file", "read bandwidth", "int8 peak", "to one row", "Python's time"]:
         assert text in done.stdout
+    assert done.stdout.count("forerun, draft=off") == 2
     assert "round 1 of 1" in done.stderr
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -68,6 +69,15 @@ def llama_state_seq_get_size(context, sequence):
 def llama_memory_seq_add(memory, sequence, first, last, shift):
     log(shift)
 """
+# A model of 40 MB, which takes no memory if it is mapped.
+LOADING = """
+def llama_model_load_from_file(file, params):
+    global weights
+    mapped = getattr(params, "use_mmap", True)
+    log("mapped" if mapped else "read")
+    weights = b"1" * (1 if mapped else 40 << 20)
+    return Struct()
+"""
 ONE_RIGHT_GUESS = """
 def LlamaPromptLookupDecoding(match, count):
     return lambda text: text[-1:].repeat(count) + 1
@@ -131,6 +141,29 @@ def test_the_worker_runs_the_batches_that_forerun_runs(tmp_path, monkeypatch):
         assert batches(peer.decode, [7] * 8, 2) == [[0, 8, 1], [8, 1, 1], [9, 1, 1]]
         assert batches(peer.prefill, [7] * 600) == [[0, 512, 0], [512, 88, 1]]
         assert batches(peer.rows, [7] * 12, 8, [4]) == [[0, 8, 1], [8, 4, 4], [8, 4, 4]]
+
+
+def test_startup_and_memory_launch_the_peer_anew_with_the_same_work(model, tmp_path, monkeypatch):
+    (tmp_path / "llama_cpp.py").write_text(STAND_IN + LOADING)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    settings = BenchSettings(
+        only=["startup,memory"], rounds=1, decode_tokens=1, prefill_tokens=70, peer=sys.executable
+    )
+    report = bench(model, Options(threads=1, draft="off"), settings, str)
+    log = logged(tmp_path / "llama_cpp.py.log")
+    # A warm-up and a round for each way to load, and no step before the prompt's.
+    assert sorted(log[:12:3]) == ["mapped", "mapped", "read", "read"]
+    assert [x["n_threads"] for x in log[1:12:3]] == [1] * 4
+    assert log[2:12:3] == [[0, 32, 1]] * 4
+    assert log[-4:] == [[0, 32, 1], [0, 70, 1], [0, 32, 1], [32, 1, 1]]
+
+    own, *peers = report.startup.arms.values()
+    fastest = min(peer.first_token_seconds.median for peer in peers)
+    assert own.times_peer.median == report.startup.first_token_seconds.median / fastest
+    held = report.memory.arms
+    assert held["forerun"].peak_bytes == report.memory.peak_bytes
+    assert held["peer, file read"].peak_bytes - held["peer, file mapped"].peak_bytes > 30 << 20
+    assert report.peer["name"] == "llama.cpp (llama_cpp 0)"
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from forerun.cli.figures import show, write_section
 from forerun.cli.terminal import write_columns
-from forerun.measure.report import Memory, Report, RowCost, Speed
+from forerun.measure.report import Memory, Report, RowCost, Speed, Startup
 from forerun.options import format_size
 
 _Rows = list[tuple[str, ...]]
@@ -26,11 +26,8 @@ def _heading(report: Report) -> _Rows:
 
 def _sections(report: Report) -> dict[str, _Rows]:
     sections: dict[str, _Rows] = {}
-    if startup := report.startup:
-        sections["Startup of a new process"] = [
-            ("load", show(startup.load_seconds, " s")),
-            ("first token", show(startup.first_token_seconds, " s")),
-        ]
+    if report.startup:
+        sections["Startup of a new process, in seconds"] = _startup(report.startup)
     if report.memory:
         sections["Resident memory"] = _memory(report.memory)
     if decode := report.decode:
@@ -52,16 +49,25 @@ def peak_name(main_form: str) -> str:
     return "float peak" if main_form in ("f32", "f16", "bf16") else "int8 peak"
 
 
-def _memory(memory: Memory) -> _Rows:
-    def beside_file(size: int) -> tuple[str, str]:
-        return format_size(size), f"{size / memory.file_bytes:.2f}x the file"
+def _startup(startup: Startup) -> _Rows:
+    rows: _Rows = [("", "Python", "load", "prompt", "first token", "resident", "over the peer")]
+    for name, x in startup.arms.items():
+        parts = (f"{part.median:.2f}" for part in (x.python_seconds, x.load_seconds, x.prompt_seconds))
+        size = format_size(int(x.resident_bytes.median))
+        rows.append((name, *parts, show(x.first_token_seconds), size, show(x.times_peer, "x")))
+    return rows if any(x.times_peer for x in startup.arms.values()) else [row[:-1] for row in rows]
 
-    size, ratio = beside_file(memory.peak_bytes)
+
+def _memory(memory: Memory) -> _Rows:
+    rows: _Rows = [("", "after loading", "peak while loading", "peak while running", "", "file-backed")]
+    for name, x in memory.arms.items():
+        sizes = map(format_size, (x.loaded_bytes, x.loading_peak_bytes, x.peak_bytes))
+        backed = "-" if x.file_backed_bytes is None else format_size(x.file_backed_bytes)
+        rows.append((name, *sizes, f"{x.peak_bytes / memory.file_bytes:.2f}x the file", backed))
     return [
+        *rows,
         ("file", format_size(memory.file_bytes)),
-        ("after loading", *beside_file(memory.loaded_bytes)),
-        ("peak while loading", *beside_file(memory.loading_peak_bytes)),
-        ("peak while running", size, f"{ratio}, with {format_size(memory.cache_bytes)} of cache"),
+        ("forerun's cache", format_size(memory.cache_bytes)),
     ]
 
 

@@ -11,15 +11,15 @@ from forerun.load import Checkpoint, open_checkpoint
 from forerun.measure.arm import Arm, OwnArm, greedy
 from forerun.measure.limits import Limits
 from forerun.measure.passage import passage_tokens
-from forerun.measure.peers import PeerSetup, require_same_weights, single_peer
-from forerun.measure.report import Memory, PythonTime, Report, RowCost, Speed, Startup
-from forerun.measure.resident import peak_bytes, resident_bytes
+from forerun.measure.peers import PeerSetup, is_server, peer_python, require_same_weights, single_peer
+from forerun.measure.report import PythonTime, Report, RowCost, Speed
 from forerun.measure.rounds import Figure, Rounds
 from forerun.measure.settings import ROUNDS, BenchSettings
-from forerun.measure.startup import time_startup
+from forerun.measure.startup import Launches
 from forerun.measure.work import main_form, prefill_multiply_adds, step_bytes
+from forerun.models import trained_context
 from forerun.options import Options
-from forerun.runtime.machine import cpu_name
+from forerun.runtime.machine import cpu_name, usable_threads
 from forerun.sampling.params import SamplingParams
 
 ROW_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -32,16 +32,21 @@ def bench(model: str, options: Options, settings: BenchSettings, progress: Calla
     checkpoint = open_checkpoint(model)
     if start_peer:
         require_same_weights(checkpoint, options)
-    file_bytes, prompt = _file_bytes(checkpoint), passage_tokens(checkpoint.tokenizer, DEPTH)
-    del checkpoint  # its tokenizer would count as the engine's memory
     rounds, wants = Rounds(settings.rounds or ROUNDS, progress), settings.wants
 
     # New processes come first, so that the model is never in memory twice.
-    startup = _startup(model, options, prompt, rounds) if wants("startup") else None
+    needed = _context_needed(settings, options.context or trained_context(checkpoint))
+    tokens = passage_tokens(checkpoint.tokenizer, needed)
+    launches = Launches(model, options, passage_tokens(checkpoint.tokenizer, DEPTH), rounds)
+    if start_peer and not is_server(settings.peers[0]):
+        threads = options.threads or usable_threads()
+        setup = PeerSetup(str(checkpoint.path), threads, options.context or needed, options.kv)
+        launches.add_peer(peer_python(settings.peers[0]), setup)
+    startup = launches.startup() if wants("startup") else None
+    work = tokens[: settings.prefill_tokens], settings.decode_tokens
+    memory = launches.memory(_file_bytes(checkpoint), *work) if wants("memory") else None
     progress("loading")
     run = _Run(LLM(model, **vars(replace(options, draft="off"))), settings, rounds)
-    # Memory comes before the probe's buffer exists, since a peak never falls.
-    memory = run.memory(file_bytes) if wants("memory") else None
     with ExitStack() as stack:
         peer = None
         if start_peer and wants("decode", "prefill", "rows"):
@@ -63,14 +68,8 @@ def bench(model: str, options: Options, settings: BenchSettings, progress: Calla
             prefill=run.prefill() if wants("prefill") else None,
             rows=run.rows() if wants("rows") else None,
             python=run.python() if wants("python") else None,
-            peer=peer.describe() if peer else None,
+            peer=peer.describe() if peer else launches.peer,
         )
-
-
-def _startup(model: str, options: Options, prompt: list[int], rounds: Rounds) -> Startup:
-    samples = rounds.run("startup", {"own": partial(time_startup, model, options, prompt)})["own"]
-    load, first_token = map(Figure.of, zip(*samples, strict=True))
-    return Startup(load_seconds=load, first_token_seconds=first_token)
 
 
 class _Run:
@@ -83,19 +82,6 @@ class _Run:
         self._own = OwnArm(llm)
         self.arms: dict[str, Arm] = {"own": self._own}
         self._settings, self._rounds = settings, rounds
-
-    def memory(self, file_bytes: int) -> Memory:
-        self._rounds.progress("memory")
-        loaded, loading_peak = resident_bytes(), peak_bytes()
-        self._own.prefill(self.tokens[: self._settings.prefill_tokens])
-        self._own.decode(self.tokens[:DEPTH], self._settings.decode_tokens)
-        return Memory(
-            file_bytes=file_bytes,
-            loaded_bytes=loaded,
-            loading_peak_bytes=loading_peak,
-            peak_bytes=peak_bytes(),
-            cache_bytes=self.runner.cache.pool.size * self.runner.plan.cache.page_bytes,
-        )
 
     def decode(self) -> Speed:
         steps, prompt = self._settings.decode_tokens, self.tokens[:DEPTH]

@@ -6,18 +6,42 @@ from forerun.measure.rounds import Figure
 
 
 @dataclass(frozen=True, kw_only=True)
-class Startup:
+class Launch:
+    python_seconds: Figure  # its start, and imports
     load_seconds: Figure
-    first_token_seconds: Figure  # from before Python starts
+    prompt_seconds: Figure
+    first_token_seconds: Figure  # those three together
+    resident_bytes: Figure  # at the first token
+    times_peer: Figure | None = None  # the time to the first token, over the faster peer's
+
+
+@dataclass(frozen=True, kw_only=True)
+class Startup:
+    """The figures outside `arms` are forerun's, with the draft that was asked for."""
+
+    load_seconds: Figure
+    first_token_seconds: Figure
+    arms: dict[str, Launch]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Held:
+    loaded_bytes: int
+    loading_peak_bytes: int
+    peak_bytes: int  # after a prefill and a decode as well
+    file_backed_bytes: int | None  # of what is resident then, where the system tells
 
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
+    """The figures outside `arms` are forerun's, with no draft."""
+
     file_bytes: int
     loaded_bytes: int
     loading_peak_bytes: int
-    peak_bytes: int  # after a prefill and a decode as well
+    peak_bytes: int
     cache_bytes: int  # of that peak
+    arms: dict[str, Held]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,6 @@
-"""The memory that this process holds."""
+"""The memory that this process holds. The peer's worker runs this file too, so it imports nothing of ours."""
+
+from __future__ import annotations
 
 import re
 import resource
@@ -6,12 +8,17 @@ import sys
 from pathlib import Path
 
 
+def holding() -> dict[str, int | None]:
+    """Resident memory counts the pages of mapped files, which the system may drop and read again."""
+    return {"resident": resident_bytes(), "peak": _peak_bytes(), "file_backed": _status("RssFile") or None}
+
+
 def resident_bytes() -> int:
     """Where the system reports only the peak, that stands in."""
-    return _status("VmRSS") or peak_bytes()
+    return _status("VmRSS") or _peak_bytes()
 
 
-def peak_bytes() -> int:
+def _peak_bytes() -> int:
     # On Linux, getrusage's peak starts at that of the parent process, so it is the second choice.
     unit = 1 if sys.platform == "darwin" else 1024
     return _status("VmHWM") or unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -20,6 +20,7 @@ __all__ = [
     "PeerSetup",
     "find_peer",
     "is_server",
+    "peer_python",
     "require_same_weights",
     "single_peer",
     "split_lookup",
@@ -57,15 +58,20 @@ def find_peer(name: str) -> Callable[[PeerSetup], Peer]:
     """What starts the peer. A bad name is refused here, before anything is loaded or connected to."""
     if is_server(name):
         return partial(ServerPeer, loopback_address(name))
+    return partial(PackagePeer, peer_python(name))
+
+
+def peer_python(name: str) -> str:
+    """The Python that has llama_cpp, for a peer that is no server."""
     if name == "llama.cpp":
         if find_spec("llama_cpp") is None:
             raise ForerunError(
                 "llama_cpp is not installed here; run `pip install llama-cpp-python`, "
                 "or give the path of a Python that has it"
             )
-        return partial(PackagePeer, sys.executable)
+        return sys.executable
     if python := shutil.which(os.path.expanduser(name)):
-        return partial(PackagePeer, python)
+        return python
     raise ForerunError(
         f"peer must be llama.cpp, the path of a Python that has llama_cpp, or an http:// URL, not {name!r}"
     )

@@ -1,7 +1,8 @@
 """Times llama.cpp on request. It is run as a script by a Python that may have only llama_cpp.
 
 Each line of input is a JSON object, and gets one in answer. The first gives the setup, and each later one
-names a measure. The C API is used throughout, so that Python costs llama.cpp next to nothing.
+names a measure, unless the setup has a prompt: then this answers as forerun.measure.launched does.
+The C API is used throughout, so that Python costs llama.cpp next to nothing.
 """
 
 from __future__ import annotations
@@ -9,8 +10,9 @@ from __future__ import annotations
 import ctypes
 import json
 import os
+import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from time import perf_counter
 from typing import Any
@@ -18,6 +20,7 @@ from typing import Any
 _BATCH = 512
 _LOOKUP_MATCH = 3  # tokens in the longest match that prompt lookup tries
 _TYPES = {"f16": 1, "q4": 2, "q8": 8}  # ggml's numbers for F16, Q4_0 and Q8_0
+_RESIDENT = os.path.join(os.path.dirname(__file__), os.pardir, "resident.py")
 _BLOCK = 64  # tokens that a made-up cache repeats
 
 
@@ -46,7 +49,6 @@ class Context:
             self._batch.n_seq_id[row], self._batch.seq_id[row][0] = 1, 0
         self._piece = ctypes.create_string_buffer(1024)
         self._held: list[int] = []  # the prompt that `answer` left in the cache
-        self.decode([0, 0], 1)  # maps the weights in
 
     def decode(self, prompt: list[int], steps: int, kept: int = 0) -> list[float]:
         self._keep(prompt, kept)
@@ -168,6 +170,47 @@ def _prompt_lookup(count: int) -> Callable[[list[int]], list[int]]:
     return lambda text: drafter(np.array(text, np.intc)).tolist()
 
 
+def _load(api: Any, file: str, mapped: bool = True) -> Any:
+    api.llama_backend_init()
+    params = api.llama_model_default_params()
+    params.n_gpu_layers = 0
+    if not mapped:
+        params.load_mode, params.use_mmap = 0, False  # newer versions have the first, and older the second
+    model = api.llama_model_load_from_file(os.fsencode(file), params)
+    if not model:
+        raise RuntimeError(f"llama.cpp could not load {file}")
+    return model
+
+
+def _measures(api: Any, setup: dict[str, Any], name: str) -> Iterator[dict[str, Any]]:
+    model = _load(api, setup["file"])
+    choices = (False, True) if setup["kv"][1] == "f16" else (True,)
+    contexts = {flash: Context(api, model, setup, flash) for flash in choices}
+    for context in contexts.values():
+        context.decode([0, 0], 1)  # maps the weights in
+    yield {"name": name}
+    for line in sys.stdin:
+        question = json.loads(line)
+        measure = getattr(contexts[question.pop("flash")], question.pop("measure"))
+        found = measure(**question)
+        yield found if isinstance(found, dict) else {"seconds": found}
+
+
+def _launch(api: Any, setup: dict[str, Any], name: str) -> Iterator[dict[str, Any]]:
+    """One context and no warm-up. Flash attention needs the smaller buffers."""
+    holding = runpy.run_path(_RESIDENT)["holding"]
+    started = perf_counter()
+    context = Context(api, _load(api, setup["file"], setup["mapped"]), setup, flash=True)
+    loaded, after_loading = perf_counter(), holding()
+    seconds = {"load_seconds": loaded - started, "prompt_seconds": context.prefill(setup["prompt"])[0]}
+    yield {"name": name, **seconds, "loaded": after_loading, "held": holding()}
+    for line in sys.stdin:
+        work = json.loads(line)
+        context.prefill(work["prefill"])
+        context.decode(setup["prompt"], work["steps"])
+        yield {"held": holding()}
+
+
 def main() -> None:
     # Native code may print, so answers go to a copy of standard output and all else to standard error.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
@@ -175,20 +218,9 @@ def main() -> None:
     import llama_cpp
 
     setup = json.loads(sys.stdin.readline())
-    llama_cpp.llama_backend_init()
-    params = llama_cpp.llama_model_default_params()
-    params.n_gpu_layers = 0
-    model = llama_cpp.llama_model_load_from_file(os.fsencode(setup["file"]), params)
-    if not model:
-        raise RuntimeError(f"llama.cpp could not load {setup['file']}")
-    choices = (False, True) if setup["kv"][1] == "f16" else (True,)
-    contexts = {flash: Context(llama_cpp, model, setup, flash) for flash in choices}
-    print(json.dumps({"name": f"llama.cpp (llama_cpp {llama_cpp.__version__})"}), file=answers)
-    for line in sys.stdin:
-        question = json.loads(line)
-        measure = getattr(contexts[question.pop("flash")], question.pop("measure"))
-        found = measure(**question)
-        print(json.dumps(found if isinstance(found, dict) else {"seconds": found}), file=answers)
+    serve = _launch if "prompt" in setup else _measures
+    for answer in serve(llama_cpp, setup, f"llama.cpp (llama_cpp {llama_cpp.__version__})"):
+        print(json.dumps(answer), file=answers)
 
 
 if __name__ == "__main__":

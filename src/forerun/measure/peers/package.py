@@ -16,13 +16,21 @@ _TRIAL_TOKENS = 128
 _CLEAR_LEAD = 1.15  # a smaller one may be noise, and earns both settings another try
 
 
+def start_worker(python: str) -> Child:
+    return Child(f"the peer {python}", [python, str(_WORKER)])
+
+
+def worker_setup(setup: PeerSetup) -> dict[str, Any]:
+    return asdict(setup) | {"kv": pair(setup.kv)}
+
+
 class PackagePeer:
     def __init__(self, python: str, setup: PeerSetup) -> None:
-        self._child = Child(f"the peer {python}", [python, str(_WORKER)])
+        self._child = start_worker(python)
         self._kv = setup.kv
         self._flash: dict[str, bool] = {}  # by kind of work
         try:
-            self._name: str = self._child.ask(**asdict(setup) | {"kv": pair(setup.kv)})["name"]
+            self._name: str = self._child.ask(**worker_setup(setup))["name"]
         except BaseException:
             self.close()
             raise
