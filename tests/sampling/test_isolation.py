@@ -105,11 +105,25 @@ def test_a_guess_that_hangs_costs_only_the_hints(llm):
             hints.append(constraint.permitted([], [z]))
             constraint.forced([x, x])
             constraint.permitted([x, x], llm._encode("a"))
-            hints.append(constraint.permitted([], [z]))
+            hints.append(constraint.permitted([], [x]))
 
     watch(llm, guess)
     assert bits(listener.start().outputs[0]) == bits(expected)
     assert hints == [[True], None]
+
+
+def test_a_guess_is_checked_once_in_each_place(llm, monkeypatch):
+    a, b = (llm._encode(letter)[-1] for letter in "ab")
+    listener, asked, hint = Listener(llm, text(9), form(regex="ab")), [], matcher.Session.hint
+    constraint = listener.job._choices[0].sampler.constraint
+    monkeypatch.setattr(matcher.Session, "hint", lambda *call: (asked.append(call[-1]), hint(*call))[1])
+    assert constraint.open()
+    assert constraint.permitted([], [a]) == [True]
+    assert constraint.permitted([], [b, a]) == constraint.permitted([], [a, b])[::-1] == [False, True]
+    assert constraint.permitted([a], [b]) == [True]
+    constraint.observe(a)
+    assert constraint.permitted([], [a, b]) == [False, True]
+    assert asked == [[a], [b], [b], [a, b]]
 
 
 def test_many_masks_that_are_each_quick_enough_meet_the_limit_together(llm, monkeypatch):

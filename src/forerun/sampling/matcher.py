@@ -96,6 +96,7 @@ class Matcher:
         self.state = session.start
         self._session, self._key = session, next(session.keys)
         self._news: list[int] = []  # tokens taken, of which the scout has not heard
+        self._verdicts: dict[tuple[int, ...], dict[int | None, bool]] = {}  # from here, by the guesses before
 
     def advance(self, token: int, tentative: bool) -> bool:
         """False if a tentative token does not fit."""
@@ -103,15 +104,20 @@ class Matcher:
             return False
         self.state = state
         self._news.append(token)
+        self._verdicts.clear()
         return True
 
     def forced(self, guesses: list[int]) -> list[int]:
         return self._hint("forced", guesses) or []
 
     def permitted(self, guesses: list[int], tokens: list[int | None]) -> list[bool] | None:
-        """A token of None stands for the end."""
-        found: list[bool] | None = self._hint("permitted", guesses, tokens)
-        return found
+        """A token of None stands for the end. Drafters offer much the same tokens, so each is asked once."""
+        known = self._verdicts.setdefault(tuple(guesses), {})
+        if unknown := [token for token in tokens if token not in known]:
+            if (found := self._hint("permitted", guesses, unknown)) is None:
+                return None
+            known.update(zip(unknown, found, strict=True))
+        return [known[token] for token in tokens]
 
     def _hint(self, method: str, *arguments: Any) -> Any:
         news, self._news = self._news, []

@@ -27,9 +27,12 @@ class Scout:
     def forced(self) -> list[int]:
         return [] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
 
-    def allows(self, token: int) -> bool:
-        return not self._matcher.is_stopped() and bool(self._matcher.validate_tokens([token]))
-
-    def may_end(self) -> bool:
-        """A complete grammar ends the text with no end token."""
-        return not self._matcher.is_stopped() and self._matcher.is_accepting()
+    def allows(self, tokens: list[int | None], vocabulary: int) -> list[bool]:
+        """None stands for the end. A complete grammar takes nothing: it ends the text with no end token."""
+        matcher = self._matcher
+        if matcher.is_stopped():
+            return [False] * len(tokens)
+        return [
+            matcher.is_accepting() if x is None else x < vocabulary and bool(matcher.validate_tokens([x]))
+            for x in tokens
+        ]

@@ -13,6 +13,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from time import thread_time
 from typing import Any
 
@@ -25,6 +26,7 @@ from forerun.sampling.scout import Scout
 
 _GBNF = re.compile(r"(?:[\s\ufeff]|#[^\r\n]*[\r\n])*[\w-]+\s*::=")
 _AHEAD = 1024  # bytes
+_SPELLINGS = 256  # that are remembered: each costs a trip to the caller, and an array repeats its keys
 _STACK = 128 << 20  # bytes; llguidance recurses along chains of rules and references
 _SET_CHILD_SUBREAPER = 36  # of prctl
 
@@ -87,10 +89,8 @@ class Worker:
     ) -> list[bool] | None:
         with self._timed():
             scout = self._scout(key)
-            if not scout.go(news, guesses):
-                return None
             size = self._trie.vocab_size - 1  # a draft model may be padded further
-            return [scout.may_end() if x is None else x < size and scout.allows(x) for x in tokens]
+            return scout.allows(tokens, size) if scout.go(news, guesses) else None
 
     def _scout(self, key: int) -> Scout:
         if key not in self._scouts:
@@ -149,7 +149,7 @@ class _Table:
         self.tokens = [*spellings, b"<end of the grammar>"]
         self.eos_token_id, self.bos_token_id = len(spellings), None
         self.special_token_ids = [*special, len(spellings)]
-        self._spell = spell
+        self._spell = lru_cache(_SPELLINGS)(spell)
 
     def __call__(self, text: bytes) -> list[int]:
         """Asked at each token for all the text that is forced. Only its first tokens are ever used."""
