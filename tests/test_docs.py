@@ -1,20 +1,107 @@
-"""The manual's Python examples run."""
+"""The manual's examples run, its commands parse, its links lead somewhere, and it names every option."""
 
+import json
 import re
+import shlex
+from collections import Counter
+from dataclasses import fields
+from functools import cache
+from itertools import pairwise, takewhile
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import pytest
 import tiny
+from markdown_it import MarkdownIt
+from typer.core import TyperCommand
+
+from forerun import Output, Piece, SamplingParams, Stats, cli
+from forerun.options import Options
 
 ROOT = Path(__file__).parent.parent
-EXAMPLES = [
-    pytest.param(code, id=f"{page.name}-{n}")
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for n, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
-]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_prints_something(code, capsys):
+@cache
+def parsed(page):
+    return MarkdownIt("commonmark").enable("table").parse(page.read_text(encoding="utf-8"))
+
+
+def blocks(language):
+    return [
+        pytest.param(block.content, id=f"{page.name}:{block.map[0] + 1}")
+        for page in PAGES
+        for block in parsed(page)
+        if block.type == "fence" and block.info == language
+    ]
+
+
+def commands(script):
+    """The arguments of each `forerun ...` or `... -m forerun ...`, up to a pipe or a redirection."""
+    for line in script.replace("\\\n", " ").splitlines():
+        for start in re.finditer(r"(?:^\s*(?:\w+=\S+ )*|[|&;] *|-m )forerun ", line):
+            words = shlex.shlex(line[start.end() :], posix=True, punctuation_chars=True)
+            words.whitespace_split = True
+            yield list(takewhile(lambda word: word.strip("|&;<>"), words))
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    seen = Counter()
+    for opening, heading in pairwise(parsed(page)):
+        if opening.type == "heading_open":
+            text = "".join(part.content for part in heading.children)
+            name = re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-")
+            yield f"{name}-{seen[name]}" if seen[name] else name
+            seen[name] += 1
+
+
+def resolves(page, link):
+    address = urlsplit(link)
+    if address.scheme:
+        return True
+    target = (page.parent / unquote(address.path)).resolve() if address.path else page
+    return target.exists() and (not address.fragment or address.fragment in anchors(target))
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_an_example_runs_and_prints_something(code, capsys):
     exec(re.sub(r"HuggingFaceTB/[\w.-]+", tiny.REAL, code), {})
     assert capsys.readouterr().out.strip()
+
+
+@pytest.mark.parametrize("text", blocks("json"))
+def test_a_json_example_is_json(text):
+    assert json.JSONDecoder().raw_decode(text)[0]
+
+
+def test_commands_are_found_wherever_a_shell_would_find_them():
+    script = "A=1 forerun info # x\ncat a | forerun run m 'a | b' >c\n"
+    script += "torchrun \\\n -m forerun serve m &\ncd forerun x"
+    assert list(commands(script)) == [["info"], ["run", "m", "a | b"], ["serve", "m"]]
+
+
+@pytest.mark.parametrize("script", [x for x in blocks("sh") if any(commands(x.values[0]))])
+def test_the_real_command_line_takes_each_command(script, monkeypatch):
+    def check(command, context):
+        for item in fields(Options):
+            if (given := context.params.get(item.name)) is not None:
+                item.metadata["spec"].check(item.name, given)
+
+    monkeypatch.setattr(TyperCommand, "invoke", check)
+    # The shell's own completion is installed as its flag is read.
+    tried = [words for words in commands(script) if not words[0].endswith("-completion")]
+    assert [words for words in tried if cli._dispatch(list(words))] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_anchors_resolve(page):
+    parts = [part for token in parsed(page) for part in token.children or ()]
+    links = [link for part in parts if (link := part.attrGet("href") or part.attrGet("src"))]
+    assert [link for link in links if not resolves(page, link)] == []
+
+
+@pytest.mark.parametrize("group", [Options, SamplingParams, Output, Piece, Stats], ids=lambda x: x.__name__)
+def test_the_manual_names_every_public_field(group):
+    text = "".join((ROOT / f"docs/{x}.md").read_text(encoding="utf-8") for x in ("python", "speculation"))
+    assert [x.name for x in fields(group) if x.name[0] != "_" and f"`{x.name}`" not in text] == []

@@ -22,9 +22,9 @@ from forerun.models.rotation import rotated
 from forerun.models.source import Source
 from forerun.plan.ops import Plan
 
-__all__ = ["Head", "record_eagle", "record_head", "record_plan", "trained_context"]
+__all__ = ["ARCHITECTURES", "Head", "record_eagle", "record_head", "record_plan", "trained_context"]
 
-_ARCHITECTURES = {
+ARCHITECTURES = {
     "llama": llama,
     "mistral": mistral,
     "qwen2": qwen2,
@@ -41,13 +41,13 @@ _HEAD = "mtp."  # how the names of its tensors start
 
 def record_plan(checkpoint: Checkpoint) -> Plan:
     kind = checkpoint.config.get("model_type")
-    if not isinstance(kind, str) or kind not in _ARCHITECTURES:
+    if not isinstance(kind, str) or kind not in ARCHITECTURES:
         raise ForerunError(
             f"{checkpoint.name} has the architecture {kind!r}, which forerun lacks; "
-            f"it runs {', '.join(_ARCHITECTURES)}"
+            f"it runs {', '.join(ARCHITECTURES)}"
         )
     source = Source(checkpoint)
-    plan = _ARCHITECTURES[kind](source)
+    plan = ARCHITECTURES[kind](source)
     source.refuse_unused(lambda name: not name.startswith(_HEAD))
     return rotated(plan, checkpoint)
 
