@@ -1,5 +1,6 @@
 """`forerun bench`: picks the benchmark that the flags ask for, runs it, and prints its report."""
 
+import os
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
@@ -14,6 +15,7 @@ from forerun.cli.flags import MODEL_HELP, Json
 from forerun.cli.ranks import follow_if_second
 from forerun.cli.terminal import progress_line, write_json
 from forerun.errors import ForerunError
+from forerun.measure.gate.settings import Gate
 from forerun.measure.mesh.settings import Sweep
 from forerun.measure.serving.settings import Serving
 from forerun.measure.settings import FIRST_TOKEN, BenchSettings, LongContext, Workload, given, refuse
@@ -22,7 +24,13 @@ from forerun.options import Options
 _Model = Annotated[str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP, show_default=False)]
 _Mode = tuple[Callable[[Callable[[str], None]], Any], Callable[[Any], None]]  # measures, and lays out
 _GPU_HELP = "Check and time the CUDA backend on random weights, and write the report to this file."
+_GATE_HELP = "Check that this build answers and drafts as the one that saved this record did."
+_SAVE_HELP = "Save a record for --gate. With --gate, ask its questions, and save only if the results held."
+_BOUND_HELP = "With --gate, how far a log-probability may move. Default: 0, the same bits."
 _Gpu = Annotated[Path | None, typer.Option("--gpu", metavar="FILE", help=_GPU_HELP, show_default=False)]
+_Gate = Annotated[Path | None, typer.Option("--gate", metavar="FILE", help=_GATE_HELP, show_default=False)]
+_Save = Annotated[Path | None, typer.Option("--save", metavar="FILE", help=_SAVE_HELP, show_default=False)]
+_Bound = Annotated[float | None, typer.Option("--bound", metavar="X", help=_BOUND_HELP, show_default=False)]
 _WINDOWS_DEEP = 16
 
 
@@ -31,6 +39,9 @@ def bench(
     *,
     as_json: Json = False,
     gpu: _Gpu = None,
+    baseline: _Gate = None,
+    save: _Save = None,
+    bound: _Bound = None,
     settings: BenchSettings,
     long_context: LongContext,
     sweep: Sweep,
@@ -39,37 +50,35 @@ def bench(
     options: Options,
 ) -> None:
     """Measure speed and memory beside this machine's limits and a peer; or drafting, attention, a server."""
-    if gpu is not None:
-        groups = settings, long_context, sweep, workload, serving, options
-        refuse([name for group in groups for name in given(group)], "with --gpu", but=["rounds"])
+    flags = [x for group in (settings, long_context, sweep, workload, serving, options) for x in given(group)]
+    if bound is not None and not baseline:
+        raise ForerunError("--bound needs a record; add --gate FILE")
+    if baseline or save:
+        depth = max(long_context.depths, default=None)
+        baseline, save = (path and Path(os.path.expanduser(path)) for path in (baseline, save))
+        gate = Gate(baseline=baseline, save=save, bound=bound or 0, rounds=settings.rounds or 1, depth=depth)
+        gate.check_flags([*flags, "gpu"] if gpu else flags)
+        _run(_gate_mode(_needed(model), options, gate, workload), as_json)
+    elif gpu is not None:
+        refuse(flags, "with --gpu", but=["rounds"])
         bench_gpu(gpu, model, settings.rounds, as_json)
-        return
-    serving.check_against(settings, long_context, workload)
-    sweep.check_against(long_context, settings, workload, options)
-    if long_context.attention and model is not None:
-        raise ForerunError("--attention runs on a synthetic cache; leave out MODEL, or use --depth alone")
-    if model is None and not long_context.attention:
-        raise typer.BadParameter("give a model, or --attention", param_hint="'MODEL'")
-    if model is not None and serving.url:
-        bench_servers(model, options, settings, serving, as_json)
-        return
-    guesses = options.attention_speculation is not None
-    if guesses and not (long_context.depth or workload.prompts or settings.wants(FIRST_TOKEN)):
-        # The usual sections are too shallow for a guess.
-        long_context = replace(long_context, depth=[str(_WINDOWS_DEEP * options.attention_window)])
-    from forerun.runtime.gpus import unless_asked
-
-    measured = unless_asked(options)
-    if model is not None and long_context.mesh:
-        measure, lay_out = _mesh_mode(model, measured, settings, long_context, sweep)
-    elif model is None or given(long_context):
-        long_context.check_against(settings, workload, options)
-        measure, lay_out = _cache_mode(model, measured, settings, long_context)
     else:
-        workload.check_against(settings)
-        measure, lay_out = _model_mode(model, measured, settings, workload)
-    if model is not None and options.devices == "torchrun":
-        follow_if_second(model, _with_every_drafter(measured, workload))
+        serving.check_against(settings, long_context, workload)
+        sweep.check_against(long_context, settings, workload, options)
+        if serving.url:
+            bench_servers(_needed(model), options, settings, serving, as_json)
+        else:
+            _run(_local_mode(model, options, settings, long_context, sweep, workload), as_json)
+
+
+def _needed(model: str | None) -> str:
+    if model is None:
+        raise typer.BadParameter("give a model", param_hint="'MODEL'")
+    return model
+
+
+def _run(mode: _Mode, as_json: bool) -> None:
+    measure, lay_out = mode
     with progress_line() as progress:
         report = measure(progress)
     if as_json:
@@ -78,6 +87,46 @@ def bench(
         lay_out(report)
     if fault := getattr(report, "fault", None):
         raise ForerunError(fault)
+
+
+def _gate_mode(model: str, options: Options, gate: Gate, workload: Workload) -> _Mode:
+    from forerun.cli.bench_gate import write_gate
+    from forerun.measure.gate.verdict import run_gate
+    from forerun.runtime.gpus import unless_asked
+
+    return partial(run_gate, model, unless_asked(options), gate, workload), write_gate
+
+
+def _local_mode(
+    model: str | None,
+    options: Options,
+    settings: BenchSettings,
+    long_context: LongContext,
+    sweep: Sweep,
+    workload: Workload,
+) -> _Mode:
+    if long_context.attention and model is not None:
+        raise ForerunError("--attention runs on a synthetic cache; leave out MODEL, or use --depth alone")
+    if model is None and not long_context.attention:
+        raise typer.BadParameter("give a model, or --attention", param_hint="'MODEL'")
+    guesses = options.attention_speculation is not None
+    if guesses and not (long_context.depth or workload.prompts or settings.wants(FIRST_TOKEN)):
+        # The usual sections are too shallow for a guess.
+        long_context = replace(long_context, depth=[str(_WINDOWS_DEEP * options.attention_window)])
+    from forerun.runtime.gpus import unless_asked
+
+    measured = unless_asked(options)
+    if model is not None and long_context.mesh:
+        mode = _mesh_mode(model, measured, settings, long_context, sweep)
+    elif model is None or given(long_context):
+        long_context.check_against(settings, workload, options)
+        mode = _cache_mode(model, measured, settings, long_context)
+    else:
+        workload.check_against(settings)
+        mode = _model_mode(model, measured, settings, workload)
+    if model is not None and options.devices == "torchrun":
+        follow_if_second(model, _with_every_drafter(measured, workload))
+    return mode
 
 
 def _model_mode(model: str, options: Options, settings: BenchSettings, workload: Workload) -> _Mode:
