@@ -1,4 +1,4 @@
-"""The application: routes, the guard in front of them, the playground and the OpenAPI spec."""
+"""The application: the endpoints, the playground and the OpenAPI spec, with the guard in front of them."""
 
 import logging
 from collections.abc import Callable, Coroutine, Sequence
@@ -7,7 +7,6 @@ from time import perf_counter
 from typing import Any
 
 from fastapi import FastAPI, Request
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -18,9 +17,7 @@ from forerun.server.endpoint import Endpoint, encoded
 from forerun.server.errors import ApiError, as_api_error
 from forerun.server.exchange import Exchange, refusal
 from forerun.server.guard import Guard
-from forerun.server.protocols import endpoints
-from forerun.server.protocols.llamacpp import writer as llamacpp
-from forerun.server.protocols.openai import shapes as openai
+from forerun.server.routes import BY_PATH, ENDPOINTS, refusal_at
 from forerun.server.service import Service
 from forerun.server.spec import describe
 
@@ -42,18 +39,15 @@ def create_app(service: Service, guard: Guard | None = None, heartbeat: float = 
     guard = guard or Guard()
     # FastAPI's pages for the spec load their scripts from a CDN.
     app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False)
-    served = [*endpoints(), *_OWN]
-    for endpoint in served:
-        for path in (endpoint.path, *endpoint.aliases):
-            methods = ["POST"] if endpoint.body else ["GET", "HEAD"]
-            app.add_api_route(path, _handler(service, endpoint, heartbeat), methods=methods)
+    for path, endpoint in BY_PATH.items():
+        methods = ["POST"] if endpoint.body else ["GET", "HEAD"]
+        app.add_api_route(path, _handler(service, endpoint, heartbeat), methods=methods)
     pages = _pages()
     for path, file in pages.items():
         app.add_api_route(path, _page(file), methods=["GET", "HEAD"])
-    app.openapi = lambda: describe(served, keyed=bool(guard.keys))  # type: ignore[method-assign]
-    gate = _Gate(app, service, guard, served, list(pages))
-    app.add_exception_handler(HTTPException, gate.no_route)
-    return with_cors(gate, guard)
+    app.openapi = lambda: describe(ENDPOINTS, keyed=bool(guard.keys))  # type: ignore[method-assign]
+    app.add_exception_handler(HTTPException, _no_route)
+    return with_cors(_Gate(app, service, guard, list(pages)), guard)
 
 
 def with_cors(app: ASGIApp, guard: Guard) -> ASGIApp:
@@ -61,24 +55,6 @@ def with_cors(app: ASGIApp, guard: Guard) -> ASGIApp:
         return app
     anything = ["*"]
     return CORSMiddleware(app, guard.origins, anything, anything, expose_headers=["retry-after"])
-
-
-def _health(service: Service) -> dict[str, str]:
-    if failure := service.failure:
-        raise failure
-    return {"status": "ok"}
-
-
-def _metrics(service: Service) -> Response:
-    return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
-
-
-_OWN = [
-    Endpoint(
-        "/health", _health, llamacpp.error_body, None, "Whether requests can be served", ("/v1/health",), True
-    ),
-    Endpoint("/metrics", _metrics, openai.error_body, summary="Metrics for Prometheus"),
-]
 
 
 def _handler(service: Service, endpoint: Endpoint, heartbeat: float) -> _Handler:
@@ -99,6 +75,15 @@ def _handler(service: Service, endpoint: Endpoint, heartbeat: float) -> _Handler
     return post if endpoint.body else get
 
 
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    path = request.scope["path"]
+    message = f"there is no {request.method} {path!r:.200}; /openapi.json lists what there is"
+    response = refusal_at(path, ApiError(error.status_code, message))
+    response.headers.update(error.headers or {})
+    return response
+
+
 def _pages() -> dict[str, Path]:
     """Listed once, so that no request ever names a file."""
     files = [file for file in Path(__file__).with_name("playground").glob("*") if file.suffix in _MEDIA]
@@ -114,33 +99,18 @@ def _page(file: Path) -> _Handler:
     return get
 
 
-class Refusals:
-    """Errors in the shape of the protocol that was called."""
-
-    def __init__(self) -> None:
-        self._shapes = {path: x.errors for x in (*endpoints(), *_OWN) for path in (x.path, *x.aliases)}
-
-    def at(self, path: str, error: ApiError) -> Response:
-        shape = self._shapes.get(path) or self._shapes.get("/".join(path.split("/")[:3]))
-        return refusal(error, shape or openai.error_body)
-
-
 class _Gate:
     """Holds each request to the guard, and counts every response."""
 
-    def __init__(
-        self, app: ASGIApp, service: Service, guard: Guard, served: Sequence[Endpoint], pages: Sequence[str]
-    ) -> None:
+    def __init__(self, app: ASGIApp, service: Service, guard: Guard, pages: Sequence[str]) -> None:
         self._app, self._service, self._guard = app, service, guard
-        self._endpoints = {path: x for x in served for path in (x.path, *x.aliases)}
-        self._public = {*pages, *(path for path, x in self._endpoints.items() if x.public)}
-        self._refusals = Refusals()
+        self._public = {*pages, *(path for path, x in BY_PATH.items() if x.public)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         path, started = scope["path"], perf_counter()
-        label = path if path in self._endpoints or path in self._public else "other"
+        label = path if path in BY_PATH or path in self._public else "other"
         status = 499  # as nginx marks a client that left before any reply
 
         async def noting(message: Message) -> None:
@@ -152,16 +122,8 @@ class _Gate:
         try:
             self._guard.check(Headers(scope=scope), public=path in self._public)
         except ApiError as error:
-            app = self._refusals.at(path, error)
+            app = refusal_at(path, error)
         await app(scope, receive, noting)
         self._service.metrics.response(label, status)
         _log.debug("%s %.200a %d in %.3f s", scope["method"], path, status, perf_counter() - started)
         return None
-
-    async def no_route(self, request: Request, error: Exception) -> Response:
-        assert isinstance(error, HTTPException)
-        path = request.scope["path"]
-        message = f"there is no {request.method} {path!r:.200}; /openapi.json lists what there is"
-        response = self._refusals.at(path, ApiError(error.status_code, message))
-        response.headers.update(error.headers or {})
-        return response

@@ -13,8 +13,6 @@ from forerun.server.request import Answer, Delta
 from forerun.server.run import Run
 from forerun.server.service import Service
 
-__all__ = ["Body", "Endpoint", "Reply", "Writer", "answer", "encoded", "finite", "sse"]
-
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 _IMPOSSIBLE = -9999.0  # OpenAI's log-probability for a token that cannot occur
 # Some clients split a stream at these, as `str.splitlines` does.

@@ -9,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from forerun.server.errors import ApiError
 from forerun.server.limits import Limits, at_most
 
+Json = dict[str, Any]
+
 _LARGEST_INTEGER = 10**38
 
 

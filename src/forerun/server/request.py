@@ -1,7 +1,6 @@
 """The one request type that every protocol makes, and the events that come back."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from forerun.engine.results import Output, Stats
@@ -12,19 +11,6 @@ from forerun.server.dialects import Call, CallEnd, Conversation
 
 Part = dialects.Delta
 Prompt = str | Sequence[int] | Conversation
-
-# Only its fields: a proxy may join the next block to it with nothing between.
-_BILLING = re.compile(r"(?im)\A\s*x-anthropic-billing-header:(?:(?: *[\w-]+=[^;\n]*(?:;|$))+|.*)\s*")
-
-
-def joined(texts: Iterable[str | None]) -> str:
-    """The parts of one message, with a blank line between those that hold text."""
-    return "\n\n".join(filter(None, texts))
-
-
-def without_billing(system: str) -> str:
-    """A client's note to its vendor is new in each request, and would leave no prefix to reuse."""
-    return _BILLING.sub("", system)
 
 
 @dataclass(frozen=True, kw_only=True)

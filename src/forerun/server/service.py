@@ -21,8 +21,6 @@ from forerun.server.metrics import Metrics
 from forerun.server.request import Prompt, Request
 from forerun.server.run import Run
 
-__all__ = ["Job", "Service", "model_name"]
-
 _T = TypeVar("_T")
 _CHARACTERS_PER_TOKEN = 6  # more than prose or code has
 _BULKY = 256_000  # bytes of body
@@ -56,10 +54,6 @@ class Service:
     def slots(self) -> int:
         """The most answers in one batch."""
         return self.llm._driver.engine.scheduler._most_running
-
-    @property
-    def alive(self) -> bool:
-        return self.failure is None
 
     @property
     def format(self) -> ChatFormat:

@@ -11,10 +11,10 @@ from forerun.errors import ForerunError
 from forerun.server.batch.bodies import CHAT, COMPLETIONS, Defaults, request_of
 from forerun.server.batch.requests import Entry, Key, Requests, open_requests
 from forerun.server.batch.results import Results
-from forerun.server.endpoint import Endpoint, answer
+from forerun.server.endpoint import answer
 from forerun.server.errors import ApiError, as_api_error
 from forerun.server.limits import Limits
-from forerun.server.protocols import endpoints
+from forerun.server.routes import BY_PATH
 from forerun.server.service import Service
 
 
@@ -60,12 +60,11 @@ class Batch:
     async def run(
         self, service: Service, defaults: Defaults, parallel: int, report: Callable[[], None]
     ) -> None:
-        by_path = {endpoint.path: endpoint for endpoint in endpoints()}
         waiting = (entry for entry in self._requests if entry.key not in self._done)
 
         async def work() -> None:
             for entry in waiting:
-                outcome = await _outcome(service, by_path, entry, defaults)
+                outcome = await _outcome(service, entry, defaults)
                 self._results.append(entry, outcome)
                 self.tally.ended += 1
                 if outcome["error"]:
@@ -106,21 +105,19 @@ def open_batch(source: str, target: str, settings: str, retry_failed: bool) -> I
             yield Batch(requests, results, retry_failed)
 
 
-async def _outcome(
-    service: Service, by_path: dict[str, Endpoint], entry: Entry, defaults: Defaults
-) -> dict[str, Any]:
+async def _outcome(service: Service, entry: Entry, defaults: Defaults) -> dict[str, Any]:
     """The record's fields that OpenAI's format has, and the answer's text."""
     name, path = f"batch_req_{entry.digest}_{entry.index}", CHAT
     try:
         if entry.request is None:
             raise entry.fault or AssertionError
         path, body = request_of(entry.request, defaults)
-        reply = await answer(service, by_path[path], body)
+        reply = await answer(service, BY_PATH[path], body)
     except ForerunError as error:
         if service.failure:  # no fault of this request, so it gets no record and the next run takes it
             raise ForerunError(f"{error}; the same command goes on from here") from error
         fault: ApiError = as_api_error(error)
-        response = {"status_code": fault.status, "request_id": name, "body": by_path[path].errors(fault)}
+        response = {"status_code": fault.status, "request_id": name, "body": BY_PATH[path].errors(fault)}
         cause = {
             "code": fault.code or ("server_error" if fault.status >= 500 else "invalid_request"),
             "message": f"line {entry.line}: {fault.message}",

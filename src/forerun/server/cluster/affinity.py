@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-from forerun.server.request import without_billing
+from forerun.server.messages import without_billing
 
 _PROMPTS = 1024  # raw prompts remembered; each costs a digest in every look-up
 _HOMES = 1 << 16

@@ -14,12 +14,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from forerun.server.app import Refusals, with_cors
+from forerun.server.app import with_cors
 from forerun.server.cluster.affinity import Conversations
 from forerun.server.errors import ApiError
 from forerun.server.exchange import read_body
 from forerun.server.guard import Guard
 from forerun.server.limits import Limits
+from forerun.server.routes import refusal_at
 
 _CARRIED = ("type", "http_version", "method", "scheme", "query_string", "headers")
 _TRIES = 2  # and no more, lest a request that crashes replicas visit them all
@@ -28,7 +29,7 @@ _TRIES = 2  # and no more, lest a request that crashes replicas visit them all
 class Gateway:
     def __init__(self, replicas: Any, guard: Guard) -> None:
         self._replicas, self._guard, self._limits = replicas, guard, Limits()
-        self._conversations, self._refusals = Conversations(), Refusals()
+        self._conversations = Conversations()
 
     async def __call__(self, request: Request) -> Response:
         return _Deferred(self._serve)
@@ -45,7 +46,7 @@ class Gateway:
             elif (body := await read_body(Headers(scope=scope), receive, self._limits)) is not None:
                 await self._relay(scope, body, send)
         except ApiError as error:
-            await with_cors(self._refusals.at(path, error), self._guard)(scope, receive, send)
+            await with_cors(refusal_at(path, error), self._guard)(scope, receive, send)
 
     def _admits(self, headers: Headers) -> bool:
         try:

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, Field, StrictBool, StrictInt
 from forerun.errors import ForerunError
 from forerun.sampling.params import SamplingParams
 from forerun.server.errors import ApiError
-from forerun.server.parsing import Body
+from forerun.server.parsing import Body, Json
 from forerun.server.protocols.samplers import only_listed
 from forerun.server.request import Prompt, Request
 
@@ -78,13 +78,13 @@ class Sampled(Body):
     stop_token_ids: Ids | None = None
     ignore_eos: bool = False
     post_sampling_probs: bool = False
-    json_schema: dict[str, Any] | None = _or_named("json_schema", "guided_json")
+    json_schema: Json | None = _or_named("json_schema", "guided_json")
     regex: str | None = _or_named("regex", "guided_regex")
     grammar: str | None = _or_named("grammar", "guided_grammar")
     speculate: bool = Field(True, description="False turns drafting off. The text is the same.")
     cache_prompt: bool = Field(True, description="False computes the whole prompt anew.")
 
-    def to_request(self, prompts: Sequence[Prompt], settings: dict[str, Any], **more: Any) -> Request:
+    def to_request(self, prompts: Sequence[Prompt], settings: Json, **more: Any) -> Request:
         """`settings` go over the body's own sampling fields, and `more` is the request's."""
         params = self._params(settings)
         return Request(
@@ -95,10 +95,10 @@ class Sampled(Body):
             **more,
         )
 
-    def _params(self, more: dict[str, Any]) -> SamplingParams:
+    def _params(self, more: Json) -> SamplingParams:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         bias = {token: -math.inf if x is False else x for token, x in dict(self.logit_bias or {}).items()}
-        given: dict[str, Any] = {name: getattr(self, name) for name in _AS_GIVEN} | {
+        given: Json = {name: getattr(self, name) for name in _AS_GIVEN} | {
             "seed": None if self.seed == -1 else self.seed,
             # Clients send these empty to mean none.
             "stop": [stop for stop in stops if stop] or None,

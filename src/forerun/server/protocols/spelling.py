@@ -1,11 +1,11 @@
 """How replies spell tokens."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from forerun.load.tokenizer import Tokenizer
 from forerun.sampling.sampler import TokenLogprob
 from forerun.server.endpoint import finite
+from forerun.server.parsing import Json
 
 
 def spell(tokenizer: Tokenizer, tokens: Iterable[int]) -> str:
@@ -21,10 +21,10 @@ def token_text(data: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def logprob_entries(tokenizer: Tokenizer, logprobs: Iterable[TokenLogprob]) -> list[dict[str, Any]]:
+def logprob_entries(tokenizer: Tokenizer, logprobs: Iterable[TokenLogprob]) -> list[Json]:
     """As OpenAI's chats and responses list them."""
 
-    def entry(token: int, logprob: float) -> dict[str, Any]:
+    def entry(token: int, logprob: float) -> Json:
         data = tokenizer.token_bytes(token)
         return {"token": token_text(data), "logprob": finite(logprob), "bytes": list(data)}
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from forerun.server.dialects import Tool
 from forerun.server.errors import ApiError
+from forerun.server.messages import joined, tool_call, without_billing
+from forerun.server.parsing import Json
 from forerun.server.protocols.anthropic.writer import unsign
-from forerun.server.request import joined, without_billing
 
-_Json = dict[str, Any]
 _NEEDS = {
     "text": "text",
     "thinking": "thinking",
@@ -20,7 +20,7 @@ _NEEDS = {
 }
 
 
-def chat_messages(system: str | list[_Json], messages: list[_Json]) -> tuple[list[_Json], set[str]]:
+def chat_messages(system: str | list[Json], messages: list[Json]) -> tuple[list[Json], set[str]]:
     """The conversation in OpenAI's shape, and the names of the tools that it has loaded or called."""
     reader = _Blocks()
     chat = list(reader.system(_placed(system, "system")))
@@ -38,7 +38,7 @@ def chat_messages(system: str | list[_Json], messages: list[_Json]) -> tuple[lis
     return chat, reader.loaded
 
 
-def offered_tools(tools: list[_Json], loaded: Set[str]) -> list[Tool]:
+def offered_tools(tools: list[Json], loaded: Set[str]) -> list[Tool]:
     """A deferred tool stays out of the prompt until it is among the `loaded`."""
     offered = []
     for n, tool in enumerate(tools):
@@ -63,12 +63,12 @@ class _Blocks:
     def __init__(self) -> None:
         self.loaded: set[str] = set()
 
-    def system(self, blocks: list[tuple[Any, str]]) -> Iterator[_Json]:
+    def system(self, blocks: list[tuple[Any, str]]) -> Iterator[Json]:
         texts = [without_billing(self._text(*placed)) for placed in blocks]
         if any(texts):
             yield {"role": "system", "content": joined(texts)}
 
-    def user(self, blocks: list[tuple[Any, str]]) -> Iterator[_Json]:
+    def user(self, blocks: list[tuple[Any, str]]) -> Iterator[Json]:
         """Results go first, since templates want them right after their calls."""
         texts = []
         for block, where in blocks:
@@ -83,7 +83,7 @@ class _Blocks:
         if texts or not blocks:
             yield {"role": "user", "content": joined(texts)}
 
-    def assistant(self, blocks: list[tuple[Any, str]]) -> Iterator[_Json]:
+    def assistant(self, blocks: list[tuple[Any, str]]) -> Iterator[Json]:
         texts, thoughts, calls = [], [], []
         for block, where in blocks:
             match block:
@@ -93,8 +93,7 @@ class _Blocks:
                     pass  # another model's, which only its vendor can read
                 case {"type": "tool_use", "id": str(call), "name": str(name), "input": dict(arguments)}:
                     self.loaded.add(name)
-                    function = {"name": name, "arguments": arguments}
-                    calls.append({"id": call, "type": "function", "function": function})
+                    calls.append(tool_call(call, name, arguments))
                 case _:
                     texts.append(self._text(block, where))
         extras = {"reasoning_content": joined(thoughts), "tool_calls": calls}

@@ -5,8 +5,9 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from forerun.server.dialects import Conversation
-from forerun.server.endpoint import Body, Endpoint, Reply
+from forerun.server.endpoint import Endpoint, Reply
 from forerun.server.errors import ApiError
+from forerun.server.parsing import Body, Json
 from forerun.server.protocols.anthropic.messages import chat_messages, offered_tools
 from forerun.server.protocols.anthropic.writer import MessageWriter, error_body
 from forerun.server.protocols.sampled import CHAT_ONLY, Sampled
@@ -27,7 +28,7 @@ class Choice(Body):
 
 class OutputFormat(Body):
     type: Literal["json_schema"]
-    shape: dict[str, Any] = Field(alias="schema")
+    shape: Json = Field(alias="schema")
 
 
 class OutputConfig(Body):
@@ -54,13 +55,13 @@ class MessagesPrompt(Body):
     }
 
     model: str | None = None
-    messages: list[dict[str, Any]] = Field(min_length=1)
-    system: str | list[dict[str, Any]] = ""
-    tools: list[dict[str, Any]] = Field(default_factory=list)
+    messages: list[Json] = Field(min_length=1)
+    system: str | list[Json] = ""
+    tools: list[Json] = Field(default_factory=list)
     tool_choice: Choice = Choice()
     thinking: Thinking | None = None
     context_management: ContextManagement = ContextManagement()
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_template_kwargs: Json = Field(default_factory=dict)
 
     def conversation(self) -> Conversation:
         for edit in self.context_management.edits:
@@ -98,7 +99,7 @@ class MessagesBody(MessagesPrompt, Sampled):
 
 
 def _messages(service: Service, body: MessagesBody) -> Reply:
-    settings: dict[str, Any] = {"max_tokens": body.max_tokens}
+    settings: Json = {"max_tokens": body.max_tokens}
     if body.stop_sequences:
         settings["stop"] = body.stop_sequences
     if output := body.output_config.format or body.output_format:

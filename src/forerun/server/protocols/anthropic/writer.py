@@ -3,16 +3,15 @@
 import base64
 import secrets
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from forerun.server.dialects import CallArguments, CallEnd, CallStart, Reasoning, Text
 from forerun.server.dialects.transcript import arguments_object
 from forerun.server.endpoint import sse
 from forerun.server.errors import ApiError, Overflow
+from forerun.server.job import Job
+from forerun.server.parsing import Json
 from forerun.server.request import Answer, Delta, Part
-from forerun.server.service import Job
 
-_Json = dict[str, Any]
 _SIGNATURE = "forerun.1."
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -26,7 +25,7 @@ _ERROR_TYPES = {
 }
 
 
-def error_body(error: ApiError) -> _Json:
+def error_body(error: ApiError) -> Json:
     message = error.message
     if isinstance(error, Overflow):  # agents match these very words, and then compact their history
         message = f"prompt is too long: {error.prompt_tokens} tokens > {error.context} maximum"
@@ -56,7 +55,7 @@ class MessageWriter:
         self._model = model
         self._hide_thinking = hide_thinking
         self._started = False
-        self._blocks: list[_Json] = []
+        self._blocks: list[Json] = []
         self._open: str | None = None  # the last block's type, until it is closed
         self._texts: list[str] = []  # and what it holds so far
 
@@ -78,7 +77,7 @@ class MessageWriter:
     def failure(self, error: ApiError) -> bytes:
         return sse(error_body(error), "error")
 
-    def whole(self, answers: list[Answer]) -> _Json:
+    def whole(self, answers: list[Answer]) -> Json:
         [answer] = answers
         for _ in self._read(answer.parts):
             pass
@@ -88,12 +87,12 @@ class MessageWriter:
         content = [block for block in self._blocks if block.get("input", {}) is not None]
         return self._message(self._final_usage(answer)) | {"content": content} | _ending(answer)
 
-    def _start(self, cached: int) -> Iterator[_Json]:
+    def _start(self, cached: int) -> Iterator[Json]:
         if not self._started:
             self._started = True
             yield {"type": "message_start", "message": self._message(self._usage(cached, 0))}
 
-    def _read(self, parts: Iterable[Part]) -> Iterator[_Json]:
+    def _read(self, parts: Iterable[Part]) -> Iterator[Json]:
         for part in parts:
             match part:
                 case Text(text):
@@ -115,18 +114,18 @@ class MessageWriter:
                     self._blocks[-1]["input"] = arguments_object("".join(self._texts)) if complete else None
                     yield from self._close()
 
-    def _begin(self, block: _Json) -> Iterator[_Json]:
+    def _begin(self, block: Json) -> Iterator[Json]:
         yield from self._close()
         self._open, self._texts = block["type"], []
         self._blocks.append(dict(block))
         yield {"type": "content_block_start", "index": len(self._blocks) - 1, "content_block": block}
 
-    def _add(self, text: str, kind: str, field: str) -> _Json:
+    def _add(self, text: str, kind: str, field: str) -> Json:
         self._texts.append(text)
         delta = {"type": kind, field: text}
         return {"type": "content_block_delta", "index": len(self._blocks) - 1, "delta": delta}
 
-    def _close(self) -> Iterator[_Json]:
+    def _close(self) -> Iterator[Json]:
         if self._open is None:
             return
         block, text = self._blocks[-1], "".join(self._texts)
@@ -139,7 +138,7 @@ class MessageWriter:
         self._open = None
         yield {"type": "content_block_stop", "index": len(self._blocks) - 1}
 
-    def _message(self, usage: _Json) -> _Json:
+    def _message(self, usage: Json) -> Json:
         return {
             "id": self._id,
             "type": "message",
@@ -151,7 +150,7 @@ class MessageWriter:
             "usage": usage,
         }
 
-    def _usage(self, cached: int, generated: int) -> _Json:
+    def _usage(self, cached: int, generated: int) -> Json:
         return {
             "input_tokens": len(self._job.prompts[0]) - cached,
             "cache_creation_input_tokens": 0,
@@ -159,17 +158,17 @@ class MessageWriter:
             "output_tokens": generated,
         }
 
-    def _final_usage(self, answer: Answer) -> _Json:
+    def _final_usage(self, answer: Answer) -> Json:
         usage = self._usage(answer.output.stats.cached_tokens, len(answer.output.token_ids))
         return usage | {"output_tokens_details": {"thinking_tokens": answer.reasoning_tokens}}
 
 
-def _ending(answer: Answer) -> _Json:
+def _ending(answer: Answer) -> Json:
     reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(answer.finish_reason)
     if reason is None and answer.stop is not None:
         return {"stop_reason": "stop_sequence", "stop_sequence": answer.stop}
     return {"stop_reason": reason or "end_turn", "stop_sequence": None}
 
 
-def _encode(events: Iterable[_Json]) -> bytes:
+def _encode(events: Iterable[Json]) -> bytes:
     return b"".join([sse(event, event["type"]) for event in events])

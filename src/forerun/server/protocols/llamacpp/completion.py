@@ -9,18 +9,17 @@ from pydantic import AliasChoices, Field, StrictInt
 from forerun.sampling.params import SamplingParams, check_tokens
 from forerun.server.errors import ApiError
 from forerun.server.limits import at_most
-from forerun.server.parsing import Body
+from forerun.server.parsing import Body, Json
 from forerun.server.protocols.sampled import CHAT_ONLY, Sampled, Texts
 from forerun.server.protocols.samplers import NO_PENALTIES, SAMPLERS
 from forerun.server.request import Request
 from forerun.server.service import Service
 
-_Json = dict[str, Any]
 Mixed = str | Annotated[list[StrictInt | str], Field(fail_fast=True)]  # texts and token ids, end to end
 
 RANDOM_SEED = 0xFFFFFFFF
 # Settings that llama-server reports and we lack, at values that change nothing. Typed clients expect each.
-_LACKING: _Json = {
+_LACKING: Json = {
     **dict.fromkeys(("dynatemp_range", "xtc_probability", "dry_multiplier"), 0.0),
     **dict.fromkeys(("mirostat", "min_keep", "n_keep", "n_discard"), 0),
     **{name: [] for name in ("lora", "dry_sequence_breakers", "grammar_triggers", "preserved_tokens")},
@@ -59,14 +58,14 @@ class CompletionBody(Sampled):
     timings_per_token: bool = False
     response_fields: Texts = Field(default_factory=list)
     preserved_tokens: Texts = Field(default_factory=list, description="Control tokens to show in the text.")
-    logit_bias: _Json | list[Any] | None = None  # takes texts, besides the ids that other protocols take
+    logit_bias: Json | list[Any] | None = None  # takes texts, besides the ids that other protocols take
 
     def request(self, service: Service) -> Request:
         bias = self._bias(service)
         if self.ignore_eos:  # here it bans the end tokens, where other protocols go on past them
             ends = service.llm._checkpoint.end_tokens
             bias |= {token: -math.inf for token in sorted(ends) if token < service.vocabulary}
-        settings: _Json = {
+        settings: Json = {
             # Clients send 0 to fill the cache, and llama-server then gives one token too.
             "max_tokens": max(self.n_predict, 1) if self.n_predict >= 0 else None,
             "logprobs": self.n_probs if self.n_probs > 0 else None,
@@ -137,7 +136,7 @@ def tokenize(service: Service, content: Mixed, add_special: bool, parse_special:
     return tokens
 
 
-def generation_settings(params: SamplingParams, stream: bool) -> _Json:
+def generation_settings(params: SamplingParams, stream: bool) -> Json:
     """Of completed `params`. A client may send them back as a request."""
     most = -1 if params.max_tokens is None else params.max_tokens
     same = (

@@ -1,11 +1,10 @@
 """llama-server's own routes."""
 
-from typing import Any
-
 from pydantic import Field, StrictInt
 
 from forerun.sampling.params import SamplingParams, check_tokens, complete
-from forerun.server.endpoint import Body, Endpoint, Reply
+from forerun.server.endpoint import Endpoint, Reply
+from forerun.server.parsing import Body, Json
 from forerun.server.protocols.llamacpp.completion import (
     RANDOM_SEED,
     CompletionBody,
@@ -18,9 +17,6 @@ from forerun.server.protocols.openai.chat import ChatBody
 from forerun.server.protocols.spelling import spell
 from forerun.server.service import Service
 
-__all__ = ["ENDPOINTS", "error_body"]
-
-_Json = dict[str, Any]
 # The server makes up for whichever of these a template lacks.
 _CAPABILITIES = (
     *("string_content", "typed_content", "system_role"),
@@ -51,7 +47,7 @@ def _complete(service: Service, body: CompletionBody) -> Reply:
     return Reply(job, CompletionWriter(service, job, wanted), body.stream)
 
 
-def _tokenize(service: Service, body: TokenizeBody) -> _Json:
+def _tokenize(service: Service, body: TokenizeBody) -> Json:
     tokens = tokenize(service, body.content, body.add_special, body.parse_special)
     if not body.with_pieces:
         return {"tokens": tokens}
@@ -67,15 +63,15 @@ def _piece(data: bytes) -> str | list[int]:
         return list(data)
 
 
-def _detokenize(service: Service, body: DetokenizeBody) -> _Json:
+def _detokenize(service: Service, body: DetokenizeBody) -> Json:
     return {"content": spell(service.tokenizer, check_tokens("tokens", body.tokens, service.vocabulary))}
 
 
-def _apply_template(service: Service, body: ChatBody) -> _Json:
+def _apply_template(service: Service, body: ChatBody) -> Json:
     return {"prompt": service.render(body.conversation())}
 
 
-def _props(service: Service) -> _Json:
+def _props(service: Service) -> Json:
     defaults = complete(SamplingParams(), service.llm._checkpoint.sampling_defaults, service.vocabulary)
     settings = generation_settings(defaults, stream=False) | {"seed": RANDOM_SEED}
     return {

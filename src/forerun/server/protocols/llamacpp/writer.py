@@ -11,12 +11,13 @@ from forerun.sampling.sampler import TokenLogprob
 from forerun.server.dialects import Text
 from forerun.server.endpoint import finite, sse
 from forerun.server.errors import ApiError, Overflow
+from forerun.server.job import Job
+from forerun.server.parsing import Json
 from forerun.server.protocols.spelling import spell
 from forerun.server.protocols.timings import timings
 from forerun.server.request import Answer, Delta
-from forerun.server.service import Job, Service
+from forerun.server.service import Service
 
-_Json = dict[str, Any]
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -27,7 +28,7 @@ _ERROR_TYPES = {
 }
 
 
-def error_body(error: ApiError) -> _Json:
+def error_body(error: ApiError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
     body = {"code": error.status, "message": error.message, "type": kind}
     if isinstance(error, Overflow):  # clients match these very words
@@ -45,7 +46,7 @@ def error_body(error: ApiError) -> _Json:
 class Wanted:
     """What a reply holds besides its text."""
 
-    settings: _Json
+    settings: Json
     tokens: bool
     timings: bool  # with each token of a stream
     fields: Sequence[str]  # if any, only these
@@ -90,7 +91,7 @@ class CompletionWriter:
     def failure(self, error: ApiError) -> bytes:
         return sse(error_body(error))
 
-    def whole(self, answers: list[Answer]) -> _Json | list[_Json]:
+    def whole(self, answers: list[Answer]) -> Json | list[Json]:
         replies = []
         for answer in answers:
             content = {
@@ -118,7 +119,7 @@ class CompletionWriter:
     def _prompt(self, index: int) -> list[int]:
         return self._job.prompts[index // self._job.request.n]
 
-    def _summary(self, answer: Answer) -> _Json:
+    def _summary(self, answer: Answer) -> Json:
         prompt, generated = self._prompt(answer.index), len(answer.output.token_ids)
         cut = answer.finish_reason == "length"
         return {
@@ -141,7 +142,7 @@ class CompletionWriter:
             "timings": timings(answer.output),
         }
 
-    def _select(self, reply: _Json) -> _Json:
+    def _select(self, reply: Json) -> Json:
         if not self._wanted.fields:
             return reply
         chosen = {}
@@ -153,7 +154,7 @@ class CompletionWriter:
                 chosen[path] = value
         return chosen
 
-    def _probabilities(self, logprobs: list[TokenLogprob] | None) -> _Json:
+    def _probabilities(self, logprobs: list[TokenLogprob] | None) -> Json:
         if not logprobs:
             return {}
         top = "top_probs" if self._job.params.post_sampling_probs else "top_logprobs"
@@ -164,7 +165,7 @@ class CompletionWriter:
         ]
         return {"completion_probabilities": entries}
 
-    def _entry(self, token: int, logprob: float) -> _Json:
+    def _entry(self, token: int, logprob: float) -> Json:
         tokenizer = self._service.tokenizer
         data = b"" if tokenizer.is_control(token) else tokenizer.token_bytes(token)
         # Part of a character is in `bytes` alone.

@@ -7,10 +7,10 @@ from pydantic import AliasChoices, Field
 from forerun.server.dialects import Conversation, Tool
 from forerun.server.endpoint import Reply
 from forerun.server.errors import ApiError
-from forerun.server.parsing import Body
+from forerun.server.messages import without_billing
+from forerun.server.parsing import Body, Json
 from forerun.server.protocols.openai.chat_writer import ChatWriter
-from forerun.server.protocols.openai.shapes import CompletionFields, Json
-from forerun.server.request import without_billing
+from forerun.server.protocols.openai.shapes import CompletionFields
 from forerun.server.service import Service
 
 _Objects = Annotated[list[Json], Field(fail_fast=True)]

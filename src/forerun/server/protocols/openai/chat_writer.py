@@ -2,7 +2,9 @@
 
 from forerun.sampling.sampler import TokenLogprob
 from forerun.server.dialects import CallArguments, CallEnd, CallStart, Reasoning, Text
-from forerun.server.protocols.openai.shapes import CompletionWriter, Json
+from forerun.server.messages import tool_call
+from forerun.server.parsing import Json
+from forerun.server.protocols.openai.shapes import CompletionWriter
 from forerun.server.protocols.spelling import logprob_entries
 from forerun.server.request import Answer, Delta
 
@@ -59,8 +61,7 @@ class ChatWriter(CompletionWriter):
         return {"index": answer.index, "message": message, "logprobs": logprobs, "finish_reason": reason}
 
     def _call(self, answer: int, number: int, name: str, arguments: str) -> Json:
-        function = {"name": name, "arguments": arguments}
-        return {"id": self._job.call_id(answer, number), "type": "function", "function": function}
+        return tool_call(self._job.call_id(answer, number), name, arguments)
 
     def _logprobs(self, entries: list[TokenLogprob] | None) -> Json | None:
         if entries is None or self._job.params.logprobs is None:

@@ -3,13 +3,14 @@
 from datetime import datetime, timezone
 
 from forerun.server.endpoint import Endpoint
+from forerun.server.parsing import Json
 from forerun.server.protocols.openai.chat import ChatBody, chat
-from forerun.server.protocols.openai.shapes import Json, error_body
+from forerun.server.protocols.openai.shapes import error_body
 from forerun.server.protocols.openai.text import TextBody, complete
 from forerun.server.service import Service
 
 
-def model(service: Service) -> Json:
+def _model(service: Service) -> Json:
     """With the fields that OpenAI's, Anthropic's and llama-server's clients each look for."""
     created = datetime.fromtimestamp(service.created, timezone.utc)
     return {
@@ -25,18 +26,16 @@ def model(service: Service) -> Json:
     }
 
 
-def models(service: Service) -> Json:
+def _models(service: Service) -> Json:
     page = {"has_more": False, "first_id": service.name, "last_id": service.name}
-    return {"object": "list", "data": [model(service)], **page}
+    return {"object": "list", "data": [_model(service)], **page}
 
 
-CHAT = Endpoint(
-    "/v1/chat/completions", chat, error_body, ChatBody, "Answer a conversation", ("/chat/completions",)
-)
-COMPLETIONS = Endpoint("/v1/completions", complete, error_body, TextBody, "Continue text or token ids")
 ENDPOINTS = [
-    CHAT,
-    COMPLETIONS,
-    Endpoint("/v1/models", models, error_body, summary="List the model", aliases=("/models",)),
-    Endpoint("/v1/models/{name:path}", model, error_body, summary="Describe the model, under any name"),
+    Endpoint(
+        "/v1/chat/completions", chat, error_body, ChatBody, "Answer a conversation", ("/chat/completions",)
+    ),
+    Endpoint("/v1/completions", complete, error_body, TextBody, "Continue text or token ids"),
+    Endpoint("/v1/models", _models, error_body, summary="List the model", aliases=("/models",)),
+    Endpoint("/v1/models/{name:path}", _model, error_body, summary="Describe the model, under any name"),
 ]

@@ -11,13 +11,12 @@ from forerun.engine.results import Output
 from forerun.server.endpoint import sse
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.job import Job
-from forerun.server.parsing import Body
+from forerun.server.parsing import Body, Json
 from forerun.server.protocols.sampled import Sampled
 from forerun.server.protocols.timings import timings
 from forerun.server.request import Answer, Delta, Prompt, Request
 from forerun.server.service import Service
 
-Json = dict[str, Any]
 DONE = b"data: [DONE]\n\n"
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

@@ -10,7 +10,8 @@ from forerun.server.dialects import Text
 from forerun.server.endpoint import Reply, finite
 from forerun.server.errors import ApiError
 from forerun.server.job import Job
-from forerun.server.protocols.openai.shapes import CompletionFields, CompletionWriter, Json
+from forerun.server.parsing import Json
+from forerun.server.protocols.openai.shapes import CompletionFields, CompletionWriter
 from forerun.server.protocols.sampled import Ids, Texts
 from forerun.server.protocols.spelling import spell, token_text
 from forerun.server.request import Answer, Delta, Prompt

@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from forerun.server.dialects.transcript import arguments_object
+from forerun.server.parsing import Json
 from forerun.server.protocols.responses.tools import Declared
-
-_Json = dict[str, Any]
 
 
 class Item(ABC):
     """`body` is the item as it stands. An event holds no object that changes later."""
 
-    def __init__(self, index: int, body: _Json) -> None:
+    def __init__(self, index: int, body: Json) -> None:
         self.body = body | {"status": "in_progress"}
         self._index = index
         self._where = {"item_id": body["id"], "output_index": index}
@@ -23,23 +22,23 @@ class Item(ABC):
     def begun(self) -> bool:
         return bool(self._texts)
 
-    def open(self) -> Iterator[_Json]:
+    def open(self) -> Iterator[Json]:
         yield {"type": "response.output_item.added", "output_index": self._index, "item": self.body}
 
-    def add(self, text: str, logprobs: list[_Json]) -> Iterator[_Json]:
+    def add(self, text: str, logprobs: list[Json]) -> Iterator[Json]:
         self._texts.append(text)
         yield from ()
 
-    def close(self, complete: bool) -> Iterator[_Json]:
+    def close(self, complete: bool) -> Iterator[Json]:
         self.body = self.body | {"status": "completed" if complete else "incomplete"}
         yield from self._fill("".join(self._texts), complete)
         yield {"type": "response.output_item.done", "output_index": self._index, "item": self.body}
 
     @abstractmethod
-    def _fill(self, text: str, complete: bool) -> Iterator[_Json]:
+    def _fill(self, text: str, complete: bool) -> Iterator[Json]:
         """Puts all that was added into `body`."""
 
-    def _event(self, kind: str, **fields: Any) -> _Json:
+    def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", **self._where, **fields}
 
 
@@ -47,15 +46,15 @@ class Thought(Item):
     def __init__(self, index: int, key: str) -> None:
         super().__init__(index, {"id": f"rs_{key}", "type": "reasoning", "summary": [], "content": []})
 
-    def open(self) -> Iterator[_Json]:
+    def open(self) -> Iterator[Json]:
         yield from super().open()
         yield self._event("content_part.added", content_index=0, part={"type": "reasoning_text", "text": ""})
 
-    def add(self, text: str, logprobs: list[_Json]) -> Iterator[_Json]:
+    def add(self, text: str, logprobs: list[Json]) -> Iterator[Json]:
         self._texts.append(text)
         yield self._event("reasoning_text.delta", content_index=0, delta=text)
 
-    def _fill(self, text: str, complete: bool) -> Iterator[_Json]:
+    def _fill(self, text: str, complete: bool) -> Iterator[Json]:
         [part] = self.body["content"] = [{"type": "reasoning_text", "text": text}]
         yield self._event("reasoning_text.done", content_index=0, text=text)
         yield self._event("content_part.done", content_index=0, part=part)
@@ -64,29 +63,29 @@ class Thought(Item):
 class Message(Item):
     def __init__(self, index: int, key: str) -> None:
         super().__init__(index, {"id": f"msg_{key}", "type": "message", "role": "assistant", "content": []})
-        self._logprobs: list[_Json] = []
+        self._logprobs: list[Json] = []
 
-    def open(self) -> Iterator[_Json]:
+    def open(self) -> Iterator[Json]:
         yield from super().open()
         yield self._event("content_part.added", content_index=0, part=_output_text("", []))
 
-    def add(self, text: str, logprobs: list[_Json]) -> Iterator[_Json]:
+    def add(self, text: str, logprobs: list[Json]) -> Iterator[Json]:
         self._texts.append(text)
         self._logprobs += logprobs
         yield self._event("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
 
-    def _fill(self, text: str, complete: bool) -> Iterator[_Json]:
+    def _fill(self, text: str, complete: bool) -> Iterator[Json]:
         [part] = self.body["content"] = [_output_text(text, self._logprobs)]
         yield self._event("output_text.done", content_index=0, text=text, logprobs=self._logprobs)
         yield self._event("content_part.done", content_index=0, part=part)
 
 
 class FunctionCall(Item):
-    def add(self, text: str, logprobs: list[_Json]) -> Iterator[_Json]:
+    def add(self, text: str, logprobs: list[Json]) -> Iterator[Json]:
         self._texts.append(text)
         yield self._event("function_call_arguments.delta", delta=text)
 
-    def _fill(self, text: str, complete: bool) -> Iterator[_Json]:
+    def _fill(self, text: str, complete: bool) -> Iterator[Json]:
         self.body["arguments"] = text
         if complete:
             yield self._event("function_call_arguments.done", name=self.body["name"], arguments=text)
@@ -95,7 +94,7 @@ class FunctionCall(Item):
 class CustomCall(Item):
     """Its input comes whole or not at all: half of a patch or a script could still be run."""
 
-    def _fill(self, text: str, complete: bool) -> Iterator[_Json]:
+    def _fill(self, text: str, complete: bool) -> Iterator[Json]:
         if complete:
             match arguments_object(text):
                 case {"input": str(unwrapped)}:
@@ -106,7 +105,7 @@ class CustomCall(Item):
 
 
 class SearchCall(Item):
-    def _fill(self, text: str, complete: bool) -> Iterator[_Json]:
+    def _fill(self, text: str, complete: bool) -> Iterator[Json]:
         self.body["arguments"] = arguments_object(text) if complete else {}
         yield from ()
 
@@ -124,5 +123,5 @@ def call_item(index: int, key: str, call: str, name: str, declared: Declared | N
     return SearchCall(index, search | {"call_id": call})
 
 
-def _output_text(text: str, logprobs: list[_Json]) -> _Json:
+def _output_text(text: str, logprobs: list[Json]) -> Json:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}

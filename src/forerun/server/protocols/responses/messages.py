@@ -3,10 +3,10 @@
 from typing import Any
 
 from forerun.server.errors import ApiError
+from forerun.server.messages import joined, tool_call, without_billing
+from forerun.server.parsing import Json
 from forerun.server.protocols.responses.tools import Toolbox, flat_name
-from forerun.server.request import joined, without_billing
 
-_Json = dict[str, Any]
 _NEEDS = {
     "message": "a role (user, assistant, system or developer) and content",
     "function_call": "call_id, name and arguments, as strings",
@@ -19,10 +19,10 @@ _NEEDS = {
 }
 
 
-def chat_messages(instructions: str | None, items: str | list[_Json], toolbox: Toolbox) -> list[_Json]:
+def chat_messages(instructions: str | None, items: str | list[Json], toolbox: Toolbox) -> list[Json]:
     """Tools that the items bring along go into `toolbox`."""
     instructions = without_billing(instructions or "")
-    messages: list[_Json] = [{"role": "system", "content": instructions}] if instructions else []
+    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     if isinstance(items, str):
         return [*messages, {"role": "user", "content": items}]
     for n, item in enumerate(items):
@@ -31,7 +31,7 @@ def chat_messages(instructions: str | None, items: str | list[_Json], toolbox: T
     return messages
 
 
-def _append(messages: list[_Json], message: _Json) -> None:
+def _append(messages: list[Json], message: Json) -> None:
     """A turn's reasoning, text and calls come as separate items, and a template wants them as one message."""
     last = messages[-1] if messages else {}
     if message["role"] != "assistant" or last.get("role") != "assistant":
@@ -44,7 +44,7 @@ def _append(messages: list[_Json], message: _Json) -> None:
             last[key] = joined([last.get(key), value])
 
 
-def _message(item: _Json, where: str, toolbox: Toolbox) -> _Json | None:
+def _message(item: Json, where: str, toolbox: Toolbox) -> Json | None:
     kind = item.get("type") or ("item_reference" if item.keys() - {"type"} == {"id"} else "message")
     match kind, item:
         case "message", {"role": "user" | "assistant" | "system" | "developer" as role, "content": content}:
@@ -84,9 +84,8 @@ def _message(item: _Json, where: str, toolbox: Toolbox) -> _Json | None:
     raise ApiError(400, f"{where}: {problem}", param=where)
 
 
-def _call(call: str, name: str, arguments: str | _Json) -> _Json:
-    function = {"name": name, "arguments": arguments}
-    return {"role": "assistant", "tool_calls": [{"id": call, "type": "function", "function": function}]}
+def _call(call: str, name: str, arguments: str | Json) -> Json:
+    return {"role": "assistant", "tool_calls": [tool_call(call, name, arguments)]}
 
 
 def _text(content: Any, where: str) -> str:

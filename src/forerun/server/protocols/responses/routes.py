@@ -5,8 +5,9 @@ from typing import Any, ClassVar, Literal
 from pydantic import AliasChoices, Field
 
 from forerun.server.dialects import Conversation
-from forerun.server.endpoint import Body, Endpoint, Reply
+from forerun.server.endpoint import Endpoint, Reply
 from forerun.server.errors import ApiError, Overflow
+from forerun.server.parsing import Body, Json
 from forerun.server.protocols.openai.chat import thinking_for
 from forerun.server.protocols.openai.shapes import error_body
 from forerun.server.protocols.responses.messages import chat_messages
@@ -18,7 +19,7 @@ from forerun.server.service import Service
 
 class TextFormat(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    shape: dict[str, Any] | None = Field(default=None, alias="schema")
+    shape: Json | None = Field(default=None, alias="schema")
 
 
 class TextConfig(Body):
@@ -42,13 +43,13 @@ class ResponsesPrompt(Body):
     }
 
     model: str | None = None
-    input: str | list[dict[str, Any]]
+    input: str | list[Json]
     instructions: str | None = None
-    tools: list[dict[str, Any]] = Field(default_factory=list)
-    tool_choice: Mode | dict[str, Any] = "auto"
+    tools: list[Json] = Field(default_factory=list)
+    tool_choice: Mode | Json = "auto"
     parallel_tool_calls: bool = True
     reasoning: ReasoningConfig = ReasoningConfig()
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_template_kwargs: Json = Field(default_factory=dict)
 
     def read(self) -> tuple[Conversation, Toolbox]:
         toolbox = Toolbox(self.tools)
@@ -78,11 +79,11 @@ class ResponsesBody(ResponsesPrompt, Sampled):
     text: TextConfig = TextConfig()
     include: list[str] = Field(default_factory=list)
     top_logprobs: int = Field(0, ge=0)
-    metadata: dict[str, Any] = Field(default_factory=dict)
+    metadata: Json = Field(default_factory=dict)
     thinking_budget: int | None = Field(None, ge=0)
 
-    def settings(self) -> dict[str, Any]:
-        settings: dict[str, Any] = {"max_tokens": self.max_output_tokens}
+    def settings(self) -> Json:
+        settings: Json = {"max_tokens": self.max_output_tokens}
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             settings["logprobs"] = self.top_logprobs
         form = self.text.format
@@ -96,7 +97,7 @@ class ResponsesBody(ResponsesPrompt, Sampled):
             settings["json_schema"] = form.shape
         return settings
 
-    def echo(self, service: Service, toolbox: Toolbox) -> dict[str, Any]:
+    def echo(self, service: Service, toolbox: Toolbox) -> Json:
         """The settings that a response repeats."""
         plain = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"}
         return self.model_dump(include=plain | {"temperature", "tool_choice", "top_logprobs", "top_p"}) | {
@@ -126,7 +127,7 @@ def _respond(service: Service, body: ResponsesBody) -> Reply | bytes:
     return Reply(job, writer, body.stream, heartbeat=writer.heartbeat)
 
 
-def _input_tokens(service: Service, body: ResponsesPrompt) -> dict[str, Any]:
+def _input_tokens(service: Service, body: ResponsesPrompt) -> Json:
     return {"object": "response.input_tokens", "input_tokens": len(service.encode(body.read()[0]))}
 
 

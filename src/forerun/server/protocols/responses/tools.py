@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from forerun.server.dialects import Tool
 from forerun.server.errors import ApiError
+from forerun.server.parsing import Json
 
-_Json = dict[str, Any]
 Mode = Literal["auto", "none", "required"]
 
 # Tools that only OpenAI runs, and that agents declare unasked. Refusing them would lock those agents out.
@@ -31,7 +31,7 @@ def flat_name(name: str, namespace: object) -> str:
 
 
 class Toolbox:
-    def __init__(self, tools: list[_Json]) -> None:
+    def __init__(self, tools: list[Json]) -> None:
         self.declared: dict[str, Declared] = {}  # by the name that the model calls
         self.kept = [tool for n, tool in enumerate(tools) if self.declare(tool, f"tools[{n}]")]
 
@@ -75,7 +75,7 @@ class Toolbox:
         self.declared[flat] = Declared(tool["type"], name, namespace, offered)
         return True
 
-    def choose(self, choice: Mode | _Json) -> tuple[list[Tool], Mode, str | None]:
+    def choose(self, choice: Mode | Json) -> tuple[list[Tool], Mode, str | None]:
         """The tools to offer, whether one must be called, and which."""
         tools = [declared.tool for declared in self.declared.values()]
         match choice:

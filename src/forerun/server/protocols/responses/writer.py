@@ -11,19 +11,18 @@ from forerun.sampling.sampler import TokenLogprob
 from forerun.server.dialects import CallArguments, CallEnd, CallStart, Reasoning, Text
 from forerun.server.endpoint import sse
 from forerun.server.errors import ApiError
+from forerun.server.job import Job
+from forerun.server.parsing import Json
 from forerun.server.protocols.responses.items import Item, Message, Thought, call_item
 from forerun.server.protocols.responses.tools import Toolbox
 from forerun.server.protocols.spelling import logprob_entries
 from forerun.server.request import Answer, Delta
-from forerun.server.service import Job
-
-_Json = dict[str, Any]
 
 
 class ResponseEvents:
     """The events that open and end any response, one that never runs too. `echo` is its settings."""
 
-    def __init__(self, echo: _Json) -> None:
+    def __init__(self, echo: Json) -> None:
         self._key = secrets.token_hex(12)
         self._head = {"id": f"resp_{self._key}", "object": "response", "created_at": int(time.time())} | echo
         self._numbers = itertools.count()
@@ -42,21 +41,21 @@ class ResponseEvents:
             "failed", self._response("failed", error={"code": code, "message": error.message})
         )
 
-    def _response(self, status: str, **fields: Any) -> _Json:
+    def _response(self, status: str, **fields: Any) -> Json:
         empty = dict.fromkeys(("completed_at", "error", "incomplete_details", "usage"))
         return self._head | empty | {"status": status, "output": [item.body for item in self._items]} | fields
 
-    def _report(self, kind: str, response: _Json) -> bytes:
+    def _report(self, kind: str, response: Json) -> bytes:
         return self._encode([{"type": f"response.{kind}", "response": response}])
 
-    def _encode(self, events: Iterable[_Json]) -> bytes:
+    def _encode(self, events: Iterable[Json]) -> bytes:
         return b"".join(
             [sse(each | {"sequence_number": next(self._numbers)}, each["type"]) for each in events]
         )
 
 
 class ResponseWriter(ResponseEvents):
-    def __init__(self, echo: _Json, job: Job, toolbox: Toolbox, tokenizer: Tokenizer) -> None:
+    def __init__(self, echo: Json, job: Job, toolbox: Toolbox, tokenizer: Tokenizer) -> None:
         super().__init__(echo)
         self._job = job
         self._toolbox = toolbox
@@ -73,7 +72,7 @@ class ResponseWriter(ResponseEvents):
         response = self._finished(answer)
         return events + self._report(response["status"], response)
 
-    def whole(self, answers: list[Answer]) -> _Json:
+    def whole(self, answers: list[Answer]) -> Json:
         [answer] = answers
         for _ in itertools.chain(
             *map(self._read, answer.deltas), self._close(answer.finish_reason != "length")
@@ -81,7 +80,7 @@ class ResponseWriter(ResponseEvents):
             pass
         return self._finished(answer)
 
-    def _read(self, delta: Delta) -> Iterator[_Json]:
+    def _read(self, delta: Delta) -> Iterator[Json]:
         self._unclaimed += delta.logprobs or ()
         for part in delta.parts:
             key = f"{self._key}{len(self._items)}"
@@ -102,7 +101,7 @@ class ResponseWriter(ResponseEvents):
         if delta.parts and not isinstance(self._open, Message):
             self._unclaimed.clear()
 
-    def _claim(self, text: str) -> list[_Json]:
+    def _claim(self, text: str) -> list[Json]:
         """The entries of the tokens that have just let `text` out, without those of tags before it."""
         waiting, self._unclaimed = self._unclaimed, []
         if not self._items[-1].begun:
@@ -114,18 +113,18 @@ class ResponseWriter(ResponseEvents):
                     break
         return logprob_entries(self._tokenizer, waiting)
 
-    def _begin(self, item: Item) -> Iterator[_Json]:
+    def _begin(self, item: Item) -> Iterator[Json]:
         yield from self._close(True)
         self._open = item
         self._items.append(item)
         yield from item.open()
 
-    def _close(self, complete: bool) -> Iterator[_Json]:
+    def _close(self, complete: bool) -> Iterator[Json]:
         item, self._open = self._open, None
         if item:
             yield from item.close(complete)
 
-    def _finished(self, answer: Answer) -> _Json:
+    def _finished(self, answer: Answer) -> Json:
         prompt, generated = len(self._job.prompts[0]), len(answer.output.token_ids)
         usage = {
             "input_tokens": prompt,
