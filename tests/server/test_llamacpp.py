@@ -230,6 +230,12 @@ def test_the_settings_that_props_and_a_reply_give_can_be_sent_back(server):
     assert complete(server, **first["generation_settings"])["content"] == first["content"]
 
 
+def test_each_prompt_of_a_list_reports_the_seed_that_it_drew(server):
+    for reply in complete(server, prompt=["hello there"] * 2, temperature=2, seed=-1):
+        again = complete(server, **reply["generation_settings"])
+        assert again["content"] == reply["content"]
+
+
 def test_response_fields_picks_by_path(server):
     reply = complete(server, response_fields=["stop", "generation_settings/n_predict", "no", "stop/no"])
     assert reply == {"stop": True, "generation_settings/n_predict": 8}

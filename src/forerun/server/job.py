@@ -21,7 +21,7 @@ class Job:
 
     @property
     def params(self) -> SamplingParams:
-        """With the defaults filled in and the seed drawn."""
+        """With the defaults filled in. A seed that was drawn is the first prompt's alone."""
         return self.work[0].params
 
     @property

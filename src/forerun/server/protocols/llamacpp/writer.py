@@ -131,7 +131,7 @@ class CompletionWriter:
             "model": self._service.name,
             "tokens_predicted": generated,
             "tokens_evaluated": len(prompt),
-            "generation_settings": self._wanted.settings,
+            "generation_settings": self._wanted.settings | {"seed": answer.output.seed},  # a prompt's own
             "prompt": spell(self._service.tokenizer, prompt),
             "has_new_line": "\n" in answer.text + (answer.stop or ""),
             "truncated": cut and len(prompt) + generated >= self._service.context,
