@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 
 from forerun import LLM, ForerunError
+from forerun.measure.outputs import check_plot
 from forerun.measure.rounds import Figure
 from forerun.measure.tuning.confirm import Turn, rank, serve, winner
-from forerun.measure.tuning.plot import check_plot
 from forerun.measure.tuning.report import Swept
 from forerun.measure.tuning.settings import TuneSettings
 from forerun.measure.tuning.sweep import finalists, likeliest_first, sweep

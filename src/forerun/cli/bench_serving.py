@@ -1,16 +1,13 @@
 """`forerun bench --url`: runs the benchmark of servers, and lays out its report."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
-from forerun.cli.figures import show
-from forerun.cli.terminal import progress_line, write, write_columns, write_json
+from forerun.cli.figures import show, write_section
+from forerun.cli.terminal import progress_line, write_columns, write_json
+from forerun.measure.serving.report import ServingReport, Throughput
 from forerun.measure.serving.settings import Serving
 from forerun.measure.settings import BenchSettings
 from forerun.options import Options
-
-if TYPE_CHECKING:
-    from forerun.measure.serving.bench import ServingReport, Throughput
 
 _Rows = list[tuple[str, ...]]
 
@@ -28,11 +25,10 @@ def bench_servers(
     figures = f"median (lowest to highest), rounds: {report.rounds}"
     write_columns([("model", report.model), ("figures", figures)])
     for title, rows in _sections(report).items():
-        write(f"\n{title}\n")
-        write_columns(("", *row) for row in rows)
+        write_section(title, rows)
 
 
-def _sections(report: "ServingReport") -> dict[str, _Rows]:
+def _sections(report: ServingReport) -> dict[str, _Rows]:
     sections: dict[str, _Rows] = {}
     for arms in filter(None, (report.one, report.many)):
         who = "One client" if arms[0].clients == 1 else f"{arms[0].clients} clients at once"
@@ -55,7 +51,7 @@ def _sections(report: "ServingReport") -> dict[str, _Rows]:
     return sections
 
 
-def _speeds(arms: list["Throughput"]) -> _Rows:
+def _speeds(arms: list[Throughput]) -> _Rows:
     rows: _Rows = [("arm", "total tokens/s", "decode tokens/s", "first token")]
     for arm in arms:
         speeds = (show(x, digits=1) for x in (arm.total_tokens_per_second, arm.decode_tokens_per_second))
@@ -63,7 +59,7 @@ def _speeds(arms: list["Throughput"]) -> _Rows:
     return rows
 
 
-def _ratios(arms: list["Throughput"]) -> _Rows:
+def _ratios(arms: list[Throughput]) -> _Rows:
     rows: _Rows = [("arm", "to", "total", "decode")]
     for arm in arms:
         rows += [

@@ -3,10 +3,10 @@
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
-from forerun.cli.figures import hit_rates
+from forerun.cli.figures import hit_rates, write_section
 from forerun.cli.flags import Json, Model
 from forerun.cli.ranks import follow_if_second
-from forerun.cli.terminal import progress_line, write, write_columns, write_json
+from forerun.cli.terminal import progress_line, write_columns, write_json
 from forerun.measure.quality.settings import EvalSettings
 from forerun.options import Options
 
@@ -48,8 +48,7 @@ def _write_result(result: "Evaluation") -> None:
     if result.retrieval:
         sections.append(_retrieval(result.retrieval, names))
     for title, rows in sections:
-        write(f"\n{title}\n")
-        write_columns(("", *row) for row in rows)
+        write_section(title, rows)
 
 
 def _described(own: "Configuration", sides: list["Configuration"]) -> str:

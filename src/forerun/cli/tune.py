@@ -11,7 +11,7 @@ from forerun.cli.figures import show, write_section
 from forerun.cli.flags import Json, Model
 from forerun.cli.terminal import progress_bar, write_json
 from forerun.errors import ForerunError
-from forerun.measure.tuning.plot import check_plot
+from forerun.measure.outputs import check_plot
 from forerun.measure.tuning.plot import plot as draw
 from forerun.measure.tuning.report import TuneReport
 from forerun.measure.tuning.settings import TuneSettings

@@ -28,8 +28,8 @@ class Arm(Protocol):
         """One step of each count of rows, all with logits, after `tokens[:depth]`. None if it cannot."""
 
 
-def greedy(tokens: int) -> SamplingParams:
-    return SamplingParams(max_tokens=tokens, temperature=0, repeat_penalty=1, ignore_eos=True)
+def greedy(tokens: int, *, ignore_eos: bool = True) -> SamplingParams:
+    return SamplingParams(max_tokens=tokens, temperature=0, repeat_penalty=1, ignore_eos=ignore_eos)
 
 
 class Streamed(NamedTuple):

@@ -1,6 +1,5 @@
 import pytest
-
-from forerun.measure.gpu.cubins import SHARED_BYTES, compile_launch, launches
+from cubins import SHARED_BYTES, compile_launch, launches
 
 LAUNCHES = launches()
 

@@ -7,8 +7,9 @@ import tiny
 
 from forerun import ForerunError
 from forerun.engine.results import Output, Stats
+from forerun.measure.quality.diary import diary
 from forerun.measure.quality.evaluate import evaluate, read_prose
-from forerun.measure.quality.retrieval import diary, plant, retrieve
+from forerun.measure.quality.retrieval import plant, retrieve
 from forerun.measure.quality.rouge import Scorer, read_examples
 from forerun.measure.quality.settings import EvalSettings, baseline_changes
 from forerun.options import Options

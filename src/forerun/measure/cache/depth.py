@@ -17,12 +17,12 @@ from forerun.measure.cache.planting import plant
 from forerun.measure.cache.report import DepthReport, Fill
 from forerun.measure.limits import Limits
 from forerun.measure.mesh.trace import traced, write_trace
+from forerun.measure.outputs import check_writable
 from forerun.measure.passage import passage_tokens
 from forerun.measure.peers import PeerSetup, is_server, require_same_weights, single_peer
 from forerun.measure.resident import resident_bytes
 from forerun.measure.rounds import Rounds
 from forerun.measure.settings import ROUNDS, BenchSettings, LongContext
-from forerun.measure.tuning.plot import check_writable
 from forerun.measure.work import main_form, prefill_multiply_adds, step_bytes
 from forerun.mesh.backend import Mesh
 from forerun.options import Options

@@ -62,8 +62,7 @@ def drafter_sets(options: Options, workload: Workload) -> dict[str, tuple[str, .
 class Lineup:
     def __init__(self, model: str, options: Options, entries: Mapping[str, Entry]) -> None:
         entries = _with_sibling_named(model, options, entries)
-        asked = dict.fromkeys(name for entry in entries.values() for name in entry.drafters)
-        names = sorted(asked, key=lambda name: name != "auto")
+        names = list(dict.fromkeys(name for entry in entries.values() for name in entry.drafters))
         self.llm = LLM(model, **vars(replace(options, draft=names or OFF)))
         self._entries, self._passes = entries, list[Pass]()
 
@@ -73,10 +72,9 @@ class Lineup:
         models = [source for source in loaded if isinstance(source, DraftModel | Head)]
         for draft in models:
             draft.runner = timed(draft.runner, self._passes, of_target=False)
-        # Draft models load in the order of their names. Only auto, which is first, may bring none.
-        by_name = dict(
-            zip(reversed([x for x in names if x not in _MODELLESS]), reversed(models), strict=False)
-        )
+        # Each name brings one model, in order. auto brings its own only where no other name does.
+        owners = [name for name in names if name not in ("auto", *_MODELLESS)] or ["auto"]
+        by_name = dict(zip(owners, models, strict=True)) if models else {}
         self._speculators = {arm: self._speculator(entry, by_name) for arm, entry in entries.items()}
 
     def setting(self, model: str) -> Setting:
@@ -152,7 +150,7 @@ class Lineup:
         names, verify = {*entry.drafters}, entry.options.verify
         if entry.options.attention_speculation is not None:
             names.discard("auto")
-        own_models = [model for name, model in reversed([*models.items()]) if name in names]
+        own_models = [model for name, model in models.items() if name in names]
         has_head = any(isinstance(model, Head) for model in own_models)
         useful = "auto" in names and not (has_head or entry.like_specinfer or verify == "specinfer")
         if "window" in names or useful:

@@ -14,11 +14,11 @@ from forerun.measure.mesh.settings import DEPTHS, Sweep
 from forerun.measure.mesh.speed import Race
 from forerun.measure.mesh.stage import Stage, plant_facts
 from forerun.measure.mesh.trace import write_trace
+from forerun.measure.outputs import check_plot, check_writable
 from forerun.measure.quality.evaluate import read_prose
 from forerun.measure.quality.scoring import opening, plain_tokens
 from forerun.measure.rounds import Rounds
 from forerun.measure.settings import ROUNDS, BenchSettings, LongContext
-from forerun.measure.tuning.plot import check_plot, check_writable
 from forerun.options import Options
 from forerun.runtime.meshes import refuse_unfit
 

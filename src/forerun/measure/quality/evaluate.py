@@ -11,8 +11,9 @@ from forerun.errors import ForerunError
 from forerun.llm import LLM
 from forerun.measure.passage import PASSAGE
 from forerun.measure.prompts import read_plain
+from forerun.measure.quality.diary import diary
 from forerun.measure.quality.likelihood import Likelihood, likelihood
-from forerun.measure.quality.retrieval import ANSWER_TOKENS, Retrieval, diary, plant, retrieve
+from forerun.measure.quality.retrieval import ANSWER_TOKENS, Retrieval, plant, retrieve
 from forerun.measure.quality.rouge import Rouge, Scorer, measure_rouge, read_examples
 from forerun.measure.quality.scoring import Row, Window, cut_windows, logit_rows, opening, plain_tokens
 from forerun.measure.quality.settings import BUILTIN, EvalSettings

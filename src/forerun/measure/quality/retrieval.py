@@ -2,28 +2,19 @@
 
 import random
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import count
 
 from forerun.errors import ForerunError
 from forerun.llm import LLM
 from forerun.load import Tokenizer
-from forerun.measure.quality.rouge import greedy
+from forerun.measure.arm import greedy
 from forerun.measure.quality.scoring import opening, plain_tokens
 
 ANSWER_TOKENS = 10
 _CLUE = "The secret number that opens the boathouse is"
 _QUESTION = f"\n\nQuestion: What is the secret number that opens the boathouse?\nAnswer: {_CLUE}"
 REACH = 40  # tokens that a fact may move back by, to follow the end of a sentence
-
-_PHRASES = (  # a sentence takes one from each line
-    "Before dawn|In the rain|After lunch|At low water|Towards evening|During the fair",
-    "the baker|a pilot|the doctor|Ines|the chandler|a teacher|the miller|a fisherman|the warden",
-    "mended|painted|borrowed|sold|measured|lost|found|cleaned|carried|ordered|inspected",
-    "a ladder|two oars|the lantern|a green cart|some rope|an old stove|the scales|a bench",
-    "by the quay|behind the school|at the market|near the mill|on the far shore|in the yard",
-)
 
 
 @dataclass(frozen=True)
@@ -46,22 +37,6 @@ class Retrieval:
     number: str
     candidate: Reply
     baseline: Reply | None = None
-
-
-def diary(tokenizer: Tokenizer, length: int, seed: int = 0) -> list[int]:
-    """At least `length` tokens of made-up days, no two alike."""
-    days, tokens = _days(seed), list[int]()
-    while len(tokens) < length:
-        tokens += plain_tokens(tokenizer, next(days))
-    return tokens
-
-
-def _days(seed: int) -> Iterator[str]:
-    draw = random.Random(seed).random  # the one method whose stream is the same in every Python
-    choices = [line.split("|") for line in _PHRASES]
-    for day in count(1):
-        events = (" ".join(each[int(draw() * len(each))] for each in choices) for _ in range(4))
-        yield f"Day {day}. {'. '.join(events)}.\n"
 
 
 def plant(tokenizer: Tokenizer, filler: list[int], length: int, places: int) -> list[Needle]:
@@ -94,9 +69,10 @@ def retrieve(
     sides: Mapping[str, LLM], needles: list[Needle], progress: Callable[[str], None]
 ) -> list[Retrieval]:
     results: list[Retrieval] = []
+    params = greedy(ANSWER_TOKENS, ignore_eos=False)
     for needle in reversed(needles):  # the latest place first, so that the others find their start cached
         progress(f"retrieval: {len(results)} of {len(needles)} facts asked for")
-        texts = [llm.generate(needle.prompt, greedy(ANSWER_TOKENS)).text for llm in sides.values()]
+        texts = [llm.generate(needle.prompt, params).text for llm in sides.values()]
         replies = [Reply(text, needle.number in re.findall(r"\d+", text.replace(",", ""))) for text in texts]
         results.append(Retrieval(len(needle.prompt), needle.position, needle.number, *replies))
     return results[::-1]

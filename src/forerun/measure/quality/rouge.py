@@ -8,9 +8,9 @@ from typing import Any
 
 from forerun.errors import ForerunError, missing_extra
 from forerun.llm import LLM
+from forerun.measure.arm import greedy
 from forerun.measure.prompts import Prompt, read_entries
 from forerun.measure.quality.likelihood import Mean
-from forerun.sampling.params import SamplingParams
 
 KINDS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 _BATCH = 16  # prompts at once, between reports of progress
@@ -43,10 +43,6 @@ class Rouge:
     same_text: int | None  # prompts to which both sides gave the same answer
     candidate: Answers
     baseline: Answers | None = None
-
-
-def greedy(max_tokens: int) -> SamplingParams:
-    return SamplingParams(max_tokens=max_tokens, temperature=0, repeat_penalty=1)
 
 
 def read_examples(name: str) -> list[Example]:
@@ -100,12 +96,12 @@ def measure_rouge(
     progress: Callable[[str], None],
 ) -> Rouge:
     prompts = {side: [example.prompt.encode(llm) for example in examples] for side, llm in sides.items()}
-    results = []
+    params, results = greedy(max_tokens, ignore_eos=False), []
     for side, llm in sides.items():
         outputs = []
         for first in range(0, len(examples), _BATCH):
             progress(f"{side}: answered {first} of {len(examples)} prompts")
-            outputs += llm.generate_many(prompts[side][first : first + _BATCH], greedy(max_tokens))
+            outputs += llm.generate_many(prompts[side][first : first + _BATCH], params)
         answers = [
             Answer(example.prompt.line, x.text, x.finish_reason, scorer.score(x.text, example.references))
             for example, x in zip(examples, outputs, strict=True)

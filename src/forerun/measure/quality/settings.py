@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from forerun.errors import ForerunError
+from forerun.measure.settings import given
 from forerun.options import Options, Spec, check_fields, option
 
 BUILTIN = "builtin"
@@ -48,9 +49,9 @@ class EvalSettings:
             (("max_tokens",), self.references, "--references FILE"),
             (("places",), self.retrieval, "--retrieval N"),
         ):
-            for item in fields(self):
-                if item.name in names and used is None and getattr(self, item.name) != item.default:
-                    raise ForerunError(f"--{item.name.replace('_', '-')} has no effect without {needed}")
+            for name in given(self):
+                if name in names and used is None:
+                    raise ForerunError(f"--{name.replace('_', '-')} has no effect without {needed}")
 
     @property
     def generates(self) -> bool:
@@ -61,11 +62,11 @@ class EvalSettings:
         return BUILTIN if self.text is None and not self.generates else self.text
 
 
-def baseline_changes(given: Sequence[str]) -> dict[str, Any]:
+def baseline_changes(texts: Sequence[str]) -> dict[str, Any]:
     """The keywords of `LLM`, and perhaps `model`, that `--baseline` names."""
     specs: dict[str, Spec] = {x.name: x.metadata["spec"] for x in fields(Options) if "spec" in x.metadata}
     changes: dict[str, Any] = {}
-    for pair in (pair for text in given for pair in re.split(r",\s*(?=[\w-]+=)", text)):
+    for pair in (pair for text in texts for pair in re.split(r",\s*(?=[\w-]+=)", text)):
         name, _, value = (part.strip() for part in pair.partition("="))
         name = name.replace("-", "_")
         if not value:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -13,6 +13,7 @@ from forerun.measure.rounds import Figure, Rounds
 from forerun.measure.serving import trials
 from forerun.measure.serving.clients import Client, Exchange, HttpClient, LibraryClient, ask
 from forerun.measure.serving.prompts import FreshPrompts
+from forerun.measure.serving.report import Interruption, SecondTurn, ServingReport, Throughput
 from forerun.measure.serving.settings import LIBRARY, Serving, Target
 from forerun.measure.settings import ROUNDS, BenchSettings
 from forerun.options import Options
@@ -20,56 +21,6 @@ from forerun.options import Options
 T = TypeVar("T")
 
 _FIRST_TURN = 96  # tokens: more than a page of the cache
-
-
-@dataclass(frozen=True)
-class Ratio:
-    to: str
-    total: Figure
-    decode: Figure | None
-
-
-@dataclass(frozen=True)
-class Throughput:
-    arm: str
-    clients: int
-    total_tokens_per_second: Figure
-    decode_tokens_per_second: Figure | None
-    first_token_seconds: Figure
-    ratios: tuple[Ratio, ...] = ()
-
-    def over(self, other: "Throughput") -> Ratio:
-        own, others = self.decode_tokens_per_second, other.decode_tokens_per_second
-        total = self.total_tokens_per_second.over(other.total_tokens_per_second)
-        return Ratio(other.arm, total, own.over(others) if own and others else None)
-
-
-@dataclass(frozen=True)
-class SecondTurn:
-    arm: str
-    prompt_tokens: Figure
-    new_tokens: Figure
-    prefilled_tokens: Figure | None
-    first_token_seconds: Figure
-
-
-@dataclass(frozen=True)
-class Interruption:
-    arm: str
-    longest_pause_seconds: Figure | None
-    first_token_seconds: Figure  # the long prompt's
-
-
-@dataclass(frozen=True)
-class ServingReport:
-    model: str
-    rounds: int
-    max_tokens: int
-    long_prompt: int
-    one: list[Throughput] | None
-    many: list[Throughput] | None
-    turn: list[SecondTurn] | None
-    pause: list[Interruption] | None
 
 
 def bench_serving(

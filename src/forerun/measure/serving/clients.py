@@ -59,7 +59,7 @@ class LibraryClient:
 
     def stream(self, exchange: Exchange) -> Generator[None, None, None]:
         logprobs = _TOP if self.target.logprobs else None
-        params = replace(greedy(exchange.max_tokens), ignore_eos=exchange.endless, logprobs=logprobs)
+        params = replace(greedy(exchange.max_tokens, ignore_eos=exchange.endless), logprobs=logprobs)
         events: SimpleQueue[object] = SimpleQueue()
         exchange.sent = perf_counter()
         extras = Extras(stream=True, draft=self.target.drafts)

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from itertools import product
 
 from forerun.load import Tokenizer
-from forerun.measure.quality.retrieval import diary
+from forerun.measure.quality.diary import diary
 
 _FORMS = (
     "Write a long story about {} and {}.",

@@ -1,10 +1,11 @@
 """What `bench --url` measures, and on which arms."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from forerun.errors import ForerunError
+from forerun.measure.settings import given, listed
 from forerun.options import Spec, check_fields, option
 
 SECTIONS = ("one", "many", "turn", "pause")
@@ -48,7 +49,7 @@ class Serving:
         check_fields(self)
         if self.serving:
             section = Spec(str, "", choices=SECTIONS)
-            names = (name.strip() for names in self.serving for name in names.split(","))
+            names = listed(self.serving)
             object.__setattr__(self, "serving", tuple(section.check("serving", name) for name in names))
 
     @property
@@ -61,7 +62,7 @@ class Serving:
     def check_against(self, *groups: Any) -> None:
         """Refuses a flag that would have no effect. `groups` are the benchmark's other flags."""
         for group in groups if self.url else [self]:
-            for item in fields(group):
-                if getattr(group, item.name) != item.default and item.name not in _ALSO_READ:
+            for name in given(group):
+                if name not in _ALSO_READ:
                     fault = "has no effect with --url" if self.url else "needs a server; add --url URL"
-                    raise ForerunError(f"--{item.name.replace('_', '-')} {fault}")
+                    raise ForerunError(f"--{name.replace('_', '-')} {fault}")

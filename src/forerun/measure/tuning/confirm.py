@@ -41,14 +41,19 @@ def confirm(
         progress(f"end to end: {label(layouts)}", done, rounds * len(candidates))
         done += 1
         gc.collect()
-        chosen = {"compute_layout": layouts.compute, "kv_layout": f"{layouts.prompt}-{layouts.decode}"}
-        llm = LLM(model, **vars(replace(options, draft="off")) | chosen)
+        llm = load_with(model, options, layouts)
         single, batch = serve(llm, 1, depth), serve(llm, BATCH, depth // 2)
         return Turn(single[0], batch[0], (single[1], batch[1]))
 
     arms = {label(layouts): partial(turn, layouts) for layouts in candidates}
     heats = [take_turns(arms, number) for number in range(rounds)]
     return rank({layouts: [heat[label(layouts)] for heat in heats] for layouts in candidates})
+
+
+def load_with(model: str, options: Options, layouts: Layouts) -> LLM:
+    """Undrafted, and whatever a saved profile says."""
+    pages = f"{layouts.prompt}-{layouts.decode}"
+    return LLM(model, **vars(replace(options, draft="off", compute_layout=layouts.compute, kv_layout=pages)))
 
 
 def rank(turns: dict[Layouts, list[Turn]]) -> list[Finalist]:

@@ -4,36 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from forerun.errors import ForerunError, missing_extra
 from forerun.measure.rounds import Figure
 from forerun.measure.tuning.report import TuneReport, label
 from forerun.options import COMPUTE_LAYOUTS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-_FORMATS = (".png", ".svg", ".pdf")
-
-
-def check_plot(path: Path) -> None:
-    """Finds before the sweep what would fail after it."""
-    if path.suffix.lower() not in _FORMATS:
-        raise ForerunError(f"a plot's name ends in one of {', '.join(_FORMATS)}, and {path} does not")
-    try:
-        import matplotlib.figure  # noqa: F401
-    except ImportError as error:
-        raise missing_extra("a plot", "matplotlib", "eval") from error
-    check_writable(path, "--plot")
-
-
-def check_writable(path: Path, flag: str) -> None:
-    try:
-        new = not path.exists()
-        path.open("ab").close()
-        if new:
-            path.unlink()
-    except OSError as error:
-        raise ForerunError(f"cannot write {path}: {error.strerror}; give {flag} another file") from error
 
 
 def plot(report: TuneReport, path: Path) -> None:

@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from forerun.errors import ForerunError
-from forerun.llm import LLM
 from forerun.measure.cache import conditions
-from forerun.measure.tuning.confirm import BATCH, NEW_TOKENS, confirm, winner
+from forerun.measure.tuning.confirm import BATCH, NEW_TOKENS, confirm, load_with, winner
 from forerun.measure.tuning.report import TuneReport
 from forerun.measure.tuning.settings import DEPTH, LEAST_DEPTH, TuneSettings
 from forerun.measure.tuning.sweep import Progress, finalists, sweep, sweep_depth
@@ -19,9 +18,7 @@ def tune_layouts(model: str, options: Options, settings: TuneSettings, progress:
     if settings.save:
         check_writable()
     progress("loading", 0, 1)
-    default = Layouts()
-    untuned = {"compute_layout": default.compute, "kv_layout": f"{default.prompt}-{default.decode}"}
-    llm = LLM(model, **vars(replace(options, draft="off")) | untuned)
+    llm = load_with(model, options, Layouts())
     setting, plan = conditions.of_model(model, llm, settings.rounds), llm._runner.plan
     depth = _depth(settings.depth, llm.context, llm._runner.cache.pool.limit)
     del llm
