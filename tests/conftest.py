@@ -13,6 +13,7 @@ from forerun.runtime.machine import usable_threads
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.register_profile("campaign", max_examples=2000, derandomize=False, deadline=None)
 hypothesis.settings.load_profile("seeded")
 
 LONG_FILES = (

@@ -15,6 +15,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
+from forerun.load.growth import result_size, text_size
 from forerun.load.quoting import keep_stand_ins
 
 Render = Callable[[Mapping[str, Any]], str]
@@ -23,16 +24,23 @@ Render = Callable[[Mapping[str, Any]], str]
 MOST_STEPS = 2_000_000
 MOST_CHARACTERS = 1 << 27  # in any one value, and in the prompt
 MOST_SECONDS = 20  # of its thread's CPU time, since one step on a long text can be slow
-# Methods and filters that make as many items as an argument says, so the check cannot wait for the result.
-_PADDING = ("batch", "center", "expandtabs", "indent", "ljust", "rjust", "slice", "zfill")
+_MOST_BITS = 4096  # in a number
+# These filters pass values on and write none out. Templates call them on all messages, once for each.
+_PASSING = {
+    *("attr", "count", "d", "default", "dictsort", "first", "items", "last", "length", "list", "map"),
+    *("reject", "rejectattr", "reverse", "select", "selectattr", "sort", "unique"),
+}
 _steps_left: ContextVar[int] = ContextVar("steps_left")
 _deadline: ContextVar[float] = ContextVar("deadline")
 
 
 def compile_template(source: str) -> Render:
-    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
-    environment.filters |= {"tojson": _to_json, "_counted": _counted, "_bounded": _bounded}
-    environment.filters |= {name: _padding(f) for name, f in environment.filters.items() if name in _PADDING}
+    environment = _Sandbox(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation], finalize=_writable
+    )
+    filters = environment.filters | {"tojson": _to_json}
+    environment.filters = {name: f if name in _PASSING else _foreseen(name, f) for name, f in filters.items()}
+    environment.filters |= {"_counted": _counted, "_joined": _joined}
     del environment.globals["lipsum"]  # it loops where no step is counted
     tree = _Metering().visit(environment.parse(source)).set_environment(environment)
     template = environment.from_string(tree, {"raise_exception": _refuse, "strftime_now": _now})
@@ -40,30 +48,45 @@ def compile_template(source: str) -> Render:
     def render(variables: Mapping[str, Any]) -> str:
         _steps_left.set(MOST_STEPS)
         _deadline.set(thread_time() + MOST_SECONDS)
-        pieces, size = [], 0
-        for piece in template.generate(variables):
-            pieces.append(piece)
-            _check_size(size := size + len(piece))
-        return "".join(pieces)
+        return _concatenated(template.generate(variables))
 
     return render
 
 
+def _concatenated(pieces: Iterable[str]) -> str:
+    kept, size = [], 0
+    for piece in pieces:
+        kept.append(piece)
+        _check_size(size := size + len(piece))
+    return "".join(kept)
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"+", "*", "**"})
+    intercepted_binops = frozenset({"+", "*", "**", "%"})
+    concat = staticmethod(_concatenated)  # of what a macro or a block wrote
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        makes_bytes = attr in ("encode", "to_bytes")  # whose methods nothing here bounds
+        return not makes_bytes and super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _step(5)
-        if getattr(function, "__name__", None) in _PADDING and isinstance(
-            getattr(function, "__self__", None), str
-        ):
-            function = _padding(function)
+        method = getattr(function, "__wrapped__", function)  # Jinja wraps str.format
+        if isinstance(text := getattr(method, "__self__", None), str):
+            if method.__name__ == "join" and args:
+                args = (list(args[0]), *args[1:])
+                _check_result("join", args[0], [text])
+            else:
+                own = (value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars"))
+                _check_result(method.__name__, text, [*args, *own])
         return _bounded(super().call(context, function, *args, **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        if operator != "+" and isinstance(left, int) and isinstance(right, int):
+        if operator == "%" and isinstance(left, str):
+            _check_result("%", left, [right])
+        elif operator in ("*", "**") and isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() + right.bit_length() if operator == "*" else left.bit_length() * right
-            if bits > 4096:
+            if bits > _MOST_BITS:
                 _refuse("it computes too large a number")
         elif operator == "*":
             for items, times in ((left, right), (right, left)):
@@ -81,7 +104,9 @@ class _Metering(NodeTransformer):
         return node
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
-        return nodes.Filter(self.generic_visit(node), "_bounded", [], [], None, None, lineno=node.lineno)
+        self.generic_visit(node)
+        parts = nodes.List(node.nodes, lineno=node.lineno)
+        return nodes.Filter(parts, "_joined", [], [], None, None, lineno=node.lineno)
 
 
 @pass_context  # or Jinja would run it while compiling, on a constant
@@ -99,13 +124,36 @@ def _step(cost: int) -> None:
     _steps_left.set(left)
 
 
-def _padding(function: Callable[..., Any]) -> Callable[..., Any]:
+def _joined(parts: list[Any]) -> str:
+    return "".join(map(str, _writable(parts)))
+
+
+def _writable(value: Any) -> Any:
+    _check_size(text_size(value))
+    return value
+
+
+def _foreseen(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The filter, which first checks the size of what it would make."""
+    first = int(hasattr(function, "jinja_pass_arg"))  # some take Jinja's own state before their subject
+
     @wraps(function)  # Jinja reads a filter's attributes to know what to pass it
     def checked(*args: Any, **kwargs: Any) -> Any:
-        _check_size(max((x for x in (*args, *kwargs.values()) if isinstance(x, int)), default=0))
-        return function(*args, **kwargs)
+        subject, rest = args[first], args[first + 1 :]
+        if name in ("join", "sum"):
+            subject = list(subject)
+        order = sorted(kwargs, key=lambda key: (key != "old", key != "new"))  # as replace takes them
+        arguments = [*rest, *(kwargs[key] for key in order)]
+        if name == "round" and any(isinstance(x, int) and abs(x) > _MOST_BITS for x in arguments):
+            _refuse("it computes too large a number")
+        _check_result("%" if name == "format" else name, subject, arguments)
+        return _bounded(function(*args[:first], subject, *rest, **kwargs))
 
     return checked
+
+
+def _check_result(name: str, subject: Any, arguments: list[Any]) -> None:
+    _check_size(result_size(name, subject, arguments, MOST_CHARACTERS))
 
 
 def _bounded(value: Any) -> Any:
@@ -144,7 +192,7 @@ def _to_json(
 
 
 def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)
+    raise TemplateError(_writable(message))
 
 
 def _now(format: str) -> str:
