@@ -118,6 +118,7 @@ def _text_config(outer: dict[str, Any], path: Path) -> dict[str, Any]:
         rope = _section(rope, "full_attention", path)
     elif "rope_local_base_freq" in config:
         config["local_rope_parameters"] = {"rope_theta": config["rope_local_base_freq"]}
+    _section(config, "local_rope_parameters", path)  # our own key, which a file may also state
     scaling = _section(config, "rope_scaling", path)
     rope_type = next(
         (part[key] for part in (scaling, rope) for key in ("rope_type", "type") if part.get(key)), "default"
@@ -160,7 +161,9 @@ def _tokenizer(path: Path, settings: dict[str, Any]) -> Tokenizer:
     text = read_file(path)
     try:
         backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # the library raises nothing narrower, and its panics are no Exception
         raise ForerunError(f"{path} is not a valid tokenizer: {one_line(error)}") from error
     try:
         named = _add_configured_tokens(backend, settings)

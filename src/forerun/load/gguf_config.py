@@ -6,6 +6,7 @@ from typing import Any
 from forerun.errors import ForerunError
 from forerun.load.gguf_file import Metadata
 from forerun.load.gguf_vocabulary import LLAMA3_BOS
+from forerun.load.text import printable
 
 # Keys that would change the arithmetic, each with the values that leave it alone.
 _LACKED = {
@@ -64,7 +65,8 @@ def read_config(metadata: Metadata, family: str) -> dict[str, Any]:
     unknown = {key: (0,) for key in stated if key.startswith("rope.scaling") and key not in _SCALING}
     for key, harmless in (unknown | _LACKED).items():
         if keys.raw(key) not in (None, *harmless):
-            raise ForerunError(f"{metadata.path}: forerun lacks {family}.{key}={keys.raw(key)!r:.40}")
+            name = f"{family}.{printable(key)}"
+            raise ForerunError(f"{metadata.path}: forerun lacks {name}={keys.raw(key)!r:.40}")
     hidden, heads = keys.size("embedding_length"), keys.size("attention.head_count")
     head_dim, experts = keys.size("attention.key_length", hidden // heads), keys.count("expert_count")
     config: dict[str, Any] = {

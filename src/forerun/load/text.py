@@ -66,4 +66,9 @@ def refuse_lfs_pointer(head: bytes, path: Path) -> None:
 
 def one_line(error: BaseException) -> str:
     """Another library's error, fit to quote in one of ours."""
-    return " ".join(str(error).split())[:300] or type(error).__name__
+    return printable(" ".join(str(error).split())[:300]) or type(error).__name__
+
+
+def printable(text: str) -> str:
+    """A name from a file, which must neither break a message's line nor speak to the terminal."""
+    return text if text.isprintable() else repr(text)[1:-1]
