@@ -1,0 +1,257 @@
+"""Calls all of forerun._native with arguments that are right but for one, for each seed from FIRST to END.
+
+It runs as a child of the test, and prints each seed first, so that a crash names its case.
+"""
+
+import json
+import math
+import os
+import sys
+from collections import Counter
+from random import Random
+
+import numpy as np
+
+if "FORERUN_TEST_BUILD" in os.environ:
+    import swap_module  # noqa: F401
+
+from forerun import _native as native
+from forerun.plan.weights import Form as Stored
+
+Form, Finish = native.Form, native.Finish
+WIDTH, VOCABULARY, ROWS, PAGES = 256, 45, 80, 10
+# None lies between 2^17 and 2^24, where a size is allowed and merely large.
+INTEGERS = [
+    -(2**31),
+    -2,
+    -1,
+    0,
+    1,
+    2,
+    7,
+    16,
+    63,
+    64,
+    257,
+    65537,
+    2**24 + 1,
+    2**30,
+    2**31 - 1,
+    2**63 - 1,
+    2**64,
+]
+FLOATS = [0.0, -1.0, 5e-324, 3e38, 1e308, math.inf, -math.inf, math.nan]
+REFUSALS = (ValueError, TypeError, MemoryError, native.LinkError)
+
+passed, refused = Counter(), Counter()
+
+
+def wrong(value, random):
+    if random.random() < 0.05:
+        return random.choice([None, "a", 99, 1.5, [], np.zeros((2, 2))])
+    match value:
+        case bool():
+            return not value
+        case int():
+            return random.choice(
+                [value - 1, value + 1, value * 2, random.randrange(20), random.choice(INTEGERS)]
+            )
+        case float():
+            return random.choice(FLOATS)
+        case Form() | Finish():
+            return random.choice(list(type(value)))
+        case np.ndarray():
+            odd = value.copy()
+            some = np.random.default_rng(0).random(odd.shape) < random.random()
+            odd[some] = random.choice(
+                [math.nan, math.inf, -math.inf, 3e38] if odd.dtype.kind == "f" else [127, 0]
+            )
+            return random.choice([odd, odd, value[:0], value[1:], value[::2], np.concatenate([value, value])])
+        case list() if not value or random.random() < 0.3:
+            return random.choice([[], value[1:], value * 2, value[::-1], [*value, 0]])
+        case list() | tuple():
+            at = random.randrange(len(value))
+            return type(value)([*value[:at], wrong(value[at], random), *value[at + 1 :]])
+    return value
+
+
+class Case:
+    def __init__(self, seed, errs):
+        self.random, self.errs = Random(seed), errs
+        self.rng = np.random.default_rng(seed)
+        self.isa = self.random.choice(native.usable_isas())
+
+    def call(self, function, *arguments, errs=None):
+        """None if it is refused."""
+        if arguments and self.random.random() < (self.errs if errs is None else errs):
+            arguments = wrong(arguments, self.random)
+            arguments = arguments if isinstance(arguments, tuple) else ()
+        try:
+            result = function(*arguments)
+        except REFUSALS:
+            refused[function.__name__] += 1
+            return None
+        passed[function.__name__] += 1
+        return result
+
+    def floats(self, *shape):
+        return self.rng.standard_normal(shape, np.float32)
+
+    def sample(self):
+        call, count = self.call, self.random.choice([1, 15, 17, 1000, 9000])
+        values, ids = self.floats(count), np.arange(count, dtype=np.int32)
+        for function in native.exp, native.log:
+            call(function, 1.0, errs=0.7)
+        for function in native.next_key, native.gumbel:
+            call(function, 1, 2, errs=0.7)
+        for function in native.log_sum_exp, native.odds:
+            call(function, values, 1.0, errs=0.7)
+        call(native.top_k, values, 20, errs=0.7)
+        call(native.gumbel_argmax, values, self.random.choice([ids, None]), 1.0, 3, errs=0.7)
+        call(native.likeliest, values, ids, 1.0, 3, 1.0, 4, errs=0.7)
+
+    def probe(self):
+        size = self.random.choice([-1, 0, 2**40 + 1, 4 << 20, 4 << 20])
+        if probe := self.call(native.Probe, self.isa, native.Pool(1), size, errs=0):
+            for _ in range(9):
+                self.call(probe.read, 3, 64, errs=0.7)
+
+    def matrix(self, rows, columns, forms=tuple(Form)):
+        form = self.random.choice(forms)
+        index = self.call(self.weights.add, form, rows, columns)
+        if form.name in ("F16", "BF16", "Q8", "Q4") and self.random.random() < 0.5:
+            stored, data = Form.F32, self.floats(rows * columns).view(np.uint8)
+        else:
+            size = Stored[form.name].nbytes(rows * columns)
+            stored, data = form, self.rng.integers(0, 48, size, np.uint8)  # any float in them is small
+        self.call(self.weights.pack, index, 0, stored, data)
+        return index
+
+    def build(self):
+        call, random = self.call, self.random
+        size, kv_heads = random.choice([(16, 2), (32, 4), (64, 1), (128, 2)])
+        forms = random.choices([Form.F16, Form.Q8, Form.Q4] if size > 16 else [Form.F16], k=2)
+        self.state = random.choice([None, (1, 2, 4, 32, 64, 4, random.choice([Form.F16, Form.F32]), False)])
+        self.weights = call(native.Weights, self.isa)
+        self.cache = call(native.Cache, self.isa, 2, kv_heads, size, *forms, self.state)
+        pool = call(native.Pool, random.randint(1, 3))
+        program = self.program = call(native.Program, pool, ROWS, self.weights, self.cache)
+        if program is None:
+            return
+
+        def buffer(width, selected=False):
+            return call(program.add_buffer, width, selected)
+
+        x, q, turned, both = (buffer(WIDTH) for _ in range(4))
+        k, few, half, last = buffer(size * kv_heads), buffer(4), buffer(WIDTH // 2), buffer(WIDTH, True)
+        norm, table = (self.floats(WIDTH), 1e-5), self.matrix(VOCABULARY, WIDTH)
+        call(program.embed, x, table, 1.0)
+        call(program.hidden, half)
+        call(program.join, both, [half, call(program.add_constant, self.floats(WIDTH // 2), False)])
+        call(program.combine, x, random.choice(list(Finish)), both, x)
+        call(program.hadamard, q, x, 64, [1.0] * WIDTH, random.random() < 0.5)
+        for layer in range(2):
+            own = [random.choice(list(Form))]
+            parts = [
+                (out, self.matrix(n, WIDTH, own), Finish.STORE, 0)
+                for out, n in ((k, size * kv_heads), (few, 4))
+            ]
+            call(program.matmul, x, random.choice([norm, None]), parts)
+            call(program.rope_cache, turned, q, k, k, layer, call(program.add_rope, [0.5] * 4, 1.0))
+            call(
+                program.attention, q, turned, layer, 0.1, random.choice([None, 5, 100]), random.choice([0, 4])
+            )
+        call(program.choose, both, q, x, 0.1, 1)
+        small = [Form.F32, Form.BF16, Form.Q8, Form.Q4, Form.Q5_1]
+        experts = [
+            [self.matrix(32, WIDTH, small), self.matrix(32, WIDTH, small), self.matrix(WIDTH, 32, small)]
+        ]
+        call(program.experts, x, both, few, x, experts * 4, 2, True)
+        if self.state:
+            call(program.delta_net, q, buffer(384), few, few, 0, self.floats(384 * 4), *self.floats(2, 4))
+            call(program.add_states, 3)
+        call(program.norm, q, x, norm)
+        call(program.select, last, q)
+        logits = buffer(VOCABULARY, True)
+        call(program.matmul, last, None, [(logits, table, Finish.STORE, 0)])
+        self.views = [*(call(program.softmax, logits, 5) or ()), call(program.view, q), call(program.hits)]
+        for _ in range(2):
+            call(program.add_pages, PAGES // 2, random.choice([[], random.sample(range(4), 4)]))
+        if random.random() < 0.2:
+            self.link(x)
+
+    def link(self, buffer):
+        """Nobody is at the other end, so a wait must fail."""
+        call, program = self.call, self.program
+        ends = call(native.LocalLink.pair, 0.0) or native.LocalLink.pair(0.0)
+        call(ends[1].close)
+        call(program.connect, ends[0], self.random.randrange(2), errs=0)
+        call(program.rest_in, [1])
+        call(program.guard, self.random.choice(list(native.When)))
+        call(program.send, buffer)
+        call(program.share, [buffer, 0])
+        call(program.handshake)
+
+    def segment(self, state):
+        random = self.random
+        count, start = (
+            random.choice([1, 2, 9, ROWS // 3]),
+            random.choice([0, 1, 63, 500, PAGES * 64 - ROWS // 3]),
+        )
+        nodes = random.choice([0, count - 1, count - 1 if self.state else min(start + count, 256)])
+        tokens, parents = (
+            random.choices(range(VOCABULARY), k=count),
+            [random.randint(-1, i - 1) for i in range(nodes)],
+        )
+        wanted, guessed, hidden = (
+            random.randint(0, count),
+            random.randint(0, count),
+            self.floats(count, WIDTH // 2),
+        )
+        return tokens, start, random.choices(range(PAGES), k=PAGES), parents, wanted, state, guessed, hidden
+
+    def step(self):
+        call, program, random = self.call, self.program, self.random
+        call(program.schedule, *random.choices([False, True], k=3))
+        call(program.trace, random.random() < 0.5)
+        call(program.run, [self.segment(state) for state in range(random.randint(0, 3))], errs=0.5)
+        call(program.accept, 0, [0], errs=0.5)
+        call(program.copy_state, 0, 1, errs=0.5)
+        call(program.copy_slots, self.cache, [0, 65], [PAGES * 64 - 1, 3], errs=0.5)
+        for reader in program.counts, program.times, program.is_sender:
+            call(reader)
+
+    def run(self):
+        """What the views show once they alone keep the program alive."""
+        self.views = []
+        self.sample()
+        if self.random.random() < 0.05:
+            self.probe()
+        self.build()
+        if self.program:
+            for _ in range(6):
+                self.step()
+        self.program = self.cache = self.weights = None
+        return [view[:ROWS].tobytes() for view in self.views if view is not None]
+
+
+def main(first, end):
+    bystander = Case(1, errs=0)
+    bystander.build()
+    batch = [([1, 2, 3], 0, [0], [], 3, 0, 0, bystander.floats(3, WIDTH // 2))]
+
+    def result():
+        bystander.program.run(batch)
+        return bystander.views[3][:3].copy()
+
+    before = result()
+    assert 0 < np.abs(before).max() < math.inf
+    for seed in range(first, end):
+        print(seed, flush=True)
+        Case(seed, errs=[0, 0.02, 0.05, 0.15][seed % 4]).run()
+        assert np.array_equal(result(), before), "another program's memory was written"
+    print(json.dumps({"passed": passed, "refused": refused}))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,36 @@
+"""Whatever the native module is given, it answers or raises. `make test-sanitizers` runs this too."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from hypothesis import settings
+
+from forerun import _native
+
+# Their only arguments are members of an enum, and each spins for a good part of a second.
+TIMED_LOOPS = {"multiply", "multiply_pairs"}
+
+
+def functions():
+    classes = [
+        _native.Cache,
+        _native.LocalLink,
+        _native.Pool,
+        _native.Probe,
+        _native.Program,
+        _native.Weights,
+    ]
+    names = {name for owner in (_native, *classes) for name in vars(owner) if not name.startswith("_")}
+    return names - {"Finish", "Form", "LinkError", "LocalLink", "When", "usable_isas"} - TIMED_LOOPS
+
+
+def test_no_call_crashes_or_writes_outside_its_own_memory():
+    script, count = Path(__file__).with_name("native_calls.py"), settings.default.max_examples
+    child = subprocess.run([sys.executable, script, "0", str(count)], capture_output=True, text=True)
+    last = child.stdout.rstrip().rpartition("\n")[2]
+    assert child.returncode == 0, f"seed {last}: {child.stderr[:4000]}"
+    calls = json.loads(last)
+    assert set(calls["passed"]) == functions()
+    assert min(calls["passed"]["run"], calls["refused"]["run"]) > count  # the cases reach the kernels
