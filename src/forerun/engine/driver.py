@@ -108,18 +108,18 @@ class Driver:
             try:
                 self.engine.step()
             except BaseException as error:
-                # The cache may be half updated, so nothing more can be trusted to it.
-                # A ForerunError names its own remedy.
-                cause = (
-                    f": {error}"
-                    if isinstance(error, ForerunError)
-                    else f" on {error!r}; load the model again"
-                )
-                with self._lock:
-                    self._failure = ForerunError(f"the engine stopped{cause}")
-                    self._failure.__cause__ = error
+                with self._lock:  # the cache may be half updated, so nothing more can be trusted to it
+                    self._failure = _stopped_by(error)
             finally:
                 self._stepping.release()
+
+
+def _stopped_by(error: BaseException) -> ForerunError:
+    """A ForerunError names its own remedy."""
+    cause = f": {error}" if isinstance(error, ForerunError) else f" on {error!r}; load the model again"
+    failure = ForerunError(f"the engine stopped{cause}")
+    failure.__cause__ = error
+    return failure
 
 
 _DRIVERS: "weakref.WeakSet[Driver]" = weakref.WeakSet()

@@ -15,9 +15,8 @@ from threading import Thread
 class Apart:
     def __init__(self, thread: Thread) -> None:
         self._thread, self._avoided = thread, -1
-        self._own_core = (
-            getattr(ctypes.PyDLL(None), "sched_getcpu", None) if sys.platform == "linux" else None
-        )
+        libc = ctypes.PyDLL(None) if sys.platform == "linux" else None
+        self._own_core = getattr(libc, "sched_getcpu", None)
 
     def from_caller(self) -> None:
         """Lets the thread run wherever the caller may, but for where the caller is now."""

@@ -141,9 +141,8 @@ def ternary(
     def read(start: int, stop: int) -> NDArray[np.uint8]:
         if form is Form.F32:
             return np.ascontiguousarray(trits(start, stop) * exact, np.float32).view(np.uint8)
-        fours = (
-            np.ascontiguousarray(trits(start, stop) + 1, np.uint8).view("<u4").reshape(-1, form.block // 4)
-        )
+        codes = np.ascontiguousarray(trits(start, stop) + 1, np.uint8)
+        fours = codes.view("<u4").reshape(-1, form.block // 4)
         blocks = np.empty((len(fours), form.nbytes(form.block)), np.uint8)
         blocks[:, : len(head)] = head
         blocks[:, len(head) :] = fours * np.uint32(0x01041040) >> 24  # gathers four bytes' low two bits

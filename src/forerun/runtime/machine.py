@@ -13,10 +13,8 @@ _UNRECLAIMABLE = ("anon", "shmem", "total_rss")  # version 2 calls it anon, vers
 def usable_threads(root: Path = _ROOT) -> int:
     threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _cgroups(root, "cpu"):
-        limit = (
-            _read(group / "cpu.max")
-            or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
-        )
+        version_1 = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        limit = _read(group / "cpu.max") or version_1
         if found := re.fullmatch(r"(\d+) ([1-9]\d*)", limit):
             # Rounded down: a spinning thread beyond the quota would have the whole process throttled.
             threads = min(threads, max(int(found[1]) // int(found[2]), 1))
@@ -42,9 +40,8 @@ def cpu_name() -> str:
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's group and its ancestors, in version 1 or 2: a limit on any of them binds."""
-    for controllers, path in re.findall(
-        r"^\d+:([^:\n]*):(.*)$", _read(root / "proc/self/cgroup"), re.MULTILINE
-    ):
+    listed = _read(root / "proc/self/cgroup")
+    for controllers, path in re.findall(r"^\d+:([^:\n]*):(.*)$", listed, re.MULTILINE):
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / controllers
             mount = mount if mount.is_dir() else mount.with_name(controller)

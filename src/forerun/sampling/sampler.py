@@ -47,15 +47,13 @@ class Sampler:
         choice: int = 0,
         constraint: Constraint | None = None,
     ) -> None:
-        temperature = params.temperature or 0.0
+        temperature, top_k = params.temperature or 0.0, params.top_k or 0
         self.params = params
         self.constraint = constraint
         self.key = first_key(params.seed or 0, prompt, choice)
         self.greedy = temperature < _COLDEST
         self.scale = 1.0 if self.greedy else 1 / temperature
-        self._top_k = (
-            1 if self.greedy else params.top_k if params.top_k and 0 < params.top_k < vocabulary else 0
-        )
+        self._top_k = 1 if self.greedy else top_k if 0 < top_k < vocabulary else 0
         self._top_p = 1.0 if self.greedy or params.top_p is None else params.top_p
         self._min_p = 0.0 if self.greedy else params.min_p or 0.0
         self._penalties = Penalties(params, prompt, vocabulary) if Penalties.needed(params) else None

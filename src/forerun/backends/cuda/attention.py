@@ -15,6 +15,7 @@ from forerun.plan.shapes import PAGE
 _NO_WINDOW = 1 << 30
 _SHARED_BYTES = 96 << 10  # that every supported card gives a processor
 _REGISTERS = 1 << 16
+_LOG2_E = 1.4426950408889634  # the kernel's softmax is in base 2
 
 
 def worker_count(held: int, output_tiles: int) -> int:
@@ -71,7 +72,7 @@ class Attention:
         scan, blocks, count = self._scans[_reach(op)], step.field("blocks"), counts[Count.BLOCKS :]
         heads = shape.kv_heads, op.q.width // (shape.kv_heads * shape.head_size)
         rows = (blocks, step.field("positions"), step.field("shared_ends"), scan.pieces, scan.total, count)
-        numbers = (op.layer, op.scale * 1.4426950408889634, *_reach(op), *heads, int(self.heads_outermost))
+        numbers = (op.layer, op.scale * _LOG2_E, *_reach(op), *heads, int(self.heads_outermost))
         tile = {"QUERIES": step.queries, "SPAN": self._gpu.tiles.span, "DENSE": cache.dense}
 
         tile_bytes = 2 * 2 * PAGE * self._wide

@@ -93,9 +93,8 @@ class Program:
         return self.step.unskipped if when is When.UNSKIPPED else self.step.counts
 
     def _launches(self, op: Op, bucket: Bucket, counts: torch.Tensor, sender: bool) -> list[Launch]:
-        size, count = (
-            (bucket.selected, counts[Count.SELECTED :]) if op.out.selected else (bucket.rows, counts)
-        )
+        size = bucket.selected if op.out.selected else bucket.rows
+        count = counts[Count.SELECTED :] if op.out.selected else counts
         if isinstance(op, _Product):
             return self._product(op, size, count)
         out, width, x = self.buffer[op.out], op.out.width, [self.buffer[x] for x in op.inputs()]
@@ -110,21 +109,9 @@ class Program:
         match op:
             case ops.Embed():
                 table, each = self._weights.matrix(op.table), 16 * min(tiles.rows, 8)
-                arguments = (
-                    out,
-                    step.field("tokens"),
-                    count,
-                    float(op.scale),
-                    *self._weights.arguments(table),
-                )
-                return [
-                    Launch(
-                        embed,
-                        (divide_up(size, each), table.groups),
-                        arguments,
-                        table.constants | {"ROWS": each},
-                    )
-                ]
+                own = (out, step.field("tokens"), count, float(op.scale), *self._weights.arguments(table))
+                grid = (divide_up(size, each), table.groups)
+                return [Launch(embed, grid, own, table.constants | {"ROWS": each})]
             case ops.Hidden():
                 return [place(step.hidden.device, width)]
             case ops.Select():
@@ -140,10 +127,8 @@ class Program:
             case ops.Experts():
                 return self._products.mixture(op, [out, *x], size, count)
             case ops.Add() | ops.Gated():
-                how, wide = (
-                    FINISHES.index("add" if isinstance(op, ops.Add) else op.function.value),
-                    tiles.rows * tiles.columns,
-                )
+                how = FINISHES.index("add" if isinstance(op, ops.Add) else op.function.value)
+                wide = tiles.rows * tiles.columns
                 arguments = (out, x[1], x[0], count, width, how)
                 return [Launch(rows.combine, (divide_up(size * width, wide),), arguments, {"WIDE": wide})]
             case ops.Hadamard():

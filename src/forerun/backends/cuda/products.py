@@ -36,21 +36,15 @@ class Products:
                 weights.matrix(*stack)
         inner = max((op.active * op.downs[0].columns for op in mixtures), default=0)
         staged = room * max([inner, 16, *(weight.columns for weight in plan.matrices)])
-        self._staged, self._steps, self._sums = (
-            gpu.zeros(staged),
-            gpu.zeros(staged // 16),
-            gpu.zeros(staged // 16),
-        )
+        self._staged = gpu.zeros(staged)
+        self._steps, self._sums = gpu.zeros(staged // 16), gpu.zeros(staged // 16)
         cut = [(divide_up(x.groups, self._per_part(x)), x.padded) for x in dense]
         self._partials = gpu.zeros(_MOST_DECODED * max((n * width for n, width in cut if n > 1), default=0))
         self._arrivals = gpu.zeros(_PROGRAMS * _MOST_DECODED // _DECODE_ROWS, torch.int32)
-        active, most = (
-            max((op.active for op in mixtures), default=0),
-            max((len(op.gates) for op in mixtures), default=0),
-        )
-        self._chosen, self._pairs, self._sizes = (
-            gpu.zeros(n, torch.int32) for n in (room * active, room * most, most)
-        )
+        active = max((op.active for op in mixtures), default=0)
+        most = max((len(op.gates) for op in mixtures), default=0)
+        self._chosen, self._pairs = gpu.zeros(room * active, torch.int32), gpu.zeros(room * most, torch.int32)
+        self._sizes = gpu.zeros(most, torch.int32)
         self._shares, self._inner = gpu.zeros(room * active), gpu.zeros(room * inner)
         self._results = gpu.zeros(room * max((op.active * op.out.width for op in mixtures), default=0))
 
