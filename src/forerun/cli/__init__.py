@@ -8,6 +8,7 @@ from typing import NoReturn
 import typer
 
 from forerun.cli.app import COMMANDS, build_app
+from forerun.cli.plain_values import pass_plain_values
 from forerun.cli.terminal import note, prepare_streams
 from forerun.errors import ForerunError
 
@@ -43,6 +44,7 @@ def _dispatch(arguments: list[str]) -> int:
         app, name = build_app(), "forerun"
     # Not `app()`, which has its own ideas about errors, Ctrl-C and closed pipes.
     command = typer.main.get_command(app)
+    pass_plain_values(command)
     try:
         with command.make_context(name, arguments) as context:
             command.invoke(context)

@@ -1,15 +1,16 @@
 """`forerun run`: one prompt, or a chat."""
 
+import gc
 import sys
 from collections import Counter
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from forerun.cli.figures import hit_rates
 from forerun.cli.flags import Json, Model
 from forerun.cli.ranks import follow_if_second
 from forerun.cli.terminal import note, note_painted, write, write_json, write_painted
@@ -40,11 +41,12 @@ def run(
     """Answer one prompt, or hold a chat."""
     if raw and system is not None:
         raise ForerunError("--system needs the chat template, which --raw turns off; leave one of them out")
-    from forerun.llm import LLM
-
     follow_if_second(model, options)
-    text = _read_prompt(prompt, raw)
-    llm = LLM(model, **vars(options))
+    with _uncollected():
+        from forerun.llm import LLM
+
+        text = _read_prompt(prompt, raw)
+        llm = LLM(model, **vars(options))
     if not raw and llm._template is None:
         if system is not None:
             raise ForerunError(f"--system needs a chat template, and {model} has none; give --chat-template")
@@ -56,6 +58,17 @@ def run(
         _chat(speaker, opening, raw)
     else:
         speaker.answer(text if raw else [*opening, _message("user", text)], [])
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """What loading makes lives as long as the process, so looking for garbage in it only takes time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _read_prompt(argument: str | None, raw: bool) -> str | None:
@@ -131,6 +144,8 @@ class _Speaker:
                 f"draft {stats.draft_seconds:.2f} s, target {stats.target_seconds:.2f} s",
             ]
         if stats.attention_hit_rates:
+            from forerun.cli.figures import hit_rates  # which imports the benchmarks' reports
+
             parts.append(f"attention hits: {hit_rates(stats.attention_hit_rates)}")
         elif self.llm._options.attention_speculation is not None:
             window = self.llm._options.attention_window
