@@ -8,10 +8,12 @@ time for the text to split and merge exactly as any other.
 import re
 from collections.abc import Collection
 
+from forerun.errors import ForerunError
+
 # A stand-in is this mark and one Yi syllable. All are printable and have no case, so they pass
 # unchanged through a template's trim, upper and string filters.
 _MARK = "\u2e0e"
-_SYLLABLES = 0xA000
+_SYLLABLES, _MOST_OPENERS = 0xA000, 1165
 _ESCAPED_STAND_IN = re.compile(r"\\u2e0e\\u(a[0-4][0-9a-f]{2})")
 
 
@@ -23,6 +25,11 @@ class Quoting:
         self._lengths = sorted({len(spelling) for spelling in spellings})
         # The mark comes last, so that undoing the stand-ins in order never makes a new one.
         openers = [*sorted({spelling[0] for spelling in (*spellings, *tags)} - {_MARK}), _MARK]
+        if len(openers) > _MOST_OPENERS:
+            raise ForerunError(
+                f"the tokenizer's control tokens start with {len(openers):,} different characters, "
+                f"and forerun handles {_MOST_OPENERS:,}"
+            )
         self.stand_ins = {opener: _MARK + chr(_SYLLABLES + n) for n, opener in enumerate(openers)}
         self._openers = re.compile("|".join(map(re.escape, openers)))
 
@@ -39,7 +46,7 @@ class Quoting:
             if opener == _MARK or any(text[at : at + length] in self._spellings for length in self._lengths):
                 return self.stand_ins[opener]
             # The start of a spelling, which the next string that a template writes could finish.
-            if 0 < end - at < self._lengths[-1] and not opener.isalnum():
+            if 0 < end - at < max(self._lengths, default=0) and not opener.isalnum():
                 tail = text[at:end]
                 if any(spelling.startswith(tail) for spelling in self._spellings):
                     return self.stand_ins[opener]

@@ -115,7 +115,9 @@ class Tokenizer:
                 return self._backend.encode(text, add_special_tokens=add_special_tokens)
             # Unlike `encode`, this lets go of the GIL, so a long text holds up no other thread.
             return self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
-        except Exception as error:  # the library raises nothing narrower
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # the library raises nothing narrower, and its panics are no Exception
             raise ForerunError(f"the model's tokenizer cannot encode the text: {one_line(error)}") from error
 
     def _spell(self, token: int) -> bytes:
