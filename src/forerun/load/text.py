@@ -53,7 +53,10 @@ def parse_json(text: str | bytes, name: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ForerunError(f"{name} is not valid JSON: {one_line(error)}") from error
+        cause = one_line(error)
+        if isinstance(error, json.JSONDecodeError) and "\n" not in error.doc:  # it may be any line of a file
+            cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise ForerunError(f"{name} is not valid JSON: {cause}") from error
     if not isinstance(value, dict):
         raise ForerunError(f"{name} must hold a JSON object")
     return value

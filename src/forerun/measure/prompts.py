@@ -1,6 +1,5 @@
 """Files of prompts: JSON Lines as Spec-Bench and MT-Bench write them."""
 
-import json
 import os
 from collections import Counter
 from dataclasses import dataclass
@@ -73,7 +72,7 @@ def read_plain(name: str | Path) -> str:
 
 def _parse(line: str, name: str, number: int) -> tuple[Prompt, dict[str, Any]]:
     where = f"line {number} of {name}"
-    entry = _json_object(line, where)
+    entry = parse_json(line, where)
     turns = entry.get("turns")
     text = turns[0] if isinstance(turns, list) and turns else entry.get("prompt")
     if not isinstance(text, str) or not text.strip():
@@ -85,15 +84,3 @@ def _parse(line: str, name: str, number: int) -> tuple[Prompt, dict[str, Any]]:
         raise ForerunError(f"{where}: json_schema must be an object, not {schema!r:.80}")
     task = (entry.get("category") or "").strip() or "other"
     return Prompt(task, text, entry.get("prediction"), number, schema), entry
-
-
-def _json_object(line: str, where: str) -> dict[str, Any]:
-    try:
-        return parse_json(line, where)
-    except ForerunError as error:
-        cause = error.__cause__
-        if not isinstance(cause, json.JSONDecodeError):
-            raise
-        # The parser saw this line alone, and would call it line 1.
-        what = cause.msg.removesuffix(" at")
-        raise ForerunError(f"{where} is not valid JSON: {what} at column {cause.colno}") from cause

@@ -15,7 +15,7 @@ from forerun.measure.gpu.plans import TOY
 from forerun.options import Switches
 from forerun.plan.batch import Backend, Capacity, Segment
 from forerun.plan.ops import Plan
-from forerun.plan.shapes import PAGE, StateShape
+from forerun.plan.shapes import PAGE, StateShape, addresses
 from forerun.plan.weights import Form
 
 _CAPACITY = Capacity(rows=128, top_k=5)
@@ -111,7 +111,7 @@ def _as_tree(backend: Backend, plan: Plan, tokens: list[int], faults: list[str])
     ):
         faults.append("the log-sum-exp is wrong")
 
-    slots = [pages[slot // PAGE] * PAGE + slot % PAGE for slot in range(depth, depth + len(_TREE))]
+    slots = addresses(pages, range(depth, depth + len(_TREE)))
     backend.copy_slots([slots[node] for node in _PATH], slots[: len(_PATH)])
     if plan.cache.state:
         backend.accept(0, _PATH)

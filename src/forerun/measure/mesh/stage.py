@@ -12,7 +12,7 @@ from forerun.load import Tokenizer
 from forerun.measure.quality.retrieval import REACH, sentence_start
 from forerun.measure.quality.scoring import plain_tokens
 from forerun.plan.batch import Segment
-from forerun.plan.shapes import PAGE
+from forerun.plan.shapes import PAGE, addresses
 
 _DOORS = (
     "boathouse granary chapel cellar library stable greenhouse workshop lighthouse vault attic garage "
@@ -77,11 +77,10 @@ class Stage:
         for start in range(self.depth, depth, self._chunk):
             backend.run([Segment(self.tokens[start : min(start + self._chunk, depth)], start, pages, [], 0)])
         self.depth, begun = depth, range(depth - depth % PAGE, depth)
-        backend.copy_slots([pages[i // PAGE] * PAGE + i % PAGE for i in begun], self.slots(begun))
+        backend.copy_slots(addresses(pages, begun), self.slots(begun))
 
     def slots(self, positions: range) -> list[int]:
-        pages = self._pages
-        return [pages[i // PAGE] * PAGE + i % PAGE for i in positions]
+        return addresses(self._pages, positions)
 
     def segment(self, tokens: list[int], offset: int, logits: int) -> Segment:
         """Speculative rows, `offset` past the depth."""
