@@ -42,7 +42,11 @@ def reordered(weight: Weight, order: NDArray[np.intp]) -> Weight:
         check_rows(weight.name, len(order), start, stop)
         if start == stop:
             return weight.read(0, 0)
-        rows, places = np.unique(order[start:stop], return_inverse=True)
+        wanted = order[start:stop]
+        first, last = int(wanted.min()), int(wanted.max())
+        if last - first < 2 * len(wanted):  # as a head's rows are: one read, and one copy
+            return weight.read(first, last + 1)[wanted - first]
+        rows, places = np.unique(wanted, return_inverse=True)
         runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
         return np.concatenate([weight.read(int(run[0]), int(run[-1]) + 1) for run in runs])[places]
 

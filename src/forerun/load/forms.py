@@ -4,19 +4,15 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from forerun.errors import ForerunError
 from forerun.load.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
 from forerun.plan.weights import GROUP, Form, Weight
 
-_CHOICES = ("auto", "bf16", "q8", "q4")
 _VOCABULARY = (EMBEDDING, LM_HEAD)  # the matrices that 4 bits harm most
 _SENSITIVE = (".mlp.gate.weight", ".in_proj_a.weight", ".in_proj_b.weight")  # routers and decays: small
 
 
 def choose_forms(checkpoint: Checkpoint, weights: str) -> tuple[Checkpoint, str]:
     """Set each matrix's form, and say in a phrase what was chosen. Backends do the converting."""
-    if weights not in _CHOICES:
-        raise ForerunError(f"weights must be one of {', '.join(_CHOICES)}, not {weights!r}")
 
     def form(weight: Weight) -> Form:
         if weights != "auto":

@@ -1,5 +1,6 @@
 """How the one memory budget is divided among weights, pages and recurrent states."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -37,3 +38,9 @@ def divide(budget: int, sizes: Sequence[Footprint], name: str, options: Options)
         wanted = min(max(int((budget - fixed) * _STATE_SHARE) // state, 1), _MOST_STATES)
         states = min(wanted, 1 + (budget - needed) // state)
     return Limits((budget - fixed - states * state) // page, states)
+
+
+def give_back_freed() -> None:
+    """glibc would keep the tens of megabytes in which headers and tokenizers were parsed."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))

@@ -13,8 +13,9 @@ from forerun.load import Checkpoint, open_checkpoint
 from forerun.options import Options
 from forerun.plan.ops import Embed, Plan
 from forerun.plan.record import expose
+from forerun.runtime.loading import cache_limits, load_runners
 from forerun.runtime.pinned_costs import pin_costs
-from forerun.runtime.runner import Model, Runner, cache_limits, load_runners
+from forerun.runtime.runner import Model, Runner
 from forerun.speculate.draft_models import as_draft, shrunk, sibling_of
 from forerun.speculate.drafters.base import Source
 from forerun.speculate.drafters.custom import Custom, Drafter
