@@ -9,7 +9,7 @@ import pytest
 from forerun import LLM
 from forerun.engine.generation import Generation
 from forerun.engine.request import Extras
-from forerun.runtime import memory, runner
+from forerun.runtime import loading, memory
 from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.tree import NO_DRAFT, ROOT, DraftTree
 
@@ -36,7 +36,7 @@ def with_pages(model, pages, states=12, **options):
         return memory.Limits(pages, states if seen[2] else 0)  # so that `auto` leaves out what it will later
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runner, "divide", divide)
+        patch.setattr(loading, "divide", divide)
         llm = LLM(model, **options)
     fixed, page, state = seen
     llm = llm if state else LLM(model, memory=fixed + pages * page, **options)
