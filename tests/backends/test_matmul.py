@@ -45,11 +45,12 @@ def test_matmul_matches_the_reference(form, seed, rows, width, groups):
 @pytest.mark.parametrize(("stored", "form"), list(itertools.product(WRITABLE, WRITABLE)))
 def test_packing_converts_exactly_as_the_gguf_package_does(stored, form):
     rng, f = np.random.default_rng(0), recorder()
-    values = activations(rng, 70, 96)
+    values = activations(rng, 70, 288)  # past a panel, and past the 256 columns that are converted at once
     values[0] = 0
-    values[1] = np.arange(96) % 32 * 0.5  # with a largest of 127, these are ties
+    values[1] = np.arange(288) % 32 * 0.5  # with a largest of 127, these are ties
     values[1, ::32] = 127
     values[2, :2] = 1000, -1000
+    values[2, [47, 48, 94, 95]] = -1000, 1000, -1000, 1000
     values[3] *= 1e-6  # subnormal as f16
     plan = f.finish(f.embed(weight(values, stored, form)))
     np.testing.assert_array_equal(on_every_isa(plan, 70), on_reference(plan, 70))

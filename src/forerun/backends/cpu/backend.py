@@ -1,22 +1,17 @@
-"""Builds a native program from a plan, fills its weights, and replays it."""
+"""Builds a native program from a plan, and replays it."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from forerun import _native
-from forerun.backends.cpu.compiler import compile_plan, packed_weights
+from forerun.backends.cpu.compiler import compile_plan
+from forerun.backends.cpu.packing import PackedWeights
 from forerun.errors import ForerunError
 from forerun.options import Switches
 from forerun.plan.batch import Batch, Capacity, Logits
 from forerun.plan.mesh_ops import Link
 from forerun.plan.ops import Choose, Op, Plan
 from forerun.plan.shapes import CacheShape
-from forerun.plan.weights import Weight
-
-_READ_BYTES = 1 << 20  # at a time, so that a piece is packed while it is still in the CPU's cache
-_PACK_BYTES = 16 << 20  # in one thread's task, so that threads seldom fault in the same huge page
-_LOADERS = 8
 
 
 def chosen_isa() -> str:
@@ -54,14 +49,13 @@ class CpuBackend:
             self.pool = pool or _native.Pool(threads)
         except RuntimeError as error:
             raise ForerunError(f"could not start {threads} threads ({error}); ask for fewer") from error
-        self._weights: _native.Weights = weights_of._weights if weights_of else _native.Weights(self.isa)
-        self._matrices: dict[Weight, int] = weights_of._matrices if weights_of else {}
+        self._weights: PackedWeights = weights_of._weights if weights_of else PackedWeights(self.isa)
         self._cache: _native.Cache = cache_of._cache if cache_of else _new_cache(self.isa, plan.cache)
         self._settings: tuple[str, Switches] | None = None
-        self._load([weight for weight in packed_weights(plan) if weight not in self._matrices])
+        self._weights.load(plan, threads)
 
-        program = self._program = _native.Program(self.pool, capacity.rows, self._weights, self._cache)
-        buffer, self._origins = compile_plan(plan, program, self._matrices)
+        program = self._program = _native.Program(self.pool, capacity.rows, self._weights.native, self._cache)
+        buffer, self._origins = compile_plan(plan, program, self._weights.matrices)
         self._logits = Logits(
             *program.softmax(buffer[plan.logits], min(capacity.top_k, plan.vocabulary)),
             hidden=program.view(buffer[plan.exposed]) if plan.exposed else None,
@@ -122,26 +116,6 @@ class CpuBackend:
         spans = zip([*self._origins, None], self._program.times(), strict=False)
         return [Span(op, start, end) for op, (start, end) in spans if end]
 
-    def _load(self, weights: list[Weight]) -> None:
-        added = {w: self._weights.add(_native.Form[w.form.name], w.rows, w.columns) for w in weights}
-        loaders = ThreadPoolExecutor(min(self._threads, _LOADERS))
-        try:
-            tasks = [
-                loaders.submit(self._pack, weight, matrix, rows)
-                for weight, matrix in added.items()
-                for rows in _pieces(weight, range(weight.rows), _PACK_BYTES)
-            ]
-            for task in tasks:
-                task.result()
-        finally:
-            loaders.shutdown(cancel_futures=True)
-        self._matrices.update(added)
-
-    def _pack(self, weight: Weight, matrix: int, rows: range) -> None:
-        stored = _native.Form[weight.stored.name]
-        for piece in _pieces(weight, rows, _READ_BYTES):
-            self._weights.pack(matrix, piece.start, stored, weight.read(piece.start, piece.stop).reshape(-1))
-
 
 def _new_cache(isa: str, shape: CacheShape) -> _native.Cache:
     keys, values = (_native.Form[form.name] for form in (shape.keys, shape.values))
@@ -149,9 +123,3 @@ def _new_cache(isa: str, shape: CacheShape) -> _native.Cache:
     sizes = (x.layers, x.key_heads, x.value_heads, x.key_size, x.value_size, x.taps) if x else None
     state = (*sizes, _native.Form[x.form.name], x.cyclic) if x and sizes else None
     return _native.Cache(isa, shape.layers, shape.kv_heads, shape.head_size, keys, values, state)
-
-
-def _pieces(weight: Weight, rows: range, size: int) -> list[range]:
-    """Runs of about `size` bytes, in whole panels."""
-    count = max(size // weight.stored.nbytes(weight.columns) // 64, 1) * 64
-    return [rows[i : i + count] for i in range(0, len(rows), count)]

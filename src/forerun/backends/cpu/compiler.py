@@ -36,12 +36,6 @@ class _Fused:
         return [self.x, *(op.residual for op in self.products if isinstance(op, ops.Matmul) and op.residual)]
 
 
-def packed_weights(plan: Plan) -> list[Weight]:
-    """In the order of use, so that prefetching past one matrix reaches the next."""
-    ordered = sorted(plan.ops, key=lambda op: isinstance(op, ops.Embed))
-    return list(dict.fromkeys(weight for op in ordered for weight in op.weights() if len(weight.shape) > 1))
-
-
 def compile_plan(
     plan: Plan, program: _native.Program, matrix: Mapping[Weight, int]
 ) -> tuple[dict[Tensor, int], list[Op]]:
