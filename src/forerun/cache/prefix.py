@@ -97,11 +97,11 @@ class PrefixCache:
         while done < len(tokens):
             if not table.length % PAGE:
                 parent = table.nodes[-1] if table.nodes else self._root
-                parent.children.append(PageNode(table.pages[len(table.nodes)], [], parent, users=1))
-                table.nodes.append(parent.children[-1])
+                table.nodes.append(PageNode(table.pages[len(table.nodes)], [], parent, users=1))
+                parent.children.insert(0, table.nodes[-1])
             node = table.nodes[-1]
             added = tokens[done : done + PAGE - len(node.tokens)]
-            node.tokens += added
+            node.extend(added)
             table.length += len(added)
             done += len(added)
             if len(node.tokens) == PAGE and (twin := _twin(node)):
@@ -140,11 +140,12 @@ class PrefixCache:
         while True:
             start = (whole + len(full)) * PAGE
             wanted = tokens[start : min(start + PAGE, limit)]
-            counts = [shared_length(child.tokens, wanted) for child in node.children]
+            near = node.children_near(wanted)
+            counts = [shared_length(child.tokens, wanted) for child in near]
             if not any(counts):
                 return full, None, 0
             count = max(counts)
-            node = node.children[counts.index(count)]
+            node = near[counts.index(count)]
             if count < PAGE:
                 return full, node, count
             full.append(node)
@@ -170,8 +171,7 @@ class PrefixCache:
         table.length = min(table.length, pages * PAGE)
 
     def _remove(self, top: PageNode) -> None:
-        assert top.parent is not None
-        top.parent.children.remove(top)
+        top.detach()
         below = [top]
         while below:
             node = below.pop()
@@ -189,5 +189,5 @@ class PrefixCache:
 def _twin(node: PageNode) -> PageNode | None:
     """A sibling that holds all that this page does."""
     assert node.parent is not None
-    size = len(node.tokens)
-    return next((x for x in node.parent.children if x is not node and x.tokens[:size] == node.tokens), None)
+    size, near = len(node.tokens), node.parent.children_near(node.tokens)
+    return next((x for x in near if x is not node and x.tokens[:size] == node.tokens), None)

@@ -1,6 +1,10 @@
 """A page that holds text, and one sequence's pages."""
 
+from bisect import bisect_left, insort
 from dataclasses import dataclass, field
+from operator import attrgetter
+
+_TOKENS = attrgetter("tokens")
 
 
 @dataclass(eq=False, slots=True)
@@ -8,8 +12,25 @@ class PageNode:
     page: int
     tokens: list[int]
     parent: "PageNode | None" = None
-    children: list["PageNode"] = field(default_factory=list)  # only a full page has any
+    children: list["PageNode"] = field(default_factory=list)  # sorted by tokens; only a full page has any
     users: int = 0  # a table that uses a node also uses its ancestors
+
+    def children_near(self, tokens: list[int]) -> list["PageNode"]:
+        """The child that sorts just before `tokens`, and the next two. No other shares more of them."""
+        at = bisect_left(self.children, tokens, key=_TOKENS)
+        return self.children[max(at - 1, 0) : at + 2]
+
+    def extend(self, tokens: list[int]) -> None:
+        siblings = self.detach()
+        self.tokens += tokens
+        insort(siblings, self, key=_TOKENS)
+
+    def detach(self) -> list["PageNode"]:
+        """Takes it off its parent's list, and returns that."""
+        assert self.parent is not None
+        siblings = self.parent.children
+        del siblings[siblings.index(self, bisect_left(siblings, self.tokens, key=_TOKENS))]
+        return siblings
 
 
 @dataclass(eq=False, slots=True)
