@@ -15,6 +15,7 @@ _EXACT = Context(prec=24)
 _KINDS = ("default", "linear", "llama3", "yarn")
 
 
+@np.errstate(all="ignore")  # what overflows is refused below
 def read_rope(source: Source, head_size: int, key: str = "rope_parameters") -> Rope:
     """Text has one position on every axis, so a multimodal rope's sections change nothing."""
     rope = {name: value for name, value in (source.config.get(key) or {}).items() if value is not None}
@@ -49,8 +50,7 @@ def read_rope(source: Source, head_size: int, key: str = "rope_parameters") -> R
         frequencies *= stretch
 
     if source.has("rope_freqs.weight"):  # how GGUF states llama3's scaling
-        with np.errstate(all="ignore"):
-            frequencies /= source.weight("rope_freqs.weight", turned // 2).floats()
+        frequencies /= source.weight("rope_freqs.weight", turned // 2).floats()
     if not (np.all(np.abs(frequencies) <= 1024) and 0 < scale <= 1024):
         raise source.refusal("its rope settings give frequencies out of range; the checkpoint is damaged")
     return Rope(frequencies, scale)

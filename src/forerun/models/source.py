@@ -5,6 +5,7 @@ from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.load import Checkpoint
+from forerun.load.text import printable
 from forerun.plan.weights import GROUP, Weight
 
 MOST_PARTS = 4096  # layers, KV heads or recurrent heads
@@ -105,4 +106,5 @@ class Source:
 
     def refuse_unused(self, among: Callable[[str], bool]) -> None:
         if unused := list(filter(among, self._unused)):
-            raise self.refusal(f"it holds the tensor {min(unused)}, which forerun would wrongly leave out")
+            name = printable(min(unused))
+            raise self.refusal(f"it holds the tensor {name}, which forerun would wrongly leave out")
