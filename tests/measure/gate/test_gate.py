@@ -195,6 +195,7 @@ def test_another_model_or_another_type_is_refused(tiny_folder, saved, tmp_path):
         ),
         (lambda text: text.replace('"logprob": -', '"logprob": -1', 1), "is damaged or was edited"),
         (lambda text: text.replace('"answers"', '"answer"'), "is damaged or was edited"),
+        (lambda text: text.replace('"version": 1', '"version": "1"', 1), "is damaged or was edited"),
         (lambda text: '{"version": 1, "models": {}}', "is not a record of the gate"),
     ],
 )
@@ -206,8 +207,11 @@ def test_a_damaged_newer_or_foreign_file_is_refused(tmp_path, damage, cause):
 
 def test_a_reformatted_record_reads_the_same(tmp_path):
     text = json.dumps(json.loads(FROZEN.read_text()), sort_keys=True, indent=4).replace(": 0.0,", ": 0,")
+    text = text.replace('"prefill_chunk": 128', '"prefill_chunk": 128.0')
     (tmp_path / "record.json").write_text(text, encoding="utf-16", newline="\r\n")
-    assert read_record(tmp_path / "record.json") == read_record(FROZEN)
+    record = read_record(tmp_path / "record.json")
+    assert record == read_record(FROZEN)
+    assert Options(**record.exam.options).prefill_chunk == 128
 
 
 def test_the_order_of_a_records_keys_does_not_decide_the_order_of_the_arms(tiny_folder, altered):

@@ -79,10 +79,10 @@ class Record:
 
 
 def read_record(path: Path) -> Record:
-    content = read_json(path)
+    content = json.loads(json.dumps(read_json(path)), parse_float=_number)
     if content.get("format") != _FORMAT:
         raise ForerunError(f"{path} is not a record of the gate; `forerun bench MODEL --save FILE` makes one")
-    if (version := content.get("version")) != _VERSION:
+    if isinstance(version := content.get("version"), int) and version != _VERSION:
         raise ForerunError(
             f"{path} has version {version!r:.20}, and this forerun reads version {_VERSION}; "
             "upgrade forerun, or save a new record"
@@ -121,6 +121,12 @@ def check_writable(path: Path) -> None:
         tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
         raise ForerunError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _number(text: str) -> int | float:
+    """A formatter may write 128 as 128.0, which an option would refuse."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
 
 
 def _checksum(content: dict[str, Any]) -> str:
