@@ -16,8 +16,8 @@ unexport PYTHONDONTWRITEBYTECODE
 build = PATH="$(BIN):$$PATH" cmake -S . -B $@ -G Ninja -DCMAKE_BUILD_TYPE=Release \
 	-DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING $(1) && $(NICE) $(BIN)/ninja --quiet -C $@
 
-.PHONY: demo test test-all lint format test-isas test-emulated test-digests test-sanitizers clean
-.PHONY: build/simde build/neon build/sanitized
+.PHONY: demo test test-all lint format test-isas test-emulated test-digests test-sanitizers test-threads
+.PHONY: test-package clean build/simde build/neon build/sanitized build/threads
 
 demo: $(VENV)/.installed
 	@$(BIN)/forerun run "$(MODEL)" "$(PROMPT)" --max-tokens 200
@@ -26,7 +26,12 @@ test: $(TESTED)
 	$(PYTEST) -n auto -m "not slow"
 
 test-all: $(TESTED)
-	$(PYTEST) -n auto --durations 15
+	$(PYTEST) -n auto --durations 15 --ignore tests/package
+
+# On x86-64 Linux. A weak function among one set's kernels could be linked into code that runs on every CPU.
+test-package: $(TESTED)
+	nm build/release/CMakeFiles/avx*.dir/csrc/tables/*.o > build/symbols && ! grep ' W ' build/symbols
+	$(PYTEST) tests/package
 
 # mypy reads the types of torch and Ray, which are in the test group.
 lint: $(TESTED) $(VENV)/.group-dev
@@ -56,7 +61,13 @@ test-digests: build/simde build/neon
 # With GCC on Linux. Python frees little at exit, so leaks are not counted.
 test-sanitizers: build/sanitized $(TESTED)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 FORERUN_TEST_BUILD=build/sanitized $(KERNEL_TESTS) --capture=sys
+		ASAN_OPTIONS=detect_leaks=0 FORERUN_TEST_BUILD=build/sanitized $(KERNEL_TESTS) \
+		tests/stress/test_native.py --capture=sys
+
+# The pool and the link by themselves, then whole steps of every op on three threads.
+test-threads: build/threads
+	build/threads/threads
+	build/threads/digest
 
 build/simde: $(VENV)/.installed $(VENV)/.group-dev
 	$(call build,-DFORERUN_SIMDE=ON -DFORERUN_DIGEST=ON -DFORERUN_REUSE=$(abspath build/release))
@@ -68,6 +79,9 @@ build/neon: $(VENV)/.group-dev
 build/sanitized: $(VENV)/.group-dev
 	$(call build,-DFORERUN_SANITIZE="address$(COMMA)undefined")
 COMMA := ,
+
+build/threads: $(VENV)/.group-dev
+	$(call build,-DFORERUN_MODULE=OFF -DFORERUN_DIGEST=ON -DFORERUN_SANITIZE=thread)
 
 clean:
 	rm -rf build $(VENV)

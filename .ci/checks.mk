@@ -3,16 +3,16 @@ include Makefile
 
 .PHONY: checks packages
 
-checks: lint test-all test-isas test-sanitizers
+checks: lint test-all test-isas test-sanitizers test-threads test-package
 
 packages:
-	bash .ci/install chromium g++-aarch64-linux-gnu iproute2 libsimde-dev qemu-user
+	bash .ci/install chromium fish g++-aarch64-linux-gnu git iproute2 libsimde-dev qemu-user zsh
 
-test-all build/simde build/neon: | packages
+test-all test-package build/simde build/neon: | packages
 
 # One pip at a time. The smallest install goes first, since the test builds wait for it.
 $(VENV)/.installed: | $(VENV)/.group-dev
 $(VENV)/.group-test: | $(VENV)/.installed
 
 # These take only the time that is left over. Tests never do, since a starved one would time out.
-build/simde build/neon: private NICE := nice -n 19
+build/simde build/neon build/threads: private NICE := nice -n 19
