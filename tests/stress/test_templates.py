@@ -65,6 +65,7 @@ def render(tiny_folder):
         "long | wordwrap(1, wrapstring=long)",
         "[1] | tojson(indent=huge)",
         "many | tojson",
+        "many | reverse | sort",
         "many",
         "space | upper",
         "many ~ ''",

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
@@ -25,10 +25,10 @@ MOST_STEPS = 2_000_000
 MOST_CHARACTERS = 1 << 27  # in any one value, and in the prompt
 MOST_SECONDS = 20  # of its thread's CPU time, since one step on a long text can be slow
 _MOST_BITS = 4096  # in a number
-# These filters pass values on and write none out. Templates call them on all messages, once for each.
+# These filters pass values on and copy no text. Templates call them on all messages, once for each.
 _PASSING = {
-    *("attr", "count", "d", "default", "dictsort", "first", "items", "last", "length", "list", "map"),
-    *("reject", "rejectattr", "reverse", "select", "selectattr", "sort", "unique"),
+    *("attr", "count", "d", "default", "first", "items", "last", "length", "list", "map"),
+    *("reject", "rejectattr", "reverse", "select", "selectattr"),
 }
 _steps_left: ContextVar[int] = ContextVar("steps_left")
 _deadline: ContextVar[float] = ContextVar("deadline")
@@ -140,8 +140,8 @@ def _foreseen(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)  # Jinja reads a filter's attributes to know what to pass it
     def checked(*args: Any, **kwargs: Any) -> Any:
         subject, rest = args[first], args[first + 1 :]
-        if name in ("join", "sum"):
-            subject = list(subject)
+        if isinstance(subject, Iterator) and not isinstance(subject, LoopContext):
+            subject = list(subject)  # or its size is not known
         order = sorted(kwargs, key=lambda key: (key != "old", key != "new"))  # as replace takes them
         arguments = [*rest, *(kwargs[key] for key in order)]
         if name == "round" and any(isinstance(x, int) and abs(x) > _MOST_BITS for x in arguments):
