@@ -40,7 +40,8 @@ def bench(model: str, options: Options, settings: BenchSettings, progress: Calla
     launches = Launches(model, options, passage_tokens(checkpoint.tokenizer, DEPTH), rounds)
     if start_peer and not is_server(settings.peers[0]):
         threads = options.threads or usable_threads()
-        setup = PeerSetup(str(checkpoint.path), threads, options.context or needed, options.kv)
+        # The last token is never cached, and llama.cpp would round that one up to 256.
+        setup = PeerSetup(str(checkpoint.path), threads, options.context or needed - 1, options.kv)
         launches.add_peer(peer_python(settings.peers[0]), setup)
     startup = launches.startup() if wants("startup") else None
     work = tokens[: settings.prefill_tokens], settings.decode_tokens
