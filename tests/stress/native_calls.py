@@ -208,13 +208,24 @@ class Case:
             random.randint(0, count),
             self.floats(count, WIDTH // 2),
         )
-        return tokens, start, random.choices(range(PAGES), k=PAGES), parents, wanted, state, guessed, hidden
+        return (
+            tokens,
+            start,
+            random.choices(range(PAGES), k=math.ceil((start + count) / 64)),
+            parents,
+            wanted,
+            state,
+            guessed,
+            hidden,
+        )
 
     def step(self):
         call, program, random = self.call, self.program, self.random
         call(program.schedule, *random.choices([False, True], k=3))
         call(program.trace, random.random() < 0.5)
         call(program.run, [self.segment(state) for state in range(random.randint(0, 3))], errs=0.5)
+        for _ in range(3 if self.errs else 0):  # or each field of a segment would seldom get its turn
+            call(program.run, [wrong(self.segment(0), random)], errs=0)
         call(program.accept, 0, [0], errs=0.5)
         call(program.copy_state, 0, 1, errs=0.5)
         call(program.copy_slots, self.cache, [0, 65], [PAGES * 64 - 1, 3], errs=0.5)
