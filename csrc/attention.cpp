@@ -8,6 +8,10 @@ namespace {
 
 constexpr int kRowsAtOnce = 16;
 
+void fetch(const float* x, size_t count) {
+  for (size_t i = 0; i < count; i += 16) __builtin_prefetch(x + i);
+}
+
 }  // namespace
 
 AttentionOps::AttentionOps(const Kernels& kernels, Pool& pool, const Cache& cache, const Step& step)
@@ -41,7 +45,15 @@ void AttentionOps::rope_cache(Rows out, Rows q, Rows k, Rows v, const Turns& tur
   const QueryOrder order = query_order(out);
   pool_.run(cache_.kv_heads * blocks, [&](int task, int) {
     const int head = task / blocks, first = task % blocks * kRowsAtOnce;
-    for (int row = first; row < std::min(first + kRowsAtOnce, rows); ++row) {
+    const int end = std::min(first + kRowsAtOnce, rows);
+    for (int row = first; row < end; ++row) {  // short pieces, far apart, and often in another core's cache
+      fetch(q.data + row * q.stride + head * group * size, group * size);
+      fetch(k.data + row * k.stride + head * size, size);
+      fetch(v.data + row * v.stride + head * size, size);
+      for (int at = head * group; at < (head + 1) * group; ++at)
+        fetch(out.data + row * order.row + at * order.head, size);
+    }
+    for (int row = first; row < end; ++row) {
       const auto turn = [&](const float* from, float* to) {
         kernels_.rope(from, turns.data + row * turns.size, int(turns.size), to);
         std::copy(from + turns.size, from + size, to + turns.size);

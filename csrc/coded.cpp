@@ -100,12 +100,14 @@ void pack_group(const uint8_t* codes, uint8_t* to, size_t stride) {
 }
 
 template <int kBits>
-void pack_row(Form form, const CodedPanel panel, size_t width, size_t output, const uint8_t* source) {
+void pack_row(Form form, const CodedPanel panel, size_t width, size_t output, int first, int columns,
+              const uint8_t* source) {
   const FormFacts& facts = kForms[int(form)];
   const Coding& coding = panel.coding;
   Block block = {};
-  size_t group = panel.first_group;
-  for (int span = 0; span < panel.spans; source += facts.block_bytes) {
+  size_t group = panel.first_group + first / kGroup;
+  for (int span = first / coding.span, end = span + columns / coding.span; span < end;
+       source += facts.block_bytes) {
     read_block(form, source, block);
     for (int at = 0; at < facts.block; at += kGroup)
       pack_group<kBits>(block.codes + at, panel.words(group++) + 4 * output, 4 * width);
@@ -179,20 +181,19 @@ void read_block(Form form, const uint8_t* from, Block& block) {
   }
 }
 
-void pack_coded(const Matrix& matrix, int width, int first_row, int rows, const uint8_t* source) {
+void pack_coded(const Matrix& matrix, Panelling panelling, int row, int first_column, int columns,
+                const uint8_t* source) {
+  const size_t width = panelling.width;
   constexpr decltype(&pack_row<2>) kByBits[] = {pack_row<2>, pack_row<3>, pack_row<4>, pack_row<5>,
                                                 pack_row<6>};
-  const FormFacts& facts = kForms[int(matrix.form)];
-  for (int row = first_row; row < first_row + rows; ++row) {
-    kByBits[facts.coding.bits - 2](matrix.form, {matrix, size_t(width), size_t(row / width)}, width,
-                                   row % width, source);
-    source += size_t(matrix.columns / facts.block) * facts.block_bytes;
-  }
+  const CodedPanel panel(matrix, panelling, row / width);
+  kByBits[panel.coding.bits - 2](matrix.form, panel, width, row % width, first_column, columns, source);
 }
 
-void unpack_span(const Matrix& matrix, int width, int row, int span, Block& block) {
+void unpack_span(const Matrix& matrix, Panelling panelling, int row, int span, Block& block) {
+  const size_t width = panelling.width;
   static constexpr Steps kByBits[] = {steps_of(2), steps_of(3), steps_of(4), steps_of(5), steps_of(6)};
-  const CodedPanel panel(matrix, width, row / width);
+  const CodedPanel panel(matrix, panelling, row / width);
   const Coding& coding = panel.coding;
   const int output = row % width;
   for (int at = 0; at < coding.span; at += 4) {

@@ -1,8 +1,8 @@
-// How the coded forms lie in memory. It depends on the instruction set only through the panel's width, so
-// packing is compiled once.
+// How the coded forms lie in memory. It depends on the instruction set only through a Panelling, so packing
+// is compiled once.
 //
 // A group of 32 codes is `bits` words for each output, as [word][output], and groups are dealt in turn to
-// four streams. A fifth has a header for each span: scales, minima, sub-scales as [sub][output], and
+// the streams. One more has a header for each span: scales, minima, sub-scales as [sub][output], and
 // sub-minima as [pair of subs][output][2].
 #pragma once
 
@@ -18,13 +18,18 @@ struct Block {
   Half minimum;
 };
 
+struct Panelling {
+  size_t width;    // outputs in a panel
+  size_t streams;  // of weights; a power of two
+};
+
 void read_block(Form form, const uint8_t* stored, Block& block);
-void pack_coded(const Matrix& matrix, int panel, int first_row, int rows, const uint8_t* source);
-void unpack_span(const Matrix& matrix, int panel, int row, int span, Block& block);
+void pack_coded(const Matrix& matrix, Panelling panelling, int row, int first_column, int columns,
+                const uint8_t* source);
+void unpack_span(const Matrix& matrix, Panelling panelling, int row, int span, Block& block);
 
 namespace {
 
-constexpr int kStreams = 4;
 constexpr size_t kSkew = 17 * 64;   // between streams, so that they do not march through the same cache sets
 constexpr int kSteps = kGroup / 4;  // a step is four codes, one in each byte of a word
 
@@ -64,31 +69,34 @@ constexpr Steps steps_of(int bits) {
 template <int kBits>
 constexpr Steps kStepsOf = steps_of(kBits);
 
-// The panel of a coded matrix that has this index, where each is `width` outputs.
+// The panel of a coded matrix that has this index.
 struct CodedPanel {
-  CodedPanel(const Matrix& matrix, size_t width, size_t index)
-      : coding(kForms[int(matrix.form)].coding), data(matrix.data) {
+  CodedPanel(const Matrix& matrix, Panelling panelling, size_t index)
+      : coding(kForms[int(matrix.form)].coding), data(matrix.data), streams(panelling.streams) {
+    const size_t width = panelling.width;
     const size_t panels = (matrix.rows + width - 1) / width, groups = matrix.columns / kGroup;
     spans = matrix.columns / coding.span;
     subs = coding.sub ? coding.span / coding.sub : 0;
     first_group = index * groups;
     group_bytes = 4 * coding.bits * width;
-    stream_bytes = (panels * groups + kStreams - 1) / kStreams * group_bytes + kSkew;
+    stream_bytes = (panels * groups + streams - 1) / streams * group_bytes + kSkew;
     minima = coding.scale_bytes * width;
     sub_scales = minima + coding.minima * sizeof(Half) * width;
     sub_minima = sub_scales + subs * width;
     header_bytes = sub_minima + coding.minima * subs * width;
-    first_header = kStreams * stream_bytes + index * spans * header_bytes;
-    matrix_bytes = kStreams * stream_bytes + panels * spans * header_bytes;
+    first_header = streams * stream_bytes + index * spans * header_bytes;
+    matrix_bytes = streams * stream_bytes + panels * spans * header_bytes;
   }
 
   uint8_t* header(size_t span) const { return data + first_header + span * header_bytes; }
   // Groups are counted through the whole matrix.
-  uint8_t* stream(size_t group) const { return data + group % kStreams * stream_bytes; }
-  uint8_t* words(size_t group) const { return stream(group) + group / kStreams * group_bytes; }
+  uint8_t* words(size_t group) const {
+    return data + (group & (streams - 1)) * stream_bytes + (group >> __builtin_ctzl(streams)) * group_bytes;
+  }
 
   Coding coding;
   uint8_t* data;
+  size_t streams;
   int spans, subs;
   size_t first_group, group_bytes, stream_bytes;
   size_t minima, sub_scales, sub_minima;  // where each starts in a header

@@ -86,7 +86,9 @@ inline constexpr FormFacts kForms[] = {
 static constexpr bool is_coded(Form form) { return kForms[int(form)].coding.bits != 0; }
 
 // Whether `pack` can make a matrix of this form from rows that are stored so.
-static constexpr bool can_pack(Form stored, Form form) { return stored == form || !is_coded(form); }
+static constexpr bool can_pack(Form stored, Form form) {
+  return stored == form || !is_coded(form) || form == Form::q5_0;
+}
 
 // The most that a staged group of activations takes, in any form.
 inline constexpr int kStagedBytes = 136;

@@ -20,13 +20,13 @@ CAPACITY = Capacity(rows=256, top_k=8)
 TOKENS = 50  # of an attention plan
 POISON = TOKENS  # its query, key and value are NaN
 WRITABLE = [form for form in Form if form.writable]
-CODED = [form for form in Form if not form.writable]
+CODED = [form for form in Form if form.quantized and form not in (Form.Q8, Form.Q4)]
 _SCALE_AT = {Form.Q2_K: 80, Form.Q3_K: 108, Form.Q6_K: 208, Form.TQ1_0: 52, Form.TQ2_0: 64, Form.PTQ1_0: 26}
 
 
 def weight(values, stored=Form.F32, form=None):
     values = np.asarray(values, np.float32)
-    kind = gguf.GGMLQuantizationType[stored.name + ("_0" if stored.quantized else "")]
+    kind = gguf.GGMLQuantizationType[stored.name + ("_0" if stored in (Form.Q8, Form.Q4) else "")]
     raw = np.ascontiguousarray(gguf.quantize(np.atleast_2d(values), kind)).view(np.uint8)
     return Weight("test", values.shape, stored, form or stored, lambda start, stop: raw[start:stop])
 
@@ -47,7 +47,7 @@ def stored_weight(raw, stored, form=None):
 
 def random_weight(rng, rows, columns, stored, form=None, size=1.0):
     """Values of about this size in any form. A coded form gets random bytes under scales of either sign."""
-    if stored.writable:
+    if stored not in CODED:
         return weight(size * rng.standard_normal((rows, columns)), stored, form)
     blocks = rng.integers(0, 256, (rows * columns // stored.block, stored.nbytes(stored.block)), np.uint8)
     spread = np.sqrt(np.mean(decode(with_scales(blocks[:16], stored, 1), stored) ** 2))

@@ -18,7 +18,8 @@ static_assert(sizeof(CodedGroup) <= kStagedBytes);
 //
 // A run is the inputs whose products are added before a sub-scale multiplies them. With short sums each half
 // of a lane takes half of them, and must end within 16 bits, though it may wrap on the way:
-//   2 bits: 64 * 2 * 127    4 bits: 16 * 15 * 127    5 bits: 8 * 31 * 127    6 bits: 8 * 32 * 127
+//   2 bits: 64 * 2 * 127    4 bits: 16 * 15 * 127    5 bits: 16 * 16 * 127, or 8 * 31 * 127 beside minima
+//   6 bits: 8 * 32 * 127
 // A level of the table is too wide for that, so it is taken as two nibbles, in a pass each.
 template <int kCodeBits, int kSubSize, bool kHasTable = false>
 struct Coded {
@@ -27,7 +28,7 @@ struct Coded {
   static constexpr int kRun = !kSub ? kGroup : NarrowDot::kShort && kBits == 5 ? 16 : kSub;
   static constexpr int kPasses = kTable && NarrowDot::kShort ? 2 : 1;
   static constexpr bool kMinima = kSub && !kTable && kBits % 3 != 0;  // whether any such form has them
-  static constexpr bool kSeeded = !kMinima || kBits == 5;             // likewise, an offset
+  static constexpr bool kSeeded = !kMinima;                           // likewise, an offset
   static constexpr int kTableOffset = kPasses == 2 ? 8 : WideDot::kBias;
 
   static constexpr struct Tables {
@@ -62,7 +63,7 @@ FORERUN_INLINE void with_coding(const Coding& coding, Visitor visit) {
     case 4:
       return visit(Coded<4, 32>{});
     case 5:
-      return visit(Coded<5, 32>{});
+      return coding.minima ? visit(Coded<5, 32>{}) : visit(Coded<5, 0>{});
     default:
       return visit(Coded<6, 16>{});
   }

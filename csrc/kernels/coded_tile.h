@@ -7,6 +7,8 @@
 namespace forerun {
 namespace {
 
+constexpr size_t kHeadersAhead = 1024;  // bytes
+
 // Stands for the sub-scales and sub-minima of a form that has none.
 constexpr struct Ones {
   uint8_t of[2 * kPanel];
@@ -97,7 +99,7 @@ template <class C, int kRows>
   const uint8_t* header = panel.header(0);
   for (int span = 0; span < panel.spans; ++span, header += panel.header_bytes) {
     for (size_t at = 0; at < (C::kSub ? panel.header_bytes : 1); at += 64)
-      ahead.fetch(header, kPrefetchAhead + at);
+      ahead.fetch(header, kHeadersAhead + at);
     const uint8_t* sub_scales = panel.subs ? header + panel.sub_scales : kOnes.of;
     const CodedGroup* const first = x;
     Ints sums[kRows][kVectors];
@@ -108,7 +110,7 @@ template <class C, int kRows>
     FORERUN_ROLLED
     for (const size_t end = group + groups; group < end;
          ++group, x += kRows, lead += ahead.hop * kGroupBytes / 64) {
-      const uint8_t* const stream = panel.stream(group);
+      const uint8_t* const stream = panel.data + group % kStreams * panel.stream_bytes;
       const uint8_t* const words = stream + group / kStreams * kGroupBytes;
       for (size_t line = 0; line * 64 < kGroupBytes; ++line)
         ahead.fetch(stream, lead / kStreams + line * ahead.hop);
@@ -133,7 +135,7 @@ template <class C, int kRows>
 }
 
 void matmul_coded(const Product& product, int index, const void* staged, int rows) {
-  const CodedPanel panel(product.matrix, kPanel, index);
+  const CodedPanel panel(product.matrix, kPanelling, index);
   const size_t groups = product.matrix.columns / kGroup;
   for_tiles(product, index, rows, groups * panel.group_bytes / kStreams,
             [&](int first, int count, Prefetcher ahead, Floats(*totals)[kVectors]) {

@@ -24,10 +24,22 @@ inline Floats combined(Finish how, Floats other, Floats y) {
   }
 }
 
-FORERUN_INLINE void finish(const Product& product, size_t row, size_t column, Floats y) {
-  if (product.finish != Finish::store)
-    y = combined(product.finish, load<Floats>(product.other.data + row * product.other.stride + column), y);
-  store(product.out.data + row * product.out.stride + column, y);
+// Neighbouring rows lie far apart, so the hardware does not see them coming.
+FORERUN_INLINE void fetch_outputs(const Product& product, size_t row, size_t column, int count) {
+  for (int i = 0; i < count; i += 16) {
+    __builtin_prefetch(product.out.data + row * product.out.stride + column + i, 1);
+    __builtin_prefetch(product.other.data + row * product.other.stride + column + i);
+  }
+}
+
+[[gnu::noinline, gnu::flatten]] inline void finish(const Product product, size_t first_row, int rows,
+                                                   size_t column, const Floats (*y)[kVectors]) {
+  for (size_t row = first_row; row < first_row + rows; ++row, ++y) {
+    const float* const other = product.other.data + row * product.other.stride + column;
+    float* const out = product.out.data + row * product.out.stride + column;
+    for (int v = 0; v < kVectors; ++v)
+      store(out + v * kLanes, combined(product.finish, load<Floats>(other + v * kLanes), (*y)[v]));
+  }
 }
 
 }  // namespace

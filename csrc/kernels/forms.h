@@ -2,8 +2,8 @@
 //
 // A panel is kPanel outputs. For each group it has their f16 scales, if any, and their weights as
 // [unit][output][kUnit bytes], so that one load gives every lane of a vector its next few weights.
-// A group's units are dealt among four streams, and its scales go to a fifth; each stream runs through the
-// whole matrix, panel after panel. A core reads several streams at once faster than it reads one.
+// A group's units are dealt among kStreams streams, and its scales go to one more; each stream runs through
+// the whole matrix, panel after panel.
 #pragma once
 
 #include "coded.h"
@@ -14,6 +14,11 @@ namespace {
 
 constexpr int kPanel = kVectors * kLanes;
 static_assert(kMaxPanel % kPanel == 0);
+
+// Zen 3 reads four streams faster than one. Zen 5 reads one faster, if it is fetched far ahead.
+constexpr int kStreams = kLanes == 16 ? 1 : 4;
+constexpr size_t kPrefetchAhead = kStreams == 1 ? 8192 : 1024;  // bytes, in each stream
+constexpr Panelling kPanelling = {kPanel, kStreams};
 
 // One row's group of activations, ready for a form.
 template <class Input>
@@ -112,7 +117,7 @@ struct Panel {
 };
 
 size_t matrix_bytes(const Matrix& matrix) {
-  if (is_coded(matrix.form)) return CodedPanel(matrix, kPanel, 0).matrix_bytes;
+  if (is_coded(matrix.form)) return CodedPanel(matrix, kPanelling, 0).matrix_bytes;
   return with_form(matrix.form, [&]<class F>(F) {
     return kStreams * Panel<F>::stream_bytes(matrix) + Panel<F>::slices(matrix) * Panel<F>::kScaleBytes;
   });

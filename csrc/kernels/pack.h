@@ -64,31 +64,42 @@ FORERUN_INLINE float first_as_large(const float* x, float peak) {
   return x[kGroup - 1 - largest_lane(after)];
 }
 
-// Both integer forms round as GGUF's reference quantizers do, so a checkpoint and its GGUF give the same
-// bits. In q4 the first of the largest maps to -8, whatever its sign.
+// The integer forms round as GGUF's reference quantizers do, so a checkpoint and its GGUF give the same bits.
+// In q4 and q5 the first of the largest maps to the lowest level, whatever its sign.
 template <Form kForm>
 void encode_integers(const float* __restrict x, int groups, uint8_t* __restrict to) {
+  constexpr int kLowest = kForm == Form::q4 ? -8 : -16;
   float scales[kMaxBlock / kGroup];  // found first: each is a long chain, and this way the chains overlap
   for (int g = 0; g < groups; ++g) scales[g] = magnitude(x + g * kGroup);
-  for (int g = 0; kForm == Form::q4 && g < groups; ++g) {
+  for (int g = 0; kForm != Form::q8 && g < groups; ++g) {
     if (scales[g] == scales[g]) scales[g] = first_as_large(x + g * kGroup, scales[g]);
   }
   for (int g = 0; g < groups; ++g, x += kGroup, to += kForms[int(kForm)].block_bytes) {
-    const float scale = scales[g] / (kForm == Form::q8 ? 127 : -8);
+    const float scale = scales[g] / (kForm == Form::q8 ? 127 : kLowest);
     const bool usable = __builtin_fabsf(scale) > 1e-30f && __builtin_fabsf(scale) < kInfinity;
     Ints integers[kGroupVectors];
     for (int v = 0; v < kGroupVectors; ++v) {
       const Floats y = usable ? load<Floats>(x + v * kLanes) * (1 / scale) : Floats{};
       const Floats under_half = Floats((Words(y) & 0x80000000) | 0x3effffff);  // ties go away from zero
-      integers[v] = kForm == Form::q8 ? __builtin_convertvector(y + under_half, Ints)
-                                      : min(__builtin_convertvector(y + 8.5f, Ints), splat(15));
+      integers[v] = kForm == Form::q8
+                        ? __builtin_convertvector(y + under_half, Ints)
+                        : min(__builtin_convertvector(y + (0.5f - kLowest), Ints), splat(-2 * kLowest - 1));
+    }
+    store(to, to_half(scale));
+    uint8_t* const numbers = to + (kForm == Form::q5_0 ? 6 : 2);
+    if constexpr (kForm == Form::q5_0) {  // the fifth bits lie apart, in one word
+      Words fifths = {};
+      for (int v = 0; v < kGroupVectors; ++v) {
+        fifths |= Words(integers[v] >> 4) << Words(lane_numbers() + v * kLanes);
+        integers[v] &= 15;
+      }
+      store(to + 2, fold(Ints(fifths), [](Ints a, Ints b) { return a | b; }));
     }
     constexpr int kKept = kForm == Form::q8 ? kGroupVectors : kGroupVectors / 2;
     for (int v = kKept; v < kGroupVectors; ++v) integers[v - kKept] |= integers[v] << 4;
     int32_t bytes[kGroup];
     __builtin_memcpy(bytes, integers, sizeof bytes);
-    store(to, to_half(scale));
-    for (int i = 0; i < kKept * kLanes; ++i) to[2 + i] = uint8_t(bytes[i]);
+    for (int i = 0; i < kKept * kLanes; ++i) numbers[i] = uint8_t(bytes[i]);
   }
 }
 
@@ -102,6 +113,8 @@ void convert(Form stored, const uint8_t* from, Form form, uint8_t* to, int colum
     encode_integers<Form::q8>(x, columns / kGroup, to);
   } else if (form == Form::q4) {
     encode_integers<Form::q4>(x, columns / kGroup, to);
+  } else if (form == Form::q5_0) {
+    encode_integers<Form::q5_0>(x, columns / kGroup, to);
   } else if (form == Form::f32) {
     __builtin_memcpy(to, x, columns * sizeof(float));
   } else if (form == Form::f16) {
@@ -188,13 +201,31 @@ FORERUN_INLINE void place_group(const Panel<F>& panel, size_t group, int output,
   }
 }
 
+size_t stored_bytes(Form form, int columns) {
+  return size_t(columns / kForms[int(form)].block) * kForms[int(form)].block_bytes;
+}
+
+void pack_as_coded(const Matrix& matrix, int first_row, int rows, Form stored, const uint8_t* source) {
+  constexpr int kAtOnce = 8 * kMaxBlock;
+  uint8_t converted[kAtOnce];
+  for (int row = first_row; row < first_row + rows; ++row) {
+    for (int first = 0; first < matrix.columns; first += kAtOnce) {
+      const int columns = min(kAtOnce, matrix.columns - first);
+      for (int at = 0; stored != matrix.form && at < columns; at += kMaxBlock) {
+        convert(stored, source + stored_bytes(stored, at), matrix.form,
+                converted + stored_bytes(matrix.form, at), min(kMaxBlock, columns - at));
+      }
+      pack_coded(matrix, kPanelling, row, first, columns, stored == matrix.form ? source : converted);
+      source += stored_bytes(stored, columns);
+    }
+  }
+}
+
 // It goes through a panel in the order of its bytes, so that each cache line is written once.
 void pack(const Matrix& matrix, int first_row, int rows, Form stored, const uint8_t* source) {
-  if (is_coded(matrix.form)) return pack_coded(matrix, kPanel, first_row, rows, source);
-  const auto bytes = [](Form form, int columns) {
-    return size_t(columns / kForms[int(form)].block) * kForms[int(form)].block_bytes;
-  };
-  const size_t row_bytes = bytes(stored, matrix.columns), group_bytes = bytes(matrix.form, kGroup);
+  if (is_coded(matrix.form)) return pack_as_coded(matrix, first_row, rows, stored, source);
+  const size_t row_bytes = stored_bytes(stored, matrix.columns),
+               group_bytes = stored_bytes(matrix.form, kGroup);
   alignas(64) uint8_t converted[kPanel][kMaxBlock * sizeof(float) + 64];  // padded, to spread over the cache
   with_form(matrix.form, [&]<class F>(F) {
     for (int row = first_row, count; row < first_row + rows; row += count, source += count * row_bytes) {
@@ -203,7 +234,7 @@ void pack(const Matrix& matrix, int first_row, int rows, Form stored, const uint
       count = min(kPanel - output, first_row + rows - row);
       for (int column = 0; column < matrix.columns; column += kMaxBlock) {
         const int columns = min(kMaxBlock, matrix.columns - column);
-        const uint8_t* from = source + bytes(stored, column);
+        const uint8_t* from = source + stored_bytes(stored, column);
         size_t stride = row_bytes;
         if (stored != matrix.form) {
           for (int i = 0; i < count; ++i)
@@ -221,7 +252,7 @@ void unpack_row(const Matrix& matrix, int row, float* out) {
   if (const Coding& coding = kForms[int(matrix.form)].coding; is_coded(matrix.form)) {
     for (int span = 0; span < matrix.columns / coding.span; ++span) {
       Block block;
-      unpack_span(matrix, kPanel, row, span, block);
+      unpack_span(matrix, kPanelling, row, span, block);
       decode_coded(coding, block, coding.span, out + span * coding.span);
     }
     return;

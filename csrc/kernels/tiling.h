@@ -7,8 +7,6 @@
 namespace forerun {
 namespace {
 
-constexpr size_t kPrefetchAhead = 1024;  // in each stream
-
 // Rows are dealt evenly into tiles; the first `longer` of them have one more. Staged activations lie
 // [tile][group][row], so a tile reads one stream.
 struct Tiling {
@@ -55,11 +53,9 @@ FORERUN_INLINE void for_tiles(const Product& product, size_t panel, int rows, si
   for (int tile = 0; tile < tiling.tiles; ++tile) {
     const int first = tiling.first_row(tile), count = tiling.rows(tile);
     Floats totals[kTileRows][kVectors];
+    for (int r = 0; r < count; ++r) fetch_outputs(product, first + r, panel * kPanel, kPanel);
     multiply(first, count, Prefetcher{lead + tile * share, hop}, totals);
-    for (int r = 0; r < count; ++r) {
-      for (int v = 0; v < kVectors; ++v)
-        finish(product, first + r, panel * kPanel + v * kLanes, totals[r][v]);
-    }
+    finish(product, first, count, panel * kPanel, totals);
   }
 }
 

@@ -149,7 +149,12 @@ class Options:
         "How guesses are checked. specinfer keeps the distribution, and the others the very text.",
         choices=("coupled", "specinfer", "naive"),
     )
-    draft_weights: str = option("q4", str, "Weight type of a draft model.", choices=("q4", "q8"))
+    draft_weights: str = option(
+        "auto",
+        str,
+        "Weight type of a draft model. auto is q5 if it is far smaller than the target, and else q4.",
+        choices=("auto", "q4", "q5", "q8"),
+    )
     draft_rows: int | None = option(
         None,
         int,

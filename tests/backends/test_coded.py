@@ -64,6 +64,14 @@ def test_an_embedding_gives_back_exactly_what_was_stored(form):
     assert_same_bits(on_every_isa(lookup(table), 37), table.floats())
 
 
+@pytest.mark.parametrize(
+    ("stored", "form"), [(Form.BF16, Form.Q5_0), (Form.Q4_K, Form.Q5_0), (Form.Q6_K, Form.Q6_K)]
+)
+def test_a_row_longer_than_is_packed_at_once_stays_whole(stored, form):
+    plan = lookup(random_weight(np.random.default_rng(2), 3, 2048 + 512, stored, form))
+    np.testing.assert_array_equal(on_every_isa(plan, 3), on_reference(plan, 3))
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("stored", CODED)
 def test_converting_rounds_exactly_as_the_gguf_package_does(stored):

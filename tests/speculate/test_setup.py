@@ -10,6 +10,7 @@ from engine.rig import Knowing, draft_runners, settle, text, with_pages
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.load import locate
+from forerun.plan.weights import Form
 from forerun.speculate import draft_models
 
 PARAMS = SamplingParams(max_tokens=30, temperature=0, ignore_eos=True)
@@ -42,6 +43,28 @@ def test_auto_drafts_with_a_large_models_sibling_and_says_so(tiny_folder, hub, l
     assert hub == [tiny.REAL]
     assert f"drafting with {tiny.REAL}" in caplog.text
     assert "model" in output.guessed_by
+
+
+@pytest.mark.parametrize(
+    ("weights", "share", "form"),
+    [
+        ("auto", 0.1, Form.Q4),
+        ("auto", 1, Form.Q5_0),
+        ("q5", 0.1, Form.Q5_0),
+        ("q4", 1, Form.Q4),
+        ("q8", 1, Form.Q8),
+    ],
+)
+def test_a_draft_takes_a_fifth_bit_where_it_is_small_beside_its_target(
+    tiny_folder, monkeypatch, weights, share, form
+):
+    monkeypatch.setattr(draft_models, "_FINE_SHARE", share)
+    llm = LLM(tiny_folder, threads=1, draft="self", draft_weights=weights, draft_rows=4)
+    [draft] = draft_runners(llm)
+    assert {weight.form for weight in draft.plan.matrices} == {form}
+    output = llm.generate(text(20), PARAMS)
+    assert output.stats.accepted > 10
+    assert output.token_ids == LLM(tiny_folder, draft="off").generate(text(20), PARAMS).token_ids
 
 
 def test_auto_seeks_no_sibling_for_a_small_model(tiny_folder, hub):

@@ -48,7 +48,7 @@ class Form(Enum):
     @property
     def writable(self) -> bool:
         """Whether a backend can convert to it. The other forms are computed in only where they are stored."""
-        return not self.quantized or self in (Form.Q8, Form.Q4)
+        return not self.quantized or self in (Form.Q8, Form.Q5_0, Form.Q4)
 
     @property
     def block(self) -> int:
@@ -115,7 +115,7 @@ def encode(values: NDArray[np.float32], form: Form) -> NDArray[np.uint8]:
     """[rows, columns] to [rows, bytes] of a writable form, rounded as the CPU's packer rounds."""
     import gguf  # slow to import, and the CPU backend does without
 
-    kind = gguf.GGMLQuantizationType[form.name + ("_0" if form.quantized else "")]
+    kind = gguf.GGMLQuantizationType[form.name + ("_0" if form in (Form.Q8, Form.Q4) else "")]
     return np.ascontiguousarray(gguf.quantize(values, kind)).view(np.uint8)
 
 

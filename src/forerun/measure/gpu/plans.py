@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from forerun.plan.ops import Gate, Plan, Rope, Tensor
 from forerun.plan.record import Recorder
 from forerun.plan.shapes import CacheShape, StateShape
-from forerun.plan.weights import Form, Weight, decode
+from forerun.plan.weights import Form, Weight, decode, encode
 
 _DRAWN_ROWS = 509  # a larger matrix repeats them
 
@@ -51,11 +51,8 @@ class Random:
     def _draw(self, columns: int) -> NDArray[np.uint8]:
         form = self._form
         if form.writable:
-            import gguf
-
             values = self.rng.standard_normal((_DRAWN_ROWS, columns), np.float32) * np.float32(columns**-0.5)
-            kind = gguf.GGMLQuantizationType[form.name + ("_0" if form.quantized else "")]
-            return np.ascontiguousarray(gguf.quantize(values, kind)).view(np.uint8)
+            return encode(values, form)
         # Any bytes are a block. Those are kept whose scales happen to be moderate.
         blocks = self.rng.integers(0, 256, (8192, form.nbytes(form.block)), np.uint8)
         with np.errstate(all="ignore"):
