@@ -81,7 +81,8 @@ class CostCurve:
 
     def seconds(self, read: float, work: float) -> float:
         reading, working = read * self.prices.read, work * self.prices.work
-        return _OVERHEAD + math.sqrt(math.hypot(reading * reading, working * working))
+        reading, working = reading * reading, working * working  # no pow or hypot: their rounding varies
+        return _OVERHEAD + math.sqrt(math.sqrt(reading * reading + working * working))
 
     def observe(self, load: Load, seconds: float) -> None:
         if self.pinned or seconds <= 0:

@@ -1,7 +1,11 @@
-"""From what drafters claim to the chance that the target agrees."""
+"""From what drafters claim to the chance that the target agrees.
 
-import math
+Its arithmetic rounds alike on every platform, so that drafting under pinned costs repeats anywhere.
+"""
 
+from math import fsum
+
+from forerun._native import exp, log
 from forerun.speculate.tree import Node, Offer
 
 _RATE = 0.04
@@ -28,10 +32,10 @@ class Calibration:
         for drafter, offer in node.offers.items():
             if offer:
                 slope, offset = weights[drafter]
-                factor = math.exp(offset) / _miss(offer) ** slope
+                offset -= slope * log(_miss(offer))
                 for token, chance in zip(*offer, strict=True):
-                    odds[token] = odds.get(token, 1.0) * factor * (chance + _LEAST) ** slope
-        total = 1 + sum(odds.values())
+                    odds[token] = odds.get(token, 1.0) * exp(slope * log(chance + _LEAST) + offset)
+        total = 1 + fsum(odds.values())
         return sorted([(value / total, token) for token, value in odds.items()], reverse=True)
 
     def learn(self, node: Node, truth: int) -> None:
@@ -40,14 +44,14 @@ class Calibration:
         for drafter, offer in node.offers.items():
             if offer:
                 pair, miss = weights[drafter], _miss(offer)
-                evidence = [math.log((chance + _LEAST) / miss) for chance in offer.chances]
-                slope = sum(errors[token] * x for token, x in zip(offer.tokens, evidence, strict=True))
+                evidence = [log((chance + _LEAST) / miss) for chance in offer.chances]
+                slope = fsum(errors[token] * x for token, x in zip(offer.tokens, evidence, strict=True))
                 pair[0] = min(max(pair[0] + _RATE / 4 * slope, 0), 3)
-                pair[1] = min(max(pair[1] + _RATE * sum(errors[token] for token in offer.tokens), -10), 5)
+                pair[1] = min(max(pair[1] + _RATE * fsum(errors[token] for token in offer.tokens), -10), 5)
 
     def _weights_for(self, node: Node) -> list[list[float]]:
         return self._weights[not self._models.isdisjoint(node.offers)]
 
 
 def _miss(offer: Offer) -> float:
-    return max(1 - sum(offer.chances), 0) + 10 * _LEAST
+    return max(1 - fsum(offer.chances), 0) + 10 * _LEAST

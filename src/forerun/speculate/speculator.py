@@ -1,6 +1,7 @@
 """The draft stage of a step, and what is learnt once the step is over."""
 
 from collections.abc import Sequence
+from math import fsum
 from time import perf_counter
 from typing import Protocol
 
@@ -118,7 +119,7 @@ class Speculator:
         """What this step's drafting cost. Reading a prompt counts only where it passed its own limit."""
         consultants = self._builder.consultants
         if self._runner.costs.pinned:
-            return _PINNED_PYTHON + sum(x.spent + x.overread for x in consultants)
+            return _PINNED_PYTHON + fsum(x.spent + x.overread for x in consultants)
         return self._seconds + learning + sum(x.overread - x.reading_seconds for x in consultants)
 
     def _track(self, decoding: list[Subject]) -> None:

@@ -10,7 +10,7 @@ from forerun import _native
 from forerun.plan.batch import Logits
 from forerun.speculate.tree import Node, Offer, Subject
 
-_CANDIDATES = 4  # that one drafter offers for one place
+_CANDIDATES = 8  # that one drafter offers for one place
 _DOUBT = 0.7  # how far a drafter's logits usually are from the target's; it turns their gaps into chances
 
 
