@@ -12,6 +12,7 @@ import tiny
 from engine.rig import bits, draft_runners, pages_in_use, settle, text, watch, with_pages
 
 from forerun import LLM, ForerunError, SamplingParams
+from forerun.load import open_checkpoint
 from forerun.plan.batch import Segment
 from forerun.speculate.drafters.model import DraftModel
 
@@ -93,6 +94,18 @@ def test_vocabularies_may_differ_by_padding(tiny_folder, tmp_path, padded):
     assert bits(output) == bits(LLM(target, threads=1, draft="off").generate(prompt, SEEDED))
     assert output.guessed_by.count("model") > 20
     assert (max(output.token_ids) >= tiny.VOCAB_SIZE) == (padded == "target")
+
+
+@pytest.mark.parametrize("last", ["model", "decoder", "added_tokens"])
+def test_a_draft_skips_its_merges_and_spells_as_ever(tiny_folder, tmp_path, last):
+    file = tiny.write_folder(tmp_path) / "tokenizer.json"
+    saved = json.loads(file.read_text())
+    saved[last] = saved.pop(last)
+    file.write_text(json.dumps(saved))
+    target = open_checkpoint(tiny_folder)
+    whole, draft = target.tokenizer, open_checkpoint(tmp_path, target).tokenizer
+    assert draft.fingerprint() == whole.fingerprint()
+    assert (draft._backend.to_str() == whole._backend.to_str()) == (last != "model")
 
 
 def test_a_draft_with_another_tokenizer_is_refused_naming_both(tiny_folder, tmp_path):

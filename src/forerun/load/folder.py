@@ -11,7 +11,7 @@ from forerun.errors import ForerunError
 from forerun.load.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
 from forerun.load.safetensors import read_tensors
 from forerun.load.text import one_line, read_file, read_json
-from forerun.load.tokenizer import Tokenizer
+from forerun.load.tokenizer import Tokenizer, without_merges
 from forerun.plan.weights import Weight, decode
 
 _SAMPLING = {
@@ -25,7 +25,7 @@ _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def open_folder(folder: Path, name: str) -> Checkpoint:
+def open_folder(folder: Path, name: str, as_draft: bool = False) -> Checkpoint:
     if not (folder / "config.json").exists():
         inside = sorted(folder.glob("*.gguf"))
         fix = f"name the file itself, such as {inside[0]}" if inside else "give a model's folder"
@@ -38,7 +38,7 @@ def open_folder(folder: Path, name: str) -> Checkpoint:
     settings = _optional_json(folder / "special_tokens_map.json") | _optional_json(
         folder / "tokenizer_config.json"
     )
-    tokenizer = _tokenizer(folder / "tokenizer.json", settings)
+    tokenizer = _tokenizer(folder / "tokenizer.json", settings, as_draft)
     ends = {
         *_end_ids(outer, folder / "config.json"),
         *_end_ids(config, folder / "config.json"),
@@ -155,12 +155,12 @@ def _sampling_defaults(generation: dict[str, Any], path: Path) -> dict[str, floa
     return defaults
 
 
-def _tokenizer(path: Path, settings: dict[str, Any]) -> Tokenizer:
+def _tokenizer(path: Path, settings: dict[str, Any], as_draft: bool) -> Tokenizer:
     if not path.exists():
         raise ForerunError(f"{path} is missing; save the tokenizer with transformers, which writes it")
     text = read_file(path)
     try:
-        backend = tokenizers.Tokenizer.from_str(text)
+        backend = (without_merges(text) if as_draft else None) or tokenizers.Tokenizer.from_str(text)
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # the library raises nothing narrower, and its panics are no Exception

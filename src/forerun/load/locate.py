@@ -18,7 +18,8 @@ _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json", ".pt", ".pth")
 def open_checkpoint(model: str | os.PathLike[str], target: Checkpoint | None = None) -> Checkpoint:
     """Describe a hub model, a folder of safetensors or a GGUF file. No weight is read.
 
-    As a draft for `target` it may be an EAGLE-3 head, whose model_type is then "eagle3".
+    As a draft for `target` it may be an EAGLE-3 head, whose model_type is then "eagle3". A draft's
+    tokenizer spells ids, and may be unable to encode.
     """
     if not isinstance(model, str | os.PathLike):
         raise ForerunError(f"a model is a hub name, a folder or a GGUF file, not {model!r}")
@@ -44,7 +45,7 @@ def open_checkpoint(model: str | os.PathLike[str], target: Checkpoint | None = N
 
 def _open(folder: Path, name: str, target: Checkpoint | None) -> Checkpoint:
     if not is_head(folder):
-        return open_folder(folder, name)
+        return open_folder(folder, name, as_draft=target is not None)
     if target is None:
         raise ForerunError(f"{name} is an EAGLE-3 head, not a model; give it as the draft of its target")
     return open_head_folder(folder, name, target)
