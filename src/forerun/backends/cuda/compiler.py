@@ -142,8 +142,8 @@ class Program:
                 return self.attention.attend(op, out, x[0], bucket, counts)
             case ops.Choose():
                 hits, first = self.hits.device, op.layer * step.capacity
-                arguments = (out, hits, *x, step.field("speculative"), count, width, first, int(sender))
-                choose = Launch(rows.choose, (programs,), (*arguments, float(op.tolerance)), tile)
+                own = (out, hits, *x, step.field("speculative"), count, width, first, int(sender))
+                choose = Launch(rows.choose, (programs,), (*own, float(op.tolerance)), tile)
                 flags = (step.unskipped, step.counts, hits, first)
                 decide = Launch(rows.decide_skip, (1,), flags, {"COUNTS": COUNTS, "WIDE": 128})
                 return [choose, decide] if self._meshed and sender else [choose]
