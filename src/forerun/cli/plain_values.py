@@ -6,6 +6,7 @@ still reads all others, so every error is its own.
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -27,15 +28,24 @@ class _Shortcut:
     def __init__(self, checker: Callable[[], Any]) -> None:
         self._checker = checker
 
-    def coerce(self, value: Any, param: Any, ctx: Any) -> Any:
-        if value is None:
-            return () if param.multiple else None
-        kind = param.type_descriptor.annotation
-        if param.min is None and param.max is None:
-            if kind in (int, float) and type(value) is kind:  # a default
-                return value
-            if kind in _PLAIN and isinstance(value, str) and _PLAIN[kind].fullmatch(value):
-                return kind(value)
-            if kind == list[str] and isinstance(value, list) and all(map(_PLAIN[str].fullmatch, value)):
-                return value
-        return self._checker().coerce(value, param=param, ctx=ctx)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._checker(), name)
+
+    def coerce(self, value: Any, *others: Any, **named: Any) -> Any:
+        with suppress(AttributeError, KeyError, ValueError):  # the first two, if typer's insides have changed
+            return _plain(value, named["param"])
+        return self._checker().coerce(value, *others, **named)
+
+
+def _plain(value: Any, parameter: Any) -> Any:
+    if value is None:
+        return () if parameter.multiple else None
+    kind = parameter.type_descriptor.annotation
+    if parameter.min is None and parameter.max is None:
+        if kind in (int, float) and type(value) is kind:  # a default
+            return value
+        if kind in _PLAIN and isinstance(value, str) and _PLAIN[kind].fullmatch(value):
+            return kind(value)
+        if kind == list[str] and isinstance(value, list) and all(map(_PLAIN[str].fullmatch, value)):
+            return value
+    raise ValueError("it needs checking")
