@@ -67,6 +67,15 @@ def test_a_draft_takes_a_fifth_bit_where_it_is_small_beside_its_target(
     assert output.token_ids == LLM(tiny_folder, draft="off").generate(text(20), PARAMS).token_ids
 
 
+def test_under_specinfer_a_seed_keeps_its_text_however_small_the_draft_is(tiny_folder, monkeypatch):
+    def answer(**options):
+        llm = LLM(tiny_folder, threads=1, draft="self", verify="specinfer", **options)
+        return llm.generate(text(20), SamplingParams(max_tokens=200, temperature=1, seed=1, ignore_eos=True))
+
+    monkeypatch.setattr(draft_models, "_FINE_SHARE", 1)
+    assert answer().token_ids == answer(draft_weights="q4").token_ids != answer(draft_weights="q5").token_ids
+
+
 def test_auto_seeks_no_sibling_for_a_small_model(tiny_folder, hub):
     assert (draft_runners(LLM(tiny_folder)), hub) == ([], [])
 

@@ -42,6 +42,8 @@ class _Draft(NamedTuple):
 
 
 def load_with_drafters(checkpoint: Checkpoint, options: Options) -> tuple[Runner, Speculator | None]:
+    if options.verify == "specinfer" and options.draft_weights == "auto":
+        options = replace(options, draft_weights="q4")  # the draft decides the text, which a seed must keep
     target, names = Model.of(checkpoint), _names(options)
     with_window = replace(target, guesser=windowed(target.plan, options.attention_window))
     target = with_window if "window" in names else target
