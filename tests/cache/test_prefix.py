@@ -4,6 +4,7 @@ import pytest
 from cache.ledger import Ledger, address, related_text
 
 from forerun.cache.prefix import NEVER, PageTable
+from forerun.cache.table import shared_length
 from forerun.plan.shapes import PAGE
 
 
@@ -59,6 +60,19 @@ def test_a_prefix_is_reused_to_the_token(shared, released):
     other, known = fill(ledger, second)
     assert known == shared
     ledger.check({table: first, other: second})
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_longest_prefix_is_found_among_many_siblings(seed):
+    rng, ledger, earlier = random.Random(seed), Ledger(200), [[]]
+    for _ in range(60):
+        tokens = rng.choice(earlier)[: rng.randrange(2 * PAGE)]
+        tokens += rng.choices(range(3), k=rng.randint(1, PAGE))
+        table, known = fill(ledger, tokens)
+        assert known == max(shared_length(tokens, other) for other in earlier)
+        earlier.append(tokens)
+        if rng.random() < 0.7:
+            ledger.cache.release(table)
 
 
 def test_full_pages_are_held_once():
