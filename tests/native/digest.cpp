@@ -20,11 +20,9 @@ struct Model {
   int head_size;
 };
 
-constexpr Model kModels[] = {{Form::f32, Form::f16, Form::f16, 48},
-                             {Form::f16, Form::q8, Form::q8, 96},
-                             {Form::bf16, Form::q4, Form::q4, 64},
-                             {Form::q8, Form::q8, Form::q4, 32},
-                             {Form::q4, Form::q4, Form::f16, 96}};
+constexpr Model kModels[] = {{Form::f32, Form::f16, Form::f16, 48}, {Form::f16, Form::q8, Form::q8, 96},
+                             {Form::bf16, Form::q4, Form::q4, 64},  {Form::q8, Form::q8, Form::q4, 32},
+                             {Form::q4, Form::q4, Form::f16, 96},   {Form::q5_0, Form::f16, Form::q8, 32}};
 
 StateShape state_of(const Model& model) {
   return {1, 2, 4, 32, kWidth / 4, 4, model.keys == Form::q8 ? Form::f16 : Form::f32, false};
