@@ -47,11 +47,11 @@ def test_a_missing_file_is_measured_and_then_only_read(tiny_folder, tmp_path):
 
 
 def test_a_write_that_fails_midway_leaves_no_file(tiny_folder, tmp_path, monkeypatch):
-    def fill_the_disk(path, content, **_):
-        path.write_bytes(content[:10].encode())
+    def fill_the_disk(descriptor):
+        os.ftruncate(descriptor, 10)
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    monkeypatch.setattr(os, "fsync", fill_the_disk)
     with pytest.raises(ForerunError, match="No space left"):
         LLM(tiny_folder, draft_costs=tmp_path / "costs.json")
     assert os.listdir(tmp_path) == []

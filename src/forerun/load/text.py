@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,19 @@ def parse_json(text: str | bytes, name: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ForerunError(f"{name} must hold a JSON object")
     return value
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Whatever fails, the file holds its old text or the new."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def refuse_lfs_pointer(head: bytes, path: Path) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from forerun.cache.prefix import PageTable
 from forerun.errors import ForerunError
-from forerun.load import read_text
+from forerun.load.text import read_text, write_atomically
 from forerun.plan.ops import Hidden
 from forerun.runtime.costs import Prices
 from forerun.runtime.runner import Runner
@@ -47,14 +47,7 @@ def _measure(runner: Runner) -> Prices:
 
 def _write(path: Path, prices: Mapping[str, Prices]) -> None:
     models = {name: dict(zip(_KEYS, pair, strict=True)) for name, pair in prices.items()}
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(
-            json.dumps({"version": _VERSION, "models": models}, indent=2) + "\n", encoding="utf-8"
-        )
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomically(path, json.dumps({"version": _VERSION, "models": models}, indent=2) + "\n")
 
 
 def _parse(text: str, names: list[str], path: Path) -> list[Prices]:

@@ -14,7 +14,7 @@ import platformdirs
 
 from forerun.backends.cpu.backend import chosen_isa
 from forerun.errors import ForerunError
-from forerun.load import read_text
+from forerun.load.text import read_text, write_atomically
 from forerun.options import CACHE_LAYOUTS, COMPUTE_LAYOUTS
 from forerun.plan.layout import Layouts
 from forerun.plan.ops import Attention, Plan
@@ -43,14 +43,9 @@ def tuned_layouts(plan: Plan, threads: int) -> Layouts | None:
 def save_layouts(plan: Plan, threads: int, layouts: Layouts) -> Path:
     path = profile_path(plan, threads)
     content = {"version": _VERSION, **_subject(plan, threads), "layouts": asdict(layouts)}
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_atomically(path, json.dumps(content, indent=2) + "\n")
     except OSError as error:
         raise _unwritable(path, error) from error
     return path

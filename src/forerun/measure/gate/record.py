@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from forerun.errors import ForerunError
-from forerun.load.text import read_json
+from forerun.load.text import read_json, write_atomically
 
 _FORMAT, _VERSION = "forerun-gate", 1
 
@@ -99,16 +98,8 @@ def read_record(path: Path) -> Record:
 
 def write_record(path: Path, record: Record) -> None:
     content = {"format": _FORMAT, "version": _VERSION, **asdict(record)}
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        try:
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(_laid_out(content | {"checksum": _checksum(content)}) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_atomically(path, _laid_out(content | {"checksum": _checksum(content)}) + "\n")
     except OSError as error:
         raise ForerunError(f"cannot write {path}: {error.strerror}") from error
 
