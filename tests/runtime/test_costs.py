@@ -4,12 +4,15 @@ import itertools
 import json
 import os
 import random
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from engine.rig import draft_runners, pages_in_use, text
 
 from forerun import LLM, ForerunError, SamplingParams
+from forerun.plan.batch import Segment
 from forerun.runtime import runner
 from forerun.runtime.costs import CostCurve, Prices
 from forerun.speculate import consultant, speculator
@@ -32,6 +35,18 @@ def test_the_curve_learns_a_machine_through_noise_and_stalls(llm, truth):
         load, stall = rng.choice(loads), 30 if step % 50 == 20 else 1
         curve.observe(load, machine.seconds(*load) * rng.uniform(0.95, 1.05) * stall)
     assert [curve.seconds(*x) for x in loads] == pytest.approx([machine.seconds(*x) for x in loads], rel=0.1)
+
+
+def test_a_pass_that_stalls_on_fresh_memory_hardly_moves_the_prices(llm, monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr("forerun.runtime.runner.perf_counter", lambda: next(ticks) * 10.0)
+    monkeypatch.setattr("forerun.runtime.runner.page_faults", itertools.count().__next__)
+    costs = CostCurve(llm._runner.plan)
+    load, backend = costs.load([(0, 10**4, 0)]), SimpleNamespace(run=lambda batch: None)
+    expected = costs.seconds(*load)
+    replace(llm._runner, costs=costs, backend=backend).run([Segment([0] * 10**4, 0, [], [], 0)])
+    assert costs.stalled == pytest.approx(10 - 1.2 * expected)
+    assert expected < costs.seconds(*load) < 1.3 * expected
 
 
 def test_a_missing_file_is_measured_and_then_only_read(tiny_folder, tmp_path):

@@ -11,6 +11,7 @@ from forerun.plan.shapes import PAGE
 _OVERHEAD = 2e-4  # seconds of Python around a pass
 _ATTENTION = 3  # attention multiplies floats, at about this many times the cost of a matmul's integers
 _RECURRENCE = 3 * _ATTENTION  # a row fades, corrects and reads each number of a state
+_MOST_IF_FAULTED = 1.2  # times the expected time. Fresh memory can stall a pass, but only once.
 _NOISE = 0.1**2  # variance of the log of one step's time
 _DRIFT_TOGETHER, _DRIFT_APART = 0.02**2, 0.005**2  # of the log of the two prices, each step
 
@@ -39,6 +40,7 @@ class CostCurve:
     def __init__(self, plan: Plan) -> None:
         self.prices = Prices()
         self.pinned = False
+        self.stalled = 0.0  # seconds so far that are put down to page faults
         self._weight_bytes = sum(weight.nbytes for weight in plan.matrices)
         self._position_bytes = plan.cache.page_bytes / PAGE / max(plan.cache.layers, 1)  # in one layer
         self._row_work, self._logits_work = (
@@ -84,9 +86,12 @@ class CostCurve:
         reading, working = reading * reading, working * working  # no pow or hypot: their rounding varies
         return _OVERHEAD + math.sqrt(math.sqrt(reading * reading + working * working))
 
-    def observe(self, load: Load, seconds: float) -> None:
+    def observe(self, load: Load, seconds: float, faulted: bool = False) -> None:
         if self.pinned or seconds <= 0:
             return
+        if faulted and seconds > (most := _MOST_IF_FAULTED * self.seconds(*load)):
+            self.stalled += seconds - most
+            seconds = most
         reading, working = (load.read * self.prices.read) ** 4, (load.work * self.prices.work) ** 4
         share = reading / (reading + working)  # the slope of log time against the log of the read price
         a, ab, b = self._variance

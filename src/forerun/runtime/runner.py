@@ -12,6 +12,7 @@ from forerun.plan.batch import Backend, Batch, Capacity, Logits, Segment
 from forerun.plan.layout import Layouts
 from forerun.plan.ops import Plan
 from forerun.runtime.costs import CostCurve
+from forerun.runtime.machine import page_faults
 
 MAX_SEQUENCES = 64  # that run at once; more wait their turn
 TOP_K = 64  # candidates a row: room for the usual top_k of 40 or 50, and for a few that penalties push out
@@ -67,8 +68,9 @@ class Runner:
         return replace(self, plan=plan, backend=backend, capacity=GUESSING)
 
     def run(self, batch: Batch) -> Logits:
-        started = perf_counter()
+        started, faults = perf_counter(), page_faults()
         logits = self.backend.run(batch)
         seconds = perf_counter() - started
-        self.costs.observe(self.costs.load([(x.start, len(x.tokens), x.logits) for x in batch]), seconds)
+        load = self.costs.load([(x.start, len(x.tokens), x.logits) for x in batch])
+        self.costs.observe(load, seconds, faulted=page_faults() != faults)
         return logits

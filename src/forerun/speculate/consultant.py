@@ -23,6 +23,7 @@ class Consultant:
         self.index = index  # among the sources
         self.spent = 0.0  # seconds in this step's passes, by the cost curve
         self.reading_seconds = 0.0  # in this step's catching up, by the clock
+        self.stalled = 0.0  # seconds that this step's passes lost to page faults
         self.overread = 0.0  # seconds of that, by the cost curve, which it was not expected to repay
         self._model = model
         self._coupled = coupled
@@ -35,7 +36,7 @@ class Consultant:
     def begin_step(self, quote: Quote, alone: bool) -> None:
         self._reading_left = math.inf if alone else _PAUSE
         self._unasked += quote.seconds(0)
-        self.spent = self.reading_seconds = self.overread = 0.0
+        self.spent = self.reading_seconds = self.stalled = self.overread = 0.0
         self._unaided.clear()
         self._unready.clear()
 
@@ -61,9 +62,11 @@ class Consultant:
                 self._catch_up(root, quote)
         nodes = [node for node in nodes if node.subject not in self._unready]
         self._unaided.update((node, node.ranked[0][1] if node.ranked else None) for node in nodes)
+        stalled = self._model.runner.costs.stalled
         for node, ids, values in self._model.ask(nodes):
             node.offers[self.index] = likeliest_draws(node, ids, values, self._coupled)
             node.ranked = None
+        self.stalled += self._model.runner.costs.stalled - stalled
         self._unready.update(node.subject for node in nodes if self.index not in node.offers)
         self._unasked = 0
         return True

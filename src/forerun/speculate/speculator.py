@@ -120,7 +120,7 @@ class Speculator:
         consultants = self._builder.consultants
         if self._runner.costs.pinned:
             return _PINNED_PYTHON + fsum(x.spent + x.overread for x in consultants)
-        return self._seconds + learning + sum(x.overread - x.reading_seconds for x in consultants)
+        return self._seconds + learning + sum(x.overread - x.reading_seconds - x.stalled for x in consultants)
 
     def _track(self, decoding: list[Subject]) -> None:
         present = set(decoding)
