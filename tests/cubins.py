@@ -20,7 +20,7 @@ from forerun.mesh.rewrite import Speculation, on_two_devices
 from forerun.plan.batch import Capacity
 from forerun.plan.ops import Plan
 from forerun.plan.shapes import StateShape
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 120: 99 << 10}  # the most that a block may have
 _LAYER = replace(plans.EIGHT_BILLION, layers=1)
@@ -41,7 +41,7 @@ class Cubin:
 
 def launches() -> dict[str, Launch]:
     """Every kernel, and each branch of the matmul's and of attention's source, at a real model's sizes."""
-    layer = plans.transformer(_LAYER, Form.Q4)
+    layer = plans.transformer(_LAYER, QuantType.Q4)
     found: dict[str, Launch] = {}
     for plan in (on_two_devices(layer, Speculation(0.1, 128)), plans.other_ops(256, 128)):
         for launch in _of(plan):
@@ -49,11 +49,18 @@ def launches() -> dict[str, Launch]:
     found["matmul experts"] = next(x for x in _of(plans.other_ops(256, 128), "matmul") if x.grid[2] == 128)
     hybrid = plans.recurrent(StateShape(1, 16, 48, 128, 128, 4))
     found |= {name: next(_of(hybrid, name)) for name in ("convolve", "recur", "remember")}
-    for form in (Form.BF16, Form.Q8, Form.Q4_K, Form.Q6_K, Form.IQ4_XS, Form.PQ2_0):
+    for form in (
+        QuantType.BF16,
+        QuantType.Q8,
+        QuantType.Q4_K,
+        QuantType.Q6_K,
+        QuantType.IQ4_XS,
+        QuantType.PQ2_0,
+    ):
         found[f"matmul {form.value}"] = next(_of(plans.product(form, 4096, 4096), "matmul"))
-    for form in (Form.BF16, Form.Q4_K):
+    for form in (QuantType.BF16, QuantType.Q4_K):
         found[f"matmul {form.value} prefill"] = next(_of(plans.product(form, 4096, 4096), "matmul", 128))
-    found["stage bf16"] = next(_of(plans.product(Form.BF16, 4096, 4096), "stage"))
+    found["stage bf16"] = next(_of(plans.product(QuantType.BF16, 4096, 4096), "stage"))
     wide = plans.attention(_WIDE_HEADS, "q8-q4")
     return found | {f"{name} q8-q4": next(_of(wide, name)) for name in ("rope_cache", "attend", "fix_up")}
 

@@ -13,20 +13,27 @@ from forerun.plan.batch import Capacity, Segment
 from forerun.plan.ops import Rope
 from forerun.plan.record import Recorder
 from forerun.plan.shapes import PAGE, CacheShape
-from forerun.plan.weights import Form, Weight, decode, split
+from forerun.plan.weights import QuantType, Weight, decode, split
 
 ISAS = _native.usable_isas()
 CAPACITY = Capacity(rows=256, top_k=8)
 TOKENS = 50  # of an attention plan
 POISON = TOKENS  # its query, key and value are NaN
-WRITABLE = [form for form in Form if form.writable]
-CODED = [form for form in Form if form.quantized and form not in (Form.Q8, Form.Q4)]
-_SCALE_AT = {Form.Q2_K: 80, Form.Q3_K: 108, Form.Q6_K: 208, Form.TQ1_0: 52, Form.TQ2_0: 64, Form.PTQ1_0: 26}
+WRITABLE = [form for form in QuantType if form.writable]
+CODED = [form for form in QuantType if form.quantized and form not in (QuantType.Q8, QuantType.Q4)]
+_SCALE_AT = {
+    QuantType.Q2_K: 80,
+    QuantType.Q3_K: 108,
+    QuantType.Q6_K: 208,
+    QuantType.TQ1_0: 52,
+    QuantType.TQ2_0: 64,
+    QuantType.PTQ1_0: 26,
+}
 
 
-def weight(values, stored=Form.F32, form=None):
+def weight(values, stored=QuantType.F32, form=None):
     values = np.asarray(values, np.float32)
-    kind = gguf.GGMLQuantizationType[stored.name + ("_0" if stored in (Form.Q8, Form.Q4) else "")]
+    kind = gguf.GGMLQuantizationType[stored.name + ("_0" if stored in (QuantType.Q8, QuantType.Q4) else "")]
     raw = np.ascontiguousarray(gguf.quantize(np.atleast_2d(values), kind)).view(np.uint8)
     return Weight("test", values.shape, stored, form or stored, lambda start, stop: raw[start:stop])
 

@@ -15,7 +15,7 @@ _Ids: TypeAlias = NDArray[np.int32]
 _Norm: TypeAlias = tuple[_Floats, float]
 
 class Form(Enum):
-    """Its members have the names of forerun.plan.weights.Form's."""
+    """Its members have the names of forerun.plan.weights.QuantType's."""
 
     F32 = 0
 

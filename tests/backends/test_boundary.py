@@ -94,7 +94,12 @@ def test_a_bad_slab_is_refused(count, order, cause):
 
 @pytest.mark.parametrize(
     ("head_size", "keys", "values"),
-    [(48, Form.Q8, Form.F16), (16, Form.F16, Form.Q4), (32, Form.F32, Form.F16), (32, Form.F16, Form.BF16)],
+    [
+        (48, Form.Q8, Form.F16),
+        (16, Form.F16, Form.Q4),
+        (32, Form.F32, Form.F16),
+        (32, Form.F16, Form.BF16),
+    ],
 )
 def test_a_cache_of_a_form_that_the_kernels_lack_is_refused(head_size, keys, values):
     with pytest.raises(ValueError, match="a cache is f16, or"):
@@ -147,7 +152,12 @@ def test_whatever_program_is_accepted_stays_in_its_own_memory(calls):
     program.add_constant(np.ones(32, np.float32), False)
     program.add_constant(np.ones(40, np.float32), True)
     program.add_rope([1.0] * 4, 1.0)
-    for form, rows, columns in [(Form.Q8, 32, 32), (Form.Q4, 64, 32), (Form.F16, 40, 32), (Form.F32, 32, 64)]:
+    for form, rows, columns in [
+        (Form.Q8, 32, 32),
+        (Form.Q4, 64, 32),
+        (Form.F16, 40, 32),
+        (Form.F32, 32, 64),
+    ]:
         weights.add(form, rows, columns)
     program.add_pages(2, [])
     program.add_states(1)

@@ -20,7 +20,7 @@ from plans import (
     with_scales,
 )
 
-from forerun.plan.weights import Form, decode, split, ternary
+from forerun.plan.weights import QuantType, decode, split, ternary
 
 IN_PACKAGE = [form for form in CODED if form.name in gguf.GGMLQuantizationType.__members__]
 
@@ -35,14 +35,14 @@ def lookup(table):
     return f.finish(f.embed(table))
 
 
-@pytest.mark.parametrize("form", [form for form in IN_PACKAGE if form is not Form.Q2_0])
+@pytest.mark.parametrize("form", [form for form in IN_PACKAGE if form is not QuantType.Q2_0])
 def test_blocks_decode_exactly_as_the_gguf_package_does(form):
     matrix = random_weight(np.random.default_rng(0), 8, 512, form)
     expected = gguf.dequantize(matrix.read(0, 8), gguf.GGMLQuantizationType[form.name])
     assert_same_bits(matrix.floats(), expected)
 
 
-@pytest.mark.parametrize("form", [Form.Q2_0, Form.PQ2_0])
+@pytest.mark.parametrize("form", [QuantType.Q2_0, QuantType.PQ2_0])
 def test_two_bit_codes_follow_their_scale_lowest_first(form):
     raw = np.frombuffer(
         np.float16(0.5).tobytes() + bytes([0b11100100, 0b00000001] * (form.block // 8)), np.uint8
@@ -55,7 +55,9 @@ def test_ptq1_0_holds_five_trits_a_byte_in_runs_of_16_and_8_then_four_in_a_run_o
     runs = trits[:80].reshape(5, 16), trits[80:120].reshape(5, 8), trits[120:].reshape(4, 2)
     numbers = np.concatenate([3 ** np.arange(4, 4 - len(run), -1) @ run for run in runs])
     raw = np.ceil(numbers * 256 / 243).astype(np.uint8).tobytes() + np.float16(3).tobytes()
-    np.testing.assert_array_equal(decode(np.frombuffer(raw, np.uint8)[None], Form.PTQ1_0)[0], 3 * (trits - 1))
+    np.testing.assert_array_equal(
+        decode(np.frombuffer(raw, np.uint8)[None], QuantType.PTQ1_0)[0], 3 * (trits - 1)
+    )
 
 
 @pytest.mark.parametrize("form", CODED)
@@ -65,7 +67,8 @@ def test_an_embedding_gives_back_exactly_what_was_stored(form):
 
 
 @pytest.mark.parametrize(
-    ("stored", "form"), [(Form.BF16, Form.Q5_0), (Form.Q4_K, Form.Q5_0), (Form.Q6_K, Form.Q6_K)]
+    ("stored", "form"),
+    [(QuantType.BF16, QuantType.Q5_0), (QuantType.Q4_K, QuantType.Q5_0), (QuantType.Q6_K, QuantType.Q6_K)],
 )
 def test_a_row_longer_than_is_packed_at_once_stays_whole(stored, form):
     plan = lookup(random_weight(np.random.default_rng(2), 3, 2048 + 512, stored, form))
@@ -94,7 +97,7 @@ def test_matmul_matches_the_reference(form, rows, width, blocks):
 @pytest.mark.parametrize("form", CODED)
 def test_the_largest_integers_do_not_saturate(form):
     blocks = np.repeat(np.arange(256, dtype=np.uint8)[:, None], form.nbytes(form.block), axis=1)
-    if form is Form.Q6_K:  # the largest sub-scales, with the largest codes
+    if form is QuantType.Q6_K:  # the largest sub-scales, with the largest codes
         blocks[:, 192:208] = 0x80
     matrix = stored_weight(with_scales(blocks, form, 1), form)
     parts = split(matrix.read(0, 256), form)
@@ -139,4 +142,4 @@ def test_a_ternary_matrix_keeps_its_one_scale_exactly(columns, scale, bits):
 
 def test_a_backend_cannot_convert_to_a_coded_form():
     with pytest.raises(ValueError, match="cannot be packed"):
-        backend(lookup(weight(np.ones((2, 256)), Form.F32, Form.Q4_K)), ISAS[0])
+        backend(lookup(weight(np.ones((2, 256)), QuantType.F32, QuantType.Q4_K)), ISAS[0])

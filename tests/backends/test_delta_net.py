@@ -8,13 +8,13 @@ from forerun.plan.batch import Capacity, Segment
 from forerun.plan.ops import Rope
 from forerun.plan.record import Recorder
 from forerun.plan.shapes import CacheShape, StateShape
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 
 TOKENS = 20
 POISON = TOKENS
 SHAPES = [
     StateShape(2, 2, 4, 32, 48, 4),
-    StateShape(2, 2, 6, 16, 16, 4, Form.F16, cyclic=True),
+    StateShape(2, 2, 6, 16, 16, 4, QuantType.F16, cyclic=True),
     StateShape(2, 1, 1, 48, 32, 1),
 ]
 
@@ -55,7 +55,7 @@ def test_every_instruction_set_follows_the_reference_through_a_tree_and_its_acce
     first, *rest = (story(ready(shape, isa, threads=1 + i % 3)) for i, isa in enumerate(ISAS))
     for other in rest:
         assert_same_bits(other, first)
-    tolerance = 3e-4 if shape.form is Form.F16 else 3e-6
+    tolerance = 3e-4 if shape.form is QuantType.F16 else 3e-6
     np.testing.assert_allclose(first, story(ready(shape, "reference")), atol=tolerance)
     assert np.abs(first).mean() > 10 * tolerance
 

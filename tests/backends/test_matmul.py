@@ -17,7 +17,7 @@ from plans import (
     weight,
 )
 
-from forerun.plan.weights import Form, Weight
+from forerun.plan.weights import QuantType, Weight
 
 quick = settings(max_examples=25, deadline=None, derandomize=True)
 seeds = st.integers(0, 2**32 - 1)
@@ -56,7 +56,9 @@ def test_packing_converts_exactly_as_the_gguf_package_does(stored, form):
     np.testing.assert_array_equal(on_every_isa(plan, 70), on_reference(plan, 70))
 
 
-@pytest.mark.parametrize(("form", "extremes"), [(Form.Q8, [0x80, 0x7F]), (Form.Q4, [0x00, 0xFF, 0x0F])])
+@pytest.mark.parametrize(
+    ("form", "extremes"), [(QuantType.Q8, [0x80, 0x7F]), (QuantType.Q4, [0x00, 0xFF, 0x0F])]
+)
 def test_the_largest_integers_do_not_saturate(form, extremes):
     one = np.float16(1).tobytes()
     raw = np.array([list(one + bytes([byte]) * (form.nbytes(32) - 2)) for byte in extremes], np.uint8)
@@ -86,7 +88,7 @@ def test_norm_matches_the_reference(seed, groups):
     assert_close(on_every_isa(plan, 5), on_reference(plan, 5))
 
 
-@pytest.mark.parametrize("form", [Form.BF16, Form.Q8])
+@pytest.mark.parametrize("form", [QuantType.BF16, QuantType.Q8])
 def test_fused_norms_and_residuals_match_the_reference(form):
     rng, f = np.random.default_rng(1), recorder()
 
@@ -120,7 +122,7 @@ def test_quantizing_never_hides_a_value_that_is_not_finite(isa, form, bad):
     for x, w in ((values, np.ones((2, 64))), (np.ones((2, 64)), values)):
         f = recorder()
         result = outputs(
-            backend(f.finish(f.matmul(f.embed(weight(x)), weight(w, Form.F32, form))), isa), text([0, 1])
+            backend(f.finish(f.matmul(f.embed(weight(x)), weight(w, QuantType.F32, form))), isa), text([0, 1])
         )
         assert not np.isfinite(result[0, 0])
         assert result[1, 1] == pytest.approx(64, rel=1e-3)

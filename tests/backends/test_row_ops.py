@@ -16,9 +16,9 @@ from plans import (
 )
 
 from forerun.plan.batch import Segment
-from forerun.plan.ops import Gate, Rope
+from forerun.plan.ops import Activation, Rope
 from forerun.plan.record import expose
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 
 ROWS = 11
 
@@ -26,7 +26,7 @@ ROWS = 11
 @pytest.fixture
 def normal():
     rng = np.random.default_rng(0)
-    return lambda *shape, form=Form.F32, size=1.0: weight(size * rng.standard_normal(shape), form)
+    return lambda *shape, form=QuantType.F32, size=1.0: weight(size * rng.standard_normal(shape), form)
 
 
 def check(plan, tolerance=2e-5):
@@ -35,7 +35,7 @@ def check(plan, tolerance=2e-5):
     return found
 
 
-@pytest.mark.parametrize("function", Gate)
+@pytest.mark.parametrize("function", Activation)
 def test_each_gate_alone_and_after_a_matmul(normal, function):
     f = recorder()
     x, gate = f.embed(normal(ROWS, 64), scale=1.5), f.embed(normal(ROWS, 64, size=30))
@@ -83,7 +83,8 @@ def mixture(normal, scores, active, renormalized, form):
 
 
 @pytest.mark.parametrize(
-    ("active", "renormalized", "form"), [(1, True, Form.F16), (3, False, Form.F32), (5, True, Form.Q8)]
+    ("active", "renormalized", "form"),
+    [(1, True, QuantType.F16), (3, False, QuantType.F32), (5, True, QuantType.Q8)],
 )
 def test_experts_do_not_depend_on_the_rows_beside(normal, active, renormalized, form):
     scores = normal(ROWS, 5).floats().round()  # with ties
@@ -96,7 +97,9 @@ def test_experts_do_not_depend_on_the_rows_beside(normal, active, renormalized, 
 def test_a_score_that_is_not_a_number_spoils_the_row_even_if_it_is_not_chosen(normal):
     scores = normal(ROWS, 5).floats()
     scores[:, 4] = np.nan
-    assert np.isnan(outputs(backend(mixture(normal, scores, 2, True, Form.F32), ISAS[0]), text([0]))).all()
+    assert np.isnan(
+        outputs(backend(mixture(normal, scores, 2, True, QuantType.F32), ISAS[0]), text([0]))
+    ).all()
 
 
 @pytest.mark.parametrize("isa", [ISAS[0], "reference"])

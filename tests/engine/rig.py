@@ -46,7 +46,7 @@ def with_pages(model, pages, states=12, **options):
 
 def draft_runners(llm):
     speculator = llm._driver.engine.speculator
-    return [x.runner for x in speculator.sources if isinstance(x, DraftModel)] if speculator else []
+    return [x.runner for x in speculator.proposers if isinstance(x, DraftModel)] if speculator else []
 
 
 def watch(llm, before=lambda step: None):

@@ -20,7 +20,7 @@ def arrive(folder, costs, beside):
 
     def recorded():
         work = schedule()
-        if rows := sum(x.count for x in work if x.sequence.stats is long.job.stats and not x.subject):
+        if rows := sum(x.count for x in work if x.sequence.stats is long.job.stats and not x.context):
             steps.append((rows, curve.seconds(*curve.load([x.extent for x in work]))))
         return work
 

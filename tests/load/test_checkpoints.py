@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from forerun.errors import ForerunError
 from forerun.load import choose_forms, open_checkpoint
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 
 Q = "model.layers.0.self_attn.q_proj.weight"
 EMBEDDING = "model.embed_tokens.weight"
@@ -54,7 +54,7 @@ def test_safetensors_read_back_exactly(tmp_path, dtype, shards):
     folder = tiny.write_folder(tmp_path, dtype=dtype, shards=shards)
     checkpoint = open_checkpoint(folder)
     assert_holds(checkpoint, dict(tiny.read_tensors(folder)))
-    assert {(w.stored, w.form) for w in checkpoint.tensors.values()} == {(Form(dtype), Form(dtype))}
+    assert {(w.stored, w.form) for w in checkpoint.tensors.values()} == {(QuantType(dtype), QuantType(dtype))}
 
 
 @pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0", "Q4_0"])

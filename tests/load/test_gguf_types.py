@@ -13,11 +13,15 @@ from forerun import LLM, ForerunError, SamplingParams
 from forerun.load import choose_forms, open_checkpoint
 from forerun.load.forms import no_larger
 from forerun.load.gguf_file import read_gguf
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 
 Type = gguf.GGMLQuantizationType
 NAMES = ("Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "TQ1_0", "TQ2_0")
-NUMBERS = {Form[name]: Type[name] for name in NAMES} | {Form.Q2_0: 42, Form.PQ2_0: 142, Form.PTQ1_0: 143}
+NUMBERS = {QuantType[name]: Type[name] for name in NAMES} | {
+    QuantType.Q2_0: 42,
+    QuantType.PQ2_0: 142,
+    QuantType.PTQ1_0: 143,
+}
 PROMPT = [5, 6, 7, 8, 9] * 4
 
 
@@ -84,8 +88,17 @@ def test_a_file_of_every_type_scores_as_the_reference_does(mixed, weights):
 
 
 def test_a_weight_is_converted_only_if_that_shrinks_it(mixed):
-    shrunk = {weight.stored for weight in mixed[1] if no_larger(weight, Form.Q4).form is not weight.stored}
-    assert shrunk == {Form.Q4_1, Form.Q5_0, Form.Q5_1, Form.Q4_K, Form.Q5_K, Form.Q6_K}
+    shrunk = {
+        weight.stored for weight in mixed[1] if no_larger(weight, QuantType.Q4).form is not weight.stored
+    }
+    assert shrunk == {
+        QuantType.Q4_1,
+        QuantType.Q5_0,
+        QuantType.Q5_1,
+        QuantType.Q4_K,
+        QuantType.Q5_K,
+        QuantType.Q6_K,
+    }
 
 
 def test_auto_leaves_a_quantized_matrix_alone_in_any_container(mixed):

@@ -4,7 +4,7 @@ import tiny
 from forerun.load import open_checkpoint
 from forerun.measure.work import main_form, prefill_multiply_adds, step_bytes
 from forerun.models import record_plan
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 
 QKV = 64 * (64 + 32 + 32)
 AFTER_ATTENTION = 64 * 64 + 3 * 64 * 96
@@ -27,4 +27,4 @@ def test_prefill_counts_one_row_past_the_last_attention(plan):
 
 def test_the_main_form_is_that_of_the_layers_and_not_the_head(folder, tmp_path):
     file = tiny.write_gguf(folder, tmp_path / "q4.gguf", "Q4_0")
-    assert main_form(record_plan(open_checkpoint(file))) is Form.Q4
+    assert main_form(record_plan(open_checkpoint(file))) is QuantType.Q4

@@ -41,7 +41,7 @@ def model(pattern, seed=0, kv="f16"):
         q, k, gate = (f.matmul(h, matrix()) for _ in range(3))
         v = f.matmul(h, matrix(scale=0.1), bias=gain) if kind == "h" else f.matmul(h, matrix())
         h = f.attention(q, k, v, layer, 0.3, window=20 if kind == "w" else None)
-        x = f.mark(str(layer), f.matmul(f.gated(h, gate, ops.Gate.SIGMOID), matrix(), residual=x))
+        x = f.mark(str(layer), f.matmul(f.gated(h, gate, ops.Activation.SIGMOID), matrix(), residual=x))
     return expose(f.finish(f.matmul(f.norm(x, gain, 1e-6), matrix(TOKENS))), ["0", "2"])
 
 

@@ -15,7 +15,7 @@ from forerun.load import open_checkpoint
 from forerun.load.derived import as_matrix
 from forerun.models import record_plan, trained_context
 from forerun.plan import ops
-from forerun.plan.weights import Form, Weight
+from forerun.plan.weights import QuantType, Weight
 
 
 def sizes(kind, width, inner, heads, kv_heads, vocabulary, **others):
@@ -72,7 +72,7 @@ def test_a_config_of_real_sizes_means_what_it_does_to_transformers(tmp_path, nam
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     tensors = {
-        key: Weight(key, as_matrix(x.shape), Form.BF16, Form.BF16, None)
+        key: Weight(key, as_matrix(x.shape), QuantType.BF16, QuantType.BF16, None)
         for key, x in model.named_parameters()
     }
     checkpoint = replace(open_checkpoint(tmp_path), tensors=tensors)

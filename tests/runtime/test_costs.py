@@ -15,7 +15,7 @@ from forerun import LLM, ForerunError, SamplingParams
 from forerun.plan.batch import Segment
 from forerun.runtime import runner
 from forerun.runtime.costs import CostCurve, Prices
-from forerun.speculate import consultant, speculator
+from forerun.speculate import model_scheduler, speculator
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "draft-costs-v1.json"
 PARAMS = SamplingParams(max_tokens=80, temperature=1.0, seed=1, ignore_eos=True)
@@ -93,7 +93,7 @@ def test_pinned_drafting_repeats_whatever_the_clock(tiny_folder, monkeypatch):
         return [(x.stats.drafted, x.guessed_by) for x in outputs]
 
     usual, slow_clock = drafting(), itertools.count(step=7.0)
-    for module in (runner, speculator, consultant):
+    for module in (runner, speculator, model_scheduler):
         monkeypatch.setattr(module, "perf_counter", slow_clock.__next__, raising=False)
     assert drafting() == usual
     assert usual[0][0] > 0

@@ -8,7 +8,7 @@ from forerun import LLM, ForerunError
 from forerun.load import open_checkpoint
 from forerun.models import record_plan
 from forerun.plan.layout import Layouts
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 from forerun.runtime.profile import check_writable, profile_path, save_layouts, tuned_layouts
 
 FIXTURE = (Path(__file__).parent / "fixtures" / "layouts-v1.json").read_text()
@@ -55,7 +55,7 @@ def test_auto_takes_the_profile_and_a_named_layout_overrides_its_part(plan, tiny
 def test_another_shape_type_or_machine_has_a_profile_of_its_own(plan, monkeypatch, caplog):
     save_layouts(plan, 1, TUNED)
     assert tuned_layouts(plan, 2) is None
-    for change in ({"layers": 3}, {"keys": Form.Q8}, {"values": Form.Q4}):
+    for change in ({"layers": 3}, {"keys": QuantType.Q8}, {"values": QuantType.Q4}):
         assert tuned_layouts(replace(plan, cache=replace(plan.cache, **change)), 1) is None
     monkeypatch.setattr("forerun.runtime.profile.cpu_name", lambda: "Another CPU")
     assert tuned_layouts(plan, 1) is None

@@ -173,7 +173,7 @@ def test_the_engine_gets_no_more_of_a_prediction_than_an_answer_could_use(serve)
     with stepwise(server) as take, server.send(TEXT, ENDLESS | {"prediction": {"content": "x" * 10**6}}):
         take(1)
         [sequence] = server.llm._driver.engine.scheduler.running
-        assert 1024 <= len(sequence.subject.prediction) < 10_000
+        assert 1024 <= len(sequence.context.prediction) < 10_000
 
 
 def test_bulky_requests_hold_up_only_each_other(serve, monkeypatch):

@@ -46,7 +46,7 @@ def test_the_drafts_logits_are_those_of_a_fresh_reading(tiny_folder, tmp_path, m
 
     def recorded(self, nodes):
         for node, ids, values in ask(self, nodes):
-            skipped, tokens = self._readings[node.subject].skipped, node.subject.tokens
+            skipped, tokens = self._readings[node.context].skipped, node.context.tokens
             answers.append(([*tokens[:4], *tokens[4 + skipped :], *node.path], values.tolist()))
             yield node, ids, values
 

@@ -14,7 +14,7 @@ from forerun.load import choose_forms, open_checkpoint
 from forerun.models import record_eagle, record_head, record_plan
 from forerun.plan.batch import Capacity, Segment
 from forerun.plan.record import expose
-from forerun.speculate.drafters.head import Head
+from forerun.speculate.drafters.head import HeadProposer
 
 GREEDY = SamplingParams(max_tokens=60, temperature=0, logprobs=2, ignore_eos=True)
 SEEDED = replace(GREEDY, temperature=1.0, seed=2)
@@ -112,15 +112,15 @@ def fresh_reader(folder, eagle):
 def test_a_heads_logits_are_those_of_a_fresh_reading(kind, random_hybrid, tiny_folder, tmp_path, monkeypatch):
     """Across chunks, batches, page edges, accepted branches, and steps in which it was not asked."""
     eagle = families.write_eagle(tmp_path) if kind == "eagle" else None
-    folder, ask, answers = tiny_folder if eagle else random_hybrid, Head.ask, []
+    folder, ask, answers = tiny_folder if eagle else random_hybrid, HeadProposer.ask, []
 
     def recorded(self, nodes):
         for node, ids, values in ask(self, nodes):
-            answers.append((list(node.subject.tokens), node.path, (ids.tolist(), values.tolist())))
+            answers.append((list(node.context.tokens), node.path, (ids.tolist(), values.tolist())))
             yield node, ids, values
 
-    monkeypatch.setattr(Head, "ask", recorded)
-    monkeypatch.setattr(Head, "suits", lambda self, subject: not 70 < len(subject.tokens) < 110)
+    monkeypatch.setattr(HeadProposer, "ask", recorded)
+    monkeypatch.setattr(HeadProposer, "suits", lambda self, context: not 70 < len(context.tokens) < 110)
     options = {"draft_rows": 9, "draft_weights": "q8", "prefill_chunk": 40}
     llm = LLM(folder, threads=1, draft=[eagle or "mtp", "recycle"], **options)
     narrow = replace(SEEDED, logit_bias=dict.fromkeys(range(70, 74), 20.0))
@@ -149,7 +149,7 @@ def headed(request, random_hybrid, tiny_folder, tmp_path):
 
 
 def test_under_specinfer_a_heads_logits_do_not_depend_on_the_cache(headed, monkeypatch):
-    (folder, head), ask, answers = headed, Head.ask, []
+    (folder, head), ask, answers = headed, HeadProposer.ask, []
 
     def recorded(self, nodes):
         for node, ids, values in ask(self, nodes):
@@ -161,7 +161,7 @@ def test_under_specinfer_a_heads_logits_do_not_depend_on_the_cache(headed, monke
         output = llm.generate(prompt, replace(SEEDED, max_tokens=12))
         return output, (bits(output), list(answers))
 
-    monkeypatch.setattr(Head, "ask", recorded)
+    monkeypatch.setattr(HeadProposer, "ask", recorded)
     llm, prompt = LLM(folder, threads=1, draft=head, verify="specinfer"), text(60)
     prompt += [*run(prompt)[0].token_ids, 9, 9]  # its first page was filled by the answer
     (next_turn, first), (repeat, second) = run(prompt), run(prompt)

@@ -10,7 +10,7 @@ from engine.rig import Knowing, draft_runners, settle, text, with_pages
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.load import locate
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 from forerun.speculate import draft_models
 
 PARAMS = SamplingParams(max_tokens=30, temperature=0, ignore_eos=True)
@@ -48,11 +48,11 @@ def test_auto_drafts_with_a_large_models_sibling_and_says_so(tiny_folder, hub, l
 @pytest.mark.parametrize(
     ("weights", "share", "form"),
     [
-        ("auto", 0.1, Form.Q4),
-        ("auto", 1, Form.Q5_0),
-        ("q5", 0.1, Form.Q5_0),
-        ("q4", 1, Form.Q4),
-        ("q8", 1, Form.Q8),
+        ("auto", 0.1, QuantType.Q4),
+        ("auto", 1, QuantType.Q5_0),
+        ("q5", 0.1, QuantType.Q5_0),
+        ("q4", 1, QuantType.Q4),
+        ("q8", 1, QuantType.Q8),
     ],
 )
 def test_a_draft_takes_a_fifth_bit_where_it_is_small_beside_its_target(

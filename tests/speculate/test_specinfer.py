@@ -15,7 +15,7 @@ from forerun.plan.batch import Logits
 from forerun.runtime import runner
 from forerun.sampling.sampler import Sampler
 from forerun.speculate import specinfer, speculator
-from forerun.speculate.tree import Offer
+from forerun.speculate.tree import Proposal
 
 LETTERS = [70, 71, 72]
 PROMPT = [70, 71, 72, 70, 72, 71, 71, 70]
@@ -104,7 +104,7 @@ def test_siblings_that_drew_the_same_token_must_each_be_tested(merged, outcome):
     sampler, draws = Sampler(SamplingParams(temperature=1), [0], 3), []
     for key in range(5000):
         sampler.key = key
-        trials = specinfer.sample_trials(Offer([0, 1, 2], [0.7, 0.25, 0.05]), key, 2)
+        trials = specinfer.sample_trials(Proposal([0, 1, 2], [0.7, 0.25, 0.05]), key, 2)
         if merged:
             trials = list({trial.token: trial for trial in trials}.values())
         draws.append(specinfer.draw_by_trials(sampler, logits, 0, trials))

@@ -31,7 +31,7 @@ def test_auto_builds_it_only_at_a_depth_where_it_pays(tiny_folder, tmp_path):
     costs = tmp_path / "costs.json"
     costs.write_text(json.dumps({"version": 1, "models": {"target": prices}}), encoding="utf-8")
     llm = LLM(tiny_folder, threads=1, attention_window=8, draft_costs=costs)
-    windowed = llm._driver.engine.speculator.sources[-1]
+    windowed = llm._driver.engine.speculator.proposers[-1]
 
     assert "window" not in llm.generate(text(100), GREEDY).stats.drafted_by
     assert "runner" not in vars(windowed)
@@ -49,7 +49,7 @@ def test_its_activations_count_against_memory_and_auto_does_without_if_short(tin
 
     def names(memory):
         llm = LLM(tiny_folder, threads=1, context=128, memory=memory)
-        return [source.name for source in llm._driver.engine.speculator.sources]
+        return [proposer.name for proposer in llm._driver.engine.speculator.proposers]
 
     monkeypatch.setattr(loading, "divide", recorded)
     for draft in ("off", "window"):

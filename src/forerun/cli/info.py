@@ -57,11 +57,11 @@ def _model(name: str, options: Options) -> dict[str, Any]:
     from forerun.load import chat_template, choose_forms, open_checkpoint
     from forerun.models import record_plan, trained_context
     from forerun.plan.shapes import PAGE
-    from forerun.plan.weights import Form
+    from forerun.plan.weights import QuantType
 
     checkpoint, weights = choose_forms(open_checkpoint(name), options.weights)
     plan, tokenizer = record_plan(checkpoint), checkpoint.tokenizer
-    state = plan.cache.state and replace(plan.cache.state, form=Form(options.recurrent_state))
+    state = plan.cache.state and replace(plan.cache.state, form=QuantType(options.recurrent_state))
     return {
         "name": name,
         "format": checkpoint.format,

@@ -10,7 +10,7 @@ from forerun.engine.sequence import Event, Sequence
 from forerun.engine.text import TextStream
 from forerun.plan.batch import Logits
 from forerun.sampling.sampler import TokenLogprob
-from forerun.speculate.tree import DraftTree, Subject
+from forerun.speculate.tree import DraftContext, DraftTree
 from forerun.speculate.verify import Draw, walk
 
 _MESSAGES = 3  # the last boundaries of a prompt at which a recurrent state is kept
@@ -69,7 +69,7 @@ class Generation(Sequence):
         stats.steps += 1
         stats.drafted += len(tree)
         stats.prediction_rejected += len(tree.predicted)  # until they are accepted
-        for name in tree.sources:
+        for name in tree.proposers:
             stats.drafted_by[name] = stats.drafted_by.get(name, 0) + 1
         return walk(self.sampler, tree, logits, first_row)
 
@@ -79,12 +79,12 @@ class Generation(Sequence):
             self._logprobs.append(self.sampler.logprob(logits, draw.row, token))
         if self._first_token is None:
             self._first_token = perf_counter()
-            self.subject = Subject(
+            self.context = DraftContext(
                 self.tokens, self.table, self.sampler, len(self.tokens), self.limit, self._prediction
             )
         self.tokens.append(token)
         self.sampler.observe(token)
-        self._guessed_by.append(draw.source)
+        self._guessed_by.append(draw.proposer)
         if draw.node is not None:
             self._count_accepted(draw)
 
@@ -110,8 +110,8 @@ class Generation(Sequence):
         stats.accepted += 1
         stats.prediction_accepted += draw.predicted
         stats.prediction_rejected -= draw.predicted
-        if draw.source:
-            stats.accepted_by[draw.source] = stats.accepted_by.get(draw.source, 0) + 1
+        if draw.proposer:
+            stats.accepted_by[draw.proposer] = stats.accepted_by.get(draw.proposer, 0) + 1
 
     def _finish(self, reason: str, tokens: list[int], text: str, cause: str | int | None = None) -> None:
         text += self._text.flush()

@@ -10,7 +10,7 @@ from forerun.engine.sequence import Event, Sequence
 from forerun.errors import ForerunError
 from forerun.runtime.costs import CostCurve
 from forerun.runtime.runner import MAX_SEQUENCES
-from forerun.speculate.tree import Subject
+from forerun.speculate.tree import DraftContext
 
 _SHARED = 8  # tokens in common that make it cheaper to wait a step for another sequence than to compute them
 _OVERTAKES = 32  # times that smaller requests may pass one that is waiting for pages
@@ -28,8 +28,8 @@ class Work(NamedTuple):
     wanted: int
 
     @property
-    def subject(self) -> Subject | None:
-        return self.sequence.subject if self.sequence.pending == 1 and self.sequence.may_draft else None
+    def context(self) -> DraftContext | None:
+        return self.sequence.context if self.sequence.pending == 1 and self.sequence.may_draft else None
 
     @property
     def extent(self) -> tuple[int, int, int]:
@@ -92,7 +92,7 @@ class Scheduler:
     def _held(self, sequence: Sequence) -> bool:
         """Whether its leader has yet to put their prompt in the cache."""
         leader = sequence.leader
-        return leader is not None and leader.subject is None and leader in self._ranks
+        return leader is not None and leader.context is None and leader in self._ranks
 
     def _spare(self) -> int:
         """Pages left once every running sequence has room for the tokens it already has."""
@@ -192,7 +192,7 @@ class Scheduler:
     def _affordable(self, sequence: Sequence, most: int, decoding: list[Work], chunks: list[Work]) -> int:
         """How many of its rows fit in this step, without a pause in the answers that are under way."""
         costs = self._costs
-        if costs is None or not any(item.sequence.subject for item in decoding):
+        if costs is None or not any(item.sequence.context for item in decoding):
             return most
 
         def seconds(work: list[Work]) -> float:

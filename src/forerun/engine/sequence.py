@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from forerun.cache.table import PageTable
 from forerun.engine.results import Echo, Output, Piece, Stats
 from forerun.plan.batch import Logits
-from forerun.speculate.tree import DraftTree, Subject
+from forerun.speculate.tree import DraftContext, DraftTree
 from forerun.speculate.verify import Draw
 
 Event = Piece | Output | Echo | list[float] | Exception
@@ -23,7 +23,7 @@ class Sequence(ABC):
         self.stats = Stats(prompt_tokens=len(prompt))
         self.deliver = deliver
         self.result: Event | None = None  # delivered once the pages are back
-        self.subject: Subject | None = None  # once its next tokens may be guessed
+        self.context: DraftContext | None = None  # once its next tokens may be guessed
         self.cancelled = False  # any thread may set it
         self.may_draft = True
         self.use_cache = True

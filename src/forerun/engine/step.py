@@ -73,4 +73,4 @@ class Engine:
 
 
 def _decoding(work: list[Work]) -> list[Stats]:
-    return [item.sequence.stats for item in work if item.sequence.subject]
+    return [item.sequence.stats for item in work if item.sequence.context]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.load.weight_file import check_rows
-from forerun.plan.weights import Form, Weight
+from forerun.plan.weights import QuantType, Weight
 
 
 def as_matrix(shape: Sequence[int]) -> tuple[int, ...]:
@@ -22,7 +22,7 @@ def vector(name: str, size: int, values: Callable[[], NDArray[np.floating]]) -> 
     def raw() -> NDArray[np.uint8]:
         return np.ascontiguousarray(values(), "<f4").reshape(1, size).view(np.uint8)
 
-    return Weight(name, (size,), Form.F32, Form.F32, lambda start, stop: raw()[start:stop])
+    return Weight(name, (size,), QuantType.F32, QuantType.F32, lambda start, stop: raw()[start:stop])
 
 
 def row_range(weight: Weight, first: int, count: int) -> Weight:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from forerun.load.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
-from forerun.plan.weights import GROUP, Form, Weight
+from forerun.plan.weights import GROUP, QuantType, Weight
 
 _VOCABULARY = (EMBEDDING, LM_HEAD)  # the matrices that 4 bits harm most
 _SENSITIVE = (".mlp.gate.weight", ".in_proj_a.weight", ".in_proj_b.weight")  # routers and decays: small
@@ -14,13 +14,13 @@ _SENSITIVE = (".mlp.gate.weight", ".in_proj_a.weight", ".in_proj_b.weight")  # r
 def choose_forms(checkpoint: Checkpoint, weights: str) -> tuple[Checkpoint, str]:
     """Set each matrix's form, and say in a phrase what was chosen. Backends do the converting."""
 
-    def form(weight: Weight) -> Form:
+    def form(weight: Weight) -> QuantType:
         if weights != "auto":
-            return _form(weight, Form(weights))
+            return _form(weight, QuantType(weights))
         return (
             weight.stored
             if checkpoint.format == "gguf" or weight.stored.quantized
-            else _form(weight, Form.Q8)
+            else _form(weight, QuantType.Q8)
         )
 
     tensors = {name: replace(weight, form=form(weight)) for name, weight in checkpoint.tensors.items()}
@@ -34,14 +34,14 @@ def choose_forms(checkpoint: Checkpoint, weights: str) -> tuple[Checkpoint, str]
         shrunk = any(w.form.quantized and w.form.bits < w.stored.bits for w in changed)
         phrase += f", {'quantized' if shrunk else 'converted'} from {_by_share(w.stored for w in changed)}"
         if weights == "auto":
-            exact = all(weight.stored is Form.BF16 for weight in changed)
+            exact = all(weight.stored is QuantType.BF16 for weight in changed)
             phrase += f" (weights=bf16 keeps {'full' if exact else 'more'} precision)"
     if origins := sorted({weight.origin for weight in matrices if weight.origin}):
         phrase += f"; {' and '.join(origins)} read through q8, which takes more memory than the file"
     return replace(checkpoint, tensors=tensors), phrase
 
 
-def no_larger(weight: Weight, wanted: Form) -> Weight:
+def no_larger(weight: Weight, wanted: QuantType) -> Weight:
     """The weight in `wanted` if that takes less memory than its stored form, and as stored if not."""
     shrinks = (
         len(weight.shape) > 1 and weight.columns % wanted.block == 0 and wanted.bits < weight.stored.bits
@@ -49,15 +49,15 @@ def no_larger(weight: Weight, wanted: Form) -> Weight:
     return replace(weight, form=wanted if shrinks else weight.stored)
 
 
-def _form(weight: Weight, wanted: Form) -> Form:
+def _form(weight: Weight, wanted: QuantType) -> QuantType:
     unfit = weight.columns % GROUP or weight.name.endswith(_SENSITIVE)
     if len(weight.shape) < 2 or (wanted.quantized and unfit):
         return weight.stored
-    if wanted is Form.Q4 and weight.name in _VOCABULARY:
-        return no_larger(weight, Form.Q8).form
+    if wanted is QuantType.Q4 and weight.name in _VOCABULARY:
+        return no_larger(weight, QuantType.Q8).form
     return wanted
 
 
-def _by_share(forms: Iterable[Form]) -> str:
+def _by_share(forms: Iterable[QuantType]) -> str:
     """The forms' names, the one with most matrices first."""
     return " and ".join(form.value for form, _ in Counter(forms).most_common())

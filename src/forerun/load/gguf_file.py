@@ -16,7 +16,7 @@ import numpy as np
 from forerun.errors import ForerunError
 from forerun.load.gguf_types import FORMS, tensor
 from forerun.load.weight_file import MAX_HEADER, WeightFile
-from forerun.plan.weights import Form, Weight
+from forerun.plan.weights import QuantType, Weight
 
 T = TypeVar("T")
 
@@ -131,7 +131,7 @@ def _check_extents(entries: list[Entry], alignment: int) -> None:
         if form is None or (form.quantized and count % form.block):
             continue
         spare, tensor = room - form.nbytes(count), f"{entry.file.path}: tensor {entry.name!r}"
-        if form is Form.Q2_0 and spare < 0 <= room - Form.PQ2_0.nbytes(count):
+        if form is QuantType.Q2_0 and spare < 0 <= room - QuantType.PQ2_0.nbytes(count):
             raise ForerunError(
                 f"{tensor} is an early Q2_0 with groups of 128, which is not supported; "
                 "use the model's PQ2_0 file"

@@ -7,29 +7,29 @@ from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
 from forerun.load.weight_file import WeightFile
-from forerun.plan.weights import Form, Weight
+from forerun.plan.weights import QuantType, Weight
 
 FORMS = {
-    0: Form.F32,
-    1: Form.F16,
-    2: Form.Q4,
-    3: Form.Q4_1,
-    6: Form.Q5_0,
-    7: Form.Q5_1,
-    8: Form.Q8,
-    10: Form.Q2_K,
-    11: Form.Q3_K,
-    12: Form.Q4_K,
-    13: Form.Q5_K,
-    14: Form.Q6_K,
-    20: Form.IQ4_NL,
-    23: Form.IQ4_XS,
-    30: Form.BF16,
-    34: Form.TQ1_0,
-    35: Form.TQ2_0,
-    42: Form.Q2_0,
-    142: Form.PQ2_0,
-    143: Form.PTQ1_0,
+    0: QuantType.F32,
+    1: QuantType.F16,
+    2: QuantType.Q4,
+    3: QuantType.Q4_1,
+    6: QuantType.Q5_0,
+    7: QuantType.Q5_1,
+    8: QuantType.Q8,
+    10: QuantType.Q2_K,
+    11: QuantType.Q3_K,
+    12: QuantType.Q4_K,
+    13: QuantType.Q5_K,
+    14: QuantType.Q6_K,
+    20: QuantType.IQ4_NL,
+    23: QuantType.IQ4_XS,
+    30: QuantType.BF16,
+    34: QuantType.TQ1_0,
+    35: QuantType.TQ2_0,
+    42: QuantType.Q2_0,
+    142: QuantType.PQ2_0,
+    143: QuantType.PTQ1_0,
 }
 
 
@@ -63,7 +63,7 @@ def _through_q8(file: WeightFile, name: str, shape: tuple[int, ...], number: int
             "use a file of another type, such as Q4_K_M or Q8_0, or the original checkpoint"
         ) from None
     _check_shape(file, name, shape, block)
-    stored = file.weight(name, shape, Form.Q8, offset, lambda count: count // block * size)
+    stored = file.weight(name, shape, QuantType.Q8, offset, lambda count: count // block * size)
 
     def read(start: int, stop: int) -> NDArray[np.uint8]:
         with np.errstate(all="ignore"):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from forerun.errors import ForerunError
 from forerun.load.folder import is_head
-from forerun.load.hub_gguf import Shelf
+from forerun.load.hub_gguf import RepoListing
 from forerun.load.safetensors import INDEX, shard_names
 from forerun.load.text import one_line
 
@@ -47,7 +47,7 @@ def fetch_gguf(name: str, tag: str) -> Path:
     from huggingface_hub import list_repo_files, snapshot_download
 
     try:
-        shelf = Shelf(list_repo_files(name))
+        shelf = RepoListing(list_repo_files(name))
         found = shelf.find(tag) or shelf.find(tag, loosely=True)
         if len(found) != 1:
             offer = f"it offers {', '.join(shelf.offer())}" if shelf.offer() else f"leave out :{tag}"
@@ -73,7 +73,7 @@ def _cached_gguf(name: str, tag: str, loosely: bool) -> Path | None:
     """Each type lies in the snapshot that was the newest when it was downloaded."""
     for folder in sorted(_repository(name).glob("snapshots/*"), key=lambda path: -path.stat().st_mtime):
         files = (file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf") if file.exists())
-        if len(found := Shelf(files).find(tag, loosely)) == 1:
+        if len(found := RepoListing(files).find(tag, loosely)) == 1:
             return folder / found[0][0]
     return None
 
@@ -99,7 +99,7 @@ def _download(name: str) -> Path:
     folder = Path(snapshot_download(name, allow_patterns=[*_REQUIRED, *_OPTIONAL]))
     for file in _required(folder):
         if not (folder / file).exists():
-            offer = Shelf(list_repo_files(name)).offer()
+            offer = RepoListing(list_repo_files(name)).offer()
             fix = f"name one of its GGUF types, as in {name}:TYPE: {', '.join(offer)}" if offer else None
             raise ForerunError(
                 f"found no {file} for {name} on the hub; {fix or 'name a transformers checkpoint'}"

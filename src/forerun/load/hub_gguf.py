@@ -11,7 +11,7 @@ _TYPE = re.compile(
 )
 
 
-class Shelf:
+class RepoListing:
     """The GGUF models among some files. A split model counts only if all its parts are there."""
 
     def __init__(self, files: Iterable[str]) -> None:

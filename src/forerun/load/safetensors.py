@@ -13,12 +13,12 @@ from forerun.load.bitnet import Packed, ternary_weights
 from forerun.load.derived import as_matrix, vector
 from forerun.load.text import parse_json, read_json
 from forerun.load.weight_file import MAX_HEADER, WeightFile
-from forerun.plan.weights import Form, Weight
+from forerun.plan.weights import QuantType, Weight
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
-_FORMS = {"BF16": Form.BF16, "F16": Form.F16, "F32": Form.F32}
+_FORMS = {"BF16": QuantType.BF16, "F16": QuantType.F16, "F32": QuantType.F32}
 _INTEGERS = {"I64": "<i8", "I32": "<i4"}
 _NOT_TEXT = re.compile(
     r"(model\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|mm_projector|connector|image_newline)\b"

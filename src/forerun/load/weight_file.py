@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
 from forerun.load.text import refuse_lfs_pointer
-from forerun.plan.weights import Form, Weight
+from forerun.plan.weights import QuantType, Weight
 
 MAX_HEADER = 256 << 20  # far above any real header; bounds what a damaged length can allocate
 _MAX_READ = 1 << 30  # macOS refuses a single read of 2 GiB
@@ -57,7 +57,7 @@ class WeightFile:
         self,
         name: str,
         shape: tuple[int, ...],
-        stored: Form,
+        stored: QuantType,
         offset: int,
         nbytes: Callable[[int], int] | None = None,
     ) -> Weight:

@@ -8,7 +8,7 @@ from pathlib import Path
 from forerun import _native
 from forerun.backends.cpu import CpuBackend, chosen_isa
 from forerun.plan.batch import Backend
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 from forerun.runtime.machine import free_memory
 
 _STREAMS = (1, 2, 4, 8)
@@ -31,7 +31,7 @@ class Limits:
         """Bytes a second. Which loop is fastest differs between CPUs, so all are tried."""
         return max(self._buffer.read(streams, ahead) for streams, ahead in product(_STREAMS, _AHEAD))
 
-    def peak(self, form: Form) -> float:
+    def peak(self, form: QuantType) -> float:
         """Multiply-adds a second, with the instructions that this form's matmul uses."""
         probe = _native.Probe(self.isa, self._pool, _PROBE_BYTES)
         return max(probe.multiply(_native.Form[form.name]) for _ in range(3))

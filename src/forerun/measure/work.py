@@ -4,7 +4,7 @@ from collections import Counter
 
 from forerun.plan.ops import Plan, matrices_of
 from forerun.plan.shapes import PAGE
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 
 
 def step_bytes(plan: Plan, depth: float) -> float:
@@ -22,6 +22,6 @@ def prefill_multiply_adds(plan: Plan, tokens: int) -> int:
     )
 
 
-def main_form(plan: Plan) -> Form:
+def main_form(plan: Plan) -> QuantType:
     """The form that most matrices have."""
     return Counter(weight.form for weight in plan.matrices).most_common(1)[0][0]

@@ -18,8 +18,8 @@ from forerun.models.qwen2 import qwen2
 from forerun.models.qwen3 import qwen3
 from forerun.models.qwen3_5 import qwen3_5, qwen3_5_head
 from forerun.models.qwen3_moe import qwen3_moe
+from forerun.models.reader import CheckpointReader
 from forerun.models.rotation import rotated
-from forerun.models.source import Source
 from forerun.plan.ops import Plan
 
 __all__ = ["ARCHITECTURES", "Head", "record_eagle", "record_head", "record_plan", "trained_context"]
@@ -46,9 +46,9 @@ def record_plan(checkpoint: Checkpoint) -> Plan:
             f"{checkpoint.name} has the architecture {kind!r}, which forerun lacks; "
             f"it runs {', '.join(ARCHITECTURES)}"
         )
-    source = Source(checkpoint)
-    plan = ARCHITECTURES[kind](source)
-    source.refuse_unused(lambda name: not name.startswith(_HEAD))
+    reader = CheckpointReader(checkpoint)
+    plan = ARCHITECTURES[kind](reader)
+    reader.refuse_unused(lambda name: not name.startswith(_HEAD))
     return rotated(plan, checkpoint)
 
 
@@ -57,17 +57,17 @@ def record_head(checkpoint: Checkpoint) -> Head | None:
     record = _HEADS.get(str(checkpoint.config.get("model_type")))
     if record is None or not any(name.startswith(_HEAD) for name in checkpoint.tensors):
         return None
-    source = Source(checkpoint)
-    head = record(source)
-    source.refuse_unused(lambda name: name.startswith(_HEAD))
+    reader = CheckpointReader(checkpoint)
+    head = record(reader)
+    reader.refuse_unused(lambda name: name.startswith(_HEAD))
     plan = rotated(head.plan, checkpoint)
     return replace(head, plan=plan, deeper=plan)
 
 
 def record_eagle(checkpoint: Checkpoint, target: Checkpoint) -> Head:
-    source = Source(checkpoint)
-    head = eagle3(source, Source(target))
-    source.refuse_unused(lambda name: True)
+    reader = CheckpointReader(checkpoint)
+    head = eagle3(reader, CheckpointReader(target))
+    reader.refuse_unused(lambda name: True)
     if target.rotation and "embed_tokens.weight" not in checkpoint.tensors:
         # Its own matrices may have the target's names, and are not rotated.
         table = replace(target, rotation=replace(target.rotation, names=target.rotation.names & {EMBEDDING}))
@@ -77,11 +77,11 @@ def record_eagle(checkpoint: Checkpoint, target: Checkpoint) -> Head:
 
 def trained_context(checkpoint: Checkpoint) -> int:
     """YaRN may reach past the stated length: Qwen's instructions turn it on and leave that as it was."""
-    source, rope = Source(checkpoint), checkpoint.config.get("rope_parameters") or {}
-    stated = source.count(
-        "max_position_embeddings", _CONTEXTS.get(str(source.config.get("model_type")), 2048)
+    reader, rope = CheckpointReader(checkpoint), checkpoint.config.get("rope_parameters") or {}
+    stated = reader.count(
+        "max_position_embeddings", _CONTEXTS.get(str(reader.config.get("model_type")), 2048)
     )
     if rope.get("rope_type") != "yarn" or rope.get("factor") is None:
         return stated
-    original = source.number("original_max_position_embeddings", stated, rope)
-    return max(stated, min(int(original * source.number("factor", within=rope)), 2**31 - 1))
+    original = reader.number("original_max_position_embeddings", stated, rope)
+    return max(stated, min(int(original * reader.number("factor", within=rope)), 2**31 - 1))

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from forerun.load.checkpoint import EMBEDDING, LM_HEAD
 from forerun.load.derived import vector
+from forerun.models.reader import MOST_PARTS, CheckpointReader
 from forerun.models.rope import read_rope
-from forerun.models.source import MOST_PARTS, Source
-from forerun.plan.ops import Gate, Plan, Rope, Tensor
+from forerun.plan.ops import Activation, Plan, Rope, Tensor
 from forerun.plan.record import Recorder
 from forerun.plan.shapes import CacheShape, StateShape
 from forerun.plan.weights import Weight
@@ -17,40 +17,40 @@ from forerun.plan.weights import Weight
 class Decoder:
     def __init__(
         self,
-        source: Source,
+        reader: CheckpointReader,
         attention_layers: int | None = None,
         state: StateShape | None = None,
         *,
         zero_centred: bool = False,
     ) -> None:
         """A `zero_centred` norm scales by 1 + its weight."""
-        self.source = source
-        self.width, self.heads = source.count("hidden_size"), source.count("num_attention_heads")
-        self.kv_heads = source.count("num_key_value_heads", self.heads, most=MOST_PARTS)
-        self.head_size = source.head_size("head_dim", self.width // self.heads)
-        self.eps = source.number("rms_norm_eps", 1e-6)
+        self.reader = reader
+        self.width, self.heads = reader.count("hidden_size"), reader.count("num_attention_heads")
+        self.kv_heads = reader.count("num_key_value_heads", self.heads, most=MOST_PARTS)
+        self.head_size = reader.head_size("head_dim", self.width // self.heads)
+        self.eps = reader.number("rms_norm_eps", 1e-6)
         if self.heads % self.kv_heads:
-            raise source.refusal(
+            raise reader.refusal(
                 f"its {self.heads} attention heads do not divide among {self.kv_heads} KV heads"
             )
-        source.require(is_causal=True)
-        self.adds_one = zero_centred and source.format != "gguf"  # whose converter has added it
-        cache = CacheShape(attention_layers or source.layers, self.kv_heads, self.head_size, state=state)
-        self.f = Recorder(cache, read_rope(source, self.head_size))
+        reader.require(is_causal=True)
+        self.adds_one = zero_centred and reader.format != "gguf"  # whose converter has added it
+        cache = CacheShape(attention_layers or reader.layers, self.kv_heads, self.head_size, state=state)
+        self.f = Recorder(cache, read_rope(reader, self.head_size))
 
     def table(self) -> Weight:
-        return self.source.weight(EMBEDDING, self.source.count("vocab_size"), self.width)
+        return self.reader.weight(EMBEDDING, self.reader.count("vocab_size"), self.width)
 
     def head(self) -> Weight:
-        if self.source.config.get("tie_word_embeddings"):
-            self.source.skip(LM_HEAD)
+        if self.reader.config.get("tie_word_embeddings"):
+            self.reader.skip(LM_HEAD)
             return self.table()
-        return self.source.weight(LM_HEAD, self.source.count("vocab_size"), self.width)
+        return self.reader.weight(LM_HEAD, self.reader.count("vocab_size"), self.width)
 
     def record(self, block: Callable[[Tensor, "Layer"], Tensor], embedding_scale: float = 1.0) -> Plan:
         f = self.f
         x = f.embed(self.table(), embedding_scale)
-        for number in range(self.source.layers):
+        for number in range(self.reader.layers):
             x = block(f.mark(f"layer {number}", x), Layer(self, f"model.layers.{number}.", number))
         x = f.mark("final", Layer(self, "model.").norm(x, "norm"))
         return f.finish(f.matmul(x, self.head()))
@@ -65,7 +65,7 @@ class Layer:
     number: int = 0
 
     def weight(self, name: str, *shape: int) -> Weight:
-        return self.model.source.weight(self.prefix + name, *shape)
+        return self.model.reader.weight(self.prefix + name, *shape)
 
     def norm(self, x: Tensor, name: str, size: int | None = None) -> Tensor:
         stored = gain = self.weight(f"{name}.weight", size or x.width)
@@ -103,9 +103,9 @@ class Layer:
         scale = scale or 1 / math.sqrt(self.model.head_size)
         return self.model.f.attention(*qkv, self.number, scale, window, rope)
 
-    def gated(self, x: Tensor, function: Gate = Gate.SILU) -> Tensor:
+    def gated(self, x: Tensor, function: Activation = Activation.SILU) -> Tensor:
         """The first half of the MLP."""
-        inner = self.model.source.count("intermediate_size")
+        inner = self.model.reader.count("intermediate_size")
         gate, up = (self.weight(f"mlp.{name}_proj.weight", inner, x.width) for name in ("gate", "up"))
         return self.model.f.gated_matmul(x, gate, up, function)
 

@@ -2,19 +2,19 @@
 
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.qwen2 import qwen_windows
-from forerun.models.source import Source
+from forerun.models.reader import CheckpointReader
 from forerun.plan.ops import Plan, Tensor
 
 
-def qwen3(source: Source) -> Plan:
-    source.assume(head_dim=128)
-    source.require(hidden_act="silu", attention_bias=False, partial_rotary_factor=1)
-    windows = qwen_windows(source, source.count("max_window_layers", 28, least=0))
+def qwen3(reader: CheckpointReader) -> Plan:
+    reader.assume(head_dim=128)
+    reader.require(hidden_act="silu", attention_bias=False, partial_rotary_factor=1)
+    windows = qwen_windows(reader, reader.count("max_window_layers", 28, least=0))
 
     def block(x: Tensor, layer: Layer) -> Tensor:
         return layer.swiglu(attend(x, layer, windows[layer.number]))
 
-    return Decoder(source).record(block)
+    return Decoder(reader).record(block)
 
 
 def attend(x: Tensor, layer: Layer, window: int | None) -> Tensor:

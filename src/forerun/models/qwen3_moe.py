@@ -4,20 +4,20 @@ from forerun.load.derived import row_range
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.qwen2 import qwen_windows
 from forerun.models.qwen3 import attend
-from forerun.models.source import Source
+from forerun.models.reader import CheckpointReader
 from forerun.plan.ops import Plan, Tensor
 from forerun.plan.weights import Weight
 
 
-def qwen3_moe(source: Source) -> Plan:
-    source.assume(num_experts=source.config.get("num_local_experts"))
-    source.require(hidden_act="silu", attention_bias=False, partial_rotary_factor=1)
-    count, active = source.count("num_experts"), source.count("num_experts_per_tok")
+def qwen3_moe(reader: CheckpointReader) -> Plan:
+    reader.assume(num_experts=reader.config.get("num_local_experts"))
+    reader.require(hidden_act="silu", attention_bias=False, partial_rotary_factor=1)
+    count, active = reader.count("num_experts"), reader.count("num_experts_per_tok")
     if active > count:
-        raise source.refusal(f"its num_experts_per_tok is {active}, but it has only {count} experts")
-    dense, step = source.counts("mlp_only_layers"), source.count("decoder_sparse_step", 1)
-    renormalized, windows = bool(source.config.get("norm_topk_prob")), qwen_windows(source, 0)
-    model = Decoder(source)
+        raise reader.refusal(f"its num_experts_per_tok is {active}, but it has only {count} experts")
+    dense, step = reader.counts("mlp_only_layers"), reader.count("decoder_sparse_step", 1)
+    renormalized, windows = bool(reader.config.get("norm_topk_prob")), qwen_windows(reader, 0)
+    model = Decoder(reader)
 
     def block(x: Tensor, layer: Layer) -> Tensor:
         x = attend(x, layer, windows[layer.number])
@@ -32,16 +32,16 @@ def qwen3_moe(source: Source) -> Plan:
 
 def _experts(layer: Layer, count: int) -> list[tuple[Weight, Weight, Weight]]:
     """They come one by one, stacked (as in GGUF), or stacked with each gate above its up."""
-    source, width = layer.model.source, layer.model.width
-    inner = source.count("moe_intermediate_size")
+    reader, width = layer.model.reader, layer.model.width
+    inner = reader.count("moe_intermediate_size")
 
     def each(name: str, rows: int, columns: int) -> list[Weight]:
-        if not source.has(f"{layer.prefix}mlp.experts.{name}"):
+        if not reader.has(f"{layer.prefix}mlp.experts.{name}"):
             return [layer.weight(f"mlp.experts.{i}.{name}.weight", rows, columns) for i in range(count)]
         stack = layer.weight(f"mlp.experts.{name}", count * rows, columns)
         return [row_range(stack, i * rows, rows) for i in range(count)]
 
-    if source.has(f"{layer.prefix}mlp.experts.gate_up_proj"):
+    if reader.has(f"{layer.prefix}mlp.experts.gate_up_proj"):
         both = each("gate_up_proj", 2 * inner, width)
         gates, ups = ([row_range(weight, first, inner) for weight in both] for first in (0, inner))
     else:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from forerun.load import Checkpoint
-from forerun.models.source import Source
+from forerun.models.reader import CheckpointReader
 from forerun.plan import ops
 from forerun.plan.ops import Op, Plan, Tensor
 
@@ -33,7 +33,7 @@ def rotated(plan: Plan, checkpoint: Checkpoint) -> Plan:
                 done.append(turn(turned[op.x], op.x, inverse=False))
             done.append(replace(op, x=turned[op.x]))
         else:
-            raise Source(checkpoint).refusal(
+            raise CheckpointReader(checkpoint).refusal(
                 f"{folded[0]} is rotated; forerun cannot rotate an expert, or half of a gated MLP"
             )
     return replace(plan, ops=tuple(done))

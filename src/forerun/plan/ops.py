@@ -20,7 +20,7 @@ class Tensor:
     selected: bool = False  # holds only the rows that want logits
 
 
-class Gate(Enum):
+class Activation(Enum):
     """A function f, in f(gate) * x."""
 
     SILU = "silu"
@@ -103,7 +103,7 @@ class GatedMatmul(Op):
     x: Tensor
     gate: Weight
     up: Weight
-    function: Gate = Gate.SILU
+    function: Activation = Activation.SILU
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ class Gated(Op):
 
     x: Tensor
     gate: Tensor
-    function: Gate
+    function: Activation
 
 
 @dataclass(frozen=True)

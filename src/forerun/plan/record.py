@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from forerun.plan import ops
-from forerun.plan.ops import Gate, Op, Plan, Rope, Tensor
+from forerun.plan.ops import Activation, Op, Plan, Rope, Tensor
 from forerun.plan.shapes import CacheShape
 from forerun.plan.weights import Weight
 
@@ -34,7 +34,9 @@ class Recorder:
             return self.add(residual, self.matmul(x, weight, bias=bias))
         return self.append(ops.Matmul(Tensor(weight.rows), x, weight, residual, bias))
 
-    def gated_matmul(self, x: Tensor, gate: Weight, up: Weight, function: Gate = Gate.SILU) -> Tensor:
+    def gated_matmul(
+        self, x: Tensor, gate: Weight, up: Weight, function: Activation = Activation.SILU
+    ) -> Tensor:
         return self.append(ops.GatedMatmul(Tensor(gate.rows), x, gate, up, function))
 
     def experts(
@@ -54,7 +56,7 @@ class Recorder:
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return self.append(ops.Add(Tensor(a.width), a, b))
 
-    def gated(self, x: Tensor, gate: Tensor, function: Gate) -> Tensor:
+    def gated(self, x: Tensor, gate: Tensor, function: Activation) -> Tensor:
         return self.append(ops.Gated(Tensor(x.width), x, gate, function))
 
     def join(self, *parts: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from forerun.errors import ForerunError
 from forerun.options import pair
-from forerun.plan.weights import GROUP, Form
+from forerun.plan.weights import GROUP, QuantType
 
 PAGE = 64  # positions in a page of the cache, and in a tile of attention
 
@@ -25,7 +25,7 @@ class StateShape:
     key_size: int
     value_size: int
     taps: int  # of the convolution, whose past inputs are always f32
-    form: Form = Form.F32
+    form: QuantType = QuantType.F32
     cyclic: bool = False  # value head i has key head i % key_heads instead, as in GGUF files
 
     @property
@@ -43,8 +43,8 @@ class CacheShape:
     layers: int  # with attention
     kv_heads: int
     head_size: int
-    keys: Form = Form.F16
-    values: Form = Form.F16
+    keys: QuantType = QuantType.F16
+    values: QuantType = QuantType.F16
     state: StateShape | None = None
 
     @property
@@ -57,7 +57,7 @@ class CacheShape:
         return self.head_size % GROUP == 0
 
     def stored_as(self, kv: str) -> "CacheShape":
-        keys, values = map(Form, pair(kv))
+        keys, values = map(QuantType, pair(kv))
         if (keys.quantized or values.quantized) and not self.quantizable:
             raise ForerunError(
                 f"kv={kv} needs a head size that is a multiple of {GROUP}, not {self.head_size}; "

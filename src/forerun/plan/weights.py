@@ -12,7 +12,7 @@ from forerun.plan.blocks import ENCODINGS, Blocks
 GROUP = 32  # neighbouring inputs that share a scale
 
 
-class Form(Enum):
+class QuantType(Enum):
     """How numbers are encoded, mostly by GGUF's names. Q8 and Q4 are its Q8_0 and Q4_0.
 
     The TERNARY forms are Q2_0 and PQ2_0 with a scale in f32.
@@ -48,7 +48,7 @@ class Form(Enum):
     @property
     def writable(self) -> bool:
         """Whether a backend can convert to it. The other forms are computed in only where they are stored."""
-        return not self.quantized or self in (Form.Q8, Form.Q5_0, Form.Q4)
+        return not self.quantized or self in (QuantType.Q8, QuantType.Q5_0, QuantType.Q4)
 
     @property
     def block(self) -> int:
@@ -70,7 +70,7 @@ class Form(Enum):
         """The stored size of `count` numbers; a quantized form holds whole blocks only."""
         if self.quantized:
             return count * ENCODINGS[self.value].stored_bytes // self.block
-        return count * (4 if self is Form.F32 else 2)
+        return count * (4 if self is QuantType.F32 else 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,8 +79,8 @@ class Weight:
 
     name: str
     shape: tuple[int, ...]
-    stored: Form  # the encoding that `read` returns
-    form: Form  # the encoding to compute in; a backend converts while it packs
+    stored: QuantType  # the encoding that `read` returns
+    form: QuantType  # the encoding to compute in; a backend converts while it packs
     read: Callable[[int, int], NDArray[np.uint8]]  # rows [start, stop) as contiguous bytes; thread-safe
     origin: str | None = None  # the file's own type, if it has no form and `read` rounds it to `stored`
 
@@ -102,24 +102,24 @@ class Weight:
         return decode(self.read(0, self.rows), self.stored).reshape(self.shape)
 
 
-def decode(raw: NDArray[np.uint8], form: Form) -> NDArray[np.float32]:
+def decode(raw: NDArray[np.uint8], form: QuantType) -> NDArray[np.float32]:
     """[rows, bytes] to [rows, columns], exactly."""
     if form.quantized:
         return split(raw, form).floats()
-    if form is Form.BF16:
+    if form is QuantType.BF16:
         return (raw.view("<u2").astype(np.uint32) << 16).view(np.float32)
-    return raw.view("<f2" if form is Form.F16 else "<f4").astype(np.float32)
+    return raw.view("<f2" if form is QuantType.F16 else "<f4").astype(np.float32)
 
 
-def encode(values: NDArray[np.float32], form: Form) -> NDArray[np.uint8]:
+def encode(values: NDArray[np.float32], form: QuantType) -> NDArray[np.uint8]:
     """[rows, columns] to [rows, bytes] of a writable form, rounded as the CPU's packer rounds."""
     import gguf  # slow to import, and the CPU backend does without
 
-    kind = gguf.GGMLQuantizationType[form.name + ("_0" if form in (Form.Q8, Form.Q4) else "")]
+    kind = gguf.GGMLQuantizationType[form.name + ("_0" if form in (QuantType.Q8, QuantType.Q4) else "")]
     return np.ascontiguousarray(gguf.quantize(values, kind)).view(np.uint8)
 
 
-def split(raw: NDArray[np.uint8], form: Form) -> Blocks:
+def split(raw: NDArray[np.uint8], form: QuantType) -> Blocks:
     """[rows, bytes] of any quantized form as integers and their scales, exactly."""
     return ENCODINGS[form.value].split(raw)
 
@@ -135,11 +135,13 @@ def ternary(
     with np.errstate(over="ignore"):
         short = exact.astype(np.float16)
     head = np.frombuffer((short if short == exact else exact).tobytes(), np.uint8)
-    forms = (Form.PQ2_0, Form.Q2_0) if short == exact else (Form.TERNARY_128, Form.TERNARY_64)
-    form = next((form for form in forms if shape[1] % form.block == 0), Form.F32)
+    forms = (
+        (QuantType.PQ2_0, QuantType.Q2_0) if short == exact else (QuantType.TERNARY_128, QuantType.TERNARY_64)
+    )
+    form = next((form for form in forms if shape[1] % form.block == 0), QuantType.F32)
 
     def read(start: int, stop: int) -> NDArray[np.uint8]:
-        if form is Form.F32:
+        if form is QuantType.F32:
             return np.ascontiguousarray(trits(start, stop) * exact, np.float32).view(np.uint8)
         codes = np.ascontiguousarray(trits(start, stop) + 1, np.uint8)
         fours = codes.view("<u4").reshape(-1, form.block // 4)

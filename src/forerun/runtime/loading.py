@@ -14,7 +14,7 @@ from forerun.plan.batch import Capacity
 from forerun.plan.layout import Layouts
 from forerun.plan.ops import Plan
 from forerun.plan.shapes import PAGE
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 from forerun.runtime.costs import CostCurve
 from forerun.runtime.devices import (
     draft_backend,
@@ -113,7 +113,11 @@ def _plans(models: Sequence[Model], options: Options) -> list[Plan]:
 
 def _with_state(plan: Plan, form: str) -> Plan:
     state = plan.cache.state
-    return replace(plan, cache=replace(plan.cache, state=replace(state, form=Form(form)))) if state else plan
+    return (
+        replace(plan, cache=replace(plan.cache, state=replace(state, form=QuantType(form))))
+        if state
+        else plan
+    )
 
 
 def _layouts(plan: Plan, options: Options, threads: int) -> Layouts:

@@ -95,7 +95,7 @@ class Matcher:
     def __init__(self, session: Session) -> None:
         self.state = session.start
         self._session, self._key = session, next(session.keys)
-        self._news: list[int] = []  # tokens taken, of which the scout has not heard
+        self._news: list[int] = []  # tokens taken, of which the lookahead has not heard
         self._verdicts: dict[tuple[int, ...], dict[int | None, bool]] = {}  # from here, by the guesses before
 
     def advance(self, token: int, tentative: bool) -> bool:

@@ -21,8 +21,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from forerun.errors import GrammarError
 from forerun.sampling.lexemes import to_lark
+from forerun.sampling.lookahead import GrammarLookahead
 from forerun.sampling.process import Spell, receive, send
-from forerun.sampling.scout import Scout
 
 _GBNF = re.compile(r"(?:[\s\ufeff]|#[^\r\n]*[\r\n])*[\w-]+\s*::=")
 _AHEAD = 1024  # bytes
@@ -39,7 +39,7 @@ class Worker:
     def __init__(self, link: socket.socket) -> None:
         self._link = link
         self._matchers: dict[int, LLMatcher] = {}
-        self._scouts: dict[int, Scout] = {}
+        self._lookaheads: dict[int, GrammarLookahead] = {}
         self._spare = self._most = self._refill = 0.0
 
     def limit_memory(self, size: int) -> None:
@@ -81,21 +81,21 @@ class Worker:
 
     def forced(self, key: int, news: list[int], guesses: list[int]) -> list[int] | None:
         with self._timed():
-            scout = self._scout(key)
-            return scout.forced() if scout.go(news, guesses) else None
+            lookahead = self._lookahead(key)
+            return lookahead.forced() if lookahead.go(news, guesses) else None
 
     def permitted(
         self, key: int, news: list[int], guesses: list[int], tokens: list[int | None]
     ) -> list[bool] | None:
         with self._timed():
-            scout = self._scout(key)
+            lookahead = self._lookahead(key)
             size = self._trie.vocab_size - 1  # a draft model may be padded further
-            return scout.allows(tokens, size) if scout.go(news, guesses) else None
+            return lookahead.allows(tokens, size) if lookahead.go(news, guesses) else None
 
-    def _scout(self, key: int) -> Scout:
-        if key not in self._scouts:
-            self._scouts[key] = Scout(self._start)
-        return self._scouts[key]
+    def _lookahead(self, key: int) -> GrammarLookahead:
+        if key not in self._lookaheads:
+            self._lookaheads[key] = GrammarLookahead(self._start)
+        return self._lookaheads[key]
 
     @contextmanager
     def _timed(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ _MEMORY = 0.95  # of the speed-up's running sums, each step
 
 
 @dataclass(frozen=True)
-class Quote:
+class StepCost:
     """The prices of one step."""
 
     costs: CostCurve
@@ -52,21 +52,21 @@ class Budget:
     def speedup(self) -> float:
         return max(self._plain / self._taken, 1)
 
-    def quote(self, load: Load, depths: list[int]) -> Quote:
+    def step_cost(self, load: Load, depths: list[int]) -> StepCost:
         """For a batch of this load in which sequences at these depths are decoding."""
         costs = self._costs
         token = costs.seconds(*costs.load([(depth, 1, 1) for depth in depths])) / len(depths)
         funds = (self._balance + _CREDIT) * token * len(depths)
-        return Quote(
+        return StepCost(
             costs, load, costs.row_work(sum(depths) // len(depths)), self.speedup / token, token, funds
         )
 
-    def allows(self, quote: Quote) -> bool:
-        return self._balance >= 0 and quote.price(0) < _HOPELESS
+    def allows(self, cost: StepCost) -> bool:
+        return self._balance >= 0 and cost.price(0) < _HOPELESS
 
-    def settle(self, quote: Quote, sequences: int, rows: int, accepted: int, draft_seconds: float) -> None:
+    def settle(self, cost: StepCost, sequences: int, rows: int, accepted: int, draft_seconds: float) -> None:
         saved = accepted / sequences
-        spent = (quote.seconds(rows) - quote.seconds(0) + draft_seconds) / (quote.plain_token * sequences)
+        spent = (cost.seconds(rows) - cost.seconds(0) + draft_seconds) / (cost.plain_token * sequences)
         self._balance += saved - spent + _ALLOWANCE
         if self._balance > _MOST_SAVED:
             self._balance, self._most_debt = _MOST_SAVED, 1.0

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 
 from forerun.options import MAX_GUESSES
-from forerun.speculate.budget import Quote
+from forerun.speculate.budget import StepCost
 from forerun.speculate.calibration import Calibration
-from forerun.speculate.consultant import Consultant
-from forerun.speculate.drafters.base import InstantSource, Source
-from forerun.speculate.drafters.consulted import Consulted
+from forerun.speculate.drafters.base import InstantProposer, Proposer
 from forerun.speculate.drafters.grammar import Forced
+from forerun.speculate.drafters.model_proposer import ModelProposer
+from forerun.speculate.model_scheduler import ModelDraftScheduler
 from forerun.speculate.tree import Node
 
 _LEAST_VALUE = 0.02  # a guess is never cheaper than this, for the Python that it takes
@@ -18,7 +18,7 @@ _STAGES = (0.04, 0.0)  # the least value of a guess, as a tree of fixed size fil
 
 
 @dataclass(frozen=True)
-class Shape:
+class TreeShape:
     rows: int | None  # for each sequence, whatever they cost; None leaves it to the budget
     depth: int
     branches: int
@@ -26,7 +26,7 @@ class Shape:
 
     def allows_below(self, node: Node) -> bool:
         """A guess at the sequence's last token would gain nothing: that one is drawn anyway."""
-        return node.depth < self.depth and node.length + 1 < node.subject.limit
+        return node.depth < self.depth and node.length + 1 < node.context.limit
 
 
 class Builder:
@@ -36,32 +36,34 @@ class Builder:
     the tree is grown again from the better offers; and so on, until no pass would pay.
     """
 
-    def __init__(self, sources: list[Source], shape: Shape, coupled: bool) -> None:
-        self._sources = sources
+    def __init__(self, proposers: list[Proposer], shape: TreeShape, coupled: bool) -> None:
+        self._proposers = proposers
         self._shape = shape
-        instant = [(i, source) for i, source in enumerate(sources) if isinstance(source, InstantSource)]
-        self._instant = [(i, source) for i, source in instant if not isinstance(source, Forced)]
-        self._forced = [(i, source) for i, source in instant if isinstance(source, Forced)]
-        self.consultants = [
-            Consultant(i, source, coupled)
-            for i, source in enumerate(sources)
-            if isinstance(source, Consulted)
+        instant = [
+            (i, proposer) for i, proposer in enumerate(proposers) if isinstance(proposer, InstantProposer)
         ]
-        alone, beside_model = ([source.trust[i] for source in sources] for i in (0, 1))
-        self._calibration = Calibration(alone, beside_model, {x.index for x in self.consultants})
+        self._instant = [(i, proposer) for i, proposer in instant if not isinstance(proposer, Forced)]
+        self._forced = [(i, proposer) for i, proposer in instant if isinstance(proposer, Forced)]
+        self.schedulers = [
+            ModelDraftScheduler(i, proposer, coupled)
+            for i, proposer in enumerate(proposers)
+            if isinstance(proposer, ModelProposer)
+        ]
+        alone, beside_model = ([proposer.trust[i] for proposer in proposers] for i in (0, 1))
+        self._calibration = Calibration(alone, beside_model, {x.index for x in self.schedulers})
 
-    def build(self, roots: list[Node], quote: Quote) -> list[Node]:
+    def build(self, roots: list[Node], cost: StepCost) -> list[Node]:
         """The guesses to verify, likeliest first."""
-        consultants = [consultant for consultant in self.consultants if consultant.enlist(roots)]
+        schedulers = [scheduler for scheduler in self.schedulers if scheduler.enlist(roots)]
         # A tree of fixed size starts with its likely nodes. Filled at once, it would be grown mostly from
         # weak guesses that the model's first answers then throw away.
-        for least in _STAGES if self._shape.rows and consultants else (0.0,):
+        for least in _STAGES if self._shape.rows and schedulers else (0.0,):
             prices = [least] * (MAX_GUESSES + 1) if self._shape.rows else []
-            pricing = None if self._shape.rows else quote
+            pricing = None if self._shape.rows else cost
             while True:
-                chosen, bar = self._choose(roots, quote, prices)
+                chosen, bar = self._choose(roots, cost, prices)
                 open_nodes = [node for node in roots + chosen if node.ranked is not None]
-                if not any(consultant.consult(open_nodes, bar, pricing) for consultant in consultants):
+                if not any(scheduler.consult(open_nodes, bar, pricing) for scheduler in schedulers):
                     break
         return chosen
 
@@ -76,27 +78,27 @@ class Builder:
 
     def learn(self, root: Node) -> None:
         for node, truth in root.committed():
-            if node.offers and not node.forced:
+            if node.proposals and not node.forced:
                 self._calibration.learn(node, truth)
-                for consultant in self.consultants:
-                    consultant.learn(node, truth)
+                for scheduler in self.schedulers:
+                    scheduler.learn(node, truth)
 
-    def source_of(self, node: Node) -> str:
+    def proposer_of(self, node: Node) -> str:
         """The drafter that was surest of this guess."""
         assert node.parent is not None
         claims = [
-            (offer.chances[offer.tokens.index(node.token)], -i)
-            for i, offer in node.parent.offers.items()
-            if offer and node.token in offer.tokens
+            (proposal.chances[proposal.tokens.index(node.token)], -i)
+            for i, proposal in node.parent.proposals.items()
+            if proposal and node.token in proposal.tokens
         ]
-        return self._sources[-max(claims)[1]].name
+        return self._proposers[-max(claims)[1]].name
 
-    def _choose(self, roots: list[Node], quote: Quote, prices: list[float]) -> tuple[list[Node], float]:
+    def _choose(self, roots: list[Node], cost: StepCost, prices: list[float]) -> tuple[list[Node], float]:
         """The best nodes that the present offers give, and the value that a new one would have to beat."""
         shape = self._shape
         heap: list[tuple[float, int, int, Node]] = []  # (-value, order of arrival, rank, parent)
         chosen: list[Node] = []
-        counts = dict.fromkeys((root.subject for root in roots), 0)
+        counts = dict.fromkeys((root.context for root in roots), 0)
         arrivals = 0
 
         def consider(parent: Node, rank: int) -> None:
@@ -113,17 +115,17 @@ class Builder:
             consider(root, 0)
         while len(chosen) < MAX_GUESSES:
             if len(prices) == len(chosen):  # rows get dearer, so the first that does not pay is the last
-                prices.append(max(quote.price(len(chosen)), _LEAST_VALUE))
+                prices.append(max(cost.price(len(chosen)), _LEAST_VALUE))
             certain = heap and -heap[0][0] == 1 and len(chosen) < _MOST_CERTAIN
             if not certain and (not heap or -heap[0][0] <= prices[len(chosen)]):
                 break
             value, _, rank, parent = heappop(heap)
-            if counts[parent.subject] != shape.rows:
+            if counts[parent.context] != shape.rows:
                 assert parent.ranked is not None
                 node = parent.child(parent.ranked[rank][1])
                 node.value = -value
                 chosen.append(node)
-                counts[node.subject] += 1
+                counts[node.context] += 1
                 consider(node, 0)
                 consider(parent, rank + 1)
 
@@ -134,11 +136,13 @@ class Builder:
         return chosen, min(prices[len(chosen)], weakest)
 
     def _rank(self, node: Node) -> list[tuple[float, int]]:
-        if not node.offers and not self._is_forced(node):
-            node.offers = {i: node.sift(source.offer(node)) for i, source in self._instant}
+        if not node.proposals and not self._is_forced(node):
+            node.proposals = {i: node.sift(proposer.propose(node)) for i, proposer in self._instant}
         return [(1.0, node.forced[0])] if node.forced else self._calibration.rank(node)
 
     def _is_forced(self, node: Node) -> bool:
-        if node.subject.sampler.constraint:
-            node.offers.update((i, offer) for i, source in self._forced if (offer := source.offer(node)))
+        if node.context.sampler.constraint:
+            node.proposals.update(
+                (i, proposal) for i, proposer in self._forced if (proposal := proposer.propose(node))
+            )
         return bool(node.forced)

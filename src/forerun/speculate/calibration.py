@@ -6,7 +6,7 @@ Its arithmetic rounds alike on every platform, so that drafting under pinned cos
 from math import fsum
 
 from forerun._native import exp, log
-from forerun.speculate.tree import Node, Offer
+from forerun.speculate.tree import Node, Proposal
 
 _RATE = 0.04
 _LEAST = 1e-3  # of a chance, and of the chance that all of a drafter's candidates miss
@@ -29,11 +29,11 @@ class Calibration:
         """(chance, token), likeliest first."""
         weights = self._weights_for(node)
         odds: dict[int, float] = {}
-        for drafter, offer in node.offers.items():
-            if offer:
+        for drafter, proposal in node.proposals.items():
+            if proposal:
                 slope, offset = weights[drafter]
-                offset -= slope * log(_miss(offer))
-                for token, chance in zip(*offer, strict=True):
+                offset -= slope * log(_miss(proposal))
+                for token, chance in zip(*proposal, strict=True):
                     odds[token] = odds.get(token, 1.0) * exp(slope * log(chance + _LEAST) + offset)
         total = 1 + fsum(odds.values())
         return sorted([(value / total, token) for token, value in odds.items()], reverse=True)
@@ -41,17 +41,17 @@ class Calibration:
     def learn(self, node: Node, truth: int) -> None:
         weights = self._weights_for(node)
         errors = {token: (token == truth) - chance for chance, token in node.ranked or self.rank(node)}
-        for drafter, offer in node.offers.items():
-            if offer:
-                pair, miss = weights[drafter], _miss(offer)
-                evidence = [log((chance + _LEAST) / miss) for chance in offer.chances]
-                slope = fsum(errors[token] * x for token, x in zip(offer.tokens, evidence, strict=True))
+        for drafter, proposal in node.proposals.items():
+            if proposal:
+                pair, miss = weights[drafter], _miss(proposal)
+                evidence = [log((chance + _LEAST) / miss) for chance in proposal.chances]
+                slope = fsum(errors[token] * x for token, x in zip(proposal.tokens, evidence, strict=True))
                 pair[0] = min(max(pair[0] + _RATE / 4 * slope, 0), 3)
-                pair[1] = min(max(pair[1] + _RATE * fsum(errors[token] for token in offer.tokens), -10), 5)
+                pair[1] = min(max(pair[1] + _RATE * fsum(errors[token] for token in proposal.tokens), -10), 5)
 
     def _weights_for(self, node: Node) -> list[list[float]]:
-        return self._weights[not self._models.isdisjoint(node.offers)]
+        return self._weights[not self._models.isdisjoint(node.proposals)]
 
 
-def _miss(offer: Offer) -> float:
-    return max(1 - fsum(offer.chances), 0) + 10 * _LEAST
+def _miss(proposal: Proposal) -> float:
+    return max(1 - fsum(proposal.chances), 0) + 10 * _LEAST

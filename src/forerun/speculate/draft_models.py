@@ -6,7 +6,7 @@ from typing import NamedTuple
 from forerun.load import Checkpoint, choose_forms
 from forerun.load.forms import no_larger
 from forerun.plan.ops import Matmul
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 from forerun.runtime.runner import Model
 
 _LEAST_RATIO = 5  # of the target's weights to the draft's; below it, a draft model seldom pays
@@ -14,7 +14,7 @@ _LEAST_RATIO = 5  # of the target's weights to the draft's; below it, a draft mo
 _HEAD_ROWS = 65536
 # Of the target's bytes. Up to here, the guesses that a fifth bit puts right repay reading it.
 _FINE_SHARE = 0.1
-_FORMS = {"auto": Form.Q4, "q4": Form.Q4, "q5": Form.Q5_0, "q8": Form.Q8}
+_FORMS = {"auto": QuantType.Q4, "q4": QuantType.Q4, "q5": QuantType.Q5_0, "q8": QuantType.Q8}
 
 
 class _Family(NamedTuple):
@@ -46,7 +46,7 @@ def as_draft(checkpoint: Checkpoint, target: Model, weights: str) -> Model:
     """In `weights` or a smaller stored form, with a head that names no token the target lacks."""
     unaltered = Model.of(checkpoint)  # this also refuses a faulty checkpoint
     if weights == "auto":
-        fine = _size(unaltered) * Form.Q5_0.bits / 8
+        fine = _size(unaltered) * QuantType.Q5_0.bits / 8
         weights = "q5" if fine <= _FINE_SHARE * sum(x.nbytes for x in target.plan.matrices) else "q4"
     whole = Model.of(shrunk(checkpoint, weights))
     last = whole.plan.ops[-1]

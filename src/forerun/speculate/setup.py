@@ -17,10 +17,10 @@ from forerun.runtime.loading import cache_limits, load_runners
 from forerun.runtime.pinned_costs import pin_costs
 from forerun.runtime.runner import Model, Runner
 from forerun.speculate.draft_models import as_draft, shrunk, sibling_of
-from forerun.speculate.drafters.base import Source
+from forerun.speculate.drafters.base import Proposer
 from forerun.speculate.drafters.custom import Custom, Drafter
 from forerun.speculate.drafters.grammar import Forced
-from forerun.speculate.drafters.head import Head
+from forerun.speculate.drafters.head import HeadProposer
 from forerun.speculate.drafters.lookup import Lookup
 from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.drafters.recycle import Recycle
@@ -59,28 +59,30 @@ def load_with_drafters(checkpoint: Checkpoint, options: Options) -> tuple[Runner
     if options.draft_costs is not None:
         pin_costs(options.draft_costs, {"target": runner, **runners})
 
-    sources = built_in_sources(names, options.verify)
-    sources += [Custom(name, target.plan.vocabulary) for name in names if isinstance(name, Drafter)]
+    proposers = built_in_proposers(names, options.verify)
+    proposers += [Custom(name, target.plan.vocabulary) for name in names if isinstance(name, Drafter)]
     for label, (model, head) in drafts.items():
         own = runners[label]
-        sources.append(
-            Head(label, own, head) if head else DraftModel(label, own, _readable(model.plan), not asked)
+        proposers.append(
+            HeadProposer(label, own, head)
+            if head
+            else DraftModel(label, own, _readable(model.plan), not asked)
         )
     if target.guesser:
-        sources.append(Windowed(runner, options.attention_window, unasked="window" not in names))
-    return runner, Speculator(runner, sources, options) if sources else None
+        proposers.append(Windowed(runner, options.attention_window, unasked="window" not in names))
+    return runner, Speculator(runner, proposers, options) if proposers else None
 
 
-def built_in_sources(names: Container[Any], verify: str, shared: bool = True) -> list[Source]:
+def built_in_proposers(names: Container[Any], verify: str, shared: bool = True) -> list[Proposer]:
     """Those that need no model. Under `specinfer` a guess decides the text, so requests share no memory."""
-    sources: list[Source] = []
+    proposers: list[Proposer] = []
     if "lookup" in names or "auto" in names:
-        sources.append(Lookup())
+        proposers.append(Lookup())
     if "recycle" in names or "auto" in names:
-        sources.append(Recycle(verify == "coupled", shared and verify != "specinfer"))
+        proposers.append(Recycle(verify == "coupled", shared and verify != "specinfer"))
     if "grammar" in names or "auto" in names:
-        sources.append(Forced())
-    return sources
+        proposers.append(Forced())
+    return proposers
 
 
 def _names(options: Options) -> list[Any]:

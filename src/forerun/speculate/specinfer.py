@@ -14,19 +14,19 @@ from forerun import _native
 from forerun.plan.batch import Logits
 from forerun.sampling.noise import Stream, uniforms
 from forerun.sampling.sampler import Sampler, check_finite
-from forerun.speculate.tree import Offer, Trial
+from forerun.speculate.tree import Proposal, SampledGuess
 
 
-def sample_trials(offer: Offer, key: int, count: int) -> list[Trial]:
+def sample_trials(proposal: Proposal, key: int, count: int) -> list[SampledGuess]:
     """Independent samples, with replacement: two that agree share a row, but each is tested."""
-    running = list(accumulate(offer.chances))
-    chances = {token: chance / running[-1] for token, chance in zip(*offer, strict=True)}
+    running = list(accumulate(proposal.chances))
+    chances = {token: chance / running[-1] for token, chance in zip(*proposal, strict=True)}
     luck = uniforms(key, Stream.DRAFT)
     picks = (bisect(running, next(luck) * running[-1], hi=len(running) - 1) for _ in range(count))
-    return [Trial(offer.tokens[pick], chances) for pick in picks]
+    return [SampledGuess(proposal.tokens[pick], chances) for pick in picks]
 
 
-def draw_by_trials(sampler: Sampler, logits: Logits, row: int, trials: list[Trial]) -> int:
+def draw_by_trials(sampler: Sampler, logits: Logits, row: int, trials: list[SampledGuess]) -> int:
     check_finite(logits, row)
     ids, values = sampler.survivors(logits, row)
     target = np.zeros(logits.whole.shape[1])

@@ -9,20 +9,20 @@ from forerun.options import MAX_GUESSES, Options
 from forerun.plan.batch import Logits
 from forerun.plan.shapes import PAGE
 from forerun.runtime.runner import MAX_SEQUENCES, Runner
-from forerun.speculate.budget import Budget, Quote
-from forerun.speculate.builder import Builder, Shape
-from forerun.speculate.drafters.base import Source
+from forerun.speculate.budget import Budget, StepCost
+from forerun.speculate.builder import Builder, TreeShape
+from forerun.speculate.drafters.base import Proposer
 from forerun.speculate.sampled_trees import SampledTrees
-from forerun.speculate.tree import NO_DRAFT, ROOT, DraftTree, Node, Subject, Trial, flatten
+from forerun.speculate.tree import NO_DRAFT, ROOT, DraftContext, DraftTree, Node, SampledGuess, flatten
 
 _PINNED_PYTHON = 1e-4  # seconds that drafting is taken to cost where the clock must not be asked
 
 
-class Item(Protocol):
+class ScheduledRows(Protocol):
     """One sequence's part of a step."""
 
     @property
-    def subject(self) -> Subject | None:
+    def context(self) -> DraftContext | None:
         """None unless it is decoding: a first token never waits for a draft."""
 
     @property
@@ -31,22 +31,22 @@ class Item(Protocol):
 
 
 class Speculator:
-    def __init__(self, runner: Runner, sources: list[Source], options: Options) -> None:
-        self.sources = sources
+    def __init__(self, runner: Runner, proposers: list[Proposer], options: Options) -> None:
+        self.proposers = proposers
         self._runner = runner
-        self._shape = Shape(
+        self._shape = TreeShape(
             options.draft_rows,
             options.draft_depth or MAX_GUESSES,
             options.draft_branches or MAX_GUESSES,
             options.draft_split,
         )
-        self._budget = Budget(runner.costs, any(source.vouched for source in sources))
-        self._builder = Builder(sources, self._shape, coupled=options.verify == "coupled")
-        self._sampled = SampledTrees(sources, self._shape) if options.verify == "specinfer" else None
-        self._subjects: set[Subject] = set()
-        self._batch: list[Subject | None] = []
-        self._quote: Quote | None = None
-        self._rows: dict[Subject, list[Node]] = {}  # in this step: the root, then its guesses
+        self._budget = Budget(runner.costs, any(proposer.vouched for proposer in proposers))
+        self._builder = Builder(proposers, self._shape, coupled=options.verify == "coupled")
+        self._sampled = SampledTrees(proposers, self._shape) if options.verify == "specinfer" else None
+        self._contexts: set[DraftContext] = set()
+        self._batch: list[DraftContext | None] = []
+        self._cost: StepCost | None = None
+        self._rows: dict[DraftContext, list[Node]] = {}  # in this step: the root, then its guesses
         self._seconds = 0.0
 
     @property
@@ -56,53 +56,53 @@ class Speculator:
             return min(MAX_GUESSES // self._sampled.rows, MAX_SEQUENCES)
         return MAX_SEQUENCES
 
-    def draft(self, work: Sequence[Item]) -> list[DraftTree]:
+    def draft(self, work: Sequence[ScheduledRows]) -> list[DraftTree]:
         """A tree for each item, with the pages for its rows reserved."""
         started = perf_counter()
-        subjects = self._batch = [item.subject for item in work]
-        decoding = [subject for subject in subjects if subject]
+        contexts = self._batch = [item.context for item in work]
+        decoding = [context for context in contexts if context]
         self._track(decoding)
-        self._rows, self._quote = {}, None
+        self._rows, self._cost = {}, None
         if not decoding:
             return [NO_DRAFT] * len(work)
         load = self._runner.costs.load([item.extent for item in work])
-        quote = self._quote = self._budget.quote(load, [subject.table.length for subject in decoding])
-        resting = not (self._sampled or self._shape.rows or self._budget.allows(quote))
+        cost = self._cost = self._budget.step_cost(load, [context.table.length for context in decoding])
+        resting = not (self._sampled or self._shape.rows or self._budget.allows(cost))
         roots = {x: Node(x) for x in decoding if not resting or x.sampler.constraint}
         chosen = self._builder.certain(list(roots.values())) if resting else []
         if resting and not chosen:
             return [NO_DRAFT] * len(work)
 
-        for consultant in self._builder.consultants:
-            consultant.begin_step(quote, alone=len(work) == 1)
-        filled: dict[Node, tuple[str, list[Trial]]] = {}
+        for scheduler in self._builder.schedulers:
+            scheduler.begin_step(cost, alone=len(work) == 1)
+        filled: dict[Node, tuple[str, list[SampledGuess]]] = {}
         if self._sampled:
             chosen, filled = self._sampled.build(list(roots.values()))
         elif not resting:
-            chosen = self._builder.build(list(roots.values()), quote)
-        guesses: dict[Subject, list[Node]] = {subject: [] for subject in decoding}
+            chosen = self._builder.build(list(roots.values()), cost)
+        guesses: dict[DraftContext, list[Node]] = {context: [] for context in decoding}
         for node in chosen:
-            guesses[node.subject].append(node)
-        trees = [self._tree(roots[x], guesses[x], filled) if x and x in roots else NO_DRAFT for x in subjects]
+            guesses[node.context].append(node)
+        trees = [self._tree(roots[x], guesses[x], filled) if x and x in roots else NO_DRAFT for x in contexts]
         self._seconds = perf_counter() - started
         return trees
 
     def learn(self, logits: Logits, first_rows: list[int]) -> None:
         """After the commit, while the target's logits are still there."""
-        if not self._quote:
+        if not self._cost:
             return
         started = perf_counter()
         rows = accepted = 0
-        for subject, first_row in zip(self._batch, first_rows, strict=True):
-            if subject and (nodes := self._rows.get(subject)):
+        for context, first_row in zip(self._batch, first_rows, strict=True):
+            if context and (nodes := self._rows.get(context)):
                 root = nodes[0]
                 rows += len(nodes) - 1
-                accepted += max(len(subject.tokens) - root.length - 1, 0)
+                accepted += max(len(context.tokens) - root.length - 1, 0)
                 self._builder.learn(root)
-                for source in self.sources:
-                    source.learn(root, nodes, logits, first_row)
+                for proposer in self.proposers:
+                    proposer.learn(root, nodes, logits, first_row)
         seconds = self._own_seconds(perf_counter() - started) if self._rows else 0
-        self._budget.settle(self._quote, len(self._subjects), rows, accepted, seconds)
+        self._budget.settle(self._cost, len(self._contexts), rows, accepted, seconds)
 
     def release(self) -> None:
         """Gives back what the drafters hold for each sequence."""
@@ -112,42 +112,42 @@ class Speculator:
     def forget(self) -> None:
         """Drops the drafters' memory of past text. The costs and the calibration stay."""
         self.release()
-        for source in self.sources:
-            source.forget()
+        for proposer in self.proposers:
+            proposer.forget()
 
     def _own_seconds(self, learning: float) -> float:
         """What this step's drafting cost. Reading a prompt counts only where it passed its own limit."""
-        consultants = self._builder.consultants
+        schedulers = self._builder.schedulers
         if self._runner.costs.pinned:
-            return _PINNED_PYTHON + fsum(x.spent + x.overread for x in consultants)
-        return self._seconds + learning + sum(x.overread - x.reading_seconds - x.stalled for x in consultants)
+            return _PINNED_PYTHON + fsum(x.spent + x.overread for x in schedulers)
+        return self._seconds + learning + sum(x.overread - x.reading_seconds - x.stalled for x in schedulers)
 
-    def _track(self, decoding: list[Subject]) -> None:
+    def _track(self, decoding: list[DraftContext]) -> None:
         present = set(decoding)
-        if present != self._subjects:
-            for subject in self._subjects - present:
-                for source in self.sources:
-                    source.release(subject)
-            self._subjects = present
+        if present != self._contexts:
+            for context in self._contexts - present:
+                for proposer in self.proposers:
+                    proposer.release(context)
+            self._contexts = present
 
     def _tree(
-        self, root: Node, guesses: list[Node], filled: dict[Node, tuple[str, list[Trial]]]
+        self, root: Node, guesses: list[Node], filled: dict[Node, tuple[str, list[SampledGuess]]]
     ) -> DraftTree:
-        table, cache = root.subject.table, self._runner.cache
+        table, cache = root.context.table, self._runner.cache
         # Sampled guesses go all or none, by the shape's size: their own count depends on their values.
         rows = self._sampled.rows if self._sampled else len(guesses)
         if guesses and not cache.reserve(table, root.length + rows):
             guesses = [] if filled else guesses[: len(table.pages) * PAGE - root.length]
         nodes, parents = flatten(root, guesses)
-        self._rows[root.subject] = [root, *nodes]
+        self._rows[root.context] = [root, *nodes]
         if not nodes:
             return NO_DRAFT
         tokens = [node.token for node in nodes]
         predicted = {i for i, node in enumerate(nodes) if node.parent and node.parent.predicted == node.token}
         if not filled:
             return DraftTree(
-                tokens, parents, [self._builder.source_of(node) for node in nodes], {}, predicted
+                tokens, parents, [self._builder.proposer_of(node) for node in nodes], {}, predicted
             )
-        sources = [filled[node.parent][0] for node in nodes if node.parent]
+        proposers = [filled[node.parent][0] for node in nodes if node.parent]
         trials = {i: filled[node][1] for i, node in enumerate([root, *nodes], ROOT) if node in filled}
-        return DraftTree(tokens, parents, sources, {} if root.subject.sampler.greedy else trials, predicted)
+        return DraftTree(tokens, parents, proposers, {} if root.context.sampler.greedy else trials, predicted)

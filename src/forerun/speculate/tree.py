@@ -13,7 +13,7 @@ ROOT = -1
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class DraftContext:
     """A sequence as drafters see it. Its last token is the root of its next tree."""
 
     tokens: list[int]  # the sequence's own list, which grows
@@ -24,7 +24,7 @@ class Subject:
     prediction: list[int]
 
 
-class Offer(NamedTuple):
+class Proposal(NamedTuple):
     """A drafter's candidates for the next token, with the chance that it gives each."""
 
     tokens: list[int]
@@ -34,17 +34,17 @@ class Offer(NamedTuple):
 class Node:
     """A guess, or the root, while a tree grows."""
 
-    def __init__(self, subject: Subject, parent: "Node | None" = None, token: int = 0) -> None:
-        self.subject = subject
+    def __init__(self, context: DraftContext, parent: "Node | None" = None, token: int = 0) -> None:
+        self.context = context
         self.parent = parent
-        self.token: int = token if parent else subject.tokens[-1]
-        self.before: int = parent.token if parent else subject.tokens[-2]
+        self.token: int = token if parent else context.tokens[-1]
+        self.before: int = parent.token if parent else context.tokens[-2]
         self.path: tuple[int, ...] = (*parent.path, token) if parent else ()
         self.depth = len(self.path)
-        self.length = len(subject.tokens) + self.depth  # of the text that ends here
-        self.key: int = next_key(parent.key, token) if parent else subject.sampler.key  # of the next draw
+        self.length = len(context.tokens) + self.depth  # of the text that ends here
+        self.key: int = next_key(parent.key, token) if parent else context.sampler.key  # of the next draw
         self.value = 1.0  # the chance that the target gets this far
-        self.offers: dict[int, Offer | None] = {}  # by the drafters that have been asked
+        self.proposals: dict[int, Proposal | None] = {}  # by the drafters that have been asked
         self.ranked: list[tuple[float, int]] | None = None  # the offers merged: (chance, token), best first
         self.children: dict[int, Node] = {}
         self.forced: list[int] = []  # tokens that are known to follow it
@@ -54,7 +54,7 @@ class Node:
         """From a root whose step is over: the nodes that the text went through, each with the next token."""
         node: Node | None = self
         passed = []
-        for token in self.subject.tokens[self.length :]:
+        for token in self.context.tokens[self.length :]:
             if node is None:
                 break
             passed.append((node, token))
@@ -63,21 +63,21 @@ class Node:
 
     def permitted(self, tokens: list[int]) -> list[bool] | None:
         """Which of these the request's grammar lets follow, if it has one and that is cheap to see."""
-        constraint = self.subject.sampler.constraint
+        constraint = self.context.sampler.constraint
         return constraint.permitted(self.path, tokens) if constraint else None
 
-    def sift(self, offer: Offer | None) -> Offer | None:
-        if offer and (kept := self.permitted(offer.tokens)):
-            return Offer(list(compress(offer.tokens, kept)), list(compress(offer.chances, kept)))
-        return offer
+    def sift(self, proposal: Proposal | None) -> Proposal | None:
+        if proposal and (kept := self.permitted(proposal.tokens)):
+            return Proposal(list(compress(proposal.tokens, kept)), list(compress(proposal.chances, kept)))
+        return proposal
 
     def child(self, token: int) -> "Node":
         if token not in self.children:
-            self.children[token] = Node(self.subject, self, token)
+            self.children[token] = Node(self.context, self, token)
         return self.children[token]
 
 
-class Trial(NamedTuple):
+class SampledGuess(NamedTuple):
     """A sampled guess, with the distribution that it was sampled from."""
 
     token: int
@@ -90,8 +90,8 @@ class DraftTree:
 
     tokens: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
-    sources: list[str] = field(default_factory=list)  # who guessed each, if anyone is to be named
-    trials: dict[int, list[Trial]] = field(default_factory=dict)  # by parent; only `specinfer` has any
+    proposers: list[str] = field(default_factory=list)  # who guessed each, if anyone is to be named
+    trials: dict[int, list[SampledGuess]] = field(default_factory=dict)  # by parent; only `specinfer` has any
     predicted: Collection[int] = ()  # the guesses that were taken from the request's prediction
 
     def __len__(self) -> int:

@@ -13,7 +13,7 @@ class Draw(NamedTuple):
     token: int
     row: int  # of the logits that it was drawn from
     node: int | None  # the guess that it confirms
-    source: str | None = None  # who made that guess
+    proposer: str | None = None  # who made that guess
     predicted: bool = False  # whether the request's prediction held it
 
 
@@ -27,5 +27,5 @@ def walk(sampler: Sampler, tree: DraftTree, logits: Logits, root_row: int) -> It
         row, trials = root_row + 1 + node, tree.trials.get(node)
         token = draw_by_trials(sampler, logits, row, trials) if trials else sampler.draw(logits, row)
         node = tree.child(node, token)
-        source = tree.sources[node] if node is not None and tree.sources else None
-        yield Draw(token, row, node, source, node in tree.predicted)
+        proposer = tree.proposers[node] if node is not None and tree.proposers else None
+        yield Draw(token, row, node, proposer, node in tree.predicted)

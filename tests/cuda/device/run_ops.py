@@ -19,7 +19,7 @@ from forerun.measure.gpu import checks, plans, report
 from forerun.mesh.rewrite import Speculation, on_one_device
 from forerun.plan.batch import Capacity, Segment
 from forerun.plan.shapes import StateShape
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 
 CAPACITY = Capacity(160, 4)
 # These differ from another form only in how NumPy reads them, or in a number that the kernel is handed.
@@ -160,18 +160,18 @@ def test_ties_go_to_the_lower_id_among_many_chunks():
 )
 def test_a_bad_batch_reaches_no_kernel(segment):
     with pytest.raises(ValueError, match=r"segment|out of range"):
-        made(plans.product(Form.F32, 32)).run([segment])
+        made(plans.product(QuantType.F32, 32)).run([segment])
 
 
 def test_the_callers_torch_settings_do_not_matter():
     with torch.inference_mode(), torch.device("meta"):
-        backend = made(plans.product(Form.F32, 32))
+        backend = made(plans.product(QuantType.F32, 32))
     assert np.isfinite(cases.outputs(backend, cases.text([1]))).all()
 
 
 @pytest.mark.parametrize("kind", [torch.OutOfMemoryError, RuntimeError])
 def test_out_of_memory_is_one_line(monkeypatch, kind):
-    backend = made(plan := plans.product(Form.F32, 32))
+    backend = made(plan := plans.product(QuantType.F32, 32))
 
     def refuse(*_):
         raise kind("CUDA out of memory.\nMany lines")
@@ -184,7 +184,7 @@ def test_out_of_memory_is_one_line(monkeypatch, kind):
 
 
 def test_the_trial_passes_a_sound_gpu_and_not_a_wrong_one(monkeypatch):
-    plan = plans.transformer(replace(plans.TOY, layers=2, heads=1, kv_heads=1), Form.Q8)
+    plan = plans.transformer(replace(plans.TOY, layers=2, heads=1, kv_heads=1), QuantType.Q8)
     assert trial.fault(plan, 64, 1) is None
     monkeypatch.setattr(Ranking, "launches", lambda *_: [])
     assert "ranks its logits wrongly" in trial.fault(plan, 64, 1)

@@ -11,7 +11,7 @@ from triton.runtime.errors import OutOfResources
 from forerun.backends.cuda.cache import Cache, require
 from forerun.backends.cuda.choice import first_line
 from forerun.backends.cuda.compiler import Exchange, Instruction, Program
-from forerun.backends.cuda.gpu import Gpu, Mirror
+from forerun.backends.cuda.gpu import Gpu, PinnedBuffer
 from forerun.backends.cuda.step import Bucket
 from forerun.backends.cuda.weights import Weights
 from forerun.errors import ForerunError
@@ -54,7 +54,7 @@ class CudaBackend:
             self._cache: Cache = cache_of._cache if cache_of else Cache(self.gpu, plan.cache)
             program = self.program = Program(plan, capacity, self._weights, self._cache)
             width = plan.exposed.width if plan.exposed else 0
-            self._hidden = Mirror(self.gpu, capacity.rows * width, torch.float32)
+            self._hidden = PinnedBuffer(self.gpu, capacity.rows * width, torch.float32)
             self.gpu.wait()  # another stream may share the weights
         self._version = program.version
         self._logits = Logits(

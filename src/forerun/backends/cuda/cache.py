@@ -9,9 +9,9 @@ import torch
 from forerun.backends.cuda.gpu import Gpu, Launch, divide_up, power_of_two
 from forerun.backends.cuda.kernels import cache as kernels
 from forerun.plan.shapes import PAGE, CacheShape
-from forerun.plan.weights import GROUP, Form
+from forerun.plan.weights import GROUP, QuantType
 
-_BITS = {Form.F16: 16, Form.Q8: 8, Form.Q4: 4}
+_BITS = {QuantType.F16: 16, QuantType.Q8: 8, QuantType.Q4: 4}
 _ENTRY = kernels.ENTRY.value
 _TILED = "0213"  # a head's tile in one run of memory
 _FIRST_PAGES = 4096

@@ -10,7 +10,7 @@ import torch
 from forerun.backends.buffers import assign_buffers
 from forerun.backends.cuda.attention import Attention
 from forerun.backends.cuda.cache import Cache
-from forerun.backends.cuda.gpu import Launch, Mirror, divide_up
+from forerun.backends.cuda.gpu import Launch, PinnedBuffer, divide_up
 from forerun.backends.cuda.kernels import rows
 from forerun.backends.cuda.kernels.matmul import embed
 from forerun.backends.cuda.kernels.shared import FINISHES
@@ -55,7 +55,7 @@ class Program:
         self.recurrence = Recurrence(cache, state, step.room, layers) if state and layers else None
         k = min(capacity.top_k, plan.vocabulary)
         self.ranking = Ranking(gpu, self.buffer[plan.logits], capacity.rows, plan.vocabulary, k)
-        self.hits = Mirror(gpu, plan.cache.layers * capacity.rows, torch.uint8)
+        self.hits = PinnedBuffer(gpu, plan.cache.layers * capacity.rows, torch.uint8)
         self._meshed = any(isinstance(op, Guard) for op in plan.ops)
         self._unsigned = {
             op.out.width: gpu.upload(np.ones(op.out.width, np.float32))

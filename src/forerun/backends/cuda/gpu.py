@@ -145,7 +145,7 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-class Mirror:
+class PinnedBuffer:
     """An array on the device with a pinned twin. Copies do not wait, so touch `host` only between steps."""
 
     def __init__(self, gpu: Gpu, count: int, dtype: torch.dtype) -> None:

@@ -9,16 +9,18 @@ from forerun.backends.cuda.kernels.shared import FINISHES
 from forerun.backends.cuda.weights import Packed, Weights
 from forerun.plan import ops
 from forerun.plan.ops import Plan
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 
 _DECODE_ROWS, _PREFILL_ROWS = 16, 128
 _MOST_DECODED = 32  # rows
 _PROGRAMS = 1024  # that a decode matmul is cut into, if its shape allows
 
 
-def staging(form: Form) -> int:
+def staging(form: QuantType) -> int:
     """What inputs become when they meet this form."""
-    return form.span if form.quantized else int((rows.HALVES if form is Form.BF16 else rows.FLOATS).value)
+    return (
+        form.span if form.quantized else int((rows.HALVES if form is QuantType.BF16 else rows.FLOATS).value)
+    )
 
 
 class Products:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from forerun.backends.cuda.gpu import Gpu, Launch, Mirror, divide_up
+from forerun.backends.cuda.gpu import Gpu, Launch, PinnedBuffer, divide_up
 from forerun.backends.cuda.kernels import ranking as kernels
 
 _CHUNK = kernels.CHUNK.value
@@ -42,8 +42,11 @@ class Ranking:
         kinds = (torch.int64, torch.float32, torch.float32)
         self._summary = [gpu.zeros(rows * self._chunks, kind) for kind in kinds]
         self._best = gpu.zeros(rows * k, torch.int32)
-        self._ids, self._values = Mirror(gpu, rows * k, torch.int32), Mirror(gpu, rows * k, torch.float32)
-        self._log_sums = Mirror(gpu, rows, torch.float64)
+        self._ids, self._values = (
+            PinnedBuffer(gpu, rows * k, torch.int32),
+            PinnedBuffer(gpu, rows * k, torch.float32),
+        )
+        self._log_sums = PinnedBuffer(gpu, rows, torch.float64)
         self.whole = DeviceRows(gpu, logits[: rows * width].view(rows, width))
         self.found = self._ids.host.reshape(rows, k), self._values.host.reshape(rows, k), self._log_sums.host
 

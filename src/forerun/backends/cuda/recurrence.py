@@ -6,13 +6,13 @@ import numpy as np
 import torch
 
 from forerun.backends.cuda.cache import Cache, require
-from forerun.backends.cuda.gpu import Launch, Mirror, divide_up, power_of_two
+from forerun.backends.cuda.gpu import Launch, PinnedBuffer, divide_up, power_of_two
 from forerun.backends.cuda.kernels import recurrent as kernels
 from forerun.backends.cuda.step import Bucket, Count
 from forerun.options import MAX_GUESSES
 from forerun.plan.batch import Batch
 from forerun.plan.shapes import StateShape
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 
 _Step = tuple[int, int, int]
 
@@ -22,9 +22,9 @@ class Recurrence:
         require(1 <= shape.taps <= 8, "a convolution has 1 to 8 taps")
         self._cache, self._gpu, self._shape, self._rows, self._layers = cache, cache.gpu, shape, rows, layers
         self._entry = divide_up(2 * (shape.channels + shape.value_heads), 16) * 16
-        self._runs = Mirror(self._gpu, rows * kernels.RUN.value, torch.int64)
-        self._lineage = Mirror(self._gpu, rows * (shape.taps + 2), torch.int32)
-        self._walk = Mirror(self._gpu, 3 * 4 * rows, torch.int32)
+        self._runs = PinnedBuffer(self._gpu, rows * kernels.RUN.value, torch.int64)
+        self._lineage = PinnedBuffer(self._gpu, rows * (shape.taps + 2), torch.int32)
+        self._walk = PinnedBuffer(self._gpu, 3 * 4 * rows, torch.int32)
         self._trees: dict[int, tuple[int, list[int]]] = {}  # by state: its first entry, and its parents
         self._make_log(min(rows, MAX_GUESSES))
 
@@ -100,7 +100,11 @@ class Recurrence:
     ) -> list[Launch]:
         shape, tiles, sizes = self._shape, self._gpu.tiles, self._sizes()
         arguments = (self._entries, *tables, layers.start, self._logged)
-        state = {"KEYS": power_of_two(shape.key_size), "HALF": shape.form is Form.F16, "CYCLIC": shape.cyclic}
+        state = {
+            "KEYS": power_of_two(shape.key_size),
+            "HALF": shape.form is QuantType.F16,
+            "CYCLIC": shape.cyclic,
+        }
         grid = (divide_up(shape.value_heads * shape.value_size, tiles.state_columns), programs, len(layers))
         recur = Launch(
             kernels.recur, grid, (out, *arguments), sizes | state | {"COLUMNS": tiles.state_columns}

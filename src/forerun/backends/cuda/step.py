@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from forerun.backends.cuda.cache import Cache, require
-from forerun.backends.cuda.gpu import Mirror, divide_up, power_of_two
+from forerun.backends.cuda.gpu import PinnedBuffer, divide_up, power_of_two
 from forerun.plan import ops
 from forerun.plan.batch import Batch, Segment
 from forerun.plan.ops import Plan
@@ -60,13 +60,15 @@ class Step:
             (op.table.rows for op in plan.ops if isinstance(op, ops.Embed)), default=1 << 31
         )
         self._hidden_width = max((op.out.width for op in plan.ops if isinstance(op, ops.Hidden)), default=0)
-        self._fixed = Mirror(gpu, 2 * COUNTS + (len(_FIELDS) + _BLOCK) * self.room, torch.int32)
+        self._fixed = PinnedBuffer(gpu, 2 * COUNTS + (len(_FIELDS) + _BLOCK) * self.room, torch.int32)
         self.counts, self.unskipped = self._fixed.device[:COUNTS], self._fixed.device[COUNTS : 2 * COUNTS]
-        self.visits = Mirror(gpu, 3 << 14, torch.int32)
-        self.moves = Mirror(gpu, 2 * PAGE * 128, torch.int32)
-        self.hidden = Mirror(gpu, rows * self._hidden_width, torch.float32)
+        self.visits = PinnedBuffer(gpu, 3 << 14, torch.int32)
+        self.moves = PinnedBuffer(gpu, 2 * PAGE * 128, torch.int32)
+        self.hidden = PinnedBuffer(gpu, rows * self._hidden_width, torch.float32)
         ropes = dict.fromkeys(op.rope for op in plan.ops if isinstance(op, ops.RopeCache))
-        self.turns = {rope: Mirror(gpu, rows * 2 * len(rope.frequencies), torch.float32) for rope in ropes}
+        self.turns = {
+            rope: PinnedBuffer(gpu, rows * 2 * len(rope.frequencies), torch.float32) for rope in ropes
+        }
         self.rows = self.selected = 0
 
     def field(self, name: str) -> torch.Tensor:

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from forerun.backends.cuda.gpu import Gpu, divide_up
 from forerun.errors import ForerunError
-from forerun.plan.weights import GROUP, Form, Weight, decode, encode, split
+from forerun.plan.weights import GROUP, QuantType, Weight, decode, encode, split
 
 _PIECE = 1 << 22  # weights that a thread packs at a time
 _LOADERS = 8
-_FLOATS = {Form.F32: np.float32, Form.F16: np.float16, Form.BF16: np.int16}
+_FLOATS = {QuantType.F32: np.float32, QuantType.F16: np.float16, QuantType.BF16: np.int16}
 _ARRAYS = ("codes", "highs", "scales", "sub_scales", "minima", "sub_minima")
 
 
@@ -61,7 +61,7 @@ class Packed:
         """The tail of a kernel's arguments."""
         codes, highs, *factors = (self._arrays.get(name) for name in _ARRAYS)
         assert codes is not None
-        if self.form is Form.BF16:
+        if self.form is QuantType.BF16:
             codes = codes.view(torch.bfloat16)
         scales = _one_block(self.form).get("scales")
         block = 1 if scales is None else self.form.block // GROUP // len(scales)
@@ -86,7 +86,7 @@ class Weights:
         self._gpu = gpu
         self._matrices: dict[tuple[Weight, ...], Packed] = {}
         self._vectors: dict[Weight, torch.Tensor] = {}
-        self._tables: dict[Form, torch.Tensor | None] = {}
+        self._tables: dict[QuantType, torch.Tensor | None] = {}
 
     def matrix(self, *stack: Weight) -> Packed:
         if stack not in self._matrices:
@@ -112,28 +112,28 @@ def _converted(raw: NDArray[np.uint8], weight: Weight) -> NDArray[np.uint8]:
     return raw if weight.form is weight.stored else encode(decode(raw, weight.stored), weight.form)
 
 
-def _zeros(form: Form) -> NDArray[np.uint8]:
+def _zeros(form: QuantType) -> NDArray[np.uint8]:
     return np.zeros((1, form.nbytes(form.block)), np.uint8)
 
 
 @cache
-def _levels(form: Form) -> NDArray[np.int8]:
+def _levels(form: QuantType) -> NDArray[np.int8]:
     return split(_zeros(form), form).levels
 
 
 @cache
-def _one_block(form: Form) -> dict[str, NDArray[Any]]:
+def _one_block(form: QuantType) -> dict[str, NDArray[Any]]:
     return _packed(_zeros(form), form)
 
 
-def _planes(form: Form) -> tuple[int, int]:
+def _planes(form: QuantType) -> tuple[int, int]:
     """A code's bits, as a power of two and the rest."""
     bits = len(_levels(form)).bit_length() - 1 if form.quantized else 8 * form.nbytes(1)
     low = 1 << bits.bit_length() - 1
     return low, bits - low
 
 
-def _packed(raw: NDArray[np.uint8], form: Form) -> dict[str, NDArray[Any]]:
+def _packed(raw: NDArray[np.uint8], form: QuantType) -> dict[str, NDArray[Any]]:
     """Each array is [groups or blocks, rows, bytes or 1]."""
     rows = len(raw)
     if not form.quantized:
@@ -143,7 +143,7 @@ def _packed(raw: NDArray[np.uint8], form: Form) -> dict[str, NDArray[Any]]:
     arrays = {"codes": (codes ^ np.uint8(128)).view(np.int8) if low == 8 else _fields(codes, low)}
     if high:
         arrays["highs"] = _fields(codes >> np.uint8(low), high)
-    wide = np.float32 if form in (Form.TERNARY_64, Form.TERNARY_128) else np.float16
+    wide = np.float32 if form in (QuantType.TERNARY_64, QuantType.TERNARY_128) else np.float16
     for name, kind in zip(_ARRAYS[2:], (wide, np.int8, np.float16, np.int8), strict=True):
         if (factors := getattr(blocks, name)) is not None:
             arrays[name] = factors.astype(kind).T[..., None]

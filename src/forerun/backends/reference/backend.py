@@ -136,7 +136,9 @@ class ReferenceBackend:
             case ops.Experts():
                 x, out = values[op.x], np.zeros(op.out.width, np.float32)
                 for i, share in compute.route(values[op.scores], op.active, op.renormalized):
-                    inner = compute.gated_matmul(x, weights[op.gates[i]], weights[op.ups[i]], ops.Gate.SILU)
+                    inner = compute.gated_matmul(
+                        x, weights[op.gates[i]], weights[op.ups[i]], ops.Activation.SILU
+                    )
                     out += share * compute.matmul(inner, weights[op.downs[i]])
                 return values[op.residual] + out
             case ops.Add():

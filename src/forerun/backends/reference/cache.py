@@ -4,18 +4,18 @@ that rounds to the other integer would move a result far more than the rounding 
 import numpy as np
 
 from forerun.backends.reference.ops import Floats, hadamard, quantize_groups
-from forerun.plan.weights import GROUP, Form
+from forerun.plan.weights import GROUP, QuantType
 
 _GRID = np.float32(512)
 _REACHES = np.array([8, 7, 7.5, 8.5, 9], np.float32)  # where a group's peak may fall, the first best winning
 
 
-def stored(heads: Floats, form: Form) -> Floats:
+def stored(heads: Floats, form: QuantType) -> Floats:
     """[heads, head_size] as it reads back. A quantized head stays in the Hadamard basis."""
     if not form.quantized:
         return heads.astype(np.float16).astype(np.float32)
     groups = hadamard(heads).reshape(-1, GROUP)
-    integers, scales = quantize_groups(groups) if form is Form.Q8 else _nibbles(groups)
+    integers, scales = quantize_groups(groups) if form is QuantType.Q8 else _nibbles(groups)
     return (integers * scales.astype(np.float16).astype(np.float32)).reshape(heads.shape)
 
 

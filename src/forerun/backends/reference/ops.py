@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.plan.ops import Gate, Rope
+from forerun.plan.ops import Activation, Rope
 from forerun.plan.shapes import CacheShape
-from forerun.plan.weights import GROUP, Form, Weight, decode, encode
+from forerun.plan.weights import GROUP, QuantType, Weight, decode, encode
 
 Floats = NDArray[np.float32]
 
@@ -15,7 +15,7 @@ Floats = NDArray[np.float32]
 @dataclass(frozen=True)
 class Matrix:
     values: Floats  # [outputs, inputs], exactly as the weight's form holds them
-    form: Form
+    form: QuantType
 
     @classmethod
     def of(cls, weight: Weight) -> "Matrix":
@@ -52,21 +52,21 @@ def matmul(x: Floats, matrix: Matrix) -> Floats:
     return np.asarray(np.einsum("oi,i->o", matrix.values, seen), np.float32)
 
 
-def gated(x: Floats, gate: Floats, function: Gate) -> Floats:
+def gated(x: Floats, gate: Floats, function: Activation) -> Floats:
     g = gate.astype(np.float64)
     match function:
-        case Gate.SILU:
+        case Activation.SILU:
             opened = g / (1 + np.exp(-g))
-        case Gate.GELU:
+        case Activation.GELU:
             opened = g / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (g + 0.044715 * g**3)))
-        case Gate.RELU2:
+        case Activation.RELU2:
             opened = np.maximum(g, 0) ** 2
-        case Gate.SIGMOID:
+        case Activation.SIGMOID:
             opened = 1 / (1 + np.exp(-g))
     return np.asarray(opened * x, np.float32)
 
 
-def gated_matmul(x: Floats, gate: Matrix, up: Matrix, function: Gate) -> Floats:
+def gated_matmul(x: Floats, gate: Matrix, up: Matrix, function: Activation) -> Floats:
     return gated(matmul(x, up), matmul(x, gate), function)
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.backends.reference.ops import Floats, gated
-from forerun.plan.ops import Gate
+from forerun.plan.ops import Activation
 from forerun.plan.shapes import StateShape
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 
 
 class Layer(NamedTuple):
@@ -36,7 +36,7 @@ def delta_net(shape: StateShape, before: Layer | None, *inputs: Floats) -> tuple
 
     faded = memory * np.exp(rates * np.logaddexp(0, a.astype(np.float64) + bias))[:, None, None]
     surprise = v.reshape(shape.value_heads, -1) - np.einsum("hk,hkv->hv", k, faded)
-    learnt = faded + k[:, :, None] * gated(surprise, b[:, None], Gate.SIGMOID)[:, None, :]
-    memory = learnt.astype(np.float16 if shape.form is Form.F16 else np.float32).astype(np.float32)
+    learnt = faded + k[:, :, None] * gated(surprise, b[:, None], Activation.SIGMOID)[:, None, :]
+    memory = learnt.astype(np.float16 if shape.form is QuantType.F16 else np.float32).astype(np.float32)
     out = np.einsum("hk,hkv->hv", q, memory) / np.sqrt(shape.key_size)
     return out.reshape(-1).astype(np.float32), Layer(recent[1:], memory)

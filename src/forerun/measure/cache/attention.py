@@ -13,7 +13,7 @@ from forerun.measure.rounds import Figure, Rounds
 from forerun.measure.settings import ROUNDS, BenchSettings, Heads, LongContext
 from forerun.options import Options
 from forerun.plan.shapes import PAGE, CacheShape
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 
 SHAPES = (Heads(4, 256, 6), Heads(8, 128, 4), Heads(32, 64, 1))
 DEPTHS = (16 << 10, 64 << 10, 128 << 10, 240 << 10)
@@ -59,7 +59,7 @@ def _measure(
         arms[f"{kv} beside"] = partial(caches[kv].seconds, _SHORT, 1, warm=True)
     limits = Limits(alone.backend, setting.threads)
     peaks = {
-        kind: limits.pair_peak if kind == "int16" else partial(limits.peak, Form(kind))
+        kind: limits.pair_peak if kind == "int16" else partial(limits.peak, QuantType(kind))
         for shape in shapes.values()
         for kind in _number_kinds(shape)
     }

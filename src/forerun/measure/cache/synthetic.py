@@ -15,7 +15,7 @@ from forerun.plan.layout import Layouts
 from forerun.plan.ops import Plan, Rope, Tensor
 from forerun.plan.record import Recorder
 from forerun.plan.shapes import PAGE, CacheShape
-from forerun.plan.weights import GROUP, Form, Weight
+from forerun.plan.weights import GROUP, QuantType, Weight
 from forerun.runtime.machine import free_memory
 
 TREE = [-1, 0, 0, 1]  # a token, two guesses at the next, and one after the first guess
@@ -98,7 +98,9 @@ def _plan(shape: CacheShape, group: int) -> Plan:
 
     def table(rows: int, columns: int, scale: float = 1) -> Weight:
         raw = (random.standard_normal((rows, columns), np.float32) * np.float32(scale)).view(np.uint8)
-        return Weight("synthetic", (rows, columns), Form.F32, Form.F32, lambda start, stop: raw[start:stop])
+        return Weight(
+            "synthetic", (rows, columns), QuantType.F32, QuantType.F32, lambda start, stop: raw[start:stop]
+        )
 
     def rows(width: int) -> Tensor:
         if not width % GROUP:

@@ -26,11 +26,11 @@ from forerun.runtime.machine import cpu_name
 from forerun.runtime.runner import MAX_SEQUENCES, Model
 from forerun.sampling.params import SamplingParams
 from forerun.speculate.draft_models import sibling_of
-from forerun.speculate.drafters.base import Source
-from forerun.speculate.drafters.head import Head
+from forerun.speculate.drafters.base import Proposer
+from forerun.speculate.drafters.head import HeadProposer
 from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.drafters.windowed import Windowed
-from forerun.speculate.setup import INSTANT, built_in_sources
+from forerun.speculate.setup import INSTANT, built_in_proposers
 from forerun.speculate.speculator import Speculator
 
 _log = logging.getLogger("forerun")
@@ -68,8 +68,8 @@ class Lineup:
 
         engine = self.llm._driver.engine
         engine.runner = timed(engine.runner, self._passes)
-        loaded = engine.speculator.sources if engine.speculator else []
-        models = [source for source in loaded if isinstance(source, DraftModel | Head)]
+        loaded = engine.speculator.proposers if engine.speculator else []
+        models = [proposer for proposer in loaded if isinstance(proposer, DraftModel | HeadProposer)]
         for draft in models:
             draft.runner = timed(draft.runner, self._passes, of_target=False)
         # Each name brings one model, in order. auto brings its own only where no other name does.
@@ -146,28 +146,28 @@ class Lineup:
             if speculator:
                 speculator.forget()
 
-    def _speculator(self, entry: Entry, models: Mapping[str, Source]) -> Speculator | None:
+    def _speculator(self, entry: Entry, models: Mapping[str, Proposer]) -> Speculator | None:
         names, verify = {*entry.drafters}, entry.options.verify
         if entry.options.attention_speculation is not None:
             names.discard("auto")
         own_models = [model for name, model in models.items() if name in names]
-        has_head = any(isinstance(model, Head) for model in own_models)
+        has_head = any(isinstance(model, HeadProposer) for model in own_models)
         useful = "auto" in names and not (has_head or entry.like_specinfer or verify == "specinfer")
         if "window" in names or useful:
             windowed = Windowed(self.llm._runner, entry.options.attention_window, "window" not in names)
             windowed.runner = timed(windowed.runner, self._passes, of_target=False)
             own_models.append(windowed)
-        sources = built_in_sources(names, verify, shared=not entry.like_specinfer)
-        sources = [own_models[0]] if entry.like_specinfer and own_models else [*sources, *own_models]
-        if not sources or entry.options.draft_rows == 0:
+        proposers = built_in_proposers(names, verify, shared=not entry.like_specinfer)
+        proposers = [own_models[0]] if entry.like_specinfer and own_models else [*proposers, *own_models]
+        if not proposers or entry.options.draft_rows == 0:
             return None
-        return Speculator(self.llm._runner, sources, entry.options)
+        return Speculator(self.llm._runner, proposers, entry.options)
 
     def _describe(self, arm: str) -> str:
         entry, speculator = self._entries[arm], self._speculators[arm]
         parts = ["plain decoding"]
         if speculator:
-            parts = [" + ".join(source.name for source in speculator.sources), entry.options.verify]
+            parts = [" + ".join(proposer.name for proposer in speculator.proposers), entry.options.verify]
             for limit in ("rows", "depth", "branches", "split"):
                 if value := getattr(entry.options, f"draft_{limit}"):
                     parts.append(f"{limit} {value}")

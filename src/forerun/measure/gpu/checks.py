@@ -16,7 +16,7 @@ from forerun.options import Switches
 from forerun.plan.batch import Backend, Capacity, Segment
 from forerun.plan.ops import Plan
 from forerun.plan.shapes import PAGE, StateShape, addresses
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 
 _CAPACITY = Capacity(rows=128, top_k=5)
 _TREE = [-1, 0, 0, 2, 1, 3]
@@ -42,14 +42,16 @@ def cases(span: int) -> dict[str, Case]:
     """Attention's trees lie across the end of a span of this many positions."""
     deep, odd = span - 2, replace(TOY, heads=6, kv_heads=1, head_size=96)
     return {
-        **{f"matmul {form.value}": Case(partial(plans.product, form), 1e-4) for form in Form},
+        **{f"matmul {form.value}": Case(partial(plans.product, form), 1e-4) for form in QuantType},
         "attention f16": Case(partial(plans.attention, TOY, "f16"), 3e-3, deep),
         "attention q8-q4": Case(partial(plans.attention, odd, "q8-q4"), 3e-3, deep),
         "attention q4-q8 in a window": Case(partial(plans.attention, TOY, "q4-q8", 50), 3e-3, deep),
         "deltanet f32": Case(partial(plans.recurrent, _HYBRID), 1e-4, 2),
-        "deltanet f16": Case(partial(plans.recurrent, replace(_HYBRID, form=Form.F16, cyclic=True)), 5e-3, 5),
+        "deltanet f16": Case(
+            partial(plans.recurrent, replace(_HYBRID, form=QuantType.F16, cyclic=True)), 5e-3, 5
+        ),
         "experts and row ops": Case(plans.other_ops, 1e-4),
-        "transformer": Case(partial(plans.transformer, TOY, Form.BF16), 5e-3),
+        "transformer": Case(partial(plans.transformer, TOY, QuantType.BF16), 5e-3),
     }
 
 

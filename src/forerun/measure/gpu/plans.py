@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.plan.ops import Gate, Plan, Rope, Tensor
+from forerun.plan.ops import Activation, Plan, Rope, Tensor
 from forerun.plan.record import Recorder
 from forerun.plan.shapes import CacheShape, StateShape
-from forerun.plan.weights import Form, Weight, decode, encode
+from forerun.plan.weights import QuantType, Weight, decode, encode
 
 _DRAWN_ROWS = 509  # a larger matrix repeats them
 
@@ -29,7 +29,7 @@ TOY = Shape(1, 64, 64, 4, 2, 32, 200)
 
 
 class Random:
-    def __init__(self, form: Form = Form.F32) -> None:
+    def __init__(self, form: QuantType = QuantType.F32) -> None:
         self.rng, self._form = np.random.default_rng(0), form
         self._drawn: dict[int, NDArray[np.uint8]] = {}
 
@@ -46,7 +46,7 @@ class Random:
 
     def vector(self, size: int, mean: float = 1.0) -> Weight:
         raw = (mean + 0.2 * self.rng.standard_normal((1, size), np.float32)).astype(np.float32).view(np.uint8)
-        return Weight("random", (size,), Form.F32, Form.F32, lambda start, stop: raw)
+        return Weight("random", (size,), QuantType.F32, QuantType.F32, lambda start, stop: raw)
 
     def _draw(self, columns: int) -> NDArray[np.uint8]:
         form = self._form
@@ -68,7 +68,7 @@ def _recorder(cache: CacheShape, turned: int) -> Recorder:
     return Recorder(cache, Rope(10000.0 ** -np.linspace(0, 1, turned // 2, endpoint=False)))
 
 
-def transformer(shape: Shape, form: Form, kv: str = "f16") -> Plan:
+def transformer(shape: Shape, form: QuantType, kv: str = "f16") -> Plan:
     random, size, width = Random(form), shape.head_size, shape.width
     f = _recorder(CacheShape(shape.layers, shape.kv_heads, size).stored_as(kv), size)
     x = f.embed(random.matrix(shape.vocabulary, width))
@@ -93,7 +93,7 @@ def attention(shape: Shape, kv: str, window: int | None = None) -> Plan:
     return f.finish([f.attention(q, k, v, layer, size**-0.5, window) for layer in range(shape.layers)][-1])
 
 
-def product(form: Form, columns: int = 256, outputs: int = 70) -> Plan:
+def product(form: QuantType, columns: int = 256, outputs: int = 70) -> Plan:
     """An embedding and a matmul, both in this form."""
     random, f = Random(form), _recorder(CacheShape(1, 1, 16), 16)
     return f.finish(
@@ -116,7 +116,7 @@ def other_ops(width: int = 64, experts: int = 3) -> Plan:
     random, f = Random(), _recorder(CacheShape(1, 1, 16), 16)
     x = f.embed(random.matrix(TOY.vocabulary, width), width**0.5)
     y: Tensor = f.norm(f.hadamard(x, width // 2, random.vector(width, 0)), random.vector(width // 4), 1e-6)
-    for gate in Gate:
+    for gate in Activation:
         y = f.add(x, f.gated(y, x, gate))
     y = f.matmul(
         f.hadamard(y, width // 2, inverse=True), random.matrix(width, width), bias=random.vector(width)

@@ -13,7 +13,7 @@ from forerun.measure.gpu import plans, speeds
 from forerun.measure.gpu.checks import Check, cases, check
 from forerun.measure.gpu.speeds import Figure, Timer
 from forerun.plan.shapes import PAGE
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 
 _DEPTHS = (16 << 10, 64 << 10, 128 << 10, 240 << 10)
 
@@ -53,7 +53,7 @@ def measure(rounds: int, progress: Callable[[str], None]) -> Report:
     shape, depths = (plans.TOY, (PAGE,)) if toy else (plans.EIGHT_BILLION, _DEPTHS)
     bandwidth = timer.bandwidth()
     sections: dict[str, Callable[[Timer, float], Iterator[Figure]]] = {}
-    for form in (Form.Q4,) if toy else (Form.BF16, Form.Q4):
+    for form in (QuantType.Q4,) if toy else (QuantType.BF16, QuantType.Q4):
         sections[f"{form.value} decoding"] = partial(speeds.decoding, shape, form)
     for kv in ("f16",) if toy else ("f16", "q8", "q4"):
         sections[f"{kv} attention"] = partial(speeds.attending, shape, kv, depths)

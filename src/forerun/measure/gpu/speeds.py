@@ -18,7 +18,7 @@ from forerun.options import Switches
 from forerun.plan.batch import Capacity, Segment
 from forerun.plan.ops import Plan
 from forerun.plan.shapes import PAGE
-from forerun.plan.weights import Form
+from forerun.plan.weights import QuantType
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler
 
@@ -89,7 +89,7 @@ def _step(depth: int, rows: int) -> list[Segment]:
     ]
 
 
-def decoding(shape: Shape, form: Form, timer: Timer, bandwidth: float) -> Iterator[Figure]:
+def decoding(shape: Shape, form: QuantType, timer: Timer, bandwidth: float) -> Iterator[Figure]:
     """A step at a depth of 128, from its batch on the host to its top k on the host."""
     plan = plans.transformer(shape, form)
     backend, one = _filled(plan, 128), _step(128, 1)
@@ -104,7 +104,7 @@ def decoding(shape: Shape, form: Form, timer: Timer, bandwidth: float) -> Iterat
     plain, tree, chunk, listed, unfiltered = timer.times(
         [*steps, partial(listing, True), partial(listing, False)]
     )
-    target = {Form.BF16: "target: 80%", Form.Q4: "target: 65%"}.get(form, "")
+    target = {QuantType.BF16: "target: 80%", QuantType.Q4: "target: 65%"}.get(form, "")
     yield _figure(f"{form.value} decode, 1 row", plain, least, target)
     yield _figure(f"{form.value} decode, 4 rows", tree, least)
     yield _figure(f"{form.value} prefill, 128 rows", chunk)

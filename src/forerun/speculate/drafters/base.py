@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.plan.batch import Logits
-from forerun.speculate.tree import Node, Offer, Subject
+from forerun.speculate.tree import DraftContext, Node, Proposal
 
 _CANDIDATES = 8  # that one drafter offers for one place
 _DOUBT = 0.7  # how far a drafter's logits usually are from the target's; it turns their gaps into chances
 
 
-class Source:
+class Proposer:
     """A drafter as the speculator holds it."""
 
     name: str
@@ -25,39 +25,41 @@ class Source:
     def learn(self, root: Node, rows: list[Node], logits: Logits, first_row: int) -> None:
         """The step is committed. The target ran `rows`, the root first, and their logits are still there."""
 
-    def release(self, subject: Subject) -> None:
+    def release(self, context: DraftContext) -> None:
         """The sequence has ended, or has lost its place."""
 
     def forget(self) -> None:
         """Drops all memory of past text."""
 
 
-class InstantSource(Source, ABC):
+class InstantProposer(Proposer, ABC):
     """One that answers in microseconds, and so is asked at every node."""
 
     @abstractmethod
-    def offer(self, node: Node) -> Offer | None: ...
+    def propose(self, node: Node) -> Proposal | None: ...
 
 
 def shortlist(
     node: Node, ids: NDArray[np.int32], values: NDArray[np.float32]
 ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
     """A drafter's best few as the request's grammar and sampler would leave them; there may be none."""
-    sampler = node.subject.sampler
+    sampler = node.context.sampler
     if sampler.constraint and (kept := node.permitted(ids.tolist())):
         ids, values = ids[kept], values[kept]
     return sampler.shortlist(ids, values) if len(ids) else (ids, values)
 
 
-def likeliest_draws(node: Node, ids: NDArray[np.int32], values: NDArray[np.float32], coupled: bool) -> Offer:
+def likeliest_draws(
+    node: Node, ids: NDArray[np.int32], values: NDArray[np.float32], coupled: bool
+) -> Proposal:
     """The tokens that the target is likeliest to draw after `node`, if its logits are near these.
 
     Coupled, the target's own noise is known, and what remains unknown is as small as when it is greedy.
     """
-    sampler = node.subject.sampler
+    sampler = node.context.sampler
     ids, values = shortlist(node, ids, values)
     if not len(ids):
-        return Offer([], [])
+        return Proposal([], [])
     temperature = 0 if sampler.greedy else 1 / sampler.scale
     noise, doubt = (temperature, _DOUBT) if coupled else (0, max(temperature, _DOUBT))
-    return Offer(*_native.likeliest(values, ids, noise, node.key, 1 / doubt, _CANDIDATES))
+    return Proposal(*_native.likeliest(values, ids, noise, node.key, 1 / doubt, _CANDIDATES))

@@ -7,8 +7,8 @@ from heapq import nlargest
 from typing import Protocol, runtime_checkable
 
 from forerun.plan.batch import Logits
-from forerun.speculate.drafters.base import InstantSource
-from forerun.speculate.tree import Node, Offer
+from forerun.speculate.drafters.base import InstantProposer
+from forerun.speculate.tree import Node, Proposal
 
 _log = logging.getLogger("forerun")
 _CANDIDATES = 8
@@ -27,7 +27,7 @@ class Drafter(Protocol):
         """Candidates for the token after `tokens`, which may end in earlier guesses, with their chances."""
 
 
-class Custom(InstantSource):
+class Custom(InstantProposer):
     trust = ((1, 0), (0.7, 0.7))
 
     def __init__(self, drafter: Drafter, vocabulary: int) -> None:
@@ -35,11 +35,11 @@ class Custom(InstantSource):
         self._drafter: Drafter | None = drafter
         self._vocabulary = vocabulary
 
-    def offer(self, node: Node) -> Offer | None:
+    def propose(self, node: Node) -> Proposal | None:
         if self._drafter is None:
             return None
         try:
-            guesses = self._drafter.guess([*node.subject.tokens, *node.path])
+            guesses = self._drafter.guess([*node.context.tokens, *node.path])
             if not isinstance(guesses, Mapping):
                 raise TypeError(
                     f"guess returned {type(guesses).__name__}, not a mapping of token ids to chances"
@@ -55,12 +55,12 @@ class Custom(InstantSource):
             _CANDIDATES, (token for token in chances if chances[token]), key=chances.__getitem__
         )
         total = max(sum(chances[token] for token in tokens), 1)
-        return Offer(tokens, [chances[token] / total for token in tokens]) if tokens else None
+        return Proposal(tokens, [chances[token] / total for token in tokens]) if tokens else None
 
     def learn(self, root: Node, rows: list[Node], logits: Logits, first_row: int) -> None:
         try:
             if learn := getattr(self._drafter, "learn", None):
-                learn(list(root.subject.tokens), len(root.subject.tokens) - root.length)
+                learn(list(root.context.tokens), len(root.context.tokens) - root.length)
         except BaseException as error:
             self._dismiss(error)
 

@@ -1,16 +1,16 @@
 """Guesses that cannot be wrong: the tokens that a grammar or a spent thinking budget forces."""
 
-from forerun.speculate.drafters.base import InstantSource
-from forerun.speculate.tree import Node, Offer
+from forerun.speculate.drafters.base import InstantProposer
+from forerun.speculate.tree import Node, Proposal
 
 
-class Forced(InstantSource):
+class Forced(InstantProposer):
     name = "grammar"
 
-    def offer(self, node: Node) -> Offer | None:
-        constraint, parent = node.subject.sampler.constraint, node.parent
+    def propose(self, node: Node) -> Proposal | None:
+        constraint, parent = node.context.sampler.constraint, node.parent
         if constraint is None:
             return None
         inherited = parent.forced[1:] if parent and parent.forced[:1] == [node.token] else []
         node.forced = inherited or constraint.forced(node.path)
-        return Offer(node.forced[:1], [1.0]) if node.forced else None
+        return Proposal(node.forced[:1], [1.0]) if node.forced else None

@@ -5,38 +5,38 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.models import Head as HeadPlans
+from forerun.models import Head
 from forerun.options import MAX_GUESSES
 from forerun.plan.batch import Logits, Segment
 from forerun.runtime.runner import Runner
-from forerun.speculate.drafters.consulted import CATCH_UP, Answer, Asked, Consulted, answers
-from forerun.speculate.tree import ROOT, Node, Subject
+from forerun.speculate.drafters.model_proposer import CATCH_UP, Answer, Asked, ModelProposer, answers
+from forerun.speculate.tree import ROOT, DraftContext, Node
 
 
-class Head(Consulted):
+class HeadProposer(ModelProposer):
     """A root's row reads the target's hidden state, and a guess's what the head made of its parent."""
 
     vouched = True
     promise = 0.7
 
-    def __init__(self, name: str, runner: Runner, plans: HeadPlans) -> None:
+    def __init__(self, name: str, runner: Runner, plans: Head) -> None:
         assert runner.cache.pool.mirror is not None
         self.name = name
         self.runner = runner
         self._mirror = runner.cache.pool.mirror
         self._ids = plans.ids
         self._deeper = runner if plans.deeper is plans.plan else runner.guesser(plans.deeper)
-        self._asked: dict[Subject, Asked] = {}
+        self._asked: dict[DraftContext, Asked] = {}
         self._hidden: dict[Node, NDArray[np.float32]] = {}  # what this step's nodes left
 
     def can_ask(self, node: Node) -> bool:
         return node.parent is None or node.parent in self._hidden
 
     def unread(self, root: Node) -> int | None:
-        return (self._mirror.behind(root.subject.table) or 0) + 1
+        return (self._mirror.behind(root.context.table) or 0) + 1
 
     def catch_up(self, root: Node, window: int, most: int = CATCH_UP) -> bool:
-        return self._mirror.behind(root.subject.table) is not None
+        return self._mirror.behind(root.context.table) is not None
 
     def ask(self, nodes: list[Node]) -> Iterator[Answer]:
         roots = [node for node in nodes if not node.parent]
@@ -55,24 +55,24 @@ class Head(Consulted):
 
     def learn(self, root: Node, rows: list[Node], logits: Logits, first_row: int) -> None:
         """Rows that came true are written again, from the target's own hidden states."""
-        self.release(root.subject)
+        self.release(root.context)
 
-    def release(self, subject: Subject) -> None:
-        for node in self._asked.pop(subject, Asked()).slots:
+    def release(self, context: DraftContext) -> None:
+        for node in self._asked.pop(context, Asked()).slots:
             self._hidden.pop(node, None)
 
-    def _segment(self, subject: Subject, nodes: list[Node]) -> Segment | None:
+    def _segment(self, context: DraftContext, nodes: list[Node]) -> Segment | None:
         if not nodes[0].parent:
-            self._asked[subject] = Asked({nodes[0]: ROOT})
-            return self._mirror.next_rows(subject.table, nodes[0].token)
-        asked = self._asked[subject]
-        start = len(subject.tokens) + len(asked.tokens)
+            self._asked[context] = Asked({nodes[0]: ROOT})
+            return self._mirror.next_rows(context.table, nodes[0].token)
+        asked = self._asked[context]
+        start = len(context.tokens) + len(asked.tokens)
         if len(asked.tokens) + len(nodes) > MAX_GUESSES:
             return None
-        if not self.runner.cache.reserve(subject.table, start + len(nodes)):
+        if not self.runner.cache.reserve(context.table, start + len(nodes)):
             return None
         for node in nodes:
             asked.add(node, node.token)
         hidden = np.stack([self._hidden[node.parent] for node in nodes if node.parent])
         tokens = asked.tokens[-len(nodes) :]
-        return Segment(tokens, start, subject.table.pages, asked.parents, len(nodes), hidden=hidden)
+        return Segment(tokens, start, context.table.pages, asked.parents, len(nodes), hidden=hidden)

@@ -6,8 +6,8 @@ from forerun.cache.prefix import PageTable
 from forerun.options import MAX_GUESSES
 from forerun.plan.batch import Logits, Segment
 from forerun.runtime.runner import Runner
-from forerun.speculate.drafters.consulted import CATCH_UP, Asked, Consulted
-from forerun.speculate.tree import ROOT, Node, Subject
+from forerun.speculate.drafters.model_proposer import CATCH_UP, Asked, ModelProposer
+from forerun.speculate.tree import ROOT, DraftContext, Node
 
 LEAST_WINDOW = 64  # tokens of text that the draft reads, however little time there is
 _SINKS = 4  # the first tokens stay when the middle is left out: attention leans on them
@@ -24,16 +24,16 @@ class _Reading:
     asked: Asked = field(default_factory=Asked)
 
 
-class DraftModel(Consulted):
+class DraftModel(ModelProposer):
     def __init__(self, name: str, runner: Runner, vocabulary: int, vouched: bool = False) -> None:
         self.name = name
         self.runner = runner
         self.vouched = vouched
         self._vocabulary = vocabulary  # ids that it can read; the target may have more, as padding
-        self._readings: dict[Subject, _Reading] = {}
+        self._readings: dict[DraftContext, _Reading] = {}
 
     def unread(self, root: Node) -> int | None:
-        reading = self._readings.get(root.subject)
+        reading = self._readings.get(root.context)
         if reading is None:
             return None
         return 0 if reading.asked.slots else root.length - reading.skipped - reading.table.length
@@ -43,19 +43,19 @@ class DraftModel(Consulted):
 
         A text of more than `most` tokens is read over several steps.
         """
-        subject, cache = root.subject, self.runner.cache
-        reading = self._readings.get(subject)
+        context, cache = root.context, self.runner.cache
+        reading = self._readings.get(context)
         if reading and reading.asked.slots:
             return True
         room = self.runner.context
         window = min(max(window, LEAST_WINDOW), room if root.length < room else room // 2)
         if reading is None or self._should_restart(reading, root.length, window):
-            self.release(subject)
+            self.release(context)
             skipped = max(root.length - max(window, _SINKS + 1), 0)
-            reading = self._readings[subject] = _Reading(
-                PageTable(prompt=max(subject.prompt_length - skipped, 0)), skipped
+            reading = self._readings[context] = _Reading(
+                PageTable(prompt=max(context.prompt_length - skipped, 0)), skipped
             )
-        text = subject.tokens[:_SINKS] + subject.tokens[_SINKS + reading.skipped :]
+        text = context.tokens[:_SINKS] + context.tokens[_SINKS + reading.skipped :]
         if max(text[reading.table.length :]) >= self._vocabulary:
             text = [token if token < self._vocabulary else 0 for token in text]
         reading.text, table = text, reading.table
@@ -73,7 +73,7 @@ class DraftModel(Consulted):
 
     def learn(self, root: Node, rows: list[Node], logits: Logits, first_row: int) -> None:
         """Keeps the keys and values of the nodes that came true. A hybrid reads them again, as text."""
-        reading = self._readings.get(root.subject)
+        reading = self._readings.get(root.context)
         if reading and reading.asked.slots:
             table, trunk = reading.table, len(reading.text)
             kept = [node for node, _ in root.committed()[1:] if node in reading.asked.slots]
@@ -83,8 +83,8 @@ class DraftModel(Consulted):
             self.runner.cache.advance(table, reading.text[table.length :] + self._readable(kept))
             reading.asked = Asked()
 
-    def release(self, subject: Subject) -> None:
-        if reading := self._readings.pop(subject, None):
+    def release(self, context: DraftContext) -> None:
+        if reading := self._readings.pop(context, None):
             self.runner.cache.release(reading.table)
 
     def forget(self) -> None:
@@ -98,8 +98,8 @@ class DraftModel(Consulted):
     def _readable(self, nodes: list[Node]) -> list[int]:
         return [node.token if node.token < self._vocabulary else 0 for node in nodes]
 
-    def _segment(self, subject: Subject, nodes: list[Node]) -> Segment | None:
-        reading, cache = self._readings[subject], self.runner.cache
+    def _segment(self, context: DraftContext, nodes: list[Node]) -> Segment | None:
+        reading, cache = self._readings[context], self.runner.cache
         table, asked = reading.table, reading.asked
         guesses = [node for node in nodes if node.parent]
         count = len(asked.tokens) + len(guesses)

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.plan.batch import Logits
-from forerun.speculate.drafters.base import InstantSource, likeliest_draws
-from forerun.speculate.tree import Node, Offer, Subject
+from forerun.speculate.drafters.base import InstantProposer, likeliest_draws
+from forerun.speculate.tree import DraftContext, Node, Proposal
 
 _KEPT = 8  # candidates a row
 _MOST_ENTRIES = 1 << 15
@@ -20,7 +20,7 @@ _PAIR, _SINGLE = 0.6, 0.3  # how often a remembered distribution still holds, by
 _Successors = dict[int | tuple[int, int], tuple[NDArray[np.int32], NDArray[np.float32]]]
 
 
-class Recycle(InstantSource):
+class Recycle(InstantProposer):
     name = "recycle"
     trust = ((0.7, -0.1), (0.3, 0.1))
 
@@ -28,18 +28,18 @@ class Recycle(InstantSource):
         """Unless `shared`, a sequence remembers only its own rows, so no other can sway its guesses."""
         self._coupled = coupled
         self._shared = shared
-        self._memories: dict[Subject | None, _Successors] = defaultdict(dict)
+        self._memories: dict[DraftContext | None, _Successors] = defaultdict(dict)
 
-    def offer(self, node: Node) -> Offer | None:
-        successors = self._memories[None if self._shared else node.subject]
+    def propose(self, node: Node) -> Proposal | None:
+        successors = self._memories[None if self._shared else node.context]
         for key, share in (((node.before, node.token), _PAIR), (node.token, _SINGLE)):
             if found := successors.get(key):
                 tokens, chances = likeliest_draws(node, *found, self._coupled)
-                return Offer(tokens, [chance * share for chance in chances])
+                return Proposal(tokens, [chance * share for chance in chances])
         return None
 
     def learn(self, root: Node, rows: list[Node], logits: Logits, first_row: int) -> None:
-        successors = self._memories[None if self._shared else root.subject]
+        successors = self._memories[None if self._shared else root.context]
         if len(successors) > _MOST_ENTRIES:
             for key in list(successors)[: _MOST_ENTRIES // 2]:
                 del successors[key]
@@ -48,8 +48,8 @@ class Recycle(InstantSource):
                 found = logits.top_ids[row, :_KEPT].copy(), logits.top_values[row, :_KEPT].copy()
                 successors[node.before, node.token] = successors[node.token] = found
 
-    def release(self, subject: Subject) -> None:
-        self._memories.pop(subject, None)
+    def release(self, context: DraftContext) -> None:
+        self._memories.pop(context, None)
 
     def forget(self) -> None:
         self._memories.clear()

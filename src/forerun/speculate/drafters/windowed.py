@@ -8,8 +8,8 @@ from forerun.plan.batch import Logits, Segment
 from forerun.plan.ops import Attention, Plan
 from forerun.runtime.costs import CostCurve
 from forerun.runtime.runner import Runner
-from forerun.speculate.drafters.consulted import Asked, Consulted
-from forerun.speculate.tree import Node, Subject
+from forerun.speculate.drafters.model_proposer import Asked, ModelProposer
+from forerun.speculate.tree import DraftContext, Node
 
 _MOST_SHARE = 0.55  # of a plain step, which a pass may cost: beyond it, a chain of good guesses barely gains
 
@@ -22,7 +22,7 @@ def windowed(plan: Plan, size: int) -> Plan:
     return replace(plan, ops=tuple(ops))
 
 
-class Windowed(Consulted):
+class Windowed(ModelProposer):
     """It writes its nodes to the slots past the sequence's text, which the target's step then overwrites.
 
     The root is a node of its tree too, so it leaves a recurrent state as it was.
@@ -34,7 +34,7 @@ class Windowed(Consulted):
     def __init__(self, target: Runner, window: int, unasked: bool) -> None:
         self.unasked = unasked
         self._target, self._window = target, window
-        self._asked: dict[Subject, Asked] = {}
+        self._asked: dict[DraftContext, Asked] = {}
 
     @cached_property
     def runner(self) -> Runner:  # type: ignore[override]
@@ -44,23 +44,23 @@ class Windowed(Consulted):
         costs.prices, costs.pinned = target.costs.prices, target.costs.pinned
         return replace(target.guesser(plan), costs=costs)
 
-    def suits(self, subject: Subject) -> bool:
+    def suits(self, context: DraftContext) -> bool:
         if not self.unasked:
             return True
-        costs, seen, depth = self._target.costs, 2 * self._window, subject.table.length
+        costs, seen, depth = self._target.costs, 2 * self._window, context.table.length
         if seen >= _MOST_SHARE * depth:
             return False
         own, plain = (costs.seconds(*costs.load([(positions, 1, 1)])) for positions in (seen, depth))
         return own < _MOST_SHARE * plain
 
     def learn(self, root: Node, rows: list[Node], logits: Logits, first_row: int) -> None:
-        self.release(root.subject)
+        self.release(root.context)
 
-    def release(self, subject: Subject) -> None:
-        self._asked.pop(subject, None)
+    def release(self, context: DraftContext) -> None:
+        self._asked.pop(context, None)
 
-    def _segment(self, subject: Subject, nodes: list[Node]) -> Segment | None:
-        table, cache, asked = subject.table, self.runner.cache, self._asked.setdefault(subject, Asked())
+    def _segment(self, context: DraftContext, nodes: list[Node]) -> Segment | None:
+        table, cache, asked = context.table, self.runner.cache, self._asked.setdefault(context, Asked())
         count = len(asked.tokens) + len(nodes)
         if count > MAX_GUESSES or not cache.reserve(table, table.length + count):
             return None

@@ -12,7 +12,7 @@ MOST_PARTS = 4096  # layers, KV heads or recurrent heads
 _MOST_WIDTH = 1 << 24
 
 
-class Source:
+class CheckpointReader:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.config = dict(checkpoint.config)
         self.format = checkpoint.format

@@ -5,7 +5,7 @@ from llguidance import LLMatcher
 from forerun.cache.table import shared_length
 
 
-class Scout:
+class GrammarLookahead:
     def __init__(self, grammar: LLMatcher) -> None:
         self._matcher = grammar.deep_copy()
         self._behind: list[int] = []  # tokens of the answer that the matcher has yet to take for good

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from forerun.plan.batch import Logits, Segment
 from forerun.runtime.runner import Runner
-from forerun.speculate.drafters.base import Source
-from forerun.speculate.tree import ROOT, Node, Subject
+from forerun.speculate.drafters.base import Proposer
+from forerun.speculate.tree import ROOT, DraftContext, Node
 
 CATCH_UP = 2048  # tokens in one step, so that a step stays short
 
@@ -32,13 +32,13 @@ class Asked:
         self.parents.append(self.slots[node.parent] if node.parent else ROOT)
 
 
-class Consulted(Source, ABC):
+class ModelProposer(Proposer, ABC):
     runner: Runner
     trust = ((1, 0), (0.75, -0.6))
     promise = 0.5  # how often it is first taken to be right where the instant drafters are not
     tokens_read = 0  # in catching up
 
-    def suits(self, subject: Subject) -> bool:
+    def suits(self, context: DraftContext) -> bool:
         """Whether it could pay at this sequence's depth."""
         return True
 
@@ -60,14 +60,14 @@ class Consulted(Source, ABC):
             yield from answers(self.runner.run(batch), asked)
 
     def _passes(self, nodes: list[Node], rows: int) -> Iterator[tuple[list[Segment], list[Node]]]:
-        by_subject: dict[Subject, list[Node]] = {}
+        by_context: dict[DraftContext, list[Node]] = {}
         for node in nodes:
-            by_subject.setdefault(node.subject, []).append(node)
+            by_context.setdefault(node.context, []).append(node)
         batch: list[Segment] = []
         asked: list[Node] = []
         free = rows
-        for subject, own in by_subject.items():
-            if segment := self._segment(subject, own):
+        for context, own in by_context.items():
+            if segment := self._segment(context, own):
                 if free < len(segment.tokens):
                     yield batch, asked
                     batch, asked, free = [], [], rows
@@ -78,7 +78,7 @@ class Consulted(Source, ABC):
             yield batch, asked
 
     @abstractmethod
-    def _segment(self, subject: Subject, nodes: list[Node]) -> Segment | None:
+    def _segment(self, context: DraftContext, nodes: list[Node]) -> Segment | None:
         """Rows that fit one pass and end with these nodes' logits, or None if there is no room."""
 
 
