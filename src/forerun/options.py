@@ -212,6 +212,11 @@ class Options:
         if not isinstance(self.chat_template_kwargs, Mapping | None):
             raise ForerunError(f"chat_template_kwargs must be a mapping, not {self.chat_template_kwargs!r}")
 
+    @property
+    def switches(self) -> Switches:
+        """The field's own name is private, since it is no option of the public API."""
+        return self._switches
+
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
         names = [item.name for item in fields(cls)]

@@ -215,11 +215,11 @@ def test_failures_are_tried_again_only_when_asked(files):
 
 
 def test_a_dead_engine_fails_no_request(files, monkeypatch):
-    from forerun.engine.step import Engine
+    from forerun.engine.step import EngineCore
 
     files.write(*prompts(3))
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "step", lambda _: 1 / 0)
+        patch.setattr(EngineCore, "step", lambda _: 1 / 0)
         with pytest.raises(ForerunError, match="the same command goes on"):
             files.run()
     assert [record["error"] for record in files.run()] == [None] * 3

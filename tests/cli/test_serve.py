@@ -101,7 +101,7 @@ def test_a_port_in_use_is_found_before_the_model_loads(capsys):
 def test_flags_reach_the_service(built):
     service = built("-np", "3", "-c", "100", "--queue", "5", "--no-prefilter")
     assert (service.name, service.slots, service.limits.queue) == ("tiny.gguf", 3, 5)
-    assert (service.context, service.llm._options._switches.prefilter) == (100, False)
+    assert (service.context, service.engine.options.switches.prefilter) == (100, False)
 
 
 def test_a_server_that_others_can_use_without_a_key_warns(built, capsys, monkeypatch):

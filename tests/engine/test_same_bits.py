@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,9 @@ from engine.rig import (
 
 from forerun import LLM, SamplingParams, _native
 from forerun.cache.pages import pages_for
-from forerun.engine import call
+from forerun.engine.generation import Generation
+from forerun.engine.job import wait
+from forerun.engine.request import Extras
 from forerun.engine.scoring import Scoring
 from forerun.options import Switches
 
@@ -261,8 +264,8 @@ def test_scoring_that_is_preempted_goes_on_where_it_was(case):
         scorings.append(Scoring(SCORED[-1], deliver))
         return scorings[0]
 
-    rival = llm._generation(text(60, 9), replace(GREEDY, max_tokens=400))
-    assert dict(call.run(llm._driver, [rival, scoring]))[1] == case.scores[-1]
+    rival = partial(Generation, llm._engine._request(text(60, 9), replace(GREEDY, max_tokens=400), Extras()))
+    assert dict(wait(llm._driver, [rival, scoring]))[1] == case.scores[-1]
     assert scorings[0].stats.preemptions > 0
 
 

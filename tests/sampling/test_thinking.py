@@ -5,13 +5,18 @@ from dataclasses import replace
 
 import pytest
 import tiny
-from engine.rig import answer, bits, text
+from engine.rig import Listener, answer, bits, text
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.sampling.thinking import Thinking
 
 SEEDED = SamplingParams(max_tokens=60, temperature=1.0, seed=1, logprobs=1)
 TAGS = {"open": "<t>", "close": "[/T]"}  # a reciting model cannot say a token twice
+
+
+def thinks(llm, prompt, params, thinking):
+    listener = Listener(llm, prompt, params, thinking=thinking).start()
+    return listener.outputs[0], listener.job.thinking_tokens(0)
 
 
 def ids(words):
@@ -23,9 +28,9 @@ def ids(words):
 def test_a_spent_budget_closes_the_block_and_the_answer_goes_on(tiny_folder, budget, draft):
     llm = LLM(tiny_folder, threads=1, draft=draft, draft_rows=16)
     params = replace(SEEDED, logit_bias=dict.fromkeys(ids("abc"), 50.0))
-    output = answer(llm, text(9), params, thinking=Thinking(inside=True, budget=budget))
+    output, thought = thinks(llm, text(9), params, Thinking(inside=True, budget=budget))
     assert re.fullmatch(f"[abc]{{{budget}}}</think>[abc]+", output.text)
-    assert output.stats._thinking_tokens == budget + len(ids("</think>"))
+    assert thought == budget + len(ids("</think>"))
     assert output.stats.accepted == output.stats.drafted
     assert draft == "off" or output.stats.accepted >= len(ids("</think>")) - 1
 
@@ -45,8 +50,8 @@ def test_a_spent_budget_closes_the_block_and_the_answer_goes_on(tiny_folder, bud
 )
 def test_the_budget_counts_from_the_opening_tag(reciting, said, budget, wanted, count):
     llm = reciting([*ids("?" + said), tiny.EOS])
-    output = answer(llm, "?", replace(SEEDED, temperature=0), thinking=Thinking(**TAGS, budget=budget))
-    assert (output.text, output.stats._thinking_tokens) == (wanted, count)
+    output, thought = thinks(llm, "?", replace(SEEDED, temperature=0), Thinking(**TAGS, budget=budget))
+    assert (output.text, thought) == (wanted, count)
 
 
 @pytest.mark.parametrize(
@@ -95,9 +100,9 @@ def test_tags_that_are_control_tokens_stay_in_the_text(reciting):
 
 
 def test_thinking_with_no_budget_and_no_grammar_changes_no_bit(llm):
-    watched = answer(llm, text(9), SEEDED, thinking=Thinking(inside=True))
+    watched, thought = thinks(llm, text(9), SEEDED, Thinking(inside=True))
     assert bits(watched) == bits(llm.generate(text(9), SEEDED))
-    assert watched.stats._thinking_tokens == len(watched.token_ids)
+    assert thought == len(watched.token_ids)
 
 
 @pytest.mark.parametrize(("settings", "cause"), [({"budget": -1}, "budget"), ({"close": " "}, "two tags")])

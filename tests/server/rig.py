@@ -66,7 +66,7 @@ class Server:
     def __init__(
         self, llm, api_key=None, allowed_hosts=(), cors_origins=(), limits=None, heartbeat=HEARTBEAT, drain=0
     ):
-        self.llm, self.service, self._key = llm, Service(llm, "tiny", limits), api_key
+        self.llm, self.service, self._key = llm, Service(llm._engine, "tiny", limits), api_key
         guard = Guard(keys=[api_key] if api_key else [], hosts=allowed_hosts, origins=cors_origins)
         listener = listen.listen("127.0.0.1", 0)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 17)  # so that a stall shows soon
@@ -93,10 +93,10 @@ class Server:
     def say(self, *answers):
         """The next answers, in order. Their samplers draw these texts and then end; all else is real."""
         self._script.extend(tiny.build_tokenizer().encode(answer).ids for answer in answers)
-        self.llm._prepare = self._scripted
+        self.llm._engine.prepare = self._scripted
 
     def _scripted(self, tokens, params, extras):
-        job = type(self.llm)._prepare(self.llm, tokens, params, extras)
+        job = type(self.llm._engine).prepare(self.llm._engine, tokens, params, extras)
         for choice in job._choices:
             if self._script:
                 _recite(choice, len(tokens), self._script.popleft())

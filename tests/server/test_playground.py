@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from server.rig import wait_for
 
 from forerun import SamplingParams
-from forerun.engine.step import Engine
+from forerun.engine.step import EngineCore
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
@@ -77,8 +77,8 @@ def test_a_chat_shows_the_librarys_text_and_keeps_its_history(server, visit):
 
 
 def test_text_and_speed_show_before_the_answer_ends_and_stop_cancels_it(scripted, visit, monkeypatch):
-    allowed, step = threading.Semaphore(0), Engine.step
-    monkeypatch.setattr(Engine, "step", lambda engine: allowed.acquire() and step(engine))
+    allowed, step = threading.Semaphore(0), EngineCore.step
+    monkeypatch.setattr(EngineCore, "step", lambda engine: allowed.acquire() and step(engine))
     scripted.say("abcdefghijklmnopqrstuvwxyz")
     page = visit(scripted)
     page.get_by_label("Speculation").uncheck()

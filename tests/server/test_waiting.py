@@ -5,7 +5,7 @@ import threading
 import pytest
 from server.rig import wait_for
 
-from forerun.engine.step import Engine
+from forerun.engine.step import EngineCore
 
 HI = [{"role": "user", "content": "Hi"}]
 BODIES = {
@@ -18,8 +18,8 @@ BODIES = {
 @pytest.fixture
 def gate(monkeypatch):
     """No step runs until it is set."""
-    opened, step = threading.Event(), Engine.step
-    monkeypatch.setattr(Engine, "step", lambda engine: opened.wait() and step(engine))
+    opened, step = threading.Event(), EngineCore.step
+    monkeypatch.setattr(EngineCore, "step", lambda engine: opened.wait() and step(engine))
     yield opened
     opened.set()
 
@@ -53,8 +53,8 @@ def test_a_slow_prompt_gets_heartbeats_in_the_protocols_own_form(serve, gate, pa
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("path", BODIES)
 def test_a_client_that_hangs_up_stops_the_work(serve, gate, monkeypatch, path, stream):
-    server, steps, step = serve(), [], Engine.step
-    monkeypatch.setattr(Engine, "step", lambda engine: steps.append(1) or step(engine))
+    server, steps, step = serve(), [], EngineCore.step
+    monkeypatch.setattr(EngineCore, "step", lambda engine: steps.append(1) or step(engine))
     with server.send(path, BODIES[path] | {"stream": stream, "ignore_eos": True}):
         wait_for(lambda: steps)
     wait_for(lambda: not server.service.load)

@@ -43,7 +43,7 @@ def batch(
     import asyncio
     from dataclasses import replace
 
-    from forerun.llm import LLM
+    from forerun.engine import Engine
     from forerun.server.batch.bodies import Defaults
     from forerun.server.batch.requests import digest_of
     from forerun.server.batch.run import open_batch
@@ -61,15 +61,15 @@ def batch(
         if tally.earlier:
             note(f"{target} already has {tally.earlier:,} of {tally.total:,} records")
         if tally.left:
-            llm = LLM(model, **vars(options))
-            if llm._template is None and not raw:
+            engine = Engine(model, options)
+            if engine.chat_template is None and not raw:
                 note(f"{model} has no chat template, so prompts are continued as plain text")
                 defaults = replace(defaults, raw=True)
-            service = Service(llm, name=defaults.model, limits=Limits(queue=sys.maxsize))
+            service = Service(engine, name=defaults.model, limits=Limits(queue=sys.maxsize))
             with _progress(tally) as report:
                 asyncio.run(work.run(service, defaults, parallel, report))
         elif options.devices == "torchrun":
-            LLM(model, **vars(options))  # rank 1 leaves only once it has met rank 0
+            Engine(model, options)  # rank 1 leaves only once it has met rank 0
     if tally.failed:
         example = f" ({tally.first_failure})" if tally.first_failure else ""
         raise ForerunError(

@@ -19,8 +19,9 @@ from forerun.options import Options
 from forerun.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
+    from forerun.chat import Chat
+    from forerun.engine import Engine
     from forerun.engine.results import Output, Piece
-    from forerun.llm import LLM
 
 _Messages = list[dict[str, str]]
 _PROMPT_HELP = "The prompt, or - for standard input. Default: standard input, or a chat on a terminal."
@@ -43,16 +44,17 @@ def run(
         raise ForerunError("--system needs the chat template, which --raw turns off; leave one of them out")
     follow_if_second(model, options)
     with _uncollected():
-        from forerun.llm import LLM
+        from forerun.chat import Chat
+        from forerun.engine import Engine
 
         text = _read_prompt(prompt, raw)
-        llm = LLM(model, **vars(options))
-    if not raw and llm._template is None:
+        engine = Engine(model, options)
+    if not raw and engine.chat_template is None:
         if system is not None:
             raise ForerunError(f"--system needs a chat template, and {model} has none; give --chat-template")
         note(f"{model} has no chat template, so the prompt is continued as plain text")
         raw = True
-    speaker = _Speaker(llm, params, as_json, color and not as_json)
+    speaker = _Speaker(engine, Chat(engine), params, as_json, color and not as_json)
     opening = [] if system is None else [_message("system", system)]
     if text is None:
         _chat(speaker, opening, raw)
@@ -92,14 +94,16 @@ def _read_prompt(argument: str | None, raw: bool) -> str | None:
 
 @dataclass(frozen=True)
 class _Speaker:
-    llm: "LLM"
+    engine: "Engine"
+    chat: "Chat"
     params: SamplingParams
     as_json: bool
     color: bool
 
     def answer(self, prompt: str | _Messages, said: list[str]) -> None:
         """Prints the answer as it comes. `said` gathers its text, and keeps it through a Ctrl-C."""
-        with closing(self.llm.stream(prompt, self.params)) as pieces:
+        tokens = prompt if isinstance(prompt, str) else self.chat.encode(prompt)
+        with closing(self.engine.stream(tokens, self.params)) as pieces:
             try:
                 for piece in pieces:
                     if piece.text:
@@ -136,7 +140,7 @@ class _Speaker:
                 "--max-tokens" if count == self.params.max_tokens else "the context's end"
             )
         parts = [prompt, answer]
-        if self.llm._driver.engine.speculator and stats.steps > 1:
+        if self.engine.status().drafting and stats.steps > 1:
             share = f" ({stats.accepted / stats.drafted:.0%})" if stats.drafted else ""
             a_step = (count - 1) / (stats.steps - 1)  # the first token and step are the prompt's
             parts += [
@@ -147,8 +151,8 @@ class _Speaker:
             from forerun.cli.figures import hit_rates  # which imports the benchmarks' reports
 
             parts.append(f"attention hits: {hit_rates(stats.attention_hit_rates)}")
-        elif self.llm._options.attention_speculation is not None:
-            window = self.llm._options.attention_window
+        elif self.engine.options.attention_speculation is not None:
+            window = self.engine.options.attention_window
             parts.append(f"attention: no guesses (they begin past the prompt and {2 * window} tokens)")
         return " | ".join([*parts, f"seed: {output.seed}"])
 

@@ -46,7 +46,7 @@ def serve(
     options: Options,
 ) -> None:
     """Serve the model to OpenAI, Anthropic and llama-server clients."""
-    from forerun.llm import LLM
+    from forerun.engine import Engine
     from forerun.server import listen
     from forerun.server.app import create_app
     from forerun.server.guard import Guard
@@ -57,11 +57,11 @@ def serve(
     guard = Guard.from_flags(host, api_key or (), allowed_host or (), cors_origin or ())
     # Before the model, so that a port in use is reported at once.
     with listen.listen(host, port) as listener:
-        llm = LLM(model, **vars(replace(options, _switches=Switches(prefilter=not no_prefilter))))
+        engine = Engine(model, replace(options, _switches=Switches(prefilter=not no_prefilter)))
         if parallel:
-            llm._limit_running(parallel)
-        service = Service(llm, alias or model_name(model), Limits(queue=queue))
-        if service.template is None:
+            engine.limit_running(parallel)
+        service = Service(engine, alias or model_name(model), Limits(queue=queue))
+        if engine.chat_template is None:
             note(f"{model} has no chat template, so only plain text is continued; give --chat-template")
         if not guard.keys and not listen.is_loopback(listener):
             note(f"warning: anyone who can reach {host} can use this server; give --api-key")

@@ -3,25 +3,26 @@
 import atexit
 import os
 import threading
+import traceback
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from forerun.engine.results import Status
 from forerun.engine.sequence import Sequence
-from forerun.engine.step import Engine
+from forerun.engine.step import EngineCore
 from forerun.errors import ForerunError
 from forerun.runtime.devices import failure_of
 
 
 class Driver:
-    """Only its thread touches the engine, so Ctrl-C in a caller never leaves a step half done.
+    """Steps the core on a thread of its own, so that Ctrl-C in a caller never leaves a step half done.
 
     The thread ends when the work does, and an idle model holds nothing but memory.
     """
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, core: EngineCore) -> None:
+        self._core: EngineCore | None = core  # until it is closed
         self._lock = threading.Lock()  # guards the three fields below
         self._arrivals: list[Sequence] = []
         self._thread: threading.Thread | None = None
@@ -31,12 +32,17 @@ class Driver:
         self._process = os.getpid()
         _DRIVERS.add(self)
 
+    @property
+    def engine(self) -> EngineCore:
+        if (core := self._core) is None:
+            raise ForerunError(str(self._failure))
+        return core
+
     def submit(self, sequences: Iterable[Sequence]) -> None:
         """Those submitted together reach the scheduler together."""
-        self.check_process()
+        self.check_open()
         with self._lock:
-            if self._thread is threading.current_thread():
-                raise ForerunError("a drafter cannot call the model that waits for it; load a second LLM")
+            self._check_caller()
             if self._failure:
                 raise ForerunError(str(self._failure)) from self._failure.__cause__
             for sequence in sequences:
@@ -54,26 +60,32 @@ class Driver:
 
     def status(self) -> Status:
         """Takes no lock, so it answers during a step, and its counts may be a moment apart."""
-        scheduler, cache = self.engine.scheduler, self.engine.runner.cache
+        if (core := self._core) is None:
+            return Status(failure=str(self._failure))
+        scheduler, cache = core.scheduler, core.runner.cache
         used = max(cache.pool.limit - cache.available, 0)
         return Status(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._arrivals),
+            slots=scheduler.most_running,
+            drafting=core.speculator is not None,
             pages_used=used,
             pages_idle=max(cache.pool.taken - used, 0),
             pages_limit=cache.pool.limit,
-            failure=str(self._failure) if self._failure else failure_of(self.engine.runner.backend),
+            failure=str(self._failure) if self._failure else failure_of(core.runner.backend),
         )
 
-    def check_process(self) -> None:
+    def check_open(self) -> None:
         if os.getpid() != self._process:
             raise ForerunError(
                 "this process was forked after the model was loaded; make a new LLM in the child"
             )
+        if self._core is None:
+            raise ForerunError(str(self._failure))
 
     @contextmanager
-    def paused(self) -> Iterator[Engine]:
-        """The engine, between two steps."""
+    def paused(self) -> Iterator[EngineCore]:
+        """The core, between two steps."""
         with self._pausing, self._stepping:
             yield self.engine
 
@@ -86,12 +98,26 @@ class Driver:
             if thread:
                 thread.join()
 
+    def close(self, cause: ForerunError) -> None:
+        """Stops, and lets go of the core, which jobs and streams can reach only through here."""
+        self._check_caller()
+        self.stop(cause)
+        if self._failure and (crash := self._failure.__cause__):
+            traceback.clear_frames(crash.__traceback__)  # whoever heard of it holds these frames
+        self._failure, self._core = cause, None
+        self._arrivals.clear()
+
+    def _check_caller(self) -> None:
+        if self._thread is threading.current_thread():
+            raise ForerunError("a drafter cannot call the model that waits for it; load a second LLM")
+
     def _run(self) -> None:
-        scheduler, thread = self.engine.scheduler, threading.current_thread()
+        thread = threading.current_thread()
         while True:
             with self._lock:
                 if self._thread is not thread:
                     return  # Ctrl-C cut `submit` short as this thread started; the next call starts another
+                scheduler = self.engine.scheduler
                 for sequence in self._arrivals:
                     scheduler.add(sequence)
                 self._arrivals.clear()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from time import perf_counter
 
-from forerun.engine.request import Request
+from forerun.engine.request import GenerationRequest
 from forerun.engine.results import Echo, Output, Piece
 from forerun.engine.sequence import Event, Sequence
 from forerun.engine.text import TextStream
@@ -18,7 +18,7 @@ _LEAST_MESSAGE = 8  # tokens; control tokens that are closer make one boundary, 
 
 
 class Generation(Sequence):
-    def __init__(self, request: Request, deliver: Callable[[Event], None], choice: int = 0) -> None:
+    def __init__(self, request: GenerationRequest, deliver: Callable[[Event], None], choice: int = 0) -> None:
         super().__init__(request.prompt, deliver)
         params, extras = request.params, request.extras
         self.may_draft, self.use_cache = extras.draft, extras.use_cache
@@ -115,8 +115,6 @@ class Generation(Sequence):
 
     def _finish(self, reason: str, tokens: list[int], text: str, cause: str | int | None = None) -> None:
         text += self._text.flush()
-        if self.sampler.constraint:
-            self.stats._thinking_tokens = self.sampler.constraint.thinking_tokens
         if self._first_token is not None:
             self.stats.prefill_seconds = self._first_token - self.started
             self.stats.decode_seconds = perf_counter() - self._first_token
@@ -142,7 +140,7 @@ class Generation(Sequence):
 class Warming(Generation):
     """Runs its prompt even if the answer has no room, so that the cache holds it."""
 
-    def __init__(self, request: Request, deliver: Callable[[Event], None]) -> None:
+    def __init__(self, request: GenerationRequest, deliver: Callable[[Event], None]) -> None:
         super().__init__(request, deliver)
         self._ending, self.result = self.result, None
 
@@ -154,7 +152,7 @@ class Warming(Generation):
 class Echoing(Warming):
     """Scores its prompt on the way, a chunk of rows at a time, and reports that before the first token."""
 
-    def __init__(self, request: Request, deliver: Callable[[Event], None]) -> None:
+    def __init__(self, request: GenerationRequest, deliver: Callable[[Event], None]) -> None:
         super().__init__(request, deliver)
         self._listed = min(request.extras.prompt_logprobs or 0, request.vocabulary)
         self._scores: list[TokenLogprob] | None = []  # until they are delivered

@@ -1,24 +1,30 @@
-"""A request for callers that cannot wait on a queue: its events arrive by callback."""
+"""How a caller hears a request's events: by callback from a `Job`, or by blocking in `wait`."""
 
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from functools import partial
+from queue import Empty, SimpleQueue
 from time import perf_counter
 
 from forerun.engine.driver import Driver
 from forerun.engine.generation import Echoing, Generation, Warming
-from forerun.engine.request import Request
-from forerun.engine.sequence import Event
-from forerun.errors import ForerunError
+from forerun.engine.request import GenerationRequest
+from forerun.engine.results import Piece
+from forerun.engine.sequence import Event, Sequence
+from forerun.errors import ForerunError, GrammarError
+from forerun.runtime.runner import MAX_SEQUENCES
+
+Unstarted = Callable[[Callable[[Event], None]], Sequence]  # given where to deliver its events
 
 _log = logging.getLogger("forerun")
+_WINDOW = MAX_SEQUENCES // 2  # of one call's requests in the engine at once, so that other callers get a turn
 
 
 class Job:
-    """Making one takes time in proportion to the prompt. Starting and cancelling it never wait."""
+    """A prompt and its choices, ready to run. Starting and cancelling it never wait."""
 
-    def __init__(self, request: Request, driver: Driver) -> None:
+    def __init__(self, request: GenerationRequest, driver: Driver) -> None:
         self.params = request.params
         self._driver = driver
         self._started = False
@@ -42,6 +48,43 @@ class Job:
     def cancel(self, choice: int | None = None) -> None:
         """Work stops within a step, and no last event follows."""
         for sequence in self._choices if choice is None else [self._choices[choice]]:
+            sequence.cancelled = True
+
+    def thinking_tokens(self, choice: int) -> int:
+        """How many of a finished choice's tokens lie in its block of thinking, with the tags."""
+        constraint = self._choices[choice].sampler.constraint
+        return constraint.thinking_tokens if constraint else 0
+
+
+def wait(driver: Driver, requests: list[Unstarted]) -> Generator[tuple[int, Event], None, None]:
+    """Runs the requests, and yields each event with its request's index. Leaving early cancels them all."""
+    events: SimpleQueue[tuple[int, Event]] = SimpleQueue()
+    live: dict[int, Sequence] = {}
+    started = 0
+
+    def post(index: int, event: Event) -> None:
+        events.put((index, event))
+
+    try:
+        while live or started < len(requests):
+            if fresh := range(started, min(started + _WINDOW - len(live), len(requests))):
+                live.update((i, requests[i](partial(post, i))) for i in fresh)
+                driver.submit([live[i] for i in fresh])
+                started = fresh.stop
+            try:
+                index, event = events.get(timeout=1)
+            except Empty:
+                driver.check_open()  # a fork in mid-stream leaves the engine's thread behind
+                continue
+            if isinstance(event, Exception):
+                which = f"prompt {index}: " if len(requests) > 1 else ""
+                kind = GrammarError if isinstance(event, GrammarError) else ForerunError
+                raise kind(f"{which}{event}") from event.__cause__
+            if not isinstance(event, Piece) or event.output:
+                del live[index]
+            yield index, event
+    finally:
+        for sequence in live.values():
             sequence.cancelled = True
 
 

@@ -33,8 +33,8 @@ class Extras:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
-    """What its choices share."""
+class GenerationRequest:
+    """A prompt with its settings worked out, which its choices share."""
 
     prompt: list[int]
     params: SamplingParams  # completed
@@ -57,22 +57,22 @@ class Intake:
     """Makes one model's requests. It shares nothing with the engine, so any thread may call it."""
 
     def __init__(self, checkpoint: Checkpoint, vocabulary: int, context: int, prefilter: bool) -> None:
-        self._checkpoint, self._context, self._prefilter = checkpoint, context, prefilter
+        self.prefilter, self._context = prefilter, context
+        self._tokenizer, self._end_tokens = checkpoint.tokenizer, checkpoint.end_tokens
+        self._defaults = checkpoint.sampling_defaults
         self._lexicon = Lexicon(checkpoint, vocabulary)
         self._grammars = Grammars(self._lexicon)
         self._tags = lru_cache(16)(partial(Tags, lexicon=self._lexicon))
 
-    def request(self, prompt: list[int], params: SamplingParams | None, extras: Extras) -> Request:
-        checkpoint, tokenizer, vocabulary = self._checkpoint, self._checkpoint.tokenizer, self._lexicon.size
-        params = complete(
-            SamplingParams() if params is None else params, checkpoint.sampling_defaults, vocabulary
-        )
+    def request(self, prompt: list[int], params: SamplingParams | None, extras: Extras) -> GenerationRequest:
+        tokenizer, vocabulary = self._tokenizer, self._lexicon.size
+        params = complete(SamplingParams() if params is None else params, self._defaults, vocabulary)
         prediction = tokenizer.encode_quoted(tokenizer.quote(params.prediction)) if params.prediction else []
-        ends = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else checkpoint.end_tokens)}
+        ends = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._end_tokens)}
         # A control token adds no text, so a stop string that spells one could never match.
         ends.update(tokenizer.controls[stop] for stop in params.stop or () if stop in tokenizer.controls)
         room = self._context if params.max_tokens is None else len(prompt) + params.max_tokens
-        return Request(
+        return GenerationRequest(
             prompt=prompt,
             params=params,
             extras=extras,
@@ -83,11 +83,14 @@ class Intake:
             rules=self._rules(params, extras.thinking, ends),
             tokenizer=tokenizer,
             vocabulary=vocabulary,
-            prefilter=self._prefilter,
+            prefilter=self.prefilter,
         )
 
+    def close(self) -> None:
+        self._grammars.close()
+
     def _shown(self, extras: Extras) -> set[int]:
-        controls, thinking = self._checkpoint.tokenizer.controls, extras.thinking
+        controls, thinking = self._tokenizer.controls, extras.thinking
         shown = {controls[text] for text in extras.keep_special if text in controls}
         if thinking:
             shown.update(i for text, i in controls.items() if text in thinking.open or text in thinking.close)

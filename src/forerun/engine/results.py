@@ -24,8 +24,6 @@ class Stats:
     attention_rows: int = 0  # tokens of the answer that were run with a guess of attention on offer
     # For each layer with attention, the share of `attention_rows` that took the guess.
     attention_hit_rates: list[float] = field(default_factory=list)
-    # In a block of thinking, with its tags. Only a server declares one, so this is no field.
-    _thinking_tokens = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,9 +58,11 @@ class Echo:
 class Status:
     """The engine at about this moment."""
 
-    running: int
-    waiting: int
-    pages_used: int
-    pages_idle: int  # hold a prefix that no sequence is using
-    pages_limit: int
+    running: int = 0
+    waiting: int = 0
+    slots: int = 0  # the most sequences that may run at once
+    drafting: bool = False  # it has drafters, and they have not failed
+    pages_used: int = 0
+    pages_idle: int = 0  # hold a prefix that no sequence is using
+    pages_limit: int = 0
     failure: str | None  # why the engine has stopped, if it has

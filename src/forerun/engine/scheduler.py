@@ -50,14 +50,14 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.cache = cache
         self._chunk = prefill_chunk
-        self._most_running = most_running
+        self.most_running = most_running
         self._costs = costs
         self._overtakes = 0
         self._ranks: dict[Sequence, int] = {}
         self._arrivals, self._prefills = itertools.count(), itertools.count(1)
 
     def limit_running(self, most: int) -> None:
-        self._most_running = min(self._most_running, most)
+        self.most_running = min(self.most_running, most)
 
     def add(self, sequence: Sequence) -> None:
         self._ranks[sequence] = next(self._arrivals)
@@ -102,7 +102,7 @@ class Scheduler:
         return self.cache.missing(sequence.table, sequence.tokens, sequence.reusable)
 
     def _admit(self) -> None:
-        spare, places = self._spare(), min(self._most_running, self.cache.most_tables) - len(self.running)
+        spare, places = self._spare(), min(self.most_running, self.cache.most_tables) - len(self.running)
         first = True  # nobody before it has been passed over
         free = itertools.filterfalse(self._held, self.waiting)
         for sequence in list(itertools.islice(free, MAX_SEQUENCES)):

@@ -17,7 +17,9 @@ _log = logging.getLogger("forerun")
 _NAP = 0.002  # seconds
 
 
-class Engine:
+class EngineCore:
+    """The runner, the scheduler and the speculator, and the step that they take together."""
+
     def __init__(self, runner: Runner, scheduler: Scheduler, speculator: Speculator | None = None) -> None:
         self.runner = runner
         self.scheduler = scheduler

@@ -90,6 +90,11 @@ class ChatTemplate:
 
 
 def chat_template(checkpoint: Checkpoint, override: str | None) -> ChatTemplate | None:
+    source = template_source(checkpoint, override)
+    return None if source is None else ChatTemplate(source, checkpoint.tokenizer)
+
+
+def template_source(checkpoint: Checkpoint, override: str | None) -> str | None:
     """The checkpoint's template, or `override`: Jinja source, or the path of a file that holds it."""
     if override is None:
         source = checkpoint.chat_template
@@ -100,7 +105,7 @@ def chat_template(checkpoint: Checkpoint, override: str | None) -> ChatTemplate 
         source = override
     else:
         raise ForerunError(f"the chat template {override!r:.200} is neither a file nor Jinja source")
-    return None if source is None else ChatTemplate(source, checkpoint.tokenizer)
+    return source
 
 
 def plain_messages(messages: object) -> list[dict[str, Any]]:

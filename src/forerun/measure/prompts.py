@@ -26,8 +26,8 @@ class Prompt:
         """As a user's message, or as plain text for a model with no chat template."""
         try:
             if llm._template is None:
-                return llm._encode(self.text)
-            return llm._encode_chat([{"role": "user", "content": self.text}])
+                return llm._engine.encode(self.text)
+            return llm._chat.encode([{"role": "user", "content": self.text}])
         except ForerunError as error:
             raise ForerunError(f"line {self.line} of the prompts: {error}") from error
 

@@ -31,7 +31,7 @@ def target_backend(
         return make(threads)
     backend = mesh_backend(kind, plan, capacity, options, threads, pages, make)
     if isinstance(backend, LocalMesh):
-        backend.configure(compute, options._switches)
+        backend.configure(compute, options.switches)
     return backend
 
 
@@ -50,7 +50,7 @@ def _one_device(plan: Plan, capacity: Capacity, options: Options, compute: str, 
         return ReferenceBackend(plan, capacity)
     on_gpu = options.device == "cuda"
     backend = cuda_backend(plan, capacity) if on_gpu else CpuBackend(plan, capacity, threads)
-    backend.configure(compute, options._switches)
+    backend.configure(compute, options.switches)
     return backend
 
 
@@ -58,7 +58,7 @@ def draft_backend(target: Backend, plan: Plan, capacity: Capacity, options: Opti
     """For a draft model with a cache of its own. It takes turns with the target, on the same threads."""
     backend = target.companion(plan, capacity, own_cache=True)
     if isinstance(backend, CpuBackend):
-        backend.configure(compute, options._switches)
+        backend.configure(compute, options.switches)
     return backend
 
 

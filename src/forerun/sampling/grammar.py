@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from forerun.errors import GrammarError
+from forerun.errors import ForerunError, GrammarError
 from forerun.sampling.lexicon import Lexicon
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.process import Process, unavailable
@@ -86,6 +86,11 @@ class Grammars:
                     self._kept.pop(0).process = None
         return process
 
+    def close(self) -> None:
+        """Ends every process, for good."""
+        self._origin.close()
+        self._kept = []
+
     def _compiled(self, grammar: Grammar) -> Process:
         process = self._origin.fork()
         try:
@@ -106,9 +111,12 @@ class _Origin:
         self._lock = threading.Lock()
         self._process: Process | None = None
         self._owner = 0
+        self._closed = False
 
     def fork(self) -> Process:
         with self._lock:
+            if self._closed:
+                raise ForerunError("the model has been closed; load it again")
             if self._process and self._owner == os.getpid():
                 with suppress(OSError):
                     return self._process.fork()
@@ -117,6 +125,13 @@ class _Origin:
                 return self._process.fork()
             except OSError as error:
                 raise unavailable(error) from error
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._process:
+                self._process.close()
+            self._process = None
 
     def _start(self) -> Process:
         lexicon = self._lexicon

@@ -31,7 +31,7 @@ class Process:
         self._link, self._spell = link, spell
         self._root = root  # kept alive, since its end is the end of all its descendants
         link.settimeout(_PATIENCE)
-        weakref.finalize(self, link.close)
+        self.close: Callable[[], object] = weakref.finalize(self, link.close)
 
     @classmethod
     def start(cls, spell: Spell) -> "Process":
@@ -46,7 +46,7 @@ class Process:
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        weakref.finalize(process, _end, child, os.getpid())
+        process.close = weakref.finalize(process, _end, child, os.getpid())  # and so ends its forks too
         process._reply()
         return process
 
@@ -63,9 +63,6 @@ class Process:
         """Runs a method of its `Worker`."""
         send(self._link, (method, arguments))
         return self._reply()
-
-    def close(self) -> None:
-        self._link.close()
 
     def _reply(self) -> Any:
         while True:

@@ -117,7 +117,7 @@ class Worker:
         tokens: list[int] = receive(self._link)[0]
         return tokens
 
-    def _serve(self) -> None:
+    def serve(self) -> None:
         send(self._link, ("result", None))
         while True:
             (method, arguments), attached = receive(self._link)
@@ -198,6 +198,6 @@ def main() -> None:
     link = socket.socket(fileno=0)
     link.setblocking(True)
     try:
-        Worker(link)._serve()
+        Worker(link).serve()
     finally:
         os._exit(0)

@@ -47,6 +47,7 @@ class Answer:
     reasoning: str
     calls: list[Call]  # only those that are complete
     output: Output
+    reasoning_tokens: int
 
     @property
     def parts(self) -> list[Part]:
@@ -65,7 +66,3 @@ class Answer:
     def stop(self) -> str | None:
         """The stop string that ended it."""
         return self.output.stopped_by if isinstance(self.output.stopped_by, str) else None
-
-    @property
-    def reasoning_tokens(self) -> int:
-        return self.output.stats._thinking_tokens

@@ -119,6 +119,7 @@ class Run:
             reasoning=reply.reasoning,
             calls=reply.calls,
             output=output,
+            reasoning_tokens=self._job.work[prompt].thinking_tokens(choice),
         )
         self._metrics.finished(answer.finish_reason, output.stats)
         return replace(delta, answer=answer)

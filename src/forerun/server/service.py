@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
+from forerun.chat import Chat
+from forerun.engine import Engine
 from forerun.engine.request import Extras
 from forerun.errors import ContextOverflowError
-from forerun.llm import LLM
 from forerun.sampling.params import check_tokens
 from forerun.server.dialects import ChatFormat, Conversation, Turn
 from forerun.server.errors import ApiError, Overflow
@@ -29,15 +30,15 @@ _BULKY = 256_000  # bytes of body
 class Service:
     """`prepare`, `encode` and `render` block, and any thread may call them. The rest is the event loop's."""
 
-    def __init__(self, llm: LLM, name: str, limits: Limits | None = None) -> None:
-        self.llm, self.name, self.limits = llm, name, limits or Limits()
+    def __init__(self, engine: Engine, name: str, limits: Limits | None = None) -> None:
+        self.engine, self.name, self.limits = engine, name, limits or Limits()
         self.created = int(time.time())
-        self.context = llm.context
-        self.tokenizer = llm._checkpoint.tokenizer
-        self.vocabulary = llm._runner.plan.vocabulary
-        self.template = llm._template
+        self.context = engine.context
+        self.tokenizer = engine.tokenizer
+        self.vocabulary = engine.vocabulary
+        self.template = Chat(engine).template
         self.load = 0  # answers waiting or running, and requests that are being read or prepared
-        self.metrics = Metrics(llm._status, lambda: self.load)
+        self.metrics = Metrics(engine.status, lambda: self.load)
         self._format = None if self.template is None else ChatFormat(self.template)
         self._runs: set[Run] = set()
         self._closed: ApiError | None = None
@@ -47,13 +48,13 @@ class Service:
 
     @property
     def failure(self) -> ApiError | None:
-        cause = self.llm._status().failure
+        cause = self.engine.status().failure
         return self._closed or (ApiError(503, cause) if cause else None)
 
     @property
     def slots(self) -> int:
         """The most answers in one batch."""
-        return self.llm._driver.engine.scheduler._most_running
+        return self.engine.status().slots
 
     @property
     def format(self) -> ChatFormat:
@@ -91,7 +92,7 @@ class Service:
             entries = sum(map(len, prompts)) * request.n * (request.params.logprobs + 1)
             at_most(entries, self.limits.echoed, "the count of echoed log-probabilities", "echo")
         work = [
-            self.llm._prepare(tokens, turn.params if turn else request.params, _extras(request, turn))
+            self.engine.prepare(tokens, turn.params if turn else request.params, _extras(request, turn))
             for tokens, turn in zip(prompts, turns, strict=True)
         ]
         return Job(request, prompts, turns, work)
@@ -134,13 +135,13 @@ class Service:
             run.fail(self._closed)
 
     def _with_defaults(self, conversation: Conversation) -> Conversation:
-        variables = {**(self.llm._options.chat_template_kwargs or {}), **(conversation.variables or {})}
+        variables = {**(self.engine.options.chat_template_kwargs or {}), **(conversation.variables or {})}
         return replace(conversation, variables=variables)
 
     def _fitting(self, prompt: Prompt, turn: Turn | None) -> list[int]:
         tokens = turn.tokens if turn else self.encode(prompt)
         try:
-            return self.llm._checked(tokens)
+            return self.engine.encode(tokens)
         except ContextOverflowError as error:
             raise Overflow(error.tokens, error.context, "messages" if turn else "prompt") from None
 

@@ -37,7 +37,7 @@ def bench_switch(
 
     def request(steps: int, kept: int, switches: Switches) -> tuple[float, object]:
         with llm._driver.paused():
-            llm._intake._prefilter = switches.prefilter
+            llm._intake.prefilter = switches.prefilter
             if configure := getattr(runner.backend, "configure", None):  # the reference has no switches
                 configure(runner.layouts.compute, switches)
         arrivals, output = own.stream(prompt, _sampled(steps + 1), kept)

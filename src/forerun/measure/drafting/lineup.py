@@ -138,7 +138,7 @@ class Lineup:
         speculator = self._speculators[arm]
         with self.llm._driver.paused() as engine:
             engine.speculator = speculator
-            engine.scheduler._most_running = speculator.most_sequences if speculator else MAX_SEQUENCES
+            engine.scheduler.most_running = speculator.most_sequences if speculator else MAX_SEQUENCES
             self._passes.clear()
         yield
         with self.llm._driver.paused() as engine:

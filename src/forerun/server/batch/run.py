@@ -82,7 +82,7 @@ class Batch:
             await asyncio.gather(*workers, return_exceptions=True)
             waiting.close()
             # The step that is under way still reports to this loop, so the loop has to outlive it.
-            while not service.failure and service.llm._status().running:
+            while not service.failure and service.engine.status().running:
                 await asyncio.sleep(0.01)
         self._requests.check_unchanged()
 

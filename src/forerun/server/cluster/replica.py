@@ -8,7 +8,8 @@ import ray
 from ray import serve
 from starlette.types import Message, Scope
 
-from forerun.llm import LLM
+from forerun.engine import Engine
+from forerun.options import Options
 from forerun.server.app import create_app
 from forerun.server.cluster.settings import Settings
 from forerun.server.guard import Guard
@@ -21,11 +22,11 @@ class Replica:
         # Ray reserves CPUs without confining the process, which would otherwise take every core.
         context: Any = ray.get_runtime_context()
         cpus = int(context.get_assigned_resources().get("CPU", 0))
-        llm = LLM(settings.model, **{"threads": max(cpus, 1)} | settings.options)
+        engine = Engine(settings.model, Options.from_keywords({"threads": max(cpus, 1)} | settings.options))
         if settings.parallel:
-            llm._limit_running(settings.parallel)
+            engine.limit_running(settings.parallel)
         name = settings.alias or model_name(settings.model)
-        self._service = Service(llm, name, Limits(queue=settings.queue))
+        self._service = Service(engine, name, Limits(queue=settings.queue))
         self._app = create_app(self._service, guard)
         self._id = serve.get_replica_context().replica_id.unique_id
         self._exchanges: set[asyncio.Future[None]] = set()  # the loop holds a task only weakly

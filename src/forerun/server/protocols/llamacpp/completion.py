@@ -63,7 +63,7 @@ class CompletionBody(Sampled):
     def request(self, service: Service) -> Request:
         bias = self._bias(service)
         if self.ignore_eos:  # here it bans the end tokens, where other protocols go on past them
-            ends = service.llm._checkpoint.end_tokens
+            ends = service.engine.end_tokens
             bias |= {token: -math.inf for token in sorted(ends) if token < service.vocabulary}
         settings: Json = {
             # Clients send 0 to fill the cache, and llama-server then gives one token too.

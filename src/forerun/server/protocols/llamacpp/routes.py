@@ -72,7 +72,7 @@ def _apply_template(service: Service, body: ChatBody) -> Json:
 
 
 def _props(service: Service) -> Json:
-    defaults = complete(SamplingParams(), service.llm._checkpoint.sampling_defaults, service.vocabulary)
+    defaults = complete(SamplingParams(), service.engine.sampling_defaults, service.vocabulary)
     settings = generation_settings(defaults, stream=False) | {"seed": RANDOM_SEED}
     return {
         "default_generation_settings": {"params": settings, "n_ctx": service.context},

@@ -1,0 +1,150 @@
+"""The engine as its clients see it: a loaded model that takes requests."""
+
+import gc
+import logging
+import os
+from collections.abc import Generator, Iterable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, closing
+from functools import partial
+from typing import cast
+
+from forerun.engine.driver import Driver
+from forerun.engine.generation import Generation
+from forerun.engine.job import Job, wait
+from forerun.engine.request import Extras, GenerationRequest, Intake
+from forerun.engine.results import Output, Piece, Status
+from forerun.engine.scheduler import Scheduler
+from forerun.engine.scoring import Scoring
+from forerun.engine.step import EngineCore
+from forerun.errors import ContextOverflowError, ForerunError
+from forerun.load import choose_forms, open_checkpoint
+from forerun.load.template import template_source
+from forerun.options import Options, Spec, Switches
+from forerun.runtime.runner import MAX_SEQUENCES
+from forerun.sampling.params import SamplingParams, check_tokens
+from forerun.speculate.setup import load_with_drafters
+
+Prompt = str | Sequence[int]
+
+_log = logging.getLogger("forerun")
+
+
+class Engine:
+    """A loaded model. Any thread may call it, and requests that overlap share batches.
+
+    Its attributes are facts of the model, which outlive `close`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
+        checkpoint, weights = choose_forms(open_checkpoint(model), options.weights)
+        self.options = options
+        self.name = checkpoint.name
+        self.path = checkpoint.path  # of a GGUF file
+        self.weights = weights  # their types, as a phrase
+        self.tokenizer = checkpoint.tokenizer
+        self.end_tokens = checkpoint.end_tokens
+        self.sampling_defaults = checkpoint.sampling_defaults
+        self.chat_template = template_source(checkpoint, options.chat_template)  # Jinja, or None
+        try:
+            runner, speculator = load_with_drafters(checkpoint, options)
+        except MemoryError as error:
+            raise ForerunError(f"the system refused the memory for {self.name}; try weights=q4") from error
+        self.vocabulary = runner.plan.vocabulary
+        self.context = runner.context  # the most tokens in a prompt and its answer together
+        self.short_of_memory = runner.short_of_memory  # the budget set the context
+        self.threads = runner.threads
+
+        most_running = speculator.most_sequences if speculator else MAX_SEQUENCES
+        scheduler = Scheduler(runner.cache, options.prefill_chunk, most_running, runner.costs)
+        self._driver = Driver(EngineCore(runner, scheduler, speculator))
+        self._intake = Intake(checkpoint, self.vocabulary, self.context, options.switches.prefilter)
+        _log.info("%s: weights in %s", self.name, self.weights)
+        if self.short_of_memory:
+            _log.info("the memory budget holds a context of %d tokens", self.context)
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """Text or ids, as ids that the model knows and the context holds."""
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt)
+        elif (
+            isinstance(prompt, bytes | Mapping | Set)
+            or not isinstance(prompt, Iterable)
+            or getattr(prompt, "ndim", 1) != 1
+        ):
+            raise ForerunError(f"a prompt is text or a list of token ids, not {type(prompt).__name__}")
+        tokens = check_tokens("the prompt", prompt, self.vocabulary)
+        if not tokens:
+            raise ForerunError("the prompt is empty; give at least one token")
+        if len(tokens) > self.context:
+            remedy = " or raise memory" if self.short_of_memory else ""
+            error = ContextOverflowError(
+                f"the prompt has {len(tokens)} tokens, and the context holds {self.context}; "
+                f"shorten it{remedy}"
+            )
+            error.tokens, error.context = len(tokens), self.context
+            raise error
+        return tokens
+
+    def prepare(self, prompt: Prompt, params: SamplingParams | None, extras: Extras) -> Job:
+        """A request whose events will arrive by callback. This does all that is slow, on any thread."""
+        return Job(self._request(prompt, params, extras), self._driver)
+
+    def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Output:
+        return self.generate_many([prompt], [params])[0]
+
+    def generate_many(
+        self, prompts: Iterable[Prompt], params: Iterable[SamplingParams | None]
+    ) -> list[Output]:
+        """Waits for an output for each prompt. They reach the scheduler together, and in order."""
+        requests = [self._request(x, own, Extras()) for x, own in zip(prompts, params, strict=True)]
+        outputs = dict(wait(self._driver, [partial(Generation, request) for request in requests]))
+        return [cast(Output, outputs[i]) for i in range(len(requests))]
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Piece, None, None]:
+        """Checks the request now, and starts it at the first `next`. Closing the iterator cancels it."""
+        return self._pieces(self._request(prompt, params, Extras(stream=True)))
+
+    def score(self, text: Prompt) -> list[float]:
+        """The log-probability of each token after the first."""
+        [(_, scores)] = wait(self._driver, [partial(Scoring, self.encode(text))])
+        return cast(list[float], scores)
+
+    def status(self) -> Status:
+        return self._driver.status()
+
+    def limit_running(self, most: int) -> None:
+        most = Spec(int, "", low=1).check("the count of sequences that run at once", most)
+        with self.paused() as core:
+            core.scheduler.limit_running(most)
+
+    def paused(self) -> AbstractContextManager[EngineCore]:
+        """The runner, the scheduler and the speculator, between two steps, for benchmarks that time them."""
+        return self._driver.paused()
+
+    def set_switches(self, switches: Switches) -> None:
+        """Turns optimisations on or off for later requests, so that a benchmark can compare them."""
+        with self.paused() as core:
+            self._intake.prefilter = switches.prefilter
+            if configure := getattr(core.runner.backend, "configure", None):  # the reference has no switches
+                configure(core.runner.layouts.compute, switches)
+
+    def close(self) -> None:
+        """Fails every request, now and later, and frees the model's memory, threads and processes."""
+        self._driver.close(ForerunError(f"{self.name} has been closed; load it again"))
+        self._intake.close()
+        gc.collect()  # the runner's parts refer to each other
+
+    def _request(self, prompt: Prompt, params: SamplingParams | None, extras: Extras) -> GenerationRequest:
+        self._driver.check_open()  # a fork must not speak to its parent's grammars
+        return self._intake.request(self.encode(prompt), params, extras)
+
+    def _pieces(self, request: GenerationRequest) -> Generator[Piece, None, None]:
+        with closing(wait(self._driver, [partial(Generation, request)])) as events:
+            for _, piece in events:
+                yield cast(Piece, piece)
