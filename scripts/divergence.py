@@ -22,10 +22,10 @@ from tempfile import TemporaryFile
 import numpy as np
 
 from forerun import LLM, ForerunError
-from forerun.load import open_checkpoint
 from forerun.measure.quality.evaluate import read_prose
 from forerun.measure.quality.likelihood import likelihood
 from forerun.measure.quality.scoring import Row, Window, cut_windows, logit_rows, opening, plain_tokens
+from forerun.models import open_checkpoint
 from forerun.runtime.machine import usable_threads
 
 PEER_TYPES = {"f16": (1, 1), "q8": (8, 8), "q4": (2, 2), "q8-q4": (8, 2)}  # ggml's F16, Q8_0 and Q4_0

@@ -12,7 +12,7 @@ from plans import CODED, random_weight
 
 from forerun import LLM, SamplingParams, _native
 from forerun import llm as facade
-from forerun.load import open_checkpoint
+from forerun.models import open_checkpoint
 
 GREEDY = SamplingParams(max_tokens=10, temperature=0, logprobs=3, ignore_eos=True)
 SEEDED = replace(GREEDY, temperature=1.1, seed=5, repeat_penalty=1.2)

@@ -13,7 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forerun.errors import ForerunError
-from forerun.load import choose_forms, open_checkpoint
+from forerun.load import choose_forms
+from forerun.models import open_checkpoint
 from forerun.plan.weights import QuantType
 
 Q = "model.layers.0.self_attn.q_proj.weight"
@@ -249,7 +250,7 @@ def test_files_close_with_their_last_weight(file):
 
 def test_opening_a_file_imports_no_slow_library(file):
     script = (
-        "import sys; from forerun.load import open_checkpoint; open_checkpoint(sys.argv[1]);"
+        "import sys; from forerun.models import open_checkpoint; open_checkpoint(sys.argv[1]);"
         "print(*{'gguf', 'jinja2', 'huggingface_hub.file_download'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", script, file], text=True).strip() == ""

@@ -10,9 +10,10 @@ import tiny
 from plans import ISAS, random_weight
 
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.load import choose_forms, open_checkpoint
+from forerun.load import choose_forms
 from forerun.load.forms import no_larger
 from forerun.load.gguf_file import read_gguf
+from forerun.models import open_checkpoint
 from forerun.plan.weights import QuantType
 
 Type = gguf.GGMLQuantizationType

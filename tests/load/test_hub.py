@@ -1,4 +1,5 @@
 import fnmatch
+import json
 import shutil
 from unittest.mock import Mock
 
@@ -9,7 +10,7 @@ import tiny
 from huggingface_hub import constants, errors
 
 from forerun.errors import ForerunError
-from forerun.load import open_checkpoint
+from forerun.models import open_checkpoint
 
 
 @pytest.fixture
@@ -23,7 +24,8 @@ def snapshot(tmp_path, monkeypatch):
 @pytest.fixture
 def hub(tmp_path, snapshot, monkeypatch):
     remote = tiny.write_folder(tmp_path / "remote", shards=2)
-    for name in ("pytorch_model.bin", "consolidated.safetensors", "trainer_state.json"):
+    for name in ("pytorch_model.bin", "consolidated.safetensors", "trainer_state.json", "onnx/config.json"):
+        (remote / name).parent.mkdir(exist_ok=True)
         (remote / name).touch()
 
     def download(name, allow_patterns, revision="main"):
@@ -40,7 +42,11 @@ def hub(tmp_path, snapshot, monkeypatch):
     def listing(name):
         return [file.relative_to(remote).as_posix() for file in remote.rglob("*") if file.is_file()]
 
+    def stream(path, block_size):
+        return (remote / path.removeprefix("owner/model/")).open("rb")
+
     mock = Mock(side_effect=download)
+    monkeypatch.setattr(huggingface_hub.HfFileSystem, "open", Mock(side_effect=stream))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", mock)
     monkeypatch.setattr(huggingface_hub, "list_repo_files", Mock(side_effect=listing))
     return mock
@@ -73,6 +79,28 @@ def test_only_the_files_needed_are_downloaded(hub, snapshot):
         "model-00001-of-00002.safetensors",
         "model-00002-of-00002.safetensors",
     }
+
+
+def test_an_architecture_that_we_lack_is_refused_when_only_its_config_has_come(hub, snapshot, tmp_path):
+    (tmp_path / "remote" / "config.json").write_text(json.dumps({"model_type": "novel"}))
+    for _ in range(2):
+        with pytest.raises(
+            ForerunError, match="owner/model has the architecture 'novel', which forerun lacks"
+        ):
+            open_checkpoint("owner/model")
+    assert ([file.name for file in snapshot.iterdir()], hub.call_count) == (["config.json"], 1)
+
+
+def test_a_gguf_architecture_that_we_lack_is_refused_from_the_files_first_bytes(hub, shelf, tmp_path):
+    tiny.write_gguf(tmp_path / "source", tmp_path / "remote" / "m-Q6_K.gguf", architecture="novel")
+    with pytest.raises(ForerunError, match="owner/model:Q6_K has the architecture 'novel'"):
+        open_checkpoint("owner/model:Q6_K")
+    hub.assert_not_called()
+
+
+def test_a_gguf_file_whose_first_bytes_are_not_served_is_downloaded(hub, shelf):
+    huggingface_hub.HfFileSystem.open.side_effect = OSError("refused")
+    assert open_checkpoint("owner/model:F16").format == "gguf"
 
 
 def test_a_complete_snapshot_needs_no_network(hub):
@@ -158,6 +186,9 @@ def test_a_tag_that_means_no_one_model_lists_those_on_offer(shelf, tag):
 def test_an_eagle_head_needs_no_tokenizer(hub, tmp_path):
     target = open_checkpoint((tmp_path / "remote").rename(tmp_path / "target"))
     families.write_eagle(tmp_path / "remote")
+    with pytest.raises(ForerunError, match="give it as the draft"):
+        open_checkpoint("owner/model")
+    assert not list(tmp_path.glob("cache/**/*.safetensors"))
     open_checkpoint("owner/model", target)
     hub.reset_mock()
     assert open_checkpoint("owner/model", target).tokenizer is target.tokenizer

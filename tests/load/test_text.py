@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forerun.errors import ForerunError
-from forerun.load import ChatTemplate, chat_template, open_checkpoint, read_text, sandbox
+from forerun.load import ChatTemplate, chat_template, read_text, sandbox
+from forerun.models import open_checkpoint
 
 AWKWARD = [
     "",

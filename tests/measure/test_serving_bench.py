@@ -3,13 +3,13 @@ import tiny
 from server.rig import Server
 
 from forerun import LLM, ForerunError
-from forerun.load import open_checkpoint
 from forerun.measure.serving.bench import bench_serving, reference
 from forerun.measure.serving.clients import Exchange
 from forerun.measure.serving.prompts import FreshPrompts
 from forerun.measure.serving.settings import Serving, Target
 from forerun.measure.serving.trials import Load, Pause
 from forerun.measure.settings import BenchSettings
+from forerun.models import open_checkpoint
 from forerun.options import Options
 
 

@@ -1,9 +1,8 @@
 import pytest
 import tiny
 
-from forerun.load import open_checkpoint
 from forerun.measure.work import main_form, prefill_multiply_adds, step_bytes
-from forerun.models import record_plan
+from forerun.models import open_checkpoint, record_plan
 from forerun.plan.weights import QuantType
 
 QKV = 64 * (64 + 32 + 32)

@@ -6,8 +6,8 @@ import torch
 
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.reference import ReferenceBackend
-from forerun.load import choose_forms, open_checkpoint
-from forerun.models import record_plan
+from forerun.load import choose_forms
+from forerun.models import open_checkpoint, record_plan
 from forerun.plan.batch import Capacity, Segment
 from forerun.plan.record import expose
 

@@ -10,11 +10,10 @@ from models.replay import checkpoint_of, replayed, their_logits
 from transformers.integrations import bitnet
 
 from forerun import ForerunError
-from forerun.load import open_checkpoint
-from forerun.load.bitnet import I2_S, i2_s
-from forerun.load.gguf_file import Entry
+from forerun.load.gguf_file import TensorInfo
+from forerun.load.ternary import I2_S, i2_s
 from forerun.load.weight_file import WeightFile
-from forerun.models import record_plan
+from forerun.models import open_checkpoint, record_plan
 
 UP = "model.layers.0.mlp.up_proj.weight"
 
@@ -100,7 +99,7 @@ def test_bitnet_cpps_type_is_read_exactly(tmp_path):
         for j in range(32)
     ]
     (tmp_path / "data").write_bytes(bytes(data) + np.float32(0.3).tobytes())
-    weight = i2_s(Entry(WeightFile(tmp_path / "data"), "w", trits.shape, I2_S, 0), "w")
+    weight = i2_s(TensorInfo(WeightFile(tmp_path / "data"), "w", trits.shape, I2_S, 0), "w")
     np.testing.assert_array_equal(weight.floats(), trits.astype(np.float32) * np.float32(0.3))
 
 

@@ -10,8 +10,7 @@ import torch
 from models.replay import GUESS, TEXT, checkpoint_of, guessed
 
 from forerun import ForerunError
-from forerun.load import open_checkpoint
-from forerun.models import record_eagle, record_head, record_plan
+from forerun.models import open_checkpoint, record_eagle, record_head, record_plan
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,8 @@ import tiny
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from forerun.load import open_checkpoint
 from forerun.load.derived import as_matrix
-from forerun.models import record_plan, trained_context
+from forerun.models import open_checkpoint, record_plan, trained_context
 from forerun.plan import ops
 from forerun.plan.weights import QuantType, Weight
 

@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from forerun import LLM, ForerunError
-from forerun.load import open_checkpoint
-from forerun.models import record_plan
+from forerun.models import open_checkpoint, record_plan
 from forerun.plan.layout import Layouts
 from forerun.plan.weights import QuantType
 from forerun.runtime.profile import check_writable, profile_path, save_layouts, tuned_layouts

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from forerun import SamplingParams
 from forerun.errors import GrammarError
-from forerun.load import open_checkpoint
+from forerun.models import open_checkpoint
 from forerun.sampling.grammar import Grammars
 from forerun.sampling.lexemes import to_lark
 from forerun.sampling.lexicon import Lexicon

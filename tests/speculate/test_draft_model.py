@@ -12,7 +12,7 @@ import tiny
 from engine.rig import bits, draft_runners, pages_in_use, settle, text, watch, with_pages
 
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.load import open_checkpoint
+from forerun.models import open_checkpoint
 from forerun.plan.batch import Segment
 from forerun.speculate.drafters.model import DraftModel
 

@@ -10,8 +10,8 @@ from engine.rig import Listener, bits, pages_in_use, settle, text, watch, with_p
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.backends.cpu import CpuBackend
-from forerun.load import choose_forms, open_checkpoint
-from forerun.models import record_eagle, record_head, record_plan
+from forerun.load import choose_forms
+from forerun.models import open_checkpoint, record_eagle, record_head, record_plan
 from forerun.plan.batch import Capacity, Segment
 from forerun.plan.record import expose
 from forerun.speculate.drafters.head import HeadProposer

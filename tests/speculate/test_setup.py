@@ -9,7 +9,7 @@ import tiny
 from engine.rig import Knowing, draft_runners, settle, text, with_pages
 
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.load import locate
+from forerun.models import locate
 from forerun.plan.weights import QuantType
 from forerun.speculate import draft_models
 
@@ -21,7 +21,7 @@ def hub(monkeypatch, caplog, kin_folder):
     """Stands in for the hub: it serves the tiny draft as the sibling, and lists what it was asked for."""
     asked = []
 
-    def fetch(name):
+    def fetch(name, required):
         asked.append(name)
         if name != tiny.REAL:
             raise ForerunError(f"{name} is neither a path here nor a model on the hub")
@@ -35,7 +35,7 @@ def hub(monkeypatch, caplog, kin_folder):
 @pytest.fixture
 def large(monkeypatch):
     """The tiny model has SmolLM2's control tokens; this makes it count as large enough for a sibling."""
-    monkeypatch.setattr(draft_models, "_FAMILIES", [x._replace(weights=1e3) for x in draft_models._FAMILIES])
+    monkeypatch.setattr(draft_models, "_LEAST_RATIO", 1e-5)
 
 
 def test_auto_drafts_with_a_large_models_sibling_and_says_so(tiny_folder, hub, large, caplog):
@@ -98,7 +98,7 @@ def test_a_named_draft_takes_the_siblings_place(tiny_folder, hub, large, order):
 
 
 def test_auto_does_without_the_sibling_when_offline(tiny_folder, hub, large, monkeypatch, caplog):
-    def offline(name):
+    def offline(name, required):
         raise ForerunError("the hub did not serve it")
 
     monkeypatch.setattr(locate, "fetch", offline)

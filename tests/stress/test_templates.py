@@ -5,7 +5,8 @@ import pytest
 from stress.mutation import answered_or_refused, fuzz
 
 from forerun import ForerunError
-from forerun.load import ChatTemplate, open_checkpoint, sandbox
+from forerun.load import ChatTemplate, sandbox
+from forerun.models import open_checkpoint
 
 # Each is within the limit, and the product of any two is far past it.
 VALUES = (

@@ -54,8 +54,8 @@ def _machine(options: Options) -> dict[str, Any]:
 
 
 def _model(name: str, options: Options) -> dict[str, Any]:
-    from forerun.load import chat_template, choose_forms, open_checkpoint
-    from forerun.models import record_plan, trained_context
+    from forerun.load import chat_template, choose_forms
+    from forerun.models import open_checkpoint, record_plan, trained_context
     from forerun.plan.shapes import PAGE
     from forerun.plan.weights import QuantType
 

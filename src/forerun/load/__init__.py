@@ -2,7 +2,6 @@
 
 from forerun.load.checkpoint import Checkpoint
 from forerun.load.forms import choose_forms
-from forerun.load.locate import open_checkpoint
 from forerun.load.template import ChatTemplate, chat_template
 from forerun.load.text import read_text
 from forerun.load.tokenizer import Tokenizer
@@ -13,6 +12,5 @@ __all__ = [
     "Tokenizer",
     "chat_template",
     "choose_forms",
-    "open_checkpoint",
     "read_text",
 ]

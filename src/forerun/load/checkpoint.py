@@ -24,3 +24,4 @@ class Checkpoint:
     format: Literal["safetensors", "gguf"] = "safetensors"
     rotation: Rotation | None = field(default=None, repr=False)
     path: Path | None = None  # of a GGUF file
+    unquantized: tuple[str, ...] = ()  # how the names end of the matrices that are never quantized

@@ -9,7 +9,7 @@ import tokenizers
 
 from forerun.errors import ForerunError
 from forerun.load.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
-from forerun.load.safetensors import read_tensors
+from forerun.load.safetensors import Renames, read_tensors
 from forerun.load.text import one_line, read_file, read_json
 from forerun.load.tokenizer import Tokenizer, without_merges
 from forerun.plan.weights import Weight, decode
@@ -25,14 +25,19 @@ _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def open_folder(folder: Path, name: str, as_draft: bool = False) -> Checkpoint:
-    if not (folder / "config.json").exists():
+def read_config(folder: Path, name: str) -> dict[str, Any]:
+    """The language model's config."""
+    path = folder / "config.json"
+    if not path.exists():
         inside = sorted(folder.glob("*.gguf"))
         fix = f"name the file itself, such as {inside[0]}" if inside else "give a model's folder"
         raise ForerunError(f"{name} has no config.json; {fix}")
-    outer = read_json(folder / "config.json")
-    config = _text_config(outer, folder / "config.json")
-    tensors = read_tensors(folder, config.get("quantization_config"))
+    return text_config(read_json(path), path)
+
+
+def open_folder(folder: Path, name: str, renamed: Renames, as_draft: bool = False) -> Checkpoint:
+    outer, config = read_json(folder / "config.json"), read_config(folder, name)
+    tensors = read_tensors(folder, renamed, config.get("quantization_config"))
     _settle_tie(config, tensors)
     generation = _optional_json(folder / "generation_config.json")
     settings = _optional_json(folder / "special_tokens_map.json") | _optional_json(
@@ -54,21 +59,6 @@ def open_folder(folder: Path, name: str, as_draft: bool = False) -> Checkpoint:
         end_tokens=frozenset(token for token in ends if token is not None and token >= 0),
         sampling_defaults=_sampling_defaults(generation, folder / "generation_config.json"),
     )
-
-
-def is_head(folder: Path) -> bool:
-    """The first published heads call themselves LlamaForCausalLM, and only their own vocabulary tells."""
-    config = _optional_json(folder / "config.json")
-    return "draft_vocab_size" in config or "eagle3" in str(config.get("architectures")).lower()
-
-
-def open_head_folder(folder: Path, name: str, target: Checkpoint) -> Checkpoint:
-    """An EAGLE head, which has no tokenizer but its target's."""
-    path = folder / "config.json"
-    outer = read_json(path)
-    config = _text_config(outer | _section(outer, "transformer_layer_config", path), path)
-    config["model_type"] = "eagle3"
-    return Checkpoint(name, config, read_tensors(folder), target.tokenizer, None, frozenset(), {})
 
 
 def _settle_tie(config: dict[str, Any], tensors: dict[str, Weight]) -> None:
@@ -93,33 +83,31 @@ def _optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def _section(config: dict[str, Any], key: str, path: Path) -> dict[str, Any]:
+def config_section(config: dict[str, Any], key: str, path: Path) -> dict[str, Any]:
     section = config.get(key) or {}
     if not isinstance(section, dict):
         raise ForerunError(f"{path}: {key} must be a JSON object")
     return dict(section)
 
 
-def _text_config(outer: dict[str, Any], path: Path) -> dict[str, Any]:
+def text_config(outer: dict[str, Any], path: Path) -> dict[str, Any]:
     """The language model's own config, with rope's old and new spellings as one."""
-    config = _section(outer, "text_config", path) or dict(outer)
+    config = config_section(outer, "text_config", path) or dict(outer)
     for key in ("tie_word_embeddings", "quantization_config"):
         if key in outer and not config.get(key):
             config[key] = outer[key]
-    quantization = _section(config, "quantization_config", path)
+    quantization = config_section(config, "quantization_config", path)
     if quantization and quantization.get("quant_method") != "bitnet":
         raise ForerunError(
             f"{path} has a quantization_config ({quantization.get('quant_method', 'unnamed')!r}), which is "
             "not supported; use the full-precision checkpoint or a GGUF file"
         )
-    rope = _section(config, "rope_parameters", path)
+    rope = config_section(config, "rope_parameters", path)
     if "full_attention" in rope:  # it differs by the kind of layer
-        config["local_rope_parameters"] = _section(rope, "sliding_attention", path)
-        rope = _section(rope, "full_attention", path)
-    elif "rope_local_base_freq" in config:
-        config["local_rope_parameters"] = {"rope_theta": config["rope_local_base_freq"]}
-    _section(config, "local_rope_parameters", path)  # our own key, which a file may also state
-    scaling = _section(config, "rope_scaling", path)
+        config["local_rope_parameters"] = config_section(rope, "sliding_attention", path)
+        rope = config_section(rope, "full_attention", path)
+    config_section(config, "local_rope_parameters", path)  # our own key, which a file may also state
+    scaling = config_section(config, "rope_scaling", path)
     rope_type = next(
         (part[key] for part in (scaling, rope) for key in ("rope_type", "type") if part.get(key)), "default"
     )

@@ -8,20 +8,21 @@ from forerun.load.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
 from forerun.plan.weights import GROUP, QuantType, Weight
 
 _VOCABULARY = (EMBEDDING, LM_HEAD)  # the matrices that 4 bits harm most
-_SENSITIVE = (".mlp.gate.weight", ".in_proj_a.weight", ".in_proj_b.weight")  # routers and decays: small
 
 
 def choose_forms(checkpoint: Checkpoint, weights: str) -> tuple[Checkpoint, str]:
     """Set each matrix's form, and say in a phrase what was chosen. Backends do the converting."""
 
     def form(weight: Weight) -> QuantType:
-        if weights != "auto":
-            return _form(weight, QuantType(weights))
-        return (
-            weight.stored
-            if checkpoint.format == "gguf" or weight.stored.quantized
-            else _form(weight, QuantType.Q8)
-        )
+        if weights == "auto" and (checkpoint.format == "gguf" or weight.stored.quantized):
+            return weight.stored
+        wanted = QuantType.Q8 if weights == "auto" else QuantType(weights)
+        unfit = weight.columns % GROUP or weight.name.endswith(checkpoint.unquantized)
+        if len(weight.shape) < 2 or (wanted.quantized and unfit):
+            return weight.stored
+        if wanted is QuantType.Q4 and weight.name in _VOCABULARY:
+            return no_larger(weight, QuantType.Q8).form
+        return wanted
 
     tensors = {name: replace(weight, form=form(weight)) for name, weight in checkpoint.tensors.items()}
 
@@ -47,15 +48,6 @@ def no_larger(weight: Weight, wanted: QuantType) -> Weight:
         len(weight.shape) > 1 and weight.columns % wanted.block == 0 and wanted.bits < weight.stored.bits
     )
     return replace(weight, form=wanted if shrinks else weight.stored)
-
-
-def _form(weight: Weight, wanted: QuantType) -> QuantType:
-    unfit = weight.columns % GROUP or weight.name.endswith(_SENSITIVE)
-    if len(weight.shape) < 2 or (wanted.quantized and unfit):
-        return weight.stored
-    if wanted is QuantType.Q4 and weight.name in _VOCABULARY:
-        return no_larger(weight, QuantType.Q8).form
-    return wanted
 
 
 def _by_share(forms: Iterable[QuantType]) -> str:

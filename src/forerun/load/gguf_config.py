@@ -1,15 +1,13 @@
 """A GGUF file's metadata as the config that transformers would have."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.load.gguf_file import Metadata
-from forerun.load.gguf_vocabulary import LLAMA3_BOS
 from forerun.load.text import printable
 
-# Keys that would change the arithmetic, each with the values that leave it alone.
-_LACKED = {
+# Keys that change the arithmetic, each with the values that leave it alone.
+_ARITHMETIC = {
     "attention.causal": (True,),
     "attention.clamp_kqv": (0,),
     "attention.indexer.head_count": (0,),
@@ -32,41 +30,52 @@ _SCALING = {
 }
 
 
-@dataclass(frozen=True)
-class _Keys:
-    """The keys under the architecture's name."""
+class GgufKeys:
+    """The keys under the architecture's name. It notes which of them were read."""
 
-    metadata: Metadata
-    family: str
+    def __init__(self, metadata: Metadata, architecture: str) -> None:
+        self.metadata = metadata
+        self._prefix = f"{architecture}."
+        self._read: set[str] = set()
+
+    def full_name(self, key: str) -> str:
+        self._read.add(key)
+        return self._prefix + key
 
     def raw(self, key: str) -> Any:
-        return self.metadata.values.get(f"{self.family}.{key}")
+        return self.metadata.values.get(self.full_name(key))
 
     def number(self, key: str) -> float | None:
-        return self.metadata.get(f"{self.family}.{key}", float)
+        return self.metadata.get(self.full_name(key), float)
 
     def count(self, key: str) -> int:
-        return self.metadata.get(f"{self.family}.{key}", int) or 0
+        return self.metadata.get(self.full_name(key), int) or 0
 
     def size(self, key: str, default: int | None = None) -> int:
-        name = f"{self.family}.{key}"
+        name = self.full_name(key)
         value = self.metadata.need(name, int) if default is None or name in self.metadata.values else default
         if value <= 0:
             raise ForerunError(f"{self.metadata.path}: {name!r} must be positive, not {value}")
         return value
 
-    def layer_types(self, key: str, kind: str, layers: int) -> list[str]:
-        return [kind if flag else "full_attention" for flag in self.raw(key)[:layers]]
+    def layer_types(self, key: str, kind: str, layers: int) -> list[str] | None:
+        """If the key lists a flag for each layer, `kind` where it is set."""
+        flags = self.raw(key)
+        return [kind if x else "full_attention" for x in flags[:layers]] if type(flags) is list else None
+
+    def refuse_unread(self) -> None:
+        """Refuses a key that changes the arithmetic, unless the architecture has read it."""
+        for name, value in self.metadata.values.items():
+            key = name.removeprefix(self._prefix)
+            if key == name or key in self._read or key in _SCALING:
+                continue
+            matters = key in _ARITHMETIC or key.startswith("rope.scaling")
+            if matters and value not in (None, *_ARITHMETIC.get(key, (0,))):
+                raise ForerunError(f"{self.metadata.path}: forerun lacks {printable(name)}={value!r:.40}")
 
 
-def read_config(metadata: Metadata, family: str) -> dict[str, Any]:
-    keys = _Keys(metadata, family)
-    stated = (key.removeprefix(f"{family}.") for key in metadata.values)
-    unknown = {key: (0,) for key in stated if key.startswith("rope.scaling") and key not in _SCALING}
-    for key, harmless in (unknown | _LACKED).items():
-        if keys.raw(key) not in (None, *harmless):
-            name = f"{family}.{printable(key)}"
-            raise ForerunError(f"{metadata.path}: forerun lacks {name}={keys.raw(key)!r:.40}")
+def decoder_config(keys: GgufKeys) -> dict[str, Any]:
+    """What the keys that all decoders have say. Where a file is silent, llama.cpp's code decides."""
     hidden, heads = keys.size("embedding_length"), keys.size("attention.head_count")
     head_dim, experts = keys.size("attention.key_length", hidden // heads), keys.count("expert_count")
     config: dict[str, Any] = {
@@ -76,69 +85,25 @@ def read_config(metadata: Metadata, family: str) -> dict[str, Any]:
         "num_attention_heads": heads,
         "num_key_value_heads": keys.size("attention.head_count_kv", heads),
         "head_dim": head_dim,
-        "vocab_size": len(metadata.list_of("tokenizer.ggml.tokens", str)),
+        "vocab_size": len(keys.metadata.list_of("tokenizer.ggml.tokens", str)),
         "max_position_embeddings": keys.size("context_length"),
-        "rms_norm_eps": metadata.need(f"{family}.attention.layer_norm_rms_epsilon", float),
+        "rms_norm_eps": keys.metadata.need(keys.full_name("attention.layer_norm_rms_epsilon"), float),
         "rope_parameters": _rope(keys),
     }
-    if (rotated := keys.size("rope.dimension_count", head_dim)) != head_dim or family == "qwen35":
+    if (rotated := keys.size("rope.dimension_count", head_dim)) != head_dim:
         config["partial_rotary_factor"] = rotated / head_dim
     if experts:
         config["num_local_experts"] = experts
     if head_layers := keys.count("nextn_predict_layers"):
         config["mtp_num_hidden_layers"] = head_layers
-    return config | _own(keys, config)
+    return config
 
 
-def _own(keys: _Keys, config: dict[str, Any]) -> dict[str, Any]:
-    """What one architecture adds. Where a file is silent, llama.cpp's code decides."""
-    layers, window = config["num_hidden_layers"], keys.count("attention.sliding_window")
-    match keys.family:
-        case "llama" | "mistral3" if window:
-            return {"model_type": "mistral", "sliding_window": window}
-        case "qwen3moe":
-            active = keys.size("expert_used_count")
-            inner = keys.size("expert_feed_forward_length", config["intermediate_size"] // active)
-            return {"num_experts_per_tok": active, "moe_intermediate_size": inner, "norm_topk_prob": True}
-        case "qwen35":
-            value_heads = keys.size("ssm.time_step_rank")
-            own: dict[str, Any] = {
-                "full_attention_interval": keys.size("full_attention_interval", 4),
-                "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
-                "linear_num_key_heads": keys.size("ssm.group_count"),
-                "linear_key_head_dim": keys.size("ssm.state_size"),
-                "linear_num_value_heads": value_heads,
-                "linear_value_head_dim": keys.size("ssm.inner_size") // value_heads,
-                "cyclic_value_heads": keys.raw("ssm.v_head_reordered") is not False,
-            }
-            if type(keys.raw("attention.recurrent_layers")) is list:
-                own["layer_types"] = keys.layer_types(
-                    "attention.recurrent_layers", "linear_attention", layers
-                )
-            return own
-        case "gemma3":
-            # Only the 27B, known by its depth, does not scale by its head size.
-            scalar = config["hidden_size"] // config["num_attention_heads"] if layers == 62 else None
-            own = {
-                "query_pre_attn_scalar": scalar or config["head_dim"],
-                "sliding_window": window,
-                "local_rope_parameters": {"rope_theta": keys.number("rope.freq_base_swa") or 10000.0},
-            }
-            pattern = "attention.sliding_window_pattern"
-            if window and type(keys.raw(pattern)) is list:
-                return own | {"layer_types": keys.layer_types(pattern, "sliding_attention", layers)}
-            return own | {"sliding_window_pattern": keys.size(pattern, 6) if window else 1}
-        case "bitnet":  # Microsoft's model has Llama 3's vocabulary; the reproductions before it use SiLU
-            official = LLAMA3_BOS in keys.metadata.list_of("tokenizer.ggml.tokens", str)
-            return {"hidden_act": keys.raw("hidden_activation") or ("relu2" if official else "silu")}
-    return {}
-
-
-def _rope(keys: _Keys) -> dict[str, Any]:
+def _rope(keys: GgufKeys) -> dict[str, Any]:
     """llama3 scaling is not here: a GGUF file carries it as the tensor rope_freqs.weight."""
     rope = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base") or 10000.0}
     factor = keys.number("rope.scaling.factor") or keys.number("rope.scale_linear")
-    kind = keys.metadata.get(f"{keys.family}.rope.scaling.type", str) or "linear"
+    kind = keys.metadata.get(keys.full_name("rope.scaling.type"), str) or "linear"
     if kind == "none" or (kind == "linear" and factor in (None, 0.0, 1.0)):
         return rope
     rope |= {"rope_type": kind, "factor": factor or 1.0}

@@ -58,7 +58,7 @@ class Metadata:
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorInfo:
     """A tensor as the table lists it."""
 
     file: WeightFile
@@ -71,7 +71,7 @@ class Entry:
         return replace(tensor(self.file, self.name, self.shape, self.type, self.offset), name=name)
 
 
-def read_gguf(path: Path) -> tuple[Metadata, list[Entry]]:
+def read_gguf(path: Path) -> tuple[Metadata, list[TensorInfo]]:
     """A model's metadata and its language tensors, given any one of its parts."""
     metadata, entries = _read_part(path)
     count = metadata.get("split.count", int) or 1
@@ -82,6 +82,14 @@ def read_gguf(path: Path) -> tuple[Metadata, list[Entry]]:
         if metadata.get("split.tensors.count", int) not in (None, len(entries)):
             raise ForerunError(f"the parts of {path} do not belong together; download them again")
     return metadata, [entry for entry in entries if not entry.name.startswith(_UNREAD)]
+
+
+def architecture_in(start: bytes) -> str | None:
+    """The architecture that a file's first bytes name. Writers put its key first."""
+    key = b"general.architecture"
+    rest = start.partition(_LENGTH.pack(len(key)) + key + struct.pack("<I", _STRING))[2]
+    end = 8 + int.from_bytes(rest[:8], "little")
+    return rest[8:end].decode("utf-8", "replace") if end <= len(rest) else None
 
 
 def _parts(path: Path, count: int) -> list[Path]:
@@ -97,7 +105,7 @@ def _parts(path: Path, count: int) -> list[Path]:
     return parts
 
 
-def _read_part(path: Path) -> tuple[Metadata, list[Entry]]:
+def _read_part(path: Path) -> tuple[Metadata, list[TensorInfo]]:
     file = WeightFile(path)
     header = _Header(file)
     if not b"GGUF".startswith(header.take(min(file.size, 4))):
@@ -119,12 +127,12 @@ def _read_part(path: Path) -> tuple[Metadata, list[Entry]]:
     if alignment.bit_count() != 1 or alignment < 0:
         raise file.damaged(f"its alignment, {alignment}, is not a power of two")
     data = header.position + -header.position % alignment
-    entries = [Entry(file, name, shape, kind, data + offset) for name, shape, kind, offset in table]
+    entries = [TensorInfo(file, name, shape, kind, data + offset) for name, shape, kind, offset in table]
     _check_extents(entries, alignment)
     return metadata, entries
 
 
-def _check_extents(entries: list[Entry], alignment: int) -> None:
+def _check_extents(entries: list[TensorInfo], alignment: int) -> None:
     """Forks give one number to different types, which shows as a tensor that does not fit its place."""
     for entry, following in pairwise(sorted(entries, key=lambda entry: entry.offset)):
         form, count, room = FORMS.get(entry.type), math.prod(entry.shape), following.offset - entry.offset

@@ -1,6 +1,7 @@
 """The tokenizer that a GGUF file's metadata describes."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
@@ -24,8 +25,8 @@ _TURN_MARKS = _TURN_ENDS | {"<|im_start|>", "<start_of_turn>"}  # many files giv
 
 
 @dataclass(frozen=True)
-class _Splitting:
-    """What a file leaves out of its byte-level tokenizer, and only names in tokenizer.ggml.pre."""
+class PreTokenizer:
+    """How a byte-level tokenizer splits text, which a file only names, in tokenizer.ggml.pre."""
 
     pattern: str | None = None  # None is GPT-2's
     single_digits: bool = False
@@ -41,29 +42,34 @@ _WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LLAMA3 = _Splitting(rf"{_WORDS}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}", whole_words=True, adds_bos=True)
-_QWEN2 = _Splitting(rf"{_WORDS}|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}", composed=True)
-_QWEN35 = _Splitting(  # a combining mark is part of its word
+_LLAMA3 = PreTokenizer(
+    rf"{_WORDS}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}", whole_words=True, adds_bos=True
+)
+_QWEN2 = PreTokenizer(rf"{_WORDS}|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}", composed=True)
+_QWEN35 = PreTokenizer(  # a combining mark is part of its word
     rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}",
     composed=True,
 )
-_SPLITTINGS = {
-    "default": _Splitting(),
-    "gpt-2": _Splitting(),
-    "smollm": _Splitting(single_digits=True),
+PRE_TOKENIZERS = {
+    "default": PreTokenizer(),
+    "gpt-2": PreTokenizer(),
+    "smollm": PreTokenizer(single_digits=True),
+    "refact": PreTokenizer(single_digits=True),
+    "smaug-bpe": replace(_LLAMA3, adds_bos=False),
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,
     "llama-v3": _LLAMA3,
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
     "qwen35": _QWEN35,
-    "tekken": _Splitting(
+    "tekken": PreTokenizer(
         rf"{_CASED_WORDS}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}", whole_words=True, adds_bos=True
     ),
 }
 
 
-def read_tokenizer(metadata: Metadata, splitting: str) -> Tokenizer:
+def read_tokenizer(metadata: Metadata, own: Mapping[str, PreTokenizer]) -> Tokenizer:
+    """The architecture's `own` pre-tokenizers come before the format's."""
     tokens = metadata.list_of("tokenizer.ggml.tokens", str)
     typed = "tokenizer.ggml.token_type" in metadata.values
     kinds = metadata.list_of("tokenizer.ggml.token_type", int) if typed else [_NORMAL] * len(tokens)
@@ -79,7 +85,7 @@ def read_tokenizer(metadata: Metadata, splitting: str) -> Tokenizer:
 
     model = metadata.need("tokenizer.ggml.model", str)
     if model == "gpt2":
-        backend, adds_bos = _byte_level(metadata, vocabulary, splitting)
+        backend, adds_bos = _byte_level(metadata, vocabulary, own)
     elif model == "llama":
         backend, adds_bos = _sentencepiece(metadata, vocabulary, kinds), True
     else:
@@ -124,13 +130,13 @@ def _token_id(metadata: Metadata, key: str) -> int | None:
 
 
 def _byte_level(
-    metadata: Metadata, vocabulary: dict[str, int], unnamed: str
+    metadata: Metadata, vocabulary: dict[str, int], own: Mapping[str, PreTokenizer]
 ) -> tuple[tokenizers.Tokenizer, bool]:
     """The tokenizer, and whether its family adds BOS."""
     name = metadata.get("tokenizer.ggml.pre", str) or "default"
-    if name == "default":  # which converters write when they do not know
-        name = "llama-bpe" if LLAMA3_BOS in vocabulary else unnamed
-    splitting = _SPLITTINGS.get(name)
+    if name == "default" and LLAMA3_BOS in vocabulary:  # converters write it when they do not know
+        name = "llama-bpe"
+    splitting = own.get(name) or PRE_TOKENIZERS.get(name)
     if splitting is None:
         raise ForerunError(
             f"{metadata.path}: the pre-tokenizer {name!r} is not supported; use the original checkpoint"

@@ -2,17 +2,18 @@
 
 import glob
 import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from forerun.errors import ForerunError
-from forerun.load.folder import is_head
+from forerun.load.gguf_file import architecture_in
 from forerun.load.hub_gguf import RepoListing
 from forerun.load.safetensors import INDEX, shard_names
 from forerun.load.text import one_line
 
 logger = logging.getLogger("forerun")
 
-_REQUIRED = ("config.json", "tokenizer.json")  # a head needs only the first
+_GGUF_START = 1 << 14  # bytes
 _OPTIONAL = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -23,15 +24,19 @@ _OPTIONAL = (
 )
 
 
-def fetch(name: str) -> Path:
-    """The folder that holds a model, downloaded only if the cache lacks part of it."""
-    cached = _cached(name)
+def fetch(name: str, required: Callable[[Path], Sequence[str]]) -> Path:
+    """The folder that holds a model, downloaded only if the cache lacks part of it.
+
+    `required` is given the folder as soon as config.json is there. It lists the other files that the model
+    cannot do without, its weights aside, or raises to refuse the model.
+    """
+    cached = _cached(name, required)
     # Another program may have cached only what it needed. Nearly every model has this file, so its
     # absence is worth one question to the hub.
-    if cached and ((cached / "tokenizer_config.json").exists() or is_head(cached)):
+    if cached and ((cached / "tokenizer_config.json").exists() or not required(cached)):
         return cached
     try:
-        return _download(name)
+        return _download(name, required)
     except ForerunError:
         raise
     except Exception as error:  # the HTTP library, and so its errors, differ between the client's versions
@@ -40,18 +45,23 @@ def fetch(name: str) -> Path:
         raise ForerunError(_explain(name, error)) from error
 
 
-def fetch_gguf(name: str, tag: str) -> Path:
-    """The GGUF file of a type, or its first part. The hub is asked only if the cache lacks it."""
+def fetch_gguf(name: str, tag: str, check: Callable[[str], object]) -> Path:
+    """The GGUF file of a type, or its first part. The hub is asked only if the cache lacks it.
+
+    `check` is given the file's architecture before the download, and raises to refuse it.
+    """
     if cached := _cached_gguf(name, tag, loosely=False):
         return cached
     from huggingface_hub import list_repo_files, snapshot_download
 
     try:
-        shelf = RepoListing(list_repo_files(name))
-        found = shelf.find(tag) or shelf.find(tag, loosely=True)
+        listing = RepoListing(list_repo_files(name))
+        found = listing.find(tag) or listing.find(tag, loosely=True)
         if len(found) != 1:
-            offer = f"it offers {', '.join(shelf.offer())}" if shelf.offer() else f"leave out :{tag}"
+            offer = f"it offers {', '.join(listing.offer())}" if listing.offer() else f"leave out :{tag}"
             raise ForerunError(f"{name} has {len(found) or 'no'} GGUF models of the type {tag}; {offer}")
+        if architecture := _remote_architecture(name, found[0][0]):
+            check(architecture)
         logger.info("downloading %s:%s", name, tag)
         return Path(snapshot_download(name, allow_patterns=[glob.escape(x) for x in found[0]]), found[0][0])
     except ForerunError:
@@ -60,6 +70,17 @@ def fetch_gguf(name: str, tag: str) -> Path:
         if cached := _cached_gguf(name, tag, loosely=True):
             return cached
         raise ForerunError(_explain(f"{name}:{tag}", error)) from error
+
+
+def _remote_architecture(name: str, file: str) -> str | None:
+    """From the file's first bytes. They are streamed, since a server may answer a range with all of it."""
+    try:
+        from huggingface_hub import HfFileSystem
+
+        with HfFileSystem().open(f"{name}/{file}", block_size=0) as stream:
+            return architecture_in(stream.read(_GGUF_START))
+    except Exception:  # the download will name a fault that matters, and the file is checked after it
+        return None
 
 
 def _repository(name: str) -> Path:
@@ -78,32 +99,35 @@ def _cached_gguf(name: str, tag: str, loosely: bool) -> Path | None:
     return None
 
 
-def _required(folder: Path) -> tuple[str, ...]:
-    return _REQUIRED[:1] if is_head(folder) else _REQUIRED
-
-
-def _cached(name: str) -> Path | None:
+def _cached(name: str, required: Callable[[Path], Sequence[str]]) -> Path | None:
     repository = _repository(name)
     try:
         folder = repository / "snapshots" / (repository / "refs" / "main").read_text("ascii").strip()
     except (OSError, ValueError):
         return None
-    files = (*_required(folder), *shard_names(folder))
+    if not (folder / "config.json").exists():
+        return None
+    files = (*required(folder), *shard_names(folder))
     return folder if all((folder / file).exists() for file in files) else None
 
 
-def _download(name: str) -> Path:
+def _download(name: str, required: Callable[[Path], Sequence[str]]) -> Path:
     from huggingface_hub import list_repo_files, snapshot_download
 
-    # Weights come last, so a snapshot that has them has everything.
-    folder = Path(snapshot_download(name, allow_patterns=[*_REQUIRED, *_OPTIONAL]))
-    for file in _required(folder):
-        if not (folder / file).exists():
+    def require(files: Sequence[str]) -> None:
+        if missing := [file for file in files if not (folder / file).exists()]:
             offer = RepoListing(list_repo_files(name)).offer()
             fix = f"name one of its GGUF types, as in {name}:TYPE: {', '.join(offer)}" if offer else None
             raise ForerunError(
-                f"found no {file} for {name} on the hub; {fix or 'name a transformers checkpoint'}"
+                f"found no {missing[0]} for {name} on the hub; {fix or 'name a transformers checkpoint'}"
             )
+
+    folder = Path(snapshot_download(name, allow_patterns=["config.json"]))
+    require(["config.json"])
+    files = required(folder)
+    snapshot_download(name, revision=folder.name, allow_patterns=[*files, *_OPTIONAL])
+    require(files)
+    # Weights come last, so a snapshot that has them has everything.
     shards = shard_names(folder)
     if not all((folder / shard).exists() for shard in shards):
         logger.info("downloading %s", name)

@@ -2,15 +2,15 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
 from forerun.errors import ForerunError
-from forerun.load.bitnet import Packed, ternary_weights
 from forerun.load.derived import as_matrix, vector
+from forerun.load.ternary import PackedTrits, ternary_weights
 from forerun.load.text import parse_json, read_json
 from forerun.load.weight_file import MAX_HEADER, WeightFile
 from forerun.plan.weights import QuantType, Weight
@@ -25,6 +25,9 @@ _NOT_TEXT = re.compile(
     r"|.*\.inv_freq$"
 )
 _WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)(language_model|text_model)\.")
+
+# From a pattern in a tensor's name to what replaces it. None leaves the tensor unread.
+Renames = Mapping[str, str | None]
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -45,14 +48,19 @@ def shard_names(folder: Path) -> list[str]:
     return names
 
 
-def read_tensors(folder: Path, bitnet: Mapping[str, Any] | None = None) -> dict[str, Weight]:
-    """The language model's tensors, from every shard. `bitnet` is the quantization_config of such a model."""
-    tensors: dict[str, Weight | Packed] = {}
+def read_tensors(
+    folder: Path, renamed: Renames, bitnet: Mapping[str, Any] | None = None, integers: Container[str] = ()
+) -> dict[str, Weight]:
+    """The language model's tensors, from every shard.
+
+    `bitnet` is the quantization_config of a ternary model. The tensors named in `integers` hold token ids.
+    """
+    tensors: dict[str, Weight | PackedTrits] = {}
     for shard in shard_names(folder):
         if not (folder / shard).exists():
             raise _missing(folder, shard)
         file = WeightFile(folder / shard)
-        for weight in _weights(file, packs=bool(bitnet)):
+        for weight in _weights(file, renamed, integers, packs=bool(bitnet)):
             if tensors.setdefault(weight.name, weight) is not weight:
                 raise file.damaged(f"it holds a second copy of {weight.name!r}")
     if bitnet:
@@ -73,25 +81,27 @@ def _missing(folder: Path, shard: str) -> ForerunError:
     return ForerunError(f"{folder / SINGLE} is missing; only safetensors and GGUF weights are loaded")
 
 
-def _weights(file: WeightFile, packs: bool) -> Iterator[Weight | Packed]:
+def _weights(
+    file: WeightFile, renamed: Renames, integers: Container[str], packs: bool
+) -> Iterator[Weight | PackedTrits]:
     length = int.from_bytes(file.read(0, 8).tobytes(), "little")
     if length > MAX_HEADER:
         raise file.damaged("it does not start with a safetensors header")
     table = parse_json(file.read(8, length).tobytes(), f"the header of {file.path}")
     table.pop("__metadata__", None)
-    for name, entry in table.items():
-        if _NOT_TEXT.match(name) or name == "t2d":  # an EAGLE head's d2t says the same
+    for stated, entry in table.items():
+        if (name := _text_name(stated, renamed)) is None:
             continue
         if not _well_formed(entry):
             raise file.damaged(f"the entry for {name!r} is malformed")
         start, end = entry["data_offsets"]
-        if name == "d2t" and entry["dtype"] in _INTEGERS:
+        if name in integers and entry["dtype"] in _INTEGERS:
             yield _integers(file, name, _INTEGERS[entry["dtype"]], 8 + length + start, end - start)
             continue
         shape = entry["shape"]
         if packs and entry["dtype"] == "U8" and len(shape) == 2 and 0 < math.prod(shape) == end - start:
             file.require(8 + length + end)
-            yield Packed(_WRAPPER.sub("", name), file, 8 + length + start, (4 * shape[0], shape[1]))
+            yield PackedTrits(name, file, 8 + length + start, (4 * shape[0], shape[1]))
             continue
         stored = _FORMS.get(entry["dtype"])
         if stored is None:
@@ -101,7 +111,18 @@ def _weights(file: WeightFile, packs: bool) -> Iterator[Weight | Packed]:
             )
         if end - start != stored.nbytes(math.prod(shape)):
             raise file.damaged(f"the size of {name!r} does not match its shape")
-        yield file.weight(_WRAPPER.sub("", name), as_matrix(shape), stored, 8 + length + start)
+        yield file.weight(name, as_matrix(shape), stored, 8 + length + start)
+
+
+def _text_name(name: str, renamed: Renames) -> str | None:
+    """What the language model calls a tensor, if it is one of its own."""
+    if _NOT_TEXT.match(name):
+        return None
+    name = _WRAPPER.sub("", name)
+    for pattern, new in renamed.items():
+        if re.search(pattern, name):
+            return None if new is None else re.sub(pattern, new, name)
+    return name
 
 
 def _integers(file: WeightFile, name: str, kind: str, offset: int, size: int) -> Weight:

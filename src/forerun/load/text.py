@@ -1,6 +1,5 @@
 """Text files as editors on any system write them."""
 
-import codecs
 import json
 import os
 from pathlib import Path
@@ -8,33 +7,16 @@ from typing import Any
 
 from forerun.errors import ForerunError
 
-# UTF-32 comes first: its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-# Without a mark, the zero bytes of the first characters give a wide encoding away.
-_ZEROS: dict[tuple[bool, ...], str] = {
-    (False, True, True, True): "utf-32-le",
-    (True, True, True, False): "utf-32-be",
-    (False, True, False, True): "utf-16-le",
-    (True, False, True, False): "utf-16-be",
-}
-
 
 def read_text(data: bytes, name: str) -> str:
     """Decode UTF-8, UTF-16 or UTF-32, without the byte order mark and with CRLF as LF."""
-    marked = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    encoding = marked or _ZEROS.get(tuple(byte == 0 for byte in data[:4]), "utf-8")
     try:
-        text = data.decode(encoding)
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
+        at = error.start + len(data) - len(error.object)  # the codec may have cut off the mark
         raise ForerunError(
-            f"{name} is not valid {encoding.upper()} text at byte {error.start}; save it as UTF-8"
+            f"{name} is not valid {error.encoding.upper()} text at byte {at}; save it as UTF-8"
         ) from error
-    return text.removeprefix("\ufeff").replace("\r\n", "\n")
 
 
 def read_file(path: Path) -> str:

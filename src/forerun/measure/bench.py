@@ -7,7 +7,7 @@ from functools import partial
 
 from forerun.errors import ForerunError
 from forerun.llm import LLM
-from forerun.load import Checkpoint, open_checkpoint
+from forerun.load import Checkpoint
 from forerun.measure.arm import Arm, OwnArm, greedy
 from forerun.measure.limits import Limits
 from forerun.measure.passage import passage_tokens
@@ -17,7 +17,7 @@ from forerun.measure.rounds import Figure, Rounds
 from forerun.measure.settings import ROUNDS, BenchSettings
 from forerun.measure.startup import Launches
 from forerun.measure.work import main_form, prefill_multiply_adds, step_bytes
-from forerun.models import trained_context
+from forerun.models import open_checkpoint, trained_context
 from forerun.options import Options
 from forerun.runtime.machine import cpu_name, usable_threads
 from forerun.sampling.params import SamplingParams

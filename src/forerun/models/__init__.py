@@ -1,65 +1,40 @@
-"""Architectures: each is a function from a checkpoint to a plan.
+"""The families of models, one file each. Here a checkpoint is opened by its name, and recorded as a plan.
 
 Every plan marks "final", the normed last hidden state, and "layer N", the residual stream entering layer N.
 """
 
 from dataclasses import replace
 
-from forerun.errors import ForerunError
 from forerun.load import Checkpoint
 from forerun.load.checkpoint import EMBEDDING
-from forerun.models.bitnet import bitnet
+from forerun.load.gguf_mapping import HEAD
 from forerun.models.eagle3 import eagle3
-from forerun.models.gemma3 import gemma3
 from forerun.models.head import Head
-from forerun.models.llama import llama
-from forerun.models.mistral import mistral
-from forerun.models.qwen2 import qwen2
-from forerun.models.qwen3 import qwen3
-from forerun.models.qwen3_5 import qwen3_5, qwen3_5_head
-from forerun.models.qwen3_moe import qwen3_moe
+from forerun.models.locate import open_checkpoint
 from forerun.models.reader import CheckpointReader
+from forerun.models.registry import architecture_of
 from forerun.models.rotation import rotated
 from forerun.plan.ops import Plan
 
-__all__ = ["ARCHITECTURES", "Head", "record_eagle", "record_head", "record_plan", "trained_context"]
-
-ARCHITECTURES = {
-    "llama": llama,
-    "mistral": mistral,
-    "qwen2": qwen2,
-    "qwen3": qwen3,
-    "qwen3_moe": qwen3_moe,
-    "qwen3_5_text": qwen3_5,
-    "gemma3_text": gemma3,
-    "bitnet": bitnet,
-}
-_HEADS = {"qwen3_5_text": qwen3_5_head}
-_CONTEXTS = {"gemma3_text": 131072}  # where published configs leave it out
-_HEAD = "mtp."  # how the names of its tensors start
+__all__ = ["Head", "open_checkpoint", "record_eagle", "record_head", "record_plan", "trained_context"]
 
 
 def record_plan(checkpoint: Checkpoint) -> Plan:
-    kind = checkpoint.config.get("model_type")
-    if not isinstance(kind, str) or kind not in ARCHITECTURES:
-        raise ForerunError(
-            f"{checkpoint.name} has the architecture {kind!r}, which forerun lacks; "
-            f"it runs {', '.join(ARCHITECTURES)}"
-        )
-    reader = CheckpointReader(checkpoint)
-    plan = ARCHITECTURES[kind](reader)
-    reader.refuse_unused(lambda name: not name.startswith(_HEAD))
+    architecture = architecture_of(checkpoint.config, checkpoint.name)
+    reader = architecture.reader(checkpoint)
+    plan = architecture.plan(reader)
+    reader.refuse_unused(lambda name: not name.startswith(HEAD))
     return rotated(plan, checkpoint)
 
 
 def record_head(checkpoint: Checkpoint) -> Head | None:
     """The checkpoint's own multi-token-prediction head, if it has one."""
-    record = _HEADS.get(str(checkpoint.config.get("model_type")))
-    if record is None or not any(name.startswith(_HEAD) for name in checkpoint.tensors):
+    architecture = architecture_of(checkpoint.config, checkpoint.name)
+    if architecture.head is None or not any(name.startswith(HEAD) for name in checkpoint.tensors):
         return None
-    reader = CheckpointReader(checkpoint)
-    head = record(reader)
-    reader.refuse_unused(lambda name: name.startswith(_HEAD))
+    reader = architecture.reader(checkpoint)
+    head = architecture.head(reader)
+    reader.refuse_unused(lambda name: name.startswith(HEAD))
     plan = rotated(head.plan, checkpoint)
     return replace(head, plan=plan, deeper=plan)
 
@@ -77,10 +52,8 @@ def record_eagle(checkpoint: Checkpoint, target: Checkpoint) -> Head:
 
 def trained_context(checkpoint: Checkpoint) -> int:
     """YaRN may reach past the stated length: Qwen's instructions turn it on and leave that as it was."""
-    reader, rope = CheckpointReader(checkpoint), checkpoint.config.get("rope_parameters") or {}
-    stated = reader.count(
-        "max_position_embeddings", _CONTEXTS.get(str(reader.config.get("model_type")), 2048)
-    )
+    reader = architecture_of(checkpoint.config, checkpoint.name).reader(checkpoint)
+    stated, rope = reader.count("max_position_embeddings", 2048), reader.config.get("rope_parameters") or {}
     if rope.get("rope_type") != "yarn" or rope.get("factor") is None:
         return stated
     original = reader.number("original_max_position_embeddings", stated, rope)

@@ -47,13 +47,16 @@ class Decoder:
             return self.table()
         return self.reader.weight(LM_HEAD, self.reader.count("vocab_size"), self.width)
 
-    def record(self, block: Callable[[Tensor, "Layer"], Tensor], embedding_scale: float = 1.0) -> Plan:
+    def stack(self, block: Callable[[Tensor, "Layer"], Tensor], embedding_scale: float = 1.0) -> Tensor:
+        """From the tokens to the normed last hidden state."""
         f = self.f
         x = f.embed(self.table(), embedding_scale)
         for number in range(self.reader.layers):
             x = block(f.mark(f"layer {number}", x), Layer(self, f"model.layers.{number}.", number))
-        x = f.mark("final", Layer(self, "model.").norm(x, "norm"))
-        return f.finish(f.matmul(x, self.head()))
+        return f.mark("final", Layer(self, "model.").norm(x, "norm"))
+
+    def record(self, block: Callable[[Tensor, "Layer"], Tensor], embedding_scale: float = 1.0) -> Plan:
+        return self.f.finish(self.f.matmul(self.stack(block, embedding_scale), self.head()))
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,36 @@
 """EAGLE-3 (Li et al., 2025): one Llama block that guesses from three of its target's layers."""
 
+from pathlib import Path
+
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.load.checkpoint import EMBEDDING
+from forerun.load.checkpoint import EMBEDDING, Checkpoint
+from forerun.load.folder import config_section, text_config
+from forerun.load.safetensors import read_tensors
+from forerun.load.text import read_json
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.head import Head
 from forerun.models.reader import CheckpointReader
 from forerun.plan.ops import Plan
 from forerun.plan.record import expose
+
+
+def is_eagle(folder: Path) -> bool:
+    """The first published heads call themselves LlamaForCausalLM, and only their own vocabulary tells."""
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    return "draft_vocab_size" in config or "eagle3" in str(config.get("architectures")).lower()
+
+
+def open_eagle(folder: Path, name: str, target: Checkpoint) -> Checkpoint:
+    """A head's checkpoint, which has no tokenizer but its target's."""
+    path = folder / "config.json"
+    outer = read_json(path)
+    config = text_config(outer | config_section(outer, "transformer_layer_config", path), path)
+    tensors = read_tensors(folder, {"^t2d$": None}, integers=["d2t"])  # the two say the same
+    return Checkpoint(
+        name, config | {"model_type": "eagle3"}, tensors, target.tokenizer, None, frozenset(), {}
+    )
 
 
 def eagle3(reader: CheckpointReader, target: CheckpointReader) -> Head:

@@ -1,16 +1,71 @@
 """Llama (Touvron et al., 2023), and the models that share its shape, such as SmolLM2."""
 
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from forerun.load import Checkpoint
+from forerun.load.derived import reordered
+from forerun.load.gguf_config import GgufKeys, decoder_config
+from forerun.load.gguf_mapping import GgufMapping, weight_names
+from forerun.load.gguf_vocabulary import PRE_TOKENIZERS
+from forerun.models.architecture import Architecture, PublishedDraft
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.reader import CheckpointReader
 from forerun.plan.ops import Plan, Tensor
 
 
-def llama(reader: CheckpointReader) -> Plan:
-    reader.require(hidden_act="silu", attention_bias=False, mlp_bias=False, partial_rotary_factor=1)
-    reader.require(num_local_experts=0)  # GGUF files of Mixtral call themselves llama
-
+def _plan(reader: CheckpointReader) -> Plan:
     def block(x: Tensor, layer: Layer) -> Tensor:
         h = layer.attention(layer.qkv(layer.norm(x, "input_layernorm")))
         return layer.swiglu(layer.output(h, "self_attn.o_proj", residual=x))
 
     return Decoder(reader).record(block)
+
+
+def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
+    window = keys.count("attention.sliding_window")
+    return decoder_config(keys) | ({"model_type": "mistral", "sliding_window": window} if window else {})
+
+
+def _in_halves(checkpoint: Checkpoint) -> Checkpoint:
+    """The file's rope pairs neighbouring rows of q and k, where transformers' pairs a head's two halves."""
+    size, tensors = checkpoint.config["head_dim"], dict(checkpoint.tensors)
+    for name, weight in checkpoint.tensors.items():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            if size % 2 or weight.rows % size:
+                cause = f"the {weight.rows} rows of {name!r} are not heads of {size}"
+                raise CheckpointReader(checkpoint).refusal(cause)
+            order = np.arange(weight.rows).reshape(-1, size // 2, 2).swapaxes(1, 2)
+            tensors[name] = reordered(weight, order.ravel())
+    return replace(checkpoint, tensors=tensors)
+
+
+LAYER_NAMES = weight_names(
+    attn_norm="input_layernorm",
+    attn_q="self_attn.q_proj",
+    attn_k="self_attn.k_proj",
+    attn_v="self_attn.v_proj",
+    attn_output="self_attn.o_proj",
+    ffn_norm="post_attention_layernorm",
+    ffn_gate="mlp.gate_proj",
+    ffn_up="mlp.up_proj",
+    ffn_down="mlp.down_proj",
+)
+GGUF = GgufMapping(layer_names=LAYER_NAMES, unpermuted=_in_halves)  # for all that Llama's converter writes
+FIXED = {"hidden_act": "silu", "attention_bias": False, "partial_rotary_factor": 1}
+
+ARCHITECTURE = Architecture(
+    model_type="llama",
+    plan=_plan,
+    fixed=FIXED | {"mlp_bias": False, "num_local_experts": 0},  # GGUF files of Mixtral call themselves llama
+    gguf={
+        "llama": replace(GGUF, config=_gguf_config),
+        "mistral3": replace(GGUF, config=_gguf_config, pre_tokenizers={"default": PRE_TOKENIZERS["tekken"]}),
+    },
+    drafts=(
+        PublishedDraft("HuggingFaceTB/SmolLM2-135M-Instruct", 135e6, ("<|im_end|>", 2)),
+        PublishedDraft("meta-llama/Llama-3.2-1B-Instruct", 1.24e9, ("<|eot_id|>", 128009)),
+    ),
+)

@@ -1,14 +1,16 @@
 """Qwen3 (Yang et al., 2025): Llama with a norm on each head of q and k."""
 
+from forerun.load.gguf_mapping import GgufMapping, weight_names
+from forerun.load.gguf_vocabulary import PRE_TOKENIZERS
+from forerun.models import llama
+from forerun.models.architecture import Architecture, PublishedDraft
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.qwen2 import qwen_windows
 from forerun.models.reader import CheckpointReader
 from forerun.plan.ops import Plan, Tensor
 
 
-def qwen3(reader: CheckpointReader) -> Plan:
-    reader.assume(head_dim=128)
-    reader.require(hidden_act="silu", attention_bias=False, partial_rotary_factor=1)
+def _plan(reader: CheckpointReader) -> Plan:
     windows = qwen_windows(reader, reader.count("max_window_layers", 28, least=0))
 
     def block(x: Tensor, layer: Layer) -> Tensor:
@@ -20,3 +22,16 @@ def qwen3(reader: CheckpointReader) -> Plan:
 def attend(x: Tensor, layer: Layer, window: int | None) -> Tensor:
     q, k, v = layer.qkv(layer.norm(x, "input_layernorm"))
     return layer.output(layer.attention(layer.qk_norm(q, k, v), window), "self_attn.o_proj", residual=x)
+
+
+LAYER_NAMES = llama.LAYER_NAMES | weight_names(attn_q_norm="self_attn.q_norm", attn_k_norm="self_attn.k_norm")
+GGUF = GgufMapping(layer_names=LAYER_NAMES, pre_tokenizers={"default": PRE_TOKENIZERS["qwen2"]})
+
+ARCHITECTURE = Architecture(
+    model_type="qwen3",
+    plan=_plan,
+    defaults={"head_dim": 128, "sliding_window": 4096},
+    fixed=llama.FIXED,
+    gguf={"qwen3": GGUF},
+    drafts=(PublishedDraft("Qwen/Qwen3-0.6B", 596e6, ("<|im_end|>", 151645)),),
+)

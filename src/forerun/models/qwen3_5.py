@@ -1,11 +1,20 @@
 """Qwen3.5's language model: three Gated DeltaNet layers to one of gated attention, and its MTP head."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from forerun import _native
+from forerun.load import Checkpoint
 from forerun.load.derived import reordered, vector
+from forerun.load.gguf_config import GgufKeys, decoder_config
+from forerun.load.gguf_file import Metadata
+from forerun.load.gguf_mapping import GgufMapping, weight_names
+from forerun.load.gguf_vocabulary import PRE_TOKENIZERS
+from forerun.models import qwen3
+from forerun.models.architecture import Architecture
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.head import Head
 from forerun.models.reader import MOST_PARTS, CheckpointReader
@@ -15,7 +24,7 @@ from forerun.plan.shapes import StateShape
 from forerun.plan.weights import Weight
 
 
-def qwen3_5(reader: CheckpointReader) -> Plan:
+def _plan(reader: CheckpointReader) -> Plan:
     period = reader.count("full_attention_interval", 4)
     linear = reader.layers_of("linear_attention", lambda number: (number + 1) % period > 0)
     if all(linear):
@@ -31,7 +40,7 @@ def qwen3_5(reader: CheckpointReader) -> Plan:
     return model.record(block)
 
 
-def qwen3_5_head(reader: CheckpointReader) -> Head:
+def _head(reader: CheckpointReader) -> Head:
     """One more block of attention, which reads the next token beside the final hidden state."""
     reader.require(mtp_num_hidden_layers=1)
     model = _decoder(reader, 1, None)
@@ -50,8 +59,6 @@ def qwen3_5_head(reader: CheckpointReader) -> Head:
 
 
 def _decoder(reader: CheckpointReader, attention_layers: int, state: StateShape | None) -> Decoder:
-    reader.assume(head_dim=256, partial_rotary_factor=0.25)
-    reader.require(hidden_act="silu", attention_bias=False, attn_output_gate=True)
     if reader.config.get("output_gate_type") != "swish":
         reader.require(output_gate_type="silu")
     return Decoder(reader, attention_layers, state, zero_centred=True)
@@ -102,3 +109,102 @@ def _state(reader: CheckpointReader, layers: int) -> StateShape:
         )
     cyclic = bool(reader.config.get("cyclic_value_heads"))
     return StateShape(layers, key_heads, value_heads, key_size, value_size, taps, cyclic=cyclic)
+
+
+def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
+    config, value_heads = decoder_config(keys), keys.size("ssm.time_step_rank")
+    return config | {
+        "partial_rotary_factor": config.get("partial_rotary_factor", 1),
+        "layer_types": keys.layer_types(
+            "attention.recurrent_layers", "linear_attention", config["num_hidden_layers"]
+        ),
+        "full_attention_interval": keys.size("full_attention_interval", 4),
+        "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
+        "linear_num_key_heads": keys.size("ssm.group_count"),
+        "linear_key_head_dim": keys.size("ssm.state_size"),
+        "linear_num_value_heads": value_heads,
+        "linear_value_head_dim": keys.size("ssm.inner_size") // value_heads,
+        "cyclic_value_heads": keys.raw("ssm.v_head_reordered") is not False,
+    }
+
+
+def _from_ollama(metadata: Metadata) -> Metadata:
+    """Ollama's converter lists each layer's KV heads, with none for a recurrent layer."""
+    prefix = f"{metadata.values['general.architecture']}.attention."
+    listed = metadata.values.get(f"{prefix}head_count_kv")
+    if type(listed) is not list or len(counts := {x for x in listed if type(x) is int and x > 0}) != 1:
+        return metadata
+    own = {f"{prefix}head_count_kv": counts.pop(), f"{prefix}recurrent_layers": [x == 0 for x in listed]}
+    return replace(metadata, values=metadata.values | own)
+
+
+def _regrouped(checkpoint: Checkpoint) -> Checkpoint:
+    """A rotated output may take the value heads in transformers' order. The other tensors then follow it."""
+    config, rotation = checkpoint.config, checkpoint.rotation
+    if not (rotation and rotation.grouped and config["cyclic_value_heads"]):
+        return checkpoint
+    rotated = {x in rotation.names for x in checkpoint.tensors if x.endswith("linear_attn.out_proj.weight")}
+    if len(rotated) > 1:
+        cause = "forerun lacks prism.hadamard.gdn_v_grouped for only some layers"
+        raise CheckpointReader(checkpoint).refusal(cause)
+    if True not in rotated:
+        return checkpoint
+    tensors = {name: _grouped(weight, config) for name, weight in checkpoint.tensors.items()}
+    return replace(checkpoint, tensors=tensors, config={**config, "cyclic_value_heads": False})
+
+
+def _grouped(weight: Weight, config: Mapping[str, Any]) -> Weight:
+    """Puts DeltaNet's value heads back beside their key heads, so that no step has to reorder its output."""
+    keys, values = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    first, size = 2 * keys * config["linear_key_head_dim"], config["linear_value_head_dim"]
+    match weight.name.partition(".linear_attn.")[2].removesuffix(".weight"):
+        case "in_proj_qkv" | "conv1d":
+            pass
+        case "in_proj_z":
+            first = 0
+        case "in_proj_a" | "in_proj_b" | "A" | "dt_bias":
+            first, size = 0, 1
+        case _:
+            return weight
+    if values % keys or not size or weight.shape[0] != first + values * size:
+        return weight  # recording the plan refuses it
+    heads = np.arange(first, weight.shape[0]).reshape(-1, keys, size).swapaxes(0, 1)
+    return reordered(weight, np.concatenate([np.arange(first), heads.ravel()]))
+
+
+_DECAYS = {"ssm_a": "linear_attn.A"} | dict.fromkeys(("ssm_dt.bias", "ssm_dt"), "linear_attn.dt_bias")
+_DELTA_NET = _DECAYS | weight_names(
+    post_attention_norm="post_attention_layernorm",
+    attn_qkv="linear_attn.in_proj_qkv",
+    attn_gate="linear_attn.in_proj_z",
+    ssm_alpha="linear_attn.in_proj_a",
+    ssm_beta="linear_attn.in_proj_b",
+    ssm_conv1d="linear_attn.conv1d",
+    ssm_norm="linear_attn.norm",
+    ssm_out="linear_attn.out_proj",
+)
+_GGUF = GgufMapping(
+    layer_names=qwen3.LAYER_NAMES | _DELTA_NET,
+    head_names=weight_names(
+        eh_proj="fc",
+        enorm="pre_fc_norm_embedding",
+        hnorm="pre_fc_norm_hidden",
+        shared_head_norm="norm",
+        embed_tokens="embed_tokens",
+        shared_head_head="lm_head",
+    ),
+    config=_gguf_config,
+    restated=_from_ollama,
+    unpermuted=_regrouped,
+    pre_tokenizers={"default": PRE_TOKENIZERS["qwen35"]},
+)
+
+ARCHITECTURE = Architecture(
+    model_type="qwen3_5_text",
+    plan=_plan,
+    defaults={"head_dim": 256, "partial_rotary_factor": 0.25},
+    fixed={"hidden_act": "silu", "attention_bias": False, "attn_output_gate": True},
+    unquantized=(".in_proj_a.weight", ".in_proj_b.weight"),  # the decays
+    gguf={"qwen35": _GGUF},
+    head=_head,
+)

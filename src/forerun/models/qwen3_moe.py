@@ -1,49 +1,49 @@
 """Qwen3-MoE (Yang et al., 2025): Qwen3 whose MLPs are mixtures of experts."""
 
-from forerun.load.derived import row_range
+from dataclasses import replace
+from typing import Any
+
+from forerun.load.gguf_config import GgufKeys, decoder_config
+from forerun.models import llama, qwen3
+from forerun.models.architecture import Architecture
 from forerun.models.decoder import Decoder, Layer
+from forerun.models.experts import expert_counts, expert_names, read_experts
 from forerun.models.qwen2 import qwen_windows
-from forerun.models.qwen3 import attend
 from forerun.models.reader import CheckpointReader
 from forerun.plan.ops import Plan, Tensor
-from forerun.plan.weights import Weight
 
 
-def qwen3_moe(reader: CheckpointReader) -> Plan:
-    reader.assume(num_experts=reader.config.get("num_local_experts"))
-    reader.require(hidden_act="silu", attention_bias=False, partial_rotary_factor=1)
-    count, active = reader.count("num_experts"), reader.count("num_experts_per_tok")
-    if active > count:
-        raise reader.refusal(f"its num_experts_per_tok is {active}, but it has only {count} experts")
+def _plan(reader: CheckpointReader) -> Plan:
+    count, active = expert_counts(reader)
     dense, step = reader.counts("mlp_only_layers"), reader.count("decoder_sparse_step", 1)
     renormalized, windows = bool(reader.config.get("norm_topk_prob")), qwen_windows(reader, 0)
     model = Decoder(reader)
 
     def block(x: Tensor, layer: Layer) -> Tensor:
-        x = attend(x, layer, windows[layer.number])
+        x = qwen3.attend(x, layer, windows[layer.number])
         if layer.number in dense or (layer.number + 1) % step:
             return layer.swiglu(x)
         h = layer.norm(x, "post_attention_layernorm")
         scores = layer.linear(h, "mlp.gate", count)
-        return model.f.experts(h, scores, _experts(layer, count), active, renormalized, residual=x)
+        experts = read_experts(layer, "mlp.experts", count, reader.count("moe_intermediate_size"))
+        return model.f.experts(h, scores, experts, active, renormalized, residual=x)
 
     return model.record(block)
 
 
-def _experts(layer: Layer, count: int) -> list[tuple[Weight, Weight, Weight]]:
-    """They come one by one, stacked (as in GGUF), or stacked with each gate above its up."""
-    reader, width = layer.model.reader, layer.model.width
-    inner = reader.count("moe_intermediate_size")
+def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
+    config, active = decoder_config(keys), keys.size("expert_used_count")
+    inner = keys.size("expert_feed_forward_length", config["intermediate_size"] // active)
+    return config | {"num_experts_per_tok": active, "moe_intermediate_size": inner, "norm_topk_prob": True}
 
-    def each(name: str, rows: int, columns: int) -> list[Weight]:
-        if not reader.has(f"{layer.prefix}mlp.experts.{name}"):
-            return [layer.weight(f"mlp.experts.{i}.{name}.weight", rows, columns) for i in range(count)]
-        stack = layer.weight(f"mlp.experts.{name}", count * rows, columns)
-        return [row_range(stack, i * rows, rows) for i in range(count)]
 
-    if reader.has(f"{layer.prefix}mlp.experts.gate_up_proj"):
-        both = each("gate_up_proj", 2 * inner, width)
-        gates, ups = ([row_range(weight, first, inner) for weight in both] for first in (0, inner))
-    else:
-        gates, ups = each("gate_proj", inner, width), each("up_proj", inner, width)
-    return list(zip(gates, ups, each("down_proj", width, inner), strict=True))
+_LAYER_NAMES = qwen3.LAYER_NAMES | expert_names("mlp.gate", "mlp.experts")
+
+ARCHITECTURE = Architecture(
+    model_type="qwen3_moe",
+    plan=_plan,
+    defaults={"sliding_window": 4096},
+    fixed=llama.FIXED,
+    unquantized=(".mlp.gate.weight",),
+    gguf={"qwen3moe": replace(qwen3.GGUF, layer_names=_LAYER_NAMES, config=_gguf_config)},
+)

@@ -13,8 +13,8 @@ _MOST_WIDTH = 1 << 24
 
 
 class CheckpointReader:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.config = dict(checkpoint.config)
+    def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, Any] | None = None) -> None:
+        self.config = {**(defaults or {}), **checkpoint.config}
         self.format = checkpoint.format
         self._name = checkpoint.name
         self._tensors = checkpoint.tensors
@@ -74,10 +74,6 @@ class CheckpointReader:
     def windows(self, default: Callable[[int], bool]) -> list[int | None]:
         sliding = self.layers_of("sliding_attention", default)
         return [self.count("sliding_window") if slides else None for slides in sliding]
-
-    def assume(self, **defaults: Any) -> None:
-        """What transformers takes for a key that the config leaves out. A null is not left out."""
-        self.config = defaults | self.config
 
     def require(self, **settings: Any) -> None:
         """Refuses a config that sets any of these otherwise: it would change the arithmetic."""

@@ -1,10 +1,10 @@
 """Which small model goes with a target, and how a checkpoint is cut down to be a draft."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from forerun.load import Checkpoint, choose_forms
 from forerun.load.forms import no_larger
+from forerun.models.registry import architecture_of
 from forerun.plan.ops import Matmul
 from forerun.plan.weights import QuantType
 from forerun.runtime.runner import Model
@@ -17,28 +17,12 @@ _FINE_SHARE = 0.1
 _FORMS = {"auto": QuantType.Q4, "q4": QuantType.Q4, "q5": QuantType.Q5_0, "q8": QuantType.Q8}
 
 
-class _Family(NamedTuple):
-    model_type: str
-    marker: tuple[str, int]  # a control token and its id, which tell the vocabulary
-    sibling: str
-    weights: float
-
-
-_FAMILIES = (
-    _Family("llama", ("<|im_end|>", 2), "HuggingFaceTB/SmolLM2-135M-Instruct", 135e6),
-    _Family("llama", ("<|eot_id|>", 128009), "meta-llama/Llama-3.2-1B-Instruct", 1.24e9),
-    _Family("qwen2", ("<|im_end|>", 151645), "Qwen/Qwen2.5-0.5B-Instruct", 494e6),
-    _Family("qwen3", ("<|im_end|>", 151645), "Qwen/Qwen3-0.6B", 596e6),
-)
-
-
 def sibling_of(checkpoint: Checkpoint, target: Model) -> str | None:
-    for model_type, (marker, token), sibling, weights in _FAMILIES:
-        if (
-            checkpoint.config.get("model_type") == model_type
-            and checkpoint.tokenizer.controls.get(marker) == token
-        ):
-            return sibling if _size(target) >= _LEAST_RATIO * weights else None
+    """The hub name of the published draft with this vocabulary, if the target is large enough for it."""
+    for draft in architecture_of(checkpoint.config, checkpoint.name).drafts:
+        text, token = draft.marker
+        if checkpoint.tokenizer.controls.get(text) == token:
+            return draft.name if _size(target) >= _LEAST_RATIO * draft.parameters else None
     return None
 
 

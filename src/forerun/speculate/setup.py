@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from forerun import models
 from forerun.cache.pages import pages_for
 from forerun.errors import ForerunError
-from forerun.load import Checkpoint, open_checkpoint
+from forerun.load import Checkpoint
+from forerun.models import open_checkpoint
 from forerun.options import Options
 from forerun.plan.ops import Embed, Plan
 from forerun.plan.record import expose

@@ -9,7 +9,6 @@ from pathlib import Path
 from forerun.cache.prefix import PageTable
 from forerun.errors import ForerunError
 from forerun.llm import LLM
-from forerun.load import open_checkpoint
 from forerun.measure.arm import Arm, OwnArm
 from forerun.measure.bench import speed
 from forerun.measure.cache import conditions
@@ -25,6 +24,7 @@ from forerun.measure.rounds import Rounds
 from forerun.measure.settings import ROUNDS, BenchSettings, LongContext
 from forerun.measure.work import main_form, prefill_multiply_adds, step_bytes
 from forerun.mesh.backend import Mesh
+from forerun.models import open_checkpoint
 from forerun.options import Options
 from forerun.plan.shapes import PAGE
 

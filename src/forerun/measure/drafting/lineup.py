@@ -14,13 +14,12 @@ from forerun.cache.prefix import PageTable
 from forerun.engine.results import Output
 from forerun.errors import ForerunError
 from forerun.llm import LLM
-from forerun.load import open_checkpoint
 from forerun.measure.arm import greedy
 from forerun.measure.drafting.report import Setting
 from forerun.measure.drafting.trials import Answer, Request, Trial
 from forerun.measure.settings import Workload
 from forerun.measure.timed import Pass, timed
-from forerun.models import record_head
+from forerun.models import open_checkpoint, record_head
 from forerun.options import Options
 from forerun.runtime.machine import cpu_name
 from forerun.runtime.runner import MAX_SEQUENCES, Model

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from forerun.errors import ForerunError
-from forerun.load import open_checkpoint
 from forerun.measure.drafting.lineup import OFF, Entry, Lineup, drafter_sets
 from forerun.measure.drafting.report import PromptFacts, WorkloadReport
 from forerun.measure.drafting.summary import summarise
@@ -15,6 +14,7 @@ from forerun.measure.peers import Peer, PeerSetup, find_peer, require_same_weigh
 from forerun.measure.prompts import Prompt, chosen_prompts
 from forerun.measure.rounds import take_turns
 from forerun.measure.settings import BenchSettings, Workload
+from forerun.models import open_checkpoint
 from forerun.options import MAX_GUESSES, Options
 
 _WARM_UP = Prompt("", "Describe, step by step, how a ferry crosses a tidal river.")

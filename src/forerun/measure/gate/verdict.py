@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from forerun.load import Tokenizer, open_checkpoint
+from forerun.load import Tokenizer
 from forerun.measure.gate.compare import Agreement, Difference, compare_answers, compare_drafting
 from forerun.measure.gate.exam import check_suits, new_exam
 from forerun.measure.gate.record import (
@@ -22,6 +22,7 @@ from forerun.measure.gate.runs import Run, run_arms
 from forerun.measure.gate.settings import Gate
 from forerun.measure.rounds import Figure
 from forerun.measure.settings import Workload
+from forerun.models import open_checkpoint
 from forerun.options import Options
 
 

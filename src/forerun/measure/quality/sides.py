@@ -6,8 +6,8 @@ from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.llm import LLM
-from forerun.load import open_checkpoint
 from forerun.measure.quality.settings import NO_BASELINE, EvalSettings, baseline_changes
+from forerun.models import open_checkpoint
 from forerun.options import Options
 
 CANDIDATE, BASELINE = "candidate", "baseline"

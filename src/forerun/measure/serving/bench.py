@@ -7,7 +7,6 @@ from functools import partial
 from typing import TypeVar
 
 from forerun.llm import LLM
-from forerun.load import open_checkpoint
 from forerun.measure.peers.server import loopback_address
 from forerun.measure.rounds import Figure, Rounds
 from forerun.measure.serving import trials
@@ -16,6 +15,7 @@ from forerun.measure.serving.prompts import FreshPrompts
 from forerun.measure.serving.report import Interruption, SecondTurn, ServingReport, Throughput
 from forerun.measure.serving.settings import LIBRARY, Serving, Target
 from forerun.measure.settings import ROUNDS, BenchSettings
+from forerun.models import open_checkpoint
 from forerun.options import Options
 
 T = TypeVar("T")

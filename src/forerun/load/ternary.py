@@ -1,4 +1,4 @@
-"""The ways that BitNet checkpoints hold their ternary matrices."""
+"""The formats of ternary matrices: transformers' quantization method `bitnet`, and GGUF's type I2_S."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
-from forerun.load.gguf_file import Entry
+from forerun.load.gguf_file import TensorInfo
 from forerun.load.weight_file import WeightFile, check_rows
 from forerun.plan.weights import Weight, decode, ternary
 
@@ -20,7 +20,7 @@ _ROWS = 256  # to read at a time
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackedTrits:
     """transformers' bytes: bits 2i and 2i + 1 hold the i-th quarter of the rows, plus one."""
 
     name: str
@@ -41,7 +41,7 @@ class Packed:
 
 
 def ternary_weights(
-    found: Mapping[str, Weight | Packed], settings: Mapping[str, Any], source: str
+    found: Mapping[str, Weight | PackedTrits], settings: Mapping[str, Any], source: str
 ) -> dict[str, Weight]:
     """`settings` is the quantization_config."""
     mode, kind = settings.get("quantization_mode", "offline"), settings.get("linear_class", "bitlinear")
@@ -62,7 +62,7 @@ def ternary_weights(
         if isinstance(scale, Weight) and scale.shape == (1,) and len(tensor.shape) == 2 and not online:
             value = float(scale.floats()[0])
             tensors[name] = _scaled(tensor, 1 / value if value and kind == "bitlinear" else value, source)
-        elif isinstance(tensor, Packed):
+        elif isinstance(tensor, PackedTrits):
             raise ForerunError(
                 f"{source}: the packed tensor {name!r} needs one weight_scale, and offline mode"
             )
@@ -73,7 +73,7 @@ def ternary_weights(
     return tensors
 
 
-def i2_s(entry: Entry, name: str) -> Weight:
+def i2_s(entry: TensorInfo, name: str) -> Weight:
     """A byte holds weights j, j + 32, j + 64 and j + 96 of a block, from the top. One scale comes last."""
     if len(entry.shape) != 2 or 0 in entry.shape or entry.shape[1] % _I2_S_BLOCK:
         raise entry.file.damaged(f"tensor {entry.name!r} has the impossible shape {entry.shape}")
@@ -91,8 +91,8 @@ def i2_s(entry: Entry, name: str) -> Weight:
     )
 
 
-def _scaled(tensor: Weight | Packed, scale: float, source: str) -> Weight:
-    if isinstance(tensor, Packed):
+def _scaled(tensor: Weight | PackedTrits, scale: float, source: str) -> Weight:
+    if isinstance(tensor, PackedTrits):
         return ternary(tensor.name, tensor.shape, tensor.trits, scale)
 
     def trits(start: int, stop: int) -> NDArray[np.int8]:

@@ -1,0 +1,43 @@
+"""The record that holds all that forerun knows of one family of models."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from forerun.load import Checkpoint
+from forerun.load.gguf_mapping import GgufMapping
+from forerun.load.safetensors import Renames
+from forerun.models.head import Head
+from forerun.models.reader import CheckpointReader
+from forerun.plan.ops import Plan
+
+
+@dataclass(frozen=True)
+class PublishedDraft:
+    """A small model on the hub that drafts for the larger ones with its vocabulary."""
+
+    name: str
+    parameters: float
+    marker: tuple[str, int]  # a control token and its id, which tell the vocabulary
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """One family. A module of this package defines it as ARCHITECTURE, and is found by that name."""
+
+    model_type: str  # in config.json, or in its text_config
+    plan: Callable[[CheckpointReader], Plan]
+    # What transformers takes for a key that the config leaves out. A null is not left out.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    # Settings that `plan` implements in one way only. A config that sets one otherwise is refused.
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    renamed: Renames = field(default_factory=dict)  # from safetensors files' names to those that `plan` reads
+    unquantized: tuple[str, ...] = ()  # how the names of its small, sensitive matrices end
+    gguf: Mapping[str, GgufMapping] = field(default_factory=dict)  # by general.architecture
+    head: Callable[[CheckpointReader], Head] | None = None  # for multi-token prediction
+    drafts: tuple[PublishedDraft, ...] = ()
+
+    def reader(self, checkpoint: Checkpoint) -> CheckpointReader:
+        reader = CheckpointReader(checkpoint, self.defaults)
+        reader.require(**self.fixed)
+        return reader

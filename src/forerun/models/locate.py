@@ -1,0 +1,80 @@
+"""From the name that a user gives to a checkpoint, read as its architecture says."""
+
+import os
+import re
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from forerun.errors import ForerunError
+from forerun.load import Checkpoint
+from forerun.load.folder import open_folder, read_config
+from forerun.load.gguf import gguf_checkpoint
+from forerun.load.gguf_file import read_gguf
+from forerun.load.hub import fetch, fetch_gguf
+from forerun.models.eagle3 import is_eagle, open_eagle
+from forerun.models.registry import architecture_of, gguf_architecture
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_GGUF = re.compile(r"(\w[\w.-]*/\w[\w.-]*):(\w[\w./-]*)", re.ASCII)
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json", ".pt", ".pth")
+
+
+def open_checkpoint(model: str | os.PathLike[str], target: Checkpoint | None = None) -> Checkpoint:
+    """Describe a hub model, a folder of safetensors or a GGUF file. No weight is read.
+
+    As a draft for `target` it may be an EAGLE-3 head, whose model_type is then "eagle3". A draft's
+    tokenizer spells ids, and may be unable to encode.
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise ForerunError(f"a model is a hub name, a folder or a GGUF file, not {model!r}")
+    name = os.fspath(model)
+    if not name:
+        raise ForerunError("the model's name is empty; give a hub name, a folder or a GGUF file")
+    path = os.path.expanduser(name)
+    try:
+        if os.path.isdir(path):
+            return _open_folder(Path(path), name, target)
+        if os.path.exists(path):
+            return _open_gguf(Path(path), name)
+        if isinstance(model, str) and (tagged := _HUB_GGUF.fullmatch(name)):
+            return _open_gguf(fetch_gguf(tagged[1], tagged[2], partial(gguf_architecture, model=name)), name)
+        if isinstance(model, str) and _HUB_NAME.fullmatch(name) and not name.lower().endswith(_FILE_SUFFIXES):
+            return _open_folder(fetch(name, partial(_required, name=name, target=target)), name, target)
+    except OSError as error:
+        raise ForerunError(f"cannot read {error.filename or name}: {error.strerror}") from error
+    raise ForerunError(
+        f"{name}: no such file or folder; give a hub name (owner/model), a folder or a GGUF file"
+    )
+
+
+def _required(folder: Path, name: str, target: Checkpoint | None) -> list[str]:
+    """The files that a model needs beside its config and weights. A model that we lack is refused here."""
+    if is_eagle(folder):
+        _target_of_head(name, target)
+        return []
+    architecture_of(read_config(folder, name), name)
+    return ["tokenizer.json"]
+
+
+def _open_folder(folder: Path, name: str, target: Checkpoint | None) -> Checkpoint:
+    if is_eagle(folder):
+        return open_eagle(folder, name, _target_of_head(name, target))
+    architecture = architecture_of(read_config(folder, name), name)
+    checkpoint = open_folder(folder, name, architecture.renamed, as_draft=target is not None)
+    return replace(checkpoint, unquantized=architecture.unquantized)
+
+
+def _open_gguf(path: Path, name: str) -> Checkpoint:
+    metadata, entries = read_gguf(path)
+    kind = metadata.need("general.architecture", str)
+    architecture = gguf_architecture(kind, name)
+    checkpoint = gguf_checkpoint(name, metadata, entries, architecture.gguf[kind])
+    config = {"model_type": architecture.model_type, **checkpoint.config}
+    return replace(checkpoint, config=config, path=path, unquantized=architecture.unquantized)
+
+
+def _target_of_head(name: str, target: Checkpoint | None) -> Checkpoint:
+    if target is None:
+        raise ForerunError(f"{name} is an EAGLE-3 head, not a model; give it as the draft of its target")
+    return target
