@@ -15,6 +15,10 @@ class GrammarError(ForerunError):
     """A schema, regex or grammar that cannot be compiled, or cannot be followed."""
 
 
+class RunawayTemplateError(ForerunError):
+    """A chat template that took too long, or made too much."""
+
+
 class UnavailableError(ForerunError):
     """The system refused something that it may grant later."""
 

@@ -90,7 +90,7 @@ class LLM:
     _checkpoint: Any = property(lambda self: self._engine)
     _options: Any = property(lambda self: self._engine.options)
     _weights: Any = property(lambda self: self._engine.weights)
-    _template: Any = property(lambda self: self._chat.template)
+    _template: Any = property(lambda self: self._chat.format)
     _driver: Any = property(lambda self: vars(self._engine)["_driver"])
     _intake: Any = property(lambda self: vars(self._engine)["_intake"])
     _runner: Any = property(lambda self: self._driver.engine.runner)

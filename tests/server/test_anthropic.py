@@ -29,7 +29,7 @@ def body(**fields):
 
 def prompt_of(server, **fields):
     """The text that the model would read."""
-    return server.service.render(MessagesPrompt.model_validate(body(**fields)).conversation())
+    return server.service.format.render(MessagesPrompt.model_validate(body(**fields)).conversation())
 
 
 @pytest.fixture(params=["whole", "streamed"])

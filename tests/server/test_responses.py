@@ -36,7 +36,7 @@ def body(**fields):
 
 def prompt_of(server, **fields):
     """The text that the model would read."""
-    return server.service.render(ResponsesPrompt.model_validate(body(**fields)).read()[0])
+    return server.service.format.render(ResponsesPrompt.model_validate(body(**fields)).read()[0])
 
 
 @pytest.fixture(params=["whole", "streamed"])

@@ -4,14 +4,14 @@ import json
 from itertools import pairwise
 
 import pytest
-from server.dialects.templates import spell
+from chat.templates import spell
 from stress.mutation import fuzz, mutated
 
+from forerun.chat import CallArguments, CallEnd, Reader, Reasoning, Text, Tool
+from forerun.chat.format import DIALECTS
+from forerun.chat.transcript import arguments_object
 from forerun.engine.text import TextStream
 from forerun.sampling.thinking import Thinking
-from forerun.server.dialects import CallArguments, CallEnd, Reader, Reasoning, Text, Tool
-from forerun.server.dialects.chat import DIALECTS
-from forerun.server.dialects.transcript import arguments_object
 
 ARGUMENTS = {"text": 'é "😀" \\ </parameter>\n', "count": 7, "more": {"a": [1.5, None, True]}}
 SCHEMA = {

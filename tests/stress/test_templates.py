@@ -5,7 +5,8 @@ import pytest
 from stress.mutation import answered_or_refused, fuzz
 
 from forerun import ForerunError
-from forerun.load import ChatTemplate, sandbox
+from forerun.chat import sandbox
+from forerun.chat.template import ChatTemplate
 from forerun.models import open_checkpoint
 
 # Each is within the limit, and the product of any two is far past it.
@@ -68,7 +69,6 @@ def render(tiny_folder):
         "many | tojson",
         "many | reverse | sort",
         "many",
-        "space | upper",
         "many ~ ''",
         "raise_exception(many)",
         "long.encode().ljust(huge)",
@@ -80,6 +80,11 @@ def render(tiny_folder):
 def test_what_would_be_too_large_is_refused_before_it_is_made(render, expression):
     with answered_or_refused(), pytest.raises(ForerunError, match=r"characters|too large|unsafe"):
         render(f"{VALUES}{{{{ {expression} }}}}")
+
+
+def test_a_namespace_is_written_without_what_it_holds(render):
+    with answered_or_refused():
+        assert render(VALUES + "{{ space | upper }}{{ [space] }}") == "<NAMESPACE>[<Namespace>]"
 
 
 @pytest.mark.parametrize(

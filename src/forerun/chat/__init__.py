@@ -1,24 +1,34 @@
-"""Messages and tools to tokens."""
+"""Messages and tools to tokens, and an answer's text to content, reasoning and calls."""
 
-from collections.abc import Mapping
-from typing import Any
+from forerun.chat.chat import Chat
+from forerun.chat.conversation import Conversation, Tool, tool_call
+from forerun.chat.deltas import (
+    Call,
+    CallArguments,
+    CallEnd,
+    CallStart,
+    Delta,
+    Reasoning,
+    Reply,
+    Text,
+)
+from forerun.chat.format import ChatFormat, Turn
+from forerun.chat.reader import Reader
 
-from forerun.engine import Engine
-from forerun.errors import ForerunError
-from forerun.load.template import ChatTemplate, Messages
-
-
-class Chat:
-    """Renders conversations for one engine's model."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine, source = engine, engine.chat_template
-        self.template = None if source is None else ChatTemplate(source, engine.tokenizer)
-
-    def encode(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> list[int]:
-        if self.template is None:
-            raise ForerunError(f"{self._engine.name} has no chat template; give one, or send plain text")
-        if not isinstance(variables, Mapping | None):
-            raise ForerunError(f"chat_template_kwargs must be a mapping, not {variables!r}")
-        variables = {**(self._engine.options.chat_template_kwargs or {}), **(variables or {})}
-        return self._engine.encode(self.template.encode(messages, variables))
+__all__ = [
+    "Call",
+    "CallArguments",
+    "CallEnd",
+    "CallStart",
+    "Chat",
+    "ChatFormat",
+    "Conversation",
+    "Delta",
+    "Reader",
+    "Reasoning",
+    "Reply",
+    "Text",
+    "Tool",
+    "Turn",
+    "tool_call",
+]

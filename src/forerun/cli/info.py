@@ -54,7 +54,7 @@ def _machine(options: Options) -> dict[str, Any]:
 
 
 def _model(name: str, options: Options) -> dict[str, Any]:
-    from forerun.load import chat_template, choose_forms
+    from forerun.load import choose_forms, template_source
     from forerun.models import open_checkpoint, record_plan, trained_context
     from forerun.plan.shapes import PAGE
     from forerun.plan.weights import QuantType
@@ -82,7 +82,7 @@ def _model(name: str, options: Options) -> dict[str, Any]:
         "weights_loaded_bytes": plan.weight_bytes,
         "cache_per_token_bytes": plan.cache.stored_as(options.kv).page_bytes // PAGE,
         "recurrent_state_bytes": state.nbytes if state else 0,
-        "chat_template": chat_template(checkpoint, options.chat_template) is not None,
+        "chat_template": template_source(checkpoint, options.chat_template) is not None,
         "end_tokens": {
             token: tokenizer.token_bytes(token).decode(errors="replace")
             for token in sorted(checkpoint.end_tokens)

@@ -17,8 +17,7 @@ from forerun.engine.scheduler import Scheduler
 from forerun.engine.scoring import Scoring
 from forerun.engine.step import EngineCore
 from forerun.errors import ContextOverflowError, ForerunError
-from forerun.load import choose_forms
-from forerun.load.template import template_source
+from forerun.load import choose_forms, template_source
 from forerun.models import open_checkpoint
 from forerun.options import Options, Spec, Switches
 from forerun.runtime.runner import MAX_SEQUENCES

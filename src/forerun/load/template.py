@@ -1,97 +1,11 @@
-"""From a conversation to a prompt."""
+"""Finds the source of a model's chat template."""
 
 import os
-from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from forerun.errors import ForerunError
 from forerun.load.checkpoint import Checkpoint
-from forerun.load.text import one_line, read_file
-from forerun.load.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from forerun.load.sandbox import Render
-
-Messages = Sequence[Mapping[str, Any]]
-
-
-class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
-        self.source = source
-        self.tokenizer = tokenizer
-
-    def render(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> str:
-        """The prompt as text, ready for the assistant's turn unless `add_generation_prompt` is false."""
-        return self._render(_inputs(messages, variables))
-
-    def encode(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> list[int]:
-        """The prompt as ids. Only the template makes control tokens, BOS among them."""
-        return self.tokenizer.encode_quoted(self.quoted(messages, variables))
-
-    def quoted(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> str:
-        """The prompt as text for `Tokenizer.encode_quoted`."""
-        inputs = _inputs(messages, variables)
-        # Tools and their results are third parties' text, which may not even make a tag like <tool_call>.
-        try:
-            messages = [self._quote(item, item["role"] == "tool") for item in inputs.pop("messages")]
-            inputs = {name: self._quote(value, name == "tools") for name, value in inputs.items()}
-        except RecursionError as error:
-            raise ForerunError("the messages are nested too deeply") from error
-        return self._render(inputs | {"messages": messages})
-
-    @cached_property
-    def _compiled(self) -> "Render":
-        from forerun.load.sandbox import compile_template  # a raw prompt never pays for importing Jinja
-
-        try:
-            return compile_template(self.source)
-        except Exception as error:
-            line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
-            raise ForerunError(f"the chat template is not valid Jinja{line}: {one_line(error)}") from error
-
-    @cached_property
-    def _wants_parts(self) -> bool:
-        """Some multimodal models' templates show a list of parts, and drop a plain string."""
-
-        def shows(content: Any) -> bool:
-            try:
-                return "probe" in self._run({"messages": [{"role": "user", "content": content}]})
-            except ForerunError:
-                return False
-
-        return not shows("probe") and shows(_as_parts("probe"))
-
-    def _render(self, inputs: dict[str, Any]) -> str:
-        if self._wants_parts:
-            parted = [message | {"content": _as_parts(message["content"])} for message in inputs["messages"]]
-            inputs = inputs | {"messages": parted}
-        return self._run(inputs)
-
-    def _run(self, inputs: dict[str, Any]) -> str:
-        render = self._compiled
-        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        try:
-            return render(defaults | self.tokenizer.named | inputs)
-        except Exception as error:  # a template is a program, and can raise anything
-            raise ForerunError(f"the chat template failed on these messages: {one_line(error)}") from error
-
-    def _quote(self, value: Any, tags: bool) -> Any:
-        if isinstance(value, str):
-            return self.tokenizer.quote(value, tags)
-        if isinstance(value, Mapping):
-            return {self._quote(key, tags): self._quote(item, tags) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._quote(item, tags) for item in value]
-        if isinstance(value, tuple):
-            return tuple(self._quote(item, tags) for item in value)
-        return value
-
-
-def chat_template(checkpoint: Checkpoint, override: str | None) -> ChatTemplate | None:
-    source = template_source(checkpoint, override)
-    return None if source is None else ChatTemplate(source, checkpoint.tokenizer)
+from forerun.load.text import read_file
 
 
 def template_source(checkpoint: Checkpoint, override: str | None) -> str | None:
@@ -106,49 +20,3 @@ def template_source(checkpoint: Checkpoint, override: str | None) -> str | None:
     else:
         raise ForerunError(f"the chat template {override!r:.200} is neither a file nor Jinja source")
     return source
-
-
-def plain_messages(messages: object) -> list[dict[str, Any]]:
-    if not isinstance(messages, list | tuple) or not messages:
-        raise ForerunError('messages must be a list of at least one {"role": ..., "content": ...}')
-    return [_message(message, n) for n, message in enumerate(messages)]
-
-
-def _inputs(messages: object, variables: object) -> dict[str, Any]:
-    plain = plain_messages(messages)
-    if variables is None:
-        variables = {}
-    if not isinstance(variables, Mapping) or not all(isinstance(key, str) for key in variables):
-        raise ForerunError("the chat template's variables must map names to values")
-    if "messages" in variables:
-        raise ForerunError("the chat template's variables cannot replace messages")
-    return {**variables, "messages": plain}
-
-
-def _message(message: object, index: int) -> dict[str, Any]:
-    """A message whose content is one string, which is what text models' templates expect."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ForerunError(f'message {index} needs a role, as in {{"role": "user", "content": "Hi"}}')
-    if "content" not in message and not message.get("tool_calls"):
-        raise ForerunError(f"message {index} has no content")
-    content = message.get("content")
-    if content is None:
-        content = ""
-    elif isinstance(content, list | tuple):
-        content = "".join(_part_text(part, index) for part in content)
-    elif not isinstance(content, str):
-        raise ForerunError(f"the content of message {index} must be a string or a list of text parts")
-    return {**message, "content": content}
-
-
-def _as_parts(text: str) -> list[dict[str, str]]:
-    return [{"type": "text", "text": text}]
-
-
-def _part_text(part: object, index: int) -> str:
-    match part:
-        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
-            return text
-        case {"type": str(kind)} if kind != "text":
-            raise ForerunError(f"message {index} has a part of type {kind!r}; only text is supported")
-    raise ForerunError(f'message {index} has a part that is not {{"type": "text", "text": ...}}')

@@ -5,9 +5,9 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 
+from forerun.chat import Turn
 from forerun.engine import job as engine
 from forerun.sampling.params import SamplingParams
-from forerun.server.dialects import Turn
 from forerun.server.limits import Limits, at_most
 from forerun.server.request import Request
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from forerun import chat
+from forerun.chat import Call, CallEnd, Conversation
 from forerun.engine.results import Output, Stats
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import TokenLogprob
-from forerun.server import dialects
-from forerun.server.dialects import Call, CallEnd, Conversation
 
-Part = dialects.Delta
+Part = chat.Delta
 Prompt = str | Sequence[int] | Conversation
 
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import partial
 from time import perf_counter
 
+from forerun.chat import Reply, Text
 from forerun.engine.results import Echo, Piece
 from forerun.engine.sequence import Event
 from forerun.errors import ForerunError, GrammarError
 from forerun.sampling.sampler import TokenLogprob
-from forerun.server.dialects import Reply, Text
 from forerun.server.errors import ApiError
 from forerun.server.job import Job
 from forerun.server.metrics import Metrics

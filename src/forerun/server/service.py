@@ -9,12 +9,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
-from forerun.chat import Chat
+from forerun.chat import Chat, ChatFormat, Conversation, Turn
 from forerun.engine import Engine
 from forerun.engine.request import Extras
 from forerun.errors import ContextOverflowError
 from forerun.sampling.params import check_tokens
-from forerun.server.dialects import ChatFormat, Conversation, Turn
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.job import Job, check_limits
 from forerun.server.limits import Limits, at_most
@@ -28,7 +27,7 @@ _BULKY = 256_000  # bytes of body
 
 
 class Service:
-    """`prepare`, `encode` and `render` block, and any thread may call them. The rest is the event loop's."""
+    """`prepare`, `encode` and `format` block, and any thread may call them. The rest is the event loop's."""
 
     def __init__(self, engine: Engine, name: str, limits: Limits | None = None) -> None:
         self.engine, self.name, self.limits = engine, name, limits or Limits()
@@ -36,10 +35,9 @@ class Service:
         self.context = engine.context
         self.tokenizer = engine.tokenizer
         self.vocabulary = engine.vocabulary
-        self.template = Chat(engine).template
         self.load = 0  # answers waiting or running, and requests that are being read or prepared
         self.metrics = Metrics(engine.status, lambda: self.load)
-        self._format = None if self.template is None else ChatFormat(self.template)
+        self._format = Chat(engine).format
         self._runs: set[Run] = set()
         self._closed: ApiError | None = None
         # Bulky requests have a lane of their own, so that they hold up only each other.
@@ -62,13 +60,10 @@ class Service:
             raise ApiError(400, f"{self.name} has no chat template; start the server with --chat-template")
         return self._format
 
-    def render(self, conversation: Conversation) -> str:
-        return self.format.render(self._with_defaults(conversation))
-
     def encode(self, prompt: Prompt) -> list[int]:
         """Whether or not the context holds it."""
         if isinstance(prompt, Conversation):
-            return self.format.encode(self._with_defaults(prompt))
+            return self.format.encode(prompt)
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt)
         return check_tokens("the prompt", prompt, self.vocabulary)
@@ -82,9 +77,7 @@ class Service:
             kept = prediction[: _CHARACTERS_PER_TOKEN * self.context]
             request = replace(request, params=replace(request.params, prediction=kept))
         turns = [
-            self.format.prepare(self._with_defaults(x), request.params)
-            if isinstance(x, Conversation)
-            else None
+            self.format.prepare(x, request.params) if isinstance(x, Conversation) else None
             for x in request.prompts
         ]
         prompts = [self._fitting(prompt, turn) for prompt, turn in zip(request.prompts, turns, strict=True)]
@@ -133,10 +126,6 @@ class Service:
         self._closed = ApiError(503, "the server is shutting down; send the request again later")
         for run in self._runs:
             run.fail(self._closed)
-
-    def _with_defaults(self, conversation: Conversation) -> Conversation:
-        variables = {**(self.engine.options.chat_template_kwargs or {}), **(conversation.variables or {})}
-        return replace(conversation, variables=variables)
 
     def _fitting(self, prompt: Prompt, turn: Turn | None) -> list[int]:
         tokens = turn.tokens if turn else self.encode(prompt)

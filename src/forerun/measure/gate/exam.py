@@ -4,8 +4,9 @@ import hashlib
 from dataclasses import replace
 from pathlib import Path
 
+from forerun.chat.template import chat_template
 from forerun.errors import ForerunError
-from forerun.load import Checkpoint, chat_template, choose_forms
+from forerun.load import Checkpoint, choose_forms
 from forerun.load.checkpoint import EMBEDDING
 from forerun.measure.drafting.lineup import OFF, drafter_sets
 from forerun.measure.gate.record import Arm, Exam

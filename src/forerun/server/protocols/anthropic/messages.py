@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Set
 from typing import Any
 
-from forerun.server.dialects import Tool
+from forerun.chat import Tool, tool_call
 from forerun.server.errors import ApiError
-from forerun.server.messages import joined, tool_call, without_billing
+from forerun.server.messages import joined, without_billing
 from forerun.server.parsing import Json
 from forerun.server.protocols.anthropic.writer import unsign
 

@@ -4,8 +4,8 @@ import base64
 import secrets
 from collections.abc import Iterable, Iterator
 
-from forerun.server.dialects import CallArguments, CallEnd, CallStart, Reasoning, Text
-from forerun.server.dialects.transcript import arguments_object
+from forerun.chat import CallArguments, CallEnd, CallStart, Reasoning, Text
+from forerun.chat.transcript import arguments_object
 from forerun.server.endpoint import sse
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.job import Job

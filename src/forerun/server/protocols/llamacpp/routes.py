@@ -68,10 +68,11 @@ def _detokenize(service: Service, body: DetokenizeBody) -> Json:
 
 
 def _apply_template(service: Service, body: ChatBody) -> Json:
-    return {"prompt": service.render(body.conversation())}
+    return {"prompt": service.format.render(body.conversation())}
 
 
 def _props(service: Service) -> Json:
+    template = service.engine.chat_template
     defaults = complete(SamplingParams(), service.engine.sampling_defaults, service.vocabulary)
     settings = generation_settings(defaults, stream=False) | {"seed": RANDOM_SEED}
     return {
@@ -83,10 +84,8 @@ def _props(service: Service) -> Json:
         "endpoint_slots": False,
         "endpoint_props": False,
         "endpoint_metrics": True,
-        "chat_template": service.template.source if service.template else "",
-        "chat_template_caps": {
-            f"supports_{feature}": service.template is not None for feature in _CAPABILITIES
-        },
+        "chat_template": template or "",
+        "chat_template_caps": {f"supports_{feature}": template is not None for feature in _CAPABILITIES},
         "bos_token": service.tokenizer.named.get("bos_token", ""),
         "eos_token": service.tokenizer.named.get("eos_token", ""),
         "build_info": "forerun",

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
+from forerun.chat import Text
 from forerun.engine.results import Output, Stats
 from forerun.sampling.sampler import TokenLogprob
-from forerun.server.dialects import Text
 from forerun.server.endpoint import finite, sse
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.job import Job

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field
 
-from forerun.server.dialects import Conversation, Tool
+from forerun.chat import Conversation, Tool
 from forerun.server.endpoint import Reply
 from forerun.server.errors import ApiError
 from forerun.server.messages import without_billing
@@ -28,18 +28,9 @@ class Message(Body):
         message: Json = {name: value for name, value in self if value is not None}
         if self.role == "user" and self.content is None:  # its text is likely under a mistaken name
             raise ApiError(400, "a user's message needs content", "messages", "missing_required_parameter")
-        content = _unbilled(self.content) if self.role in ("system", "developer") else self.content
-        return message | {"content": _as_said(content or self.refusal or content)}
-
-
-def _as_said(content: Any) -> Any:
-    """Another model's refusal is what the assistant said in that turn."""
-    match content:
-        case list():
-            return [_as_said(part) for part in content]
-        case {"type": "refusal", "refusal": str(text)}:
-            return text
-    return content
+        if self.role in ("system", "developer"):
+            return message | {"content": _unbilled(self.content)}
+        return message | {"content": self.content}
 
 
 def _unbilled(content: Any) -> Any:

@@ -1,8 +1,7 @@
 """OpenAI's /v1/chat/completions: the reply."""
 
+from forerun.chat import CallArguments, CallEnd, CallStart, Reasoning, Text, tool_call
 from forerun.sampling.sampler import TokenLogprob
-from forerun.server.dialects import CallArguments, CallEnd, CallStart, Reasoning, Text
-from forerun.server.messages import tool_call
 from forerun.server.parsing import Json
 from forerun.server.protocols.openai.shapes import CompletionWriter
 from forerun.server.protocols.spelling import logprob_entries

@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, Field, NonNegativeInt, StrictBool
 
+from forerun.chat import Text
 from forerun.sampling.sampler import TokenLogprob
-from forerun.server.dialects import Text
 from forerun.server.endpoint import Reply, finite
 from forerun.server.errors import ApiError
 from forerun.server.job import Job

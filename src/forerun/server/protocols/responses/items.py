@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from forerun.server.dialects.transcript import arguments_object
+from forerun.chat.transcript import arguments_object
 from forerun.server.parsing import Json
 from forerun.server.protocols.responses.tools import Declared
 

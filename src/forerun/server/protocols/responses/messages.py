@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from forerun.chat import tool_call
 from forerun.server.errors import ApiError
-from forerun.server.messages import joined, tool_call, without_billing
+from forerun.server.messages import joined, without_billing
 from forerun.server.parsing import Json
 from forerun.server.protocols.responses.tools import Toolbox, flat_name
 

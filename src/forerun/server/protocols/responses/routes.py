@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field
 
-from forerun.server.dialects import Conversation
+from forerun.chat import Conversation
 from forerun.server.endpoint import Endpoint, Reply
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.parsing import Body, Json

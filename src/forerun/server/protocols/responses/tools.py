@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from forerun.server.dialects import Tool
+from forerun.chat import Tool
 from forerun.server.errors import ApiError
 from forerun.server.parsing import Json
 

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from forerun.chat import CallArguments, CallEnd, CallStart, Reasoning, Text
 from forerun.load.tokenizer import Tokenizer
 from forerun.sampling.sampler import TokenLogprob
-from forerun.server.dialects import CallArguments, CallEnd, CallStart, Reasoning, Text
 from forerun.server.endpoint import sse
 from forerun.server.errors import ApiError
 from forerun.server.job import Job

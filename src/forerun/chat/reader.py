@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from forerun.chat.conversation import Tool
+from forerun.chat.cursor import Cursor, Waiting
+from forerun.chat.deltas import Delta, Reply
+from forerun.chat.dialects.dialect import Dialect
+from forerun.chat.transcript import Transcript
 from forerun.sampling.thinking import Thinking
-from forerun.server.dialects.conversation import Tool
-from forerun.server.dialects.cursor import Cursor, Waiting
-from forerun.server.dialects.deltas import Delta, Reply
-from forerun.server.dialects.dialect import Dialect
-from forerun.server.dialects.transcript import Transcript
 
 
 class Reader:

@@ -5,12 +5,12 @@ from queue import SimpleQueue
 import jsonschema
 import pytest
 import tiny
+from chat.templates import SOURCES, TAGS, TOOLS, chat_format, said, spell, tokenizer_with
 from llguidance import LLMatcher, LLTokenizer
-from server.dialects.templates import SOURCES, TAGS, TOOLS, chat_format, said, spell, tokenizer_with
 
 from forerun import LLM, ForerunError, SamplingParams
+from forerun.chat import ChatFormat, Conversation, Tool
 from forerun.engine.request import Extras
-from forerun.server.dialects import ChatFormat, Conversation, Tool
 
 each_dialect = pytest.mark.parametrize("dialect", ["hermes", "qwen-xml", "llama3"])
 OSLO = ("weather", {"city": "Oslo", "days": 3, "metric": True})

@@ -1,22 +1,22 @@
 """From a conversation to a prompt, a grammar and a reader for the answer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from forerun.chat.conversation import Conversation, Tool
+from forerun.chat.dialects.dialect import Dialect
+from forerun.chat.dialects.json_calls import Hermes, Llama3
+from forerun.chat.dialects.xml_calls import QwenXml
+from forerun.chat.enforce import enforce
+from forerun.chat.history import ROLE_ADVICE, ROLES, Message, fitted, normalised
+from forerun.chat.reader import Reader
+from forerun.chat.template import ChatTemplate
+from forerun.chat.traits import Traits, traits_of
 from forerun.errors import ForerunError
-from forerun.load import ChatTemplate
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.thinking import Thinking
-from forerun.server.dialects.conversation import Conversation, Tool
-from forerun.server.dialects.dialect import Dialect
-from forerun.server.dialects.enforce import enforce
-from forerun.server.dialects.history import Message, fitted, normalised
-from forerun.server.dialects.json_calls import Hermes, Llama3
-from forerun.server.dialects.reader import Reader
-from forerun.server.dialects.traits import Traits, traits_of
-from forerun.server.dialects.xml_calls import QwenXml
 
 DIALECTS: dict[str, Dialect] = {"hermes": Hermes(), "qwen-xml": QwenXml(), "llama3": Llama3()}
 DIALECTS["generic"] = DIALECTS["hermes"]
@@ -25,6 +25,8 @@ _OPEN, _CLOSE = Thinking().open, Thinking().close
 
 @dataclass(frozen=True)
 class Turn:
+    """A conversation, ready for the model to answer."""
+
     tokens: list[int]
     params: SamplingParams
     thinking: Thinking | None
@@ -40,8 +42,10 @@ class Turn:
 
 
 class ChatFormat:
-    def __init__(self, template: ChatTemplate) -> None:
-        self._template = template
+    """One template's way with conversations. A conversation's variables are laid over `variables`."""
+
+    def __init__(self, template: ChatTemplate, variables: Mapping[str, Any] | None = None) -> None:
+        self._template, self._variables = template, variables or {}
 
     @property
     def dialect(self) -> str:
@@ -69,14 +73,16 @@ class ChatFormat:
 
     def _prompt(self, conversation: Conversation) -> tuple[str, Thinking | None]:
         """Quoted text, and where the answer stands in its reasoning: None if that is over."""
-        messages = normalised(conversation.messages)
+        messages = normalised(conversation.messages, conversation.other_roles)
         begun = messages.pop() if _continues(conversation, messages) else {"content": ""}
-        variables: dict[str, Any] = dict(conversation.variables or {})
+        variables = {**self._variables, **(conversation.variables or {})}
         if conversation.thinking is not None:
             variables["enable_thinking"] = conversation.thinking
         if conversation.tools and self.dialect != "generic":
             variables["tools"] = [tool.declaration() for tool in conversation.tools]
-        prompt = self._template.quoted(fitted(messages, conversation.tools, self._traits), variables)
+        messages = fitted(messages, conversation.tools, self._traits)
+        prompt = self._template.quoted(messages, variables)
+        self._check_shown(messages, variables)
 
         quote = self._template.tokenizer.quote
         content, reasoning = begun["content"], begun.get("reasoning_content", "")
@@ -100,6 +106,13 @@ class ChatFormat:
         if answering:  # which also stops a model whose template has no switch
             return f"{prompt}{quote(reasoning.rstrip())}\n{_CLOSE}\n\n{quote(content)}", None
         return prompt + quote(reasoning), Thinking(inside=True)
+
+    def _check_shown(self, messages: list[Message], variables: Mapping[str, Any]) -> None:
+        """Many templates skip a message whose role they do not know. Changing its text shows if this does."""
+        for role in sorted({message["role"] for message in messages} - ROLES):
+            changed = [x | {"content": x["content"] + "?"} if x["role"] == role else x for x in messages]
+            if self._template.probe(changed, variables) == self._template.probe(messages, variables):
+                raise ForerunError(f"the chat template leaves out the role {role!r:.40}; {ROLE_ADVICE}")
 
 
 def _continues(conversation: Conversation, messages: list[Message]) -> bool:

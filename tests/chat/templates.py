@@ -5,8 +5,9 @@ import json
 import tiny
 import tokenizers
 
-from forerun.load import ChatTemplate, Tokenizer
-from forerun.server.dialects import ChatFormat, Tool
+from forerun.chat import ChatFormat, Tool
+from forerun.chat.template import ChatTemplate
+from forerun.load import Tokenizer
 
 _TOOLS = "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}"
 _THOUGHT = "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"

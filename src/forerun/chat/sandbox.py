@@ -1,10 +1,12 @@
 """The Jinja dialect that chat templates are written in. A template comes with a model, and is not trusted."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
 from contextvars import ContextVar
 from datetime import datetime
 from functools import wraps
+from string import Formatter
 from time import thread_time
 from typing import Any, NoReturn
 
@@ -13,9 +15,10 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from forerun.load.growth import result_size, text_size
+from forerun.errors import RunawayTemplateError
 from forerun.load.quoting import keep_stand_ins
 
 Render = Callable[[Mapping[str, Any]], str]
@@ -30,6 +33,11 @@ _PASSING = {
     *("attr", "count", "d", "default", "first", "items", "last", "length", "list", "map"),
     *("reject", "rejectattr", "reverse", "select", "selectattr"),
 }
+# These can write their arguments, or a run of blanks, once for each character of their subject.
+_PADDING = {
+    *("batch", "center", "expandtabs", "indent", "ljust", "rjust", "slice", "tojson", "translate"),
+    *("urlize", "wordwrap", "zfill"),
+}
 _steps_left: ContextVar[int] = ContextVar("steps_left")
 _deadline: ContextVar[float] = ContextVar("deadline")
 
@@ -42,6 +50,7 @@ def compile_template(source: str) -> Render:
     environment.filters = {name: f if name in _PASSING else _foreseen(name, f) for name, f in filters.items()}
     environment.filters |= {"_counted": _counted, "_joined": _joined}
     del environment.globals["lipsum"]  # it loops where no step is counted
+    environment.globals["namespace"] = _Namespace
     tree = _Metering().visit(environment.parse(source)).set_environment(environment)
     template = environment.from_string(tree, {"raise_exception": _refuse, "strftime_now": _now})
 
@@ -75,19 +84,19 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if isinstance(text := getattr(method, "__self__", None), str):
             if method.__name__ == "join" and args:
                 args = (list(args[0]), *args[1:])
-                _check_result("join", args[0], [text])
+                _check_call("join", args[0], [text])
             else:
                 own = (value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars"))
-                _check_result(method.__name__, text, [*args, *own])
+                _check_call(method.__name__, text, [*args, *own])
         return _bounded(super().call(context, function, *args, **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "%" and isinstance(left, str):
-            _check_result("%", left, [right])
+            _check_call("%", left, [right])
         elif operator in ("*", "**") and isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() + right.bit_length() if operator == "*" else left.bit_length() * right
             if bits > _MOST_BITS:
-                _refuse("it computes too large a number")
+                raise RunawayTemplateError("it computes too large a number")
         elif operator == "*":
             for items, times in ((left, right), (right, left)):
                 if isinstance(items, Sized) and isinstance(times, int):
@@ -118,9 +127,9 @@ def _counted(_: Context, items: Iterable[Any]) -> Iterator[Any]:
 
 def _step(cost: int) -> None:
     if (left := _steps_left.get() - cost) < 0:
-        _refuse(f"it took more than {MOST_STEPS:,} steps, and may never end")
+        raise RunawayTemplateError(f"it took more than {MOST_STEPS:,} steps, and may never end")
     if thread_time() > _deadline.get():
-        _refuse(f"it took more than {MOST_SECONDS} seconds, and may never end")
+        raise RunawayTemplateError(f"it took more than {MOST_SECONDS} seconds, and may never end")
     _steps_left.set(left)
 
 
@@ -129,7 +138,7 @@ def _joined(parts: list[Any]) -> str:
 
 
 def _writable(value: Any) -> Any:
-    _check_size(text_size(value))
+    _check_size(_size(value, {}))
     return value
 
 
@@ -142,18 +151,44 @@ def _foreseen(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         subject, rest = args[first], args[first + 1 :]
         if isinstance(subject, Iterator) and not isinstance(subject, LoopContext):
             subject = list(subject)  # or its size is not known
-        order = sorted(kwargs, key=lambda key: (key != "old", key != "new"))  # as replace takes them
+        order = sorted(kwargs, key=lambda key: key != "old")  # as replace takes them
         arguments = [*rest, *(kwargs[key] for key in order)]
         if name == "round" and any(isinstance(x, int) and abs(x) > _MOST_BITS for x in arguments):
-            _refuse("it computes too large a number")
-        _check_result("%" if name == "format" else name, subject, arguments)
+            raise RunawayTemplateError("it computes too large a number")
+        _check_call("%" if name == "format" else name, subject, arguments)
         return _bounded(function(*args[:first], subject, *rest, **kwargs))
 
     return checked
 
 
-def _check_result(name: str, subject: Any, arguments: list[Any]) -> None:
-    _check_size(result_size(name, subject, arguments, MOST_CHARACTERS))
+def _check_call(name: str, subject: Any, arguments: list[Any]) -> None:
+    """Checks beforehand the few filters and methods that can multiply their input. "%" is printf's."""
+    size, others = _size(subject, {}), _size(arguments, {})
+    _check_size(size + others)
+    if name in _PADDING:
+        _check_size(size * (others + sum(abs(x) for x in arguments if isinstance(x, int))))
+    elif name == "join":
+        _check_size(len(subject) * others)
+    elif name == "replace" and arguments:
+        _check_size(str(subject).count(str(arguments[0])) * others)
+    elif name in ("%", "format", "format_map"):
+        if name == "%":
+            specs = re.findall(r"[%)]([-+# \d.*]*)", str(subject))
+        else:
+            specs = [spec for _, _, spec, _ in Formatter().parse(subject) if spec is not None]
+        widths = " ".join(specs) + (str(arguments) if any("*" in x or "{" in x for x in specs) else "")
+        _check_size(len(specs) * (others + max(map(int, re.findall(r"[1-9]\d{0,29}", widths)), default=0)))
+
+
+def _size(value: Any, known: dict[int, tuple[int, Any]]) -> int:
+    """About how long it is as text. A list can hold one long text many times over, at no cost until then."""
+    if isinstance(value, str) or not isinstance(value, Collection):
+        return len(value) + 1 if isinstance(value, str) else 1
+    if id(value) not in known:
+        known[id(value)] = 1, value  # it may hold itself; and kept alive, no other takes its id
+        parts = [*value, *value.values()] if isinstance(value, Mapping) else value
+        known[id(value)] = 1 + sum(_size(part, known) for part in parts), value
+    return known[id(value)][0]
 
 
 def _bounded(value: Any) -> Any:
@@ -164,7 +199,13 @@ def _bounded(value: Any) -> Any:
 
 def _check_size(size: int) -> None:
     if size > MOST_CHARACTERS:
-        _refuse(f"it makes more than {MOST_CHARACTERS:,} characters")
+        raise RunawayTemplateError(f"it makes more than {MOST_CHARACTERS:,} characters")
+
+
+class _Namespace(Namespace):
+    def __repr__(self) -> str:
+        """Without its contents, which `_size` cannot see."""
+        return "<Namespace>"
 
 
 class _Generation(Extension):

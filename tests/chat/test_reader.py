@@ -3,13 +3,13 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
+from chat.templates import TOOLS, spell
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from server.dialects.templates import TOOLS, spell
 
+from forerun.chat import CallArguments, CallEnd, CallStart, Reader, Reasoning, Text, Tool, cursor
+from forerun.chat.format import DIALECTS
 from forerun.sampling.thinking import Thinking
-from forerun.server.dialects import CallArguments, CallEnd, CallStart, Reader, Reasoning, Text, Tool, cursor
-from forerun.server.dialects.chat import DIALECTS
 
 each_dialect = pytest.mark.parametrize("dialect", ["hermes", "qwen-xml", "llama3"])
 OSLO = ("weather", {"city": "Oslo", "days": 3, "metric": True})

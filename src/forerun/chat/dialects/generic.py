@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from forerun.server.dialects.conversation import Tool
-from forerun.server.dialects.tagged import CLOSE, OPEN
+from forerun.chat.conversation import Tool
+from forerun.chat.dialects.tagged import CLOSE, OPEN
 
 _INSTRUCTIONS = f"""You can call the tools below. Each line gives one, with a JSON Schema of its arguments.
 <tools>

@@ -2,13 +2,13 @@ from itertools import pairwise
 
 import pytest
 import tiny
-from server.dialects import templates
-from server.dialects.templates import SOURCES, TOOLS, call, chat_format, said, spell, tokenizer_with
+from chat import templates
+from chat.templates import SOURCES, TOOLS, call, chat_format, said, spell, tokenizer_with
 
 from forerun import ForerunError, SamplingParams
-from forerun.load import ChatTemplate
+from forerun.chat import Conversation, Tool
+from forerun.chat.template import ChatTemplate
 from forerun.sampling.thinking import Thinking
-from forerun.server.dialects import Conversation, Tool
 
 EVERY = {**SOURCES, "text-arguments": templates.TEXT_ARGUMENTS, "alternating": templates.ALTERNATING}
 HI = [said("user", "Hi")]

@@ -5,12 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 
-from forerun.errors import ForerunError
-from forerun.sampling.grammar import MAX_GRAMMAR, lark_fault
-from forerun.sampling.params import SamplingParams
-from forerun.server.dialects.conversation import Conversation, Tool
-from forerun.server.dialects.dialect import Demands, Dialect
-from forerun.server.dialects.schemas import (
+from forerun.chat.conversation import Conversation, Tool
+from forerun.chat.dialects.dialect import Demands, Dialect
+from forerun.chat.dialects.schemas import (
     ANY_OBJECT,
     TOO_LARGE,
     Schema,
@@ -18,6 +15,9 @@ from forerun.server.dialects.schemas import (
     as_arguments,
     loosened,
 )
+from forerun.errors import ForerunError
+from forerun.sampling.grammar import MAX_GRAMMAR, lark_fault
+from forerun.sampling.params import SamplingParams
 
 
 def enforce(

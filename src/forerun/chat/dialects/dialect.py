@@ -4,10 +4,10 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from forerun.server.dialects.conversation import Conversation, Tool
-from forerun.server.dialects.cursor import Cursor, Waiting
-from forerun.server.dialects.schemas import Schema
-from forerun.server.dialects.transcript import Transcript
+from forerun.chat.conversation import Conversation, Tool
+from forerun.chat.cursor import Cursor, Waiting
+from forerun.chat.dialects.schemas import Schema
+from forerun.chat.transcript import Transcript
 
 
 @dataclass(frozen=True)

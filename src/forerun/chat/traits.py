@@ -4,9 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from forerun.errors import ForerunError
-from forerun.load import ChatTemplate
-from forerun.server.dialects.conversation import Tool
+from forerun.chat.conversation import Tool, tool_call
+from forerun.chat.template import ChatTemplate
 
 _SPELLINGS = {
     "qwen-xml": r"<tool_call>\s*<function=probe_a>\s*<parameter=key>\s*probe_value",
@@ -31,10 +30,7 @@ class Traits:
 
 def traits_of(template: ChatTemplate) -> Traits:
     def render(*messages: dict[str, Any], tools: Any = None) -> str:
-        try:
-            return template.render(messages, {"tools": tools})
-        except ForerunError:
-            return ""
+        return template.probe(messages, {"tools": tools})
 
     def shows(*roles: str) -> bool:
         text = render(*(_said(role, f"probe_{n}") for n, role in enumerate(roles)))
@@ -42,10 +38,7 @@ def traits_of(template: ChatTemplate) -> Traits:
 
     def called(names: list[str], arguments: Any, content: str = "") -> str:
         ids = [f"call0000{n}" for n in range(len(names))]
-        calls = [
-            {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
-            for id_, name in zip(ids, names, strict=True)
-        ]
+        calls = [tool_call(id_, name, arguments) for id_, name in zip(ids, names, strict=True)]
         results = [
             _said("tool", "probe_result") | {"tool_call_id": id_, "name": name}
             for id_, name in zip(ids, names, strict=True)
@@ -71,6 +64,8 @@ def traits_of(template: ChatTemplate) -> Traits:
                 many_calls=called(["probe_a", "probe_b"], arguments).count("probe_value") == 2,
                 text_beside_calls="probe_text" in called(["probe_a"], arguments, "probe_text"),
             )
+    if not shows("user"):  # it needs variables, or an opening, that the probes lack, so they tell nothing
+        plain |= {"system": True, "late_system": True, "repeats": True}
     return Traits(dialect="generic", **plain)
 
 

@@ -9,24 +9,25 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from forerun.chat.conversation import Tool, tool_call
+from forerun.chat.dialects.generic import spelled_out
+from forerun.chat.template import plain_messages
+from forerun.chat.traits import Traits
+from forerun.chat.transcript import json_value
 from forerun.errors import ForerunError
-from forerun.load.template import plain_messages
-from forerun.server.dialects.conversation import Tool
-from forerun.server.dialects.generic import spelled_out
-from forerun.server.dialects.traits import Traits
-from forerun.server.dialects.transcript import json_value
 
 Message = dict[str, Any]
 
-_ROLES = {"system", "user", "assistant", "tool"}
+ROLE_ADVICE = "use system, developer, user, assistant or tool"
+ROLES = {"system", "user", "assistant", "tool"}
 _OTHER_NAMES = {"developer": "system", "function": "tool", "ipython": "tool"}
 
 
-def normalised(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
+def normalised(messages: Sequence[Mapping[str, Any]], other_roles: bool) -> list[Message]:
     """Four roles, text for content, objects for arguments, and results in the order of their calls."""
     if isinstance(messages, list | tuple):
         messages = [_with_content(message) for message in messages]
-    tidy = [_message(message, n) for n, message in enumerate(plain_messages(messages))]
+    tidy = [_message(message, n, other_roles) for n, message in enumerate(plain_messages(messages))]
     result: list[Message] = []
     for role, group in groupby(tidy, lambda message: message["role"]):
         run = list(group)
@@ -56,18 +57,18 @@ def fitted(messages: list[Message], tools: Sequence[Tool], traits: Traits) -> li
 
 
 def _with_content(message: Any) -> Any:
-    """An assistant's message may hold only reasoning, or a call in the older form."""
+    """An assistant's message may hold only reasoning, a call in the older form, or a refusal."""
+    if isinstance(message, Mapping) and message.get("refusal") and not message.get("content"):
+        return {**message, "content": message["refusal"]}
     if isinstance(message, Mapping) and message.get("role") == "assistant":
         return {"content": None, **message}
     return message
 
 
-def _message(message: Message, index: int) -> Message:
+def _message(message: Message, index: int, other_roles: bool) -> Message:
     role = _OTHER_NAMES.get(message["role"], message["role"])
-    if role not in _ROLES:
-        raise ForerunError(
-            f"message {index} has the role {role!r:.40}; use system, developer, user, assistant or tool"
-        )
+    if role not in ROLES and not other_roles:
+        raise ForerunError(f"message {index} has the role {role!r:.40}; {ROLE_ADVICE}")
     # Templates ask whether a key is there, not whether it holds anything.
     result = {key: value for key, value in message.items() if value is not None} | {"role": role}
     calls, old_call = result.pop("tool_calls", []), result.pop("function_call", None)
@@ -96,8 +97,7 @@ def _call(call: Any, index: int) -> Message:
     if not isinstance(arguments, Mapping):
         # Agents send back calls that were cut off. Refusing one would end the whole session.
         arguments = {"invalid_arguments": arguments}
-    function = {"name": function["name"], "arguments": arguments}
-    return {"id": str(call.get("id") or ""), "type": "function", "function": function}
+    return tool_call(str(call.get("id") or ""), function["name"], arguments)
 
 
 def _matched(results: list[Message], asking: Message) -> list[Message]:

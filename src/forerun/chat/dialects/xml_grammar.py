@@ -4,9 +4,8 @@ import json
 import re
 from typing import Any
 
-from forerun.sampling.grammar import MAX_GRAMMAR
-from forerun.server.dialects.lark import ANY, escaped, json_rule, literal, without
-from forerun.server.dialects.schemas import (
+from forerun.chat.dialects.lark import ANY, escaped, json_rule, literal, without
+from forerun.chat.dialects.schemas import (
     TOO_LARGE,
     Schema,
     Unenforceable,
@@ -16,6 +15,7 @@ from forerun.server.dialects.schemas import (
     members,
     moved,
 )
+from forerun.sampling.grammar import MAX_GRAMMAR
 
 END = "</parameter>"
 NAME = re.compile(r"[^<>\n]*")

@@ -4,8 +4,8 @@ import json
 import sys
 from typing import Any, NoReturn
 
-from forerun.server.dialects.cursor import BLANKS
-from forerun.server.dialects.deltas import (
+from forerun.chat.cursor import BLANKS
+from forerun.chat.deltas import (
     Call,
     CallArguments,
     CallEnd,

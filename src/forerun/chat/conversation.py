@@ -35,6 +35,11 @@ class Tool:
         return {"type": "function", "function": function}
 
 
+def tool_call(call_id: str, name: str, arguments: str | Mapping[str, Any]) -> dict[str, Any]:
+    """A call in the shape of OpenAI's chat."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
     messages: Sequence[Mapping[str, Any]]  # in the shape of OpenAI's chat
@@ -44,6 +49,7 @@ class Conversation:
     parallel_calls: bool = True
     thinking: bool | None = None  # None leaves it to the template
     continue_final: bool | None = None  # None continues a final assistant message that has no calls
+    other_roles: bool = False  # a message may have any role that the template shows
     variables: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:

@@ -3,13 +3,13 @@
 import json
 from collections.abc import Mapping
 
-from forerun.server.dialects.conversation import Tool
-from forerun.server.dialects.cursor import Cursor, Sink, Waiting
-from forerun.server.dialects.lark import literal
-from forerun.server.dialects.schemas import Schema, kind_of, kinds, members
-from forerun.server.dialects.tagged import Tagged
-from forerun.server.dialects.transcript import Transcript, json_value
-from forerun.server.dialects.xml_grammar import END, NAME, parameter_rules
+from forerun.chat.conversation import Tool
+from forerun.chat.cursor import Cursor, Sink, Waiting
+from forerun.chat.dialects.lark import literal
+from forerun.chat.dialects.schemas import Schema, kind_of, kinds, members
+from forerun.chat.dialects.tagged import Tagged
+from forerun.chat.dialects.xml_grammar import END, NAME, parameter_rules
+from forerun.chat.transcript import Transcript, json_value
 
 # A closing tag ends a value only where the call goes on. Anywhere else it is part of the value.
 _ENDS = tuple(f"{newline}{END}\n<{after}" for newline in ("\n", "") for after in ("parameter=", "/function>"))

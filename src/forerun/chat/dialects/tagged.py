@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
+from forerun.chat.conversation import Tool
+from forerun.chat.cursor import Cursor, Waiting
+from forerun.chat.dialects.dialect import Demands
+from forerun.chat.dialects.lark import ANY, escaped, literal, without
+from forerun.chat.dialects.schemas import Schema
+from forerun.chat.transcript import Transcript
 from forerun.sampling.grammar import lark_json
-from forerun.server.dialects.conversation import Tool
-from forerun.server.dialects.cursor import Cursor, Waiting
-from forerun.server.dialects.dialect import Demands
-from forerun.server.dialects.lark import ANY, escaped, literal, without
-from forerun.server.dialects.schemas import Schema
-from forerun.server.dialects.transcript import Transcript
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping
 
-from forerun.server.dialects.conversation import Tool
-from forerun.server.dialects.cursor import Cursor, Sink, Waiting
-from forerun.server.dialects.dialect import Demands
-from forerun.server.dialects.lark import ANY, escaped, json_rule, literal
-from forerun.server.dialects.schemas import Schema, moved
-from forerun.server.dialects.tagged import Tagged
-from forerun.server.dialects.transcript import Transcript
+from forerun.chat.conversation import Tool
+from forerun.chat.cursor import Cursor, Sink, Waiting
+from forerun.chat.dialects.dialect import Demands
+from forerun.chat.dialects.lark import ANY, escaped, json_rule, literal
+from forerun.chat.dialects.schemas import Schema, moved
+from forerun.chat.dialects.tagged import Tagged
+from forerun.chat.transcript import Transcript
 
 _PYTHON_TAG = "<|python_tag|>"
 _NAME = re.compile(r'[^"\s<]*')
