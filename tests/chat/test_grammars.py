@@ -9,7 +9,7 @@ from chat.templates import SOURCES, TAGS, TOOLS, chat_format, said, spell, token
 from llguidance import LLMatcher, LLTokenizer
 
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.chat import ChatFormat, Conversation, Tool
+from forerun.chat import Conversation, Tool
 from forerun.engine.request import Extras
 
 each_dialect = pytest.mark.parametrize("dialect", ["hermes", "qwen-xml", "llama3"])
@@ -188,7 +188,7 @@ def test_a_strict_xml_value_follows_its_schema(schema, good, bad):
 
 
 def answer(llm, conversation, params, budget=None):
-    turn = ChatFormat(llm._template).prepare(conversation, params)
+    turn = llm._chat.format.prepare(conversation, params)
     thinking = turn.thinking and replace(turn.thinking, budget=budget)
     results = SimpleQueue()
     job = llm._prepare(turn.tokens, turn.params, Extras(keep_special=turn.keep_special, thinking=thinking))

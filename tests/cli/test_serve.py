@@ -100,7 +100,7 @@ def test_a_port_in_use_is_found_before_the_model_loads(capsys):
 
 def test_flags_reach_the_service(built):
     service = built("-np", "3", "-c", "100", "--queue", "5", "--no-prefilter")
-    assert (service.name, service.slots, service.limits.queue) == ("tiny.gguf", 3, 5)
+    assert (service.name, service.engine.status().slots, service.limits.queue) == ("tiny.gguf", 3, 5)
     assert (service.context, service.engine.options.switches.prefilter) == (100, False)
 
 

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from forerun.server import listen
 from forerun.server.app import HEARTBEAT, create_app
-from forerun.server.guard import Guard
+from forerun.server.guard import AccessGuard
 from forerun.server.service import Service
 
 HERMES = """\
@@ -67,7 +67,7 @@ class Server:
         self, llm, api_key=None, allowed_hosts=(), cors_origins=(), limits=None, heartbeat=HEARTBEAT, drain=0
     ):
         self.llm, self.service, self._key = llm, Service(llm._engine, "tiny", limits), api_key
-        guard = Guard(keys=[api_key] if api_key else [], hosts=allowed_hosts, origins=cors_origins)
+        guard = AccessGuard(keys=[api_key] if api_key else [], hosts=allowed_hosts, origins=cors_origins)
         listener = listen.listen("127.0.0.1", 0)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 17)  # so that a stall shows soon
         self.url, self.port = listen.url_of(listener), listener.getsockname()[1]

@@ -14,7 +14,7 @@ import tiny
 from server.rig import read_metrics, wait_for
 
 from forerun import LLM
-from forerun.server.limits import Limits
+from forerun.server.limits import ServerLimits
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 SMALL = {"prompt": "hello", "max_tokens": 8, "seed": 1}
@@ -137,10 +137,10 @@ def test_a_stalled_reader_harms_no_other_and_is_dropped(serve, stream):
     with server.send(CHAT, flood | {"ignore_eos": True, "max_tokens": 200, "stream": stream}):
         wait_for(unsent)
         assert small(server) == expected
-        server.service.limits = Limits(patience=0.1)
+        server.service.limits = ServerLimits(patience=0.1)
         wait_for(lambda: not unsent())
         server.wait_idle()
-    server.service.limits = Limits()  # or the next request would race the clock
+    server.service.limits = ServerLimits()  # or the next request would race the clock
     assert small(server) == expected
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from forerun.server.guard import Guard
+from forerun.server.guard import AccessGuard
 from forerun.server.protocols import endpoints
 
 ASK = {"prompt": "a", "max_tokens": 1}
@@ -69,10 +69,10 @@ def test_a_listed_origin_gets_cors_and_still_needs_the_key(serve):
 
 
 def test_flags_are_spelled_as_requests_will_spell_them():
-    guard = Guard.from_flags(
+    guard = AccessGuard.from_flags(
         "Box", ["a, b", "c"], ["LLM.test:80", "*"], ["HTTPS://Page.test:443/", "http://a:8080"]
     )
-    assert guard == Guard(
+    assert guard == AccessGuard(
         keys=["a", "b", "c"], hosts=["box", "llm.test", "*"], origins=["https://page.test", "http://a:8080"]
     )
 

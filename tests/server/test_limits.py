@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 from server.rig import wait_for
 
-from forerun.server.limits import Limits
+from forerun.server.limits import ServerLimits
 
 HI = [{"role": "user", "content": "Hi"}]
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -92,7 +92,7 @@ def test_the_server_never_loads_the_grammar_compiler_into_its_own_process():
 
 
 def test_a_body_that_is_too_large_gets_a_413_whether_or_not_it_says_its_length(serve):
-    server, data = serve(limits=Limits(body=1000)), json.dumps({"a": "x" * 2000}).encode()
+    server, data = serve(limits=ServerLimits(body=1000)), json.dumps({"a": "x" * 2000}).encode()
     for path in PROTOCOLS:
         for content in (data, iter([data[:900], data[900:]])):
             assert "1000 bytes" in refusal(server.http.post(path, content=content), 413)
@@ -111,7 +111,7 @@ def test_a_compressed_body_and_a_wrong_method_are_named(server):
 
 
 def test_a_body_that_never_comes_gives_up_its_place(serve):
-    server = serve(limits=Limits(patience=0.05))
+    server = serve(limits=ServerLimits(patience=0.05))
     server.uvicorn._drop_stalled = lambda: None  # or the headers would race the clock
     with server.send(TEXT, {}, length=100) as slow:
         assert slow.recv(12) == b"HTTP/1.1 408"
@@ -119,7 +119,7 @@ def test_a_body_that_never_comes_gives_up_its_place(serve):
 
 
 def test_headers_that_never_end_lose_their_connection(serve):
-    server = serve(limits=Limits(patience=0.05))
+    server = serve(limits=ServerLimits(patience=0.05))
     slow = socket.create_connection(("127.0.0.1", server.port), timeout=120)
     with slow, suppress(ConnectionError):  # a reset, if the server had not yet read them
         slow.sendall(b"POST /v1/comp")
@@ -138,7 +138,7 @@ def test_a_grammar_that_gets_no_process_is_a_503_and_may_be_sent_again(serve, mo
 
 
 def test_a_full_queue_gets_a_429_until_it_has_room(serve):
-    server = serve(limits=Limits(queue=3))
+    server = serve(limits=ServerLimits(queue=3))
     with server.llm._driver.paused(), server.send(TEXT, {"prompt": "a", "n": 3}):
         wait_for(lambda: server.service.load == 3)
         for path, (body, *_) in PROTOCOLS.items():

@@ -6,7 +6,7 @@ import pytest
 from server.rig import HERMES
 
 from forerun import LLM
-from forerun.server.limits import Limits
+from forerun.server.limits import ServerLimits
 from forerun.server.protocols import endpoints
 
 # Validity is not held to the spec: null passes for any field, and a prompt that fits it may be too long.
@@ -24,7 +24,7 @@ def test_the_spec_lists_every_route_and_says_which_need_the_key(serve):
 @pytest.mark.slow
 def test_schemathesis_finds_no_fault(serve, tiny_folder, tmp_path):
     llm = LLM(tiny_folder, threads=1, draft="lookup", draft_rows=2, context=96, chat_template=HERMES)
-    server = serve(llm, limits=Limits(n=3))
+    server = serve(llm, limits=ServerLimits(n=3))
     flags = f"--checks {CHECKS} --generation-deterministic --max-examples 15 --phases coverage,fuzzing"
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", *flags.split()]
     done = subprocess.run(

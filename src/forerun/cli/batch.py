@@ -47,7 +47,7 @@ def batch(
     from forerun.server.batch.bodies import Defaults
     from forerun.server.batch.requests import digest_of
     from forerun.server.batch.run import open_batch
-    from forerun.server.limits import Limits
+    from forerun.server.limits import ServerLimits
     from forerun.server.service import Service, model_name
 
     follow_if_second(model, options)
@@ -65,7 +65,7 @@ def batch(
             if engine.chat_template is None and not raw:
                 note(f"{model} has no chat template, so prompts are continued as plain text")
                 defaults = replace(defaults, raw=True)
-            service = Service(engine, name=defaults.model, limits=Limits(queue=sys.maxsize))
+            service = Service(engine, name=defaults.model, limits=ServerLimits(queue=sys.maxsize))
             with _progress(tally) as report:
                 asyncio.run(work.run(service, defaults, parallel, report))
         elif options.devices == "torchrun":

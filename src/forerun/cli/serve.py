@@ -49,18 +49,18 @@ def serve(
     from forerun.engine import Engine
     from forerun.server import listen
     from forerun.server.app import create_app
-    from forerun.server.guard import Guard
-    from forerun.server.limits import Limits
+    from forerun.server.guard import AccessGuard
+    from forerun.server.limits import ServerLimits
     from forerun.server.service import Service, model_name
 
     follow_if_second(model, options)
-    guard = Guard.from_flags(host, api_key or (), allowed_host or (), cors_origin or ())
+    guard = AccessGuard.from_flags(host, api_key or (), allowed_host or (), cors_origin or ())
     # Before the model, so that a port in use is reported at once.
     with listen.listen(host, port) as listener:
         engine = Engine(model, replace(options, _switches=Switches(prefilter=not no_prefilter)))
         if parallel:
             engine.limit_running(parallel)
-        service = Service(engine, alias or model_name(model), Limits(queue=queue))
+        service = Service(engine, alias or model_name(model), ServerLimits(queue=queue))
         if engine.chat_template is None:
             note(f"{model} has no chat template, so only plain text is continued; give --chat-template")
         if not guard.keys and not listen.is_loopback(listener):

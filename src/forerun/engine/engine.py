@@ -10,7 +10,7 @@ from typing import cast
 
 from forerun.engine.driver import Driver
 from forerun.engine.generation import Generation
-from forerun.engine.job import Job, wait
+from forerun.engine.job import EngineJob, wait
 from forerun.engine.request import Extras, GenerationRequest, Intake
 from forerun.engine.results import Output, Piece, Status
 from forerun.engine.scheduler import Scheduler
@@ -91,9 +91,9 @@ class Engine:
             raise error
         return tokens
 
-    def prepare(self, prompt: Prompt, params: SamplingParams | None, extras: Extras) -> Job:
+    def prepare(self, prompt: Prompt, params: SamplingParams | None, extras: Extras) -> EngineJob:
         """A request whose events will arrive by callback. This does all that is slow, on any thread."""
-        return Job(self._request(prompt, params, extras), self._driver)
+        return EngineJob(self._request(prompt, params, extras), self._driver)
 
     def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Output:
         return self.generate_many([prompt], [params])[0]

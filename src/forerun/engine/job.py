@@ -1,4 +1,4 @@
-"""How a caller hears a request's events: by callback from a `Job`, or by blocking in `wait`."""
+"""How a caller hears a request's events: by callback from an `EngineJob`, or by blocking in `wait`."""
 
 import logging
 import weakref
@@ -21,7 +21,7 @@ _log = logging.getLogger("forerun")
 _WINDOW = MAX_SEQUENCES // 2  # of one call's requests in the engine at once, so that other callers get a turn
 
 
-class Job:
+class EngineJob:
     """A prompt and its choices, ready to run. Starting and cancelling it never wait."""
 
     def __init__(self, request: GenerationRequest, driver: Driver) -> None:

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from forerun.server.endpoint import Endpoint, encoded
 from forerun.server.errors import ApiError, as_api_error
 from forerun.server.exchange import Exchange, refusal
-from forerun.server.guard import Guard
+from forerun.server.guard import AccessGuard
 from forerun.server.routes import BY_PATH, ENDPOINTS, refusal_at
 from forerun.server.service import Service
 from forerun.server.spec import describe
@@ -35,8 +35,8 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(service: Service, guard: Guard | None = None, heartbeat: float = HEARTBEAT) -> ASGIApp:
-    guard = guard or Guard()
+def create_app(service: Service, guard: AccessGuard | None = None, heartbeat: float = HEARTBEAT) -> ASGIApp:
+    guard = guard or AccessGuard()
     # FastAPI's pages for the spec load their scripts from a CDN.
     app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False)
     for path, endpoint in BY_PATH.items():
@@ -50,7 +50,7 @@ def create_app(service: Service, guard: Guard | None = None, heartbeat: float = 
     return with_cors(_Gate(app, service, guard, list(pages)), guard)
 
 
-def with_cors(app: ASGIApp, guard: Guard) -> ASGIApp:
+def with_cors(app: ASGIApp, guard: AccessGuard) -> ASGIApp:
     if not guard.origins:
         return app
     anything = ["*"]
@@ -102,7 +102,7 @@ def _page(file: Path) -> _Handler:
 class _Gate:
     """Holds each request to the guard, and counts every response."""
 
-    def __init__(self, app: ASGIApp, service: Service, guard: Guard, pages: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, service: Service, guard: AccessGuard, pages: Sequence[str]) -> None:
         self._app, self._service, self._guard = app, service, guard
         self._public = {*pages, *(path for path, x in BY_PATH.items() if x.public)}
 

@@ -34,7 +34,9 @@ class Writer(Protocol):
 
 
 @dataclass(frozen=True)
-class Reply:
+class PendingReply:
+    """A job that has yet to run, and how its answers are to be written."""
+
     job: Job
     writer: Writer
     stream: bool
@@ -45,7 +47,8 @@ class Reply:
 class Endpoint:
     """With a `body` it is a POST, whose `handle(service, body)` runs in a worker thread.
 
-    That returns a `Reply`, a JSON value, or the bytes of a finished stream. A GET's is `handle(service)`.
+    That returns a `PendingReply`, a JSON value, or the bytes of a finished stream.
+    A GET's is `handle(service)`.
     """
 
     path: str
@@ -68,7 +71,7 @@ async def answer(service: Service, endpoint: Endpoint, body: Any) -> Any:
         body = {name: value for name, value in body.items() if name != "stream"}
     try:
         reply = await service.offload(lambda: endpoint.receive(service, body))
-        if not isinstance(reply, Reply):
+        if not isinstance(reply, PendingReply):
             return reply
         with service.running(reply.job) as run:
             return await whole(service, reply.writer, run)

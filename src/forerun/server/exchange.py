@@ -9,9 +9,9 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from forerun.server.endpoint import Endpoint, Reply, encoded, whole
+from forerun.server.endpoint import Endpoint, PendingReply, encoded, whole
 from forerun.server.errors import ApiError, as_api_error
-from forerun.server.limits import Limits
+from forerun.server.limits import ServerLimits
 from forerun.server.parsing import parse_json
 from forerun.server.request import Delta
 from forerun.server.run import Run
@@ -43,7 +43,7 @@ class Exchange(Response):
                 result = await _first(
                     service.offload(lambda: self._handle(data), len(data)), _hang_up(receive)
                 )
-            if isinstance(result, Reply):
+            if isinstance(result, PendingReply):
                 with service.running(result.job) as run:
                     reply = self._stream(result, run) if result.stream else self._whole(result, run)
                     await _first(reply, _hang_up(receive), self._watch(result))
@@ -57,15 +57,15 @@ class Exchange(Response):
             else:
                 await refusal(failure, self._endpoint.errors)(scope, receive, send)
 
-    def _handle(self, data: bytes) -> Reply | Response:
+    def _handle(self, data: bytes) -> PendingReply | Response:
         result = self._endpoint.receive(self._service, parse_json(data, self._service.limits))
-        if isinstance(result, Reply):
+        if isinstance(result, PendingReply):
             return result
         if isinstance(result, bytes):
             return Response(result, media_type=_EVENTS)
         return Response(encoded(result), media_type=_JSON)
 
-    async def _stream(self, reply: Reply, run: Run) -> None:
+    async def _stream(self, reply: PendingReply, run: Run) -> None:
         writer = reply.writer
 
         def spell(deltas: list[Delta]) -> bytes:
@@ -85,11 +85,11 @@ class Exchange(Response):
             ending = writer.failure(as_api_error(error))
         await self._write(ending, _EVENTS, last=True)
 
-    async def _whole(self, reply: Reply, run: Run) -> None:
+    async def _whole(self, reply: PendingReply, run: Run) -> None:
         value = await whole(self._service, reply.writer, run)
         await self._write(await self._service.offload(lambda: encoded(value)), _JSON, last=True)
 
-    async def _watch(self, reply: Reply) -> None:
+    async def _watch(self, reply: PendingReply) -> None:
         """Breaks each long silence."""
         self._last_write = monotonic()
         while True:
@@ -113,7 +113,7 @@ class Exchange(Response):
         self._writing, self._last_write = False, monotonic()
 
 
-async def read_body(headers: Headers, receive: Receive, limits: Limits) -> bytes | None:
+async def read_body(headers: Headers, receive: Receive, limits: ServerLimits) -> bytes | None:
     """None if the client left."""
     data = bytearray()
     too_large = ApiError(413, f"the body is over the limit of {limits.body} bytes; send less")

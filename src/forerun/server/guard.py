@@ -18,7 +18,7 @@ _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Guard:
+class AccessGuard:
     keys: Sequence[str] = ()
     hosts: Sequence[str] = ()  # names besides localhost; * is any
     origins: Sequence[str] = ()  # besides the server's own; * is any
@@ -26,7 +26,7 @@ class Guard:
     @classmethod
     def from_flags(
         cls, bound: str, keys: Sequence[str], hosts: Sequence[str], origins: Sequence[str]
-    ) -> "Guard":
+    ) -> "AccessGuard":
         """Spells each as a request will, and refuses what no request could match."""
         keys = [key.strip() for listed in keys for key in listed.split(",")]
         if not all(keys):

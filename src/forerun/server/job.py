@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from forerun.chat import Turn
-from forerun.engine import job as engine
+from forerun.engine.job import EngineJob
 from forerun.sampling.params import SamplingParams
-from forerun.server.limits import Limits, at_most
+from forerun.server.limits import ServerLimits, at_most
 from forerun.server.request import Request
 
 
@@ -17,7 +17,7 @@ class Job:
     request: Request
     prompts: list[list[int]]
     turns: list[Turn | None]  # for each prompt that was a conversation
-    work: list[engine.Job]  # for each prompt
+    work: list[EngineJob]  # for each prompt
 
     @property
     def params(self) -> SamplingParams:
@@ -37,7 +37,7 @@ class Job:
         return hashlib.sha256(repr((self.params.seed, self.prompts)).encode()).digest()
 
 
-def check_limits(request: Request, limits: Limits) -> None:
+def check_limits(request: Request, limits: ServerLimits) -> None:
     """All that can be told before any work is spent on the request."""
     params = request.params
     at_most(request.n, limits.n, "n", "n")

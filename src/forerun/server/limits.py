@@ -7,7 +7,7 @@ from forerun.server.errors import ApiError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class ServerLimits:
     body: int = 8 << 20  # bytes
     nesting: int = 64
     values: int = 1_000_000  # in one body's JSON

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from forerun.server.errors import ApiError
-from forerun.server.limits import Limits, at_most
+from forerun.server.limits import ServerLimits, at_most
 
 Json = dict[str, Any]
 
@@ -40,7 +40,7 @@ class Body(BaseModel):
 _B = TypeVar("_B", bound=BaseModel)
 
 
-def parse_json(data: bytes, limits: Limits) -> Any:
+def parse_json(data: bytes, limits: ServerLimits) -> Any:
     try:
         return json.loads(data)
     except RecursionError:
@@ -53,7 +53,7 @@ def parse_json(data: bytes, limits: Limits) -> Any:
         raise _too_large() from None
 
 
-def check_json(value: Any, limits: Limits) -> None:
+def check_json(value: Any, limits: ServerLimits) -> None:
     """Refuses what JSON's grammar or Python's reader lets through, and later code could not bear."""
     level, count = [value], 0
     for _ in range(limits.nesting + 1):
@@ -115,7 +115,7 @@ def _check_text(text: str) -> None:
         raise ApiError(400, f"the body holds a lone surrogate, {found}; send valid Unicode") from None
 
 
-def _too_deep(limits: Limits) -> ApiError:
+def _too_deep(limits: ServerLimits) -> ApiError:
     return ApiError(400, f"the body is nested more than {limits.nesting} deep; flatten it", code="over_limit")
 
 

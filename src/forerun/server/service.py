@@ -16,7 +16,7 @@ from forerun.errors import ContextOverflowError
 from forerun.sampling.params import check_tokens
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.job import Job, check_limits
-from forerun.server.limits import Limits, at_most
+from forerun.server.limits import ServerLimits, at_most
 from forerun.server.metrics import Metrics
 from forerun.server.request import Prompt, Request
 from forerun.server.run import Run
@@ -29,8 +29,8 @@ _BULKY = 256_000  # bytes of body
 class Service:
     """`prepare`, `encode` and `format` block, and any thread may call them. The rest is the event loop's."""
 
-    def __init__(self, engine: Engine, name: str, limits: Limits | None = None) -> None:
-        self.engine, self.name, self.limits = engine, name, limits or Limits()
+    def __init__(self, engine: Engine, name: str, limits: ServerLimits | None = None) -> None:
+        self.engine, self.name, self.limits = engine, name, limits or ServerLimits()
         self.created = int(time.time())
         self.context = engine.context
         self.tokenizer = engine.tokenizer
@@ -48,11 +48,6 @@ class Service:
     def failure(self) -> ApiError | None:
         cause = self.engine.status().failure
         return self._closed or (ApiError(503, cause) if cause else None)
-
-    @property
-    def slots(self) -> int:
-        """The most answers in one batch."""
-        return self.engine.status().slots
 
     @property
     def format(self) -> ChatFormat:

@@ -10,8 +10,8 @@ from forerun import ForerunError
 from forerun.server.cluster import build
 from forerun.server.cluster.gateway import Gateway
 from forerun.server.cluster.settings import Settings
-from forerun.server.guard import Guard
-from forerun.server.limits import Limits
+from forerun.server.guard import AccessGuard
+from forerun.server.limits import ServerLimits
 
 OK = [{"type": "http.response.start", "status": 200, "headers": []}, {"type": "http.response.body"}]
 ORIGIN = "http://localhost:3000"
@@ -30,7 +30,7 @@ class Replicas:
     def remote(self, scope, body):
         self.calls.append((scope["path"], body))
         if self.silent:  # only now, or the body would race the clock
-            self.gateway._limits = Limits(patience=0.01)
+            self.gateway._limits = ServerLimits(patience=0.01)
         return self
 
     def cancel(self):
@@ -44,7 +44,7 @@ class Replicas:
 
 
 def post(replicas, key="key", prefix=""):
-    gateway = Gateway(replicas, Guard(keys=["key"], origins=[ORIGIN]))
+    gateway = Gateway(replicas, AccessGuard(keys=["key"], origins=[ORIGIN]))
     replicas.gateway = gateway
 
     async def call():

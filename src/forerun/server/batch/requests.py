@@ -14,15 +14,15 @@ from typing import IO, Any
 
 from forerun.errors import ForerunError
 from forerun.server.errors import ApiError
-from forerun.server.limits import Limits
+from forerun.server.limits import ServerLimits
 from forerun.server.parsing import check_json
 
 Key = str | int  # a request's id as JSON, or else its index
-_LIMITS = Limits()
+_LIMITS = ServerLimits()
 
 
 @dataclass(frozen=True)
-class Entry:
+class InputLine:
     index: int  # among the lines that are not blank
     line: int
     digest: str  # of the request, whatever its spacing and encoding
@@ -50,7 +50,7 @@ class Requests:
         self._longest = longest
         self._opened_as = self._stamp()
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[InputLine]:
         first_lines: dict[Key, int] = {}
         for index, (line, text) in enumerate(self._lines()):
             if not index and text in ("[", "[{", "{"):
@@ -62,7 +62,7 @@ class Requests:
                 # With no id of its own, its record cannot be taken for the first one's.
                 cause = f"the id {entry.key:.80} is already that of line {first}; give each request its own"
                 fault = ApiError(400, cause, code="duplicate_custom_id")
-                entry = Entry(index, line, digest_of([entry.digest, "duplicate"]), fault=fault)
+                entry = InputLine(index, line, digest_of([entry.digest, "duplicate"]), fault=fault)
             yield entry
 
     def is_file(self, path: str) -> bool:
@@ -97,15 +97,15 @@ class Requests:
                 cause = f"{self.name} is not valid {encoding.upper()} text; save it as UTF-8"
                 raise ForerunError(cause) from error
 
-    def _entry(self, index: int, line: int, text: str) -> Entry:
+    def _entry(self, index: int, line: int, text: str) -> InputLine:
         custom_id = None
         try:
             request = self._parse(text)
             custom_id = request.get("custom_id", request.get("id"))
             check_json(request, _LIMITS)
         except ApiError as fault:
-            return Entry(index, line, digest_of(text), custom_id, fault=fault)
-        return Entry(index, line, digest_of(request), custom_id, request)
+            return InputLine(index, line, digest_of(text), custom_id, fault=fault)
+        return InputLine(index, line, digest_of(request), custom_id, request)
 
     def _parse(self, text: str) -> dict[str, Any]:
         if len(text) > self._longest:

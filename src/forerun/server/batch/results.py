@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from forerun.errors import ForerunError
-from forerun.server.batch.requests import Entry, Key, key_of
+from forerun.server.batch.requests import InputLine, Key, key_of
 
 VERSION = 1
 _START = b'{"forerun": '  # of every record, so that a torn one can be told from another program's text
@@ -57,7 +57,7 @@ class Results:
         elif self._end and os.pread(self._file.fileno(), 1, self._end - 1) != b"\n":
             self._write(b"\n")
 
-    def append(self, entry: Entry, outcome: dict[str, Any]) -> None:
+    def append(self, entry: InputLine, outcome: dict[str, Any]) -> None:
         mark = {"version": VERSION, "request": entry.digest, "settings": self._settings}
         record = {"forerun": mark, "index": entry.index, "custom_id": entry.custom_id, **outcome}
         self._write(json.dumps(record, allow_nan=False).encode() + b"\n")

@@ -9,11 +9,11 @@ from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.server.batch.bodies import CHAT, COMPLETIONS, Defaults, request_of
-from forerun.server.batch.requests import Entry, Key, Requests, open_requests
+from forerun.server.batch.requests import InputLine, Key, Requests, open_requests
 from forerun.server.batch.results import Results
 from forerun.server.endpoint import answer
 from forerun.server.errors import ApiError, as_api_error
-from forerun.server.limits import Limits
+from forerun.server.limits import ServerLimits
 from forerun.server.routes import BY_PATH
 from forerun.server.service import Service
 
@@ -98,14 +98,14 @@ def open_batch(source: str, target: str, settings: str, retry_failed: bool) -> I
     """`settings` stands for all else that shapes a result. One file never mixes two."""
     if target == "-":
         raise ForerunError("the results need a file, so that a run can resume; name one")
-    with open_requests(source, Limits().body) as requests:
+    with open_requests(source, ServerLimits().body) as requests:
         if os.path.exists(target) and requests.is_file(target):
             raise ForerunError(f"{target} is the file of requests; name another for the results")
         with closing(Results(target, settings)) as results:
             yield Batch(requests, results, retry_failed)
 
 
-async def _outcome(service: Service, entry: Entry, defaults: Defaults) -> dict[str, Any]:
+async def _outcome(service: Service, entry: InputLine, defaults: Defaults) -> dict[str, Any]:
     """The record's fields that OpenAI's format has, and the answer's text."""
     name, path = f"batch_req_{entry.digest}_{entry.index}", CHAT
     try:

@@ -18,8 +18,8 @@ from forerun.server.app import with_cors
 from forerun.server.cluster.affinity import Conversations
 from forerun.server.errors import ApiError
 from forerun.server.exchange import read_body
-from forerun.server.guard import Guard
-from forerun.server.limits import Limits
+from forerun.server.guard import AccessGuard
+from forerun.server.limits import ServerLimits
 from forerun.server.routes import refusal_at
 
 _CARRIED = ("type", "http_version", "method", "scheme", "query_string", "headers")
@@ -27,8 +27,8 @@ _TRIES = 2  # and no more, lest a request that crashes replicas visit them all
 
 
 class Gateway:
-    def __init__(self, replicas: Any, guard: Guard) -> None:
-        self._replicas, self._guard, self._limits = replicas, guard, Limits()
+    def __init__(self, replicas: Any, guard: AccessGuard) -> None:
+        self._replicas, self._guard, self._limits = replicas, guard, ServerLimits()
         self._conversations = Conversations()
 
     async def __call__(self, request: Request) -> Response:

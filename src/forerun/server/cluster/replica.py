@@ -12,13 +12,13 @@ from forerun.engine import Engine
 from forerun.options import Options
 from forerun.server.app import create_app
 from forerun.server.cluster.settings import Settings
-from forerun.server.guard import Guard
-from forerun.server.limits import Limits
+from forerun.server.guard import AccessGuard
+from forerun.server.limits import ServerLimits
 from forerun.server.service import Service, model_name
 
 
 class Replica:
-    def __init__(self, settings: Settings, guard: Guard) -> None:
+    def __init__(self, settings: Settings, guard: AccessGuard) -> None:
         # Ray reserves CPUs without confining the process, which would otherwise take every core.
         context: Any = ray.get_runtime_context()
         cpus = int(context.get_assigned_resources().get("CPU", 0))
@@ -26,7 +26,7 @@ class Replica:
         if settings.parallel:
             engine.limit_running(settings.parallel)
         name = settings.alias or model_name(settings.model)
-        self._service = Service(engine, name, Limits(queue=settings.queue))
+        self._service = Service(engine, name, ServerLimits(queue=settings.queue))
         self._app = create_app(self._service, guard)
         self._id = serve.get_replica_context().replica_id.unique_id
         self._exchanges: set[asyncio.Future[None]] = set()  # the loop holds a task only weakly

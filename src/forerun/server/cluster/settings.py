@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from forerun.options import Options
-from forerun.server.guard import Guard
-from forerun.server.limits import Limits
+from forerun.server.guard import AccessGuard
+from forerun.server.limits import ServerLimits
 from forerun.server.parsing import parse_body
 
 _FULL = 8
@@ -22,7 +22,7 @@ class Settings(BaseModel):
     allowed_host: str | list[str] = []
     cors_origin: str | list[str] = []
     parallel: PositiveInt | None = None
-    queue: PositiveInt = Limits.queue
+    queue: PositiveInt = ServerLimits.queue
     spill_at: PositiveInt | None = None
 
     @classmethod
@@ -41,10 +41,12 @@ class Settings(BaseModel):
         """The requests at which a replica is passed over."""
         return min(self.spill_at or self.parallel or _FULL, self.queue)
 
-    def guard(self) -> Guard:
+    def guard(self) -> AccessGuard:
         inherited = os.getenv("FORERUN_API_KEY") or os.getenv("LLAMA_API_KEY") or ""
         keys = _listed(self.api_key) or inherited.split()
-        return Guard.from_flags("localhost", keys, _listed(self.allowed_host), _listed(self.cors_origin))
+        return AccessGuard.from_flags(
+            "localhost", keys, _listed(self.allowed_host), _listed(self.cors_origin)
+        )
 
 
 def _listed(value: str | list[str]) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from forerun.chat import Conversation
-from forerun.server.endpoint import Endpoint, Reply
+from forerun.server.endpoint import Endpoint, PendingReply
 from forerun.server.errors import ApiError
 from forerun.server.parsing import Body, Json
 from forerun.server.protocols.anthropic.messages import chat_messages, offered_tools
@@ -14,7 +14,7 @@ from forerun.server.protocols.sampled import CHAT_ONLY, Sampled
 from forerun.server.service import Service
 
 
-class Thinking(Body):
+class ThinkingConfig(Body):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = Field(default=None, ge=0)
     display: str | None = None
@@ -59,7 +59,7 @@ class MessagesPrompt(Body):
     system: str | list[Json] = ""
     tools: list[Json] = Field(default_factory=list)
     tool_choice: Choice = Choice()
-    thinking: Thinking | None = None
+    thinking: ThinkingConfig | None = None
     context_management: ContextManagement = ContextManagement()
     chat_template_kwargs: Json = Field(default_factory=dict)
 
@@ -98,17 +98,17 @@ class MessagesBody(MessagesPrompt, Sampled):
     output_format: OutputFormat | None = None  # where the beta had it
 
 
-def _messages(service: Service, body: MessagesBody) -> Reply:
+def _messages(service: Service, body: MessagesBody) -> PendingReply:
     settings: Json = {"max_tokens": body.max_tokens}
     if body.stop_sequences:
         settings["stop"] = body.stop_sequences
     if output := body.output_config.format or body.output_format:
         settings["json_schema"] = output.shape
-    thinking = body.thinking or Thinking(type="disabled")
+    thinking = body.thinking or ThinkingConfig(type="disabled")
     budget = None if thinking.type == "disabled" else thinking.budget_tokens
     job = service.prepare(body.to_request([body.conversation()], settings, thinking_budget=budget))
     writer = MessageWriter(job, body.model or service.name, hide_thinking=thinking.display == "omitted")
-    return Reply(job, writer, body.stream, heartbeat=writer.heartbeat)
+    return PendingReply(job, writer, body.stream, heartbeat=writer.heartbeat)
 
 
 def _count_tokens(service: Service, body: MessagesPrompt) -> dict[str, int]:

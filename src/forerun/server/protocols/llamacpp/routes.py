@@ -3,7 +3,7 @@
 from pydantic import Field, StrictInt
 
 from forerun.sampling.params import SamplingParams, check_tokens, complete
-from forerun.server.endpoint import Endpoint, Reply
+from forerun.server.endpoint import Endpoint, PendingReply
 from forerun.server.parsing import Body, Json
 from forerun.server.protocols.llamacpp.completion import (
     RANDOM_SEED,
@@ -12,7 +12,7 @@ from forerun.server.protocols.llamacpp.completion import (
     generation_settings,
     tokenize,
 )
-from forerun.server.protocols.llamacpp.writer import CompletionWriter, Wanted, error_body
+from forerun.server.protocols.llamacpp.writer import LlamaServerWriter, Wanted, error_body
 from forerun.server.protocols.openai.chat import ChatBody
 from forerun.server.protocols.spelling import spell
 from forerun.server.service import Service
@@ -35,7 +35,7 @@ class DetokenizeBody(Body):
     tokens: list[StrictInt] = Field(default_factory=list)
 
 
-def _complete(service: Service, body: CompletionBody) -> Reply:
+def _complete(service: Service, body: CompletionBody) -> PendingReply:
     job = service.prepare(body.request(service))
     settings = generation_settings(job.params, body.stream) | {"preserved_tokens": body.preserved_tokens}
     wanted = Wanted(
@@ -44,7 +44,7 @@ def _complete(service: Service, body: CompletionBody) -> Reply:
         timings=body.timings_per_token,
         fields=body.response_fields,
     )
-    return Reply(job, CompletionWriter(service, job, wanted), body.stream)
+    return PendingReply(job, LlamaServerWriter(service, job, wanted), body.stream)
 
 
 def _tokenize(service: Service, body: TokenizeBody) -> Json:
@@ -77,7 +77,7 @@ def _props(service: Service) -> Json:
     settings = generation_settings(defaults, stream=False) | {"seed": RANDOM_SEED}
     return {
         "default_generation_settings": {"params": settings, "n_ctx": service.context},
-        "total_slots": service.slots,
+        "total_slots": service.engine.status().slots,
         "model_alias": service.name,
         "model_path": service.name,  # clients show it; where the file lies is none of their business
         "modalities": {"vision": False, "audio": False},

@@ -52,7 +52,7 @@ class Wanted:
     fields: Sequence[str]  # if any, only these
 
 
-class CompletionWriter:
+class LlamaServerWriter:
     def __init__(self, service: Service, job: Job, wanted: Wanted) -> None:
         self._service = service
         self._job = job

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AliasChoices, Field
 
 from forerun.chat import Conversation, Tool
-from forerun.server.endpoint import Reply
+from forerun.server.endpoint import PendingReply
 from forerun.server.errors import ApiError
 from forerun.server.messages import without_billing
 from forerun.server.parsing import Body, Json
@@ -16,7 +16,7 @@ from forerun.server.service import Service
 _Objects = Annotated[list[Json], Field(fail_fast=True)]
 
 
-class Message(Body):
+class ChatMessage(Body):
     role: str = Field(json_schema_extra={"enum": ["user", "assistant", "system", "developer", "tool"]})
     content: str | Annotated[list[Json | str], Field(fail_fast=True)] | None = None
     tool_calls: _Objects | None = None
@@ -93,7 +93,7 @@ class ChatBody(CompletionFields):
         "web_search_options": (),
     }
 
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: int | None = Field(None, ge=-1)
     max_tokens: int | None = Field(None, ge=-1, validation_alias=AliasChoices("max_tokens", "n_predict"))
     logprobs: bool = False
@@ -161,10 +161,10 @@ def thinking_for(effort: str | None) -> bool | None:
     return None if effort is None else effort not in ("none", "minimal")
 
 
-def chat(service: Service, body: ChatBody) -> Reply:
+def chat(service: Service, body: ChatBody) -> PendingReply:
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
     most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     top = body.top_logprobs if body.logprobs else None
     job = service.prepare(body.request([body.conversation()], most, top, thinking_budget=body.budget()))
-    return Reply(job, ChatWriter(service, job, body), body.stream)
+    return PendingReply(job, ChatWriter(service, job, body), body.stream)

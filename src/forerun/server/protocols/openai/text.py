@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field, NonNegativeInt, StrictBool
 
 from forerun.chat import Text
 from forerun.sampling.sampler import TokenLogprob
-from forerun.server.endpoint import Reply, finite
+from forerun.server.endpoint import PendingReply, finite
 from forerun.server.errors import ApiError
 from forerun.server.job import Job
 from forerun.server.parsing import Json
@@ -40,13 +40,13 @@ class TextBody(CompletionFields):
         return [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
 
 
-def complete(service: Service, body: TextBody) -> Reply:
+def complete(service: Service, body: TextBody) -> PendingReply:
     if body.best_of not in (None, 1, body.n):
         message = "best_of is not supported; leave it out, or ask for n answers and choose"
         raise ApiError(400, message, "best_of", "unsupported_parameter")
     top = None if body.logprobs is False else int(body.logprobs)
     job = service.prepare(body.request(body.prompts(), body.max_tokens, top, echo=body.echo))
-    return Reply(job, TextWriter(service, job, body), body.stream)
+    return PendingReply(job, TextWriter(service, job, body), body.stream)
 
 
 class _Offsets:

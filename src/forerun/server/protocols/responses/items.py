@@ -60,7 +60,7 @@ class Thought(Item):
         yield self._event("content_part.done", content_index=0, part=part)
 
 
-class Message(Item):
+class OutputMessage(Item):
     def __init__(self, index: int, key: str) -> None:
         super().__init__(index, {"id": f"msg_{key}", "type": "message", "role": "assistant", "content": []})
         self._logprobs: list[Json] = []

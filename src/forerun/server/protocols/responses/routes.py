@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import AliasChoices, Field
 
 from forerun.chat import Conversation
-from forerun.server.endpoint import Endpoint, Reply
+from forerun.server.endpoint import Endpoint, PendingReply
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.parsing import Body, Json
 from forerun.server.protocols.openai.chat import thinking_for
@@ -111,7 +111,7 @@ class ResponsesBody(ResponsesPrompt, Sampled):
         }
 
 
-def _respond(service: Service, body: ResponsesBody) -> Reply | bytes:
+def _respond(service: Service, body: ResponsesBody) -> PendingReply | bytes:
     conversation, toolbox = body.read()
     request = body.to_request([conversation], body.settings(), thinking_budget=body.thinking_budget)
     echo = body.echo(service, toolbox)
@@ -124,7 +124,7 @@ def _respond(service: Service, body: ResponsesBody) -> Reply | bytes:
         return events.opening() + events.failure(error)
     echo |= {"temperature": job.params.temperature, "top_p": job.params.top_p}
     writer = ResponseWriter(echo, job, toolbox, service.tokenizer)
-    return Reply(job, writer, body.stream, heartbeat=writer.heartbeat)
+    return PendingReply(job, writer, body.stream, heartbeat=writer.heartbeat)
 
 
 def _input_tokens(service: Service, body: ResponsesPrompt) -> Json:

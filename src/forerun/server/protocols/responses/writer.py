@@ -13,7 +13,7 @@ from forerun.server.endpoint import sse
 from forerun.server.errors import ApiError
 from forerun.server.job import Job
 from forerun.server.parsing import Json
-from forerun.server.protocols.responses.items import Item, Message, Thought, call_item
+from forerun.server.protocols.responses.items import Item, OutputMessage, Thought, call_item
 from forerun.server.protocols.responses.tools import Toolbox
 from forerun.server.protocols.spelling import logprob_entries
 from forerun.server.request import Answer, Delta
@@ -85,8 +85,8 @@ class ResponseWriter(ResponseEvents):
         for part in delta.parts:
             key = f"{self._key}{len(self._items)}"
             match part:
-                case Text() if not isinstance(self._open, Message):
-                    yield from self._begin(Message(len(self._items), key))
+                case Text() if not isinstance(self._open, OutputMessage):
+                    yield from self._begin(OutputMessage(len(self._items), key))
                 case Reasoning() if not isinstance(self._open, Thought):
                     yield from self._begin(Thought(len(self._items), key))
                 case CallStart(index, name):
@@ -98,7 +98,7 @@ class ResponseWriter(ResponseEvents):
                 yield from self._items[-1].add(
                     part.text, self._claim(part.text) if isinstance(part, Text) else []
                 )
-        if delta.parts and not isinstance(self._open, Message):
+        if delta.parts and not isinstance(self._open, OutputMessage):
             self._unclaimed.clear()
 
     def _claim(self, text: str) -> list[Json]:
