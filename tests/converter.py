@@ -15,6 +15,7 @@ _ARCHITECTURES = {
     "qwen3_5_text": "qwen35",
     "gemma3_text": "gemma3",
 }
+_INTERLEAVED = ("llama", "smollm3", "granitemoe")
 _HEAD = {"fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm"}
 _HEAD |= {"norm": "shared_head_norm"}
 _KEYS = {
@@ -34,6 +35,10 @@ _KEYS = {
     "linear_num_key_heads": "ssm.group_count",
     "linear_num_value_heads": "ssm.time_step_rank",
     "sliding_window": "attention.sliding_window",
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
 }
 
 
@@ -93,11 +98,15 @@ def _tensors(folder, config, architecture, grouped):
     number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names, tensors = gguf.TensorNameMap(number, layers + 1), {}
     for name, value in sorted(tiny.read_tensors(folder), key=lambda pair: pair[0]):
+        if name.endswith("moe.input_linear.weight"):  # each expert's gate, then its up
+            for part, half in zip(("gate", "up"), np.split(value, 2, axis=1), strict=True):
+                tensors[f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight"] = half
+            continue
         if name.startswith("mtp."):
             stem = name.removeprefix("mtp.").removeprefix("layers.0.").removesuffix(".weight")
             name = f"model.layers.{layers}.{stem}.weight"
             name = f"blk.{layers}.nextn.{_HEAD[stem]}.weight" if stem in _HEAD else name
-        if architecture == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+        if architecture in _INTERLEAVED and name.endswith(("q_proj.weight", "k_proj.weight")):
             value = value.reshape(-1, 2, size // 2, value.shape[1]).swapaxes(1, 2).reshape(value.shape)
         if (
             architecture in ("gemma3", "qwen35")

@@ -176,7 +176,9 @@ def test_a_lone_surrogate_is_refused(tokenizer):
     [
         ("gpt-2", ["getName", "'", "S", " 1234", ".", "\n"]),
         ("smollm", ["getName", "'", "S", " ", "1", "2", "3", "4", ".", "\n"]),
+        ("refact", ["getName", "'", "S", " ", "1", "2", "3", "4", ".", "\n"]),
         ("llama-bpe", ["getName", "'S", " ", "123", "4", ".\n"]),
+        ("smaug-bpe", ["getName", "'S", " ", "123", "4", ".\n"]),
         ("qwen2", ["getName", "'S", " ", "1", "2", "3", "4", ".\n"]),
         ("qwen35", ["getName", "'S", " ", "1", "2", "3", "4", ".\n"]),
         ("tekken", ["get", "Name", "'S", " ", "1", "2", "3", "4", ".\n"]),
@@ -325,9 +327,17 @@ def test_a_text_file_reads_as_the_clean_one(mark, encoding):
     assert read_text(f"{mark}hé\r\n👩\u2028\r\n".encode(encoding), "p.txt") == "hé\n👩\u2028\n"
 
 
-def test_a_file_in_another_encoding_is_named():
-    with pytest.raises(ForerunError, match=r"p\.txt is not valid UTF-8 text at byte 3"):
-        read_text("café!".encode("latin-1"), "p.txt")
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("café!".encode("latin-1"), "UTF-8 text at byte 3"),
+        (b"\xef\xbb\xbfcaf\xe9!", "UTF-8 text at byte 6"),
+        ("\ufeffcafé".encode("utf-16-le")[:-1], "UTF-16-LE text at byte 8"),
+    ],
+)
+def test_a_file_that_cannot_be_decoded_is_named_with_the_place(data, cause):
+    with pytest.raises(ForerunError, match=rf"p\.txt is not valid {cause}; save it as UTF-8"):
+        read_text(data, "p.txt")
 
 
 @pytest.mark.parametrize(
