@@ -1,4 +1,4 @@
-"""Draws decode speeds as bars: a panel for each output of `forerun bench --prompts ... --peer ... --json`.
+"""Draws decode speeds as bars: a panel for each output of `forerun bench drafting ... --peer ... --json`.
 
     python scripts/chart.py docs/figures/peers.svg --panel Q8_0 q8.json --panel Q4_0 q4.json \\
         --name "peer 1" llama.cpp --name "peer 2" "llama.cpp + draft model"
@@ -86,7 +86,7 @@ def main() -> None:
         try:
             panels[heading] = bars_of(json.loads(Path(file).read_bytes()), dict(given.name))
         except (KeyError, TypeError, json.JSONDecodeError):
-            sys.exit(f"{file} holds no decode speeds from `forerun bench --prompts FILE --json`")
+            sys.exit(f"{file} holds no decode speeds from `forerun bench drafting MODEL --json`")
         except (OSError, ValueError) as error:
             sys.exit(f"{file}: {error}")
     draw(panels, given.title, given.out)

@@ -21,11 +21,14 @@ from tempfile import TemporaryFile
 
 import numpy as np
 
-from forerun import LLM, ForerunError
+from forerun import ForerunError
+from forerun.engine import Engine
+from forerun.measure.internals import Row, logit_rows
 from forerun.measure.quality.evaluate import read_prose
 from forerun.measure.quality.likelihood import likelihood
-from forerun.measure.quality.scoring import Row, Window, cut_windows, logit_rows, opening, plain_tokens
+from forerun.measure.quality.scoring import Window, cut_windows, opening, plain_tokens
 from forerun.models import open_checkpoint
+from forerun.options import Options
 from forerun.runtime.machine import usable_threads
 
 PEER_TYPES = {"f16": (1, 1), "q8": (8, 8), "q4": (2, 2), "q8-q4": (8, 2)}  # ggml's F16, Q8_0 and Q4_0
@@ -39,7 +42,8 @@ sys.stdout.buffer.write(model.scores[: len(tokens)].data)
 
 
 def own_rows(model: str, window: Window, **options: str) -> Iterator[Row]:
-    return logit_rows(LLM(model, draft="off", context=len(window.tokens), **options), window)
+    engine = Engine(model, Options(draft="off", context=len(window.tokens), **options))
+    return logit_rows(engine, window.tokens, window.depth)
 
 
 def peer_rows(python: str, path: str, window: Window, kv: str | None = None) -> Iterable[Row]:

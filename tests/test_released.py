@@ -13,6 +13,7 @@ import forerun
 import forerun.mesh
 from forerun import cli
 from forerun.cli.app import build_app
+from forerun.cli.bench import BY_FLAGS
 from forerun.options import Options
 from forerun.server.cluster.settings import Settings
 
@@ -74,6 +75,7 @@ def command_lines():
     root = typer.main.get_command(build_app())
     for name, command in {"": root, **root.commands}.items():
         title = f"forerun {name}".strip()
+        command = command.commands[BY_FLAGS] if name == "bench" else command
         places = (x for x in command.params if x.param_type_name == "argument")
         for place, x in enumerate(places, 1):
             yield f"{title}: argument {place} is {x.name}"

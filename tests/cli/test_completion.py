@@ -21,6 +21,9 @@ LINES = {
     "run m --verify sp": "run m --verify specinfer",
     "run m --draft rec": "run m --draft recycle",
     "serve m -ngl 9 --weights b": "serve m -ngl 9 --weights bf16",
+    "bench draf": "bench drafting",
+    "bench depth m --no-f": "bench depth m --no-fill",
+    "bench m --per-t": "bench m --per-task",
     "run sm": "run small.gguf",
     "run m --draft sm": "run m --draft small.gguf",
 }

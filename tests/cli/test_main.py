@@ -21,7 +21,7 @@ def test_a_command_imports_no_other(forerun):
     done = forerun("run", "-h", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert done.stdout.startswith("Usage: forerun run [OPTIONS]")
     assert "forerun.cli.flags" in done.stderr
-    assert "forerun.cli.bench_sections" not in done.stderr
+    assert "forerun.cli.bench" not in done.stderr
 
 
 def test_no_arguments_list_the_commands(forerun):

@@ -3,6 +3,9 @@ import json
 import pytest
 import tiny
 
+from forerun.engine import Engine
+from forerun.options import Options
+
 
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
@@ -17,7 +20,7 @@ def model(folder):
 @pytest.fixture(autouse=True)
 def no_settling(monkeypatch):
     monkeypatch.setattr("forerun.measure.rounds._SETTLE_SECONDS", 0)
-    monkeypatch.setattr("forerun.measure.cache.synthetic._SAMPLE_SECONDS", 0)
+    monkeypatch.setattr("forerun.measure.synthetic._SAMPLE_SECONDS", 0)
 
 
 @pytest.fixture
@@ -26,3 +29,9 @@ def prompts(tmp_path):
     path = tmp_path / "prompts.jsonl"
     path.write_text("\n".join(json.dumps({"category": task, "turns": [text]}) for task, text in entries))
     return str(path)
+
+
+@pytest.fixture
+def engine(tiny_folder):
+    with Engine(tiny_folder, Options(threads=1, draft="off")) as loaded:
+        yield loaded

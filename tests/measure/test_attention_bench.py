@@ -3,10 +3,10 @@ import pytest
 
 from forerun import ForerunError
 from forerun.backends.cpu import CpuBackend
-from forerun.measure.cache.attention import bench_attention, cost
-from forerun.measure.cache.synthetic import TREE, SyntheticCache, pool_pages
+from forerun.measure.attention import cost, run
 from forerun.measure.rounds import Figure
-from forerun.measure.settings import BenchSettings, LongContext
+from forerun.measure.settings import AttentionSettings
+from forerun.measure.synthetic import TREE, SyntheticCache, pool_pages
 from forerun.options import Options
 from forerun.plan.layout import Layouts
 from forerun.plan.shapes import PAGE, CacheShape
@@ -36,7 +36,7 @@ def test_each_timed_step_reads_other_pages_than_the_last(monkeypatch):
 
 
 def test_a_pool_is_far_larger_than_the_cpu_cache_even_for_a_shallow_sequence(monkeypatch):
-    monkeypatch.setattr("forerun.measure.cache.synthetic.last_level_cache", lambda: 100 << 20)
+    monkeypatch.setattr("forerun.measure.synthetic.last_level_cache", lambda: 100 << 20)
     shape = CacheShape(1, 4, 256).stored_as("q4")
     assert pool_pages(shape, 16 << 10) * shape.page_bytes >= 800 << 20
     assert pool_pages(CacheShape(1, 32, 64), 240 << 10) * PAGE == 240 << 10
@@ -62,4 +62,4 @@ def test_the_share_is_of_whichever_limit_allows_less():
 )
 def test_a_cache_that_cannot_be_made_is_refused_before_any_work(wanted, cause):
     with pytest.raises(ForerunError, match=cause):
-        bench_attention(Options(), BenchSettings(), LongContext(attention=True, **wanted), pytest.fail)
+        run(None, Options(), AttentionSettings(**wanted), pytest.fail)

@@ -22,7 +22,9 @@ def command(tmp_path, capsys):
 
 @pytest.mark.parametrize("family", [families.HYBRID, "qwen3_moe"])
 def test_hybrids_and_mixtures_are_described_and_measured(family, tmp_path, command, monkeypatch):
-    monkeypatch.setattr("forerun.measure.limits.Limits.bandwidth", lambda self: 1e10)  # the probe is slow
+    monkeypatch.setattr(
+        "forerun.measure.limits.MachineLimits.bandwidth", lambda self: 1e10
+    )  # the probe is slow
     hybrid = family == families.HYBRID
     families.write(family, tmp_path, mtp=hybrid)
     model = command("info")["model"]

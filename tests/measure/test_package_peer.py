@@ -7,11 +7,10 @@ from dataclasses import replace
 import pytest
 
 from forerun import ForerunError
-from forerun.measure.bench import bench
-from forerun.measure.cache.depth import bench_depth
-from forerun.measure.drafting.trials import Request
-from forerun.measure.peers import PeerSetup, find_peer, split_lookup
-from forerun.measure.settings import BenchSettings, LongContext
+from forerun.measure import depth, speed
+from forerun.measure.arm import TrialRequest
+from forerun.measure.peers import PeerSetup, place_of, split_lookup, start_peer
+from forerun.measure.settings import DepthSettings, SpeedSettings
 from forerun.options import Options
 
 SETUP = PeerSetup("model.gguf", threads=3, context=700)
@@ -98,14 +97,14 @@ def logged(path):
 
 
 def test_the_peer_gets_the_same_work_and_its_faster_setting_for_each_measure(model, tmp_path):
-    settings = BenchSettings(
+    settings = SpeedSettings(
         only=["decode,prefill,rows"],
         rounds=2,
         decode_tokens=5,
         prefill_tokens=70,
-        peer=program(tmp_path, SCRIPTED),
+        peer=[program(tmp_path, SCRIPTED)],
     )
-    report = bench(model, Options(threads=1), settings, lambda text: None)
+    report = speed.run(model, Options(threads=1), settings, lambda text: None)
     setup, *questions = logged(tmp_path / "worker.py.log")
     assert (setup["file"], setup["threads"]) == (model, 1)
     assert {(q["measure"], len(q["prompt"])) for q in questions if "prompt" in q} == {
@@ -132,7 +131,7 @@ def test_the_worker_runs_the_batches_that_forerun_runs(tmp_path, monkeypatch):
         measure(*arguments)
         return logged(log)
 
-    with closing(find_peer("llama.cpp")(SETUP)) as peer:
+    with closing(start_peer(place_of("llama.cpp"), SETUP)) as peer:
         contexts = [entry for entry in logged(log) if isinstance(entry, dict)]
         assert [(x["flash_attn_type"], x["n_threads"], x["n_threads_batch"]) for x in contexts] == [
             (0, 3, 3),
@@ -146,10 +145,10 @@ def test_the_worker_runs_the_batches_that_forerun_runs(tmp_path, monkeypatch):
 def test_startup_and_memory_launch_the_peer_anew_with_the_same_work(model, tmp_path, monkeypatch):
     (tmp_path / "llama_cpp.py").write_text(STAND_IN + LOADING)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    settings = BenchSettings(
-        only=["startup,memory"], rounds=1, decode_tokens=1, prefill_tokens=70, peer=sys.executable
+    settings = SpeedSettings(
+        only=["startup,memory"], rounds=1, decode_tokens=1, prefill_tokens=70, peer=[sys.executable]
     )
-    report = bench(model, Options(threads=1, draft="off"), settings, str)
+    report = speed.run(model, Options(threads=1, draft="off"), settings, str)
     log = logged(tmp_path / "llama_cpp.py.log")
     # A warm-up and a round for each way to load, and no step before the prompt's.
     assert sorted(log[:12:3]) == ["mapped", "mapped", "read", "read"]
@@ -172,19 +171,19 @@ def test_startup_and_memory_launch_the_peer_anew_with_the_same_work(model, tmp_p
 )
 def test_a_peer_that_fails_is_reported_with_its_cause(tmp_path, source, cause):
     with pytest.raises(ForerunError, match=cause):
-        find_peer(program(tmp_path, source))(SETUP)
+        start_peer(program(tmp_path, source), SETUP)
 
 
 def test_a_missing_package_is_named(monkeypatch):
     monkeypatch.setattr("forerun.measure.peers.find_spec", lambda name: None)
     with pytest.raises(ForerunError, match="pip install llama-cpp-python"):
-        find_peer("llama.cpp")
+        place_of("llama.cpp")
 
 
 def test_a_peer_is_refused_unless_both_arms_run_the_same_weights(folder, model):
     for name, options in [(str(folder), Options()), (model, Options(weights="q4"))]:
         with pytest.raises(ForerunError, match="same weights"):
-            bench(name, options, BenchSettings(peer=sys.executable), print)
+            speed.run(name, options, SpeedSettings(peer=[sys.executable]), print)
 
 
 def test_the_worker_checks_guesses_keeps_the_prompt_and_stops_at_the_end_of_text(tmp_path, monkeypatch):
@@ -195,10 +194,10 @@ def test_the_worker_checks_guesses_keeps_the_prompt_and_stops_at_the_end_of_text
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     request, log = (
-        Request(tokens=[1, 2, 3], max_tokens=20, temperature=0, seed=0),
+        TrialRequest(tokens=[1, 2, 3], max_tokens=20, temperature=0, seed=0),
         package / "__init__.py.log",
     )
-    with closing(find_peer("llama.cpp")(SETUP)) as peer:
+    with closing(start_peer(place_of("llama.cpp"), SETUP)) as peer:
         [plain] = peer.answer(request, 0).answers
         peer.answer(request, 2)
         log.write_text("")
@@ -214,8 +213,10 @@ def test_lookup_is_asked_of_a_package_by_an_ending():
 
 
 def test_at_depth_the_peer_fills_once_with_the_setting_that_won_a_short_trial(model, tmp_path):
-    settings = BenchSettings(rounds=1, decode_tokens=5, prefill_tokens=70, peer=program(tmp_path, SCRIPTED))
-    report = bench_depth(model, Options(threads=1), settings, LongContext(depth=["200"]), str)
+    settings = DepthSettings(
+        depth=["200"], rounds=1, decode_tokens=5, prefill_tokens=70, peer=[program(tmp_path, SCRIPTED)]
+    )
+    report = depth.run(model, Options(threads=1), settings, str)
     setup, *questions = logged(tmp_path / "worker.py.log")
     assert (setup["context"], setup["kv"], setup["deep"]) == (206, ["f16", "f16"], True)
     assert [(q["measure"], q["kept"], q["flash"]) for q in questions] == [
@@ -230,9 +231,24 @@ def test_the_worker_takes_the_kv_type_and_makes_up_a_cache_for_its_trial(tmp_pat
     (tmp_path / "llama_cpp.py").write_text(STAND_IN + COPYING)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with closing(find_peer("llama.cpp")(replace(SETUP, kv="q8-q4", deep=True))) as peer:
+    with closing(start_peer(place_of("llama.cpp"), replace(SETUP, kv="q8-q4", deep=True))) as peer:
         peer.settle([7] * 328)
         assert peer.describe()["settings"] == "q8-q4 cache, flash attention on for prefill"
     context, _, _, *trial = logged(tmp_path / "llama_cpp.py.log")
     assert (context["type_k"], context["type_v"], context["flash_attn_type"]) == (8, 2, 1)
     assert trial == [[0, 64, 1], 64, 128, [192, 8, 1], [200, 128, 1]]
+
+
+def test_each_of_several_peers_has_its_ratio_and_the_fastest_stands_for_them(model, tmp_path):
+    (tmp_path / "slow").mkdir()
+    peers = [
+        program(tmp_path / "slow", SCRIPTED.replace("cost * rows", "4 * cost * rows")),
+        program(tmp_path, SCRIPTED),
+    ]
+    settings = SpeedSettings(only=["prefill,rows"], rounds=1, prefill_tokens=40, peer=peers)
+    report = speed.run(model, Options(threads=1), settings, str)
+    slow, fast = report.prefill.peers["peer 1"], report.prefill.peers["peer 2"]
+    assert (slow.tokens_per_second.median, fast.tokens_per_second.median) == (10, 40)
+    assert slow.times_peer.median == pytest.approx(report.prefill.tokens_per_second.median / 10)
+    assert report.prefill.times_peer == fast.times_peer
+    assert [x.seconds.median for x in report.rows[1].peers.values()] == [8, 2]

@@ -5,7 +5,7 @@ import pytest
 
 from forerun import ForerunError
 from forerun.measure.prompts import Prompt, chosen_prompts, read_prompts
-from forerun.measure.settings import Workload
+from forerun.measure.settings import DraftingSettings
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -30,10 +30,10 @@ def test_a_faulty_line_is_named(tmp_path, line):
 def test_tasks_are_filtered_and_cut_to_their_first_prompts():
     every = read_prompts("builtin")
     assert Counter(prompt.task for prompt in every)["repeat"] == 4
-    chosen = chosen_prompts(Workload(prompts="builtin", task=["repeat, math"], per_task=2))
+    chosen = chosen_prompts(DraftingSettings(prompts="builtin", task=["repeat, math"], per_task=2))
     assert chosen == [x for task in ("math", "repeat") for x in [y for y in every if y.task == task][:2]]
 
 
 def test_an_unknown_task_gets_the_list_of_tasks():
     with pytest.raises(ForerunError, match="no task 'maths'; it has chat, "):
-        chosen_prompts(Workload(prompts="builtin", task=["maths"]))
+        chosen_prompts(DraftingSettings(prompts="builtin", task=["maths"]))

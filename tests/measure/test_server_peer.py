@@ -7,12 +7,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from forerun import ForerunError
-from forerun.measure.bench import bench
-from forerun.measure.drafting.trials import Request
-from forerun.measure.drafting.workload import bench_workload
-from forerun.measure.peers import PeerSetup, find_peer
+from forerun.measure import speed
+from forerun.measure.arm import TrialRequest
+from forerun.measure.drafting import bench
+from forerun.measure.peers import PeerSetup, place_of, start_peer
 from forerun.measure.peers.server import loopback_address
-from forerun.measure.settings import BenchSettings, Workload
+from forerun.measure.settings import DraftingSettings, SpeedSettings
 from forerun.options import Options
 
 SETUP = PeerSetup("model.gguf", threads=1, context=100)
@@ -58,10 +58,10 @@ def test_a_server_gets_token_ids_with_its_cache_off_and_no_proxy_between(
 ):
     monkeypatch.setenv("http_proxy", dead_url)
     monkeypatch.setenv("no_proxy", "")
-    settings = BenchSettings(
-        only=["decode,prefill,rows"], rounds=1, decode_tokens=5, prefill_tokens=70, peer=server.url + "/v1/"
+    settings = SpeedSettings(
+        only=["decode,prefill,rows"], rounds=1, decode_tokens=5, prefill_tokens=70, peer=[server.url + "/v1/"]
     )
-    report = bench(model, Options(), settings, lambda text: None)
+    report = speed.run(model, Options(), settings, lambda text: None)
     asked = [(path, len(x["prompt"]), x["n_predict"], x["cache_prompt"]) for path, x in server.requests[1:]]
     assert asked == [("/completion", 32, 6, False)] * 2 + [("/completion", 70, 1, False)] * 2
     assert report.decode.times_peer is not None
@@ -71,7 +71,7 @@ def test_a_server_gets_token_ids_with_its_cache_off_and_no_proxy_between(
 def test_a_redirect_is_not_followed(server):
     server.status = 307
     with pytest.raises(ForerunError, match="answered 307"):
-        find_peer(server.url)(SETUP)
+        start_peer(place_of(server.url), SETUP)
     assert len(server.requests) == 1
 
 
@@ -86,12 +86,12 @@ def test_a_redirect_is_not_followed(server):
 def test_an_answer_that_did_other_work_is_refused(server, last_event, cause):
     server.last_event = last_event
     with pytest.raises(ForerunError, match=cause):
-        find_peer(server.url)(SETUP)
+        start_peer(place_of(server.url), SETUP)
 
 
 def test_a_server_that_is_not_running_is_named(dead_url):
     with pytest.raises(ForerunError, match="is it running"):
-        find_peer(dead_url)(SETUP)
+        start_peer(place_of(dead_url), SETUP)
 
 
 @pytest.mark.parametrize(
@@ -121,12 +121,15 @@ def test_a_loopback_name_needs_no_resolver(url, host):
 def test_a_server_answers_the_prompts_by_its_own_clock_and_reports_its_guesses(model, prompts, server):
     timings = {"prompt_n": 1, "predicted_n": 1}
     server.last_event = {"timings": timings}
-    with closing(find_peer(server.url)(SETUP)) as peer, pytest.raises(ForerunError, match="no timings"):
-        peer.answer(Request(tokens=[1], max_tokens=2, temperature=0, seed=0), 0)
+    with (
+        closing(start_peer(place_of(server.url), SETUP)) as peer,
+        pytest.raises(ForerunError, match="no timings"),
+    ):
+        peer.answer(TrialRequest(tokens=[1], max_tokens=2, temperature=0, seed=0), 0)
 
     server.last_event = {}
-    workload = Workload(prompts=prompts, max_tokens=9, temperature=0.5)
-    report = bench_workload(model, Options(), BenchSettings(peer=[server.url]), workload, lambda text: None)
+    settings = DraftingSettings(peer=[server.url], prompts=prompts, max_tokens=9, temperature=0.5)
+    report = bench.run(model, Options(), settings, lambda text: None)
     asked = [request for _, request in server.requests[-3:]]
     assert [len(x["prompt"]) for x in asked] == [prompt.tokens for prompt in report.prompts]
     assert all(x["cache_prompt"] and x["temperature"] == 0.5 and "ignore_eos" not in x for x in asked)
@@ -136,7 +139,7 @@ def test_a_server_answers_the_prompts_by_its_own_clock_and_reports_its_guesses(m
 
 
 def test_at_depth_a_server_is_rolled_back_and_must_compute_just_the_end(server):
-    peer = find_peer(server.url)(SETUP)
+    peer = start_peer(place_of(server.url), SETUP)
     peer.decode([7] * 90, 2, 89)
     with pytest.raises(ForerunError, match=r"reports \(90, 1\) prompt and new tokens, not \(20, 1\)"):
         peer.prefill([7] * 90, 70)

@@ -3,29 +3,33 @@ import tiny
 from server.rig import Server
 
 from forerun import LLM, ForerunError
-from forerun.measure.serving.bench import bench_serving, reference
-from forerun.measure.serving.clients import Exchange
+from forerun.measure.serving.bench import reference, run
+from forerun.measure.serving.clients import Target, TimedChat
 from forerun.measure.serving.prompts import FreshPrompts
-from forerun.measure.serving.settings import Serving, Target
-from forerun.measure.serving.trials import Load, Pause
-from forerun.measure.settings import BenchSettings
+from forerun.measure.serving.trials import longest_pause, throughput
+from forerun.measure.settings import ServingSettings
 from forerun.models import open_checkpoint
 from forerun.options import Options
 
 
 def exchange(sent, arrivals, tokens=None):
-    return Exchange([], 0, sent=sent, arrivals=arrivals, tokens=tokens or len(arrivals))
+    return TimedChat([], 0, sent=sent, arrivals=arrivals, tokens=tokens or len(arrivals))
 
 
 def test_total_speed_counts_the_prefill_and_decode_speed_only_the_time_that_all_decode():
-    load = Load.of([exchange(0, [1, 2, 3, 4]), exchange(0, [2, 3, 4, 6], tokens=7)])
-    assert load == Load(total=11 / 6, decode=(2 + 2 * 2) / 2, first_token=1.5)
-    assert Load.of([exchange(0, [1, 2]), exchange(0, [3, 4])]).decode is None
+    load = throughput([exchange(0, [1, 2, 3, 4]), exchange(0, [2, 3, 4, 6], tokens=7)])
+    assert vars(load) == {
+        "total_tokens_per_second": 11 / 6,
+        "decode_tokens_per_second": (2 + 2 * 2) / 2,
+        "first_token_seconds": 1.5,
+    }
+    assert throughput([exchange(0, [1, 2]), exchange(0, [3, 4])]).decode_tokens_per_second is None
 
 
 def test_a_pause_counts_only_while_the_long_prompt_runs_and_only_if_the_stream_outlasts_it():
-    assert Pause.of(exchange(0, [1, 9, 10, 13, 14, 30]), exchange(9.5, [13.5])) == Pause(3, 4)
-    assert Pause.of(exchange(0, [1, 9, 10]), exchange(9.5, [13.5])).longest is None
+    assert longest_pause(exchange(0, [1, 9, 10, 13, 14, 30]), exchange(9.5, [13.5])) == 3
+    assert exchange(9.5, [13.5]).first_token_seconds == 4
+    assert longest_pause(exchange(0, [1, 9, 10]), exchange(9.5, [13.5])) is None
 
 
 def test_an_arm_is_set_against_one_that_drafts_as_it_does():
@@ -42,12 +46,9 @@ def test_servers_get_the_same_prompts_and_none_gets_one_twice(folder):
     assert len(set(first)) == len(first)
 
 
-@pytest.mark.parametrize(
-    ("settings", "cause"), [({"url": ["library+fast"]}, "off, logprobs"), ({"serving": ["one,all"]}, "'all'")]
-)
-def test_a_mistake_names_what_is_valid(settings, cause):
-    with pytest.raises(ForerunError, match=cause):
-        _ = Serving(**settings).targets
+def test_a_mistake_names_what_is_valid():
+    with pytest.raises(ForerunError, match="off, logprobs"):
+        Target.parse("library+fast")
 
 
 def test_every_section_runs_against_a_real_server(tmp_path, monkeypatch):
@@ -56,10 +57,14 @@ def test_every_section_runs_against_a_real_server(tmp_path, monkeypatch):
     options = {"threads": 1, "draft": "off"}
     server = Server(LLM(folder, **options))
     try:
-        serving = Serving(url=["library", server.url, f"{server.url}+logprobs"], clients=2, long_prompt=32)
-        report = bench_serving(
-            folder, Options(**options), BenchSettings(rounds=1, decode_tokens=4), serving, lambda text: None
+        serving = ServingSettings(
+            rounds=1,
+            decode_tokens=4,
+            url=["library", server.url, f"{server.url}+logprobs"],
+            clients=2,
+            long_prompt=32,
         )
+        report = run(folder, Options(**options), serving, lambda text: None)
     finally:
         server.close()
     assert [[ratio.to for ratio in arm.ratios] for arm in report.one] == [[], ["library"], [server.url]]

@@ -1,13 +1,13 @@
 import pytest
 
-from forerun.measure.drafting.summary import summarise
-from forerun.measure.drafting.trials import Answer, Heat, Trial
+from forerun.measure.arm import Trial, TrialAnswer
+from forerun.measure.drafting.summary import Heat, summarise
 
 
 def heat(prompts, seconds, number=0):
     """Each answer has 8 tokens after its first, and drafting halves the steps and the time."""
-    plain = Answer(tokens=9, steps=8, drafted=0, accepted=0)
-    drafted = Answer(tokens=9, steps=4, drafted=16, accepted=4, accepted_from={"lookup": 3, "model": 1})
+    plain = TrialAnswer(tokens=9, steps=8, drafted=0, accepted=0)
+    drafted = TrialAnswer(tokens=9, steps=4, drafted=16, accepted=4, accepted_from={"lookup": 3, "model": 1})
     trials = {
         "off": Trial(answers=[plain] * len(prompts), decode_seconds=seconds, passes=8),
         "on": Trial(answers=[drafted] * len(prompts), decode_seconds=seconds / 2, passes=4, draft_seconds=1),

@@ -1,21 +1,20 @@
 import pytest
 
 from forerun.backends.cpu import CpuBackend
-from forerun.measure.cache.switches import bench_attention_switch, bench_switch
-from forerun.measure.settings import SWITCHES, BenchSettings, LongContext
+from forerun.measure import attention, switches
+from forerun.measure.settings import SWITCHES, AttentionSettings, SwitchSettings
 from forerun.options import Options, Switches
 from forerun.sampling.sampler import Sampler
 
-SETTINGS = BenchSettings(rounds=2, decode_tokens=3, prefill_tokens=10)
-
 
 def on_model(model, switch):
-    return bench_switch(model, Options(threads=1), SETTINGS, LongContext(ab=switch, depth=["70"]), str)
+    wanted = SwitchSettings(ab=switch, depth=["70"], rounds=2, decode_tokens=3, prefill_tokens=10)
+    return switches.run(model, Options(threads=1), wanted, str)
 
 
 def on_attention(model, switch):
-    wanted = LongContext(attention=True, ab=switch, depth=["70"], shape=["2x32x2"], kv_types=["q8"])
-    return bench_attention_switch(Options(threads=1), BenchSettings(rounds=2), wanted, str)
+    wanted = AttentionSettings(rounds=2, ab=switch, depth=["70"], shape=["2x32x2"], kv_types=["q8"])
+    return attention.run(None, Options(threads=1), wanted, str)
 
 
 @pytest.fixture
@@ -36,7 +35,7 @@ def test_one_switch_alone_changes_and_the_arms_take_turns(model, configured, run
     on, off = Switches(), Switches(**{switch.replace("-", "_"): False})
     assert configured[-12:] == [on, off, off, on, on, off] * 2
     assert [row.same_result for row in report.comparisons] == [True, True]
-    assert not report.fault
+    assert not report.failure
 
 
 def test_the_prefilter_switch_reaches_the_sampler(model, monkeypatch):
@@ -64,4 +63,4 @@ def test_a_switch_that_changes_a_result_is_a_fault(model, configured, monkeypatc
         return logits
 
     monkeypatch.setattr(CpuBackend, "run", faulty)
-    assert "alignment CHANGED THE RESULT" in run(model, "alignment").fault
+    assert "alignment CHANGED THE RESULT" in run(model, "alignment").failure

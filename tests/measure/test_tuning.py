@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 
 from forerun import LLM, ForerunError
+from forerun.measure.internals import runner_of
 from forerun.measure.outputs import check_plot
-from forerun.measure.rounds import Figure
-from forerun.measure.tuning.confirm import Turn, rank, serve, winner
-from forerun.measure.tuning.report import Swept
-from forerun.measure.tuning.settings import TuneSettings
+from forerun.measure.rounds import Figure, Finding
+from forerun.measure.settings import TuneSettings
+from forerun.measure.tuning.confirm import LayoutTurn, rank, serve, winner
 from forerun.measure.tuning.sweep import finalists, likeliest_first, sweep
 from forerun.measure.tuning.tuner import tune_layouts
 from forerun.options import CACHE_LAYOUTS, COMPUTE_LAYOUTS, Options
@@ -47,7 +47,7 @@ def test_a_sweep_names_what_it_had_no_time_for(seconds, tried):
 def test_prompt_pages_and_decode_pages_are_chosen_apart():
     costs = {"tiled": (1, 1), "0213": (0.5, 1), "0132": (2, 0.6)}
     swept = [
-        Swept(compute="0213", layout=layout, prefill=Figure.of([prefill]), decode=Figure.of([decode]))
+        Finding(compute="0213", layout=layout, prefill=Figure.of([prefill]), decode=Figure.of([decode]))
         for layout, (prefill, decode) in costs.items()
     ]
     assert finalists(swept, 1) == [Layouts(), Layouts("0213", "0213", "0132")]
@@ -58,20 +58,19 @@ def test_prompt_pages_and_decode_pages_are_chosen_apart():
     [([0.9, 0.8, 0.9], OTHER), ([0.8, 0.8, 1.01], Layouts()), ([0.99] * 3, Layouts()), ([2] * 3, Layouts())],
 )
 def test_the_default_wins_unless_a_gain_is_beyond_the_noise(seconds, chosen):
-    turns = {Layouts(): [Turn(1, 1, "text")] * 3, OTHER: [Turn(x, x, "text") for x in seconds]}
+    turns = {Layouts(): [LayoutTurn(1, 1, "text")] * 3, OTHER: [LayoutTurn(x, x, "text") for x in seconds]}
     assert winner(rank(turns)) == chosen
 
 
-def test_a_served_batch_is_deep_shares_no_page_and_computes_only_the_ends(model, monkeypatch):
-    llm, batches = LLM(model, threads=1, draft="off"), []
-    run = llm._runner.backend.run
+def test_a_served_batch_is_deep_shares_no_page_and_computes_only_the_ends(engine, monkeypatch):
+    batches, run = [], runner_of(engine).backend.run
 
     def record(batch):
         batches.append([(x.start, len(x.tokens), tuple(x.pages)) for x in batch])
         return run(batch)
 
-    monkeypatch.setattr(llm._runner.backend, "run", record)
-    serve(llm, 4, 150)
+    monkeypatch.setattr(runner_of(engine).backend, "run", record)
+    serve(engine, 4, 150)
     assert [segment[:2] for segment in batches[1]] == [(142, 8)] * 4
     assert len({page for *_, pages in batches[-1] for page in pages}) == 4 * 3
 
@@ -81,13 +80,13 @@ def test_the_winner_is_saved_where_auto_finds_it(model, monkeypatch):
     monkeypatch.setattr("forerun.measure.tuning.tuner.winner", lambda ranked: OTHER)
     assert tune_layouts(model, Options(threads=1), replace(QUICK, save=False), silent).profile is None
     assert LLM(model, threads=1)._runner.layouts == Layouts()
-    assert not tune_layouts(model, Options(threads=1), QUICK, silent).fault
+    assert not tune_layouts(model, Options(threads=1), QUICK, silent).failure
     assert LLM(model, threads=1)._runner.layouts == OTHER
 
 
 def test_a_layout_that_changes_the_text_is_a_fault_and_nothing_is_saved(model, monkeypatch, profiles):
-    monkeypatch.setattr("forerun.measure.tuning.confirm.serve", lambda llm, *_: (1.0, llm._runner.layouts))
-    assert "0213 tiled-tiled" in tune_layouts(model, Options(threads=1), QUICK, silent).fault
+    monkeypatch.setattr("forerun.measure.tuning.confirm.serve", lambda x, *_: (1.0, runner_of(x).layouts))
+    assert "0213 tiled-tiled" in tune_layouts(model, Options(threads=1), QUICK, silent).failure
     assert not list(profiles.iterdir())
 
 

@@ -4,18 +4,17 @@ from dataclasses import replace
 import pytest
 
 from forerun import ForerunError, cli
-from forerun.measure.drafting.first_token import bench_first_token
+from forerun.measure.drafting import bench, first_token
 from forerun.measure.drafting.lineup import Lineup
-from forerun.measure.drafting.workload import bench_workload
-from forerun.measure.settings import BenchSettings, Workload
+from forerun.measure.settings import DraftingSettings, FirstTokenSettings
 from forerun.options import Options
 from forerun.runtime.runner import Runner
 
 
 def run(model, prompts, options=None, **workload):
     options = Options(threads=1, **({"draft_rows": 2} if options is None else options))
-    workload = Workload(prompts=prompts, max_tokens=10, **workload)
-    return bench_workload(model, options, BenchSettings(), workload, lambda text: None)
+    workload = DraftingSettings(prompts=prompts, max_tokens=10, **workload)
+    return bench.run(model, options, workload, lambda text: None)
 
 
 def overall(report):
@@ -122,7 +121,7 @@ def test_a_workload_that_cannot_run_says_why(model, prompts, options, workload, 
 
 
 def test_every_first_token_starts_from_an_empty_cache(model, starts):
-    settings = BenchSettings(only=["first-token"], rounds=2, prefill_tokens=70)
-    report = bench_first_token(model, Options(threads=1), settings, Workload(), lambda text: None)
+    settings = FirstTokenSettings(rounds=2, prefill_tokens=70)
+    report = first_token.run(model, Options(threads=1), settings, lambda text: None)
     assert list(starts.values()) == [[70] * 6]
     assert report.times_off["auto"] == report.seconds["auto"].over(report.seconds["off"])

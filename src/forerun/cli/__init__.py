@@ -8,7 +8,6 @@ from typing import NoReturn
 import typer
 
 from forerun.cli.app import COMMANDS, build_app
-from forerun.cli.plain_values import pass_plain_values
 from forerun.cli.terminal import note, prepare_streams
 from forerun.errors import ForerunError
 
@@ -44,7 +43,6 @@ def _dispatch(arguments: list[str]) -> int:
         app, name = build_app(), "forerun"
     # Not `app()`, which has its own ideas about errors, Ctrl-C and closed pipes.
     command = typer.main.get_command(app)
-    pass_plain_values(command)
     try:
         with command.make_context(name, arguments) as context:
             command.invoke(context)
@@ -52,7 +50,7 @@ def _dispatch(arguments: list[str]) -> int:
         return end.exit_code
     except typer.TyperException as error:
         path = getattr(getattr(error, "ctx", None), "command_path", "forerun")
-        return _fail(f"{error.format_message()} (see `{path} --help`)", error.exit_code)
+        return _fail(f"{error.format_message()} (see `{path.strip()} --help`)", error.exit_code)
     except ForerunError as error:
         return _fail(str(error))
     except MemoryError:

@@ -19,6 +19,12 @@ def build_app(alone: str | None = None) -> typer.Typer:
         app.callback(context_settings=_SETTINGS)(_forerun)
     for name in [alone] if alone else COMMANDS:
         module = import_module(f"forerun.cli.{name}")
+        if name == "bench":  # which has subcommands
+            benchmarks: typer.Typer = module.bench(_SETTINGS)
+            if alone:
+                return benchmarks
+            app.add_typer(benchmarks, name=name)
+            continue
         extra = {"cls": module.ServeCommand, "epilog": module.llama_flags.HELP} if name == "serve" else {}
         app.command(context_settings=_SETTINGS, **extra)(with_flags(getattr(module, name)))
     return app

@@ -19,40 +19,39 @@ _METAVARS: dict[Any, str] = {int: "N", float: "X", str: "TEXT", dict: "JSON"}
 _OWN_METAVARS = {
     "draft": "DRAFTER",
     "drafters": "DRAFTER[+...]",
-    "draft_costs": "FILE",
-    "prompts": "FILE",
-    "plot": "FILE",
-    "trace": "FILE",
     "kv_layout": "LAYOUT",
+    **dict.fromkeys(("draft_costs", "prompts", "plot", "trace", "report", "gate", "gpu"), "FILE"),
 }
 # What a shell offers for an option that takes a model too. Where no word fits, it offers files.
 _SUGGESTED = {"draft": ("auto", "off", "lookup", "recycle", "grammar", "mtp", "window", "self")}
 
 
-def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+def with_flags(
+    command: Callable[..., None], offered: Callable[[type, str], bool] = lambda group, name: True
+) -> Callable[..., None]:
     """Gives typer a flag for each option in the command's dataclass parameters, and the command instances."""
     parameters = signature(command).parameters
     groups: dict[str, Any] = {
         name: item.annotation for name, item in parameters.items() if is_dataclass(item.annotation)
     }
+    options = {
+        name: [x for x in fields(group) if "spec" in x.metadata and offered(group, x.name)]
+        for name, group in groups.items()
+    }
 
     def call(**values: Any) -> None:
         built = {
-            name: group(**{item.name: _value(item, values.pop(item.name)) for item in _options(group)})
+            name: group(**{item.name: _value(item, values.pop(item.name)) for item in options[name]})
             for name, group in groups.items()
         }
         command(**values, **built)
 
     own = [item for name, item in parameters.items() if name not in groups]
-    flags = [_flag(item) for group in groups.values() for item in _options(group)]
+    flags = [_flag(item) for items in options.values() for item in items]
     call.__name__, call.__doc__ = command.__name__, command.__doc__
     call.__annotations__ = {item.name: item.annotation for item in own + flags}
     vars(call)["__signature__"] = Signature(own + flags)
     return call
-
-
-def _options(group: Any) -> list[Field[Any]]:
-    return [item for item in fields(group) if "spec" in item.metadata]
 
 
 def _name(item: Field[Any]) -> str:

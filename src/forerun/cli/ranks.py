@@ -7,8 +7,8 @@ def follow_if_second(model: str, options: Options) -> None:
     """Rank 1 never returns, so it takes no input, port or file that rank 0 needs."""
     if options.devices != "torchrun":
         return
-    from forerun.llm import LLM
+    from forerun.engine import Engine
     from forerun.mesh.transport import own_rank
 
     if own_rank() == 1:
-        LLM(model, **vars(options))
+        Engine(model, options)

@@ -148,7 +148,7 @@ class _Speaker:
                 f"draft {stats.draft_seconds:.2f} s, target {stats.target_seconds:.2f} s",
             ]
         if stats.attention_hit_rates:
-            from forerun.cli.figures import hit_rates  # which imports the benchmarks' reports
+            from forerun.measure.report import hit_rates  # which imports the benchmarks' settings
 
             parts.append(f"attention hits: {hit_rates(stats.attention_hit_rates)}")
         elif self.engine.options.attention_speculation is not None:

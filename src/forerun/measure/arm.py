@@ -1,18 +1,54 @@
 """What an engine must do to be compared, and how forerun does it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from time import perf_counter
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol
 
-from forerun.cache.prefix import PageTable
+from forerun.engine import Engine
 from forerun.engine.results import Output
 from forerun.errors import ForerunError
-from forerun.llm import LLM
-from forerun.measure.timed import Pass, timed
+from forerun.measure.internals import keep_only, step_seconds, watching
+from forerun.options import Options
 from forerun.sampling.params import SamplingParams
 
 ROW_TRIES = 2  # the first step of a new size may allocate, so the better one counts
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialRequest:
+    """A prompt to answer. Sampling is from the whole distribution, so every engine does the same work."""
+
+    tokens: list[int]
+    max_tokens: int
+    temperature: float
+    seed: int = 0
+    prediction: str | None = None
+    json_schema: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialAnswer:
+    tokens: int  # with the first
+    steps: int  # after the first token
+    drafted: int
+    accepted: int
+    accepted_from: dict[str, int] = field(default_factory=dict)
+    token_ids: list[int] | None = None  # a server gives only text,
+    text: str | None = None  # and the llama_cpp package only ids
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """One arm's answers to the prompts that ran at once. Times and passes count from the first token."""
+
+    answers: list[TrialAnswer]
+    decode_seconds: float
+    passes: int  # of the target
+    draft_seconds: float | None = None  # a peer does not give these three
+    target_seconds: float | None = None
+    python_seconds: float | None = None  # outside every model's backend
 
 
 class Arm(Protocol):
@@ -32,14 +68,13 @@ def greedy(tokens: int, *, ignore_eos: bool = True) -> SamplingParams:
     return SamplingParams(max_tokens=tokens, temperature=0, repeat_penalty=1, ignore_eos=ignore_eos)
 
 
-class Streamed(NamedTuple):
-    arrivals: list[float]  # when each token reached the caller, from the request
-    output: Output
+def undrafted(model: str, options: Options) -> Engine:
+    return Engine(model, replace(options, draft="off"))
 
 
 class OwnArm:
-    def __init__(self, llm: LLM) -> None:
-        self._llm = llm
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self.hit_rates: list[float] = []  # of attention's guesses in the last decode
 
     def decode(self, prompt: list[int], steps: int, kept: int = 0) -> float:
@@ -48,62 +83,26 @@ class OwnArm:
         return arrivals[-1] - arrivals[0]
 
     def prefill(self, prompt: list[int], kept: int = 0) -> float:
-        return self.stream(prompt, greedy(1), kept).arrivals[0]
+        return self.stream(prompt, greedy(1), kept)[0][0]
 
     def rows(self, tokens: list[int], depth: int, counts: Sequence[int]) -> list[float]:
-        with self._llm._driver.paused() as engine:
-            backend, cache, table = engine.runner.backend, engine.runner.cache, PageTable()
-            if not cache.reserve(table, depth + max(counts)):
-                raise ForerunError(f"the cache cannot hold {depth + max(counts)} tokens; raise memory")
-
-            def step(start: int, count: int, logits: int) -> float:
-                batch = [
-                    engine.runner.segment(table, tokens[start : start + count], logits=logits, start=start)
-                ]
-                started = perf_counter()
-                backend.run(batch)
-                return perf_counter() - started
-
-            try:
-                step(0, depth, 1)
-                return [min(step(depth, count, count) for _ in range(ROW_TRIES)) for count in counts]
-            finally:
-                cache.release(table)
+        tries = step_seconds(self._engine, tokens, depth, [x for x in counts for _ in range(ROW_TRIES)])
+        return [min(tries[i : i + ROW_TRIES]) for i in range(0, len(tries), ROW_TRIES)]
 
     def python(self, prompt: list[int], params: SamplingParams) -> float:
         """The mean time of a decoding step that is spent outside the backend."""
-        passes: list[Pass] = []
-        with self._llm._driver.paused() as engine:
-            runner = engine.runner
-            engine.runner = timed(runner, passes)
-        try:
-            steps = len(self.stream(prompt, params).arrivals) - 1
-        finally:
-            engine.runner = runner
-        return sum(b.started - a.ended for a, b in pairwise(passes[-steps - 1 :])) / steps
+        passes: list[tuple[float, float]] = []
+        with watching(self._engine, lambda batch, started, ended: passes.append((started, ended))):
+            steps = len(self.stream(prompt, params)[0]) - 1
+        return sum(started - ended for (_, ended), (started, _) in pairwise(passes[-steps - 1 :])) / steps
 
-    def _catch_up(self, table: PageTable, tokens: list[int]) -> None:
-        """A recurrent model resumes only at a checkpoint, so this makes one at the end of `tokens`."""
-        runner = self._llm._runner
-        while chunk := tokens[table.length : table.length + runner.capacity.rows]:
-            if not runner.cache.reserve(table, table.length + len(chunk)):
-                return
-            runner.run([runner.segment(table, chunk)])
-            runner.cache.advance(table, chunk)
-        runner.cache.checkpoint(table)
-
-    def stream(self, prompt: list[int], params: SamplingParams, kept: int = 0) -> Streamed:
-        cache, table = self._llm._runner.cache, PageTable(prompt=len(prompt))
-        with self._llm._driver.paused():
-            cache.adopt(table, prompt, kept)
-            if cache.recurrent:
-                self._catch_up(table, prompt[:kept])
-            cache.clear()
-            cache.release(table)
+    def stream(self, prompt: list[int], params: SamplingParams, kept: int = 0) -> tuple[list[float], Output]:
+        """When each token reached the caller, from the request; and the whole answer."""
+        keep_only(self._engine, prompt, kept)
         started = perf_counter()
-        pieces = [(perf_counter() - started, piece.output) for piece in self._llm.stream(prompt, params)]
+        pieces = [(perf_counter() - started, piece.output) for piece in self._engine.stream(prompt, params)]
         output = pieces[-1][1]
         assert output is not None
         if output.stats.cached_tokens != kept:
             raise ForerunError(f"the cache could not keep {kept} tokens between rounds; raise memory")
-        return Streamed([arrival for arrival, _ in pieces], output)
+        return [arrival for arrival, _ in pieces], output

@@ -5,10 +5,13 @@ import sys
 from time import perf_counter
 from typing import Any
 
+from forerun.chat import Chat
+from forerun.engine import Engine
 from forerun.errors import ForerunError
-from forerun.llm import LLM
 from forerun.measure.arm import OwnArm, greedy
+from forerun.measure.internals import cache_bytes
 from forerun.measure.resident import holding
+from forerun.options import Options
 
 
 def _answer(**answer: Any) -> None:
@@ -18,16 +21,17 @@ def _answer(**answer: Any) -> None:
 def _serve() -> None:
     setup = json.loads(sys.stdin.readline())
     started = perf_counter()
-    llm = LLM(setup["model"], **setup["options"])
+    engine = Engine(setup["model"], Options(**setup["options"]))
+    _chat = Chat(engine)  # `LLM` makes and holds one, so it counts in the time and the memory
     loaded, after_loading = perf_counter(), holding()
-    llm.generate(setup["prompt"], greedy(1))
+    engine.generate(setup["prompt"], greedy(1))
     seconds = {"load_seconds": loaded - started, "prompt_seconds": perf_counter() - loaded}
     _answer(**seconds, loaded=after_loading, held=holding())
     for line in sys.stdin:
-        work, arm, runner = json.loads(line), OwnArm(llm), llm._runner
+        work, arm = json.loads(line), OwnArm(engine)
         arm.prefill(work["prefill"])
         arm.decode(setup["prompt"], work["steps"])
-        _answer(held=holding(), cache_bytes=runner.cache.pool.size * runner.plan.cache.page_bytes)
+        _answer(held=holding(), cache_bytes=cache_bytes(engine))
 
 
 if __name__ == "__main__":

@@ -18,14 +18,14 @@ _LEAST_BYTES = 512 << 20
 _PROBE_BYTES = 4 << 20  # the smallest buffer that a probe takes
 
 
-class Limits:
+class MachineLimits:
     """Probes on the backend's own threads and instruction set."""
 
     def __init__(self, backend: Backend, threads: int) -> None:
         if isinstance(backend, CpuBackend):
-            self.isa, self._pool = backend.isa, backend.pool
+            self._isa, self._pool = backend.isa, backend.pool
         else:
-            self.isa, self._pool = chosen_isa(), _native.Pool(threads)
+            self._isa, self._pool = chosen_isa(), _native.Pool(threads)
 
     def bandwidth(self) -> float:
         """Bytes a second. Which loop is fastest differs between CPUs, so all are tried."""
@@ -33,18 +33,18 @@ class Limits:
 
     def peak(self, form: QuantType) -> float:
         """Multiply-adds a second, with the instructions that this form's matmul uses."""
-        probe = _native.Probe(self.isa, self._pool, _PROBE_BYTES)
+        probe = _native.Probe(self._isa, self._pool, _PROBE_BYTES)
         return max(probe.multiply(_native.Form[form.name]) for _ in range(3))
 
     def pair_peak(self) -> float:
         """Multiply-adds a second of 16-bit integers, as attention does them on quantized values."""
-        probe = _native.Probe(self.isa, self._pool, _PROBE_BYTES)
+        probe = _native.Probe(self._isa, self._pool, _PROBE_BYTES)
         return max(probe.multiply_pairs() for _ in range(3))
 
     @cached_property
     def _buffer(self) -> _native.Probe:
         size = min(max(_CACHES * last_level_cache(), _LEAST_BYTES), free_memory() // 2)
-        return _native.Probe(self.isa, self._pool, max(size, _PROBE_BYTES))
+        return _native.Probe(self._isa, self._pool, max(size, _PROBE_BYTES))
 
 
 def last_level_cache() -> int:

@@ -2,14 +2,16 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from forerun.chat import Chat
+from forerun.engine import Engine
 from forerun.errors import ForerunError
-from forerun.llm import LLM
 from forerun.load.text import parse_json, read_file
-from forerun.measure.settings import Workload
+from forerun.measure.settings import BUILTIN, DraftingSettings, FirstTokenSettings
 
 _BUILTIN = Path(__file__).with_name("prompts.jsonl")
 
@@ -22,31 +24,36 @@ class Prompt:
     line: int = 0
     json_schema: dict[str, Any] | None = None
 
-    def encode(self, llm: LLM) -> list[int]:
-        """As a user's message, or as plain text for a model with no chat template."""
+
+def encode_prompts(engine: Engine, prompts: Iterable[Prompt]) -> list[list[int]]:
+    """Each as a user's message, or as plain text for a model with no chat template."""
+    chat, encoded = Chat(engine), []
+    for prompt in prompts:
         try:
-            if llm._template is None:
-                return llm._engine.encode(self.text)
-            return llm._chat.encode([{"role": "user", "content": self.text}])
+            messages = [{"role": "user", "content": prompt.text}]
+            encoded.append(
+                engine.encode(prompt.text) if engine.chat_template is None else chat.encode(messages)
+            )
         except ForerunError as error:
-            raise ForerunError(f"line {self.line} of the prompts: {error}") from error
+            raise ForerunError(f"line {prompt.line} of the prompts: {error}") from error
+    return encoded
 
 
-def chosen_prompts(workload: Workload) -> list[Prompt]:
-    assert workload.prompts is not None
-    prompts = read_prompts(workload.prompts)
+def chosen_prompts(settings: DraftingSettings | FirstTokenSettings) -> list[Prompt]:
+    assert settings.prompts is not None
+    prompts = read_prompts(settings.prompts)
     tasks = list(dict.fromkeys(prompt.task for prompt in prompts))
     wanted = [
-        x.strip() for names in workload.task or () for x in ([names] if names in tasks else names.split(","))
+        x.strip() for names in settings.task or () for x in ([names] if names in tasks else names.split(","))
     ]
     for name in wanted:
         if name not in tasks:
-            raise ForerunError(f"{workload.prompts} has no task {name!r}; it has {', '.join(tasks)}")
+            raise ForerunError(f"{settings.prompts} has no task {name!r}; it has {', '.join(tasks)}")
     seen: Counter[str] = Counter()
     chosen = []
     for prompt in prompts:
         seen[prompt.task] += 1
-        if prompt.task in (wanted or tasks) and seen[prompt.task] <= (workload.per_task or len(prompts)):
+        if prompt.task in (wanted or tasks) and seen[prompt.task] <= (settings.per_task or len(prompts)):
             chosen.append(prompt)
     return chosen
 
@@ -58,7 +65,7 @@ def read_prompts(name: str) -> list[Prompt]:
 def read_entries(name: str) -> list[tuple[Prompt, dict[str, Any]]]:
     """Each line's prompt, and the whole object that it came from."""
     # Not `splitlines`: a JSON string may hold U+2028 and its like unescaped.
-    lines = read_plain(_BUILTIN if name == "builtin" else name).split("\n")
+    lines = read_plain(_BUILTIN if name == BUILTIN else name).split("\n")
     entries = [_parse(line, name, number) for number, line in enumerate(lines, 1) if line.strip()]
     if not entries:
         raise ForerunError(f"{name} holds no prompts; give a JSON object on each line")

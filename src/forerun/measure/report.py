@@ -1,93 +1,99 @@
-"""What `bench` finds. These fields are its JSON, and a section that was not run is None."""
+"""What a benchmark gives back: its values, which are its JSON, and tables of them for a reader."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import is_dataclass
+from typing import Any
 
-from forerun.measure.rounds import Figure
+from forerun.measure.rounds import Estimate, Figure, Finding
+from forerun.options import format_size
 
+Cells = Sequence[str]
 
-@dataclass(frozen=True, kw_only=True)
-class Launch:
-    python_seconds: Figure  # its start, and imports
-    load_seconds: Figure
-    prompt_seconds: Figure
-    first_token_seconds: Figure  # those three together
-    resident_bytes: Figure  # at the first token
-    times_peer: Figure | None = None  # the time to the first token, over the faster peer's
-
-
-@dataclass(frozen=True, kw_only=True)
-class Startup:
-    """The figures outside `arms` are forerun's, with the draft that was asked for."""
-
-    load_seconds: Figure
-    first_token_seconds: Figure
-    arms: dict[str, Launch]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Held:
-    loaded_bytes: int
-    loading_peak_bytes: int
-    peak_bytes: int  # after a prefill and a decode as well
-    file_backed_bytes: int | None  # of what is resident then, where the system tells
+SPREAD = "median (lowest to highest)"
+# A value's name gives its unit: the first pattern that it holds has the suffix, the scale and the digits.
+_UNITS = {
+    "tokens_per_second": ("", 1, ".1f"),
+    "bytes_per_second|bandwidth": (" GB/s", 1e-9, ".1f"),
+    "peak": (" GMAC/s", 1e-9, ".1f"),
+    "times": ("x", 1, ".2f"),
+    "speedup|predicted": ("x", 1, ".3f"),
+    "share|hit_rate|acceptance|agreement": ("%", 100, ".1f"),
+    "tokens$": ("", 1, ".0f"),
+    "": ("", 1, ".3g"),
+}
+_TIMES = ((" s", 1.0, ".2f"), (" ms", 1e3, ".2f"), (" us", 1e6, ".2f"), (" ns", 1e9, ".2f"))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Memory:
-    """The figures outside `arms` are forerun's, with no draft."""
+class Report(Finding):
+    """A benchmark's findings. What it shows, and any cause to fail the command, are no part of its JSON."""
 
-    file_bytes: int
-    loaded_bytes: int
-    loading_peak_bytes: int
-    peak_bytes: int
-    cache_bytes: int  # of that peak
-    arms: dict[str, Held]
+    __slots__ = ("failure", "shown")
 
+    def __init__(self, **values: Any) -> None:
+        super().__init__(**values)
+        self.shown: list[str | list[Cells]] = []  # lines, and rows to align
+        self.failure: str | None = None
 
-@dataclass(frozen=True, kw_only=True)
-class Speed:
-    """Decode's work is bytes read, and prefill's is multiply-adds."""
+    def heading(self, ran: Finding, *more: Cells, figures: str = SPREAD) -> None:
+        """`ran` has the conditions of the run."""
+        model = f"{ran.model} (weights in {ran.weights})"
+        layouts = f"layout {ran.layouts.prompt}-{ran.layouts.decode}, compute {ran.layouts.compute}"
+        rows = [
+            ("model", model if ran.model else "none: synthetic, one layer's attention on random rows"),
+            ("cache", f"{ran.kv}; {layouts}"),
+            ("machine", f"{ran.cpu}, {ran.isa}, threads: {ran.threads}"),
+        ]
+        self.shown.append([*rows, *more, ("figures", f"{figures}, rounds: {ran.rounds}")])
 
-    tokens: int
-    tokens_per_second: Figure
-    work_per_second: Figure
-    limit_per_second: Figure
-    share_of_limit: Figure
-    peer_tokens_per_second: Figure | None
-    times_peer: Figure | None
+    def section(self, title: str, rows: Iterable[Cells]) -> None:
+        self.shown += [f"\n{title}", [("", *row) for row in rows]]
 
-
-@dataclass(frozen=True, kw_only=True)
-class RowCost:
-    rows: int
-    seconds: Figure
-    times_one_row: Figure
-    peer_seconds: Figure | None
-    peer_times_one_row: Figure | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class PythonTime:
-    """Seconds a step."""
-
-    greedy: Figure
-    sampled: Figure  # with the model's default sampling
+    def table(self, title: str, rows: Iterable[Finding], keys: str = "", /, **headings: str) -> None:
+        """A column for each of `keys`, or else of the rows' own, unless it is empty in every row."""
+        if not (values := [vars(row) for row in rows]):
+            return
+        columns = [x for x in keys.split() or values[0] if any(row.get(x) is not None for row in values)]
+        cells = [[show(row.get(key), key) for key in columns] for row in values]
+        self.section(title, [[headings.get(key, _heading(key)) for key in columns], *cells])
 
 
-@dataclass(frozen=True, kw_only=True)
-class Report:
-    model: str
-    weights: str
-    kv: str
-    main_form: str
-    cpu: str
-    isa: str
-    threads: int
-    rounds: int
-    peer: dict[str, str] | None
-    startup: Startup | None
-    memory: Memory | None
-    decode: Speed | None
-    prefill: Speed | None
-    rows: list[RowCost] | None
-    python: PythonTime | None
+def by_arm(arms: Mapping[str, Finding]) -> list[Finding]:
+    return [Finding(arm=name, **vars(found)) for name, found in arms.items()]
+
+
+def show(value: Any, name: str = "") -> str:
+    """As text, in the unit that the value's name implies."""
+    if value is None or isinstance(value, bool):
+        return {None: "-", True: "yes", False: "NO"}[value]
+    middle = value.median if isinstance(value, Figure) else getattr(value, "value", value)
+    if name.endswith("_bytes"):
+        return format_size(middle)
+    if isinstance(value, str | int):
+        return str(value)
+    suffix, scale, digits = next(unit for pattern, unit in _UNITS.items() if re.search(pattern, name))
+    if "seconds" in name:
+        suffix, scale, digits = next((x for x in _TIMES if middle * x[1] >= 1), _TIMES[-1])
+    text = f"{middle * scale:{digits}}{suffix}"
+    if isinstance(value, Figure | Estimate) and value.low is not None and value.high is not None:
+        return f"{text} ({value.low * scale:{digits}} to {value.high * scale:{digits}})"
+    return text
+
+
+def hit_rates(by_layer: Sequence[float]) -> str:
+    each = " ".join(f"{100 * rate:.0f}" for rate in by_layer)
+    return f"{sum(by_layer) / len(by_layer):.0%} (by layer: {each})"
+
+
+def plain(value: Any) -> Any:
+    """As the dicts and lists that JSON has."""
+    if isinstance(value, Finding) or is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _heading(key: str) -> str:
+    words = re.sub("_(seconds|bytes)$", "", key).replace("_per_second", "/s").replace("_", " ")
+    return "time" if words == "seconds" else words

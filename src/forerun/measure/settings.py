@@ -1,54 +1,449 @@
-"""What `bench` measures, and for how long."""
+"""What each benchmark, the tuner and the evaluation may be asked. A field is a flag; a docstring is help."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 from forerun.errors import ForerunError
 from forerun.options import Options, Spec, Switches, check_fields, option
 
-SECTIONS = ("startup", "memory", "decode", "prefill", "rows", "python")
-FIRST_TOKEN = "first-token"
 ROUNDS = 5
 SWITCHES = tuple(item.name.replace("_", "-") for item in fields(Switches))
+BUILTIN = "builtin"
+LIBRARY = "library"
+TUNED_DEPTH, LEAST_TUNED_DEPTH = 4096, 128
+# The options that a record of the gate fixes, and what else shapes a new record.
+RECORDED = (
+    *("weights", "kv", "recurrent_state", "prefill_chunk", "verify", "attention_window"),
+    *("draft_weights", "draft_rows", "draft_depth", "draft_branches", "draft_split"),
+)
+ASKING = ("depth", "max_tokens", "drafters", "chat_template", "chat_template_kwargs")
+
+_OPTIONS = {item.name for item in fields(Options)}
+_UNDRAFTED = {name for name in _OPTIONS if not name.startswith(("draft", "verify", "chat_"))}
+_MESH = {"attention_speculation", "attention_window", "devices"}
+_LAYOUTS = {"kv_layout", "compute_layout"}
+_WINDOWS_DEEP = 16
+
+# The flags that several benchmarks share.
+_DECODE_TOKENS = option(64, int, "Tokens to time in decode, after the first.", low=1)
+_PREFILL_TOKENS = option(512, int, "Tokens in the prompt that prefill times.", low=1)
+_MAX_TOKENS = option(128, int, "Most tokens in an answer.", low=2)
+_TASK = option(None, list[str], "Take only these tasks, separated by commas.")
+_PER_TASK = option(None, int, "Take only the first N prompts of each task.", low=1)
+_DRAFTERS = option(None, list[str], "An arm to compare with off, such as auto or lookup+recycle.")
+_AB = option(None, str, "The optimisation to compare on and off.", choices=SWITCHES)
+_TRACE = option(None, str, "Write both devices' timeline of attention speculation, for Perfetto.")
+_PEER = option(
+    None,
+    list[str],
+    "Compare with llama.cpp: the word llama.cpp for the llama_cpp package installed here, the path of a "
+    "Python that has it, or the URL of a llama-server on this machine. For drafting, +lookup after the "
+    "first two turns on the package's prompt lookup.",
+)
 
 
-class Heads(NamedTuple):
+def _list(what: str, usual: str) -> Any:
+    return option(None, list[str], f"{what}, separated by commas. Default: {usual}.")
+
+
+def _only(sections: Sequence[str]) -> Any:
+    return _list("The sections to run", ",".join(sections))
+
+
+@dataclass(frozen=True)
+class Heads:
     kv_heads: int
     head_size: int
     group: int  # query heads to a KV head
 
     def __str__(self) -> str:
-        return "x".join(map(str, self))
+        return f"{self.kv_heads}x{self.head_size}x{self.group}"
 
 
-def given(group: Any) -> list[str]:
-    """The options of a group that differ from their defaults."""
-    return [x.name for x in fields(group) if "spec" in x.metadata and getattr(group, x.name) != x.default]
+@dataclass(frozen=True, kw_only=True)
+class BenchSettings:
+    """What every benchmark takes."""
+
+    OPTIONS: ClassVar[Collection[str]] = _OPTIONS  # those of the model that have an effect on it
+    SECTIONS: ClassVar[tuple[str, ...]] = ()  # what its `only` may name
+
+    rounds: int | None = option(
+        None, int, f"Timed rounds. Default: {ROUNDS}, or 1 on prompts and in the gate.", low=1, high=1000
+    )
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def check(self, options: Options) -> None:
+        """Refuses what cannot be read, cannot work or would have no effect, before anything is loaded."""
+        for section in listed(getattr(self, "only", None)):
+            Spec(str, "", choices=self.SECTIONS).check("a section", section)
+
+    def wants(self, *sections: str) -> bool:
+        return any(x in (listed(getattr(self, "only", None)) or self.SECTIONS) for x in sections)
 
 
-def unused_undrafted(options: Options) -> list[str]:
-    """The given options that mean nothing to plain decoding of token ids."""
-    names = [name for name in given(options) if name.startswith(("draft", "verify", "chat_"))]
-    return [name for name in names if name != "draft" or options.draft not in ("off", ["off"])]
+@dataclass(frozen=True, kw_only=True)
+class SpeedSettings(BenchSettings):
+    """Speed and memory, beside the machine's limits and peers."""
+
+    OPTIONS = _OPTIONS - {"attention_speculation"}  # its prompts are too short for a guess
+    SECTIONS = ("startup", "memory", "decode", "prefill", "rows", "python")
+
+    only: Sequence[str] | None = _only(SECTIONS)
+    decode_tokens: int = _DECODE_TOKENS
+    prefill_tokens: int = _PREFILL_TOKENS
+    peer: Sequence[str] | None = _PEER
 
 
-def refuse(names: Sequence[str], mode: str, but: Collection[str] = ()) -> None:
+@dataclass(frozen=True, kw_only=True)
+class DeepSettings(BenchSettings):
+    """What the benchmarks of a model with a deep cache share."""
+
+    OPTIONS = _UNDRAFTED
+    SECTIONS = ("decode", "prefill")
+
+    depth: Sequence[str] | None = option(None, list[str], "Tokens in the cache, such as 7000 or 16K.")
+    only: Sequence[str] | None = _only(SECTIONS)
+    decode_tokens: int = _DECODE_TOKENS
+    prefill_tokens: int = _PREFILL_TOKENS
+
+
+@dataclass(frozen=True, kw_only=True)
+class DepthSettings(DeepSettings):
+    """Decode and prefill with a deep cache."""
+
+    fill: bool = option(True, bool, "Run the whole prompt; or else make a cache of copies.")
+    peer: Sequence[str] | None = _PEER
+    trace: str | None = _TRACE
+
+    def check(self, options: Options) -> None:
+        super().check(options)
+        guesses, exact = options.attention_speculation is not None, 2 * options.attention_window
+        if self.trace and not guesses:
+            raise ForerunError("--trace draws two devices; add --attention-speculation")
+        if self.trace and options.devices in ("cpu", "cuda"):
+            raise ForerunError(
+                f"--trace draws two devices, and {options.devices} is one; leave out --devices"
+            )
+        if not self.depth and not (guesses and self.fill):
+            raise ForerunError(
+                "give --depth, such as 7000 or 16K" if self.fill else "--no-fill needs --depth"
+            )
+        if self.tokens(options) < exact and guesses:
+            raise ForerunError(
+                f"attention is exact below {exact} tokens; raise depth, or lower attention_window"
+            )
+
+    def tokens(self, options: Options) -> int:
+        return one_depth(self.depth or [str(_WINDOWS_DEEP * options.attention_window)]) or 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwitchSettings(DeepSettings):
+    """An optimisation on and off, on a model."""
+
+    ab: str | None = _AB
+
+    def check(self, options: Options) -> None:
+        super().check(options)
+        one_depth(self.depth)
+        if self.ab is None:
+            raise ForerunError(f"give --ab one of {', '.join(SWITCHES)}")
+        if options.attention_speculation is not None:
+            raise ForerunError("--ab compares exact runs; leave out --attention-speculation")
+        if self.ab != "prefilter" and options.device == "reference":
+            raise ForerunError(f"the reference backend has no {self.ab}; leave out --device")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSettings(BenchSettings):
+    """The attention op alone, on a synthetic cache. No model."""
+
+    OPTIONS = _LAYOUTS | {"threads", "kv"}
+
+    depth: Sequence[str] | None = _list("Tokens in the cache", "16K,64K,128K,240K, or 16K with --ab")
+    shape: Sequence[str] | None = _list("KV heads x head size x group", "4x256x6,8x128x4,32x64")
+    kv_types: Sequence[str] | None = _list("The types to compare", "f16,q8,q4, or f16 and --kv")
+    ab: str | None = _AB
+
+    def check(self, options: Options) -> None:
+        _ = self.depths, self.shapes
+        if self.ab == "prefilter":
+            raise ForerunError("the prefilter is no part of attention; compare it on a MODEL")
+        if self.kv_types:
+            refuse({"kv"}.intersection(given(options)), "with --kv-types")
+
+    @property
+    def depths(self) -> list[int]:
+        return _depths(self.depth or ["16K" if self.ab else "16K,64K,128K,240K"])
+
+    @property
+    def shapes(self) -> list[Heads]:
+        return list(dict.fromkeys(map(_heads, listed(self.shape or ["4x256x6,8x128x4,32x64"]))))
+
+    def types(self, options: Options) -> list[str]:
+        usual = ["f16", "q8", "q4"] if options.kv == "f16" else ["f16", options.kv]
+        return list(dict.fromkeys(Options(kv=kv).kv for kv in listed(self.kv_types) or usual))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftingSettings(BenchSettings):
+    """Decoding with each drafter and each peer, on the same prompts."""
+
+    prompts: str = option(BUILTIN, str, f"A JSON Lines file of prompts, or forerun's own: {BUILTIN}.")
+    task: Sequence[str] | None = _TASK
+    per_task: int | None = _PER_TASK
+    max_tokens: int = _MAX_TOKENS
+    temperature: float | None = option(
+        None, float, "Default: 0, or both 0.7 and 1 with --compare-verify.", low=0, high=1000
+    )
+    seed: int = option(0, int, "The first round's seed; each round adds one.", low=0, high=2**31)
+    concurrency: int | None = option(
+        None, int, "Prompts at once. Default: 1, or up to 8 with --compare-verify.", low=1, high=64
+    )
+    drafters: Sequence[str] | None = _DRAFTERS
+    compare_verify: bool = option(
+        False, bool, "Compare coupled, specinfer and naive, with one drafter and one shape of tree."
+    )
+    peer: Sequence[str] | None = _PEER
+
+    def check(self, options: Options) -> None:
+        if self.peer and (self.compare_verify or (self.concurrency or 1) > 1):
+            raise ForerunError("a peer runs one prompt at a time; leave out --concurrency, --compare-verify")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FirstTokenSettings(BenchSettings):
+    """Whether drafting delays the first token."""
+
+    prompts: str | None = option(
+        None, str, f"A JSON Lines file of prompts, or {BUILTIN}. Default: a passage."
+    )
+    task: Sequence[str] | None = _TASK
+    per_task: int | None = _PER_TASK
+    prefill_tokens: int = _PREFILL_TOKENS
+    drafters: Sequence[str] | None = _DRAFTERS
+
+    def check(self, options: Options) -> None:
+        if not self.prompts:
+            refuse([x for x in given(self) if x in ("task", "per_task")], "without --prompts")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeshSettings(BenchSettings):
+    """The quality and speed of attention speculation."""
+
+    OPTIONS = _UNDRAFTED - _MESH
+    SECTIONS = ("quality", "speed")
+
+    text: str | None = option(None, str, "A file of real text, longer than the greatest depth.")
+    only: Sequence[str] | None = _only(SECTIONS)
+    depth: Sequence[str] | None = _list("Tokens in the cache", "2K,7K")
+    tolerances: Sequence[str] | None = _list("Values of --attention-speculation", "0.05,0.1,0.2,0.3")
+    windows: Sequence[str] | None = _list("Values of --attention-window", "128,256,512")
+    scored_tokens: int = option(192, int, "Tokens to score at each depth.", low=1)
+    facts: int = option(4, int, "Facts to plant for each depth, and ask for.", low=0)
+    plot: str | None = option(None, str, "Draw the quality to a .png, .svg or .pdf file.")
+    decode_tokens: int = _DECODE_TOKENS
+    trace: str | None = _TRACE
+
+    def check(self, options: Options) -> None:
+        super().check(options)
+        _ = self.depths, self.tolerance_values, self.window_values
+        own = {"quality": ("scored_tokens", "facts", "plot"), "speed": ("rounds", "decode_tokens", "trace")}
+        for section, names in own.items():
+            if not self.wants(section):
+                refuse([x for x in given(self) if x in names], f"unless {section} is measured")
+        if self.text is None:
+            raise ForerunError("hit rates depend on the text; give a file of real text with --text")
+
+    @property
+    def depths(self) -> list[int]:
+        return _depths(self.depth or ["2K,7K"])
+
+    @property
+    def tolerance_values(self) -> list[float]:
+        return _numbers("tolerances", self.tolerances or ["0.05,0.1,0.2,0.3"], Spec(float, "", low=0))
+
+    @property
+    def window_values(self) -> list[int]:
+        return _numbers("windows", self.windows or ["128,256,512"], Spec(int, "", low=1, high=1 << 24))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingSettings(BenchSettings):
+    """Servers, as their clients see them."""
+
+    SECTIONS = ("one", "many", "turn", "pause")
+
+    url: Sequence[str] | None = option(
+        None,
+        list[str],
+        f"An OpenAI-compatible server on this machine; the word {LIBRARY} stands for MODEL loaded here. "
+        "After either, +off turns speculation off and +logprobs asks for five log-probabilities.",
+    )
+    only: Sequence[str] | None = _only(SECTIONS)
+    decode_tokens: int = _DECODE_TOKENS
+    clients: int = option(8, int, "How many clients ask at once.", low=2, high=256)
+    long_prompt: int = option(1024, int, "Tokens in the prompt that interrupts a stream.", low=16)
+
+    def check(self, options: Options) -> None:
+        super().check(options)
+        if not self.url:
+            raise ForerunError(f"give a server's --url, or --url {LIBRARY}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateSettings(BenchSettings):
+    """Whether this build answers and drafts as an earlier one did."""
+
+    OPTIONS = _LAYOUTS | {*RECORDED, *ASKING, "threads", "device", "memory"}
+
+    baseline: str | None = option(None, str, "Hold this build to the record in this file.")
+    save: str | None = option(None, str, "Save a record. With a baseline, only if the results held.")
+    bound: float | None = option(
+        None, float, "How far a log-probability may move. Default: 0, the same bits.", low=0, high=100
+    )
+    depth: Sequence[str] | None = option(None, list[str], "Tokens before each question. Default: 1100.")
+    max_tokens: int = _MAX_TOKENS
+    drafters: Sequence[str] | None = _DRAFTERS
+
+    def check(self, options: Options) -> None:
+        one_depth(self.depth)
+        if self.baseline is not None:
+            refuse(
+                [x for x in given(self, options) if x in ASKING], "with a record, which holds the questions"
+            )
+        elif self.bound is not None:
+            raise ForerunError("--bound needs a record to compare with")
+        elif self.save is None:
+            raise ForerunError("give a record with --baseline FILE, or make one with --save FILE")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuSettings(BenchSettings):
+    """Checks and times of the CUDA backend. No model."""
+
+    OPTIONS = ()
+
+    report: str | None = option(None, str, "Write the report to this file too.")
+
+    def check(self, options: Options) -> None:
+        from forerun.backends.cuda.choice import obstacle  # the layers below load only when they are needed
+
+        if cause := obstacle():
+            raise ForerunError(f"this benchmark needs a GPU, but {cause}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneSettings:
+    seconds: float = option(60, float, "Start no further layout of the sweep after this long.", low=0)
+    depth: int | None = option(
+        None, int, f"Tokens in the cache. Default: {TUNED_DEPTH}, or what fits.", low=LEAST_TUNED_DEPTH
+    )
+    finalists: int = option(3, int, "Layouts to confirm end to end, beside the default.", low=1, high=16)
+    rounds: int = option(ROUNDS, int, "Rounds of the confirmation.", low=3, high=1000)
+    save: bool = option(True, bool, "Save the winner, for the layout auto to find.")
+    plot: str | None = option(None, str, "Draw the results to a .png, .svg or .pdf file.")
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def check(self, options: Options) -> None:
+        if options.device in ("reference", "cuda"):
+            raise ForerunError(f"the {options.device} backend has no layouts to tune; leave out --device")
+        refuse(unused(options, _UNDRAFTED - _MESH - _LAYOUTS - {"device_timeout"}, undrafted=True), "on tune")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings:
+    baseline: Sequence[str] | None = option(
+        None,
+        list[str],
+        "How the baseline differs, such as kv=f16,weights=bf16 or model=other.gguf; or none. "
+        "Default: the same model with bf16 weights or a GGUF file's own, and an f16 cache.",
+    )
+    text: str | None = option(
+        None, str, f"A text file to score, or {BUILTIN}, which is the default if nothing else is asked for."
+    )
+    tokens: int | None = option(None, int, "Take only the first N tokens of the text.", low=2)
+    depth: int = option(
+        1, int, "Tokens at the start of each context that are prefilled and not scored.", low=1
+    )
+    stepwise: bool = option(False, bool, "Score one token a step, as decoding runs, and not in chunks.")
+    references: str | None = option(
+        None, str, "Measure ROUGE on a JSON Lines file with a prompt and a reference on each line."
+    )
+    max_tokens: int = option(128, int, "Most tokens in an answer to a prompt.", low=1)
+    retrieval: Sequence[int] | None = option(
+        None, list[int], "Plant a fact in a prompt of this many tokens, and ask for it."
+    )
+    places: int = option(5, int, "Places to plant it at, evenly from start to end.", low=1, high=1000)
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        for length in self.retrieval or ():
+            Spec(int, "", low=1).check("retrieval", length)
+        for names, used, needed in (
+            (("tokens", "depth", "stepwise"), self.scored_text, f"--text FILE or --text {BUILTIN}"),
+            (("max_tokens",), self.references, "--references FILE"),
+            (("places",), self.retrieval, "--retrieval N"),
+        ):
+            if used is None:
+                refuse([x for x in given(self) if x in names], f"without {needed}")
+
+    @property
+    def generates(self) -> bool:
+        return self.references is not None or bool(self.retrieval)
+
+    @property
+    def scored_text(self) -> str | None:
+        return BUILTIN if self.text is None and not self.generates else self.text
+
+
+def given(*groups: Any) -> list[str]:
+    """The options of these groups that differ from their defaults."""
+    options = [(x, getattr(group, x.name)) for group in groups for x in fields(group) if "spec" in x.metadata]
+    return [x.name for x, value in options if value != x.default]
+
+
+def unused(options: Options, usable: Collection[str], *, undrafted: bool) -> list[str]:
+    """The given options that are not usable. Asking for no draft is no mistake where there is none."""
+    needless = "draft" if undrafted and options.draft in ("off", ["off"]) else None
+    return [name for name in given(options) if name not in usable and name != needless]
+
+
+def refuse(names: Iterable[str], mode: str) -> None:
     for name in names:
-        if name not in but:
-            raise ForerunError(f"--{name.replace('_', '-')} has no effect {mode}; leave it out")
+        raise ForerunError(f"--{name.replace('_', '-')} has no effect {mode}; leave it out")
 
 
-def parse_depth(text: str) -> int:
-    found = re.fullmatch(r"([0-9]{1,8})([kK]?)", text.strip())
+def listed(values: Sequence[str] | None) -> list[str]:
+    return [item.strip() for value in values or () for item in value.split(",")]
+
+
+def one_depth(texts: Sequence[str] | None) -> int | None:
+    if len(depths := _depths(texts)) > 1:
+        raise ForerunError("a model is measured at one depth; give one")
+    return depths[0] if depths else None
+
+
+def _depths(texts: Sequence[str] | None) -> list[int]:
+    return sorted(set(map(_depth, listed(texts))))
+
+
+def _depth(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,8})([kK]?)", text)
     depth = int(found[1]) * (1024 if found[2] else 1) if found else 0
     if not 8 <= depth <= 1 << 24:
         raise ForerunError(f"depth must be a count from 8 to 16384K, such as 7000 or 16K, not {text!r}")
     return depth
 
 
-def _parse_heads(text: str) -> Heads:
+def _heads(text: str) -> Heads:
     found = re.fullmatch(r"([1-9][0-9]{0,2})x([1-9][0-9]{1,2})(?:x([1-9][0-9]?))?", text)
     if not found or int(found[2]) % 16 or int(found[2]) > 512:
         raise ForerunError(
@@ -58,171 +453,8 @@ def _parse_heads(text: str) -> Heads:
     return Heads(int(found[1]), int(found[2]), int(found[3] or 1))
 
 
-def listed(values: Sequence[str] | None) -> list[str]:
-    return [item.strip() for value in values or () for item in value.split(",")]
-
-
-@dataclass(frozen=True, kw_only=True)
-class BenchSettings:
-    only: Sequence[str] | None = option(
-        None,
-        list[str],
-        f"Run only these sections, separated by commas: {', '.join(SECTIONS)}. Or, by itself, {FIRST_TOKEN}.",
-    )
-    rounds: int | None = option(
-        None, int, f"Timed rounds, after a warm-up. Default: {ROUNDS}, or 1 with --prompts.", low=1, high=1000
-    )
-    decode_tokens: int = option(64, int, "Tokens to time in decode, after the first.", low=1)
-    prefill_tokens: int = option(512, int, "Tokens in the prompt that prefill times.", low=1)
-    peer: str | Sequence[str] | None = option(
-        None,
-        list[str],
-        "Compare with llama.cpp: the word llama.cpp for the llama_cpp package installed here, the path of a "
-        "Python that has it, or the URL of a llama-server on this machine. With --prompts, +lookup after "
-        "the first two turns on the package's prompt lookup.",
-    )
-
-    def __post_init__(self) -> None:
-        check_fields(self)
-        if self.only:
-            section = Spec(str, "", choices=(*SECTIONS, FIRST_TOKEN))
-            object.__setattr__(self, "only", tuple(section.check("only", x) for x in listed(self.only)))
-            if FIRST_TOKEN in self.only and (self.wants(*SECTIONS) or self.peer):
-                raise ForerunError(f"{FIRST_TOKEN} runs by itself; leave out other sections and peers")
-
-    @property
-    def peers(self) -> list[str]:
-        return [self.peer] if isinstance(self.peer, str) else list(dict.fromkeys(self.peer or ()))
-
-    def wants(self, *sections: str) -> bool:
-        return any(section in (self.only or SECTIONS) for section in sections)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Workload:
-    """The benchmark of drafting."""
-
-    prompts: str | None = option(
-        None, str, "Measure drafting on the prompts of a JSON Lines file, or on forerun's own: builtin."
-    )
-    task: Sequence[str] | None = option(None, list[str], "Take only these tasks, separated by commas.")
-    per_task: int | None = option(None, int, "Take only the first N prompts of each task.", low=1)
-    max_tokens: int = option(128, int, "Most tokens in an answer.", low=2)
-    temperature: float | None = option(
-        None, float, "Default: 0, or both 0.7 and 1 with --compare-verify.", low=0, high=1000
-    )
-    seed: int = option(0, int, "The first round's seed; each round adds one.", low=0, high=2**31)
-    concurrency: int | None = option(
-        None, int, "Prompts at once. Default: 1, or up to 8 with --compare-verify.", low=1, high=64
-    )
-    drafters: Sequence[str] | None = option(
-        None, list[str], "An arm to compare with off, such as auto or lookup+recycle. Default: --draft."
-    )
-    compare_verify: bool = option(
-        False, bool, "Compare coupled, specinfer and naive, with one drafter and one shape of tree."
-    )
-
-    def __post_init__(self) -> None:
-        check_fields(self)
-
-    def check_against(self, settings: BenchSettings) -> None:
-        """Refuses a flag that would have no effect."""
-        names = given(self)
-        if settings.wants(FIRST_TOKEN):
-            usable = ("prompts", "task", "per_task", "drafters") if self.prompts else ("drafters",)
-            names, remedy = [x for x in names if x not in usable], f"has no effect on {FIRST_TOKEN} here"
-        elif self.prompts is None:
-            remedy = "needs prompts; add --prompts FILE or --prompts builtin"
-        elif settings.only:
-            raise ForerunError(f"with --prompts, --only takes {FIRST_TOKEN} alone; leave one of them out")
-        elif settings.peer and (self.compare_verify or (self.concurrency or 1) > 1):
-            raise ForerunError("a peer runs one prompt at a time; leave out --concurrency, --compare-verify")
-        else:
-            return
-        if names:
-            raise ForerunError(f"--{names[0].replace('_', '-')} {remedy}")
-
-
-@dataclass(frozen=True, kw_only=True)
-class LongContext:
-    """The benchmarks of attention, of a deep cache, and of the switches."""
-
-    attention: bool = option(False, bool, "Measure the attention op alone on a synthetic cache. No MODEL.")
-    depth: Sequence[str] | None = option(
-        None,
-        list[str],
-        "Measure with this many tokens in the cache, such as 7000 or 16K. --attention and --mesh take "
-        "several, separated by commas.",
-    )
-    fill: bool = option(True, bool, "With --depth, run the whole prompt; or else make a cache of copies.")
-    shape: Sequence[str] | None = option(
-        None, list[str], "For --attention: KV heads, head size and query heads to a KV head, as in 8x128x4."
-    )
-    kv_types: Sequence[str] | None = option(
-        None, list[str], "For --attention: the types to compare. Default: f16,q8,q4, or f16 and --kv."
-    )
-    ab: str | None = option(None, str, "Compare an optimisation on and off.", choices=SWITCHES)
-    mesh: str | None = option(
-        None,
-        str,
-        "Measure attention speculation on --text, at each --depth (2K,7K).",
-        choices=("all", "quality", "speed"),
-    )
-    trace: str | None = option(
-        None, str, "With --mesh or --attention-speculation, write both devices' timeline for Perfetto."
-    )
-
-    def __post_init__(self) -> None:
-        check_fields(self)
-        depths, shapes = self.depths, self.shapes
-        if not (self.attention or self.mesh) and len(depths) > 1:
-            raise ForerunError("a model is measured at one depth; give one, or add --attention")
-        if not self.attention and (shapes or self.kv_types):
-            raise ForerunError("--shape and --kv-types need --attention")
-        if not self.fill and (self.attention or self.ab or not depths):
-            raise ForerunError("--no-fill needs --depth, with neither --attention nor --ab")
-        if self.attention and self.ab == "prefilter":
-            raise ForerunError("the prefilter is no part of attention; give a MODEL in place of --attention")
-
-    @property
-    def depths(self) -> list[int]:
-        return sorted({parse_depth(text) for text in listed(self.depth)})
-
-    @property
-    def shapes(self) -> list[Heads]:
-        return list(dict.fromkeys(map(_parse_heads, listed(self.shape))))
-
-    def types(self, options: Options) -> list[str]:
-        usual = ["f16", "q8", "q4"] if options.kv == "f16" else ["f16", options.kv]
-        return list(dict.fromkeys(Options(kv=kv).kv for kv in listed(self.kv_types) or usual))
-
-    def check_against(self, settings: BenchSettings, workload: Workload, options: Options) -> None:
-        """Refuses a flag that would have no effect."""
-        guesses = options.attention_speculation is not None
-        if self.trace and not guesses:
-            raise ForerunError("--trace draws two devices; add --attention-speculation, or --mesh")
-        if self.trace and options.devices in ("cpu", "cuda"):
-            raise ForerunError(
-                f"--trace draws two devices, and {options.devices} is one; leave out --devices"
-            )
-        if self.trace and not self.depth:
-            refuse(["trace"], "with --prompts" if workload.prompts else f"with --only {FIRST_TOKEN}")
-        if self.attention:
-            usable = ("rounds", "threads", "kv_layout", "compute_layout", "" if self.kv_types else "kv")
-            refuse([*given(settings), *given(workload), *given(options)], "with --attention", but=usable)
-            return
-        mode = "with --ab" if self.ab else "with --attention-speculation" if guesses else "with --depth"
-        if self.ab and guesses:
-            raise ForerunError("--ab compares exact runs; leave out --attention-speculation")
-        if guesses and self.depths[0] < 2 * options.attention_window:
-            raise ForerunError(
-                f"attention is exact below {2 * options.attention_window} tokens; "
-                "raise depth, or lower attention_window"
-            )
-        refuse([*given(workload), *unused_undrafted(options)], mode)
-        if self.ab and settings.peer:
-            refuse(["peer"], mode)
-        if self.ab not in (None, "prefilter") and options.device == "reference":
-            raise ForerunError(f"the reference backend has no {self.ab}; leave out --device")
-        if not {*(settings.only or ())} <= {"decode", "prefill"}:
-            raise ForerunError(f"{mode}, --only takes decode or prefill")
+def _numbers(name: str, texts: Sequence[str], spec: Spec) -> list[Any]:
+    try:
+        return sorted({spec.check(name, spec.kind(text)) for text in listed(texts)})
+    except ValueError:
+        raise ForerunError(f"--{name} takes numbers separated by commas, not {','.join(texts)!r}") from None

@@ -13,9 +13,9 @@ from forerun.backends.cuda.kernels import attention
 from forerun.backends.cuda.ranking import Ranking
 from forerun.backends.cuda.step import Bucket, bucket_rows
 from forerun.backends.reference import ReferenceBackend
-from forerun.cli.bench_gpu import bench_gpu
+from forerun.cli import _dispatch
 from forerun.errors import ForerunError
-from forerun.measure.gpu import checks, plans, report
+from forerun.measure.gpu import bench, checks, plans
 from forerun.mesh.rewrite import Speculation, on_one_device
 from forerun.plan.batch import Capacity, Segment
 from forerun.plan.shapes import StateShape
@@ -57,10 +57,12 @@ def memory(backend):
 
 def test_the_command_checks_every_op_and_times_it(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(
-        report, "cases", lambda span: {k: v for k, v in checks.cases(span).items() if k not in ALIKE}
+        bench, "cases", lambda span: {k: v for k, v in checks.cases(span).items() if k not in ALIKE}
     )
-    bench_gpu(tmp_path / "report.md", None, 1, as_json=True)
+    assert _dispatch(["bench", "--gpu", str(tmp_path / "report.md"), "--rounds", "1", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
+    assert list(found) == ["device", "versions", "bandwidth", "checks", "figures", "left_out"]
+    assert list(found["figures"][0]) == ["name", "seconds", "spread", "share", "note"]
     assert len(found["checks"]) == 15
     assert not found["left_out"]
     text = (tmp_path / "report.md").read_text()

@@ -9,9 +9,8 @@ import tiny
 
 from forerun import ForerunError, _native
 from forerun.measure.gate.record import read_record, write_record
-from forerun.measure.gate.settings import Gate
-from forerun.measure.gate.verdict import run_gate
-from forerun.measure.settings import Workload
+from forerun.measure.gate.verdict import run
+from forerun.measure.settings import GateSettings
 from forerun.options import Options
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -19,9 +18,16 @@ FROZEN = FIXTURES / "gate-v1.json"  # of `tiny_folder`; never rewritten
 
 
 def gate(model, baseline=None, save=None, *, bound=0, rounds=1, drafters=None, **options):
-    wanted = Gate(baseline=baseline, save=save, bound=bound, rounds=rounds, depth=70)
-    workload = Workload(max_tokens=12, drafters=drafters)
-    return run_gate(str(model), Options(**{"threads": 1} | options), wanted, workload, lambda text: None)
+    wanted = GateSettings(
+        baseline=baseline,
+        save=save,
+        bound=bound,
+        rounds=rounds,
+        depth=["70"],
+        max_tokens=12,
+        drafters=drafters,
+    )
+    return run(str(model), Options(**{"threads": 1} | options), wanted, lambda text: None)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +60,7 @@ def retuned(record):
 def test_the_real_model_answers_and_drafts_as_its_committed_record():
     path = FIXTURES / "smollm2-135m.json"
     report = gate(tiny.REAL, path, threads=None)
-    rewrite = f"forerun bench {tiny.REAL} --gate {path} --save {path}"
+    rewrite = f"forerun bench gate {tiny.REAL} --baseline {path} --save {path}"
     assert report.passed, report.fault + (f"\nIf meant: {rewrite}" if report.changed == "drafting" else "")
     answers = [answer for arm in read_record(path).drafting.values() for answer in arm]
     assert {name for answer in answers for name in answer.guessed_by} == {None, "lookup", "recycle", "self"}
@@ -173,7 +179,7 @@ def test_a_build_whose_arms_disagree_saves_no_record(tiny_folder, tmp_path, monk
 
 
 def test_a_drafter_that_raises_is_not_recorded_as_one_that_never_guesses(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("forerun.speculate.drafters.lookup.Lookup.offer", None)
+    monkeypatch.setattr("forerun.speculate.drafters.lookup.Lookup.propose", None)
     with pytest.raises(ForerunError, match=r"drafting with lookup\+recycle broke down"):
         gate(tiny_folder, save=tmp_path / "record.json")
 

@@ -11,7 +11,8 @@ from forerun.measure.quality.diary import diary
 from forerun.measure.quality.evaluate import evaluate, read_prose
 from forerun.measure.quality.retrieval import plant, retrieve
 from forerun.measure.quality.rouge import Scorer, read_examples
-from forerun.measure.quality.settings import EvalSettings, baseline_changes
+from forerun.measure.quality.sides import baseline_changes
+from forerun.measure.settings import EvalSettings
 from forerun.options import Options
 
 
@@ -172,8 +173,8 @@ def test_a_missing_rouge_package_is_named_before_the_model_loads(tmp_path, monke
         run("none.gguf", references=write_lines(tmp_path / "file", {"prompt": "a", "reference": "b"}))
 
 
-def test_facts_are_planted_from_start_to_end_in_prompts_of_the_length_asked_for(llm):
-    tokenizer = llm._checkpoint.tokenizer
+def test_facts_are_planted_from_start_to_end_in_prompts_of_the_length_asked_for(engine):
+    tokenizer = engine.tokenizer
     needles = plant(tokenizer, diary(tokenizer, 3000), 3000, 4)
     assert [needle.position for needle in needles] == pytest.approx([0, 950, 1900, 2850], abs=60)
     assert len({needle.number for needle in needles}) == 4
@@ -185,8 +186,8 @@ def test_facts_are_planted_from_start_to_end_in_prompts_of_the_length_asked_for(
         plant(tokenizer, [5] * 100, 3000, 4)
 
 
-def test_a_reader_that_sees_only_the_end_finds_only_the_last_fact(llm):
-    tokenizer = llm._checkpoint.tokenizer
+def test_a_reader_that_sees_only_the_end_finds_only_the_last_fact(engine):
+    tokenizer = engine.tokenizer
 
     class Reader:
         def generate(self, prompt, params):
@@ -195,7 +196,7 @@ def test_a_reader_that_sees_only_the_end_finds_only_the_last_fact(llm):
             return Output(text=text, token_ids=[], finish_reason="stop", **rest)
 
     needles = plant(tokenizer, diary(tokenizer, 900), 900, 3)
-    results = retrieve({"candidate": Reader(), "baseline": llm}, needles, lambda text: None)
+    results = retrieve({"candidate": Reader(), "baseline": engine}, needles, lambda text: None)
     assert [(x.candidate.found, x.baseline.found) for x in results] == [(False, False)] * 2 + [(True, False)]
 
 

@@ -6,9 +6,12 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from forerun import LLM, ForerunError
+from forerun import ForerunError
+from forerun.engine import Engine
+from forerun.measure.internals import logit_rows, runner_of
 from forerun.measure.quality.likelihood import Mean, likelihood
-from forerun.measure.quality.scoring import Window, cut_windows, logit_rows
+from forerun.measure.quality.scoring import cut_windows
+from forerun.options import Options
 
 TOKENS = np.random.default_rng(0).integers(3, 279, 150).tolist()
 
@@ -57,17 +60,19 @@ def test_windows_score_every_token_after_the_depth_once(count, start, context, d
 @pytest.mark.parametrize("stepwise", [False, True])
 @pytest.mark.parametrize("depth", [1, 32, 33, 149])
 def test_perplexity_is_that_of_the_librarys_scores(tiny_folder, depth, stepwise):
-    llm, window = LLM(tiny_folder, threads=1, draft="off", prefill_chunk=32), Window(TOKENS, depth)
-    found = likelihood(window.targets, logit_rows(llm, window, stepwise))
-    assert llm._runner.cache.pool.taken == 0
-    assert found.perplexity.value == pytest.approx(math.exp(-np.mean(llm.score(TOKENS)[depth - 1 :])), 1e-5)
+    engine = Engine(tiny_folder, Options(threads=1, draft="off", prefill_chunk=32))
+    found = likelihood(TOKENS[depth:], logit_rows(engine, TOKENS, depth, stepwise))
+    assert runner_of(engine).cache.pool.taken == 0
+    assert found.perplexity.value == pytest.approx(
+        math.exp(-np.mean(engine.score(TOKENS)[depth - 1 :])), 1e-5
+    )
 
 
-def test_stepwise_scoring_prefills_the_depth_and_then_runs_one_token_a_step(llm, monkeypatch):
-    backend, sizes = llm._runner.backend, []
+def test_stepwise_scoring_prefills_the_depth_and_then_runs_one_token_a_step(engine, monkeypatch):
+    backend, sizes = runner_of(engine).backend, []
     run = backend.run
     monkeypatch.setattr(backend, "run", lambda batch: sizes.append(len(batch[0].tokens)) or run(batch))
-    assert len(list(logit_rows(llm, Window(TOKENS, 140), stepwise=True))) == 10
+    assert len(list(logit_rows(engine, TOKENS, 140, stepwise=True))) == 10
     assert sizes == [128, 12, *[1] * 9]
 
 

@@ -4,7 +4,7 @@ import pytest
 import tiny
 
 from forerun.measure.quality.evaluate import evaluate
-from forerun.measure.quality.settings import EvalSettings
+from forerun.measure.settings import EvalSettings
 from forerun.options import Options
 
 EXAMPLES = [

@@ -1,1 +1,1 @@
-"""`bench --prompts`: decoding with each drafter and each peer, on the same prompts."""
+"""Decoding with each drafter and each peer, on the same prompts."""

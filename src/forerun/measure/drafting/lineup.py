@@ -7,22 +7,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from time import perf_counter
+from typing import NamedTuple
 
-from forerun.backends.cpu import chosen_isa
-from forerun.cache.pages import pages_for
-from forerun.cache.prefix import PageTable
+from forerun.engine import Engine
 from forerun.engine.results import Output
 from forerun.errors import ForerunError
-from forerun.llm import LLM
-from forerun.measure.arm import greedy
-from forerun.measure.drafting.report import Setting
-from forerun.measure.drafting.trials import Answer, Request, Trial
-from forerun.measure.settings import Workload
-from forerun.measure.timed import Pass, timed
+from forerun.measure import conditions
+from forerun.measure.arm import Trial, TrialAnswer, TrialRequest, greedy
+from forerun.measure.internals import keep_only, watched
+from forerun.measure.rounds import Finding
 from forerun.models import open_checkpoint, record_head
 from forerun.options import Options
-from forerun.runtime.machine import cpu_name
-from forerun.runtime.runner import MAX_SEQUENCES, Model
+from forerun.runtime.runner import MAX_SEQUENCES, Model, Runner
 from forerun.sampling.params import SamplingParams
 from forerun.speculate.draft_models import sibling_of
 from forerun.speculate.drafters.base import Proposer
@@ -37,20 +33,24 @@ OFF = "off"
 _MODELLESS = (*INSTANT, "window")
 
 
-@dataclass(frozen=True)
-class Entry:
-    """One arm."""
+class _Pass(NamedTuple):
+    of_target: bool
+    started: float
+    ended: float
 
+
+@dataclass(frozen=True)
+class DraftingArm:
     drafters: tuple[str, ...]
     options: Options
     temperature: float = 0
     like_specinfer: bool = False  # draft as it must: by a model alone, and with nothing from other sequences
 
 
-def drafter_sets(options: Options, workload: Workload) -> dict[str, tuple[str, ...]]:
+def drafter_sets(options: Options, drafters: Sequence[str] | None) -> dict[str, tuple[str, ...]]:
     """The drafters of each arm but off, by the arm's name."""
     own = [options.draft] if isinstance(options.draft, str) else options.draft
-    given = [[x] if os.path.exists(x) else x.split("+") for x in workload.drafters or ()] or [own]
+    given = [[x] if os.path.exists(x) else x.split("+") for x in drafters or ()] or [own]
     if any(not all(names) or (OFF in names and len(names) > 1) for names in given):
         raise ForerunError("an arm is off alone, or drafters joined by +, such as lookup+recycle")
     sets = dict.fromkeys(tuple(names) for names in given if OFF not in names)
@@ -59,60 +59,32 @@ def drafter_sets(options: Options, workload: Workload) -> dict[str, tuple[str, .
 
 
 class Lineup:
-    def __init__(self, model: str, options: Options, entries: Mapping[str, Entry]) -> None:
+    def __init__(self, model: str, options: Options, entries: Mapping[str, DraftingArm]) -> None:
         entries = _with_sibling_named(model, options, entries)
         names = list(dict.fromkeys(name for entry in entries.values() for name in entry.drafters))
-        self.llm = LLM(model, **vars(replace(options, draft=names or OFF)))
-        self._entries, self._passes = entries, list[Pass]()
+        self.engine = Engine(model, replace(options, draft=names or OFF))
+        self._entries, self._passes = entries, list[_Pass]()
 
-        engine = self.llm._driver.engine
-        engine.runner = timed(engine.runner, self._passes)
-        loaded = engine.speculator.proposers if engine.speculator else []
+        with self.engine.paused() as core:
+            self._runner = core.runner = self._timed(core.runner, of_target=True)
+            loaded = core.speculator.proposers if core.speculator else []
         models = [proposer for proposer in loaded if isinstance(proposer, DraftModel | HeadProposer)]
         for draft in models:
-            draft.runner = timed(draft.runner, self._passes, of_target=False)
+            draft.runner = self._timed(draft.runner)
         # Each name brings one model, in order. auto brings its own only where no other name does.
         owners = [name for name in names if name not in ("auto", *_MODELLESS)] or ["auto"]
         by_name = dict(zip(owners, models, strict=True)) if models else {}
         self._speculators = {arm: self._speculator(entry, by_name) for arm, entry in entries.items()}
 
-    def setting(self, model: str) -> Setting:
-        runner = self.llm._runner
-        return Setting(
-            model=model,
-            weights=self.llm._weights,
-            cpu=cpu_name(),
-            isa=chosen_isa(),
-            threads=runner.threads,
-            arms={arm: self._describe(arm) for arm in self._entries},
-        )
+    def setting(self, model: str, rounds: int) -> Finding:
+        ran = conditions.of_model(model, self.engine, rounds)
+        return ran.plus(arms={arm: self._describe(arm) for arm in self._entries})
 
-    @contextmanager
-    def prefilled(self, prompts: Sequence[list[int]], max_tokens: int) -> Iterator[None]:
-        """Keeps the prompts in the target's cache, so that no arm's decoding shares a step with a prefill."""
-        llm, cache = self.llm, self.llm._runner.cache
-        pages = sum(pages_for(len(prompt) + max_tokens) + 1 for prompt in prompts)
-        if pages > cache.pool.limit or (cache.recurrent and 2 * len(prompts) > cache.most_tables):
-            raise ForerunError(
-                "the cache cannot hold the prompts of a batch; raise memory or lower concurrency"
-            )
-        tables = [PageTable() for _ in prompts]
-        try:
-            for table, prompt in zip(tables, prompts, strict=True):
-                llm.generate(prompt, greedy(1))
-                with llm._driver.paused():
-                    cache.adopt(table, prompt, len(prompt))
-            yield
-        finally:
-            with llm._driver.paused():
-                for table in tables:
-                    cache.release(table)
-
-    def answer(self, arm: str, requests: Sequence[Request]) -> Trial:
+    def answer(self, arm: str, requests: Sequence[TrialRequest]) -> Trial:
         with self._cold(arm):
-            outputs = self.llm.generate_many([x.tokens for x in requests], [_params(x) for x in requests])
+            outputs = self.engine.generate_many([x.tokens for x in requests], [_params(x) for x in requests])
             ended = perf_counter()
-        first, *passes = self._passes or [Pass(True, ended, ended)]  # none if the prompt fills the context
+        first, *passes = self._passes or [_Pass(True, ended, ended)]  # none if the prompt fills the context
         seconds = ended - first.ended
         return Trial(
             answers=[_answer(output) for output in outputs],
@@ -125,27 +97,29 @@ class Lineup:
 
     def first_token(self, arm: str, prompt: list[int]) -> float:
         """A few tokens follow it, since drafting them could hold the first one up."""
-        with self.llm._driver.paused() as engine:
-            engine.runner.cache.clear()
+        keep_only(self.engine, prompt, 0)
         with self._cold(arm):
             started = perf_counter()
-            return min([perf_counter() - started for _ in self.llm.stream(prompt, greedy(4))])
+            return min([perf_counter() - started for _ in self.engine.stream(prompt, greedy(4))])
 
     @contextmanager
     def _cold(self, arm: str) -> Iterator[None]:
         """Drafters forget as their turn ends: a draft model's pages would otherwise serve the next arm."""
         speculator = self._speculators[arm]
-        with self.llm._driver.paused() as engine:
-            engine.speculator = speculator
-            engine.scheduler.most_running = speculator.most_sequences if speculator else MAX_SEQUENCES
+        with self.engine.paused() as core:
+            core.speculator = speculator
+            core.scheduler.most_running = speculator.most_sequences if speculator else MAX_SEQUENCES
             self._passes.clear()
         yield
-        with self.llm._driver.paused() as engine:
-            engine.speculator = None
+        with self.engine.paused() as core:
+            core.speculator = None
             if speculator:
                 speculator.forget()
 
-    def _speculator(self, entry: Entry, models: Mapping[str, Proposer]) -> Speculator | None:
+    def _timed(self, runner: Runner, of_target: bool = False) -> Runner:
+        return watched(runner, lambda batch, *span: self._passes.append(_Pass(of_target, *span)))
+
+    def _speculator(self, entry: DraftingArm, models: Mapping[str, Proposer]) -> Speculator | None:
         names, verify = {*entry.drafters}, entry.options.verify
         if entry.options.attention_speculation is not None:
             names.discard("auto")
@@ -153,14 +127,14 @@ class Lineup:
         has_head = any(isinstance(model, HeadProposer) for model in own_models)
         useful = "auto" in names and not (has_head or entry.like_specinfer or verify == "specinfer")
         if "window" in names or useful:
-            windowed = Windowed(self.llm._runner, entry.options.attention_window, "window" not in names)
-            windowed.runner = timed(windowed.runner, self._passes, of_target=False)
+            windowed = Windowed(self._runner, entry.options.attention_window, "window" not in names)
+            windowed.runner = self._timed(windowed.runner)
             own_models.append(windowed)
         proposers = built_in_proposers(names, verify, shared=not entry.like_specinfer)
         proposers = [own_models[0]] if entry.like_specinfer and own_models else [*proposers, *own_models]
         if not proposers or entry.options.draft_rows == 0:
             return None
-        return Speculator(self.llm._runner, proposers, entry.options)
+        return Speculator(self._runner, proposers, entry.options)
 
     def _describe(self, arm: str) -> str:
         entry, speculator = self._entries[arm], self._speculators[arm]
@@ -173,7 +147,9 @@ class Lineup:
         return ", ".join([*parts, f"temperature {entry.temperature:g}"])
 
 
-def _with_sibling_named(model: str, options: Options, entries: Mapping[str, Entry]) -> Mapping[str, Entry]:
+def _with_sibling_named(
+    model: str, options: Options, entries: Mapping[str, DraftingArm]
+) -> Mapping[str, DraftingArm]:
     """auto loads no sibling or head beside a draft model that was asked for, even another arm's."""
     modelless = [arm for arm, entry in entries.items() if {*entry.drafters} <= {"auto", *_MODELLESS}]
     needy = [arm for arm in modelless if "auto" in entries[arm].drafters]
@@ -192,7 +168,7 @@ def _with_sibling_named(model: str, options: Options, entries: Mapping[str, Entr
     return {**entries, **{x: replace(entries[x], drafters=(*entries[x].drafters, sibling)) for x in needy}}
 
 
-def _params(request: Request) -> SamplingParams:
+def _params(request: TrialRequest) -> SamplingParams:
     return SamplingParams(
         max_tokens=request.max_tokens,
         temperature=request.temperature,
@@ -206,8 +182,8 @@ def _params(request: Request) -> SamplingParams:
     )
 
 
-def _answer(output: Output) -> Answer:
-    return Answer(
+def _answer(output: Output) -> TrialAnswer:
+    return TrialAnswer(
         tokens=len(output.token_ids),
         steps=max(output.stats.steps - 1, 0),
         drafted=output.stats.drafted,

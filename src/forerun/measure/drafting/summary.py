@@ -2,17 +2,27 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.measure.drafting.report import Estimate, Summary
-from forerun.measure.drafting.trials import Heat, Trial
+from forerun.measure.arm import Trial
+from forerun.measure.rounds import Estimate, Finding
 
 T = TypeVar("T")
 
 _RESAMPLES = 2000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heat:
+    """Every arm's trial of the same prompts, one after another."""
+
+    round: int
+    prompts: list[int]  # as indexes, in the order of each trial's answers
+    trials: dict[str, Trial]
 
 
 class Bootstrap(Generic[T]):
@@ -44,7 +54,7 @@ def summarise(
     arms: Sequence[str],
     baselines: Sequence[str],
     changed: Mapping[str, set[int]],
-) -> list[Summary]:
+) -> list[Finding]:
     """`tasks` has each prompt's. `changed` has, for each arm that promises the same text, where it failed."""
     names = list(dict.fromkeys(tasks))
     summaries = []
@@ -64,7 +74,8 @@ def _summary(
     arm: str,
     against: list[str],
     same: bool | None,
-) -> Summary:
+) -> Finding:
+    """One arm on one task, or on all. A task that shared its batches with others has no times of its own."""
     heats = [heat for heat in heats if prompts.intersection(heat.prompts)]
     numbered = [
         (prompt, heat.round, answer)
@@ -96,10 +107,10 @@ def _summary(
         their_made, their_seconds = speed(name)
         if speedup := times.ratio(made * their_seconds, seconds * their_made):
             speedups[name] = speedup
-    return Summary(
+    return Finding(
         task=task,
         arm=arm,
-        tokens=int(tokens[0]),
+        tokens=int(tokens[0]),  # after each answer's first
         drafted=int(drafted[0]),
         accepted=int(accepted[0]),
         accepted_from={name: count / sources.total() for name, count in sources.most_common()},

@@ -1,7 +1,6 @@
 """What a new record asks, and whether an old one suits the model and the flags at hand."""
 
 import hashlib
-from dataclasses import replace
 from pathlib import Path
 
 from forerun.chat.template import chat_template
@@ -9,10 +8,9 @@ from forerun.errors import ForerunError
 from forerun.load import Checkpoint, choose_forms
 from forerun.load.checkpoint import EMBEDDING
 from forerun.measure.drafting.lineup import OFF, drafter_sets
-from forerun.measure.gate.record import Arm, Exam
-from forerun.measure.gate.settings import RECORDED, Gate
+from forerun.measure.gate.record import Exam, ExamArm
 from forerun.measure.passage import PASSAGE
-from forerun.measure.settings import Workload, given
+from forerun.measure.settings import RECORDED, GateSettings, given, one_depth
 from forerun.models import trained_context
 from forerun.options import Options
 from forerun.plan.weights import decode
@@ -33,15 +31,15 @@ _TARGET = {"seconds_per_byte": 3e-11, "seconds_per_multiply": 2e-12}
 _DRAFT = {"seconds_per_byte": 3e-12, "seconds_per_multiply": 2e-14}
 
 
-def new_exam(checkpoint: Checkpoint, options: Options, workload: Workload, depth: int | None) -> Exam:
-    prompts = _prompts(checkpoint, options, depth or _DEPTH)
-    context, trained = max(map(len, prompts)) + workload.max_tokens, trained_context(checkpoint)
+def new_exam(checkpoint: Checkpoint, options: Options, settings: GateSettings) -> Exam:
+    prompts = _prompts(checkpoint, options, one_depth(settings.depth) or _DEPTH)
+    context, trained = max(map(len, prompts)) + settings.max_tokens, trained_context(checkpoint)
     if context > trained:
         raise ForerunError(
             f"the gate needs {context} tokens of context, and {checkpoint.name} reaches {trained}; "
             "lower --depth or --max-tokens"
         )
-    sets = drafter_sets(options, replace(workload, drafters=workload.drafters or _DRAFTERS))
+    sets = drafter_sets(options, settings.drafters or _DRAFTERS)
     if any(len({*names} - {"auto", "window", "self", "mtp", *INSTANT}) > 1 for names in sets.values()):
         raise ForerunError("an arm of the gate names one draft model at most; give each its own --drafters")
     shared = next((i for i, ids in enumerate(zip(*prompts, strict=False)) if len({*ids}) > 1), 0)
@@ -54,9 +52,9 @@ def new_exam(checkpoint: Checkpoint, options: Options, workload: Workload, depth
             "version": 1,
             "models": {"target": _TARGET, **dict.fromkeys(("self", "model", "mtp", "eagle"), _DRAFT)},
         },
-        max_tokens=workload.max_tokens,
+        max_tokens=settings.max_tokens,
         arms={
-            f"{name} x{sequences}": Arm(list(drafters), sequences)
+            f"{name} x{sequences}": ExamArm(list(drafters), sequences)
             for name, drafters in {OFF: (), **sets}.items()
             for sequences in (1, len(prompts))
         },
@@ -65,16 +63,16 @@ def new_exam(checkpoint: Checkpoint, options: Options, workload: Workload, depth
     )
 
 
-def check_suits(exam: Exam, checkpoint: Checkpoint, options: Options, gate: Gate) -> None:
+def check_suits(exam: Exam, checkpoint: Checkpoint, options: Options, baseline: Path) -> None:
     if exam.fingerprint != _fingerprint(checkpoint):
         raise ForerunError(
-            f"{gate.baseline} was saved for another model ({exam.model}); {checkpoint.name} has other "
+            f"{baseline} was saved for another model ({exam.model}); {checkpoint.name} has other "
             "weights, or stores them in another type"
         )
     for name in given(options):
         if name in exam.options and exam.options[name] != getattr(options, name):
             raise ForerunError(
-                f"{gate.baseline} was saved with {name}={exam.options[name]}; "
+                f"{baseline} was saved with {name}={exam.options[name]}; "
                 f"leave out --{name.replace('_', '-')}, or save a new record"
             )
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ _FORMAT, _VERSION = "forerun-gate", 1
 
 
 @dataclass(frozen=True)
-class Arm:
+class ExamArm:
     drafters: list[str]  # none for plain decoding
     sequences: int  # questions at once
 
@@ -30,7 +29,7 @@ class Exam:
     options: dict[str, str | int | float | None]  # keywords of `LLM`
     costs: dict[str, Any]  # the content of a `draft_costs` file
     max_tokens: int
-    arms: dict[str, Arm]
+    arms: dict[str, ExamArm]
     prefix: list[int]
     questions: list[list[int]]  # each follows the prefix
 
@@ -80,7 +79,7 @@ class Record:
 def read_record(path: Path) -> Record:
     content = json.loads(json.dumps(read_json(path)), parse_float=_number)
     if content.get("format") != _FORMAT:
-        raise ForerunError(f"{path} is not a record of the gate; `forerun bench MODEL --save FILE` makes one")
+        raise ForerunError(f"{path} is not a record of the gate; `forerun bench gate --save` makes one")
     if isinstance(version := content.get("version"), int) and version != _VERSION:
         raise ForerunError(
             f"{path} has version {version!r:.20}, and this forerun reads version {_VERSION}; "
@@ -100,16 +99,6 @@ def write_record(path: Path, record: Record) -> None:
     content = {"format": _FORMAT, "version": _VERSION, **asdict(record)}
     try:
         write_atomically(path, _laid_out(content | {"checksum": _checksum(content)}) + "\n")
-    except OSError as error:
-        raise ForerunError(f"cannot write {path}: {error.strerror}") from error
-
-
-def check_writable(path: Path) -> None:
-    """Finds before the run what would fail after it."""
-    if path.exists() and not path.is_file():
-        raise ForerunError(f"cannot write {path}: a record must be a regular file")
-    try:
-        tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
         raise ForerunError(f"cannot write {path}: {error.strerror}") from error
 

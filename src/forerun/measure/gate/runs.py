@@ -1,19 +1,19 @@
 """Puts an exam's questions to this build, arm by arm."""
 
-import gc
 import json
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
 from forerun.backends.cpu import CpuBackend, chosen_isa
 from forerun.backends.reference import ReferenceBackend
+from forerun.engine import Engine
 from forerun.engine.results import Output
 from forerun.errors import ForerunError
-from forerun.llm import LLM
-from forerun.measure.gate.record import Arm, Drafting, Exam, Machine, Speed, Token
+from forerun.measure.gate.record import Drafting, Exam, ExamArm, Machine, Speed, Token
+from forerun.measure.internals import forget, runner_of
+from forerun.measure.rounds import Progress
 from forerun.options import Options
 from forerun.runtime.machine import cpu_name
 from forerun.sampling.params import SamplingParams
@@ -22,7 +22,7 @@ TOP = 5
 
 
 @dataclass(frozen=True)
-class Run:
+class ArmRun:
     """What one arm gave."""
 
     answers: list[list[Token]]
@@ -31,54 +31,49 @@ class Run:
     machine: Machine
 
 
-def run_arms(model: str, options: Options, exam: Exam, progress: Callable[[str], None]) -> dict[str, Run]:
+def run_arms(model: str, options: Options, exam: Exam, progress: Progress) -> dict[str, ArmRun]:
     """Each set of drafters has a load of its own, so nothing that one learns reaches another."""
     runs = {}
     # Calibration carries over from one sequence to four, so the order must not be that of a file's keys.
     ordered = sorted(exam.arms.items(), key=lambda item: (item[1].drafters, item[1].sequences))
     for drafters, arms in groupby(ordered, key=lambda item: item[1].drafters):
         progress("loading")
-        llm = _load(model, options, exam, drafters)
-        for name, arm in arms:
-            progress(name)
-            runs[name] = _run(llm, exam, arm)
-        del llm
-        gc.collect()  # the next load's budget is the memory that is free
+        with _load(model, options, exam, drafters) as engine:  # the next load's budget is what is free
+            for name, arm in arms:
+                progress(name)
+                runs[name] = _run(engine, exam, arm)
     return runs
 
 
-def _load(model: str, options: Options, exam: Exam, drafters: list[str]) -> LLM:
+def _load(model: str, options: Options, exam: Exam, drafters: list[str]) -> Engine:
     with tempfile.TemporaryDirectory() as folder:
         costs = Path(folder, "gate-costs.json")
         costs.write_text(json.dumps(exam.costs), encoding="utf-8")
-        llm = LLM(model, **vars(options) | exam.options | {"draft": drafters or "off", "draft_costs": costs})
-    if llm._runner.short_of_memory:
+        keywords = vars(options) | exam.options | {"draft": drafters or "off", "draft_costs": costs}
+        engine = Engine(model, Options.from_keywords(keywords))
+    if engine.short_of_memory:
         raise _short_of_memory()
-    return llm
+    return engine
 
 
-def _run(llm: LLM, exam: Exam, arm: Arm) -> Run:
-    with llm._driver.paused() as engine:
-        engine.runner.cache.clear()
-        if speculator := engine.speculator:
-            speculator.forget()
+def _run(engine: Engine, exam: Exam, arm: ExamArm) -> ArmRun:
+    forget(engine)
+    drafting = engine.status().drafting
     params = SamplingParams(max_tokens=exam.max_tokens, temperature=0, repeat_penalty=1, seed=0, logprobs=TOP)
     prompts = [exam.prefix + question for question in exam.questions]
     # The prompts of one call reach the scheduler together and in order, so no race decides the batches.
-    batches = [
-        llm.generate_many(prompts[i : i + arm.sequences], params)
-        for i in range(0, len(prompts), arm.sequences)
-    ]
+    groups = [prompts[i : i + arm.sequences] for i in range(0, len(prompts), arm.sequences)]
+    batches = [engine.generate_many(group, [params] * len(group)) for group in groups]
     outputs = [output for batch in batches for output in batch]
-    if engine.speculator is not speculator:  # the engine goes on without drafters that raise
+    if engine.status().drafting != drafting:  # the engine goes on without drafters that raise
         raise ForerunError(f"the gate failed: drafting with {'+'.join(arm.drafters)} broke down")
     if any(output.stats.preemptions for output in outputs):
         raise _short_of_memory()
-    return Run(
+    return ArmRun(
         answers=[_tokens(output) for output in outputs],
         drafting=[Drafting(x.stats.steps, x.stats.drafted_by, x.guessed_by) for x in outputs],
         speed=_speed(batches),
-        machine=_machine(llm),
+        machine=_machine(engine),
     )
 
 
@@ -99,8 +94,8 @@ def _speed(batches: list[list[Output]]) -> Speed:
     return Speed(first.prompt_tokens / first.prefill_seconds, tokens / seconds if tokens else None)
 
 
-def _machine(llm: LLM) -> Machine:
-    backend, on_cpu = llm._runner.backend, Machine(cpu_name(), chosen_isa(), llm._runner.threads, "cpu")
+def _machine(engine: Engine) -> Machine:
+    backend, on_cpu = runner_of(engine).backend, Machine(cpu_name(), chosen_isa(), engine.threads, "cpu")
     if isinstance(backend, CpuBackend):
         return on_cpu
     return replace(on_cpu, device="reference" if isinstance(backend, ReferenceBackend) else "cuda")

@@ -1,6 +1,5 @@
 """Decoding and attention as shares of the read bandwidth that the same run measures."""
 
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,9 +10,10 @@ import torch
 from forerun.backends.cuda.backend import CudaBackend
 from forerun.backends.cuda.gpu import Gpu
 from forerun.cache.pages import pages_for
-from forerun.measure.cache.synthetic import TREE
 from forerun.measure.gpu import plans
 from forerun.measure.gpu.plans import Shape
+from forerun.measure.rounds import Figure, Finding, Rounds
+from forerun.measure.synthetic import TREE
 from forerun.options import Switches
 from forerun.plan.batch import Capacity, Segment
 from forerun.plan.ops import Plan
@@ -23,36 +23,25 @@ from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler
 
 _CAPACITY = Capacity(rows=128, top_k=64)
-_Arm = Callable[[], object]
-
-
-@dataclass(frozen=True)
-class Figure:
-    name: str
-    seconds: float  # the median
-    spread: float  # from the fastest round to the slowest, as a share of the median
-    share: float | None = None  # of the bandwidth
-    note: str = ""
+_Call = Callable[[], object]
 
 
 @dataclass(frozen=True)
 class Timer:
-    rounds: int
+    rounds: int | None
     repeats: int
     read_bytes: int  # of the probe; attention reads at least a quarter as many, which no L2 cache holds
 
-    def times(self, arms: Sequence[_Arm]) -> list[list[float]]:
-        """Each arm's seconds a call, in rotated rounds after a warm-up. An arm waits for its own work."""
-        times: list[list[float]] = [[] for _ in arms]
-        for arm in arms:
+    def times(self, arms: Sequence[_Call]) -> list[Figure]:
+        """Each arm's seconds a call. An arm waits for its own work, and a GPU that rests slows its clock."""
+        timers = {str(i): partial(self._time, arm) for i, arm in enumerate(arms)}
+        return list(Rounds(self.rounds, settle=False).figures("", timers).values())
+
+    def _time(self, arm: _Call) -> float:
+        start = perf_counter()
+        for _ in range(self.repeats):
             arm()
-        for turn in range(self.rounds):
-            for i in [*range(turn % len(arms), len(arms)), *range(turn % len(arms))]:
-                start = perf_counter()
-                for _ in range(self.repeats):
-                    arms[i]()
-                times[i].append((perf_counter() - start) / self.repeats)
-        return times
+        return (perf_counter() - start) / self.repeats
 
     def bandwidth(self) -> float:
         """Bytes a second: the best of a sum, a maximum and a copy, which counts its writes too."""
@@ -63,12 +52,13 @@ class Timer:
             lambda: source.max().item(),
             lambda: target.copy_(source)[0].item(),
         ]
-        return max(n * self.read_bytes / min(x) for n, x in zip((1, 1, 2), self.times(arms), strict=True))
+        return max(n * self.read_bytes / x.low for n, x in zip((1, 1, 2), self.times(arms), strict=True))
 
 
-def _figure(name: str, times: list[float], least: float | None = None, note: str = "") -> Figure:
-    median = statistics.median(times)
-    return Figure(name, median, (max(times) - min(times)) / median, least and least / median, note)
+def _figure(name: str, times: Figure, least: float | None = None, note: str = "") -> Finding:
+    """Its spread is a share of the median, and its `share` is of the bandwidth."""
+    median, spread = times.median, (times.high - times.low) / times.median
+    return Finding(name=name, seconds=median, spread=spread, share=least and least / median, note=note)
 
 
 def _filled(plan: Plan, depth: int) -> CudaBackend:
@@ -89,7 +79,7 @@ def _step(depth: int, rows: int) -> list[Segment]:
     ]
 
 
-def decoding(shape: Shape, form: QuantType, timer: Timer, bandwidth: float) -> Iterator[Figure]:
+def decoding(shape: Shape, form: QuantType, timer: Timer, bandwidth: float) -> Iterator[Finding]:
     """A step at a depth of 128, from its batch on the host to its top k on the host."""
     plan = plans.transformer(shape, form)
     backend, one = _filled(plan, 128), _step(128, 1)
@@ -109,7 +99,7 @@ def decoding(shape: Shape, form: QuantType, timer: Timer, bandwidth: float) -> I
     yield _figure(f"{form.value} decode, 4 rows", tree, least)
     yield _figure(f"{form.value} prefill, 128 rows", chunk)
     for name, times, wanted in (("on", listed, "; target: under 1%"), ("off", unfiltered, "")):
-        cost = statistics.median(times) / statistics.median(plain) - 1
+        cost = times.median / plain.median - 1
         yield _figure(
             f"{form.value} five log-probabilities, prefilter {name}", times, None, f"{cost:+.1%}{wanted}"
         )
@@ -117,13 +107,13 @@ def decoding(shape: Shape, form: QuantType, timer: Timer, bandwidth: float) -> I
 
 def attending(
     shape: Shape, kv: str, depths: Sequence[int], timer: Timer, bandwidth: float
-) -> Iterator[Figure]:
+) -> Iterator[Finding]:
     """Seconds are a layer's, with its share of the step's overhead. The last depth compares switches."""
     for depth in depths:
         layer_bytes = plans.attention(replace(shape, layers=1), kv).cache.page_bytes * depth // PAGE
         layers = max(min(timer.read_bytes // layer_bytes, shape.layers), 1)
         backend = _filled(plan := plans.attention(replace(shape, layers=layers), kv), depth)
-        arms: dict[str, _Arm] = {}
+        arms: dict[str, _Call] = {}
         for rows in (1, len(TREE)):
             arms[f"rows: {rows}"] = partial(backend.run, _step(depth, rows))
             if kv == "f16":
@@ -134,12 +124,12 @@ def attending(
             arms[f"rows: 1, {switch} off"] = partial(other.run, _step(depth, 1))
         for name, times in zip(arms, timer.times(list(arms.values())), strict=True):
             note = "" if "," in name else "target: 80%"
-            each = [seconds / layers for seconds in times]
+            each = times.times(1 / layers)
             yield _figure(f"attention {kv} at {depth}, {name}", each, layer_bytes / bandwidth, note)
         del backend, arms
 
 
-def _sdpa(gpu: Gpu, shape: Shape, layers: int, depth: int, rows: int) -> _Arm:
+def _sdpa(gpu: Gpu, shape: Shape, layers: int, depth: int, rows: int) -> _Call:
     """At its best: unpaged, unmasked, and with a group's heads as rows, so that it reads the cache once."""
     seeded = torch.Generator(gpu.device).manual_seed(0)
     draw = partial(torch.randn, generator=seeded, dtype=torch.float16, device=gpu.device)

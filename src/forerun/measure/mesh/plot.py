@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from forerun.measure.mesh.report import MeshReport, Quality
+from forerun.measure.report import Report
+from forerun.measure.rounds import Finding
 
-_PANELS: dict[str, Callable[[Quality], float]] = {
+_PANELS: dict[str, Callable[[Finding], float]] = {
     "hits, %": lambda x: 100 * x.hit_rate,
     "mean KL, nats": lambda x: x.kl.value,
     "top-1 agreement, %": lambda x: 100 * x.top1_agreement.value,
@@ -13,7 +14,7 @@ _PANELS: dict[str, Callable[[Quality], float]] = {
 }
 
 
-def plot(report: MeshReport, path: Path) -> None:
+def plot(report: Report, path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = report.quality

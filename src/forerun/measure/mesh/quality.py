@@ -1,35 +1,32 @@
 """What each setting costs in quality. The text is given, so many speculative rows share a step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import product
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.measure.mesh.report import Quality
-from forerun.measure.mesh.settings import Sweep
 from forerun.measure.mesh.stage import Fact, Stage
 from forerun.measure.quality.likelihood import likelihood
+from forerun.measure.rounds import Finding, Progress
+from forerun.measure.settings import MeshSettings
 from forerun.mesh.rewrite import Speculation, on_one_device
 from forerun.plan.batch import Backend
 
-
-class _Read(NamedTuple):
-    logits: NDArray[np.float32]  # [rows, vocabulary]
-    hits: NDArray[np.uint8]  # [layers, rows]
+_Read = tuple[NDArray[np.float32], NDArray[np.uint8]]  # logits [rows, vocabulary], and hits [layers, rows]
 
 
 def measure_quality(
-    stage: Stage, sweep: Sweep, facts: Sequence[Fact], progress: Callable[[str], None]
-) -> list[Quality]:
-    runner, depth, count = stage.runner, stage.depth, sweep.scored_tokens
+    stage: Stage, settings: MeshSettings, facts: Sequence[Fact], progress: Progress
+) -> list[Finding]:
+    """Against exact attention, on the same cache."""
+    runner, depth, count = stage.runner, stage.depth, settings.scored_tokens
     inputs, targets = stage.tokens[depth : depth + count], stage.tokens[depth + 1 : depth + count + 1]
     progress(f"quality at {depth}: exact")
-    exact = _read(stage, runner.backend, inputs, count).logits
+    exact = _read(stage, runner.backend, inputs, count)[0]
     found_exactly = _recalled(stage, runner.backend, facts)
     results = []
-    for window, tolerance in product(sweep.window_values, sweep.tolerance_values):
+    for window, tolerance in product(settings.window_values, settings.tolerance_values):
         progress(f"quality at {depth}: window {window}, tolerance {tolerance:g}")
         plan = on_one_device(runner.plan, Speculation(tolerance, window))
         backend = runner.backend.companion(plan, runner.capacity, own_cache=False)
@@ -37,7 +34,7 @@ def measure_quality(
         apart = likelihood(targets, logits, exact).divergence
         assert apart is not None
         results.append(
-            Quality(
+            Finding(
                 depth=depth,
                 window=window,
                 tolerance=tolerance,
@@ -56,7 +53,7 @@ def measure_quality(
 
 def _recalled(stage: Stage, backend: Backend, facts: Sequence[Fact]) -> int:
     """Greedy decoding gives an answer just when each of its tokens is the likeliest after those before."""
-    rows = (_read(stage, backend, x.question + x.answer[:-1], len(x.answer)).logits for x in facts)
+    rows = (_read(stage, backend, x.question + x.answer[:-1], len(x.answer))[0] for x in facts)
     return sum(own.argmax(axis=1).tolist() == fact.answer for own, fact in zip(rows, facts, strict=True))
 
 
@@ -71,4 +68,4 @@ def _read(stage: Stage, backend: Backend, tokens: list[int], wanted: int) -> _Re
         logits.append(np.array(found.whole[:count]))
         if found.hits is not None:
             hits[:, start:end] = found.hits[:, : end - start]
-    return _Read(np.concatenate(logits), hits)
+    return np.concatenate(logits), hits

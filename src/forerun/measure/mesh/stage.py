@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from forerun.cache.pages import pages_for
 from forerun.cache.prefix import PageTable
+from forerun.engine import Engine
 from forerun.errors import ForerunError
-from forerun.llm import LLM
 from forerun.load import Tokenizer
+from forerun.measure.internals import runner_of
 from forerun.measure.quality.retrieval import REACH, sentence_start
 from forerun.measure.quality.scoring import plain_tokens
 from forerun.plan.batch import Segment
@@ -55,17 +56,14 @@ def plant_facts(
 class Stage:
     """New rows go to pages of their own, so the text stays as exact attention left it."""
 
-    def __init__(self, llm: LLM, tokens: list[int], deepest: int, room: int, caches: int) -> None:
-        self.runner, self.tokens, self.depth = llm._runner, tokens, 0
-        self._chunk, self._text, self._spare = (
-            llm._options.prefill_chunk,
-            PageTable(prompt=deepest),
-            PageTable(),
-        )
+    def __init__(self, engine: Engine, tokens: list[int], deepest: int, room: int, caches: int) -> None:
+        self.runner, self.tokens, self.depth = runner_of(engine), tokens, 0
+        self._chunk = engine.options.prefill_chunk
+        self._text, self._spare = PageTable(prompt=deepest), PageTable()
         cache = self.runner.cache
-        if (needed := deepest + room) > llm.context:
+        if (needed := deepest + room) > engine.context:
             raise ForerunError(
-                f"the benchmark needs {needed} tokens, and the context holds {llm.context}; lower depth"
+                f"the benchmark needs {needed} tokens, and the context holds {engine.context}; lower depth"
             )
         if caches * (pages_for(deepest) + pages_for(PAGE + room)) > cache.pool.limit:
             raise ForerunError(f"the budget cannot hold {caches} x {needed} tokens; raise memory")

@@ -2,47 +2,27 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from forerun.llm import LLM
+from forerun.engine import Engine
+from forerun.measure.internals import runner_of, watching
 from forerun.mesh.backend import Mesh, Timeline, may_skip
-from forerun.plan.batch import Backend, Batch, Logits
 from forerun.plan.mesh_ops import Handshake, Send, Share
 from forerun.plan.ops import Attention, Op, RopeCache
 
 Steps = Sequence[Sequence[Timeline]]  # [step, device]
 
 
-def traced(llm: LLM, mesh: Mesh, work: Callable[[], object]) -> Steps:
-    """The steps of `work` that the devices ran together."""
-    recorder = _Recorder(mesh, [])
-    with llm._driver.paused() as engine:
-        runner = engine.runner
-        engine.runner = replace(runner, backend=cast(Backend, recorder))
-        mesh.trace(True)
-    try:
+def trace_engine(path: Path, engine: Engine, work: Callable[[], object]) -> None:
+    """Writes the steps of `work` that the engine's two devices ran together."""
+    mesh, steps = runner_of(engine).backend, []
+    assert isinstance(mesh, Mesh)
+    mesh.trace(True)
+    with watching(engine, lambda batch, *span: steps.append(mesh.timelines()) if may_skip(batch) else None):
         work()
-    finally:
-        engine.runner = runner
     mesh.trace(False)
-    return recorder.steps
-
-
-@dataclass(frozen=True)
-class _Recorder:
-    mesh: Mesh
-    steps: list[list[Timeline]]
-
-    def run(self, batch: Batch) -> Logits:
-        logits = self.mesh.run(batch)
-        if may_skip(batch):
-            self.steps.append(self.mesh.timelines())
-        return logits
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.mesh, name)
+    write_trace(path, steps)
 
 
 def write_trace(path: Path, steps: Steps) -> None:

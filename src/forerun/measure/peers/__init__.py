@@ -1,36 +1,71 @@
-"""Engines to compare with."""
+"""Other engines, as arms of a benchmark."""
 
 import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from importlib.util import find_spec
+from typing import Protocol
 
+from forerun.engine import Engine
 from forerun.errors import ForerunError
-from forerun.load import Checkpoint
-from forerun.measure.peers.package import PackagePeer
-from forerun.measure.peers.peer import Peer, PeerSetup
-from forerun.measure.peers.server import ServerPeer, loopback_address
+from forerun.measure.arm import Arm, Trial, TrialRequest
+from forerun.measure.peers.package import PackagePeer, PeerSetup
+from forerun.measure.peers.server import Address, ServerPeer, loopback_address
+from forerun.models import open_checkpoint
 from forerun.options import Options
-
-__all__ = [
-    "Peer",
-    "PeerSetup",
-    "find_peer",
-    "is_server",
-    "peer_python",
-    "require_same_weights",
-    "single_peer",
-    "split_lookup",
-]
 
 _LOOKUP_GUESSES = 2  # a step, as llama-cpp-python advises for a CPU
 
 
-def is_server(name: str) -> bool:
-    return "://" in name
+class Peer(Arm, Protocol):
+    def answer(self, request: TrialRequest, lookup: int) -> Trial:
+        """Generates until the text ends, with `lookup` guesses a step if it can be told to make them."""
+
+    def settle(self, prompt: list[int]) -> None:
+        """Chooses its settings for a long prompt, in far less time than the prompt would take."""
+
+    def describe(self) -> dict[str, str]:
+        """Its `name`, and the `settings` that it has run with."""
+
+    def close(self) -> None: ...
+
+
+class Peers:
+    """The peers that were asked for, by their arms' names. A bad one is refused before anything is loaded.
+
+    In the benchmark of `drafting` they may look guesses up, and are numbered even when there is only one.
+    """
+
+    def __init__(
+        self, names: Sequence[str] | None, model: str, options: Options, drafting: bool = False
+    ) -> None:
+        names = list(dict.fromkeys(names or ()))
+        self.names = {f"peer {i}" if drafting or names[1:] else "peer": x for i, x in enumerate(names, 1)}
+        split = {arm: split_lookup(name) for arm, name in self.names.items()}
+        self.lookups = {arm: guesses for arm, (_, guesses) in split.items()}
+        if any(self.lookups.values()) and not drafting:
+            raise ForerunError("plain decoding takes peers without +lookup; for that, measure drafting")
+        self.places = {arm: place_of(name) for arm, (name, _) in split.items()}
+        if names and (open_checkpoint(model).format != "gguf" or options.weights != "auto"):
+            raise ForerunError(
+                "a peer must run the same weights; give a GGUF file, and leave weights as auto"
+            )
+
+    @contextmanager
+    def started(self, engine: Engine, context: int, deep: bool = False) -> Iterator[dict[str, Peer]]:
+        """A package's plain and lookup arms share one process, and so its prefill."""
+        setup = PeerSetup(str(engine.path), engine.threads, context, engine.options.kv, deep)
+        with ExitStack() as stack:
+            places = dict.fromkeys(self.places.values())
+            running = {x: stack.enter_context(closing(start_peer(x, setup))) for x in places}
+            yield {arm: running[place] for arm, place in self.places.items()}
+
+
+def start_peer(place: Address | str, setup: PeerSetup) -> Peer:
+    return PackagePeer(place, setup) if isinstance(place, str) else ServerPeer(place, setup)
 
 
 def split_lookup(name: str) -> tuple[str, int]:
@@ -38,31 +73,15 @@ def split_lookup(name: str) -> tuple[str, int]:
     found = re.fullmatch(r"(.+)\+lookup(?:=([1-9][0-9]?))?", name)
     if not found:
         return name, 0
-    if is_server(name):
+    if "://" in name:
         raise ForerunError("a server speculates as it was started; give its URL without +lookup")
     return found[1], int(found[2] or _LOOKUP_GUESSES)
 
 
-def require_same_weights(checkpoint: Checkpoint, options: Options) -> None:
-    if checkpoint.format != "gguf" or options.weights != "auto":
-        raise ForerunError("a peer must run the same weights; give a GGUF file, and leave weights as auto")
-
-
-def single_peer(names: Sequence[str]) -> Callable[[PeerSetup], Peer] | None:
-    if len(names) > 1 or any(split_lookup(name)[1] for name in names):
-        raise ForerunError("these sections take one peer, without +lookup; for more, give --prompts")
-    return find_peer(names[0]) if names else None
-
-
-def find_peer(name: str) -> Callable[[PeerSetup], Peer]:
-    """What starts the peer. A bad name is refused here, before anything is loaded or connected to."""
-    if is_server(name):
-        return partial(ServerPeer, loopback_address(name))
-    return partial(PackagePeer, peer_python(name))
-
-
-def peer_python(name: str) -> str:
-    """The Python that has llama_cpp, for a peer that is no server."""
+def place_of(name: str) -> Address | str:
+    """A server's address, or the Python that has llama_cpp."""
+    if "://" in name:
+        return loopback_address(name)
     if name == "llama.cpp":
         if find_spec("llama_cpp") is None:
             raise ForerunError(

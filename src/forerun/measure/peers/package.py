@@ -1,14 +1,12 @@
 """llama.cpp through the llama_cpp package, in a process of its own."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from forerun.measure.arm import ROW_TRIES
+from forerun.measure.arm import ROW_TRIES, Trial, TrialAnswer, TrialRequest
 from forerun.measure.child import Child
-from forerun.measure.drafting.trials import Answer, Request, Trial
-from forerun.measure.peers.peer import PeerSetup
 from forerun.options import pair
 
 _WORKER = Path(__file__).with_name("llama_worker.py")
@@ -20,8 +18,18 @@ def start_worker(python: str) -> Child:
     return Child(f"the peer {python}", [python, str(_WORKER)])
 
 
-def worker_setup(setup: PeerSetup) -> dict[str, Any]:
-    return asdict(setup) | {"kv": pair(setup.kv)}
+@dataclass(frozen=True)
+class PeerSetup:
+    """What forerun and a peer share."""
+
+    file: str
+    threads: int
+    context: int
+    kv: str = "f16"
+    deep: bool = False  # whether calls will keep tokens
+
+    def for_worker(self) -> dict[str, Any]:
+        return asdict(self) | {"kv": pair(self.kv)}
 
 
 class PackagePeer:
@@ -30,7 +38,7 @@ class PackagePeer:
         self._kv = setup.kv
         self._flash: dict[str, bool] = {}  # by kind of work
         try:
-            self._name: str = self._child.ask(**worker_setup(setup))["name"]
+            self._name: str = self._child.ask(**setup.for_worker())["name"]
         except BaseException:
             self.close()
             raise
@@ -48,7 +56,7 @@ class PackagePeer:
     def rows(self, tokens: list[int], depth: int, counts: Sequence[int]) -> list[float]:
         return self._seconds("rows", tokens=tokens, depth=depth, counts=counts, tries=ROW_TRIES)
 
-    def answer(self, request: Request, lookup: int) -> Trial:
+    def answer(self, request: TrialRequest, lookup: int) -> Trial:
         found = self._at_best(
             f"lookup of {lookup}" if lookup else "plain answers",
             lambda x: x["seconds"] / max(x["steps"], 1),
@@ -60,7 +68,7 @@ class PackagePeer:
             lookup=lookup,
         )
         seconds, steps = found.pop("seconds"), found["steps"]
-        answer = Answer(tokens=len(found["token_ids"]), **found)
+        answer = TrialAnswer(tokens=len(found["token_ids"]), **found)
         return Trial(answers=[answer], decode_seconds=seconds, passes=steps)
 
     def describe(self) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import ipaddress
 import json
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException
 from time import perf_counter
@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 
 from forerun.errors import ForerunError
 from forerun.load.text import one_line, parse_json
-from forerun.measure.drafting.trials import Answer, Request, Trial
-from forerun.measure.peers.peer import PeerSetup
+from forerun.measure.arm import Trial, TrialAnswer, TrialRequest
+from forerun.measure.peers.package import PeerSetup
 
 _TIMEOUT_SECONDS = 600  # of silence, and one more for each token of the prompt: a long prefill takes minutes
 
@@ -63,7 +63,7 @@ class ServerPeer:
     def rows(self, tokens: list[int], depth: int, counts: Sequence[int]) -> None:
         return None
 
-    def answer(self, request: Request, lookup: int) -> Trial:
+    def answer(self, request: TrialRequest, lookup: int) -> Trial:
         """By the server's own clock, which starts at the first token."""
         sampling = {"top_k": 0 if request.temperature else 1, "top_p": 1, "min_p": 0, "repeat_penalty": 1}
         body = {
@@ -74,7 +74,7 @@ class ServerPeer:
             "cache_prompt": True,
             "stream": True,
         }
-        events = list(self._events(body | sampling))
+        events = list(stream_events(self._address, "/completion", body | sampling))
         try:
             timings = events[-1]["timings"]
             tokens, seconds = int(timings["predicted_n"]), float(timings["predicted_ms"]) / 1e3
@@ -85,7 +85,7 @@ class ServerPeer:
             raise ForerunError(f"{self._name} cut the text short; give it a context of {self._setup.context}")
         text = "".join(str(event.get("content", "")) for event in events)
         steps = max(tokens - 1 - accepted, min(tokens - 1, 1), 0)
-        answer = Answer(tokens=tokens, steps=steps, drafted=drafted, accepted=accepted, text=text)
+        answer = TrialAnswer(tokens=tokens, steps=steps, drafted=drafted, accepted=accepted, text=text)
         return Trial(answers=[answer], decode_seconds=seconds, passes=steps)
 
     def describe(self) -> dict[str, str]:
@@ -110,7 +110,7 @@ class ServerPeer:
         }
         started = perf_counter()
         arrivals = []
-        for event in self._events(request):
+        for event in stream_events(self._address, "/completion", request):
             arrivals.append(perf_counter() - started)
             if event.get("stop"):
                 self._check_counts(event, fresh, count)
@@ -127,9 +127,6 @@ class ServerPeer:
                 f"{self._name} reports {done} prompt and new tokens, not {(prompt, count)}, so the times do "
                 "not compare; give it a larger context, one slot, and no prompt cache beside that slot's"
             )
-
-    def _events(self, request: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        return stream_events(self._address, "/completion", request)
 
 
 def stream_events(

@@ -1,47 +1,30 @@
 """Runs the measures that were asked for. Every input is checked before the first of them starts."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.engine import Engine
 from forerun.errors import ForerunError
-from forerun.llm import LLM
+from forerun.measure.internals import Row, logit_rows
 from forerun.measure.passage import PASSAGE
 from forerun.measure.prompts import read_plain
 from forerun.measure.quality.diary import diary
-from forerun.measure.quality.likelihood import Likelihood, likelihood
-from forerun.measure.quality.retrieval import ANSWER_TOKENS, Retrieval, plant, retrieve
-from forerun.measure.quality.rouge import Rouge, Scorer, measure_rouge, read_examples
-from forerun.measure.quality.scoring import Row, Window, cut_windows, logit_rows, opening, plain_tokens
-from forerun.measure.quality.settings import BUILTIN, EvalSettings
-from forerun.measure.quality.sides import BASELINE, CANDIDATE, Configuration, load_sides
+from forerun.measure.quality.likelihood import likelihood
+from forerun.measure.quality.retrieval import ANSWER_TOKENS, plant, retrieve
+from forerun.measure.quality.rouge import Scorer, measure_rouge, read_examples
+from forerun.measure.quality.scoring import Window, cut_windows, opening, plain_tokens
+from forerun.measure.quality.sides import BASELINE, CANDIDATE, configuration, load_sides
+from forerun.measure.quality.tables import show_evaluation
+from forerun.measure.report import Report
+from forerun.measure.rounds import Finding, Progress
+from forerun.measure.settings import BUILTIN, EvalSettings
 from forerun.options import Options
 
 _PROSE = Path(__file__).with_name("prose.txt")
 _REPORT_EVERY = 256  # tokens
-
-
-@dataclass(frozen=True)
-class ScoredText:
-    name: str
-    windows: int
-    longest_window: int
-    depth: int
-    stepwise: bool
-    likelihood: Likelihood
-    attention_hit_rates: list[float]  # the candidate's, by layer; empty if no row could take a guess
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    candidate: Configuration
-    baseline: Configuration | None
-    text: ScoredText | None
-    rouge: Rouge | None
-    retrieval: list[Retrieval] | None
 
 
 def read_prose(name: str) -> str:
@@ -54,20 +37,20 @@ def read_prose(name: str) -> str:
 
 
 def evaluate(
-    model: str, options: Options, settings: EvalSettings, progress: Callable[[str], None] = lambda text: None
-) -> Evaluation:
+    model: str, options: Options, settings: EvalSettings, progress: Progress = lambda text: None
+) -> Report:
     name = settings.scored_text
     prose = "" if name is None else read_prose(name)
     examples = [] if settings.references is None else read_examples(settings.references)
     scorer = Scorer() if examples else None
     sides = load_sides(model, options, settings)
 
-    tokenizer, context = sides[CANDIDATE]._checkpoint.tokenizer, min(llm.context for llm in sides.values())
+    tokenizer, context = sides[CANDIDATE].tokenizer, min(engine.context for engine in sides.values())
     tokens, windows = plain_tokens(tokenizer, prose), []
     if name is not None:
         taken = tokens[: settings.tokens]
-        for llm in sides.values():  # a tokenizer may know more tokens than its model
-            llm._checked([max(taken, default=0)])
+        for engine in sides.values():  # a tokenizer may know more tokens than its model
+            engine.encode([max(taken, default=0)])
         windows = cut_windows(taken, opening(tokenizer), context, settings.depth)
     needles = []
     for length in settings.retrieval or ():
@@ -80,22 +63,20 @@ def evaluate(
         needles += plant(tokenizer, filler, length, settings.places)
 
     rouge = measure_rouge(sides, examples, scorer, settings.max_tokens, progress) if scorer else None
-    return Evaluation(
-        candidate=Configuration.of(sides[CANDIDATE]),
-        baseline=Configuration.of(sides[BASELINE]) if BASELINE in sides else None,
+    report = Report(
+        candidate=configuration(sides[CANDIDATE]),
+        baseline=configuration(sides[BASELINE]) if BASELINE in sides else None,
         text=None if name is None else _score(name, sides, windows, settings.stepwise, progress),
         rouge=rouge,
         retrieval=retrieve(sides, needles, progress) if needles else None,
     )
+    show_evaluation(report, list(sides))
+    return report
 
 
 def _score(
-    name: str,
-    sides: Mapping[str, LLM],
-    windows: list[Window],
-    stepwise: bool,
-    progress: Callable[[str], None],
-) -> ScoredText:
+    name: str, sides: Mapping[str, Engine], windows: list[Window], stepwise: bool, progress: Progress
+) -> Finding:
     def targets() -> Iterator[int]:
         tokens = [token for window in windows for token in window.targets]
         for done, token in enumerate(tokens):
@@ -103,11 +84,21 @@ def _score(
                 progress(f"scored {done} of {len(tokens)} tokens")
             yield token
 
-    def rows(llm: LLM) -> Iterator[Row]:
+    def rows(engine: Engine) -> Iterator[Row]:
         for window in windows:
-            yield from logit_rows(llm, window, stepwise, hits if llm is sides[CANDIDATE] else None)
+            yield from logit_rows(
+                engine, window.tokens, window.depth, stepwise, hits if engine is sides[CANDIDATE] else None
+            )
 
     hits: list[NDArray[np.uint8]] = []
-    result = likelihood(targets(), *map(rows, sides.values()))
-    rates = np.hstack(hits).mean(axis=1).tolist() if hits else []
-    return ScoredText(name, len(windows), len(windows[0].tokens), windows[0].depth, stepwise, result, rates)
+    return Finding(
+        name=name,
+        windows=len(windows),
+        longest_window=len(windows[0].tokens),
+        depth=windows[0].depth,
+        stepwise=stepwise,
+        likelihood=likelihood(targets(), *map(rows, sides.values())),
+        attention_hit_rates=np.hstack(hits).mean(axis=1).tolist()
+        if hits
+        else [],  # the candidate's, by layer
+    )

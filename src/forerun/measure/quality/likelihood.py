@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
-from forerun.measure.quality.scoring import Row
+from forerun.measure.internals import Row
 
 _BLOCK = 32  # neighbouring tokens err together, so a standard error counts runs of them as its samples
 

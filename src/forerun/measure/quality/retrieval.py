@@ -2,14 +2,15 @@
 
 import random
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from forerun.engine import Engine
 from forerun.errors import ForerunError
-from forerun.llm import LLM
 from forerun.load import Tokenizer
 from forerun.measure.arm import greedy
 from forerun.measure.quality.scoring import opening, plain_tokens
+from forerun.measure.rounds import Finding, Progress
 
 ANSWER_TOKENS = 10
 _CLUE = "The secret number that opens the boathouse is"
@@ -22,21 +23,6 @@ class Needle:
     prompt: list[int]
     position: int  # of the fact's first token
     number: str
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    found: bool
-
-
-@dataclass(frozen=True)
-class Retrieval:
-    length: int
-    position: int
-    number: str
-    candidate: Reply
-    baseline: Reply | None = None
 
 
 def plant(tokenizer: Tokenizer, filler: list[int], length: int, places: int) -> list[Needle]:
@@ -65,14 +51,18 @@ def sentence_start(tokenizer: Tokenizer, tokens: list[int], near: int) -> int:
     return next((i for i in earlier if tokenizer.token_bytes(tokens[i - 1]).endswith((b".", b"\n"))), near)
 
 
-def retrieve(
-    sides: Mapping[str, LLM], needles: list[Needle], progress: Callable[[str], None]
-) -> list[Retrieval]:
-    results: list[Retrieval] = []
+def retrieve(sides: Mapping[str, Engine], needles: list[Needle], progress: Progress) -> list[Finding]:
+    results: list[Finding] = []
     params = greedy(ANSWER_TOKENS, ignore_eos=False)
     for needle in reversed(needles):  # the latest place first, so that the others find their start cached
         progress(f"retrieval: {len(results)} of {len(needles)} facts asked for")
-        texts = [llm.generate(needle.prompt, params).text for llm in sides.values()]
-        replies = [Reply(text, needle.number in re.findall(r"\d+", text.replace(",", ""))) for text in texts]
-        results.append(Retrieval(len(needle.prompt), needle.position, needle.number, *replies))
+        replies: dict[str, Finding | None] = {"candidate": None, "baseline": None}
+        for side, engine in sides.items():
+            text = engine.generate(needle.prompt, params).text
+            replies[side] = Finding(
+                text=text, found=needle.number in re.findall(r"\d+", text.replace(",", ""))
+            )
+        results.append(
+            Finding(length=len(needle.prompt), position=needle.position, number=needle.number, **replies)
+        )
     return results[::-1]

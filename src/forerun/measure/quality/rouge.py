@@ -2,15 +2,16 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from forerun.engine import Engine
 from forerun.errors import ForerunError, missing_extra
-from forerun.llm import LLM
 from forerun.measure.arm import greedy
-from forerun.measure.prompts import Prompt, read_entries
+from forerun.measure.prompts import Prompt, encode_prompts, read_entries
 from forerun.measure.quality.likelihood import Mean
+from forerun.measure.rounds import Finding, Progress
 
 KINDS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 _BATCH = 16  # prompts at once, between reports of progress
@@ -21,28 +22,6 @@ _UNSPACED = re.compile("([\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff])")  # Thai, L
 class Example:
     prompt: Prompt
     references: list[str]
-
-
-@dataclass(frozen=True)
-class Answer:
-    line: int
-    text: str
-    finish_reason: str
-    scores: dict[str, float]  # F1, from 0 to 1, against the reference that suits it best
-
-
-@dataclass(frozen=True)
-class Answers:
-    scores: dict[str, Mean]
-    answers: list[Answer]
-
-
-@dataclass(frozen=True)
-class Rouge:
-    prompts: int
-    same_text: int | None  # prompts to which both sides gave the same answer
-    candidate: Answers
-    baseline: Answers | None = None
 
 
 def read_examples(name: str) -> list[Example]:
@@ -89,26 +68,28 @@ def _fold(text: str) -> str:
 
 
 def measure_rouge(
-    sides: Mapping[str, LLM],
-    examples: list[Example],
-    scorer: Scorer,
-    max_tokens: int,
-    progress: Callable[[str], None],
-) -> Rouge:
-    prompts = {side: [example.prompt.encode(llm) for example in examples] for side, llm in sides.items()}
-    params, results = greedy(max_tokens, ignore_eos=False), []
-    for side, llm in sides.items():
+    sides: Mapping[str, Engine], examples: list[Example], scorer: Scorer, max_tokens: int, progress: Progress
+) -> Finding:
+    """A score is F1, from 0 to 1, against the reference that suits the answer best."""
+    prompts = {side: encode_prompts(engine, (x.prompt for x in examples)) for side, engine in sides.items()}
+    params, found, texts = greedy(max_tokens, ignore_eos=False), {}, []
+    for side, engine in sides.items():
         outputs = []
         for first in range(0, len(examples), _BATCH):
             progress(f"{side}: answered {first} of {len(examples)} prompts")
-            outputs += llm.generate_many(prompts[side][first : first + _BATCH], params)
+            batch = prompts[side][first : first + _BATCH]
+            outputs += engine.generate_many(batch, [params] * len(batch))
         answers = [
-            Answer(example.prompt.line, x.text, x.finish_reason, scorer.score(x.text, example.references))
+            Finding(
+                line=example.prompt.line,
+                text=x.text,
+                finish_reason=x.finish_reason,
+                scores=scorer.score(x.text, example.references),
+            )
             for example, x in zip(examples, outputs, strict=True)
         ]
         means = {kind: Mean.of([answer.scores[kind] for answer in answers], block=1) for kind in KINDS}
-        results.append(Answers(means, answers))
-    same = None
-    if len(results) > 1:
-        same = sum(a.text == b.text for a, b in zip(results[0].answers, results[1].answers, strict=True))
-    return Rouge(len(examples), same, *results)
+        found[side] = Finding(scores=means, answers=answers)
+        texts.append([x.text for x in outputs])
+    same = sum(a == b for a, b in zip(*texts, strict=True)) if texts[1:] else None
+    return Finding(prompts=len(examples), same_text=same, baseline=None).plus(**found)

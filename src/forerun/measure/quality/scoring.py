@@ -1,17 +1,9 @@
-"""A model's logits at each place of a text that it is made to follow, a row at a time."""
+"""A text as the tokens that a model is made to follow, cut into windows that its context holds."""
 
-from collections.abc import Generator
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
-from forerun.cache.prefix import PageTable
 from forerun.errors import ForerunError
-from forerun.llm import LLM
 from forerun.load import Tokenizer
-
-Row = NDArray[np.float32]  # [vocabulary]
 
 
 @dataclass(frozen=True)
@@ -51,33 +43,3 @@ def cut_windows(tokens: list[int], start: list[int], context: int, depth: int) -
     room = context - len(start)
     firsts = range(0, len(start) + len(tokens) - depth, context - depth)
     return [Window(start + tokens[first : first + room], depth) for first in firsts]
-
-
-def logit_rows(
-    llm: LLM, window: Window, stepwise: bool = False, hits: list[NDArray[np.uint8]] | None = None
-) -> Generator[Row, None, None]:
-    """The row that predicts each target. The next row may overwrite it, so memory holds one chunk's worth.
-
-    This drives the runner, so nothing else may use `llm` meanwhile. No cached prefix is used or left.
-    Rows past the depth count as decoded, so they may take guesses of attention; `hits` gathers those.
-    """
-    runner, chunk = llm._runner, llm._options.prefill_chunk
-    inputs, first = window.tokens[:-1], window.depth - 1  # row i predicts token i + 1
-    guesses = llm._options.attention_speculation is not None
-    prompt = window.depth if stepwise or guesses else len(inputs)
-    table = PageTable(prompt=prompt)
-    try:
-        if not runner.cache.reserve(table, len(inputs)):
-            raise ForerunError(f"the cache has no room for {len(inputs)} tokens; try a smaller context")
-        start = 0
-        while start < len(inputs):
-            end = min(start + chunk, prompt if start < prompt else start + 1 if stepwise else len(inputs))
-            wanted = max(end - max(start, first), 0)
-            segment = runner.segment(table, inputs[start:end], logits=wanted, start=start)
-            logits = runner.run([segment])
-            if hits is not None and logits.hits is not None and segment.speculative:
-                hits.append(logits.hits[:, end - start - segment.speculative : end - start].copy())
-            yield from logits.whole[:wanted]
-            start = end
-    finally:
-        runner.cache.release(table, keep=False)

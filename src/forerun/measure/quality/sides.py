@@ -1,35 +1,31 @@
 """The two configurations that are compared: a candidate, and its baseline."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
 from typing import Any
 
+from forerun.engine import Engine
 from forerun.errors import ForerunError
-from forerun.llm import LLM
-from forerun.measure.quality.settings import NO_BASELINE, EvalSettings, baseline_changes
+from forerun.measure.rounds import Finding
+from forerun.measure.settings import EvalSettings, given
 from forerun.models import open_checkpoint
-from forerun.options import Options
+from forerun.options import Options, Spec
 
+NO_BASELINE = "none"
 CANDIDATE, BASELINE = "candidate", "baseline"
 # The default baseline keeps these alone, so it leaves out every approximation, whatever its option.
 _SHARED = ("context", "threads", "device", "memory", "prefill_chunk", "chat_template", "chat_template_kwargs")
 
 
-@dataclass(frozen=True)
-class Configuration:
-    model: str
-    weights: str  # the types that they are held in
-    kv: str
-    options: dict[str, Any]  # those that are not at their defaults
-
-    @classmethod
-    def of(cls, llm: LLM) -> "Configuration":
-        defaults = vars(Options())
-        changed = {k: v for k, v in vars(llm._options).items() if v != defaults[k] and k[0] != "_"}
-        return cls(llm._checkpoint.name, llm._weights, llm._options.kv, changed)
+def configuration(engine: Engine) -> Finding:
+    """With the options that are not at their defaults."""
+    changed = {name: getattr(engine.options, name) for name in given(engine.options)}
+    return Finding(model=engine.name, weights=engine.weights, kv=engine.options.kv, options=changed)
 
 
-def load_sides(model: str, options: Options, settings: EvalSettings) -> dict[str, LLM]:
+def load_sides(model: str, options: Options, settings: EvalSettings) -> dict[str, Engine]:
     """The candidate, then the baseline if there is one."""
     wanted = {CANDIDATE: (model, options)}
     if not settings.baseline:
@@ -47,7 +43,7 @@ def load_sides(model: str, options: Options, settings: EvalSettings) -> dict[str
     sides = {}
     for side, (name, own) in wanted.items():
         # A text that is only scored is never drafted, so no draft model need be fetched or held.
-        sides[side] = LLM(name, **vars(own if settings.generates else replace(own, draft="off")))
+        sides[side] = Engine(name, own if settings.generates else replace(own, draft="off"))
     return sides
 
 
@@ -64,3 +60,30 @@ def _check_tokenizers(model: str, other: str) -> None:
             f"{model} and {other} have different tokenizers, so their tokens do not compare; "
             f"evaluate each by itself, with --baseline {NO_BASELINE}"
         )
+
+
+def baseline_changes(texts: Sequence[str]) -> dict[str, Any]:
+    """The keywords of `LLM`, and perhaps `model`, that `--baseline` names."""
+    specs: dict[str, Spec] = {x.name: x.metadata["spec"] for x in fields(Options) if "spec" in x.metadata}
+    changes: dict[str, Any] = {}
+    for pair in (pair for text in texts for pair in re.split(r",\s*(?=[\w-]+=)", text)):
+        name, _, value = (part.strip() for part in pair.partition("="))
+        name = name.replace("-", "_")
+        if not value:
+            raise ForerunError(
+                f"--baseline takes pairs such as kv=f16,weights=bf16, or {NO_BASELINE} alone, not {pair!r}"
+            )
+        changes[name] = _typed(specs[name], value) if name in specs else value
+    return changes
+
+
+def _typed(spec: Spec, text: str) -> Any:
+    """Text that cannot be read stays text, and the option's own check says what would do."""
+    if spec.kind is str:
+        return text
+    if spec.kind == list[str]:
+        return text.split("+")
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text

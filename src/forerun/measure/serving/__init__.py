@@ -1,1 +1,1 @@
-"""`bench --url`: servers as their clients see them."""
+"""Servers as their clients see them."""

@@ -2,115 +2,100 @@
 
 import secrets
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
-from forerun.llm import LLM
+from forerun.chat import Chat
+from forerun.engine import Engine
 from forerun.measure.peers.server import loopback_address
-from forerun.measure.rounds import Figure, Rounds
+from forerun.measure.report import SPREAD, Report, by_arm, show
+from forerun.measure.rounds import Finding, Progress, Rounds, ratio
 from forerun.measure.serving import trials
-from forerun.measure.serving.clients import Client, Exchange, HttpClient, LibraryClient, ask
+from forerun.measure.serving.clients import Client, HttpClient, LibraryClient, Target, TimedChat, ask
 from forerun.measure.serving.prompts import FreshPrompts
-from forerun.measure.serving.report import Interruption, SecondTurn, ServingReport, Throughput
-from forerun.measure.serving.settings import LIBRARY, Serving, Target
-from forerun.measure.settings import ROUNDS, BenchSettings
+from forerun.measure.settings import LIBRARY, ServingSettings
 from forerun.models import open_checkpoint
 from forerun.options import Options
-
-T = TypeVar("T")
 
 _FIRST_TURN = 96  # tokens: more than a page of the cache
 
 
-def bench_serving(
-    model: str, options: Options, settings: BenchSettings, serving: Serving, progress: Callable[[str], None]
-) -> ServingReport:
-    rounds, tokens = Rounds(settings.rounds or ROUNDS, progress), settings.decode_tokens + 1
-    lineup = _Lineup(model, options, serving.targets, rounds)
-    return ServingReport(
-        model=model,
-        rounds=rounds.count,
-        max_tokens=tokens,
-        long_prompt=serving.long_prompt,
-        one=lineup.throughput(1, tokens) if serving.wants("one") else None,
-        many=lineup.throughput(serving.clients, tokens) if serving.wants("many") else None,
-        turn=lineup.second_turns() if serving.wants("turn") else None,
-        pause=lineup.interruptions(serving.long_prompt) if serving.wants("pause") else None,
+def run(model: str, options: Options, settings: ServingSettings, progress: Progress) -> Report:
+    rounds, tokens, length = (
+        Rounds(settings.rounds, progress),
+        settings.decode_tokens + 1,
+        settings.long_prompt,
     )
+    arms = _ServingArms(model, options, [Target.parse(x) for x in dict.fromkeys(settings.url or ())], rounds)
+    report = Report(model=model, rounds=rounds.count, max_tokens=tokens, long_prompt=length)
+    report.one = arms.throughput(1, tokens) if settings.wants("one") else None
+    report.many = arms.throughput(settings.clients, tokens) if settings.wants("many") else None
+    report.turn = arms.second_turns() if settings.wants("turn") else None
+    report.pause = arms.interruptions(length) if settings.wants("pause") else None
+
+    report.shown.append([("model", model), ("figures", f"{SPREAD}, rounds: {rounds.count}")])
+    for who, rows in (("One client", report.one), (f"{settings.clients} clients at once", report.many)):
+        columns = "arm total_tokens_per_second decode_tokens_per_second first_token_seconds"
+        report.table(f"{who}, answers of up to {tokens} tokens", rows or (), columns)
+        ratios = [
+            Finding(arm=row.arm, to=x.to, total=show(x.total, "speedup"), decode=show(x.decode, "speedup"))
+            for row in rows or ()
+            for x in row.ratios
+        ]
+        report.table(f"{who}, ratios within each round", ratios)
+    report.table("A chat's second turn", report.turn or ())
+    title = f"A prompt of about {length} tokens arrives during a stream"
+    report.table(title, report.pause or (), first_token_seconds="the prompt's first token")
+    return report
 
 
-class _Lineup:
+class _ServingArms:
     def __init__(self, model: str, options: Options, targets: list[Target], rounds: Rounds) -> None:
         self._model, self._targets, self._rounds = model, targets, rounds
         self._addresses = {x.place: loopback_address(x.place) for x in targets if x.place != LIBRARY}
         self._prompts = FreshPrompts(open_checkpoint(model).tokenizer, secrets.randbits(64))
-        self._llm = None
         for target in targets:  # a server that is not there is found before anything is loaded
             if target.place != LIBRARY:
-                ask(self._client(target), Exchange.of("Hello.", 1))
+                ask(self._client(target), TimedChat.of("Hello.", 1))
         if any(target.place == LIBRARY for target in targets):
-            self._llm = LLM(model, **vars(options))
+            self._engine = Engine(model, options)
+            self._chat = Chat(self._engine)
 
-    def throughput(self, clients: int, tokens: int) -> list[Throughput]:
+    def throughput(self, clients: int, tokens: int) -> list[Finding]:
         counts = dict.fromkeys(self._targets, clients)
         if clients > 1:  # what batching is measured against, in the same rounds
             place = self._targets[0].place
             counts[Target(f"{place}+off, one client", place, drafts=False)] = 1
 
-        def trial(target: Target) -> trials.Load:
+        def trial(target: Target) -> Finding:
             prompts = [self._prompt(target, f"load {counts[target]}") for _ in range(counts[target])]
             return trials.load(self._client(target), prompts, tokens)
 
-        rows = {
-            target: Throughput(
-                target.name,
-                counts[target],
-                Figure.of(x.total for x in loads),
-                _figure(x.decode for x in loads),
-                Figure.of(x.first_token for x in loads),
-            )
-            for target, loads in self._run(f"clients: {clients}", trial, counts).items()
-        }
+        found = zip(counts, self._run(f"clients: {clients}", trial, counts), strict=True)
+        rows = {target: row.plus(clients=counts[target], ratios=[]) for target, row in found}
         alone = [target for target in counts if target not in self._targets]
         for i, target in enumerate(self._targets):
             references = [*reference(target, self._targets[:i]), *alone]
-            rows[target] = replace(rows[target], ratios=tuple(rows[target].over(rows[x]) for x in references))
+            rows[target].ratios = [_over(rows[target], rows[x]) for x in references]
         return list(rows.values())
 
-    def second_turns(self) -> list[SecondTurn]:
-        def trial(target: Target) -> trials.Turn:
+    def second_turns(self) -> list[Finding]:
+        def trial(target: Target) -> Finding:
             return trials.second_turn(self._client(target), self._prompt(target, "turn", _FIRST_TURN))
 
-        return [
-            SecondTurn(
-                target.name,
-                Figure.of(x.prompt_tokens for x in turns),
-                Figure.of(x.new_tokens for x in turns),
-                _figure(x.prefilled_tokens for x in turns),
-                Figure.of(x.first_token for x in turns),
-            )
-            for target, turns in self._run("second turn", trial, self._targets).items()
-        ]
+        return self._run("second turn", trial, self._targets)
 
-    def interruptions(self, length: int) -> list[Interruption]:
-        def trial(target: Target) -> trials.Pause:
+    def interruptions(self, length: int) -> list[Finding]:
+        def trial(target: Target) -> Finding:
             prompts = self._prompt(target, "stream"), self._prompt(target, "long", length)
             # Prefill outruns decode, so a stream of as many tokens outlasts the long prompt.
             return trials.pause(self._client(target), *prompts, max_tokens=length)
 
-        return [
-            Interruption(
-                target.name, _figure(x.longest for x in each), Figure.of(x.first_token for x in each)
-            )
-            for target, each in self._run("long prompt", trial, self._targets).items()
-        ]
+        return self._run("long prompt", trial, self._targets)
 
     def _run(
-        self, title: str, trial: Callable[[Target], T], targets: Iterable[Target]
-    ) -> dict[Target, list[T]]:
-        results = self._rounds.run(title, {target.name: partial(trial, target) for target in targets})
-        return {target: results[target.name] for target in targets}
+        self, title: str, trial: Callable[[Target], Finding], targets: Iterable[Target]
+    ) -> list[Finding]:
+        return by_arm(self._rounds.findings(title, {x.name: partial(trial, x) for x in targets}))
 
     def _prompt(self, target: Target, purpose: str, length: int | None = None) -> str:
         address = self._addresses.get(target.place)  # one server may go by two spellings
@@ -118,10 +103,9 @@ class _Lineup:
         return self._prompts.take(place, (purpose, target.drafts), length)
 
     def _client(self, target: Target) -> Client:
-        if target.place != LIBRARY:
-            return HttpClient(self._addresses[target.place], target, self._model)
-        assert self._llm is not None
-        return LibraryClient(self._llm, target)
+        if target.place == LIBRARY:
+            return LibraryClient(self._engine, self._chat, target)
+        return HttpClient(self._addresses[target.place], target, self._model)
 
 
 def reference(target: Target, earlier: list[Target]) -> list[Target]:
@@ -130,7 +114,7 @@ def reference(target: Target, earlier: list[Target]) -> list[Target]:
     return plain[-1:] if target.logprobs else plain[:1]
 
 
-def _figure(values: Iterable[float | None]) -> Figure | None:
-    """None unless every round gave a value."""
-    samples = list(values)
-    return None if None in samples else Figure.of(x for x in samples if x is not None)
+def _over(own: Finding, other: Finding) -> Finding:
+    total = own.total_tokens_per_second.over(other.total_tokens_per_second)
+    decode = ratio(own.decode_tokens_per_second, other.decode_tokens_per_second)
+    return Finding(to=other.arm, total=total, decode=decode)

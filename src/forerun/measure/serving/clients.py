@@ -7,19 +7,37 @@ from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, Protocol
 
+from forerun.chat import Chat
+from forerun.engine import Engine
 from forerun.engine.request import Extras
 from forerun.engine.results import Piece
 from forerun.errors import ForerunError
-from forerun.llm import LLM
 from forerun.measure.arm import greedy
 from forerun.measure.peers.server import Address, stream_events
-from forerun.measure.serving.settings import Target
+from forerun.options import Spec
 
 _TOP = 5  # log-probabilities
 
 
+@dataclass(frozen=True)
+class Target:
+    """An arm: a URL or the library, and how it is asked."""
+
+    name: str
+    place: str
+    drafts: bool = True
+    logprobs: bool = False
+
+    @classmethod
+    def parse(cls, name: str) -> "Target":
+        place, *variants = name.split("+")
+        for variant in variants:
+            Spec(str, "", choices=("off", "logprobs")).check("what follows + in --url", variant)
+        return cls(name, place, "off" not in variants, "logprobs" in variants)
+
+
 @dataclass
-class Exchange:
+class TimedChat:
     """A request, and what has come back so far."""
 
     messages: list[dict[str, str]]
@@ -33,7 +51,7 @@ class Exchange:
     cached_tokens: int | None = None  # if the server says
 
     @classmethod
-    def of(cls, prompt: str, max_tokens: int, endless: bool = False) -> "Exchange":
+    def of(cls, prompt: str, max_tokens: int, endless: bool = False) -> "TimedChat":
         return cls([{"role": "user", "content": prompt}], max_tokens, endless)
 
     @property
@@ -42,37 +60,38 @@ class Exchange:
 
 
 class Client(Protocol):
-    def stream(self, exchange: Exchange) -> Generator[None, None, None]:
-        """Fills `exchange` in, and yields at each arrival. Closing the iterator cancels the request."""
+    def stream(self, asked: TimedChat) -> Generator[None, None, None]:
+        """Fills `asked` in, and yields at each arrival. Closing the iterator cancels the request."""
 
 
-def ask(client: Client, exchange: Exchange) -> Exchange:
-    for _ in client.stream(exchange):
+def ask(client: Client, asked: TimedChat) -> TimedChat:
+    for _ in client.stream(asked):
         pass
-    return exchange
+    return asked
 
 
 @dataclass(frozen=True)
 class LibraryClient:
-    llm: LLM
+    engine: Engine
+    chat: Chat
     target: Target
 
-    def stream(self, exchange: Exchange) -> Generator[None, None, None]:
+    def stream(self, asked: TimedChat) -> Generator[None, None, None]:
         logprobs = _TOP if self.target.logprobs else None
-        params = replace(greedy(exchange.max_tokens, ignore_eos=exchange.endless), logprobs=logprobs)
+        params = replace(greedy(asked.max_tokens, ignore_eos=asked.endless), logprobs=logprobs)
         events: SimpleQueue[object] = SimpleQueue()
-        exchange.sent = perf_counter()
+        asked.sent = perf_counter()
         extras = Extras(stream=True, draft=self.target.drafts)
-        job = self.llm._prepare(self.llm._encode_chat(exchange.messages), params, extras)
+        job = self.engine.prepare(self.chat.encode(asked.messages), params, extras)
         job.start(lambda choice, event: events.put(event))
         try:
             while isinstance(piece := events.get(), Piece):
-                exchange.arrivals.append(perf_counter())
+                asked.arrivals.append(perf_counter())
                 yield
                 if output := piece.output:
-                    exchange.text, exchange.tokens = output.text, len(output.token_ids)
-                    exchange.prompt_tokens = output.stats.prompt_tokens
-                    exchange.cached_tokens = output.stats.cached_tokens
+                    asked.text, asked.tokens = output.text, len(output.token_ids)
+                    asked.prompt_tokens = output.stats.prompt_tokens
+                    asked.cached_tokens = output.stats.cached_tokens
                     return
             raise ForerunError(f"the library failed: {piece}")
         finally:
@@ -85,42 +104,42 @@ class HttpClient:
     target: Target
     model: str
 
-    def stream(self, exchange: Exchange) -> Generator[None, None, None]:
+    def stream(self, asked: TimedChat) -> Generator[None, None, None]:
         name, scored = f"the server at {self.address.url}", False
-        exchange.sent = perf_counter()
-        with closing(stream_events(self.address, "/v1/chat/completions", self._body(exchange))) as events:
+        asked.sent = perf_counter()
+        with closing(stream_events(self.address, "/v1/chat/completions", self._body(asked))) as events:
             for event in events:
                 now = perf_counter()
                 try:
                     choice = (event.get("choices") or [{}])[0]
                     scored = scored or bool(choice.get("logprobs"))
-                    arrived = _read_choice(choice, exchange)
-                    _read_counts(event, exchange)
+                    arrived = _read_choice(choice, asked)
+                    _read_counts(event, asked)
                 except (AttributeError, LookupError, TypeError, ValueError) as error:
                     raise ForerunError(f"{name} sent what is no chat chunk: {event!s:.200}") from error
                 if arrived:
-                    exchange.arrivals.append(now)
+                    asked.arrivals.append(now)
                     yield
-        if not exchange.tokens:
+        if not asked.tokens:
             raise ForerunError(f"{name} ended its stream with no usage, so its tokens cannot be counted")
-        if self.target.logprobs and exchange.text and not scored:
+        if self.target.logprobs and asked.text and not scored:
             raise ForerunError(f"{name} sent no log-probabilities; leave out +logprobs")
-        if not exchange.arrivals:  # its one token was half a character
-            exchange.arrivals.append(perf_counter())
+        if not asked.arrivals:  # its one token was half a character
+            asked.arrivals.append(perf_counter())
             yield
 
-    def _body(self, exchange: Exchange) -> dict[str, Any]:
+    def _body(self, asked: TimedChat) -> dict[str, Any]:
         body = {
             "model": self.model,
-            "messages": exchange.messages,
-            "max_tokens": exchange.max_tokens,
+            "messages": asked.messages,
+            "max_tokens": asked.max_tokens,
             "temperature": 0,
             "top_k": 1,
             "repeat_penalty": 1,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        if exchange.endless:
+        if asked.endless:
             body |= {"ignore_eos": True, "return_token_ids": True}
         if self.target.logprobs:
             body |= {"logprobs": True, "top_logprobs": _TOP}
@@ -129,18 +148,18 @@ class HttpClient:
         return body
 
 
-def _read_choice(choice: dict[str, Any], exchange: Exchange) -> bool:
+def _read_choice(choice: dict[str, Any], asked: TimedChat) -> bool:
     """Whether it stands for a token. An end token has no text, and shows only as the reason to stop."""
     delta = choice.get("delta") or {}
-    exchange.text += delta.get("content") or ""
+    asked.text += delta.get("content") or ""
     held = delta.get("content") or delta.get("reasoning_content") or choice.get("token_ids")
     return bool(held) or choice.get("finish_reason") == "stop"
 
 
-def _read_counts(event: dict[str, Any], exchange: Exchange) -> None:
+def _read_counts(event: dict[str, Any], asked: TimedChat) -> None:
     if usage := event.get("usage"):
-        exchange.tokens, exchange.prompt_tokens = int(usage["completion_tokens"]), int(usage["prompt_tokens"])
+        asked.tokens, asked.prompt_tokens = int(usage["completion_tokens"]), int(usage["prompt_tokens"])
         if (cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens")) is not None:
-            exchange.cached_tokens = int(cached)
+            asked.cached_tokens = int(cached)
         elif (computed := (event.get("timings") or {}).get("prompt_n")) is not None:
-            exchange.cached_tokens = exchange.prompt_tokens - int(computed)
+            asked.cached_tokens = asked.prompt_tokens - int(computed)

@@ -1,20 +1,17 @@
 """The finalists end to end: real requests to the real model, over a cache that is made deep cheaply."""
 
-import gc
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
-from forerun.cache.prefix import PageTable
-from forerun.llm import LLM
-from forerun.measure.arm import greedy
-from forerun.measure.cache.planting import plant, too_small
+from forerun.engine import Engine
+from forerun.measure.arm import greedy, undrafted
+from forerun.measure.internals import forget, planted, too_small
 from forerun.measure.passage import passage_tokens
-from forerun.measure.rounds import Figure, take_turns
-from forerun.measure.tuning.report import Finalist, label
-from forerun.measure.tuning.sweep import PROMPT_SHARE, Progress
+from forerun.measure.rounds import Figure, Finding, take_turns
+from forerun.measure.tuning.sweep import PROMPT_SHARE, CountedProgress
 from forerun.options import Options
 from forerun.plan.layout import Layouts
 
@@ -24,42 +21,50 @@ _FRESH = 32  # prompt tokens that a step computes, for all its sequences togethe
 _LEAST_GAIN = 1.02  # a smaller one may come from where a load's memory happens to lie
 
 
-class Turn(NamedTuple):
+class LayoutTurn(NamedTuple):
     single_seconds: float
     batch_seconds: float
     answers: object
 
 
 def confirm(
-    model: str, options: Options, candidates: Sequence[Layouts], depth: int, rounds: int, progress: Progress
-) -> list[Finalist]:
+    model: str,
+    options: Options,
+    candidates: Sequence[Layouts],
+    depth: int,
+    rounds: int,
+    progress: CountedProgress,
+) -> list[Finding]:
     """The first candidate is the default. Each turn loads the model anew, so it is never in memory twice."""
     done = 0
 
-    def turn(layouts: Layouts) -> Turn:
+    def turn(layouts: Layouts) -> LayoutTurn:
         nonlocal done
         progress(f"end to end: {label(layouts)}", done, rounds * len(candidates))
         done += 1
-        gc.collect()
-        llm = load_with(model, options, layouts)
-        single, batch = serve(llm, 1, depth), serve(llm, BATCH, depth // 2)
-        return Turn(single[0], batch[0], (single[1], batch[1]))
+        with load_with(model, options, layouts) as engine:
+            single, batch = serve(engine, 1, depth), serve(engine, BATCH, depth // 2)
+        return LayoutTurn(single[0], batch[0], (single[1], batch[1]))
 
     arms = {label(layouts): partial(turn, layouts) for layouts in candidates}
     heats = [take_turns(arms, number) for number in range(rounds)]
     return rank({layouts: [heat[label(layouts)] for heat in heats] for layouts in candidates})
 
 
-def load_with(model: str, options: Options, layouts: Layouts) -> LLM:
+def label(layouts: Layouts) -> str:
+    return f"{layouts.compute} {layouts.prompt}-{layouts.decode}"
+
+
+def load_with(model: str, options: Options, layouts: Layouts) -> Engine:
     """Undrafted, and whatever a saved profile says."""
     pages = f"{layouts.prompt}-{layouts.decode}"
-    return LLM(model, **vars(replace(options, draft="off", compute_layout=layouts.compute, kv_layout=pages)))
+    return undrafted(model, replace(options, compute_layout=layouts.compute, kv_layout=pages))
 
 
-def rank(turns: dict[Layouts, list[Turn]]) -> list[Finalist]:
+def rank(turns: dict[Layouts, list[LayoutTurn]]) -> list[Finding]:
     both = {x: Figure.of(turn.single_seconds + turn.batch_seconds for turn in turns[x]) for x in turns}
     found = [
-        Finalist(
+        Finding(
             layouts=layouts,
             single_seconds=Figure.of(turn.single_seconds for turn in own),
             batch_seconds=Figure.of(turn.batch_seconds for turn in own),
@@ -71,27 +76,22 @@ def rank(turns: dict[Layouts, list[Turn]]) -> list[Finalist]:
     return sorted(found, key=lambda row: -row.speedup.median)
 
 
-def winner(ranked: Sequence[Finalist]) -> Layouts:
+def winner(ranked: Sequence[Finding]) -> Layouts:
     """To displace the default, a layout must beat it in every round."""
     clear = (row.layouts for row in ranked if row.speedup.low > 1 and row.speedup.median >= _LEAST_GAIN)
     return next(clear, Layouts())
 
 
-def serve(llm: LLM, sequences: int, depth: int) -> tuple[float, object]:
+def serve(engine: Engine, sequences: int, depth: int) -> tuple[float, object]:
     """Seconds for prompts of `depth` tokens, nearly all cached, and their answers; and those answers."""
-    passage, cache = passage_tokens(llm._checkpoint.tokenizer, depth), llm._runner.cache
+    passage = passage_tokens(engine.tokenizer, depth)
     prompts = [[i, *passage[1:]] for i in range(sequences)]  # so that they share no page
-    kept = depth - _FRESH // sequences
-    tables = [PageTable(prompt=int(PROMPT_SHARE * depth)) for _ in prompts]
-    with llm._driver.paused():
-        cache.clear()
-        plant(llm, tables, [prompt[:kept] for prompt in prompts])
-    started = perf_counter()
-    outputs = llm.generate_many(prompts, replace(greedy(NEW_TOKENS), logprobs=1))
-    seconds = perf_counter() - started
-    with llm._driver.paused():
-        for table in tables:
-            cache.release(table)
+    kept, params = depth - _FRESH // sequences, replace(greedy(NEW_TOKENS), logprobs=1)
+    forget(engine)
+    with planted(engine, [prompt[:kept] for prompt in prompts], int(PROMPT_SHARE * depth)):
+        started = perf_counter()
+        outputs = engine.generate_many(prompts, [params] * sequences)
+        seconds = perf_counter() - started
     if any(output.stats.cached_tokens != kept or output.stats.preemptions for output in outputs):
         raise too_small(sequences, depth)
     return seconds, [(output.token_ids, output.logprobs) for output in outputs]

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from forerun.measure.report import Report
 from forerun.measure.rounds import Figure
-from forerun.measure.tuning.report import TuneReport, label
+from forerun.measure.tuning.confirm import label
 from forerun.options import COMPUTE_LAYOUTS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def plot(report: TuneReport, path: Path) -> None:
+def plot(report: Report, path: Path) -> None:
     from matplotlib.figure import Figure as Picture
     from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 

@@ -5,14 +5,13 @@ from functools import partial
 from itertools import product
 from time import perf_counter
 
-from forerun.measure.cache.synthetic import SyntheticCache, cold_pages, pool_pages, require_memory
-from forerun.measure.rounds import Figure, take_turns
-from forerun.measure.tuning.report import Swept
+from forerun.measure.rounds import Figure, Finding, take_turns
+from forerun.measure.synthetic import SyntheticCache, cold_pages, pool_pages, require_memory
 from forerun.options import CACHE_LAYOUTS, COMPUTE_LAYOUTS, Switches
 from forerun.plan.layout import Layouts
 from forerun.plan.shapes import PAGE, CacheShape
 
-Progress = Callable[[str, int, int], None]  # what is being done, how many are done, and of how many
+CountedProgress = Callable[[str, int, int], None]  # what is being done, how many are done, and of how many
 PROMPT_SHARE = 0.75  # of a deep sequence's pages
 
 _ROWS = (32, 1)  # in a step of prefill, and of decode
@@ -35,9 +34,9 @@ def sweep_depth(shape: CacheShape, depth: int) -> int:
 
 
 def sweep(
-    shape: CacheShape, group: int, depth: int, threads: int, seconds: float, progress: Progress
-) -> tuple[list[Swept], list[str]]:
-    """What was measured, best first, and the layouts that there was no time for."""
+    shape: CacheShape, group: int, depth: int, threads: int, seconds: float, progress: CountedProgress
+) -> tuple[list[Finding], list[str]]:
+    """Each layout's times over the default's, best first; and the layouts that there was no time for."""
     started, default, layouts = perf_counter(), Layouts(), likeliest_first()
     pages = pool_pages(shape, depth)
     require_memory(2 * pages * shape.page_bytes, "free some, or lower --depth")
@@ -49,7 +48,7 @@ def sweep(
         cache.backend.configure(compute, Switches())
         return [cache.seconds(depth, rows) for rows in _ROWS]
 
-    def trial(layout: str) -> list[Swept]:
+    def trial(layout: str) -> list[Finding]:
         cache = usual if layout == default.prompt else filled(layout)
         arms = {f"{x} {layout}": partial(steps, cache, x) for x in COMPUTE_LAYOUTS}
         own, base = list(arms), f"{default.compute} {default.prompt}"
@@ -63,12 +62,12 @@ def sweep(
                 break
         figures = ([Figure.of(step) for step in zip(*turns, strict=True)] for turns in ratios.values())
         return [
-            Swept(compute=compute, layout=layout, prefill=prefill, decode=decode)
+            Finding(compute=compute, layout=layout, prefill=prefill, decode=decode)
             for compute, (prefill, decode) in zip(COMPUTE_LAYOUTS, figures, strict=True)
         ]
 
     progress("sweep: filling", 0, len(layouts))
-    usual, found, done = filled(default.prompt), list[Swept](), 0
+    usual, found, done = filled(default.prompt), list[Finding](), 0
     steps(usual, default.compute)  # the first step of a size allocates
     while done < len(layouts) and (not done or perf_counter() - started < seconds):
         progress(f"sweep: {layouts[done]}", done, len(layouts))
@@ -77,7 +76,7 @@ def sweep(
     return sorted(found, key=lambda row: _cost(row, row)), layouts[done:]
 
 
-def finalists(swept: Sequence[Swept], count: int) -> list[Layouts]:
+def finalists(swept: Sequence[Finding], count: int) -> list[Layouts]:
     """The default, and the `count` other pairs of layouts that promise most."""
     costs = {
         Layouts(prompt.compute, prompt.layout, decode.layout): _cost(prompt, decode)
@@ -88,7 +87,7 @@ def finalists(swept: Sequence[Swept], count: int) -> list[Layouts]:
     return [Layouts(), *sorted(costs, key=costs.__getitem__)[:count]]
 
 
-def _cost(prompt: Swept, decode: Swept) -> float:
+def _cost(prompt: Finding, decode: Finding) -> float:
     """Prefill reads prompt pages alone, and decoding reads both kinds."""
     decoding = PROMPT_SHARE * prompt.decode.median + (1 - PROMPT_SHARE) * decode.decode.median
-    return prompt.prefill.median + decoding
+    return float(prompt.prefill.median + decoding)

@@ -1,33 +1,31 @@
 """Sweeps, confirms and saves."""
 
-from dataclasses import replace
-
 from forerun.errors import ForerunError
-from forerun.measure.cache import conditions
-from forerun.measure.tuning.confirm import BATCH, NEW_TOKENS, confirm, load_with, winner
-from forerun.measure.tuning.report import TuneReport
-from forerun.measure.tuning.settings import DEPTH, LEAST_DEPTH, TuneSettings
-from forerun.measure.tuning.sweep import Progress, finalists, sweep, sweep_depth
+from forerun.measure import conditions
+from forerun.measure.internals import runner_of
+from forerun.measure.report import Report
+from forerun.measure.settings import LEAST_TUNED_DEPTH, TUNED_DEPTH, TuneSettings
+from forerun.measure.tuning.confirm import BATCH, NEW_TOKENS, confirm, label, load_with, winner
+from forerun.measure.tuning.sweep import CountedProgress, finalists, sweep, sweep_depth
 from forerun.options import Options
 from forerun.plan.layout import Layouts
 from forerun.plan.shapes import PAGE
 from forerun.runtime.profile import check_writable, query_heads, save_layouts
 
 
-def tune_layouts(model: str, options: Options, settings: TuneSettings, progress: Progress) -> TuneReport:
+def tune_layouts(model: str, options: Options, settings: TuneSettings, progress: CountedProgress) -> Report:
     if settings.save:
         check_writable()
     progress("loading", 0, 1)
-    llm = load_with(model, options, Layouts())
-    setting, plan = conditions.of_model(model, llm, settings.rounds), llm._runner.plan
-    depth = _depth(settings.depth, llm.context, llm._runner.cache.pool.limit)
-    del llm
+    with load_with(model, options, Layouts()) as engine:
+        setting, plan = conditions.of_model(model, engine, settings.rounds), runner_of(engine).plan
+        depth = _depth(settings.depth, engine.context, engine.status().pages_limit)
 
     shape, shallow = plan.cache, sweep_depth(plan.cache, depth)
     group = query_heads(plan) // shape.kv_heads
     swept, left_out = sweep(shape, group, shallow, setting.threads, settings.seconds, progress)
     ranked = confirm(model, options, finalists(swept, settings.finalists), depth, settings.rounds, progress)
-    report = TuneReport(
+    report = Report(
         conditions=setting,
         depth=depth,
         sweep_depth=shallow,
@@ -38,18 +36,57 @@ def tune_layouts(model: str, options: Options, settings: TuneSettings, progress:
         default_behind=ranked[0].speedup.median - 1,
         profile=None,
     )
-    if report.fault or not settings.save:
-        return report
-    return replace(report, profile=str(save_layouts(plan, setting.threads, report.winner)))
+    if changed := ", ".join(label(row.layouts) for row in ranked if not row.same_text):
+        report.failure = f"A LAYOUT CHANGED THE RESULT, which is a fault in forerun: {changed}"
+    elif settings.save:
+        report.profile = str(save_layouts(plan, setting.threads, report.winner))
+    _show(report)
+    return report
+
+
+def _show(report: Report) -> None:
+    report.heading(report.conditions)
+    title = f"Attention alone at a depth of {report.sweep_depth} (synthetic): time over the default's"
+    rows = [x.plus(times_prefill=x.prefill, times_decode=x.decode) for x in report.sweep]
+    report.table(
+        title,
+        rows,
+        "compute layout times_prefill times_decode",
+        times_prefill="prefill",
+        times_decode="decode",
+    )
+    if report.left_out:
+        report.section(
+            "Left out for lack of time; raise --seconds to try them", [[", ".join(report.left_out)]]
+        )
+    headings = {
+        "single_seconds": "one sequence",
+        "batch_seconds": "a batch",
+        "speedup": "speed over the default",
+    }
+    rows = [
+        x.plus(layouts=label(x.layouts) + ", the default" * (x.layouts == Layouts()))
+        for x in report.finalists
+    ]
+    report.table(
+        f"End to end at a depth of {report.depth}", rows, f"layouts {' '.join(headings)}", **headings
+    )
+    best, distance = report.winner, f"{report.default_behind:.1%} behind the fastest"
+    if best == Layouts():
+        distance = f"{distance}, which is inside the noise" if report.default_behind else "is the fastest"
+    flags = f"--compute-layout {best.compute} --kv-layout {best.prompt}-{best.decode}"
+    report.section(
+        "Result", [("winner", flags), ("the default", distance), ("saved to", report.profile or "nowhere")]
+    )
 
 
 def _depth(asked: int | None, context: int, pages: int) -> int:
     """Each sequence of the batch is half as deep, and takes up to three pages more than its prompt's."""
     most = min(context - NEW_TOKENS, 2 * (pages // BATCH - 3) * PAGE)
-    if most < (needed := asked or LEAST_DEPTH):
-        remedy = "lower depth, or raise" if most >= LEAST_DEPTH else "raise"
+    if most < (needed := asked or LEAST_TUNED_DEPTH):
+        remedy = "lower depth, or raise" if most >= LEAST_TUNED_DEPTH else "raise"
         raise ForerunError(
             f"tuning at a depth of {needed} needs more room than the {max(most, 0)} tokens here; "
             f"{remedy} {'context' if most == context - NEW_TOKENS else 'memory'}"
         )
-    return asked or min(DEPTH, most)
+    return asked or min(TUNED_DEPTH, most)

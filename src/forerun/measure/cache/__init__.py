@@ -1,1 +1,0 @@
-"""`bench --attention`, `--depth` and `--ab`: speed over a deep cache."""
