@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import tokenizers
-from engine.rig import bits, text
+from engine.rig import bits, core_of, text
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.errors import ContextOverflowError
@@ -17,7 +17,7 @@ HI = [{"role": "user", "content": "Hi"}]
 
 def prompts_run(llm):
     """A list that gains the tokens of each segment that the model runs."""
-    backend, seen = llm._runner.backend, []
+    backend, seen = core_of(llm).runner.backend, []
     run = backend.run
     backend.run = lambda batch: (seen.extend(segment.tokens for segment in batch), run(batch))[1]
     return seen
@@ -27,7 +27,7 @@ def test_a_character_split_over_tokens_is_streamed_whole(reciting):
     llm = reciting(">😀語<|im_end|>")
     pieces = list(llm.stream(">", GREEDY))
     assert [piece.text for piece in pieces] == ["", "", "", "😀", "", "", "語", ""]
-    spelled = [llm._checkpoint.tokenizer.token_bytes(piece.logprobs[0].token_id) for piece in pieces[:-1]]
+    spelled = [llm._engine.tokenizer.token_bytes(piece.logprobs[0].token_id) for piece in pieces[:-1]]
     assert b"".join(spelled) == "😀語".encode()
     assert [piece.output is not None for piece in pieces] == [False] * 7 + [True]
     assert llm.generate(">", replace(GREEDY, max_tokens=6)).text == "😀"
@@ -73,7 +73,7 @@ def test_there_is_one_bos_and_a_prompt_of_ids_gets_none(tmp_path):
     seen, a = prompts_run(llm), tiny.TOKENS.index("a")
     for prompt in ("a", "<|im_start|>a", [{"role": "user", "content": "a"}], [a]):
         list(llm.stream(prompt, replace(GREEDY, max_tokens=1)))
-        with llm._driver.paused() as engine:
+        with llm._engine.paused() as engine:
             engine.runner.cache.clear()
     assert seen == [[1, a], [1, a], [1, a], [a]]
 

@@ -85,18 +85,3 @@ class LLM:
     def close(self) -> None:
         """Frees the model's memory, threads and processes. Running calls fail, and so do later ones."""
         self._engine.close()
-
-    # For callers that do not hold an `Engine` yet.
-    _checkpoint: Any = property(lambda self: self._engine)
-    _options: Any = property(lambda self: self._engine.options)
-    _weights: Any = property(lambda self: self._engine.weights)
-    _template: Any = property(lambda self: self._chat.format)
-    _driver: Any = property(lambda self: vars(self._engine)["_driver"])
-    _intake: Any = property(lambda self: vars(self._engine)["_intake"])
-    _runner: Any = property(lambda self: self._driver.engine.runner)
-    _prepare: Any = property(lambda self: self._engine.prepare)
-    _status: Any = property(lambda self: self._engine.status)
-    _limit_running: Any = property(lambda self: self._engine.limit_running)
-    _encode: Any = property(lambda self: self._engine.encode)
-    _checked: Any = property(lambda self: self._engine.encode)
-    _encode_chat: Any = property(lambda self: self._chat.encode)

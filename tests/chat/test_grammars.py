@@ -191,7 +191,9 @@ def answer(llm, conversation, params, budget=None):
     turn = llm._chat.format.prepare(conversation, params)
     thinking = turn.thinking and replace(turn.thinking, budget=budget)
     results = SimpleQueue()
-    job = llm._prepare(turn.tokens, turn.params, Extras(keep_special=turn.keep_special, thinking=thinking))
+    job = llm._engine.prepare(
+        turn.tokens, turn.params, Extras(keep_special=turn.keep_special, thinking=thinking)
+    )
     job.start(lambda _, event: results.put(event))
     output, reader = results.get(timeout=300), turn.reader()
     reader.feed(output.text)

@@ -32,7 +32,7 @@ def same(result, output):
 
 def only(llm, *texts):
     """Flags under which the model says nothing but these one-byte texts."""
-    tokens = [llm._checkpoint.tokenizer.encode(text) for text in texts]
+    tokens = [llm._engine.tokenizer.encode(text) for text in texts]
     return ["--logit-bias", json.dumps({token: 1000 for [token] in tokens})]
 
 

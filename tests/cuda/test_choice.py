@@ -3,6 +3,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from engine.rig import core_of
 
 from forerun import LLM, ForerunError
 from forerun.backends.cuda import choice
@@ -83,7 +84,7 @@ def test_auto_leaves_a_mesh_on_the_cpu(machine, options):
 @pytest.mark.parametrize(("free", "words"), [(0, "budget is"), (1, "it holds a context of 64 tokens")])
 def test_a_small_card_costs_auto_no_context(machine, monkeypatch, caplog, tiny_folder, memory, free, words):
     on_cpu = LLM(tiny_folder, device="cpu", memory=memory)
-    plan = on_cpu._runner.plan
+    plan = core_of(on_cpu).runner.plan
     machine()
     monkeypatch.setattr(devices, "cuda_activation_bytes", lambda *_: 0)
     room = int((plan.weight_bytes + 1.5 * plan.cache.page_bytes) / 0.9)

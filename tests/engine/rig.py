@@ -27,6 +27,11 @@ def bits(output):
     return output.token_ids, output.text, output.finish_reason, logprobs
 
 
+def core_of(llm):
+    """Its runner, scheduler and speculator, without pausing them."""
+    return llm._engine._driver.core
+
+
 def with_pages(model, pages, states=12, **options):
     """An LLM whose budget holds exactly this many pages and states. It drafts only if asked to."""
     options, seen = {"draft": "off"} | options, []
@@ -40,18 +45,18 @@ def with_pages(model, pages, states=12, **options):
         llm = LLM(model, **options)
     fixed, page, state = seen
     llm = llm if state else LLM(model, memory=fixed + pages * page, **options)
-    assert llm._runner.cache.pool.limit == pages
+    assert core_of(llm).runner.cache.pool.limit == pages
     return llm
 
 
 def draft_runners(llm):
-    speculator = llm._driver.engine.speculator
+    speculator = core_of(llm).speculator
     return [x.runner for x in speculator.proposers if isinstance(x, DraftModel)] if speculator else []
 
 
 def watch(llm, before=lambda step: None):
     """A list that gains each step's row count. `before` runs on the engine's thread, ahead of each step."""
-    backend, rows = llm._runner.backend, []
+    backend, rows = core_of(llm).runner.backend, []
     run = backend.run
 
     def counted(batch):
@@ -72,7 +77,7 @@ def settle():
 
 def pages_in_use(llm):
     """In the target's cache and in its drafts'."""
-    return sum(x.cache.pool.limit - x.cache.available for x in (llm._runner, *draft_runners(llm)))
+    return sum(x.cache.pool.limit - x.cache.available for x in (core_of(llm).runner, *draft_runners(llm)))
 
 
 def write_costs(folder, row_price=1e-10, draft_share=0.02):
@@ -102,9 +107,9 @@ class Oracle:
     """A speculator that knows the texts, and hides their next tokens among wrong guesses."""
 
     def __init__(self, llm, texts, depths=range(7)):
-        self._runner, self._texts, self._depths = llm._runner, texts, depths
+        self._runner, self._texts, self._depths = core_of(llm).runner, texts, depths
         self._rng = random.Random(0)
-        llm._driver.engine.speculator = self
+        core_of(llm).speculator = self
 
     def draft(self, work):
         rows = self._runner.capacity.rows - sum(item.count for item in work)
@@ -144,7 +149,7 @@ class Listener:
     """Starts a job as a server would, and keeps each choice's events."""
 
     def __init__(self, llm, prompt, params, **extras):
-        self.job = llm._prepare(llm._encode(prompt), params, Extras(**extras))
+        self.job = llm._engine.prepare(llm._engine.encode(prompt), params, Extras(**extras))
         self.events = [[] for _ in range(extras.get("choices", 1))]
 
     def start(self):
@@ -167,8 +172,8 @@ def start_together(llm, listeners):
     """They reach the scheduler in this order and before its first step, so the run repeats."""
     arrivals = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(llm._driver, "submit", arrivals.extend)
+        patch.setattr(llm._engine._driver, "submit", arrivals.extend)
         for listener in listeners:
             listener.start()
-    llm._driver.submit(arrivals)
+    llm._engine._driver.submit(arrivals)
     return listeners

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import tiny
-from engine.rig import Oracle, bits, draft_runners, pages_in_use, settle, text, with_pages
+from engine.rig import Oracle, bits, core_of, draft_runners, pages_in_use, settle, text, with_pages
 
 from forerun import LLM, ForerunError, SamplingParams, _native
 from forerun.cache import pages
@@ -57,7 +57,7 @@ def _small_slabs(monkeypatch):
 
 def copies(llm):
     """A set that gains the (source, target) layouts of each slot that is copied."""
-    pool, seen = llm._runner.cache.pool, set()
+    pool, seen = core_of(llm).runner.cache.pool, set()
     copy = pool.copy
 
     def recorded(*sides):
@@ -90,7 +90,7 @@ def test_every_layout_gives_the_same_bits_under_hostile_drafts(case, compute):
             llm = case.load(kv_layout=f"{prompt}-{CACHE_LAYOUTS[n - 7]}", compute_layout=compute)
             Oracle(llm, case.texts)
             assert all(x.stats.accepted for x in case.check(llm))
-            assert len(set(llm._runner.cache.pool._layout_of)) == 2
+            assert len(set(core_of(llm).runner.cache.pool._layout_of)) == 2
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_a_second_turn_reuses_decode_pages_and_copies_between_layouts(case, layo
         output = llm.generate(prompt, GREEDY)
         assert output.stats.cached_tokens == shared
         assert bits(output) == bits(case.cold(prompt, GREEDY))
-    assert (llm._runner.layouts.decode, llm._runner.layouts.prompt) in seen
+    assert (core_of(llm).runner.layouts.decode, core_of(llm).runner.layouts.prompt) in seen
 
 
 @pytest.mark.parametrize("layout", PAIRS[1:])
@@ -135,7 +135,7 @@ def test_an_accepted_path_moves_from_a_decode_page_into_a_prompt_page(case, layo
     seen = copies(llm)
     Oracle(llm, case.texts, depths=[12])
     case.check(llm)
-    assert (llm._runner.layouts.decode, llm._runner.layouts.prompt) in seen
+    assert (core_of(llm).runner.layouts.decode, core_of(llm).runner.layouts.prompt) in seen
 
 
 @pytest.mark.parametrize("draft", ["off", "self"])
@@ -149,16 +149,16 @@ def test_tight_memory_with_two_layouts_loses_no_page_and_no_bit(case, layout, dr
     assert any(x.stats.preemptions for x in outputs)
     settle()
     assert pages_in_use(llm) == 0
-    for runner in (llm._runner, *draft_runners(llm)):
+    for runner in (core_of(llm).runner, *draft_runners(llm)):
         runner.cache.clear()
         assert sorted(page for free in runner.cache.pool._free.values() for page in free) == list(range(9))
-    assert len(set(llm._runner.cache.pool._layout_of)) == 2
+    assert len(set(core_of(llm).runner.cache.pool._layout_of)) == 2
 
 
 def test_a_draft_models_pages_follow_the_prompt_too(folder):
     llm = LLM(folder, threads=1, draft="self", draft_rows=2, kv_layout="0213-0132")
     llm.generate(text(100), replace(GREEDY, max_tokens=50))
     settle()
-    for runner in (llm._runner, *draft_runners(llm)):
+    for runner in (core_of(llm).runner, *draft_runners(llm)):
         cache = runner.cache
         assert [cache.pool._layout_of[node.page] for node in cache._idle][::-1] == ["0213", "0213", "0132"]

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tiny
-from engine.rig import bits, pages_in_use, settle, text, watch
+from engine.rig import bits, core_of, pages_in_use, settle, text, watch
 
 from forerun import LLM, ForerunError, SamplingParams
 
@@ -54,13 +54,13 @@ def test_calls_from_several_threads_get_what_they_would_alone(llm, tiny_folder):
 def test_a_big_call_leaves_room_for_a_small_one(llm):
     started, joined = threading.Event(), threading.Event()
     watch(llm, lambda step: (started.set(), joined.wait()))
-    submit, crowd = llm._driver.submit, []
+    submit, crowd = llm._engine._driver.submit, []
 
     def submit_small(sequences):
-        crowd.extend(llm._driver.engine.scheduler.running)
+        crowd.extend(core_of(llm).scheduler.running)
         deliver = sequences[0].deliver
         sequences[0].deliver = lambda event: (ended.extend(x for x in crowd if x.result), deliver(event))
-        llm._driver.submit = submit
+        llm._engine._driver.submit = submit
         submit(sequences)
         joined.set()
 
@@ -68,7 +68,7 @@ def test_a_big_call_leaves_room_for_a_small_one(llm):
     with ThreadPoolExecutor(1) as caller:
         big = caller.submit(llm.generate_many, [[n] for n in range(150)], replace(SHORT, max_tokens=20))
         started.wait()
-        llm._driver.submit = submit_small
+        llm._engine._driver.submit = submit_small
         llm.generate(text(5), SHORT)
         assert crowd
         assert not ended
@@ -76,7 +76,7 @@ def test_a_big_call_leaves_room_for_a_small_one(llm):
 
 
 def test_the_cache_takes_memory_only_as_it_fills(llm):
-    pool = llm._runner.cache.pool
+    pool = core_of(llm).runner.cache.pool
     assert pool.size == 0
     llm.generate(text(10), SHORT)
     assert (pool.taken, pool.size) == (1, 16)
@@ -121,13 +121,13 @@ def test_ctrl_c_stops_within_a_step_and_the_model_goes_on_working(llm, at):
 
 
 def test_ctrl_c_as_the_engine_starts_leaves_no_stray_thread_stepping(llm, monkeypatch):
-    start, steps, step = threading.Thread.start, [], llm._driver.engine.step
+    start, steps, step = threading.Thread.start, [], core_of(llm).step
 
     def interrupted(thread):
         start(thread)
         raise KeyboardInterrupt
 
-    llm._driver.engine.step = lambda: (steps.append(1), step())
+    core_of(llm).step = lambda: (steps.append(1), step())
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", interrupted)
         with pytest.raises(KeyboardInterrupt):
@@ -151,7 +151,7 @@ def test_a_thread_that_cannot_start_fails_only_that_call(llm, monkeypatch):
 def test_no_step_runs_while_the_engine_is_paused(llm, tiny_folder):
     rows, stream = watch(llm), llm.stream(text(5), ENDLESS)
     next(stream)
-    with llm._driver.paused():
+    with llm._engine.paused():
         steps = len(rows)
         LLM(tiny_folder, threads=1).generate(text(5), SHORT)  # gives the engine's thread time to run
         assert len(rows) == steps
@@ -163,7 +163,7 @@ def test_an_idle_model_is_freed_with_its_threads(tiny_folder):
     llm.generate(text(70), SHORT)
     next(llm.stream(text(5), ENDLESS))
     settle()
-    parts = [weakref.ref(x) for x in (llm, llm._driver, llm._runner.backend)]
+    parts = [weakref.ref(x) for x in (llm, llm._engine._driver, core_of(llm).runner.backend)]
     del llm
     gc.collect()
     assert [part() for part in parts] == [None] * 3
@@ -183,7 +183,7 @@ def test_logits_that_are_not_finite_fail_that_request_and_leave_nothing_cached(t
     for call in (llm.generate, llm.score, lambda prompt: list(llm.stream(prompt))):
         with pytest.raises(ForerunError, match="not finite"):
             call(poisoned)
-        assert llm._runner.cache.pool.taken == 0
+        assert core_of(llm).runner.cache.pool.taken == 0
 
     neighbour = llm.stream(text(5, 1), replace(healthy, max_tokens=40))  # on pages that held NaN
     next(neighbour)
@@ -199,7 +199,7 @@ def test_a_dead_engine_fails_every_request_with_the_cause(llm, where):
     def broken(*args, **keywords):
         raise MemoryError("no pages")
 
-    setattr(llm._runner.backend if where == "run" else llm._runner.cache, where, broken)
+    setattr(core_of(llm).runner.backend if where == "run" else core_of(llm).runner.cache, where, broken)
     for _ in range(2):
         with pytest.raises(ForerunError, match=r"engine stopped.*no pages") as caught:
             llm.generate(text(5), SHORT)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import count
 
 import pytest
-from engine.rig import Oracle, bits, text
+from engine.rig import Oracle, bits, core_of, text
 
 from forerun import LLM, SamplingParams
 
@@ -18,7 +18,7 @@ def summary(output):
 
 def test_only_rows_past_the_prompt_and_two_windows_guess(tiny_folder):
     lossy, exact = LLM(tiny_folder, **LOSSY), LLM(tiny_folder, threads=1, draft="off")
-    assert lossy._driver.engine.speculator is None
+    assert core_of(lossy).speculator is None
     assert lossy.score(text(300)) == exact.score(text(300))
     for length, rows in ((5, 0), (60, 49), (300, 69)):
         ours, theirs = (llm.generate(text(length, length), PARAMS) for llm in (lossy, exact))
@@ -42,7 +42,7 @@ def test_a_preempted_sequence_repeats_though_exact_pages_hold_its_answer(tiny_fo
     alone = LLM(tiny_folder, **LOSSY).generate(prompt, PARAMS)
     llm = LLM(tiny_folder, **LOSSY)
     llm.generate(prompt + alone.token_ids[:40], replace(PARAMS, max_tokens=1))
-    scheduler, steps = llm._driver.engine.scheduler, count()
+    scheduler, steps = core_of(llm).scheduler, count()
     schedule = scheduler.next
 
     def preempting():

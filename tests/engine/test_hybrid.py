@@ -5,7 +5,7 @@ from dataclasses import replace
 import families
 import pytest
 import tiny
-from engine.rig import Listener, Oracle, bits, pages_in_use, settle, text, watch, with_pages
+from engine.rig import Listener, Oracle, bits, core_of, pages_in_use, settle, text, watch, with_pages
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.options import Options
@@ -57,7 +57,7 @@ def test_choices_share_their_prompt_as_far_as_the_states_allow(folder, states, c
     expected, outputs = (Listener(llm, SYSTEM, PARAMS, choices=3).start().outputs for llm in (roomy, tight))
     assert [bits(x) for x in outputs] == [bits(x) for x in expected]
     assert outputs[1].stats.cached_tokens == cached
-    assert tight._runner.cache.states.size <= states
+    assert core_of(tight).runner.cache.states.size <= states
 
 
 @pytest.mark.parametrize("at", [1, 4, 7])
@@ -87,8 +87,8 @@ def test_checkpoints_go_when_they_are_old_and_with_their_pages(folder):
         llm.generate(text(20, seed), params)
     assert [llm.generate(text(20, seed), params).stats.cached_tokens for seed in (3, 0)] == [19, 0]
     settle()
-    llm._runner.cache.clear()
-    assert (llm._runner.cache.states.taken, pages_in_use(llm)) == (0, 0)
+    core_of(llm).runner.cache.clear()
+    assert (core_of(llm).runner.cache.states.taken, pages_in_use(llm)) == (0, 0)
 
 
 def test_a_hybrid_drafts_for_its_twin_without_a_miss(folder):
@@ -109,13 +109,13 @@ def test_a_cached_prompt_is_scored_whole(folder):
 
 def test_costs_are_measured_on_a_hybrid(folder, tmp_path):
     llm = load(folder, draft="self", draft_costs=tmp_path / "costs.json")
-    assert (llm._runner.costs.pinned, llm._runner.cache.states.taken) == (True, 0)
+    assert (core_of(llm).runner.costs.pinned, core_of(llm).runner.cache.states.taken) == (True, 0)
 
 
 def test_a_state_in_f16_is_smaller_and_near(folder):
     """With quantized weights the rounding of activations would drown the difference."""
     full, half = (load(folder, weights="bf16", recurrent_state=form) for form in ("f32", "f16"))
-    assert half._runner.plan.cache.state.nbytes < 0.7 * full._runner.plan.cache.state.nbytes
+    assert core_of(half).runner.plan.cache.state.nbytes < 0.7 * core_of(full).runner.plan.cache.state.nbytes
     assert half.score(SYSTEM) != full.score(SYSTEM)
     assert half.score(SYSTEM) == pytest.approx(full.score(SYSTEM), abs=0.03)
 

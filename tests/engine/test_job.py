@@ -53,7 +53,7 @@ def test_the_other_choices_go_on_when_the_first_is_cancelled(llm, tiny_folder, a
 
 
 def test_choices_that_outnumber_the_places_take_turns(llm, tiny_folder):
-    llm._limit_running(1)
+    llm._engine.limit_running(1)
     assert choices(llm, text(70)) == choices(LLM(tiny_folder, threads=1, draft="off"), text(70))
 
 
@@ -159,11 +159,11 @@ def test_a_job_starts_once(llm):
 
 def test_the_status_counts_requests_and_pages(llm):
     seen = []
-    llm._limit_running(1)
-    watch(llm, lambda step: seen.append(llm._status()))
+    llm._engine.limit_running(1)
+    watch(llm, lambda step: seen.append(llm._engine.status()))
     Listener(llm, text(100), replace(SEEDED, max_tokens=1), choices=3).start()
     settle()
-    during, after = seen[0], llm._status()
+    during, after = seen[0], llm._engine.status()
     assert (during.running, during.waiting, during.pages_used, during.pages_idle) == (1, 2, 2, 0)
     assert (after.running, after.waiting, after.pages_used, after.pages_idle) == (0, 0, 0, 2)
     assert after.failure is None

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from engine.rig import Listener, bits, settle, start_together, text, write_costs
+from engine.rig import Listener, bits, core_of, settle, start_together, text, write_costs
 
 from forerun import LLM, SamplingParams
 
@@ -15,7 +15,7 @@ def arrive(folder, costs, beside):
     llm = LLM(folder, threads=1, draft="off", draft_costs=costs)
     long, steps = Listener(llm, text(400), PARAMS), []
     stream = Listener(llm, text(5, 1), replace(PARAMS, max_tokens=100))
-    scheduler, curve = llm._driver.engine.scheduler, llm._runner.costs
+    scheduler, curve = core_of(llm).scheduler, core_of(llm).runner.costs
     schedule = scheduler.next
 
     def recorded():

@@ -12,6 +12,7 @@ from engine.rig import (
     Listener,
     Oracle,
     bits,
+    core_of,
     pages_in_use,
     settle,
     start_together,
@@ -75,7 +76,7 @@ class Case:
 def cold(llm):
     outputs = []
     for request in REQUESTS:
-        with llm._driver.paused() as engine:
+        with llm._engine.paused() as engine:
             engine.runner.cache.clear()
         outputs.append(llm.generate(*request))
         assert outputs[-1].stats.cached_tokens == 0
@@ -116,7 +117,7 @@ def instruction_set(case, name):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FORERUN_ISA", name)
         llm = case.load()
-    assert llm._runner.backend.isa == name
+    assert core_of(llm).runner.backend.isa == name
     return cold(llm)
 
 
@@ -265,7 +266,7 @@ def test_scoring_that_is_preempted_goes_on_where_it_was(case):
         return scorings[0]
 
     rival = partial(Generation, llm._engine._request(text(60, 9), replace(GREEDY, max_tokens=400), Extras()))
-    assert dict(wait(llm._driver, [rival, scoring]))[1] == case.scores[-1]
+    assert dict(wait(llm._engine._driver, [rival, scoring]))[1] == case.scores[-1]
     assert scorings[0].stats.preemptions > 0
 
 
@@ -301,7 +302,7 @@ def test_the_real_model_keeps_its_bits():
 
     llm = LLM(tiny.REAL, threads=2, prefill_chunk=23)
     llm.generate(prompt[:100], replace(GREEDY, max_tokens=1))
-    Oracle(llm, [llm._encode(prompt) + alone.token_ids])
+    Oracle(llm, [llm._engine.encode(prompt) + alone.token_ids])
     crowded = llm.generate_many(["Hello", prompt], [replace(GREEDY, max_tokens=6), params])[1]
     assert crowded.stats.cached_tokens > 0
     assert crowded.stats.accepted > 0

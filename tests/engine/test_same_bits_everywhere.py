@@ -31,7 +31,7 @@ def check(model, drafts, **options):
 
     plain, alone = LLM(model, threads=1, draft="off", **options), []
     for prompt, params in zip(PROMPTS, PARAMS, strict=True):
-        with plain._driver.paused() as engine:
+        with plain._engine.paused() as engine:
             engine.runner.cache.clear()
         alone.append(plain.generate(prompt, params))
     texts = [prompt + x.token_ids for prompt, x in zip(PROMPTS, alone, strict=True)]

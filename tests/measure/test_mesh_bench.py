@@ -3,6 +3,7 @@ import sys
 
 import numpy as np
 import pytest
+from engine.rig import core_of
 
 from forerun import LLM
 from forerun.cli import _dispatch
@@ -114,7 +115,7 @@ def test_rank_1_loads_the_drafts_that_rank_0_will(command, monkeypatch, name, fl
 
 
 def test_facts_lie_where_no_guess_sees_them(llm):
-    tokenizer = llm._checkpoint.tokenizer
+    tokenizer = llm._engine.tokenizer
     tokens, facts = plant_facts(tokenizer, plain_tokens(tokenizer, PASSAGE * 2), [900, 1800], 3, 128, 50)
     assert len({tuple(x.question) for x in facts}) == len({tuple(x.answer) for x in facts}) == 6
     for fact in facts:
@@ -131,7 +132,7 @@ def test_a_hit_hides_the_shorter_of_exact_attention_and_the_rest():
 
 def test_two_caches_halve_the_pages_of_a_budget(tiny_folder):
     one, two = (
-        LLM(tiny_folder, threads=1, memory="1GB", attention_speculation=0.1, devices=devices)._runner
+        core_of(LLM(tiny_folder, threads=1, memory="1GB", attention_speculation=0.1, devices=devices)).runner
         for devices in ("cpu", "cpu,cpu")
     )
     assert 0.49 < two.cache.pool.limit / one.cache.pool.limit <= 0.5

@@ -2,6 +2,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+from engine.rig import core_of
 
 from forerun import LLM, ForerunError
 from forerun.measure.internals import runner_of
@@ -79,9 +80,9 @@ def test_the_winner_is_saved_where_auto_finds_it(model, monkeypatch):
     monkeypatch.setattr("forerun.measure.tuning.tuner.finalists", lambda *_: [Layouts(), OTHER])
     monkeypatch.setattr("forerun.measure.tuning.tuner.winner", lambda ranked: OTHER)
     assert tune_layouts(model, Options(threads=1), replace(QUICK, save=False), silent).profile is None
-    assert LLM(model, threads=1)._runner.layouts == Layouts()
+    assert core_of(LLM(model, threads=1)).runner.layouts == Layouts()
     assert not tune_layouts(model, Options(threads=1), QUICK, silent).failure
-    assert LLM(model, threads=1)._runner.layouts == OTHER
+    assert core_of(LLM(model, threads=1)).runner.layouts == OTHER
 
 
 def test_a_layout_that_changes_the_text_is_a_fault_and_nothing_is_saved(model, monkeypatch, profiles):

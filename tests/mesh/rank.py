@@ -162,10 +162,18 @@ def api():
     try:
         LLM(os.environ["MODEL"], devices="torchrun", **OPTIONS)
     except ForerunError as error:
-        health = [llm._status().failure]
-        with llm._runner.backend._line._lock, mock.patch.object(llm._runner.backend._link, "failure", "lost"):
-            health.append(llm._status().failure)
-        return [[x.logprob for x in output.logprobs], llm._runner.cache.pool.limit, str(error), health]
+        health = [llm._engine.status().failure]
+        with (
+            llm._engine._driver.core.runner.backend._line._lock,
+            mock.patch.object(llm._engine._driver.core.runner.backend._link, "failure", "lost"),
+        ):
+            health.append(llm._engine.status().failure)
+        return [
+            [x.logprob for x in output.logprobs],
+            llm._engine._driver.core.runner.cache.pool.limit,
+            str(error),
+            health,
+        ]
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from engine.rig import core_of
 from mesh import cases
 from namespaces import IP, isolated, require
 
@@ -84,7 +85,7 @@ def test_two_ranks_on_two_hosts(ranks, tiny_folder):
     logprobs, pages, second_model, health = said(0)
     assert health == [None, "lost"]
     assert logprobs == [x.logprob for x in output.logprobs]
-    assert pages < 7e6 / alone._runner.plan.cache.page_bytes  # rank 1's budget
+    assert pages < 7e6 / core_of(alone).runner.plan.cache.page_bytes  # rank 1's budget
     assert "serves one model" in second_model
     assert said(1) == 0  # the status of its SystemExit, and no signal's
 

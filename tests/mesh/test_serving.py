@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from engine.rig import bits, text
+from engine.rig import bits, core_of, text
 from server.rig import Server, read_metrics
 
 from forerun import LLM, SamplingParams
@@ -17,7 +17,7 @@ def test_a_batch_with_a_shared_prefix_and_a_preemption_gives_one_devices_bits(ti
     expected = [one.generate(prompt, PARAMS) for prompt in prompts]
     two = LLM(tiny_folder, **LOSSY, prefill_chunk=64)
     two.generate(prompts[0], SamplingParams(max_tokens=1))
-    scheduler, steps = two._driver.engine.scheduler, count()
+    scheduler, steps = core_of(two).scheduler, count()
     schedule = scheduler.next
 
     def preempting():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from engine.rig import text
+from engine.rig import core_of, text
 from transformers import LlamaForCausalLM
 
 from forerun import LLM, ForerunError
@@ -38,7 +38,7 @@ SHAPES = {
 
 
 def our_logits(llm, tokens):
-    backend, rows = llm._runner.backend, []
+    backend, rows = core_of(llm).runner.backend, []
     run = backend.run
 
     def recorded(batch):
@@ -68,7 +68,7 @@ def test_logits_match_transformers(tmp_path, shape, device, file):
 
 def test_the_real_model_in_bf16_is_within_a_kl_of_1e_4_of_transformers():
     llm = LLM(tiny.REAL, weights="bf16")
-    tokens = llm._encode(topics["execmodel"][:7000])[:1000]
+    tokens = llm._engine.encode(topics["execmodel"][:7000])[:1000]
     assert len(tokens) == 1000
     pairs = zip(their_logits(tiny.REAL, tokens).split(100), our_logits(llm, tokens).split(100), strict=True)
     logs = ((theirs.double().log_softmax(1), ours.double().log_softmax(1)) for theirs, ours in pairs)

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from engine.rig import draft_runners, pages_in_use, text
+from engine.rig import core_of, draft_runners, pages_in_use, text
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.plan.batch import Segment
@@ -22,12 +22,16 @@ PARAMS = SamplingParams(max_tokens=80, temperature=1.0, seed=1, ignore_eos=True)
 
 
 def prices(llm):
-    return [x.costs.prices for x in (llm._runner, *draft_runners(llm))]
+    return [x.costs.prices for x in (core_of(llm).runner, *draft_runners(llm))]
 
 
 @pytest.mark.parametrize("truth", [Prices(1 / 8e9, 1 / 40e9), Prices(1 / 100e9, 1 / 200e9)])
 def test_the_curve_learns_a_machine_through_noise_and_stalls(llm, truth):
-    curve, machine, rng = CostCurve(llm._runner.plan), CostCurve(llm._runner.plan), random.Random(0)
+    curve, machine, rng = (
+        CostCurve(core_of(llm).runner.plan),
+        CostCurve(core_of(llm).runner.plan),
+        random.Random(0),
+    )
     machine.prices = truth
     small = [curve.load([(100, rows, rows)]) for rows in (1, 2, 4, 8, 16, 64)]
     loads = [x._replace(read=x.read * 2e4, work=x.work * 2e4) for x in small]  # as for a model of real size
@@ -41,10 +45,10 @@ def test_a_pass_that_stalls_on_fresh_memory_hardly_moves_the_prices(llm, monkeyp
     ticks = itertools.count()
     monkeypatch.setattr("forerun.runtime.runner.perf_counter", lambda: next(ticks) * 10.0)
     monkeypatch.setattr("forerun.runtime.runner.page_faults", itertools.count().__next__)
-    costs = CostCurve(llm._runner.plan)
+    costs = CostCurve(core_of(llm).runner.plan)
     load, backend = costs.load([(0, 10**4, 0)]), SimpleNamespace(run=lambda batch: None)
     expected = costs.seconds(*load)
-    replace(llm._runner, costs=costs, backend=backend).run([Segment([0] * 10**4, 0, [], [], 0)])
+    replace(core_of(llm).runner, costs=costs, backend=backend).run([Segment([0] * 10**4, 0, [], [], 0)])
     assert costs.stalled == pytest.approx(10 - 1.2 * expected)
     assert expected < costs.seconds(*load) < 1.3 * expected
 

@@ -3,6 +3,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from engine.rig import core_of
 
 from forerun import LLM, ForerunError
 from forerun.models import open_checkpoint, record_plan
@@ -42,7 +43,7 @@ def test_saving_writes_that_format_and_leaves_nothing_else(plan, profiles):
 
 def test_auto_takes_the_profile_and_a_named_layout_overrides_its_part(plan, tiny_folder):
     def layouts(**options):
-        return LLM(tiny_folder, threads=1, draft="off", **options)._runner.layouts
+        return core_of(LLM(tiny_folder, threads=1, draft="off", **options)).runner.layouts
 
     assert layouts() == Layouts()
     save_layouts(plan, 1, TUNED)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import jsonschema
 import pytest
 import tiny
-from engine.rig import Listener, bits, pages_in_use, start_together, text
+from engine.rig import Listener, bits, core_of, pages_in_use, start_together, text
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.sampling.grammar import MAX_GRAMMAR
@@ -171,14 +171,14 @@ def test_a_grammar_that_comes_to_allow_nothing_fails_that_request_alone(tiny_fol
     assert isinstance(error, ForerunError)
     assert cause in str(error)
     assert pages_in_use(llm) == 0
-    assert llm._driver.engine.speculator
+    assert core_of(llm).speculator
     assert bits(output) == bits(llm.generate(text(9), healthy))
     assert llm.generate(text(9, 1), replace(SEEDED, max_tokens=1)).stats.cached_tokens == 0
 
 
 def test_the_real_model_keeps_to_each_form_and_keeps_its_bits_when_drafted():
     plain = LLM(tiny.REAL, threads=1, draft="off")
-    prompt = plain._encode_chat(
+    prompt = plain._chat.encode(
         [{"role": "user", "content": "Ann is 31 and has a cat. Give her age in JSON."}]
     )
     forms = [

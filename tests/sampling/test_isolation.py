@@ -87,7 +87,7 @@ def test_a_mask_that_hangs_fails_its_request_alone(llm, drafting, repeats):
 
 
 def test_a_hang_spares_a_request_that_takes_another_path_through_the_same_grammar(llm, drafting):
-    x, z = (llm._encode(letter)[-1] for letter in "xz")
+    x, z = (llm._engine.encode(letter)[-1] for letter in "xz")
     bad, good = (form(regex=f"[xy][xy]{ENDLESS}|z[a-z]{{30}}", logit_bias={i: 100}) for i in (x, z))
     doomed, beside = start_together(drafting, [Listener(drafting, text(9), each) for each in (bad, good)])
     assert isinstance(doomed.outputs[0], GrammarError)
@@ -95,7 +95,7 @@ def test_a_hang_spares_a_request_that_takes_another_path_through_the_same_gramma
 
 
 def test_a_guess_that_hangs_costs_only_the_hints(llm):
-    x, z = (llm._encode(letter)[-1] for letter in "xz")
+    x, z = (llm._engine.encode(letter)[-1] for letter in "xz")
     params = form(regex=f"[xy][xy]{ENDLESS}|z[a-z]{{30}}", logit_bias={z: 100})
     expected, listener, hints = llm.generate(text(9), params), Listener(llm, text(9), params), []
     constraint = listener.job._choices[0].sampler.constraint
@@ -104,7 +104,7 @@ def test_a_guess_that_hangs_costs_only_the_hints(llm):
         if not step:
             hints.append(constraint.permitted([], [z]))
             constraint.forced([x, x])
-            constraint.permitted([x, x], llm._encode("a"))
+            constraint.permitted([x, x], llm._engine.encode("a"))
             hints.append(constraint.permitted([], [x]))
 
     watch(llm, guess)
@@ -113,7 +113,7 @@ def test_a_guess_that_hangs_costs_only_the_hints(llm):
 
 
 def test_a_guess_is_checked_once_in_each_place(llm, monkeypatch):
-    a, b = (llm._encode(letter)[-1] for letter in "ab")
+    a, b = (llm._engine.encode(letter)[-1] for letter in "ab")
     listener, asked, hint = Listener(llm, text(9), form(regex="ab")), [], matcher.Session.hint
     constraint = listener.job._choices[0].sampler.constraint
     monkeypatch.setattr(matcher.Session, "hint", lambda *call: (asked.append(call[-1]), hint(*call))[1])
@@ -160,7 +160,7 @@ def test_a_grammar_that_needs_too_much_memory_is_refused(llm, monkeypatch):
     origin = origin_of(llm)
     size = int(Path(f"/proc/{origin}/statm").read_bytes().split()[0]) * os.sysconf("SC_PAGE_SIZE")
     assert llm.generate("x", params).text == "b"
-    llm._intake._grammars._origin._process.call("limit_memory", size + (4 << 20))
+    llm._engine._intake._grammars._origin._process.call("limit_memory", size + (4 << 20))
     with pytest.raises(GrammarError, match="cannot be compiled"):
         llm.generate("x", replace(params, grammar=params.grammar + "\n"))
     assert llm.generate("x", form(regex="[ab]")).finish_reason == "stop"
@@ -195,7 +195,7 @@ def test_queued_requests_hold_no_process_and_keep_their_bits(llm, monkeypatch):
     expected = [bits(llm.generate(text(9), x)) for x in params]
     listeners = [Listener(llm, text(9), x) for x in params]
     eventually(lambda: len(family(origin)) == 1 + 2)
-    llm._limit_running(3)
+    llm._engine.limit_running(3)
     assert [bits(x.outputs[0]) for x in start_together(llm, listeners)] == expected
     eventually(lambda: len(family(origin)) == 1 + 2)
 
@@ -239,8 +239,9 @@ from forerun import LLM, SamplingParams
 for number in signal.SIGINT, signal.SIGTERM:
     signal.signal(number, lambda *_: None)
 llm = LLM(sys.argv[1], threads=1)
-run = llm._runner.backend.run
-llm._runner.backend.run = lambda batch: (print("step", flush=True), input(), run(batch))[-1]
+backend = llm._engine._driver.core.runner.backend
+run = backend.run
+backend.run = lambda batch: (print("step", flush=True), input(), run(batch))[-1]
 print(llm.generate("x", SamplingParams(regex="[ab]{3}")).finish_reason)
 """
 

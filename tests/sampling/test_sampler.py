@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from engine.rig import text
+from engine.rig import core_of, text
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -151,7 +151,7 @@ def test_a_candidate_that_sinks_to_a_tie_loses_to_a_lower_id_outside_the_candida
 
 def worst_error(llm, params, alter=lambda logits: logits):
     """An answer, and how far its log-probabilities are from a float64 softmax of each whole row."""
-    backend, exact = llm._runner.backend, []
+    backend, exact = core_of(llm).runner.backend, []
     run = backend.run
 
     def recorded(batch):

@@ -127,7 +127,7 @@ class Server:
 
     def wait_idle(self):
         def idle():
-            status = self.llm._status()
+            status = self.llm._engine.status()
             return not (self.service.load or status.running or status.waiting)
 
         wait_for(idle)

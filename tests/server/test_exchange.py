@@ -11,6 +11,7 @@ import numpy as np
 import openai
 import pytest
 import tiny
+from engine.rig import core_of
 from server.rig import read_metrics, wait_for
 
 from forerun import LLM
@@ -24,7 +25,7 @@ ENDLESS = {"prompt": "a", "max_tokens": -1, "ignore_eos": True}
 @contextmanager
 def stepwise(server):
     """The engine takes only the steps that the test allows, and then waits at the start of the next."""
-    engine, allowed, waiting = server.llm._driver.engine, threading.Semaphore(0), threading.Semaphore(0)
+    engine, allowed, waiting = core_of(server.llm), threading.Semaphore(0), threading.Semaphore(0)
     real = engine.step
 
     def step():
@@ -62,9 +63,9 @@ def test_a_seeded_request_gives_the_same_bytes_alone_and_among_16_others(serve, 
 
     alone, busy = ask(serve(), 7), serve()
     with ThreadPoolExecutor(17) as pool:
-        with busy.llm._driver.paused():
+        with busy.llm._engine.paused():
             replies = pool.map(ask, [busy] * 17, range(17))
-            wait_for(lambda: busy.llm._status().waiting == 17)
+            wait_for(lambda: busy.llm._engine.status().waiting == 17)
         assert list(replies)[7] == alone
     assert alone.count(b'"top_logprobs"') == 60
 
@@ -89,7 +90,7 @@ def test_a_client_that_leaves_in_decoding_stops_the_work(serve, stream):
         with server.send(TEXT, ENDLESS | {"stream": stream, "n": 2}):
             take(5)
         wait_for(lambda: server.service.load == 0)
-        lengths = {x: len(x.tokens) for x in server.llm._driver.engine.scheduler.running}
+        lengths = {x: len(x.tokens) for x in core_of(server.llm).scheduler.running}
     server.wait_idle()
     assert [len(x.tokens) - length for x, length in lengths.items()] == [0, 0]
     assert (
@@ -103,7 +104,7 @@ def test_a_long_prefill_gets_headers_and_heartbeats_that_leave_the_reply_sound(s
     server = serve(heartbeat=0.01)
     expected = small(server)[0]["text"]
     request = server.http.build_request("POST", TEXT, json=SMALL | {"stream": stream})
-    with server.llm._driver.paused():
+    with server.llm._engine.paused():
         data = server.http.send(request, stream=True).iter_text()
         beats = next(data) + next(data)
     assert set(beats.splitlines()) <= {"", ": keep-alive"}
@@ -118,7 +119,7 @@ def test_a_failure_after_a_heartbeat_still_tells_its_cause(serve):
     with stepwise(server) as take:
         reply = server.http.send(request, stream=True)
         take(0)
-        server.llm._driver.engine.scheduler.next = None
+        core_of(server.llm).scheduler.next = None
     data = []
     with pytest.raises(httpx.RemoteProtocolError):  # so that no client takes it for an answer
         data.extend(reply.iter_bytes())
@@ -172,7 +173,7 @@ def test_the_engine_gets_no_more_of_a_prediction_than_an_answer_could_use(serve)
     server = serve()
     with stepwise(server) as take, server.send(TEXT, ENDLESS | {"prediction": {"content": "x" * 10**6}}):
         take(1)
-        [sequence] = server.llm._driver.engine.scheduler.running
+        [sequence] = core_of(server.llm).scheduler.running
         assert 1024 <= len(sequence.context.prediction) < 10_000
 
 
@@ -211,7 +212,7 @@ def test_a_dead_engine_fails_its_requests_and_its_health(serve):
     with stepwise(server) as take:
         stream = server.openai.completions.create(model="x", prompt="a", stream=True)
         take(2)
-        server.llm._driver.engine.scheduler.next = None
+        core_of(server.llm).scheduler.next = None
     with pytest.raises(openai.APIError, match="engine stopped"):
         list(stream)
     for reply in (server.http.get("/health"), server.http.post(TEXT, json=SMALL)):
@@ -265,7 +266,7 @@ def test_metrics_count_what_the_replies_report(serve):
 
 def test_metrics_show_the_queue_and_the_cache_under_load(serve):
     server = serve()
-    server.llm._limit_running(2)
+    server.llm._engine.limit_running(2)
     with stepwise(server) as take, server.send(TEXT, ENDLESS | {"n": 5}):
         take(4)
         found = read_metrics(server.http)

@@ -139,7 +139,7 @@ def test_a_grammar_that_gets_no_process_is_a_503_and_may_be_sent_again(serve, mo
 
 def test_a_full_queue_gets_a_429_until_it_has_room(serve):
     server = serve(limits=ServerLimits(queue=3))
-    with server.llm._driver.paused(), server.send(TEXT, {"prompt": "a", "n": 3}):
+    with server.llm._engine.paused(), server.send(TEXT, {"prompt": "a", "n": 3}):
         wait_for(lambda: server.service.load == 3)
         for path, (body, *_) in PROTOCOLS.items():
             assert "queue" in refusal(reply := server.http.post(path, json=body), 429)

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 import pytest
-from engine.rig import Knowing, Oracle, answer, bits, text, write_costs
+from engine.rig import Knowing, Oracle, answer, bits, core_of, text, write_costs
 
 from forerun import LLM, SamplingParams
 from forerun.sampling.thinking import Thinking
@@ -38,7 +38,7 @@ def test_the_grammar_drafter_guesses_nothing_without_a_grammar(tiny_folder):
 def test_no_row_goes_to_a_guess_that_the_grammar_forbids_on_its_path(tiny_folder, draft, verify):
     drafts = {"user": Knowing([]), "all": ["auto", "self"]}.get(draft, draft)
     llm = LLM(tiny_folder, threads=1, draft=drafts, draft_rows=8, verify=verify)
-    engine, spell, paths = llm._driver.engine, llm._checkpoint.tokenizer.token_bytes, []
+    engine, spell, paths = core_of(llm), llm._engine.tokenizer.token_bytes, []
     guess = engine.speculator.draft
 
     def recorded(work):

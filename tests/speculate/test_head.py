@@ -6,7 +6,7 @@ import families
 import numpy as np
 import pytest
 import torch
-from engine.rig import Listener, bits, pages_in_use, settle, text, watch, with_pages, write_costs
+from engine.rig import Listener, bits, core_of, pages_in_use, settle, text, watch, with_pages, write_costs
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.backends.cpu import CpuBackend
@@ -166,7 +166,7 @@ def test_under_specinfer_a_heads_logits_do_not_depend_on_the_cache(headed, monke
     prompt += [*run(prompt)[0].token_ids, 9, 9]  # its first page was filled by the answer
     (next_turn, first), (repeat, second) = run(prompt), run(prompt)
     settle()
-    llm._runner.cache.clear()
+    core_of(llm).runner.cache.clear()
     assert first == second == run(prompt)[1]
     assert [x.stats.cached_tokens for x in (next_turn, repeat)] == ([71, 73] if head == "mtp" else [64, 64])
 
@@ -180,9 +180,9 @@ def test_a_head_finds_its_keys_in_an_answer_that_is_under_way(tiny_folder, tmp_p
     second = Listener(llm, [*text(length), *written[:5], 9], replace(GREEDY, max_tokens=3))
     arrivals = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(llm._driver, "submit", arrivals.extend)
+        patch.setattr(llm._engine._driver, "submit", arrivals.extend)
         second.start()
-    watch(llm, lambda step: step == 6 and llm._driver.engine.scheduler.add(*arrivals))
+    watch(llm, lambda step: step == 6 and core_of(llm).scheduler.add(*arrivals))
     Listener(llm, text(length), params, draft=False).start()
     stats = second.outputs[0].stats
     assert (stats.cached_tokens, stats.drafted) == (length + 5, 1)
@@ -192,7 +192,7 @@ def test_a_head_finds_its_keys_in_an_answer_that_is_under_way(tiny_folder, tmp_p
 def test_a_head_that_fails_is_dropped_and_costs_no_request(headed, passes, caplog):
     folder, head = headed
     llm, calls = LLM(folder, threads=1, draft=head, draft_rows=1), []
-    backend = llm._runner.cache.pool.mirror.backend
+    backend = core_of(llm).runner.cache.pool.mirror.backend
     run = backend.run
 
     def failing(batch):

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import tiny
-from engine.rig import Knowing, draft_runners, settle, text, with_pages
+from engine.rig import Knowing, core_of, draft_runners, settle, text, with_pages
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.models import locate
@@ -117,14 +117,14 @@ def test_auto_does_without_a_sibling_of_another_vocabulary(tmp_path, hub, large,
 def test_the_sibling_never_shortens_a_modest_context(
     tiny_folder, kin_folder, hub, large, caplog, pages, drafts
 ):
-    llm = LLM(tiny_folder, memory=with_pages(tiny_folder, pages, draft=kin_folder)._options.memory)
+    llm = LLM(tiny_folder, memory=with_pages(tiny_folder, pages, draft=kin_folder)._engine.options.memory)
     assert (llm.context, len(draft_runners(llm))) == (1024, drafts)
     assert ("memory is short" in caplog.text) == (not drafts)
 
 
 def test_a_named_draft_that_does_not_fit_is_refused(tiny_folder):
     with pytest.raises(ForerunError, match="and its draft needs"):
-        LLM(tiny_folder, draft="self", memory=with_pages(tiny_folder, 2)._options.memory)
+        LLM(tiny_folder, draft="self", memory=with_pages(tiny_folder, 2)._engine.options.memory)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_an_idle_model_and_its_draft_are_freed_without_the_collector(tiny_folder
     llm = LLM(tiny_folder, threads=2, draft=["auto", "self", Knowing([])], draft_rows=4)
     llm.generate(text(20), PARAMS)
     settle()
-    parts = [weakref.ref(x) for x in (llm, llm._runner.backend, draft_runners(llm)[0].backend)]
+    parts = [weakref.ref(x) for x in (llm, core_of(llm).runner.backend, draft_runners(llm)[0].backend)]
     gc.disable()
     try:
         del llm

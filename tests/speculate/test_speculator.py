@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import tiny
-from engine.rig import Knowing, bits, draft_runners, text, with_pages, write_costs
+from engine.rig import Knowing, bits, core_of, draft_runners, text, with_pages, write_costs
 
 from forerun import LLM, SamplingParams
 from forerun.speculate.tree import ROOT
@@ -29,7 +29,7 @@ def batches(runner):
 
 def shapes(llm):
     """The most rows, the greatest depth and the most siblings in any tree of a few answers."""
-    seen = batches(llm._runner)
+    seen = batches(core_of(llm).runner)
     llm.generate_many(PROMPTS[:2], replace(SEEDED, max_tokens=30))
     trees = [parents for batch in seen for _, parents in batch if parents]
 
@@ -74,7 +74,7 @@ def test_the_largest_trees_of_many_callers_fit_in_the_smallest_batch(llm, tiny_f
 @pytest.mark.parametrize("verify", ["coupled", "specinfer"])
 def test_the_counts_add_up(tiny_folder, kin_folder, verify):
     llm = LLM(tiny_folder, threads=1, draft=["auto", kin_folder], draft_rows=6, verify=verify)
-    seen = batches(llm._runner)
+    seen = batches(core_of(llm).runner)
     *_, last = pieces = list(llm.stream(PROMPTS[0], SEEDED))
     output, stats = last.output, last.output.stats
     assert [name for piece in pieces for name in piece.guessed_by] == output.guessed_by
@@ -162,7 +162,7 @@ def test_a_tree_shrinks_at_the_end_of_the_context(llm, tiny_folder, bound, left,
 def priced(llm, prompts, params):
     """What the passes of the target and of its drafts cost, in seconds by their pinned curves."""
     seconds = []
-    for runner in (llm._runner, *draft_runners(llm)):
+    for runner in (core_of(llm).runner, *draft_runners(llm)):
 
         def run(batch, run=runner.backend.run, costs=runner.costs):
             seconds.append(costs.seconds(*costs.load([(x.start, len(x.tokens), x.logits) for x in batch])))

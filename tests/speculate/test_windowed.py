@@ -6,7 +6,7 @@ from dataclasses import replace
 import families
 import pytest
 import tiny
-from engine.rig import bits, text
+from engine.rig import bits, core_of, text
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.runtime import loading
@@ -31,13 +31,13 @@ def test_auto_builds_it_only_at_a_depth_where_it_pays(tiny_folder, tmp_path):
     costs = tmp_path / "costs.json"
     costs.write_text(json.dumps({"version": 1, "models": {"target": prices}}), encoding="utf-8")
     llm = LLM(tiny_folder, threads=1, attention_window=8, draft_costs=costs)
-    windowed = llm._driver.engine.speculator.proposers[-1]
+    windowed = core_of(llm).speculator.proposers[-1]
 
     assert "window" not in llm.generate(text(100), GREEDY).stats.drafted_by
     assert "runner" not in vars(windowed)
     assert llm.generate(text(980), replace(GREEDY, temperature=2.0, seed=1)).stats.accepted_by["window"] > 0
-    assert windowed.runner.plan.weights == llm._runner.plan.weights
-    assert windowed.runner.cache is llm._runner.cache
+    assert windowed.runner.plan.weights == core_of(llm).runner.plan.weights
+    assert windowed.runner.cache is core_of(llm).runner.cache
 
 
 def test_its_activations_count_against_memory_and_auto_does_without_if_short(tiny_folder, monkeypatch):
@@ -49,7 +49,7 @@ def test_its_activations_count_against_memory_and_auto_does_without_if_short(tin
 
     def names(memory):
         llm = LLM(tiny_folder, threads=1, context=128, memory=memory)
-        return [proposer.name for proposer in llm._driver.engine.speculator.proposers]
+        return [proposer.name for proposer in core_of(llm).speculator.proposers]
 
     monkeypatch.setattr(loading, "divide", recorded)
     for draft in ("off", "window"):

@@ -81,7 +81,7 @@ def test_finished_requests_leave_no_memory_behind(load, drafted):
     try:
         for first in range(0, 600, 200):
             llm.generate_many([noise(20, seed) for seed in range(first, first + 200)], params(3))
-            with llm._driver.paused():
+            with llm._engine.paused():
                 gc.collect()
                 held.append(tracemalloc.get_traced_memory()[0])
     finally:

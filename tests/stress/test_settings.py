@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from engine.rig import core_of
 from stress.mutation import answered_or_refused, fuzz, mutated
 
 from forerun import LLM, SamplingParams
@@ -54,7 +55,7 @@ def test_a_layout(tiny_folder, expected, random):
 def profile(tiny_folder, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FORERUN_PROFILES", str(tmp_path_factory.mktemp("profiles")))
-        plan = LLM(tiny_folder, threads=1, draft="off")._runner.plan
+        plan = core_of(LLM(tiny_folder, threads=1, draft="off")).runner.plan
         path = save_layouts(plan, 1, Layouts("0213", "0213", "3210"))
         yield path, json.loads(path.read_bytes())
 

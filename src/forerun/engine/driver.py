@@ -33,7 +33,7 @@ class Driver:
         _DRIVERS.add(self)
 
     @property
-    def engine(self) -> EngineCore:
+    def core(self) -> EngineCore:
         if (core := self._core) is None:
             raise ForerunError(str(self._failure))
         return core
@@ -87,7 +87,7 @@ class Driver:
     def paused(self) -> Iterator[EngineCore]:
         """The core, between two steps."""
         with self._pausing, self._stepping:
-            yield self.engine
+            yield self.core
 
     def stop(self, cause: ForerunError) -> None:
         """Fails every request, now and later, and waits for the step in progress."""
@@ -117,7 +117,7 @@ class Driver:
             with self._lock:
                 if self._thread is not thread:
                     return  # Ctrl-C cut `submit` short as this thread started; the next call starts another
-                scheduler = self.engine.scheduler
+                scheduler = self.core.scheduler
                 for sequence in self._arrivals:
                     scheduler.add(sequence)
                 self._arrivals.clear()
@@ -132,7 +132,7 @@ class Driver:
             with self._pausing:
                 self._stepping.acquire()
             try:
-                self.engine.step()
+                self.core.step()
             except BaseException as error:
                 with self._lock:  # the cache may be half updated, so nothing more can be trusted to it
                     self._failure = _stopped_by(error)
