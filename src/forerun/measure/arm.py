@@ -72,6 +72,11 @@ def undrafted(model: str, options: Options) -> Engine:
     return Engine(model, replace(options, draft="off"))
 
 
+def require_context(needed: int, context: int, remedy: str) -> None:
+    if needed > context:
+        raise ForerunError(f"the benchmark needs {needed} tokens, and the context holds {context}; {remedy}")
+
+
 class OwnArm:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

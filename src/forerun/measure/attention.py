@@ -24,10 +24,8 @@ _Shapes = Mapping[str, CacheShape]  # by KV type
 
 def run(model: None, options: Options, settings: AttentionSettings, progress: Progress) -> Report:
     types, depths, rounds = settings.types(options), settings.depths, Rounds(settings.rounds, progress)
-    ran, layers = (
-        conditions.of_synthetic(options, types, rounds.count),
-        _SWITCHED_LAYERS if settings.ab else 1,
-    )
+    ran = conditions.of_synthetic(options, types, rounds.count)
+    layers = _SWITCHED_LAYERS if settings.ab else 1
     stored = {
         heads: {kv: CacheShape(layers, heads.kv_heads, heads.head_size).stored_as(kv) for kv in types}
         for heads in settings.shapes

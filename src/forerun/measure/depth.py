@@ -7,7 +7,7 @@ from pathlib import Path
 from forerun.engine import Engine
 from forerun.errors import ForerunError
 from forerun.measure import conditions
-from forerun.measure.arm import OwnArm, undrafted
+from forerun.measure.arm import OwnArm, require_context, undrafted
 from forerun.measure.internals import cache_bytes, planted, token_bytes
 from forerun.measure.mesh.trace import trace_engine
 from forerun.measure.outputs import check_writable
@@ -49,16 +49,13 @@ def run(model: str, options: Options, settings: DepthSettings, progress: Progres
         report.prefill = race.prefill(prompt, depth - last) if settings.wants("prefill") else None
         report.attention_hit_rates = rates = race.own.hit_rates  # by layer; empty where attention is exact
         described = add_peers(report, {arm: peer.describe() for arm, peer in running.items()})
-    report.heading(
-        ran, *described, *([] if report.fill else [("contents", "synthetic: copies of one block")])
-    )
+    copies = [] if report.fill else [("contents", "synthetic: copies of one block")]
+    report.heading(ran, *described, *copies)
     if report.fill:
         report.section(f"Prefill of all {depth} tokens, in a single run", _fill_rows(report.fill, depth))
-    titles = (
-        f"Decode of {steps} tokens at a depth of {depth}",
-        f"Prefill of the last {last} tokens before {depth}",
-    )
-    show_speeds(report, *titles, *([("attention hits", hit_rates(rates))] if rates else []))
+    hits = [("attention hits", hit_rates(rates))] if rates else []
+    decode = f"Decode of {steps} tokens at a depth of {depth}"
+    show_speeds(report, decode, f"Prefill of the last {last} tokens before {depth}", *hits)
     return report
 
 
@@ -66,11 +63,8 @@ def load_deep(model: str, options: Options, settings: DeepSettings, depth: int) 
     """The model, undrafted, and a prompt of `depth` tokens that leaves it room to decode."""
     engine = undrafted(model, options)
     needed = depth + (settings.decode_tokens if settings.wants("decode") else 0) + 1
-    if needed > engine.context:
-        remedy = "lower depth or decode_tokens" + (", or raise memory" if engine.short_of_memory else "")
-        raise ForerunError(
-            f"the benchmark needs {needed} tokens, and the context holds {engine.context}; {remedy}"
-        )
+    remedy = "lower depth or decode_tokens" + (", or raise memory" if engine.short_of_memory else "")
+    require_context(needed, engine.context, remedy)
     return engine, passage_tokens(engine.tokenizer, depth)
 
 

@@ -46,14 +46,20 @@ class Report(Finding):
         ]
         self.shown.append([*rows, *more, ("figures", f"{figures}, rounds: {ran.rounds}")])
 
+    def fail_if_changed(self, what: str, places: Iterable[str]) -> None:
+        """For what promises to change no result."""
+        if where := "; ".join(places):
+            self.failure = f"{what}, which is a fault in forerun: {where}"
+
     def section(self, title: str, rows: Iterable[Cells]) -> None:
         self.shown += [f"\n{title}", [("", *row) for row in rows]]
 
     def table(self, title: str, rows: Iterable[Finding], keys: str = "", /, **headings: str) -> None:
-        """A column for each of `keys`, or else of the rows' own, unless it is empty in every row."""
+        """A column for each of `keys` and `headings`, or with no keys for all, unless it is always empty."""
         if not (values := [vars(row) for row in rows]):
             return
-        columns = [x for x in keys.split() or values[0] if any(row.get(x) is not None for row in values)]
+        wanted = dict.fromkeys([*keys.split(), *headings]) if keys else values[0]
+        columns = [x for x in wanted if any(row.get(x) is not None for row in values)]
         cells = [[show(row.get(key), key) for key in columns] for row in values]
         self.section(title, [[headings.get(key, _heading(key)) for key in columns], *cells])
 

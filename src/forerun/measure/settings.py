@@ -191,7 +191,7 @@ class AttentionSettings(BenchSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class DraftingSettings(BenchSettings):
-    """Decoding with each drafter and each peer, on the same prompts."""
+    """Decoding with each drafter and peer, on the same prompts."""
 
     prompts: str = option(BUILTIN, str, f"A JSON Lines file of prompts, or forerun's own: {BUILTIN}.")
     task: Sequence[str] | None = _TASK

@@ -5,10 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from forerun.engine import Engine
-from forerun.errors import ForerunError
 from forerun.load import Checkpoint
 from forerun.measure import conditions
-from forerun.measure.arm import Arm, OwnArm, greedy, undrafted
+from forerun.measure.arm import Arm, OwnArm, greedy, require_context, undrafted
 from forerun.measure.internals import runner_of
 from forerun.measure.limits import MachineLimits
 from forerun.measure.passage import passage_tokens
@@ -88,9 +87,8 @@ class SpeedRace:
     def decode(self, prompt: list[int], steps: int, kept: int = 0) -> Finding:
         """Its work is bytes read."""
         work = steps * step_bytes(self._plan, len(prompt) + (steps + 1) / 2)
-        return self._speed(
-            "decode", steps, work, self._limits.bandwidth, lambda x: x.decode(prompt, steps, kept)
-        )
+        limit = self._limits.bandwidth
+        return self._speed("decode", steps, work, limit, lambda arm: arm.decode(prompt, steps, kept))
 
     def prefill(self, prompt: list[int], kept: int = 0) -> Finding:
         """Its work is multiply-adds."""
@@ -105,31 +103,19 @@ class SpeedRace:
             name: [Figure.of(costs) for costs in zip(*filter(None, samples), strict=True)]
             for name, samples in self._rounds.run("rows", arms).items()
         }
-        found = []
+        timed, found = {name: curve for name, curve in curves.items() if curve}, []
         for i, count in enumerate(ROW_COUNTS):
-            costs = {
-                name: Finding(seconds=x[i], times_one_row=x[i].over(x[0])) for name, x in curves.items() if x
-            }
-            own, first = (
-                costs.pop(_OWN),
-                next(iter(costs.values()), Finding(seconds=None, times_one_row=None)),
-            )
-            found.append(
-                own.plus(
-                    rows=count,
-                    peer_seconds=first.seconds,
-                    peer_times_one_row=first.times_one_row,
-                    peers=costs,
-                )
-            )
+            costs = {name: Finding(seconds=x[i], times_one_row=x[i].over(x[0])) for name, x in timed.items()}
+            own = costs.pop(_OWN).plus(rows=count, peers=costs)
+            first = next(iter(costs.values()), Finding(seconds=None, times_one_row=None))
+            found.append(own.plus(peer_seconds=first.seconds, peer_times_one_row=first.times_one_row))
         return found
 
     def python(self, prompt: list[int], steps: int) -> Finding:
         sampled = SamplingParams(max_tokens=steps + 1, ignore_eos=True, seed=0)
         ways = {"greedy": greedy(steps + 1), "sampled": sampled}
-        return Finding(
-            **self._rounds.figures("python", {x: partial(self.own.python, prompt, ways[x]) for x in ways})
-        )
+        arms = {name: partial(self.own.python, prompt, params) for name, params in ways.items()}
+        return Finding(**self._rounds.figures("python", arms))
 
     def _speed(
         self, title: str, tokens: int, work: float, limit: Callable[[], float], timer: Callable[[Arm], float]
@@ -176,9 +162,8 @@ def _curve(costs: list[Finding]) -> list[Cells]:
     rows: list[Cells] = [["rows", *(x for arm in (_OWN, *costs[0].peers) for x in (arm, "to one row"))]]
     for cost in costs:
         arms = (cost, *cost.peers.values())
-        rows.append(
-            [str(cost.rows), *(show(vars(x)[key], key) for x in arms for key in ("seconds", "times_one_row"))]
-        )
+        cells = (show(vars(x)[key], key) for x in arms for key in ("seconds", "times_one_row"))
+        rows.append([str(cost.rows), *cells])
     return rows
 
 
@@ -189,8 +174,7 @@ def _context_needed(settings: SpeedSettings, context: int) -> int:
         (DEPTH + max(ROW_COUNTS), "leave out the rows section", ("rows",)),
     ]
     needed, remedy, _ = max((need for need in needs if settings.wants(*need[2])), default=(DEPTH, "", ()))
-    if needed > context:
-        raise ForerunError(f"the benchmark needs {needed} tokens, and the context holds {context}; {remedy}")
+    require_context(needed, context, remedy)
     return needed
 
 

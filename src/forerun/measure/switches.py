@@ -56,6 +56,5 @@ def compare(switch: str, works: Iterable[Workpiece], rounds: Rounds, ran: Findin
     report = Report(conditions=ran, switch=switch, comparisons=rows)
     report.heading(ran)
     report.table(f"{switch}, on and off", rows, speedup="speed, on over off")
-    if changed := "; ".join(row.work for row in rows if not row.same_result):
-        report.failure = f"{switch} CHANGED THE RESULT, which is a fault in forerun: {changed}"
+    report.fail_if_changed(f"{switch} CHANGED THE RESULT", (row.work for row in rows if not row.same_result))
     return report

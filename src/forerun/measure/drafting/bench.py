@@ -55,9 +55,8 @@ def run(model: str, options: Options, settings: DraftingSettings, progress: Prog
         requests = [replace(request, seed=seed) for request in requests]
         arms: dict[str, Callable[[], Trial]] = {}
         for arm, entry in entries.items():
-            arms[arm] = partial(
-                lineup.answer, arm, [replace(x, temperature=entry.temperature) for x in requests]
-            )
+            own = [replace(request, temperature=entry.temperature) for request in requests]
+            arms[arm] = partial(lineup.answer, arm, own)
         for arm, peer in running.items():
             arms[arm] = partial(peer.answer, requests[0], peers.lookups[arm])
         # So no arm's decoding shares a step with a prefill.
@@ -101,10 +100,7 @@ def run(model: str, options: Options, settings: DraftingSettings, progress: Prog
         ],
         heats=heats,
     )
-    if report.changed_text:
-        report.failure = (
-            f"DRAFTING CHANGED THE TEXT, which is a fault in forerun: {'; '.join(report.changed_text)}"
-        )
+    report.fail_if_changed("DRAFTING CHANGED THE TEXT", report.changed_text)
     _show(report, baselines)
     return report
 
@@ -113,9 +109,8 @@ def _show(report: Report, baselines: list[str]) -> None:
     arms = [("arm", f"{name}: {description}") for name, description in report.setting.arms.items()]
     peers = [("peer", f"{peer['name']}; settings: {peer['settings']}") for peer in report.peers]
     work = f"{len(report.prompts)}, {report.concurrency} at once, up to {report.max_tokens} new tokens"
-    report.heading(
-        report.setting, *arms, *peers, ("prompts", work), figures="value (95% confidence interval)"
-    )
+    figures = "value (95% confidence interval)"
+    report.heading(report.setting, *arms, *peers, ("prompts", work), figures=figures)
     over = {f"times_{i}": name for i, name in enumerate(baselines)}
     rows = [
         x.plus(
@@ -130,11 +125,9 @@ def _show(report: Report, baselines: list[str]) -> None:
     timed = [x for x in rows if x.tokens_per_second]
     title = "Decode speed" + (", all sequences together" if report.concurrency > 1 else "")
     headings = {key: f"over {name}" for key, name in over.items()}
-    report.table(title, timed, f"task arm tokens tokens_per_second {' '.join(over)}", **headings)
+    report.table(title, timed, "task arm tokens tokens_per_second", **headings)
     headings = {"draft_seconds": "in draft", "target_seconds": "in target", "python_seconds": "in Python"}
-    report.table(
-        "A step's time", [x for x in timed if x.target_seconds], f"task arm {' '.join(headings)}", **headings
-    )
+    report.table("A step's time", [x for x in timed if x.target_seconds], "task arm", **headings)
 
 
 def _drafter_arms(options: Options, settings: DraftingSettings) -> _Arms:

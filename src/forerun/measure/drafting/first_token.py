@@ -16,10 +16,8 @@ _WARM_UP_TOKENS = 128
 
 def run(model: str, options: Options, settings: FirstTokenSettings, progress: Progress) -> Report:
     chosen = [] if settings.prompts is None else chosen_prompts(settings)
-    sets, rounds = (
-        {OFF: (), **drafter_sets(options, settings.drafters)},
-        settings.rounds or (1 if chosen else ROUNDS),
-    )
+    sets = {OFF: (), **drafter_sets(options, settings.drafters)}
+    rounds = settings.rounds or (1 if chosen else ROUNDS)
     progress("loading")
     lineup = Lineup(model, options, {arm: DraftingArm(names, options) for arm, names in sets.items()})
     engine = lineup.engine

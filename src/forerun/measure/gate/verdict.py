@@ -145,9 +145,8 @@ def _show(report: Report) -> None:
     speeds: list[Cells] = [("arm", "prefill", "decode")]
     for name, arm in report.arms.items():
         found, was = arm.results, arm.baseline_speed or Speed(0, None)
-        error = f"{found.largest_error:.3g}" + (
-            ", OVER THE BOUND" if found.largest_error > report.bound else ""
-        )
+        over = ", OVER THE BOUND" if found.largest_error > report.bound else ""
+        error = f"{found.largest_error:.3g}{over}"
         results.append((name, _same(found.same_tokens), _same(found.same_top_ids), error))
         pairs = zip(vars(arm.totals).values(), vars(arm.baseline_totals or arm.totals).values(), strict=True)
         counts = (f"{now}" if now == before else f"{now} (was {before})" for now, before in pairs)

@@ -59,13 +59,9 @@ def run(model: str, options: Options, settings: MeshSettings, progress: Progress
             quality += measure_quality(stage, settings, [x for x in facts if x.depth == depth], progress)
         if race:
             speeds.append(race.run(settings.decode_tokens, rounds))
-    ran, projections = (
-        conditions.of_model(model, engine, rounds.count),
-        race.project(speeds[-1]) if race else [],
-    )
-    report = Report(
-        conditions=ran, text=settings.text, quality=quality, speeds=speeds, projections=projections
-    )
+    ran = conditions.of_model(model, engine, rounds.count)
+    report = Report(conditions=ran, text=settings.text, quality=quality, speeds=speeds)
+    report.projections = race.project(speeds[-1]) if race else []
     _show(report)
     if race and settings.trace:
         write_trace(Path(settings.trace), race.timelines)
@@ -82,7 +78,7 @@ def _show(report: Report) -> None:
         title = f"Quality of {first.tokens} tokens at a depth of {depth}, against exact attention"
         title += f", which found {first.facts_found_exactly} of {first.facts} facts" if first.facts else ""
         headings = {"kl": "mean KL", "top1_agreement": "top-1 agreement", "found": "facts found"}
-        report.table(title, rows, f"window tolerance hit_rate {' '.join(headings)}", **headings)
+        report.table(title, rows, "window tolerance hit_rate", **headings)
     for x in report.speeds:
         one, threads = "one device, threads: {}".format, x.device_threads
         rows = [
@@ -95,15 +91,12 @@ def _show(report: Report) -> None:
         title = f"Speed of {x.steps} steps at a depth of {x.depth}, window {x.window}"
         columns = "arm hit_rate seconds speedup predicted share_of_gain predicted_side_by_side"
         report.table(title, rows, columns, seconds="a step", speedup="over one device")
-        ops = [
-            (name, show(y, "seconds"))
-            for name, y in {**x.op_seconds, "link, a layer": x.link_seconds}.items()
-        ]
+        parts = {**x.op_seconds, "link, a layer": x.link_seconds}
+        ops = [(name, show(seconds, "seconds")) for name, seconds in parts.items()]
         report.section(f"A step's ops at a depth of {x.depth}, on one device", ops)
     if report.projections:
-        cells = [
-            ["depth", "each device", *dict.fromkeys(f"{x.hit_rate:.0%} hits" for x in report.projections)]
-        ]
+        rates = dict.fromkeys(f"{x.hit_rate:.0%} hits" for x in report.projections)
+        cells = [["depth", "each device", *rates]]
         for (depth, speed), own in groupby(report.projections, lambda x: (x.depth, x.times_as_fast)):
             cells.append([str(depth), f"{speed}x this one", *(f"{x.speedup:.2f}x" for x in own)])
         report.section("Projection, not measured: two devices with memory of their own, over one", cells)

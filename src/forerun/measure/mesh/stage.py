@@ -9,6 +9,7 @@ from forerun.cache.prefix import PageTable
 from forerun.engine import Engine
 from forerun.errors import ForerunError
 from forerun.load import Tokenizer
+from forerun.measure.arm import require_context
 from forerun.measure.internals import runner_of
 from forerun.measure.quality.retrieval import REACH, sentence_start
 from forerun.measure.quality.scoring import plain_tokens
@@ -61,10 +62,7 @@ class Stage:
         self._chunk = engine.options.prefill_chunk
         self._text, self._spare = PageTable(prompt=deepest), PageTable()
         cache = self.runner.cache
-        if (needed := deepest + room) > engine.context:
-            raise ForerunError(
-                f"the benchmark needs {needed} tokens, and the context holds {engine.context}; lower depth"
-            )
+        require_context(needed := deepest + room, engine.context, "lower depth")
         if caches * (pages_for(deepest) + pages_for(PAGE + room)) > cache.pool.limit:
             raise ForerunError(f"the budget cannot hold {caches} x {needed} tokens; raise memory")
         cache.reserve(self._text, deepest)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.engine import Engine
+from forerun.errors import ForerunError
 from forerun.measure.internals import runner_of, watching
 from forerun.mesh.backend import Mesh, Timeline, may_skip
 from forerun.plan.mesh_ops import Handshake, Send, Share
@@ -17,7 +18,8 @@ Steps = Sequence[Sequence[Timeline]]  # [step, device]
 def trace_engine(path: Path, engine: Engine, work: Callable[[], object]) -> None:
     """Writes the steps of `work` that the engine's two devices ran together."""
     mesh, steps = runner_of(engine).backend, []
-    assert isinstance(mesh, Mesh)
+    if not isinstance(mesh, Mesh):
+        raise ForerunError("--trace draws two devices, and this model runs on one; name two with --devices")
     mesh.trace(True)
     with watching(engine, lambda batch, *span: steps.append(mesh.timelines()) if may_skip(batch) else None):
         work()

@@ -20,11 +20,8 @@ _FIRST_TURN = 96  # tokens: more than a page of the cache
 
 
 def run(model: str, options: Options, settings: ServingSettings, progress: Progress) -> Report:
-    rounds, tokens, length = (
-        Rounds(settings.rounds, progress),
-        settings.decode_tokens + 1,
-        settings.long_prompt,
-    )
+    rounds = Rounds(settings.rounds, progress)
+    tokens, length = settings.decode_tokens + 1, settings.long_prompt
     arms = _ServingArms(model, options, [Target.parse(x) for x in dict.fromkeys(settings.url or ())], rounds)
     report = Report(model=model, rounds=rounds.count, max_tokens=tokens, long_prompt=length)
     report.one = arms.throughput(1, tokens) if settings.wants("one") else None

@@ -3,7 +3,7 @@
 from forerun.errors import ForerunError
 from forerun.measure import conditions
 from forerun.measure.internals import runner_of
-from forerun.measure.report import Report
+from forerun.measure.report import Report, show
 from forerun.measure.settings import LEAST_TUNED_DEPTH, TUNED_DEPTH, TuneSettings
 from forerun.measure.tuning.confirm import BATCH, NEW_TOKENS, confirm, label, load_with, winner
 from forerun.measure.tuning.sweep import CountedProgress, finalists, sweep, sweep_depth
@@ -36,9 +36,10 @@ def tune_layouts(model: str, options: Options, settings: TuneSettings, progress:
         default_behind=ranked[0].speedup.median - 1,
         profile=None,
     )
-    if changed := ", ".join(label(row.layouts) for row in ranked if not row.same_text):
-        report.failure = f"A LAYOUT CHANGED THE RESULT, which is a fault in forerun: {changed}"
-    elif settings.save:
+    report.fail_if_changed(
+        "A LAYOUT CHANGED THE RESULT", (label(x.layouts) for x in ranked if not x.same_text)
+    )
+    if settings.save and not report.failure:
         report.profile = str(save_layouts(plan, setting.threads, report.winner))
     _show(report)
     return report
@@ -47,30 +48,14 @@ def tune_layouts(model: str, options: Options, settings: TuneSettings, progress:
 def _show(report: Report) -> None:
     report.heading(report.conditions)
     title = f"Attention alone at a depth of {report.sweep_depth} (synthetic): time over the default's"
-    rows = [x.plus(times_prefill=x.prefill, times_decode=x.decode) for x in report.sweep]
-    report.table(
-        title,
-        rows,
-        "compute layout times_prefill times_decode",
-        times_prefill="prefill",
-        times_decode="decode",
-    )
-    if report.left_out:
-        report.section(
-            "Left out for lack of time; raise --seconds to try them", [[", ".join(report.left_out)]]
-        )
-    headings = {
-        "single_seconds": "one sequence",
-        "batch_seconds": "a batch",
-        "speedup": "speed over the default",
-    }
-    rows = [
-        x.plus(layouts=label(x.layouts) + ", the default" * (x.layouts == Layouts()))
-        for x in report.finalists
-    ]
-    report.table(
-        f"End to end at a depth of {report.depth}", rows, f"layouts {' '.join(headings)}", **headings
-    )
+    swept = [(x.compute, x.layout, show(x.prefill, "times"), show(x.decode, "times")) for x in report.sweep]
+    report.section(title, [("compute", "layout", "prefill", "decode"), *swept])
+    if left_out := ", ".join(report.left_out):
+        report.section("Left out for lack of time; raise --seconds to try them", [[left_out]])
+    rows = [x.plus(layouts=label(x.layouts)) for x in report.finalists]
+    title = f"End to end at a depth of {report.depth}; the default is {label(Layouts())}"
+    headings = {"single_seconds": "one sequence", "batch_seconds": "a batch"}
+    report.table(title, rows, "layouts", **headings, speedup="speed over the default")
     best, distance = report.winner, f"{report.default_behind:.1%} behind the fastest"
     if best == Layouts():
         distance = f"{distance}, which is inside the noise" if report.default_behind else "is the fastest"
