@@ -46,7 +46,7 @@ endif()
 
 add_library(core STATIC
   csrc/arena.cpp csrc/attention.cpp csrc/cache.cpp csrc/coded.cpp csrc/draw.cpp csrc/exact.cpp csrc/experts.cpp
-  csrc/isa.cpp csrc/link.cpp csrc/pool.cpp csrc/probe.cpp csrc/program.cpp csrc/program_mesh.cpp csrc/program_rows.cpp
+  csrc/isa.cpp csrc/link.cpp csrc/mesh.cpp csrc/pool.cpp csrc/probe.cpp csrc/program.cpp csrc/program_rows.cpp
   csrc/ranking.cpp csrc/recurrence.cpp csrc/scan.cpp csrc/states.cpp csrc/step.cpp csrc/weights.cpp)
 target_include_directories(core PUBLIC csrc)
 target_compile_options(core PRIVATE ${own_options} ${hurry})
@@ -112,7 +112,7 @@ if(FORERUN_MODULE)
   find_package(nanobind CONFIG REQUIRED)
   # Under the stable ABI, nanobind 3.1 uses stderr without its header, which libc++ does not bring along.
   add_compile_options($<$<CXX_COMPILER_ID:Clang,AppleClang>:-includestdio.h>)
-  nanobind_add_module(_native STABLE_ABI ${module_options} csrc/bind_program.cpp csrc/module.cpp)
+  nanobind_add_module(_native STABLE_ABI ${module_options} csrc/bind_mesh.cpp csrc/bind_program.cpp csrc/module.cpp)
   target_compile_options(_native PRIVATE ${hurry})
   if(TARGET nanobind-static)
     target_compile_options(nanobind-static PRIVATE ${hurry})

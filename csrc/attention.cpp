@@ -14,10 +14,10 @@ void fetch(const float* x, size_t count) {
 
 }  // namespace
 
-AttentionOps::AttentionOps(const Kernels& kernels, Pool& pool, const Cache& cache, const Step& step)
+AttentionOps::AttentionOps(const Kernels& kernels, Pool& pool, const Groups& groups, const Step& step)
     : kernels_(kernels),
       pool_(pool),
-      cache_(cache),
+      groups_(groups),
       step_(step),
       scratch_(arena_.take<Scratch>(pool.threads())) {}
 
@@ -33,59 +33,62 @@ void AttentionOps::begin_step() {
   for (Scan& scan : scans_) scan.fresh = false;
 }
 
-AttentionOps::QueryOrder AttentionOps::query_order(Rows q) const {
-  const size_t size = cache_.shape.size;
+AttentionOps::QueryOrder AttentionOps::query_order(Rows q, size_t size) const {
   return schedule.heads_outermost ? QueryOrder{size, step_.rows.size() * size} : QueryOrder{q.stride, size};
 }
 
 void AttentionOps::rope_cache(Rows out, Rows q, Rows k, Rows v, const Turns& turns, int group,
-                              int layer) const {
-  const size_t size = cache_.shape.size;
+                              CacheLayer at) const {
+  const Cache& cache = *groups_[at.group];
+  const size_t size = cache.shape.size;
   const int rows = int(step_.rows.size()), blocks = (rows + kRowsAtOnce - 1) / kRowsAtOnce;
-  const QueryOrder order = query_order(out);
-  pool_.run(cache_.kv_heads * blocks, [&](int task, int) {
+  const QueryOrder order = query_order(out, size);
+  pool_.run(cache.kv_heads * blocks, [&](int task, int) {
     const int head = task / blocks, first = task % blocks * kRowsAtOnce;
     const int end = std::min(first + kRowsAtOnce, rows);
     for (int row = first; row < end; ++row) {  // short pieces, far apart, and often in another core's cache
       fetch(q.data + row * q.stride + head * group * size, group * size);
       fetch(k.data + row * k.stride + head * size, size);
       fetch(v.data + row * v.stride + head * size, size);
-      for (int at = head * group; at < (head + 1) * group; ++at)
-        fetch(out.data + row * order.row + at * order.head, size);
+      for (int i = head * group; i < (head + 1) * group; ++i)
+        fetch(out.data + row * order.row + i * order.head, size);
     }
     for (int row = first; row < end; ++row) {
       const auto turn = [&](const float* from, float* to) {
         kernels_.rope(from, turns.data + row * turns.size, int(turns.size), to);
         std::copy(from + turns.size, from + size, to + turns.size);
       };
-      for (int at = head * group; at < (head + 1) * group; ++at)
-        turn(q.data + row * q.stride + at * size, out.data + row * order.row + at * order.head);
+      for (int i = head * group; i < (head + 1) * group; ++i)
+        turn(q.data + row * q.stride + i * size, out.data + row * order.row + i * order.head);
       const Step::Row& place = step_.rows[row];
+      const Tile tile = {step_.pages[at.group][place.page], at.layer, head};
       float x[kMaxHeadSize];
       turn(k.data + row * k.stride + head * size, x);
-      kernels_.write_slot(cache_.shape, kKeys, x, {place.page, layer, head}, place.offset);
+      kernels_.write_slot(cache.shape, kKeys, x, tile, place.offset);
       std::memcpy(x, v.data + row * v.stride + head * size, size * sizeof(float));
-      kernels_.write_slot(cache_.shape, kValues, x, {place.page, layer, head}, place.offset);
+      kernels_.write_slot(cache.shape, kValues, x, tile, place.offset);
     }
   });
 }
 
 void AttentionOps::attend(Rows out, Rows q, Scan& scan, int layer, float scale) {
-  const size_t size = cache_.shape.size, partial_size = size + kPartialExtra;
+  const Cache& cache = *groups_[scan.key.cache];
+  const Mask mask = scan.key.mask;
+  const size_t size = cache.shape.size, partial_size = size + kPartialExtra;
   if (!scan.fresh) {
-    scan.build(step_, cache_, schedule, pool_.threads());
+    scan.build(step_, cache, schedule, pool_.threads());
     scan.fresh = schedule.scan_once;
     ++counts.scans;
     counts.fix_ups += int(scan.fix_ups.size());
     for (const Scan::Output& it : scan.outputs)
       counts.tiles += int64_t{it.heads} * ((it.end - 1) / kPage + 1 - it.first / kPage);
   }
-  if (scan.partials > partial_room_) {
+  if (scan.partials * partial_size > partial_room_) {
     partials_ = arena_.take<float>(2 * scan.partials * partial_size);
-    partial_room_ = 2 * scan.partials;
+    partial_room_ = 2 * scan.partials * partial_size;
   }
   const int group = scan.key.group;
-  const QueryOrder order = query_order(q);
+  const QueryOrder order = query_order(q, size);
   const auto describe = [&](const Scan::Piece& piece, Query* queries) -> Attention {
     const Scan::Output& output = scan.outputs[piece.output];
     const Step::Sequence& sequence = step_.sequences[output.sequence];
@@ -94,17 +97,17 @@ void AttentionOps::attend(Rows out, Rows q, Scan& scan, int layer, float scale) 
       const size_t head = output.first_head * group + (output.first_query + i) % group;
       const Step::Row& place = step_.rows[row];
       queries[i] = {q.data + row * order.row + head * order.head, out.data + row * out.stride + head * size,
-                    scan.key.first_seen(place.position), place.position,
+                    mask.first_seen(place), mask.last_seen(place),
                     place.branch < 0 ? nullptr : step_.branches.data() + place.branch};
     }
     const int next_head = output.first_head + output.heads;
-    const bool goes_on = piece.role == Role::whole && next_head + output.heads <= cache_.kv_heads;
-    return {.pages = &step_.pages[sequence.first_page],
+    const bool goes_on = piece.role == Role::whole && next_head + output.heads <= cache.kv_heads;
+    return {.pages = &step_.pages[scan.key.cache][sequence.first_page],
             .layer = layer,
-            .shape = cache_.shape,
+            .shape = cache.shape,
             .scale = scale,
             .trunk = sequence.trunk,
-            .sinks = scan.key.sinks,
+            .prefix = mask.prefix,
             .first_head = output.first_head,
             .heads = output.heads,
             .next_head = goes_on ? next_head : -1,
@@ -112,7 +115,7 @@ void AttentionOps::attend(Rows out, Rows q, Scan& scan, int layer, float scale) 
             .count = output.count,
             .q_stride = group * order.head,
             .out_stride = group * size,
-            .first_span = scan.key.sinks ? 0 : piece.first_span,
+            .first_span = mask.prefix ? 0 : piece.first_span,
             .end_span = piece.end_span,
             .role = piece.role,
             .partials = partials_ + piece.partials * partial_size};

@@ -20,16 +20,21 @@ struct Turns {
   size_t size;  // the first dimensions of a head, which are turned
 };
 
+// A paged group, and a layer of that group.
+struct CacheLayer {
+  int group, layer;
+};
+
 class AttentionOps {
  public:
-  AttentionOps(const Kernels& kernels, Pool& pool, const Cache& cache, const Step& step);
+  AttentionOps(const Kernels& kernels, Pool& pool, const Groups& groups, const Step& step);
 
   // The scan that all layers with this key share.
   Scan& scan_for(Scan::Key key);
   void begin_step();
 
   // Leaves the turned queries in `out` in the compute layout's order, which only `attend` reads.
-  void rope_cache(Rows out, Rows q, Rows k, Rows v, const Turns& turns, int group, int layer) const;
+  void rope_cache(Rows out, Rows q, Rows k, Rows v, const Turns& turns, int group, CacheLayer at) const;
   void attend(Rows out, Rows q, Scan& scan, int layer, float scale);
 
   Schedule schedule;
@@ -40,11 +45,11 @@ class AttentionOps {
     size_t row, head;  // strides
   };
 
-  QueryOrder query_order(Rows q) const;
+  QueryOrder query_order(Rows q, size_t size) const;
 
   const Kernels& kernels_;
   Pool& pool_;
-  const Cache& cache_;
+  const Groups& groups_;
   const Step& step_;
   Arena arena_;
   Scratch* scratch_;  // [thread]

@@ -21,6 +21,7 @@ template <class T>
 using Output = nb::ndarray<nb::numpy, T>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
+void bind_mesh(nb::module_& m);
 void bind_program(nb::module_& m);
 
 }  // namespace forerun

@@ -8,43 +8,16 @@ namespace forerun {
 namespace {
 
 using NormTuple = std::pair<Input<float>, float>;
-using Hidden = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using SegmentTuple = std::tuple<std::vector<int>, int, std::vector<int>, std::vector<int>, int, int, int,
-                                std::optional<Hidden>>;
-using StateTuple = std::tuple<int, int, int, int, int, int, Form, bool>;
+using InputRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Pair = std::pair<int, int>;
+using SegmentTuple = std::tuple<std::vector<int>, int, std::vector<std::vector<int>>, std::vector<int>, int,
+                                int, std::vector<Pair>, std::vector<InputRows>>;
 
 std::vector<float> copied(const Input<float>& values) {
   return {values.data(), values.data() + values.size()};
 }
 
 Program::Norm norm_of(const NormTuple& norm) { return {copied(norm.first), norm.second}; }
-
-// Calls a Python object's methods, from a step that runs without the GIL.
-class PythonLink : public Link {
- public:
-  explicit PythonLink(nb::object link) : link_(std::move(link)) {}
-
-  int exchange(int flag) override {
-    const nb::gil_scoped_acquire locked;
-    return nb::cast<int>(link_.attr("exchange")(flag));
-  }
-  void share(std::span<float> data, bool sending) override { call("share", data, sending); }
-  void send(std::span<float> data) override { call("send", data); }
-  void receive(std::span<float> data) override { call("receive", data); }
-
- private:
-  // Python gets an array of its own, which it may keep.
-  template <class... More>
-  void call(const char* name, std::span<float> data, More... more) {
-    const nb::gil_scoped_acquire locked;
-    auto* const own = new std::vector<float>(data.begin(), data.end());
-    const nb::capsule owner(own, [](void* it) noexcept { delete static_cast<std::vector<float>*>(it); });
-    link_.attr(name)(Output<float>(own->data(), {own->size()}, owner), more...);
-    std::ranges::copy(*own, data.begin());
-  }
-
-  nb::object link_;
-};
 
 Output<float> view(Program& program, Rows rows, size_t width) {
   return Output<float>(rows.data, {size_t(program.most_rows()), width}, nb::find(program),
@@ -55,16 +28,12 @@ void bind_parts(nb::module_& m) {
   nb::enum_<Finish>(m, "Finish")
       .value("STORE", Finish::store)
       .value("ADD", Finish::add)
+      .value("SCALE", Finish::scale)
+      .value("SOFTCAP", Finish::softcap)
       .value("SILU", Finish::silu)
       .value("GELU", Finish::gelu)
       .value("RELU2", Finish::relu2)
       .value("SIGMOID", Finish::sigmoid);
-  nb::enum_<Program::When>(m, "When")
-      .value("ALWAYS", Program::When::always)
-      .value("SENDER", Program::When::sender)
-      .value("UNSKIPPED", Program::When::unskipped);
-  nb::exception<LinkError>(m, "LinkError", PyExc_RuntimeError);
-  nb::class_<LocalLink>(m, "LocalLink").def_static("pair", &LocalLink::pair).def("close", &LocalLink::close);
   nb::class_<Weights>(m, "Weights")
       .def("__init__", [](Weights* self, const std::string& isa) { new (self) Weights(kernels_named(isa)); })
       .def("add", &Weights::add)
@@ -76,12 +45,16 @@ void bind_parts(nb::module_& m) {
       .def(
           "__init__",
           [](Cache* self, const std::string& isa, int layers, int kv_heads, int head_size, Form keys,
-             Form values, const std::optional<StateTuple>& state) {
-            std::optional<StateShape> shape;
-            if (state) shape = std::apply([](auto... facts) { return StateShape{facts...}; }, *state);
-            new (self) Cache(kernels_named(isa), layers, kv_heads, {head_size, {keys, values}}, shape);
+             Form values, std::optional<int> window) {
+            new (self) Cache(kernels_named(isa), layers, kv_heads, {head_size, {keys, values}},
+                             window.value_or(INT32_MAX));
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  nb::class_<States>(m, "States")
+      .def("__init__", [](States* self, int layers, int key_heads, int value_heads, int key_size,
+                          int value_size, int taps, Form form, bool cyclic) {
+        new (self) States({layers, key_heads, value_heads, key_size, value_size, taps, form, cyclic});
+      });
 }
 
 void bind_instructions(nb::class_<Program>& program) {
@@ -90,11 +63,21 @@ void bind_instructions(nb::class_<Program>& program) {
                               bool selected) { return self.add_constant(copied(values), selected); })
       .def("add_rope", &Program::add_rope)
       .def("embed", &Program::embed)
-      .def("hidden", &Program::hidden)
+      .def("input", &Program::input)
       .def("norm",
            [](Program& self, int out, int x, const NormTuple& norm) { self.norm(out, x, norm_of(norm)); })
-      .def("combine", &Program::combine)
-      .def("join", &Program::join)
+      .def("layer_norm",
+           [](Program& self, int out, int x, const NormTuple& norm, const Input<float>& bias) {
+             self.layer_norm(out, x, norm_of(norm), copied(bias));
+           })
+      .def("elementwise", &Program::elementwise, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+           nb::arg().none())
+      .def("concat",
+           [](Program& self, int out, const std::vector<std::array<int, 3>>& tuples) {
+             std::vector<Program::Columns> pieces;
+             for (const auto& [buffer, first, count] : tuples) pieces.push_back({buffer, first, count});
+             self.concat(out, pieces);
+           })
       .def("hadamard", &Program::hadamard)
       .def(
           "matmul",
@@ -106,21 +89,23 @@ void bind_instructions(nb::class_<Program>& program) {
             self.matmul(x, norm ? std::optional(norm_of(*norm)) : std::nullopt, parts);
           },
           nb::arg(), nb::arg().none(), nb::arg())
+      .def("route", &Program::route)
       .def("experts", &Program::experts)
-      .def("rope_cache", &Program::rope_cache)
-      .def("attention", &Program::attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-           nb::arg())
+      .def("rope_cache", [](Program& self, int out, int q, int k, int v, Pair at,
+                            int rope) { self.rope_cache(out, q, k, v, {at.first, at.second}, rope); })
+      .def("attention",
+           [](Program& self, int out, int q, Pair at, float scale,
+              std::tuple<std::optional<int>, int, bool> mask) {
+             const auto [window, prefix, spans] = mask;
+             self.attention(out, q, {at.first, at.second}, scale,
+                            {window.value_or(INT32_MAX), prefix, spans});
+           })
       .def("delta_net",
            [](Program& self, int out, int mixed, int a, int b, int layer, const Input<float>& taps,
               const Input<float>& rates, const Input<float>& bias) {
              self.delta_net(out, mixed, a, b, {layer, copied(taps), copied(rates), copied(bias)});
            })
       .def("select", &Program::select)
-      .def("guard", &Program::guard)
-      .def("choose", &Program::choose)
-      .def("handshake", &Program::handshake)
-      .def("share", &Program::share)
-      .def("send", &Program::send)
       .def("softmax", [](Program& self, int logits, int count) {
         self.softmax(logits, count);
         const Program::Results& it = self.results();
@@ -134,10 +119,10 @@ void bind_instructions(nb::class_<Program>& program) {
 
 void run(Program& self, std::vector<SegmentTuple> tuples) {
   std::vector<Segment> batch;
-  for (auto& [tokens, start, pages, parents, logits, state, speculative, hidden] : tuples) {
-    batch.push_back({std::move(tokens), start, std::move(pages), std::move(parents), logits, state,
-                     speculative,
-                     hidden ? std::span(hidden->data(), hidden->size()) : std::span<const float>()});
+  for (auto& [tokens, start, tables, parents, logits, state, spans, inputs] : tuples) {
+    batch.push_back(
+        {std::move(tokens), start, std::move(tables), std::move(parents), logits, state, std::move(spans)});
+    for (const InputRows& input : inputs) batch.back().inputs.emplace_back(input.data(), input.size());
   }
   const nb::gil_scoped_release unlocked;
   self.run(batch);
@@ -149,22 +134,12 @@ void bind_program(nb::module_& m) {
   bind_parts(m);
   nb::class_<Program> program(m, "Program");
   bind_instructions(program);
-  program.def(nb::init<std::shared_ptr<Pool>, int, std::shared_ptr<Weights>, std::shared_ptr<Cache>>())
+  program
+      .def(nb::init<std::shared_ptr<Pool>, int, std::shared_ptr<Weights>, Groups, std::shared_ptr<States>>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("view",
            [](Program& self, int index) { return view(self, self.buffer(index), self.buffer(index).width); })
-      .def("hits",
-           [](Program& self) {
-             return Output<uint8_t>(self.hits(), {size_t(self.cache().layers), size_t(self.most_rows())},
-                                    nb::find(self));
-           })
-      .def("connect",
-           [](Program& self, nb::object link, int rank) {
-             if (nb::isinstance<LocalLink>(link))
-               return self.connect(nb::cast<std::shared_ptr<LocalLink>>(link), rank);
-             self.connect(std::make_shared<PythonLink>(link), rank);
-           })
-      .def("rest_in", &Program::rest_in, Unlocked())
-      .def("is_sender", &Program::is_sender)
+      .def_prop_ro("size", &Program::size)
       .def("trace", &Program::trace, Unlocked())
       .def("times", &Program::times)
       .def(
@@ -179,12 +154,14 @@ void bind_program(nb::module_& m) {
            })
       .def(
           "add_pages",
-          [](Program& self, int count, const std::vector<int>& order) { self.add_pages(count, order); },
+          [](Program& self, int group, int count, const std::vector<int>& order) {
+            self.add_pages(group, count, order);
+          },
           Unlocked())
       .def(
           "copy_slots",
-          [](Program& self, const Cache& from, const std::vector<int64_t>& sources,
-             const std::vector<int64_t>& targets) { self.copy_slots(from, sources, targets); },
+          [](Program& self, int group, const Cache& from, const std::vector<int64_t>& sources,
+             const std::vector<int64_t>& targets) { self.copy_slots(group, from, sources, targets); },
           Unlocked())
       .def("add_states", &Program::add_states, Unlocked())
       .def("copy_state", &Program::copy_state, Unlocked())

@@ -24,10 +24,9 @@ Cell numbers_of(Form form, size_t size) {
 
 }  // namespace
 
-Cache::Cache(const Kernels& kernels, int layers, int kv_heads, HeadShape shape,
-             std::optional<StateShape> state)
-    : kernels(kernels), layers(layers), kv_heads(kv_heads), shape(shape) {
-  if (state) states.emplace(*state);
+Cache::Cache(const Kernels& kernels, int layers, int kv_heads, HeadShape shape, int window)
+    : kernels(kernels), layers(layers), kv_heads(kv_heads), shape(shape), window(window) {
+  require(window > 0, "a window holds a position or more");
   require(layers > 0 && layers <= 4096 && kv_heads > 0 && kv_heads <= 4096,
           "layers and KV heads number 1 to 4096");
   require(shape.size > 0 && shape.size <= kMaxHeadSize && shape.size % 16 == 0,

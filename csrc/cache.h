@@ -1,15 +1,13 @@
-// The memory of the paged cache. Python decides who uses which page, and in which layout.
+// The memory of one paged group of the cache. Python decides who uses which page, and in which layout.
 #pragma once
 
 #include <deque>
-#include <optional>
 #include <span>
 #include <vector>
 
 #include "arena.h"
 #include "kernels.h"
 #include "pool.h"
-#include "states.h"
 
 namespace forerun {
 
@@ -17,8 +15,7 @@ namespace forerun {
 // those is an array over page, position, KV head and dimension, in the slab's order.
 class Cache {
  public:
-  Cache(const Kernels& kernels, int layers, int kv_heads, HeadShape shape,
-        std::optional<StateShape> state = {});
+  Cache(const Kernels& kernels, int layers, int kv_heads, HeadShape shape, int window = INT32_MAX);
 
   // One slab. Stored axis i is logical axis order[i]; with no order it is tiled.
   void add_pages(int count, std::span<const int> order);
@@ -33,7 +30,7 @@ class Cache {
   const Kernels& kernels;
   const int layers, kv_heads;
   const HeadShape shape;
-  std::optional<States> states;
+  const int window;  // the most positions that a row sees; a page table may lack the pages behind them
 
  private:
   Arena arena_;

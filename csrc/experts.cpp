@@ -6,6 +6,23 @@
 
 namespace forerun {
 
+// A score that is NaN spoils the shares, chosen or not.
+void route(std::span<const float> scores, int active, bool renormalized, float* out) {
+  const int count = int(scores.size());
+  for (int expert = 0; expert < count; ++expert) {
+    int at = std::min(expert, active);
+    for (; at > 0 && scores[expert] > scores[int(out[at - 1])]; --at) {
+      if (at < active) out[at] = out[at - 1];
+    }
+    if (at < active) out[at] = float(expert);
+  }
+  const auto odds = [&](int expert) { return exact::exp(double(scores[expert]) - scores[int(out[0])]); };
+  double total = 0;
+  for (int i = 0; i < count; ++i) total += renormalized ? double(scores[i]) - scores[i] : odds(i);
+  for (int i = 0; i < active && renormalized; ++i) total += odds(int(out[i]));
+  for (int i = 0; i < active; ++i) out[active + i] = float(odds(int(out[i])) / total);
+}
+
 void Experts::make_room(const Mixture& mixture) {
   const size_t width = std::max(mixture.gates[0].rows, mixture.gates[0].columns);
   if (size_t(mixture.active) <= most_active_ && width <= widest_) return;
@@ -16,37 +33,34 @@ void Experts::make_room(const Mixture& mixture) {
   staged_ = arena_.take<uint8_t>(places * (widest_ / kGroup) * kStagedBytes);
 }
 
-// A score that is NaN spoils the shares, chosen or not.
-void Experts::route(const Mixture& mixture, const float* scores, Choice* choices) const {
-  const int count = int(mixture.gates.size());
-  int held = 0;
-  for (int expert = 0; expert < count; ++expert) {
-    int at = held;
-    for (; at > 0 && scores[expert] > scores[choices[at - 1].expert]; --at) {
-      if (at < mixture.active) choices[at] = choices[at - 1];
+void Experts::sort(const Mixture& mixture, int rows, Rows routes) {
+  all_.assign(mixture.gates.size(), {});
+  choices_.clear(), busy_.clear();
+  for (int row = 0; row < rows; ++row) {
+    for (const float number : std::span(routes.data + row * routes.stride, mixture.active)) {
+      const int expert = number >= 0 && number < float(all_.size()) ? int(number) : 0;
+      choices_.push_back({expert, all_[expert].rows++});
     }
-    if (at < mixture.active) choices[at].expert = expert;
-    held = std::min(held + 1, mixture.active);
   }
-  const auto odds = [&](int expert) {
-    return exact::exp(double(scores[expert]) - scores[choices[0].expert]);
-  };
-  double total = 0;
-  for (int i = 0; i < count; ++i) total += mixture.renormalized ? double(scores[i]) - scores[i] : odds(i);
-  for (int i = 0; i < held && mixture.renormalized; ++i) total += odds(choices[i].expert);
-  for (int i = 0; i < held; ++i) choices[i].share = float(odds(choices[i].expert) / total);
+  for (int expert = 0, place = 0; expert < int(all_.size()); place += all_[expert++].rows) {
+    all_[expert].expert = expert, all_[expert].first_place = place;
+    if (all_[expert].rows) busy_.push_back(all_[expert]);
+  }
+  for (Choice& choice : choices_) choice.place += all_[choice.expert].first_place;
 }
 
 template <class Input>
-void Experts::multiply(const std::vector<Matrix>& matrices, Input input, Finish finish, Rows out) {
-  const int columns = matrices[0].columns, panels = (matrices[0].rows + kernels_.panel - 1) / kernels_.panel;
+void Experts::multiply(std::initializer_list<Stage> stages, Input input, Rows out) {
+  const std::vector<Matrix>& leading = stages.begin()->matrices;
+  const Matrix shape = leading[0];
+  const int panels = (shape.rows + kernels_.panel - 1) / kernels_.panel;
   const auto staged = [&](const Busy& it) {
-    return staged_ + size_t(it.first_place) * (columns / kGroup) * kStagedBytes;
+    return staged_ + size_t(it.first_place) * (shape.columns / kGroup) * kStagedBytes;
   };
   pool_.run(int(choices_.size()), [&](int choice, int) {
     const Busy& it = all_[choices_[choice].expert];
-    kernels_.stage(matrices[it.expert].form, input(choice), columns, choices_[choice].place - it.first_place,
-                   it.rows, staged(it));
+    kernels_.stage(leading[it.expert].form, input(choice), shape.columns,
+                   choices_[choice].place - it.first_place, it.rows, staged(it));
   });
   constexpr int kPanelsAtOnce = 8;
   const int runs = (panels + kPanelsAtOnce - 1) / kPanelsAtOnce;
@@ -54,44 +68,33 @@ void Experts::multiply(const std::vector<Matrix>& matrices, Input input, Finish 
     const Busy& it = busy_[task / runs];
     const Rows own = {out.data + it.first_place * out.stride, out.stride};
     const int first = task % runs * kPanelsAtOnce;
-    for (int panel = first; panel < std::min(first + kPanelsAtOnce, panels); ++panel)
-      kernels_.matmul({matrices[it.expert], finish, own, own}, panel, staged(it), it.rows);
+    for (int panel = first; panel < std::min(first + kPanelsAtOnce, panels); ++panel) {
+      for (const Stage& stage : stages)
+        kernels_.matmul({stage.matrices[it.expert], stage.finish, own, own}, panel, staged(it), it.rows);
+    }
   });
 }
 
-void Experts::run(const Mixture& mixture, int rows, Rows out, Rows x, Rows scores, Rows residual) {
+void Experts::run(const Mixture& mixture, int rows, Rows out, Rows x, Rows routes) {
   const size_t active = mixture.active;
-  choices_.resize(rows * active);
-  pool_.run(rows, [&](int row, int) {
-    route(mixture, scores.data + row * scores.stride, &choices_[row * active]);
-  });
-  all_.assign(mixture.gates.size(), {});
-  busy_.clear();
-  for (Choice& choice : choices_) choice.place = all_[choice.expert].rows++;
-  for (int expert = 0, place = 0; expert < int(all_.size()); place += all_[expert++].rows) {
-    all_[expert].expert = expert, all_[expert].first_place = place;
-    if (all_[expert].rows) busy_.push_back(all_[expert]);
-  }
-  for (Choice& choice : choices_) choice.place += all_[choice.expert].first_place;
-
+  sort(mixture, rows, routes);
   const auto own_row = [&](int choice) { return x.data + choice / active * x.stride; };
-  multiply(mixture.gates, own_row, Finish::store, inner_);
-  multiply(mixture.ups, own_row, Finish::silu, inner_);
-  multiply(
-      mixture.downs, [&](int choice) { return inner_.data + choices_[choice].place * inner_.stride; },
-      Finish::store, outer_);
+  const auto inner_row = [&](int choice) { return inner_.data + choices_[choice].place * inner_.stride; };
+  const Stage gates = {mixture.gates, Finish::store}, ups = {mixture.ups, mixture.function};
+  if (std::ranges::equal(mixture.gates, mixture.ups, {}, &Matrix::form, &Matrix::form)) {
+    multiply({gates, ups}, own_row, inner_);
+  } else {
+    multiply({gates}, own_row, inner_), multiply({ups}, own_row, inner_);
+  }
+  multiply({{mixture.downs, Finish::store}}, inner_row, outer_);
 
-  const int width = mixture.downs[0].rows;
   pool_.run(rows, [&](int row, int) {
-    const Choice* const own = &choices_[row * active];
-    float* const sum = outer_.data + own[0].place * outer_.stride;
-    for (int d = 0; d < width; ++d) sum[d] *= own[0].share;
-    for (size_t i = 1; i < active; ++i) {
-      const float* const y = outer_.data + own[i].place * outer_.stride;
-      for (int d = 0; d < width; ++d) sum[d] += own[i].share * y[d];
+    float* const sum = out.data + row * out.stride;
+    for (size_t i = 0; i < active; ++i) {
+      const float* const y = outer_.data + choices_[row * active + i].place * outer_.stride;
+      const float share = routes.data[row * routes.stride + active + i];
+      kernels_.elementwise(Finish::scale, share, y, nullptr, i ? sum : nullptr, mixture.downs[0].rows, sum);
     }
-    kernels_.combine(Finish::add, residual.data + row * residual.stride, sum, width,
-                     out.data + row * out.stride);
   });
 }
 

@@ -1,6 +1,7 @@
 // A mixture of experts. Each expert multiplies all the rows that chose it at once, so it is read once.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "arena.h"
@@ -9,10 +10,13 @@
 
 namespace forerun {
 
+// One row of forerun.plan.ops.Route: writes the numbers of the `active` best experts, and then their shares.
+void route(std::span<const float> scores, int active, bool renormalized, float* out);
+
 struct Mixture {
   std::vector<Matrix> gates, ups, downs;  // each list of one shape
   int active;
-  bool renormalized;
+  Finish function;
 };
 
 class Experts {
@@ -21,13 +25,12 @@ class Experts {
       : kernels_(kernels), pool_(pool), most_rows_(most_rows) {}
 
   void make_room(const Mixture& mixture);
-  void run(const Mixture& mixture, int rows, Rows out, Rows x, Rows scores, Rows residual);
+  void run(const Mixture& mixture, int rows, Rows out, Rows x, Rows routes);
 
  private:
   // A row's choice of an expert. Places number all choices, expert by expert.
   struct Choice {
     int expert;
-    float share;
     int place;
   };
 
@@ -35,10 +38,16 @@ class Experts {
     int expert, first_place, rows;
   };
 
-  void route(const Mixture& mixture, const float* scores, Choice* choices) const;
-  // `input(choice)` is the row that the choice with that number multiplies.
+  // One matrix of every expert, and what becomes of its product.
+  struct Stage {
+    const std::vector<Matrix>& matrices;
+    Finish finish;
+  };
+
+  void sort(const Mixture& mixture, int rows, Rows routes);
+  // `input(choice)` is the row that the choice with that number multiplies. An expert's stages share a form.
   template <class Input>
-  void multiply(const std::vector<Matrix>& matrices, Input input, Finish finish, Rows out);
+  void multiply(std::initializer_list<Stage> stages, Input input, Rows out);
 
   const Kernels& kernels_;
   Pool& pool_;

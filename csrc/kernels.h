@@ -39,7 +39,9 @@ struct Rows {
 enum class Finish {
   store,  // out = y
   add,    // out = other + y
-  silu,   // out = silu(other) * y, and likewise for the rest
+  scale,  // out = scale(other) * y, and likewise for the rest: forerun.plan.ops.Activation has them
+  softcap,
+  silu,
   gelu,
   relu2,
   sigmoid,
@@ -88,7 +90,7 @@ struct Tile {
 struct Query {
   const float* q;
   float* out;
-  int first, position;  // it sees these positions and those between
+  int first, position;  // it sees these positions and those between; in a span, some lie past its own
   const int* branch;    // the slots of positions trunk..position; null if each is its position
 };
 
@@ -108,8 +110,8 @@ struct Attention {
   int layer;
   HeadShape shape;
   float scale;
-  int trunk;  // slots before this one hold the position of the same number
-  int sinks;  // first positions that every query also sees; if any, each query's `first` starts a tile
+  int trunk;   // slots before this one hold the position of the same number
+  int prefix;  // first positions that every query also sees; if any, each query's `first` starts a tile
   int first_head, heads;
   int next_head;         // where the worker is likely to go on, or -1
   const Query* queries;  // of the first head
@@ -166,8 +168,11 @@ struct CacheKernels {
 
 struct RowKernels {
   void (*norm)(const float* x, const float* gain, float eps, int width, float* out);
-  // Over whole vectors, so it may run on into the rows' padding.
-  void (*combine)(Finish how, const float* other, const float* y, int width, float* out);
+  void (*layer_norm)(const float* x, const float* gain, const float* bias, float eps, int width, float* out);
+  // `how` of x and `times`, and then `plus`; either may be null. It works on whole vectors, so it may run on
+  // into the rows' padding.
+  void (*elementwise)(Finish how, float constant, const float* x, const float* times, const float* plus,
+                      int width, float* out);
   // In blocks of the largest power of two that divides the size. It is its own inverse.
   void (*hadamard)(float* x, int size);
   // `turn` is the cosines, then the sines.

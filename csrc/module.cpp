@@ -84,5 +84,6 @@ NB_MODULE(_native, m) {
       .def("multiply", &Probe::multiply, Unlocked())
       .def("multiply_pairs", &Probe::multiply_pairs, Unlocked());
   bind_program(m);
+  bind_mesh(m);
   bind_sampling(m);
 }

@@ -26,19 +26,20 @@ double now() {
 
 }  // namespace
 
-Program::Program(std::shared_ptr<Pool> pool, int most_rows, std::shared_ptr<Weights> weights,
-                 std::shared_ptr<Cache> cache)
+Program::Program(std::shared_ptr<Pool> pool, int most_rows, std::shared_ptr<Weights> weights, Groups groups,
+                 std::shared_ptr<States> states)
     : pool_(present(std::move(pool))),
       weights_(present(std::move(weights))),
-      cache_(present(std::move(cache))),
+      groups_(std::move(groups)),
+      states_(std::move(states)),
       kernels_(weights_->kernels),
       limits_{most_rows},
-      attention_(kernels_, *pool_, *cache_, step_),
+      attention_(kernels_, *pool_, groups_, step_),
       experts_(kernels_, *pool_, most_rows) {
   require(most_rows > 0 && most_rows <= 8192, "a program has 1 to 8192 rows");
-  require(&cache_->kernels == &kernels_, "weights and cache must be for one instruction set");
-  hits_ = activations_.take<uint8_t>(size_t(cache_->layers) * most_rows);
-  if (cache_->states) recurrence_.emplace(kernels_, *pool_, *cache_->states, most_rows);
+  for (const auto& group : groups_)
+    require(&present(group)->kernels == &kernels_, "weights and cache must be for one instruction set");
+  if (states_) recurrence_.emplace(kernels_, *pool_, *states_, most_rows);
 }
 
 int Program::add_buffer(int width, bool selected) {
@@ -59,7 +60,7 @@ int Program::add_constant(std::span<const float> values, bool selected) {
 
 int Program::add_rope(std::vector<double> frequencies, double scale) {
   const size_t size = 2 * frequencies.size();
-  require(size <= size_t(cache_->shape.size), "a rope is wider than a head");
+  require(size <= kMaxHeadSize, "a rope is wider than a head");
   for (const double frequency : frequencies)
     require(std::abs(frequency) <= 1024, "a frequency is out of range");
   ropes_.push_back({std::move(frequencies), scale, {activations_.take<float>(most_rows() * size + 1), size}});
@@ -130,9 +131,14 @@ void Program::matmul(int x_index, std::optional<Norm> norm, const std::vector<Pa
   });
 }
 
-int Program::group_of(const Buffer& out, const Buffer& q, int layer) const {
-  const int kv_width = cache_->kv_heads * cache_->shape.size;
-  require(layer >= 0 && layer < cache_->layers, "no such layer");
+Cache& Program::cache(int group) const {
+  require(group >= 0 && size_t(group) < groups_.size(), "no such cache group");
+  return *groups_[group];
+}
+
+int Program::group_of(const Buffer& out, const Buffer& q, CacheLayer at) const {
+  const int kv_width = cache(at.group).kv_heads * cache(at.group).shape.size;
+  require(at.layer >= 0 && at.layer < cache(at.group).layers, "no such layer");
   require(out.width == q.width && q.width % kv_width == 0, "query heads must divide among the KV heads");
   require(out.data != q.data && !out.selected && !q.selected,
           "attention needs every row, and an output of its own");
@@ -140,32 +146,44 @@ int Program::group_of(const Buffer& out, const Buffer& q, int layer) const {
   return q.width / kv_width;
 }
 
-void Program::rope_cache(int out_index, int q_index, int k_index, int v_index, int layer, int rope) {
+void Program::rope_cache(int out_index, int q_index, int k_index, int v_index, CacheLayer at, int rope) {
   const Buffer out = buffer(out_index), q = buffer(q_index), k = buffer(k_index), v = buffer(v_index);
-  const int group = group_of(out, q, layer), size = cache_->shape.size;
-  require(k.width == cache_->kv_heads * size && v.width == k.width && !k.selected && !v.selected,
+  const int group = group_of(out, q, at), size = cache(at.group).shape.size;
+  require(k.width == cache(at.group).kv_heads * size && v.width == k.width && !k.selected && !v.selected,
           "keys and values must match the cache");
   require(out.data != k.data && out.data != v.data, "turned queries need a buffer of their own");
   require(rope >= 0 && size_t(rope) < ropes_.size(), "no such rope");
-  append([=, this] { attention_.rope_cache(out, q, k, v, ropes_[rope].turns, group, layer); });
+  require(ropes_[rope].turns.size <= size_t(size), "a rope is wider than a head");
+  append([=, this] { attention_.rope_cache(out, q, k, v, ropes_[rope].turns, group, at); });
 }
 
-void Program::attention(int out_index, int q_index, int layer, float scale, std::optional<int> window,
-                        int sinks) {
+void Program::attention(int out_index, int q_index, CacheLayer at, float scale, Mask mask) {
   const Buffer out = buffer(out_index), q = buffer(q_index);
-  require(window.value_or(1) > 0 && sinks >= 0, "a window holds a position or more");
-  Scan* const scan = &attention_.scan_for({group_of(out, q, layer), window.value_or(INT32_MAX), sinks});
-  append([=, this] { attention_.attend(out, q, *scan, layer, scale); });
+  const int kept = cache(at.group).window;
+  require(mask.window > 0 && mask.prefix >= 0, "a window holds a position or more");
+  require(mask.window <= kept && (!mask.prefix || kept == INT32_MAX),
+          "a mask sees more than its group keeps");
+  Scan* const scan = &attention_.scan_for({at.group, group_of(out, q, at), mask});
+  append([=, this] { attention_.attend(out, q, *scan, at.layer, scale); });
 }
 
-void Program::experts(int out_index, int x_index, int scores_index, int residual_index,
-                      const std::vector<std::array<int, 3>>& experts, int active, bool renormalized) {
-  const Buffer x = buffer(x_index), scores = buffer(scores_index);
-  const Buffer out = buffer_like(out_index, x), residual = buffer_like(residual_index, x);
-  require(size_t(scores.width) == experts.size() && scores.selected == x.selected && active > 0 &&
-              active <= scores.width,
-          "a mixture has a score for each expert, and some are active");
-  Mixture mixture = {{}, {}, {}, active, renormalized};
+void Program::route(int out_index, int scores_index, bool renormalized) {
+  const Buffer out = buffer(out_index), scores = buffer(scores_index);
+  require(out.width % 2 == 0 && out.width / 2 <= scores.width && out.selected == scores.selected &&
+              out.stride && out.data != scores.data,
+          "routes are a number and a share for some of the experts, in a buffer of their own");
+  for_rows(out, [=](int row) {
+    forerun::route({scores.row(row), size_t(scores.width)}, out.width / 2, renormalized, out.row(row));
+  });
+}
+
+void Program::experts(int out_index, int x_index, int routes_index,
+                      const std::vector<std::array<int, 3>>& experts, Finish function) {
+  const Buffer x = buffer(x_index), routes = buffer(routes_index), out = buffer_like(out_index, x);
+  require(!experts.empty() && routes.width % 2 == 0 && size_t(routes.width / 2) <= experts.size() &&
+              routes.selected == x.selected,
+          "a mixture has experts, and routes to some of them");
+  Mixture mixture = {{}, {}, {}, routes.width / 2, function};
   const int inner = weights_->matrix(experts[0][0]).rows;
   for (const auto& indices : experts) {
     const Matrix gate = weights_->matrix(indices[0]), up = weights_->matrix(indices[1]),
@@ -176,7 +194,7 @@ void Program::experts(int out_index, int x_index, int scores_index, int residual
     mixture.gates.push_back(gate), mixture.ups.push_back(up), mixture.downs.push_back(down);
   }
   experts_.make_room(mixture);
-  append([=, this] { experts_.run(mixture, rows_of(x), out, x, scores, residual); });
+  append([=, this] { experts_.run(mixture, rows_of(x), out, x, routes); });
 }
 
 void Program::delta_net(int out_index, int mixed_index, int a_index, int b_index, Recurrence::Layer layer) {
@@ -218,20 +236,20 @@ void Program::schedule(Schedule schedule) {
   attention_.schedule = schedule;
 }
 
-void Program::add_pages(int count, std::span<const int> order) {
+void Program::add_pages(int group, int count, std::span<const int> order) {
   const auto claim = pool_->claim();
-  cache_->add_pages(count, order);
+  cache(group).add_pages(count, order);
 }
 
-void Program::copy_slots(const Cache& from, std::span<const int64_t> sources,
+void Program::copy_slots(int group, const Cache& from, std::span<const int64_t> sources,
                          std::span<const int64_t> targets) {
   const auto claim = pool_->claim();
-  cache_->copy_slots(from, sources, targets, *pool_);
+  cache(group).copy_slots(from, sources, targets, *pool_);
 }
 
 States& Program::states() const {
-  require(cache_->states.has_value(), "this model has no recurrent state");
-  return *cache_->states;
+  require(states_ != nullptr, "this model has no recurrent state");
+  return *states_;
 }
 
 void Program::add_states(int count) {
@@ -257,7 +275,7 @@ void Program::trace(bool on) {
 
 void Program::run(std::span<const Segment> batch) {
   const auto claim = pool_->claim();
-  step_.prepare(batch, *cache_, limits_);
+  step_.prepare(batch, groups_, limits_);
   if (recurrence_) recurrence_->begin_step(batch);
   attention_.begin_step();
   for (const Rope& rope : ropes_) {
@@ -270,11 +288,9 @@ void Program::run(std::span<const Segment> batch) {
       }
     }
   }
-  sender_ = rank_ == 0, skipping_ = false;
   times_.assign(tracing_ ? instructions_.size() : 0, {});
   for (size_t i = 0; i < instructions_.size(); ++i) {
-    const When when = instructions_[i].when;
-    if ((when == When::sender && !sender_) || (when == When::unskipped && skipping_)) continue;
+    if (instructions_[i].guard && !instructions_[i].guard()) continue;
     const double start = tracing_ ? now() : 0;
     instructions_[i].run();
     if (tracing_) times_[i] = {start, now()};

@@ -10,9 +10,9 @@
 
 #include "attention.h"
 #include "experts.h"
-#include "link.h"
 #include "ranking.h"
 #include "recurrence.h"
+#include "states.h"
 #include "weights.h"
 
 namespace forerun {
@@ -47,12 +47,15 @@ class Program {
     float* row(size_t index) const { return data + index * stride; }
   };
 
-  // Which device of a mesh runs an instruction.
-  enum class When { always, sender, unskipped };
+  // Some columns of a buffer.
+  struct Columns {
+    int buffer, first, count;
+  };
 
-  // Programs may share weights at any time, and a cache if they take turns.
-  Program(std::shared_ptr<Pool> pool, int most_rows, std::shared_ptr<Weights> weights,
-          std::shared_ptr<Cache> cache);
+  // Programs may share weights at any time, and cache groups and states (which may be null) if they take
+  // turns.
+  Program(std::shared_ptr<Pool> pool, int most_rows, std::shared_ptr<Weights> weights, Groups groups,
+          std::shared_ptr<States> states);
 
   // A selected buffer holds only the rows that want logits.
   int add_buffer(int width, bool selected);
@@ -62,37 +65,35 @@ class Program {
 
   // Each of these checks its shapes and appends one instruction, which forerun.plan.ops describes.
   void embed(int out, int table, float scale);
-  void hidden(int out);
+  void input(int out);
   void norm(int out, int x, Norm norm);
-  void combine(int out, Finish how, int other, int y);
-  void join(int out, const std::vector<int>& parts);
+  void layer_norm(int out, int x, Norm norm, std::vector<float> bias);
+  void elementwise(int out, int x, Finish how, float constant, std::optional<int> times,
+                   std::optional<int> plus);
+  // The pieces side by side, which serves both Concat and Slice.
+  void concat(int out, const std::vector<Columns>& pieces);
   void hadamard(int out, int x, int block, std::vector<float> signs, bool inverse);
   // The parts share one form and read the same x, normed first if asked. A part that reads what the part
   // before it wrote follows it panel by panel, in the same task.
   void matmul(int x, std::optional<Norm> norm, const std::vector<Part>& parts);
-  void rope_cache(int out, int q, int k, int v, int layer, int rope);
-  // `q` is what rope_cache wrote. A row sees the last `window` positions of its path, or all.
-  void attention(int out, int q, int layer, float scale, std::optional<int> window, int sinks);
+  void rope_cache(int out, int q, int k, int v, CacheLayer at, int rope);
+  // `q` is what rope_cache wrote.
+  void attention(int out, int q, CacheLayer at, float scale, Mask mask);
+  void route(int out, int scores, bool renormalized);
   // An expert is its gate, up and down matrices.
-  void experts(int out, int x, int scores, int residual, const std::vector<std::array<int, 3>>& experts,
-               int active, bool renormalized);
+  void experts(int out, int x, int routes, const std::vector<std::array<int, 3>>& experts, Finish function);
   void delta_net(int out, int mixed, int a, int b, Recurrence::Layer layer);
   void select(int out, int x);
   void softmax(int logits, int k);
 
-  // And these, as forerun.plan.mesh_ops does. A guard is no instruction, but marks those that follow.
-  void guard(When when) { when_ = when; }
-  void choose(int out, int guess, int exact, double tolerance, int layer);
-  void handshake();
-  void share(const std::vector<int>& buffers);
-  void send(int x);
-  void connect(std::shared_ptr<Link> link, int rank);
-  // In these layers the receiver waits, and the sender runs on whatever it chose. Both must be told alike.
-  void rest_in(const std::vector<int>& layers);
+  // For instructions that are defined elsewhere. Those appended after a guard run only while it holds.
+  void append(std::function<void()> run) { instructions_.push_back({guard_, std::move(run)}); }
+  void guard(std::function<bool()> holds) { guard_ = std::move(holds); }
 
   void schedule(Schedule schedule);
-  void add_pages(int count, std::span<const int> order);
-  void copy_slots(const Cache& from, std::span<const int64_t> sources, std::span<const int64_t> targets);
+  void add_pages(int group, int count, std::span<const int> order);
+  void copy_slots(int group, const Cache& from, std::span<const int64_t> sources,
+                  std::span<const int64_t> targets);
   void add_states(int count);
   void copy_state(int source, int target);
   void accept(int state, std::span<const int> nodes);
@@ -101,18 +102,22 @@ class Program {
   void trace(bool on);
 
   int most_rows() const { return limits_.rows; }
-  const Cache& cache() const { return *cache_; }
+  int size() const { return int(instructions_.size()); }
+  Pool& pool() const { return *pool_; }
   Buffer buffer(int index) const;
+  // The buffer, which must have the shape of another.
+  Buffer buffer_like(int index, const Buffer& other) const;
+  int rows_of(const Buffer& buffer) const {
+    return int(buffer.selected ? step_.selected.size() : step_.rows.size());
+  }
   const AttentionCounts& counts() const { return attention_.counts; }
   const Results& results() const { return results_; }
-  uint8_t* hits() const { return hits_; }  // [layer][row]
-  bool is_sender() const { return sender_; }
   // Seconds on the steady clock; both are zero for an instruction that was skipped.
   const std::vector<std::pair<double, double>>& times() const { return times_; }
 
  private:
   struct Instruction {
-    When when;
+    std::function<bool()> guard;
     std::function<void()> run;
   };
 
@@ -122,37 +127,30 @@ class Program {
     Turns turns;
   };
 
-  void append(std::function<void()> run) { instructions_.push_back({when_, std::move(run)}); }
   // Appends an instruction that calls `visit` with each of the buffer's rows.
   template <class Visitor>
   void for_rows(Buffer buffer, Visitor visit) {
     append([=, this] { pool_->run(rows_of(buffer), [&](int row, int) { visit(row); }); });
   }
-  // The buffer, which must have the shape of another.
-  Buffer buffer_like(int index, const Buffer& other) const;
-  int rows_of(const Buffer& buffer) const {
-    return int(buffer.selected ? step_.selected.size() : step_.rows.size());
-  }
   int panels_of(const Matrix& matrix) const { return (matrix.rows + kernels_.panel - 1) / kernels_.panel; }
   // Checks a pair of buffers that hold query heads, and returns how many share a KV head.
-  int group_of(const Buffer& out, const Buffer& q, int layer) const;
+  int group_of(const Buffer& out, const Buffer& q, CacheLayer at) const;
   static void check_norm(const Norm& norm, int width);
   void normalize(const Norm& norm, const float* x, int width, float* out) const;
   States& states() const;
-  Link& link() const;
-  // Hands `move` the buffers' rows end to end. On the receiver, what it leaves there replaces them.
-  void transfer(const std::vector<Buffer>& buffers, const std::function<void(std::span<float>)>& move);
+  Cache& cache(int group) const;
 
   const std::shared_ptr<Pool> pool_;
   const std::shared_ptr<Weights> weights_;
-  const std::shared_ptr<Cache> cache_;
+  const Groups groups_;
+  const std::shared_ptr<States> states_;
   const Kernels& kernels_;
   Step::Limits limits_;
   Arena activations_;
   std::vector<Buffer> buffers_;
   std::vector<Rope> ropes_;
   std::vector<Instruction> instructions_;
-  When when_ = When::always;
+  std::function<bool()> guard_;
 
   Step step_;
   AttentionOps attention_;
@@ -164,12 +162,6 @@ class Program {
   std::vector<Ranker> rankers_;  // [thread]
   Results results_;
 
-  std::shared_ptr<Link> link_;
-  int rank_ = 0;
-  bool sender_ = true, skipping_ = false;
-  uint8_t* hits_;
-  std::vector<int> resting_;
-  std::vector<float> message_;
   bool tracing_ = false;
   std::vector<std::pair<double, double>> times_;
 };

@@ -19,11 +19,12 @@ void Program::embed(int out_index, int table_index, float scale) {
   });
 }
 
-void Program::hidden(int out_index) {
+void Program::input(int out_index) {
   const Buffer out = buffer(out_index);
-  require(!out.selected && !limits_.hidden, "the hidden input comes once, for every row");
-  limits_.hidden = out.width;
-  for_rows(out, [=, this](int row) { std::copy_n(step_.rows[row].hidden, out.width, out.row(row)); });
+  require(!out.selected, "an input comes for every row");
+  const size_t number = limits_.inputs.size();
+  limits_.inputs.push_back(out.width);
+  for_rows(out, [=, this](int row) { std::copy_n(step_.inputs[number][row], out.width, out.row(row)); });
 }
 
 void Program::check_norm(const Norm& norm, int width) {
@@ -42,23 +43,40 @@ void Program::norm(int out_index, int x_index, Norm norm) {
   for_rows(x, [=, this](int row) { normalize(norm, x.row(row), x.width, out.row(row)); });
 }
 
-void Program::combine(int out_index, Finish how, int other_index, int y_index) {
-  const Buffer y = buffer(y_index), other = buffer_like(other_index, y), out = buffer_like(out_index, y);
-  for_rows(y,
-           [=, this](int row) { kernels_.combine(how, other.row(row), y.row(row), y.width, out.row(row)); });
+void Program::layer_norm(int out_index, int x_index, Norm norm, std::vector<float> bias) {
+  const Buffer x = buffer(x_index), out = buffer_like(out_index, x);
+  const int size = int(norm.gain.size());
+  check_norm(norm, x.width);
+  require(bias.size() == norm.gain.size(), "a norm's bias is as long as its gain");
+  for_rows(x, [=, this](int row) {
+    for (int at = 0; at < x.width; at += size)
+      kernels_.layer_norm(x.row(row) + at, norm.gain.data(), bias.data(), norm.eps, size, out.row(row) + at);
+  });
 }
 
-void Program::join(int out_index, const std::vector<int>& indices) {
+void Program::elementwise(int out_index, int x_index, Finish how, float constant,
+                          std::optional<int> times_index, std::optional<int> plus_index) {
+  const Buffer x = buffer(x_index), out = buffer_like(out_index, x);
+  const Buffer times = times_index ? buffer_like(*times_index, x) : Buffer{};  // whose every row is null
+  const Buffer plus = plus_index ? buffer_like(*plus_index, x) : Buffer{};
+  for_rows(x, [=, this](int row) {
+    kernels_.elementwise(how, constant, x.row(row), times.row(row), plus.row(row), x.width, out.row(row));
+  });
+}
+
+void Program::concat(int out_index, const std::vector<Columns>& pieces) {
   const Buffer out = buffer(out_index);
   std::vector<Buffer> parts;
   int64_t width = 0;
-  for (const int index : indices) {
-    parts.push_back(buffer(index));
-    width += parts.back().width;
-    require(parts.back().selected == out.selected && parts.back().data != out.data,
-            "a join's parts have its rows");
+  for (const auto [index, first, count] : pieces) {
+    const Buffer whole = buffer(index);
+    require(whole.selected == out.selected && whole.data != out.data,
+            "a concatenation's pieces have its rows");
+    require(first >= 0 && count > 0 && count <= whole.width - first, "a piece lies within its buffer");
+    parts.push_back({{whole.data + first, whole.stride}, count, whole.selected});
+    width += count;
   }
-  require(width == out.width, "a join is as wide as its parts");
+  require(width == out.width, "a concatenation is as wide as its pieces");
   for_rows(out, [=](int row) {
     float* to = out.row(row);
     for (const Buffer& part : parts) to = std::copy_n(part.row(row), part.width, to);

@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "states.h"
 #include "step.h"
 
 namespace forerun {

@@ -26,7 +26,7 @@ void Scan::build(const Step& step, const Cache& cache, const Schedule& schedule,
   // Partials grow as queries times depth. So many queries make enough outputs to be shared out whole.
   for (const bool splits : {true, false}) {
     pieces.clear(), shares.clear(), fix_ups.clear();
-    cut(threads == 1 ? 1 : threads * kSharesEach, schedule.alignment, splits && !key.sinks);
+    cut(threads == 1 ? 1 : threads * kSharesEach, schedule.alignment, splits && !key.mask.prefix);
     assign_partials();
     if (partials * (cache.shape.size + kPartialExtra) * sizeof(float) <= kMostPartialBytes) break;
   }
@@ -55,9 +55,9 @@ void Scan::list_outputs(const Step& step, const Cache& cache, const Schedule& sc
                        INT32_MAX,
                        0};
       for (int row = first_query / key.group; row * key.group < first_query + output.count; ++row) {
-        const int end = step.rows[sequence.first_row + row].position + 1;
-        output.first = std::min(output.first, key.first_seen(end - 1));
-        output.end = std::max(output.end, end);
+        const Step::Row& place = step.rows[sequence.first_row + row];
+        output.first = std::min(output.first, key.mask.first_seen(place));
+        output.end = std::max(output.end, key.mask.last_seen(place) + 1);
       }
       outputs.push_back(output);
     }

@@ -15,16 +15,27 @@ struct Schedule {
   bool alignment = true;
 };
 
+// As forerun.plan.ops.Mask describes it.
+struct Mask {
+  int window = INT32_MAX;
+  int prefix = 0;
+  bool spans = false;
+
+  int first_seen(const Step::Row& row) const {
+    int first = row.position < window ? 0 : row.position + 1 - window;
+    if (spans && row.span_first < first) first = row.span_first;
+    return prefix ? first / kPage * kPage : first;
+  }
+  int last_seen(const Step::Row& row) const { return spans ? row.span_last : row.position; }
+  bool operator==(const Mask&) const = default;
+};
+
 struct Scan {
   // What a scan depends on besides the step. Layers with one key share one scan.
   struct Key {
-    int group;   // query heads for each KV head
-    int window;  // positions that a row sees, its own included
-    int sinks;   // first positions that it sees as well
-    int first_seen(int position) const {
-      const int first = position < window ? 0 : position + 1 - window;
-      return sinks ? first / kPage * kPage : first;
-    }
+    int cache;  // which paged group
+    int group;  // query heads for each KV head
+    Mask mask;
     bool operator==(const Key&) const = default;
   };
 
@@ -33,7 +44,7 @@ struct Scan {
     int sequence;
     int first_query, count;
     int first_head, heads;
-    int first, end;  // its live positions, besides the sinks
+    int first, end;  // its live positions, besides the mask's prefix
   };
 
   struct Piece {

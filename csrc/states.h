@@ -9,7 +9,7 @@
 
 namespace forerun {
 
-// As forerun.plan.shapes.StateShape describes it.
+// As forerun.plan.shapes.StateGroup describes it.
 struct StateShape {
   int layers, key_heads, value_heads, key_size, value_size, taps;
   Form form;

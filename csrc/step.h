@@ -1,6 +1,7 @@
 // A batch, checked and worked out once for all layers: each row's position, slot and branch.
 #pragma once
 
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -8,48 +9,54 @@
 
 namespace forerun {
 
+using Groups = std::vector<std::shared_ptr<Cache>>;
+
 // As forerun.plan.batch.Segment describes it.
 struct Segment {
   std::vector<int> tokens;
   int start;
-  std::vector<int> pages;
+  std::vector<std::vector<int>> tables;  // by group
   std::vector<int> parents;
   int logits;
   int state = -1;
-  int speculative = 0;
-  std::span<const float> hidden = {};
+  std::vector<std::pair<int, int>> spans = {};
+  std::vector<std::span<const float>> inputs = {};  // in the order of the program's
 };
 
 struct Step {
   struct Row {
     int token;
     int position;
-    Page page;
-    int offset;  // in the page
+    int span_first, span_last;  // both are its position, unless it lies in a span
+    int page;                   // in a group's `pages`
+    int offset;                 // in the page
     int branch;  // where its slots past the trunk begin, in `branches`; -1 if each is its position
-    bool speculative;
-    const float* hidden;
   };
 
   struct Sequence {
     int first_row, rows;
-    int first_page;  // in `pages`
+    int first_page;  // in a group's `pages`
     int trunk;
   };
 
   struct Limits {
     int rows;
-    int vocabulary = INT32_MAX;  // of the shortest embedding
-    size_t hidden = 0;           // the width of a row's hidden input
+    int vocabulary = INT32_MAX;       // of the shortest embedding
+    std::vector<size_t> inputs = {};  // their widths
   };
 
-  void prepare(std::span<const Segment> batch, const Cache& cache, const Limits& limits);
+  void prepare(std::span<const Segment> batch, const Groups& groups, const Limits& limits);
 
   std::vector<Row> rows;
   std::vector<int> selected;  // the rows that want logits
   std::vector<Sequence> sequences;
-  std::vector<Page> pages;
+  std::vector<std::vector<Page>> pages;           // by group; those behind its window are null
+  std::vector<std::vector<const float*>> inputs;  // [input][row]
   std::vector<int> branches;
+
+ private:
+  void add_pages(const Segment& segment, const Groups& groups);
+  void add_rows(const Segment& segment);
 };
 
 }  // namespace forerun

@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import triton
@@ -13,13 +14,14 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from forerun.backends.cuda.backend import CudaBackend
-from forerun.backends.cuda.gpu import Gpu, Launch
+from forerun.backends.cuda.gpu import Gpu, KernelLaunch
 from forerun.backends.cuda.step import Bucket
 from forerun.measure.gpu import plans
 from forerun.mesh.rewrite import Speculation, on_two_devices
 from forerun.plan.batch import Capacity
+from forerun.plan.mesh_ops import MeshOp
 from forerun.plan.ops import Plan
-from forerun.plan.shapes import StateShape
+from forerun.plan.shapes import StateGroup
 from forerun.plan.weights import QuantType
 
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 120: 99 << 10}  # the most that a block may have
@@ -39,15 +41,15 @@ class Cubin:
     pipelined: bool
 
 
-def launches() -> dict[str, Launch]:
+def launches() -> dict[str, KernelLaunch]:
     """Every kernel, and each branch of the matmul's and of attention's source, at a real model's sizes."""
     layer = plans.transformer(_LAYER, QuantType.Q4)
-    found: dict[str, Launch] = {}
+    found: dict[str, KernelLaunch] = {}
     for plan in (on_two_devices(layer, Speculation(0.1, 128)), plans.other_ops(256, 128)):
         for launch in _of(plan):
             found.setdefault(launch.kernel.__name__, launch)
     found["matmul experts"] = next(x for x in _of(plans.other_ops(256, 128), "matmul") if x.grid[2] == 128)
-    hybrid = plans.recurrent(StateShape(1, 16, 48, 128, 128, 4))
+    hybrid = plans.recurrent(StateGroup(1, 16, 48, 128, 128, 4))
     found |= {name: next(_of(hybrid, name)) for name in ("convolve", "recur", "remember")}
     for form in (
         QuantType.BF16,
@@ -65,13 +67,15 @@ def launches() -> dict[str, Launch]:
     return found | {f"{name} q8-q4": next(_of(wide, name)) for name in ("rope_cache", "attend", "fix_up")}
 
 
-def _of(plan: Plan, name: str | None = None, rows: int = 16) -> Iterator[Launch]:
-    program = CudaBackend(plan, Capacity(320, 64), Gpu(abstract=True)).program
-    for instruction in program.instructions(Bucket(rows, rows, True), sender=True):
+def _of(plan: Plan, name: str | None = None, rows: int = 16) -> Iterator[KernelLaunch]:
+    backend = CudaBackend(plan, Capacity(320, 64), Gpu(abstract=True))
+    if plan.ops_of(MeshOp):
+        backend.mesh.connect(object(), 0)
+    for instruction in chain(*backend.replayer.instructions(Bucket(rows, rows, True))):
         yield from (x for x in instruction.launches if name in (None, x.kernel.__name__))
 
 
-def compile_launch(name: str, launch: Launch, architecture: int) -> Cubin:
+def compile_launch(name: str, launch: KernelLaunch, architecture: int) -> Cubin:
     """Its arguments are specialized by the code that a real launch uses."""
     target, kernel = GPUTarget("cuda", architecture, 32), launch.kernel
     backend = make_backend(target)

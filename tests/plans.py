@@ -1,6 +1,7 @@
 """Plans of a few ops on arrays in memory. An embedding table stands for the input: token i is its row i."""
 
 import os
+from dataclasses import replace
 from unittest import mock
 
 import gguf
@@ -10,7 +11,7 @@ from forerun import _native
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.reference import ReferenceBackend
 from forerun.plan.batch import Capacity, Segment
-from forerun.plan.ops import Rope
+from forerun.plan.ops import Attention, CacheLayer, Mask, Rope, RopeCache
 from forerun.plan.record import Recorder
 from forerun.plan.shapes import PAGE, CacheShape
 from forerun.plan.weights import QuantType, Weight, decode, split
@@ -62,13 +63,29 @@ def random_weight(rng, rows, columns, stored, form=None, size=1.0):
     return stored_weight(with_scales(blocks, stored, scales).reshape(rows, -1), stored, form)
 
 
-def recorder(kv_heads=1, head_size=16, layers=1, kv="f16"):
-    frequencies = 10000.0 ** -np.linspace(0, 1, head_size // 2, endpoint=False)
-    return Recorder(CacheShape(layers, kv_heads, head_size).stored_as(kv), Rope(frequencies))
+class Sketch(Recorder):
+    """A recorder with one head size, one KV type, and a usual rope."""
+
+    def __init__(self, head_size, kv):
+        super().__init__()
+        self.head_size, self.kv = head_size, kv
+        self.rope = Rope(10000.0 ** -np.linspace(0, 1, head_size // 2, endpoint=False))
+
+    def attend(self, q, k, v, scale, window=None, rope=None, spans=False):
+        return self.attention(q, k, v, self.head_size, scale, rope or self.rope, Mask(window, spans=spans))
+
+    def finish(self, logits=None, **outputs):
+        plan = super().finish(logits, **outputs)
+        return replace(plan, cache=plan.cache.stored_as(self.kv))
 
 
-def attention_plan(rng, kv_heads, group, head_size, kv="f16", window=None):
-    f = recorder(kv_heads, head_size, layers=2, kv=kv)
+def recorder(head_size=16, kv="f16"):
+    return Sketch(head_size, kv)
+
+
+def attention_plan(rng, kv_heads, group, head_size, kv="f16", window=None, spans=False):
+    """It uses the second of two layers, so that a layer's place in a page counts."""
+    f = recorder(head_size, kv)
     tables = [
         rng.standard_normal((TOKENS + 1, heads * head_size))
         for heads in (kv_heads * group, kv_heads, kv_heads)
@@ -76,7 +93,11 @@ def attention_plan(rng, kv_heads, group, head_size, kv="f16", window=None):
     for table in tables:
         table[POISON] = np.nan
     q, k, v = (f.embed(weight(table)) for table in tables)
-    return f.finish(f.attention(q, k, v, layer=1, scale=2 / np.sqrt(head_size), window=window))
+    plan = f.finish(f.attend(q, k, v, 2 / np.sqrt(head_size), window, spans=spans))
+    ops = (
+        replace(x, cache=CacheLayer(0, 1)) if isinstance(x, RopeCache | Attention) else x for x in plan.ops
+    )
+    return replace(plan, ops=tuple(ops), cache=CacheShape((replace(plan.cache.paged[0], layers=2),)))
 
 
 def random_tree(rng, nodes):

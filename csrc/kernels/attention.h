@@ -65,7 +65,7 @@ class Attender {
       all_ = {max(all_.first, query.first), min(all_.end, query.branch ? piece.trunk : query.position + 1)};
     }
     window_ = some_.first / kPage * kPage;
-    some_ = {max(piece.sinks ? 0 : window_, piece.first_span * kSpan),
+    some_ = {max(piece.prefix ? 0 : window_, piece.first_span * kSpan),
              min(some_.end, piece.end_span * kSpan)};
     with_stored<kKeys>(piece.shape, [&]<class T>(T) {
       query_stride_ = query_stride<T>(size_);
@@ -111,7 +111,7 @@ class Attender {
   Tile tile_at(int slot, int head) const { return {piece_.pages[slot / kPage], piece_.layer, head}; }
 
   // This tile, or the next that a query sees.
-  int live(int start) const { return start < piece_.sinks ? start : max(start, window_); }
+  int live(int start) const { return start < piece_.prefix ? start : max(start, window_); }
 
   // Moves the place that is being fetched one tile on. Past this piece it goes on to the next heads.
   void advance_later() {
@@ -126,7 +126,7 @@ class Attender {
   }
 
   bool all_see(int start) const {
-    return (start >= all_.first || start + kPage <= piece_.sinks) && start + kPage <= all_.end;
+    return (start >= all_.first || start + kPage <= piece_.prefix) && start + kPage <= all_.end;
   }
 
   bool goes_abreast(int start) const {
@@ -174,8 +174,8 @@ class Attender {
     Seen seen[kMaxQueries];
     for (int q = 0; q < piece_.count; ++q) {
       const Query& query = piece_.queries[q];
-      seen[q] = piece_.sinks && start < query.first
-                    ? Seen{0, min(piece_.sinks - start, kPage)}
+      seen[q] = piece_.prefix && start < query.first
+                    ? Seen{0, min(piece_.prefix - start, kPage)}
                     : Seen{max(query.first - start, 0), min(query.position + 1 - start, kPage)};
     }
     const auto branch = [&](int q) {
@@ -283,7 +283,7 @@ class Attender {
   int query_stride_;
   Seen some_ = {INT32_MAX, 0};  // this piece's positions that some query sees, from the start of a tile
   Seen all_ = {0, INT32_MAX};   // positions that every query sees, in the slots of the same number
-  int window_;                  // the first tile past the sinks that some query sees
+  int window_;                  // the first tile past the prefix that some query sees
   float* spans_;                // the partials of the span in hand, [head][query]
   int gathered_[kPage];         // the slot at each position of the gathered tile
   struct Later {

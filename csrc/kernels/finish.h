@@ -6,12 +6,16 @@
 namespace forerun {
 namespace {
 
-inline Floats combined(Finish how, Floats other, Floats y) {
+inline Floats combined(Finish how, Floats other, Floats y, float constant = 1) {
   switch (how) {
     case Finish::store:
       return y;
     case Finish::add:
       return other + y;
+    case Finish::scale:
+      return other * constant * y;
+    case Finish::softcap:  // tanh(u) is 1 - 2 / (exp(2u) + 1)
+      return (1.0f - 2.0f / (exp(other * (2 / constant)) + 1.0f)) * constant * y;
     case Finish::silu:
       return silu(other) * y;
     case Finish::gelu:  // (1 + tanh(u)) / 2 is the sigmoid of 2u

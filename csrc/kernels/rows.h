@@ -1,4 +1,4 @@
-// Kernels that work along one row: norm, gates, rope, and the two passes of a softmax.
+// Kernels that work along one row: norms, elementwise functions, rope, and the two passes of a softmax.
 #pragma once
 
 #include "kernels/finish.h"
@@ -25,9 +25,24 @@ void norm(const float* x, const float* gain, float eps, int width, float* out) {
     store(out + i, load<Floats>(x + i) * scale * load<Floats>(gain + i));
 }
 
-void combine(Finish how, const float* other, const float* y, int width, float* out) {
-  for (int i = 0; i < width; i += kLanes)
-    store(out + i, combined(how, load<Floats>(other + i), load<Floats>(y + i)));
+void layer_norm(const float* x, const float* gain, const float* bias, float eps, int width, float* out) {
+  Sum16 sum;
+  for (int i = 0; i < width; i += 16) {
+    for (int p = 0; p < Sum16::kParts; ++p) sum.parts[p] += load<Floats>(x + i + p * kLanes);
+  }
+  const float mean = sum.total() / float(width);
+  for (int i = 0; i < width; i += kLanes) store(out + i, load<Floats>(x + i) - mean);
+  norm(out, gain, eps, width, out);
+  for (int i = 0; i < width; i += kLanes) store(out + i, load<Floats>(out + i) + load<Floats>(bias + i));
+}
+
+void elementwise(Finish how, float constant, const float* x, const float* times, const float* plus, int width,
+                 float* out) {
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats y =
+        combined(how, load<Floats>(x + i), times ? load<Floats>(times + i) : splat(1.0f), constant);
+    store(out + i, plus ? load<Floats>(plus + i) + y : y);
+  }
 }
 
 void rope(const float* __restrict x, const float* __restrict turn, int size, float* __restrict out) {

@@ -7,7 +7,8 @@ namespace forerun::tables::FORERUN_ISA {
 
 extern const RowKernels rows = {
     .norm = norm,
-    .combine = combine,
+    .layer_norm = layer_norm,
+    .elementwise = elementwise,
     .hadamard = hadamard,
     .rope = rope,
     .convolve = convolve,

@@ -92,10 +92,10 @@ def test_a_key_or_value_that_is_not_finite_is_never_hidden(isa, kv, fault, side)
     rows = np.random.default_rng(0).standard_normal((3, 32))
     faulty = rows.copy()
     faulty[1, 5] = fault
-    f = recorder(1, 32, kv=kv)
+    f = recorder(32, kv=kv)
     tables = (rows, faulty, rows) if side == "key" else (rows, rows, faulty)
     result = outputs(
-        backend(f.finish(f.attention(*map(f.embed, map(weight, tables)), 0, 0.1)), isa), text([0, 1, 2])
+        backend(f.finish(f.attend(*map(f.embed, map(weight, tables)), 0.1)), isa), text([0, 1, 2])
     )
     assert np.isfinite(result[0]).all()
     assert not np.isfinite(result[2]).all()
@@ -104,9 +104,9 @@ def test_a_key_or_value_that_is_not_finite_is_never_hidden(isa, kv, fault, side)
 @pytest.mark.parametrize("kv", ["q8", "q4"])
 @pytest.mark.parametrize("isa", [*ISAS, "reference"])
 def test_heads_of_zeros_give_zeros(isa, kv):
-    f = recorder(1, 32, kv=kv)
+    f = recorder(32, kv=kv)
     x = f.embed(weight(np.zeros((2, 32))))
-    assert not outputs(backend(f.finish(f.attention(x, x, x, 0, 1.0)), isa), text([0, 1])).any()
+    assert not outputs(backend(f.finish(f.attend(x, x, x, 1.0)), isa), text([0, 1])).any()
 
 
 def test_q4_keys_stay_usable_beside_an_outlier_channel():
@@ -116,8 +116,8 @@ def test_q4_keys_stay_usable_beside_an_outlier_channel():
     q[:, [63, 127]] = 0
 
     def result(kv, keys):
-        f = recorder(1, 128, kv=kv)
-        plan = f.finish(f.attention(*(f.embed(weight(x)) for x in (q, keys, v)), 0, 128**-0.5))
+        f = recorder(128, kv=kv)
+        plan = f.finish(f.attend(*(f.embed(weight(x)) for x in (q, keys, v)), 128**-0.5))
         return outputs(backend(plan, ISAS[0]), text(range(200)))[100:]
 
     unrotated = gguf.dequantize(gguf.quantize(k.astype(np.float32), Q4_0), Q4_0)
@@ -129,7 +129,7 @@ def test_q4_keys_stay_usable_beside_an_outlier_channel():
 
 def test_a_head_size_that_cannot_be_quantized_is_refused_with_what_is_valid():
     with pytest.raises(ForerunError, match=r"kv=f16-q4 needs .* multiple of 32.* 80.*valid.* f16"):
-        recorder(2, 80, kv="f16-q4")
+        attention_plan(np.random.default_rng(0), 2, 1, 80, "f16-q4")
 
 
 @pytest.mark.parametrize("isa", ISAS)
@@ -167,10 +167,10 @@ def test_shares_of_several_spans_each_have_the_bits_of_one_thread(kv, compute):
 
 
 def layered(windows, kv_heads=1):
-    f = recorder(kv_heads, 32, layers=len(windows))
+    f = recorder(32)
     x = f.embed(weight(np.random.default_rng(0).standard_normal((2, 32 * kv_heads))))
-    for layer, window in enumerate(windows):
-        x = f.attention(x, x, x, layer, 0.1, window)
+    for window in windows:
+        x = f.attend(x, x, x, 0.1, window)
     return f.finish(x)
 
 

@@ -93,5 +93,5 @@ def test_attention_matches_the_reference_and_its_bits_ignore_the_schedule(number
         expected, plain, varied = (outputs(made, *batch) for made in arms)
         assert np.isfinite(plain).all()
         # Against quantized values a share keeps 15 bits, counted from the largest of its tile.
-        assert np.abs(plain - expected).max() < (1e-3 if plan.cache.values.quantized else 2e-5)
+        assert np.abs(plain - expected).max() < (1e-3 if plan.cache.paged[0].values.quantized else 2e-5)
         assert_same_bits(varied, plain)

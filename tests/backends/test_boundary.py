@@ -14,19 +14,19 @@ from forerun.backends.cpu import chosen_isa
 from forerun.plan.batch import Segment
 
 
-def new_cache(head_size=16, keys=Form.F16, values=Form.F16, state=None):
-    return _native.Cache(ISAS[0], 1, 2, head_size, keys, values, state)
+def new_cache(head_size=16, keys=Form.F16, values=Form.F16):
+    return _native.Cache(ISAS[0], 1, 2, head_size, keys, values, None)
 
 
-def new_program(weights=None, **cache):
-    return _native.Program(_native.Pool(1), 3, weights or _native.Weights(ISAS[0]), new_cache(**cache))
+def new_program(weights=None, states=None):
+    return _native.Program(_native.Pool(1), 3, weights or _native.Weights(ISAS[0]), [new_cache()], states)
 
 
 @pytest.fixture(scope="module")
 def made():
-    f = recorder(2, 16)
+    f = recorder()
     x = f.embed(weight(np.random.default_rng(0).standard_normal((10, 32))))
-    return backend(f.finish(f.attention(x, x, x, 0, 1.0)), ISAS[0], pages=8)
+    return backend(f.finish(f.attend(x, x, x, 1.0)), ISAS[0], pages=8)
 
 
 @pytest.mark.parametrize(
@@ -47,8 +47,11 @@ def made():
         (Segment([0, 0], 0, [0], [-1, 1], 1), "parent"),
         (Segment([0, 0], 0, [0], [-2, 0], 1), "parent"),
         (Segment([0] * 257, 0, [0] * 5, [], 1), "more rows"),
-        (Segment([0], 0, [0], [], 1, speculative=2), "guesses"),
-        (Segment([0], 0, [0], [], 1, hidden=np.zeros((1, 32), np.float32)), "hidden"),
+        (Segment([0], 0, [0], [], 1, inputs={"hidden": np.zeros((1, 32), np.float32)}), "inputs"),
+        (Segment([0], 0, [0], [], 1, spans=[(0, 2)]), "spans"),
+        (Segment([0], 1, [0], [], 1, spans=[(0, 2)]), "spans"),
+        (Segment([0, 0], 0, [0], [-1], 1, spans=[(0, 2)]), "spans"),
+        (Segment([0, 0, 0], 0, [0], [], 1, spans=[(0, 2), (1, 3)]), "spans"),
     ],
 )
 def test_a_bad_segment_is_refused_and_harms_nothing(made, segment, cause):
@@ -89,7 +92,7 @@ def test_weights_that_do_not_fit_their_matrix_are_refused(first_row, size, cause
 def test_a_bad_slab_is_refused(count, order, cause):
     program = new_program()
     with pytest.raises(ValueError, match=cause):
-        program.add_pages(count, order)
+        program.add_pages(0, count, order)
 
 
 @pytest.mark.parametrize(
@@ -110,25 +113,29 @@ small, any_buffer = st.integers(-1, 5), st.integers(-1, 9)
 vectors = st.sampled_from([0, 2, 16, 32, 40, 64, 128]).map(lambda width: np.ones(width, np.float32))
 norms = st.tuples(vectors, st.just(1e-5))
 finishes, layers = st.sampled_from(Finish), st.integers(-1, 1)
+maybe, columns = st.none() | any_buffer, st.sampled_from([-1, 0, 2, 8, 32])
+caches, masks = st.tuples(layers, layers), st.tuples(st.none() | small, small, st.booleans())
 parts = st.lists(st.tuples(small, small, finishes, any_buffer), max_size=2)
 experts = st.lists(st.tuples(*[st.sampled_from([0, 0, 0, 1, 3])] * 3), min_size=2, max_size=2)
 taps, rates = (st.just(np.ones(width, np.float32)) for width in (128, 2))
 calls = st.one_of(
     st.tuples(st.just("embed"), any_buffer, small, st.just(1.0)),
     st.tuples(st.just("norm"), any_buffer, any_buffer, norms),
-    st.tuples(st.just("combine"), any_buffer, finishes, any_buffer, any_buffer),
-    st.tuples(st.just("join"), any_buffer, st.lists(any_buffer, max_size=2)),
+    st.tuples(st.just("layer_norm"), any_buffer, any_buffer, norms, vectors),
+    st.tuples(st.just("elementwise"), any_buffer, any_buffer, finishes, st.just(2.0), maybe, maybe),
+    st.tuples(st.just("concat"), any_buffer, st.lists(st.tuples(any_buffer, columns, columns), max_size=2)),
     st.tuples(
         st.just("hadamard"), small, any_buffer, st.sampled_from([0, 8, 16, 48, 64]), vectors, st.just(True)
     ),
     st.tuples(st.just("matmul"), any_buffer, st.none() | norms, parts),
-    st.tuples(st.just("experts"), small, small, st.integers(5, 6), st.just(0), experts, small, st.booleans()),
-    st.tuples(st.just("rope_cache"), small, small, small, any_buffer, layers, layers),
-    st.tuples(st.just("attention"), small, small, layers, st.just(1.0), st.none() | small, small),
+    st.tuples(st.just("route"), st.integers(4, 7), any_buffer, st.booleans()),
+    st.tuples(st.just("experts"), small, small, st.integers(5, 6), experts, finishes),
+    st.tuples(st.just("rope_cache"), small, small, small, any_buffer, caches, layers),
+    st.tuples(st.just("attention"), small, small, caches, st.just(1.0), masks),
     st.tuples(
         st.just("delta_net"), small, small, st.just(5), st.integers(5, 6), layers, taps, rates, vectors
     ),
-    st.tuples(st.just("choose"), any_buffer, small, small, st.just(0.1), layers),
+    st.tuples(st.just("choose"), any_buffer, small, small, any_buffer, st.just(0.1), layers),
     st.tuples(st.just("select"), small, any_buffer),
     st.tuples(st.just("softmax"), any_buffer, st.integers(-1, 41)),
 )
@@ -138,7 +145,7 @@ calls = st.one_of(
 @given(st.lists(calls, min_size=30, max_size=50))
 def test_whatever_program_is_accepted_stays_in_its_own_memory(calls):
     weights = _native.Weights(ISAS[0])
-    program = new_program(weights, state=(1, 1, 2, 16, 16, 2, Form.F16, False))
+    program = new_program(weights, _native.States(1, 1, 2, 16, 16, 2, Form.F16, False))
     for width, selected in [
         (32, False),
         (32, False),
@@ -159,13 +166,14 @@ def test_whatever_program_is_accepted_stays_in_its_own_memory(calls):
         (Form.F32, 32, 64),
     ]:
         weights.add(form, rows, columns)
-    program.add_pages(2, [])
+    program.add_pages(0, 2, [])
     program.add_states(1)
+    mesh = _native.MeshOps(program)
     for name, *arguments in calls:
         with contextlib.suppress(ValueError):
-            getattr(program, name)(*arguments)
+            getattr(mesh if name == "choose" else program, name)(*arguments)
     assert (
-        program.run([Segment([0, 1, 31], 63, [1, 0], [-1, -1], 2, 0)]) is None
+        program.run([([0, 1, 31], 63, [[1, 0]], [-1, -1], 2, 0, [], [])]) is None
     )  # the sanitizers are the judge
     program.accept(0, [1])
 

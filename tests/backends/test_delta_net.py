@@ -5,33 +5,32 @@ import pytest
 from plans import ISAS, assert_same_bits, backend, outputs, path_to, random_tree, weight
 
 from forerun.plan.batch import Capacity, Segment
-from forerun.plan.ops import Rope
 from forerun.plan.record import Recorder
-from forerun.plan.shapes import CacheShape, StateShape
+from forerun.plan.shapes import StateGroup
 from forerun.plan.weights import QuantType
 
 TOKENS = 20
 POISON = TOKENS
 SHAPES = [
-    StateShape(2, 2, 4, 32, 48, 4),
-    StateShape(2, 2, 6, 16, 16, 4, QuantType.F16, cyclic=True),
-    StateShape(2, 1, 1, 48, 32, 1),
+    StateGroup(2, 2, 4, 32, 48, 4),
+    StateGroup(2, 2, 6, 16, 16, 4, QuantType.F16, cyclic=True),
+    StateGroup(2, 1, 1, 48, 32, 1),
 ]
 
 
 def plan_of(shape):
     rng = np.random.default_rng(1)
-    f = Recorder(CacheShape(1, 1, 16, state=shape), Rope(np.ones(8)))
+    f = Recorder()
     table = rng.standard_normal((TOKENS + 1, 32))
     table[POISON] = np.nan
     x, heads, outs = f.embed(weight(table)), shape.value_heads, []
-    for layer in range(shape.layers):
+    for _ in range(shape.layers):
         mixed, a, b = (
             f.matmul(x, weight(rng.normal(0, 0.3, (n, 32)))) for n in (shape.channels, heads, heads)
         )
         taps, rates = weight(rng.standard_normal(shape.channels * shape.taps)), weight(-rng.random(heads) / 4)
-        outs.append(f.delta_net(mixed, a, b, taps, rates, weight(rng.standard_normal(heads)), layer))
-    return f.finish(f.join(*outs))
+        outs.append(f.delta_net(mixed, a, b, taps, rates, weight(rng.standard_normal(heads)), shape))
+    return f.finish(f.concat(*outs))
 
 
 def ready(shape, isa=ISAS[0], **settings):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from plans import (
     CAPACITY,
     ISAS,
@@ -17,7 +18,7 @@ from plans import (
 
 from forerun.plan.batch import Segment
 from forerun.plan.ops import Activation, Rope
-from forerun.plan.record import expose
+from forerun.plan.passes import expose, with_lm_head
 from forerun.plan.weights import QuantType
 
 ROWS = 11
@@ -40,14 +41,71 @@ def test_each_gate_alone_and_after_a_matmul(normal, function):
     f = recorder()
     x, gate = f.embed(normal(ROWS, 64), scale=1.5), f.embed(normal(ROWS, 64, size=30))
     fused = f.gated_matmul(x, normal(64, 64), normal(64, 64), function)
-    check(f.finish(f.join(f.gated(x, gate, function), fused)))
+    check(f.finish(f.concat(f.gated(x, gate, function), fused)))
+
+
+@pytest.mark.parametrize(
+    ("function", "theirs"),
+    [
+        (Activation.SCALE, lambda x: 30 * x),
+        (Activation.SOFTCAP, lambda x: 30 * (x / 30).tanh()),
+        (Activation.SILU, torch.nn.functional.silu),
+        (Activation.GELU, lambda x: torch.nn.functional.gelu(x, approximate="tanh")),
+        (Activation.RELU2, lambda x: x.relu() ** 2),
+        (Activation.SIGMOID, torch.sigmoid),
+    ],
+)
+def test_an_elementwise_function_is_torchs_alone_and_with_a_factor_and_a_term(normal, function, theirs):
+    f, tables = recorder(), [normal(ROWS, 32, size=size) for size in (20, 1, 1)]
+    x, times, plus = (f.slice(f.embed(table), 0, 27) for table in tables)  # no whole number of vectors
+    found = check(
+        f.finish(f.concat(f.elementwise(x, function, 30), f.elementwise(x, function, 30, times, plus)))
+    )
+    x, times, plus = (torch.from_numpy(table.floats()[:, :27]) for table in tables)
+    np.testing.assert_allclose(
+        found, torch.hstack([theirs(x), theirs(x) * times + plus]), rtol=1e-5, atol=5e-5
+    )
+
+
+@pytest.mark.parametrize(("size", "biased"), [(96, True), (48, True), (32, False)])
+def test_layer_norm_is_torchs_over_a_row_or_each_head(normal, size, biased):
+    f, table = recorder(), weight(normal(ROWS, 96).floats() + 5)
+    gain, bias = normal(size), normal(size) if biased else None
+    found = check(f.finish(f.layer_norm(f.embed(table), gain, 1e-5, bias)))
+    x, gain, bias = (w and torch.from_numpy(w.floats()) for w in (table, gain, bias))
+    expected = torch.nn.functional.layer_norm(x.reshape(ROWS, -1, size), [size], gain, bias, 1e-5)
+    np.testing.assert_allclose(found, expected.reshape(ROWS, -1), atol=2e-5)
+
+
+def test_a_slice_takes_columns_of_the_row_or_of_each_head(normal):
+    f, table = recorder(), normal(ROWS, 96)
+    x = f.embed(table)
+    found = check(f.finish(f.concat(f.slice(x, 5, 96), f.slice(x, 8, 11, heads=3))))
+    assert_same_bits(found, table.floats()[:, [*range(5, 96), 8, 9, 10, 40, 41, 42, 72, 73, 74]].copy())
+
+
+@pytest.mark.parametrize("isa", [ISAS[0], "reference"])
+def test_a_plan_may_have_several_inputs_and_outputs_and_neither_cache_nor_logits(isa):
+    f = recorder()
+    a, b = f.input("a", 3), f.input("b", 3)
+    made = backend(f.finish(total=f.add(a, b, scale=2), both=f.concat(b, a)), isa)
+    rows = np.arange(12, dtype=np.float32).reshape(2, 2, 3)
+    named = made.run([Segment([0, 0], 0, [], [], 0, inputs={"b": rows[1], "a": rows[0]})]).named
+    assert named["total"][:2].tolist() == [[12, 15, 18], [21, 24, 27]]
+    assert named["both"][1].tolist() == [9, 10, 11, 3, 4, 5]
+
+
+def test_a_cap_on_the_logits_survives_a_shorter_head(normal):
+    f, head = recorder(), normal(40, 32)
+    plan = f.finish(f.elementwise(f.matmul(f.embed(normal(ROWS, 32)), head), Activation.SOFTCAP, 2))
+    assert_same_bits(check(with_lm_head(plan, weight(head.floats()[:7]))), check(plan)[:, :7].copy())
 
 
 def test_a_bias_with_and_without_a_residual(normal):
     f = recorder()
     x = f.embed(normal(ROWS, 32))
     odd = f.matmul(x, normal(41, 32), bias=normal(41))
-    check(f.finish(f.join(odd, f.matmul(x, normal(32, 32), residual=x, bias=normal(32)))))
+    check(f.finish(f.concat(odd, f.matmul(x, normal(32, 32), residual=x, bias=normal(32)))))
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -62,24 +120,26 @@ def test_the_inverse_hadamard_undoes_the_forward_one(normal, block):
     f = recorder()
     table, signs = normal(ROWS, 384), weight(np.sign(normal(384).floats()))
     turned = f.hadamard(f.embed(table), block, signs)
-    found = check(f.finish(f.join(turned, f.hadamard(turned, block, signs, inverse=True))))
+    found = check(f.finish(f.concat(turned, f.hadamard(turned, block, signs, inverse=True))))
     np.testing.assert_allclose(found[:, 384:], table.floats(), atol=1e-5)
 
 
 def test_each_layer_has_its_own_rope_which_may_be_partial_and_scaled(normal):
-    f = recorder(head_size=32, layers=2)
+    f = recorder(32)
     x = f.embed(normal(ROWS, 32))
-    partial = f.attention(x, x, x, 0, 0.2, rope=Rope(np.array([1, 0.3, 0.1, 0.02]), 1.2))
-    check(f.finish(f.join(partial, f.attention(x, x, x, 1, 0.2))), 2e-3)
+    partial = f.attend(x, x, x, 0.2, rope=Rope(np.array([1, 0.3, 0.1, 0.02]), 1.2))
+    check(f.finish(f.concat(partial, f.attend(x, x, x, 0.2))), 2e-3)
 
 
-def mixture(normal, scores, active, renormalized, form):
+def mixture(normal, scores, active, renormalized, form, function=Activation.SILU):
     f = recorder()
     x, count = f.embed(normal(ROWS, 64)), scores.shape[1]
     picks = f.matmul(f.embed(weight(np.eye(32)[:ROWS])), weight(np.pad(scores.T, [(0, 0), (0, 32 - ROWS)])))
     shapes = [(288, 64), (288, 64), (64, 288)]
     experts = [[normal(*shape, form=form, size=0.1) for shape in shapes] for _ in range(count)]
-    return f.finish(f.experts(x, picks, experts, active, renormalized, residual=x))
+    return f.finish(
+        f.add(x, f.experts(x, f.route(picks, active, renormalized), *zip(*experts, strict=True), function))
+    )
 
 
 @pytest.mark.parametrize(
@@ -92,6 +152,19 @@ def test_experts_do_not_depend_on_the_rows_beside(normal, active, renormalized, 
     together = check(plan, 2e-3 if form.quantized else 2e-5)
     made = backend(plan, ISAS[0])
     assert_same_bits(np.concatenate([outputs(made, text([row])) for row in range(ROWS)]), together)
+
+
+@pytest.mark.parametrize(("renormalized", "shares"), [(True, [0.5, 0.5]), (False, [0.4, 0.4])])
+def test_routing_gives_the_best_experts_and_their_shares_with_ties_to_the_lower(renormalized, shares):
+    f = recorder()
+    scores = f.slice(f.embed(weight(np.log(np.tile([1, 4, 1, 4], (ROWS, 8))))), 0, 4)
+    np.testing.assert_allclose(
+        check(f.finish(f.route(scores, 2, renormalized)))[0], [1, 3, *shares], rtol=1e-6
+    )
+
+
+def test_experts_take_any_activation(normal):
+    check(mixture(normal, normal(ROWS, 5).floats(), 2, True, QuantType.F32, Activation.GELU))
 
 
 def test_a_score_that_is_not_a_number_spoils_the_row_even_if_it_is_not_chosen(normal):
@@ -107,15 +180,16 @@ def test_marks_come_back_for_every_row_and_feed_a_companion(normal, isa):
     f = recorder(head_size=32)
     table, gain, head = normal(ROWS, 32), normal(32), normal(7, 32)
     x = f.mark("first", f.embed(table))
-    plain = f.finish(f.matmul(f.mark("last", f.norm(f.attention(x, x, x, 0, 0.2), gain, 1e-6)), head))
+    plain = f.finish(f.matmul(f.mark("last", f.norm(f.attend(x, x, x, 0.2), gain, 1e-6)), head))
     target = backend(expose(plain, ["last", "first"]), isa)
     logits = target.run([Segment([3, 1, 4], 0, [0], [], 1)])
     expected = outputs(backend(plain, isa), text([3, 1, 4]))
     assert_same_bits(logits.whole[:1], expected[2:])
-    assert_same_bits(logits.hidden[:3, 32:], table.floats()[[3, 1, 4]])
+    assert_same_bits(logits.named["hidden"][:3, 32:], table.floats()[[3, 1, 4]])
 
     f = recorder(head_size=32)
-    reader = target.companion(f.finish(f.matmul(f.hidden(32), head)), CAPACITY, own_cache=False)
+    reader = target.companion(f.finish(f.matmul(f.input("hidden", 32), head)), CAPACITY, own_cache=False)
     assert_same_bits(
-        outputs(reader, text([0, 0, 0])._replace(hidden=logits.hidden[:3, :32].copy())), expected
+        outputs(reader, text([0, 0, 0])._replace(inputs={"hidden": logits.named["hidden"][:3, :32].copy()})),
+        expected,
     )

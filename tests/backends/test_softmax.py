@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from plans import CAPACITY, ISAS, backend, recorder, text, weight
 
 from forerun import _native
-from forerun.backends.reference import ops
 
 
 def softmax(rows, isa):
@@ -36,7 +35,9 @@ def test_top_k_and_log_sum_match_the_reference_with_ties(seed, groups, step):
 def test_a_long_faint_tail_is_not_lost_beside_a_likely_token(isa):
     row = np.full((1, 250_016), -17, np.float32)
     row[0, 0] = 0
-    assert softmax(row, isa).log_sums[0] == pytest.approx(ops.log_sum_exp(row[0]), abs=1e-6)
+    assert softmax(row, isa).log_sums[0] == pytest.approx(
+        np.logaddexp.reduce(row[0].astype(np.float64)), abs=1e-6
+    )
 
 
 @pytest.mark.parametrize("isa", ISAS)
@@ -56,5 +57,5 @@ def test_a_row_that_is_not_finite_shows_in_its_sum_alone(isa, bad, where):
 def test_top_k_of_any_length_matches_the_reference(seed, count, k):
     row = np.random.default_rng(seed).choice(np.float32([-np.inf, -1, -0.0, 0, 1e-40, 1, 2.5]), count)
     ids, values = _native.top_k(row, k)
-    np.testing.assert_array_equal(ids, ops.top_k(row, k))
+    np.testing.assert_array_equal(ids, np.argsort(-row, kind="stable")[:k])
     np.testing.assert_array_equal(values, row[ids])

@@ -37,7 +37,7 @@ def test_at_the_limit_either_layout_serves():
 
 
 def test_when_the_system_refuses_a_slab_either_layout_serves(monkeypatch):
-    def refuse(count, layout):
+    def refuse(count, layout, groups):
         raise MemoryError
 
     ledger = Ledger(20)

@@ -19,11 +19,12 @@ def fill(ledger, tokens):
     return table, known
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(96))
 def test_every_slot_and_state_holds_its_text_whatever_the_order_of_calls(seed):
     rng = random.Random(seed)
-    states, guess_from = rng.choice([1, 3, 9]) * (seed % 2), NEVER if seed % 3 else rng.choice([2, 64, 90])
-    ledger = Ledger(rng.randint(2, 14), rng.choice([0, 2, None]), states, guess_from)
+    states, lossy_from = rng.choice([1, 3, 9]) * (seed % 2), NEVER if seed % 3 else rng.choice([2, 64, 90])
+    windows = [(rng.choice([1, 20, 65, 66, 130]), rng.randint(2, 12)) for _ in range(seed // 32)]
+    ledger = Ledger(rng.randint(2, 14), rng.choice([0, 2, None]), states, lossy_from, windows)
     cache, texts = ledger.cache, {}
     for _ in range(250):
         if len(texts) < rng.randint(1, 5):

@@ -32,19 +32,20 @@ def core_of(llm):
     return llm._engine._driver.core
 
 
-def with_pages(model, pages, states=12, **options):
+def with_pages(model, pages, states=12, window_pages=None, **options):
     """An LLM whose budget holds exactly this many pages and states. It drafts only if asked to."""
     options, seen = {"draft": "off"} | options, []
 
     def divide(budget, sizes, *rest):
+        """So that `auto` leaves out what it will later."""
         seen[:] = map(sum, zip(*sizes, strict=True))
-        return memory.Limits(pages, states if seen[2] else 0)  # so that `auto` leaves out what it will later
+        return memory.CacheLimits(pages, window_pages or pages, states if seen[3] else 0)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loading, "divide", divide)
         llm = LLM(model, **options)
-    fixed, page, state = seen
-    llm = llm if state else LLM(model, memory=fixed + pages * page, **options)
+    fixed, page, window_page, state = seen
+    llm = llm if state or window_page else LLM(model, memory=fixed + pages * page, **options)
     assert core_of(llm).runner.cache.pool.limit == pages
     return llm
 
@@ -77,7 +78,8 @@ def settle():
 
 def pages_in_use(llm):
     """In the target's cache and in its drafts'."""
-    return sum(x.cache.pool.limit - x.cache.available for x in (core_of(llm).runner, *draft_runners(llm)))
+    caches = [x.cache for x in (core_of(llm).runner, *draft_runners(llm))]
+    return sum(sum(pool.limit for pool in cache.pools) - cache.room().sum() for cache in caches)
 
 
 def write_costs(folder, row_price=1e-10, draft_share=0.02):
@@ -108,7 +110,7 @@ class Oracle:
 
     def __init__(self, llm, texts, depths=range(7)):
         self._runner, self._texts, self._depths = core_of(llm).runner, texts, depths
-        self._rng = random.Random(0)
+        self._rng, self.proposers = random.Random(0), []
         core_of(llm).speculator = self
 
     def draft(self, work):
@@ -127,6 +129,8 @@ class Oracle:
 
     def release(self):
         """It holds nothing."""
+
+    stop = release
 
     def _tree(self, so_far):
         rng, size = self._rng, len(so_far)

@@ -7,7 +7,8 @@ import tiny
 from engine.rig import Oracle, bits, core_of, draft_runners, pages_in_use, settle, text, with_pages
 
 from forerun import LLM, ForerunError, SamplingParams, _native
-from forerun.cache import pages
+from forerun.cache import pools
+from forerun.cache.layouts import TwoLayoutPool
 from forerun.options import CACHE_LAYOUTS, Switches
 from forerun.plan.shapes import PAGE
 
@@ -52,7 +53,7 @@ def case(request, folder):
 @pytest.fixture(autouse=True)
 def _small_slabs(monkeypatch):
     """Otherwise the first slab, and its layout, would be all of a small budget."""
-    monkeypatch.setattr(pages, "slab_pages", lambda page_bytes: 3)
+    monkeypatch.setattr(pools, "slab_pages", lambda page_bytes: 3)
 
 
 def copies(llm):
@@ -61,7 +62,8 @@ def copies(llm):
     copy = pool.copy
 
     def recorded(*sides):
-        seen.update(zip(*([pool._layout_of[slot // PAGE] for slot in side] for side in sides), strict=True))
+        layouts = pool._layout_of if isinstance(pool, TwoLayoutPool) else [pool._layout] * pool.size
+        seen.update(zip(*([layouts[slot // PAGE] for slot in side] for side in sides), strict=True))
         copy(*sides)
 
     pool.copy = recorded
@@ -151,7 +153,7 @@ def test_tight_memory_with_two_layouts_loses_no_page_and_no_bit(case, layout, dr
     assert pages_in_use(llm) == 0
     for runner in (core_of(llm).runner, *draft_runners(llm)):
         runner.cache.clear()
-        assert sorted(page for free in runner.cache.pool._free.values() for page in free) == list(range(9))
+        assert sorted(runner.cache.pool._free) == list(range(9))
     assert len(set(core_of(llm).runner.cache.pool._layout_of)) == 2
 
 

@@ -9,8 +9,7 @@ from engine.rig import Listener, Oracle, bits, core_of, pages_in_use, settle, te
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.options import Options
-from forerun.runtime.devices import Footprint
-from forerun.runtime.memory import divide
+from forerun.runtime.memory import Footprint, divide
 
 PARAMS = SamplingParams(max_tokens=12, temperature=1.0, seed=3, logprobs=2, ignore_eos=True)
 SYSTEM, END = text(70, 1), tiny.EOS
@@ -125,9 +124,10 @@ def test_a_state_in_f16_is_smaller_and_near(folder):
     [(1101, None, (1, 1)), (2600, None, (1200, 4)), (2600, 64 * 1400, (1400, 2))],
 )
 def test_states_and_pages_share_one_budget(budget, context, limits):
-    assert divide(budget, [Footprint(1000, 1, 100)], "m", Options(context=context)) == limits
+    found = divide(budget, [Footprint(1000, 1, 0, 100)], 0, 1 << 20, "m", Options(context=context))
+    assert (found.pages, found.states) == limits
 
 
 def test_a_budget_with_no_room_for_a_state_is_refused():
     with pytest.raises(ForerunError, match="m needs"):
-        divide(1100, [Footprint(1000, 1, 100)], "m", Options())
+        divide(1100, [Footprint(1000, 1, 0, 100)], 0, 1 << 20, "m", Options())

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import families
 import pytest
 import tiny
 from engine.rig import (
@@ -22,12 +23,12 @@ from engine.rig import (
 )
 
 from forerun import LLM, SamplingParams, _native
-from forerun.cache.pages import pages_for
 from forerun.engine.generation import Generation
 from forerun.engine.job import wait
 from forerun.engine.request import Extras
 from forerun.engine.scoring import Scoring
 from forerun.options import Switches
+from forerun.plan.shapes import pages_for
 
 GREEDY = SamplingParams(max_tokens=24, temperature=0, logprobs=3, ignore_eos=True)
 SEEDED = replace(GREEDY, temperature=1.1, seed=5)
@@ -242,6 +243,29 @@ def case(request, tiny_folder, kin_folder, tmp_path_factory):
 @pytest.mark.parametrize(("run", "setting"), VARIANTS)
 def test_no_bit_changes_with(case, run, setting):
     case.check(*run(case, setting))
+
+
+@pytest.fixture(scope="module")
+def sliding(kin_folder, tmp_path_factory):
+    """Two of its three layers free the pages behind a window of 130."""
+    folder = families.write(
+        "gemma3_text", tmp_path_factory.mktemp("sliding"), sliding_window=130, tie_word_embeddings=False
+    )
+    return Case(folder, "q8", kin_folder, write_costs(tmp_path_factory.mktemp("costs")))
+
+
+@pytest.mark.parametrize(("run", "setting"), VARIANTS)
+def test_no_bit_changes_behind_a_sliding_window_with(sliding, run, setting):
+    sliding.check(*run(sliding, setting))
+
+
+@pytest.mark.parametrize("chunk", [16, 128])
+def test_no_bit_changes_when_all_requests_share_one_windows_pages(sliding, chunk):
+    llm = with_pages(sliding.model, 100, window_pages=9, weights="q8", threads=1, prefill_chunk=chunk)
+    Oracle(llm, sliding.texts)
+    sliding.check(*together(llm))
+    settle()
+    assert pages_in_use(llm) == 0
 
 
 def test_a_folder_gives_the_bits_of_its_gguf_file(case, tmp_path):

@@ -11,7 +11,7 @@ from engine.rig import Oracle, bits, pages_in_use, settle, text, with_pages
 from plans import CODED, random_weight
 
 from forerun import LLM, SamplingParams, _native
-from forerun import llm as facade
+from forerun.engine import engine
 from forerun.models import open_checkpoint
 
 GREEDY = SamplingParams(max_tokens=10, temperature=0, logprobs=3, ignore_eos=True)
@@ -91,5 +91,5 @@ def test_a_weight_type_keeps_its_bits(form, wide, monkeypatch):
         name: replace(random_weight(rng, *x.shape, form, size=0.08), name=name) if len(x.shape) > 1 else x
         for name, x in wide.tensors.items()
     }
-    monkeypatch.setattr(facade, "open_checkpoint", lambda name: replace(wide, tensors=tensors))
+    monkeypatch.setattr(engine, "open_checkpoint", lambda name: replace(wide, tensors=tensors))
     check("random", ["window", "self"])

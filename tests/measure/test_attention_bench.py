@@ -9,9 +9,9 @@ from forerun.measure.settings import AttentionSettings
 from forerun.measure.synthetic import TREE, SyntheticCache, pool_pages
 from forerun.options import Options
 from forerun.plan.layout import Layouts
-from forerun.plan.shapes import PAGE, CacheShape
+from forerun.plan.shapes import PAGE, PagedGroup
 
-SHAPE = CacheShape(2, 2, 32)
+SHAPE = PagedGroup(2, 2, 32)
 
 
 def test_every_page_holds_the_seeded_rows_whatever_its_layout():
@@ -37,16 +37,16 @@ def test_each_timed_step_reads_other_pages_than_the_last(monkeypatch):
 
 def test_a_pool_is_far_larger_than_the_cpu_cache_even_for_a_shallow_sequence(monkeypatch):
     monkeypatch.setattr("forerun.measure.synthetic.last_level_cache", lambda: 100 << 20)
-    shape = CacheShape(1, 4, 256).stored_as("q4")
+    shape = PagedGroup(1, 4, 256).stored_as("q4")
     assert pool_pages(shape, 16 << 10) * shape.page_bytes >= 800 << 20
-    assert pool_pages(CacheShape(1, 32, 64), 240 << 10) * PAGE == 240 << 10
+    assert pool_pages(PagedGroup(1, 32, 64), 240 << 10) * PAGE == 240 << 10
 
 
 def test_the_share_is_of_whichever_limit_allows_less():
     rates = {"bandwidth": 1000, "f32": 1000, "q8": 4000, "int16": 2000}
     seconds = {"f16 10 1": 5.12, "q8 10 1": 2.72, "q8 10 4": 3.84}
     found = {name: Figure.of([value]) for name, value in (rates | seconds).items()}
-    shape = CacheShape(1, 2, 32).stored_as("q8")
+    shape = PagedGroup(1, 2, 32).stored_as("q8")
     one, four = (cost(found, "q8", shape, 1, 10, rows) for rows in (1, 4))
     assert (one.limit, one.share_of_limit.median) == ("bandwidth", pytest.approx(0.5))  # 1,360 bytes
     assert (four.limit, four.share_of_limit.median) == (

@@ -14,7 +14,7 @@ from forerun.measure.tuning.sweep import finalists, likeliest_first, sweep
 from forerun.measure.tuning.tuner import tune_layouts
 from forerun.options import CACHE_LAYOUTS, COMPUTE_LAYOUTS, Options
 from forerun.plan.layout import Layouts
-from forerun.plan.shapes import CacheShape
+from forerun.plan.shapes import PagedGroup
 
 OTHER = Layouts("0123", "0213", "0132")
 QUICK = TuneSettings(seconds=0, depth=128, finalists=1, rounds=3)
@@ -38,7 +38,7 @@ def test_the_default_and_the_orders_with_vector_loaders_come_first():
 
 @pytest.mark.parametrize(("seconds", "tried"), [(0, 1), (1e9, len(CACHE_LAYOUTS))])
 def test_a_sweep_names_what_it_had_no_time_for(seconds, tried):
-    swept, left_out = sweep(CacheShape(1, 1, 16), 1, 64, 1, seconds, silent)
+    swept, left_out = sweep(PagedGroup(1, 1, 16), 1, 64, 1, seconds, silent)
     assert left_out == likeliest_first()[tried:]
     assert sorted((row.layout, row.compute) for row in swept) == sorted(
         (layout, compute) for layout in likeliest_first()[:tried] for compute in COMPUTE_LAYOUTS

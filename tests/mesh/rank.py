@@ -26,7 +26,7 @@ OPTIONS = {"threads": 1, "attention_speculation": 0.8, "attention_window": 16}
 
 def join(plan, tolerance):
     parts = cases.device(plan), plan, cases.CAPACITY, cases.how(tolerance), TorchLink(60)
-    return Follower(*parts) if RANK else Leader(*parts, 8)
+    return Follower(*parts) if RANK else Leader(*parts)
 
 
 def bits():
@@ -53,7 +53,7 @@ def timelines():
     cases.play(own)
     return [
         [
-            [op.layer for op, _, _ in x if isinstance(op, ops.Attention)],
+            [op.cache.layer for op, _, _ in x if isinstance(op, ops.Attention)],
             sum(isinstance(op, Handshake) for op, _, _ in x),
         ]
         for x in own.timelines()
@@ -90,7 +90,7 @@ def refusals():
         (cases.model("mmm"), {}),
     ]:
         try:
-            found.append(greet(TorchLink(60), identity(plan) | more, 10 - RANK))
+            found.append(greet(TorchLink(60), identity(plan) | more, [10 - RANK, 3 + RANK]))
         except ForerunError as error:
             found.append(str(error))
     return found

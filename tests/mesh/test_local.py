@@ -1,5 +1,6 @@
 import os
 import threading
+from dataclasses import replace
 from queue import SimpleQueue
 from types import SimpleNamespace
 
@@ -46,12 +47,13 @@ def test_the_main_path_moves_as_the_state_table_says(pattern):
     _, hits = cases.play(mesh)[-1]
     assert hits == [[kind == "h"] for kind in pattern]
     roles, senders = (1, -1), []
+    layers = [op.cache for op in cases.model(pattern).ops_of(ops.Attention)]
     for kind in pattern:
         senders.append(roles.index(max(roles)))
         roles = next_roles(roles, tuple(int(kind == "h" and role >= 0) for role in roles))
-    assert [device.is_sender for device in mesh.pair.devices] == [role >= 0 for role in roles]
+    assert [device.mesh.is_sender for device in mesh.pair.devices] == [role >= 0 for role in roles]
     for rank, timeline in enumerate(mesh.timelines()):
-        attended = {op.layer for op, _, _ in timeline if isinstance(op, ops.Attention)}
+        attended = {layers.index(op.cache) for op, _, _ in timeline if isinstance(op, ops.Attention)}
         assert attended == {layer for layer, sender in enumerate(senders) if sender == rank}
 
 
@@ -65,8 +67,8 @@ def test_the_receiver_rests_in_layers_that_keep_missing_until_they_hit_and_no_bi
         backend.run([Segment(prompt, 0, cases.PAGES, [], 1)])
 
     def step(speculative):
-        batch = [cases.row(1, cases.PROMPT)._replace(speculative=speculative)]
-        plans.assert_same_bits(plans.outputs(mesh.pair, *batch), plans.outputs(by_hand, *batch))
+        batch = [cases.row(1, cases.PROMPT)._replace(lossy=speculative)]
+        plans.assert_same_bits(plans.outputs(mesh.pair, *mesh.offered(batch)), plans.outputs(by_hand, *batch))
         return [sum(isinstance(op, ops.Matmul) for op, _, _ in timeline) for timeline in mesh.timelines()]
 
     eager = step(1)
@@ -93,7 +95,7 @@ def test_the_receiver_rests_where_guesses_keep_missing_unless_it_is_a_gpus(monke
     plan, products = cases.model("mmm"), []
     cpus, streams = mesh_of(plan, 0.1), mesh_of(plan, 0.1)
     streams.pair.devices = [
-        SimpleNamespace(run=x.run, is_sender=True, timeline=x.timeline, trace=x.trace)
+        SimpleNamespace(run=x.run, mesh=SimpleNamespace(is_sender=True), timeline=x.timeline, trace=x.trace)
         for x in streams.pair.devices
     ]
     for mesh in (cpus, streams):
@@ -114,19 +116,21 @@ def test_a_tolerance_of_zero_is_plain_decoding_and_a_larger_one_is_not():
 
 def test_each_row_takes_the_guess_by_its_own_test():
     """One layer whose output is its attention, so that NumPy can do the choosing."""
-    plan = plans.attention_plan(np.random.default_rng(0), 1, 2, 32)
+    rng, f = np.random.default_rng(0), plans.recorder(32)
+    q, k, v = (f.embed(plans.weight(rng.standard_normal((plans.TOKENS + 1, n)))) for n in (64, 32, 32))
+    plan = f.finish(f.attend(q, k, v, 2 / np.sqrt(32)))
     *before, attention, select = plan.ops
-    ends = ops.Attention(attention.out, attention.q, 1, attention.scale, cases.WINDOW, sinks=cases.WINDOW)
+    ends = replace(attention, mask=ops.Mask(cases.WINDOW, prefix=cases.WINDOW))
     tokens, mesh = np.random.default_rng(1).integers(plans.TOKENS, size=250).tolist(), mesh_of(plan, 0.9)
     guess, exact = (
         plans.outputs(plans.backend(x, plans.ISAS[0]), plans.text(tokens))[200:]
-        for x in (ops.Plan((*before, ends, select), plan.logits, plan.cache), plan)
+        for x in (ops.Plan((*before, ends, select), plan.outputs, plan.cache), plan)
     )
     close = np.linalg.norm(guess - exact, axis=1) <= 0.9 * np.linalg.norm(exact, axis=1)
     assert 5 < close.sum() < 45
     mesh.add_pages(4)
     mesh.run([plans.text(tokens[:200])])
-    found = plans.outputs(mesh, plans.text(tokens[200:], 200)._replace(speculative=50))
+    found = plans.outputs(mesh, plans.text(tokens[200:], 200)._replace(lossy=50))
     plans.assert_same_bits(found, np.where(close[:, None], guess, exact))
 
 
@@ -134,8 +138,8 @@ def test_the_reference_runs_the_emulation():
     plan = cases.model("hmwh")
     reference = Emulation(ReferenceBackend(plan, cases.CAPACITY), plan, cases.CAPACITY, cases.how(0.1))
     reference.add_pages(3)
-    logits = reference.run([Segment(list(range(cases.TOKENS)) * 4, 0, [0, 1, 2], [], 1, speculative=1)])
-    assert logits.hits[:, -1].tolist() == [1, 0, 0, 1]
+    logits = reference.run([Segment(list(range(cases.TOKENS)) * 4, 0, [0, 1, 2], [], 1, lossy=1)])
+    assert logits.named["hits"][-1].tolist() == [1, 0, 0, 1]
 
 
 def test_a_layer_sends_one_guess_and_shares_only_what_is_live():
@@ -180,8 +184,9 @@ class Peer:
 
 
 def test_a_device_refuses_a_handshake_in_which_both_skipped():
-    device = cases.device(on_two_devices(cases.model("hhh"), cases.how(0.1)))
-    device.connect(Peer(0, 1), 0)
+    plan = cases.model("hhh")
+    device = cases.offering(cases.device(on_two_devices(plan, cases.how(0.1))), plan)
+    device.mesh.connect(Peer(0, 1), 0)
     device.add_pages(1)
     with pytest.raises(_native.LinkError, match="both devices skipped"):
         device.run([cases.row(1, 0, [0])])
@@ -213,11 +218,11 @@ def test_the_receiver_runs_on_while_the_sender_is_held_before_its_exact_sum():
 
     overlaps, queues, devices = [], [SimpleQueue(), SimpleQueue()], [cases.device(plan), cases.device(plan)]
     for rank, device in enumerate(devices):
-        device.connect(End(queues[rank], queues[1 - rank]), rank)
-        device.add_pages(1)
-    second = threading.Thread(target=devices[1].run, args=([cases.row(1, 0, [0])._replace(speculative=0)],))
+        device.mesh.connect(End(queues[rank], queues[1 - rank]), rank)
+        cases.offering(device, cases.model("mmm")).add_pages(1)
+    second = threading.Thread(target=devices[1].run, args=([cases.row(1, 0, [0])._replace(lossy=0)],))
     second.start()
-    devices[0].run([cases.row(1, 0, [0])._replace(speculative=0)])
+    devices[0].run([cases.row(1, 0, [0])._replace(lossy=0)])
     second.join()
     assert overlaps == [True] * 3
 
@@ -250,11 +255,11 @@ def test_the_second_device_keeps_off_one_core():
 def test_pages_keep_one_numbering_when_the_second_cache_is_once_refused(monkeypatch):
     plan, add_pages, calls = cases.model("hmhm"), CpuBackend.add_pages, []
 
-    def second_fails(self, count, layout="tiled"):
+    def second_fails(self, count, layout="tiled", groups=None):
         calls.append(count)
         if len(calls) == 2:
             raise MemoryError
-        add_pages(self, count, layout)
+        add_pages(self, count, layout, groups)
 
     mesh, expected = mesh_of(plan, 0.1), cases.play(cases.by_hand(plan, 0.1))
     monkeypatch.setattr(CpuBackend, "add_pages", second_fails)

@@ -99,7 +99,7 @@ def test_two_ranks_on_two_hosts(ranks, tiny_folder):
     assert weights.startswith("ranks 0 and 1 differ in weights (")
     assert "differ in kv (f16-f16 and q8-q8), attention_window (16 and 32);" in settings
     assert "differ in version (0 and 1), architecture (" in versions
-    assert pages == 9
+    assert pages == [9, 3]
 
     assert [said(0), said(1)] == [10, None]  # steps, after heartbeats
 

@@ -9,7 +9,7 @@ from forerun.backends.reference import ReferenceBackend
 from forerun.load import choose_forms
 from forerun.models import open_checkpoint, record_plan
 from forerun.plan.batch import Capacity, Segment
-from forerun.plan.record import expose
+from forerun.plan.passes import expose
 
 CAPACITY = Capacity(rows=96, top_k=4)
 TOKENS = np.random.default_rng(5).integers(3, tiny.VOCAB_SIZE, 76).tolist()
@@ -54,13 +54,19 @@ def guessed(checkpoint, head, device="cpu"):
     """The head's logits along the text, and then one step deeper."""
     plan, count = expose(record_plan(checkpoint), head.reads), len(TEXT) - 1
     target = backend_of(plan, device)
-    hidden = target.run([Segment(TEXT, 0, PAGES, [], 1, 0 if plan.cache.state else -1)]).hidden[:count].copy()
+    hidden = (
+        target.run([Segment(TEXT, 0, PAGES, [], 1, 0 if plan.cache.state else -1)])
+        .named["hidden"][:count]
+        .copy()
+    )
     first = target.companion(head.plan, CAPACITY, own_cache=True)
     first.add_pages(2)
-    out = first.run([Segment(TEXT[1:], 0, PAGES, [], count, hidden=hidden)])
-    rows, own = out.whole[:count].copy(), out.hidden[count - 1 : count].copy()
+    out = first.run([Segment(TEXT[1:], 0, PAGES, [], count, inputs={"hidden": hidden})])
+    rows, own = out.whole[:count].copy(), out.named["hidden"][count - 1 : count].copy()
     deeper = first.companion(head.deeper, CAPACITY, own_cache=False)
-    return np.vstack([rows, deeper.run([Segment([GUESS], count, PAGES, [], 1, hidden=own)]).whole[:1]])
+    return np.vstack(
+        [rows, deeper.run([Segment([GUESS], count, PAGES, [], 1, inputs={"hidden": own})]).whole[:1]]
+    )
 
 
 @torch.no_grad()

@@ -80,14 +80,14 @@ def test_a_config_of_real_sizes_means_what_it_does_to_transformers(tmp_path, nam
     theirs = [layer.self_attn for layer in model.model.layers if hasattr(layer, "self_attn")]
     window = getattr(config, "sliding_window", None)
     ours = [op for op in plan.ops if isinstance(op, ops.Attention)]
-    assert [op.window for op in ours] == [getattr(x, "sliding_window", window) for x in theirs]
+    assert [op.mask.window for op in ours] == [getattr(x, "sliding_window", window) for x in theirs]
     assert [op.scale for op in ours] == pytest.approx([x.scaling for x in theirs])
     assert trained_context(checkpoint) == config.max_position_embeddings
 
     rotary = type(model.model.rotary_emb)(config)
     ropes = [op.rope for op in plan.ops if isinstance(op, ops.RopeCache)]
     for rope, op in zip(ropes, ours, strict=True):
-        kind = "sliding" if op.window else "full"
+        kind = "sliding" if op.mask.window else "full"
         expected = (
             rotary.inv_freq if hasattr(rotary, "inv_freq") else getattr(rotary, f"{kind}_attention_inv_freq")
         )

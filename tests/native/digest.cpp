@@ -63,9 +63,9 @@ void build(Program& program, Weights& weights, const Model& model, Random& rando
                    {{q, matrix(kWidth, kWidth), Finish::store, 0},
                     {k, matrix(head, kWidth), Finish::store, 0},
                     {v, matrix(head, kWidth), Finish::store, 0}});
-    program.rope_cache(turned, q, k, v, layer,
+    program.rope_cache(turned, q, k, v, {0, layer},
                        program.add_rope(frequencies(head / (2 + 2 * layer)), 1 + 0.1 * layer));
-    program.attention(q, turned, layer, 0.1f, layer ? std::optional(150) : std::nullopt, layer * (head - 32));
+    program.attention(q, turned, {0, layer}, 0.1f, {layer ? 150 : INT32_MAX, layer * (head - 32), !layer});
     program.matmul(q, {}, {{x, matrix(kWidth, kWidth), Finish::add, x}});
     program.matmul(x, norm,
                    {{inner, matrix(kInner, kWidth), Finish::store, 0},
@@ -81,21 +81,25 @@ void build(Program& program, Weights& weights, const Model& model, Random& rando
                   {b, matrix(4, kWidth), Finish::store, 0}});
   program.delta_net(q, mixed, a, b,
                     {0, random.floats(channels * 4, 1), {-0.01f, -0.1f, -1, -9}, random.floats(4, 1)});
-  program.combine(q, Finish::sigmoid, x, q);
+  program.elementwise(q, x, Finish::sigmoid, 1, q, {});
   program.hadamard(turned, q, 64, {}, false);
-  program.combine(x, Finish::add, x, turned);
-  program.norm(q, x, norm);
+  program.elementwise(x, turned, Finish::softcap, 3, {}, x);
+  program.concat(turned, {{x, 64, kWidth - 64}, {q, 3, 64}});
+  program.layer_norm(turned, turned, norm, random.floats(kWidth, 1));
+  program.norm(q, turned, norm);
   std::vector<std::array<int, 3>> experts;
   for (int i = 0; i < 4; ++i) experts.push_back({matrix(32, kWidth), matrix(32, kWidth), matrix(kWidth, 32)});
-  program.experts(x, q, a, x, experts, 2, head == 96);
+  program.route(b, a, head == 96);
+  program.experts(q, q, b, experts, Finish::silu);
+  program.elementwise(x, q, Finish::scale, 0.22f, {}, x);
 
   program.select(last, x);
   program.matmul(last, norm, {{logits, table, Finish::store, 0}});
   program.softmax(logits, kTop);
   program.add_states(1);
-  program.add_pages(5, {});
+  program.add_pages(0, 5, {});
   for (const auto& order : {std::array{0, 2, 1, 3}, std::array{0, 2, 3, 1}, std::array{3, 1, 2, 0}})
-    program.add_pages(2, order);
+    program.add_pages(0, 2, order);
 }
 
 // Every form, from stored blocks of random bytes.
@@ -110,14 +114,12 @@ uint64_t digest_forms(const Kernels& kernels, int threads) {
     const auto weights = std::make_shared<Weights>(kernels);
     const int matrix = weights->add(Form(form), kOutputs, kInputs);
     weights->pack(matrix, 0, Form(form), stored);
-    Program program(std::make_shared<Pool>(threads), kRows, weights,
-                    std::make_shared<Cache>(kernels, 1, 1, HeadShape{16, {Form::f16, Form::f16}}));
+    Program program(std::make_shared<Pool>(threads), kRows, weights, {}, nullptr);
     const int x = program.add_buffer(kInputs, false), out = program.add_buffer(kOutputs, false);
     program.embed(x, matrix, 1);
     program.matmul(x, {}, {{out, matrix, Finish::store, 0}});
-    program.add_pages(1, {});
     for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 19}) {
-      Segment segment = {{}, 0, {0}, {}, 0};
+      Segment segment = {{}, 0, {}, {}, 0};
       for (int i = 0; i < rows; ++i) segment.tokens.push_back(random.below(kOutputs));
       program.run({&segment, 1});
       for (int i = 0; i < rows * kOutputs; ++i)
@@ -134,14 +136,16 @@ uint64_t digest(const Kernels& kernels, int threads) {
     const auto weights = std::make_shared<Weights>(kernels);
     const HeadShape shape = {model.head_size, {model.keys, model.values}};
     Program program(std::make_shared<Pool>(threads), kRows, weights,
-                    std::make_shared<Cache>(kernels, 2, 1, shape, state_of(model)));
+                    {std::make_shared<Cache>(kernels, 2, 1, shape)},
+                    std::make_shared<States>(state_of(model)));
     build(program, *weights, model, random);
     const Program::Results& results = program.results();
     int start = 0;
     for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 100, 100, 100, 100, 45, 12, 30}) {
-      Segment segment = {{}, start, {10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0}, {}, rows < 50 ? rows : 1, 0};
+      Segment segment = {{}, start, {{10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0}}, {}, rows < 50 ? rows : 1, 0};
       for (int i = 0; i < rows; ++i) segment.tokens.push_back(random.below(kVocabulary));
       for (int i = 0; rows % 3 == 0 && i < rows; ++i) segment.parents.push_back(random.below(i + 1) - 1);
+      if (rows == 100) segment.spans = {{start + 10, start + 90}};
       program.run({&segment, 1});
       if (!segment.parents.empty()) program.accept(0, std::array{0});
       start += rows;

@@ -56,7 +56,8 @@ def test_another_shape_type_or_machine_has_a_profile_of_its_own(plan, monkeypatc
     save_layouts(plan, 1, TUNED)
     assert tuned_layouts(plan, 2) is None
     for change in ({"layers": 3}, {"keys": QuantType.Q8}, {"values": QuantType.Q4}):
-        assert tuned_layouts(replace(plan, cache=replace(plan.cache, **change)), 1) is None
+        other = replace(plan.cache, paged=(replace(plan.cache.paged[0], **change),))
+        assert tuned_layouts(replace(plan, cache=other), 1) is None
     monkeypatch.setattr("forerun.runtime.profile.cpu_name", lambda: "Another CPU")
     assert tuned_layouts(plan, 1) is None
     assert not caplog.records

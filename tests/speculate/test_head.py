@@ -13,7 +13,7 @@ from forerun.backends.cpu import CpuBackend
 from forerun.load import choose_forms
 from forerun.models import open_checkpoint, record_eagle, record_head, record_plan
 from forerun.plan.batch import Capacity, Segment
-from forerun.plan.record import expose
+from forerun.plan.passes import expose
 from forerun.speculate.drafters.head import HeadProposer
 
 GREEDY = SamplingParams(max_tokens=60, temperature=0, logprobs=2, ignore_eos=True)
@@ -96,12 +96,14 @@ def fresh_reader(folder, eagle):
         target.add_states(1)
 
     def read(tokens, path):
-        hidden = target.run([Segment(tokens[:-1], 0, pages, [], 0, 0)]).hidden[: len(tokens) - 1]
-        logits = first.run([Segment(tokens, 0, pages, [], 1, hidden=np.vstack([0 * hidden[0], hidden]))])
-        state = logits.hidden[len(tokens) - 1 :][:1].copy()
+        hidden = target.run([Segment(tokens[:-1], 0, pages, [], 0, 0)]).named["hidden"][: len(tokens) - 1]
+        logits = first.run(
+            [Segment(tokens, 0, pages, [], 1, inputs={"hidden": np.vstack([0 * hidden[0], hidden])})]
+        )
+        state = logits.named["hidden"][len(tokens) - 1 :][:1].copy()
         for slot, token in enumerate(path, len(tokens)):
-            logits = deeper.run([Segment([token], slot, pages, [], 1, hidden=state)])
-            state = logits.hidden[:1].copy()
+            logits = deeper.run([Segment([token], slot, pages, [], 1, inputs={"hidden": state})])
+            state = logits.named["hidden"][:1].copy()
         ids = logits.top_ids[0] if head.ids is None else head.ids[logits.top_ids[0]]
         return ids.tolist(), logits.top_values[0].tolist()
 
@@ -192,7 +194,7 @@ def test_a_head_finds_its_keys_in_an_answer_that_is_under_way(tiny_folder, tmp_p
 def test_a_head_that_fails_is_dropped_and_costs_no_request(headed, passes, caplog):
     folder, head = headed
     llm, calls = LLM(folder, threads=1, draft=head, draft_rows=1), []
-    backend = core_of(llm).runner.cache.pool.mirror.backend
+    backend = core_of(llm).runner.cache.pool.observer.backend
     run = backend.run
 
     def failing(batch):

@@ -213,7 +213,7 @@ def test_a_useless_draft_gets_no_fresh_start_from_each_short_request(tiny_folder
     assert drafted < 1.03 * plain
 
 
-@pytest.mark.parametrize("stage", ["offer", "learn"])
+@pytest.mark.parametrize("stage", ["propose", "learn"])
 def test_a_fault_in_a_built_in_drafter_costs_only_speed(tiny_folder, monkeypatch, caplog, stage):
     def fail(*arguments):
         raise MemoryError

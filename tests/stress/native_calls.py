@@ -16,7 +16,7 @@ if "FORERUN_TEST_BUILD" in os.environ:
     import swap_module  # noqa: F401
 
 from forerun import _native as native
-from forerun.plan.weights import Form as Stored
+from forerun.plan.weights import QuantType as Stored
 
 Form, Finish = native.Form, native.Finish
 WIDTH, VOCABULARY, ROWS, PAGES = 256, 45, 80, 10
@@ -133,9 +133,10 @@ class Case:
         forms = random.choices([Form.F16, Form.Q8, Form.Q4] if size > 16 else [Form.F16], k=2)
         self.state = random.choice([None, (1, 2, 4, 32, 64, 4, random.choice([Form.F16, Form.F32]), False)])
         self.weights = call(native.Weights, self.isa)
-        self.cache = call(native.Cache, self.isa, 2, kv_heads, size, *forms, self.state)
+        self.cache = call(native.Cache, self.isa, 2, kv_heads, size, *forms, random.choice([None, None, 100]))
+        states = self.state and call(native.States, *self.state)
         pool = call(native.Pool, random.randint(1, 3))
-        program = self.program = call(native.Program, pool, ROWS, self.weights, self.cache)
+        program = self.program = call(native.Program, pool, ROWS, self.weights, [self.cache], states)
         if program is None:
             return
 
@@ -146,9 +147,12 @@ class Case:
         k, few, half, last = buffer(size * kv_heads), buffer(4), buffer(WIDTH // 2), buffer(WIDTH, True)
         norm, table = (self.floats(WIDTH), 1e-5), self.matrix(VOCABULARY, WIDTH)
         call(program.embed, x, table, 1.0)
-        call(program.hidden, half)
-        call(program.join, both, [half, call(program.add_constant, self.floats(WIDTH // 2), False)])
-        call(program.combine, x, random.choice(list(Finish)), both, x)
+        self.mesh = native.MeshOps(program)
+        call(program.input, half)
+        constant = call(program.add_constant, self.floats(WIDTH), False)
+        call(program.concat, both, [(half, 0, WIDTH // 2), (constant, 3, WIDTH // 2)])
+        call(program.elementwise, x, both, random.choice(list(Finish)), 2.0, x, random.choice([None, both]))
+        call(program.layer_norm, both, x, norm, self.floats(WIDTH))
         call(program.hadamard, q, x, 64, [1.0] * WIDTH, random.random() < 0.5)
         for layer in range(2):
             own = [random.choice(list(Form))]
@@ -157,16 +161,17 @@ class Case:
                 for out, n in ((k, size * kv_heads), (few, 4))
             ]
             call(program.matmul, x, random.choice([norm, None]), parts)
-            call(program.rope_cache, turned, q, k, k, layer, call(program.add_rope, [0.5] * 4, 1.0))
-            call(
-                program.attention, q, turned, layer, 0.1, random.choice([None, 5, 100]), random.choice([0, 4])
-            )
-        call(program.choose, both, q, x, 0.1, 1)
+            call(program.rope_cache, turned, q, k, k, (0, layer), call(program.add_rope, [0.5] * 4, 1.0))
+            mask = random.choice([None, 5, 100]), random.choice([0, 4]), random.random() < 0.5
+            call(program.attention, q, turned, (0, layer), 0.1, mask)
+        call(self.mesh.choose, both, q, x, buffer(2), 0.1, 1)
         small = [Form.F32, Form.BF16, Form.Q8, Form.Q4, Form.Q5_1]
         experts = [
             [self.matrix(32, WIDTH, small), self.matrix(32, WIDTH, small), self.matrix(WIDTH, 32, small)]
         ]
-        call(program.experts, x, both, few, x, experts * 4, 2, True)
+        routes = buffer(4)
+        call(program.route, routes, few, True)
+        call(program.experts, x, both, routes, experts * 4, Finish.SILU)
         if self.state:
             call(program.delta_net, q, buffer(384), few, few, 0, self.floats(384 * 4), *self.floats(2, 4))
             call(program.add_states, 3)
@@ -174,23 +179,23 @@ class Case:
         call(program.select, last, q)
         logits = buffer(VOCABULARY, True)
         call(program.matmul, last, None, [(logits, table, Finish.STORE, 0)])
-        self.views = [*(call(program.softmax, logits, 5) or ()), call(program.view, q), call(program.hits)]
+        self.views = [*(call(program.softmax, logits, 5) or ()), call(program.view, q)]
         for _ in range(2):
-            call(program.add_pages, PAGES // 2, random.choice([[], random.sample(range(4), 4)]))
+            call(program.add_pages, 0, PAGES // 2, random.choice([[], random.sample(range(4), 4)]))
         if random.random() < 0.2:
             self.link(x)
 
     def link(self, buffer):
         """Nobody is at the other end, so a wait must fail."""
-        call, program = self.call, self.program
+        call, mesh = self.call, self.mesh
         ends = call(native.LocalLink.pair, 0.0) or native.LocalLink.pair(0.0)
         call(ends[1].close)
-        call(program.connect, ends[0], self.random.randrange(2), errs=0)
-        call(program.rest_in, [1])
-        call(program.guard, self.random.choice(list(native.When)))
-        call(program.send, buffer)
-        call(program.share, [buffer, 0])
-        call(program.handshake)
+        call(mesh.connect, ends[0], self.random.randrange(2), errs=0)
+        call(mesh.rest_in, [1])
+        call(mesh.guard, *self.random.choices([False, True], k=2))
+        call(mesh.send, buffer)
+        call(mesh.share, [buffer, 0])
+        call(mesh.handshake)
 
     def segment(self, state):
         random = self.random
@@ -203,20 +208,17 @@ class Case:
             random.choices(range(VOCABULARY), k=count),
             [random.randint(-1, i - 1) for i in range(nodes)],
         )
-        wanted, guessed, hidden = (
-            random.randint(0, count),
-            random.randint(0, count),
-            self.floats(count, WIDTH // 2),
-        )
+        tables = [random.choices(range(PAGES), k=math.ceil((start + count) / 64))]
+        spans = [(start, start + count - nodes)] if nodes < count and random.random() < 0.5 else []
         return (
             tokens,
             start,
-            random.choices(range(PAGES), k=math.ceil((start + count) / 64)),
+            tables,
             parents,
-            wanted,
+            random.randint(0, count),
             state,
-            guessed,
-            hidden,
+            spans,
+            [self.floats(count, WIDTH // 2)],
         )
 
     def step(self):
@@ -228,8 +230,8 @@ class Case:
             call(program.run, [wrong(self.segment(0), random)], errs=0)
         call(program.accept, 0, [0], errs=0.5)
         call(program.copy_state, 0, 1, errs=0.5)
-        call(program.copy_slots, self.cache, [0, 65], [PAGES * 64 - 1, 3], errs=0.5)
-        for reader in program.counts, program.times, program.is_sender:
+        call(program.copy_slots, 0, self.cache, [0, 65], [PAGES * 64 - 1, 3], errs=0.5)
+        for reader in program.counts, program.times:
             call(reader)
 
     def run(self):
@@ -242,14 +244,14 @@ class Case:
         if self.program:
             for _ in range(6):
                 self.step()
-        self.program = self.cache = self.weights = None
+        self.program = self.mesh = self.cache = self.weights = None
         return [view[:ROWS].tobytes() for view in self.views if view is not None]
 
 
 def main(first, end):
     bystander = Case(1, errs=0)
     bystander.build()
-    batch = [([1, 2, 3], 0, [0], [], 3, 0, 0, bystander.floats(3, WIDTH // 2))]
+    batch = [([1, 2, 3], 0, [[0]], [], 3, 0, [], [bystander.floats(3, WIDTH // 2)])]
 
     def result():
         bystander.program.run(batch)

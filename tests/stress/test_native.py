@@ -17,13 +17,15 @@ def functions():
     classes = [
         _native.Cache,
         _native.LocalLink,
+        _native.MeshOps,
         _native.Pool,
         _native.Probe,
         _native.Program,
+        _native.States,
         _native.Weights,
     ]
     names = {name for owner in (_native, *classes) for name in vars(owner) if not name.startswith("_")}
-    return names - {"Finish", "Form", "LinkError", "LocalLink", "When", "usable_isas"} - TIMED_LOOPS
+    return names - {"Finish", "Form", "LinkError", "LocalLink", "MeshOps", "is_sender", "size", "usable_isas"} - TIMED_LOOPS
 
 
 def test_no_call_crashes_or_writes_outside_its_own_memory():

@@ -7,7 +7,7 @@ from forerun.plan.ops import Tensor
 
 
 def assign_buffers(
-    steps: Sequence[tuple[Iterable[Tensor], Iterable[Tensor]]], kept: Container[Tensor | None]
+    steps: Sequence[tuple[Iterable[Tensor], Iterable[Tensor]]], kept: Container[Tensor]
 ) -> tuple[dict[Tensor, int], list[Tensor]]:
     """Each tensor's buffer, and each buffer's shape, for steps given as (what it reads, what it writes).
 

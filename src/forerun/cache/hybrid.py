@@ -1,11 +1,15 @@
 """The cache of a model with recurrent layers: its pages are of use only where a state was kept too."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
-from forerun.cache.pages import PagePool
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.cache.pools import PagePool, StatePool
 from forerun.cache.prefix import NEVER, PrefixCache
-from forerun.cache.states import StatePool
 from forerun.cache.table import PageNode, PageTable, shared_length
+from forerun.cache.window import WindowPages
 from forerun.plan.shapes import PAGE
 
 
@@ -15,9 +19,15 @@ class HybridCache(PrefixCache):
     recurrent = True
 
     def __init__(
-        self, pool: PagePool, idle_limit: int, states: StatePool, most_kept: int, guess_from: int = NEVER
+        self,
+        pool: PagePool,
+        idle_limit: int,
+        states: StatePool,
+        most_kept: int,
+        windows: Sequence[WindowPages] = (),
+        lossy_from: int = NEVER,
     ) -> None:
-        super().__init__(pool, idle_limit, guess_from)
+        super().__init__(pool, idle_limit, windows, lossy_from)
         self.states = states
         self._most_kept = most_kept
         self._kept: dict[int, tuple[PageNode, int]] = {}  # by state: a page, and a length in it
@@ -29,7 +39,7 @@ class HybridCache(PrefixCache):
     def most_tables(self) -> int:
         return self.states.limit
 
-    def missing(self, table: PageTable, tokens: list[int], reusable: int) -> int:
+    def missing(self, table: PageTable, tokens: list[int], reusable: int) -> NDArray[np.int64]:
         return super().missing(table, tokens, 0 if table.pages else self._latest(table, tokens, reusable)[0])
 
     def adopt(self, table: PageTable, tokens: list[int], reusable: int) -> None:
@@ -37,7 +47,9 @@ class HybridCache(PrefixCache):
         if length <= table.length:
             return
         self._used[source] = self._clock
-        full = self._match(table, tokens, length)[0]
+        full, _, count = self._match(table, tokens, length)
+        if (table.length // PAGE + len(full)) * PAGE + count < length:
+            return  # a sliding window's pages before the checkpoint are gone
         opens_page = length % PAGE and (full or len(table.pages) * PAGE < length)
         if sum(not node.users for node in full) + bool(opens_page) > self.available:
             return
@@ -48,10 +60,11 @@ class HybridCache(PrefixCache):
         finally:
             if table.length != length:
                 self._shorten(table, 0)
+                self._slide(table)
         if table.length and table.state != source:
             self.states.copy(source, table.state)
-        if table.length and self.pool.mirror:
-            self.pool.mirror.resume(table, source)
+        if table.length:
+            self.pool.observer.resumed(table, source)
 
     def reserve(self, table: PageTable, slots: int) -> bool:
         return self._give_state(table) and super().reserve(table, slots)
@@ -115,8 +128,7 @@ class HybridCache(PrefixCache):
     def _keep(self, table: PageTable, state: int) -> None:
         self._used[state] = self._clock = self._clock + 1
         self._file(table.nodes[-1], (table.length - 1) % PAGE + 1, state)
-        if self.pool.mirror:
-            self.pool.mirror.keep(table, state)
+        self.pool.observer.checkpointed(table, state)
         if len(self._kept) > self._most_kept:
             self._evict(min(self._kept, key=self._worth))
 

@@ -1,22 +1,35 @@
 """The prefix tree: every page that holds text is a node, so any sequence can reuse what another computed.
 
-Full pages are shared. A part of a page is copied, since its owner may go on writing to it.
+Full pages are shared. A part of a page is copied, since its owner may go on writing to it. The groups that
+keep every position use the tree's own page numbers, and each sliding-window group follows those.
 """
 
-from forerun.cache.pages import PagePool, pages_for
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.cache.pools import PagePool
 from forerun.cache.table import PageNode, shared_length
 from forerun.cache.table import PageTable as PageTable
-from forerun.plan.shapes import PAGE, addresses
+from forerun.cache.window import WindowPages
+from forerun.plan.shapes import PAGE, addresses, pages_for
 
 NEVER = 1 << 31  # a position
+
+_Match = tuple[
+    list[PageNode], PageNode | None, int
+]  # full pages, a page to take in part, and how much of that
 
 
 class PrefixCache:
     recurrent = False
 
-    def __init__(self, pool: PagePool, idle_limit: int, guess_from: int = NEVER) -> None:
-        self.pool = pool
-        self._guess_from = guess_from
+    def __init__(
+        self, pool: PagePool, idle_limit: int, windows: Sequence[WindowPages] = (), lossy_from: int = NEVER
+    ) -> None:
+        self.pool, self.windows = pool, windows
+        self._lossy_from = lossy_from
         self._idle_limit = idle_limit  # unused pages; past it, the oldest is reused before the pool grows
         self._root = PageNode(-1, [])
         self._idle: dict[PageNode, None] = {}  # oldest first; a node comes after all its descendants
@@ -27,60 +40,72 @@ class PrefixCache:
         return self.pool.limit - self.pool.taken + len(self._idle)
 
     @property
+    def pools(self) -> list[PagePool]:
+        """In the order of a table's `lists`."""
+        return [self.pool, *(window.pool for window in self.windows)]
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that its pages hold."""
+        return sum(pool.size * pool.page_bytes for pool in self.pools)
+
+    @property
     def most_tables(self) -> int:
         return NEVER
 
     def exact_length(self, table: PageTable) -> int:
-        """From here on a row may take a guess of attention, so its slot is neither shared nor adopted."""
-        return max(table.prompt, self._guess_from)
+        """From here on a lossy backend may approximate a row, so its slot is neither shared nor adopted."""
+        return max(table.prompt, self._lossy_from)
 
-    def missing(self, table: PageTable, tokens: list[int], reusable: int) -> int:
-        """How many of the available pages it would take to hold `tokens`."""
+    def room(self) -> NDArray[np.int64]:
+        """The available pages of each pool."""
+        return np.array([self.available, *(window.available for window in self.windows)])
+
+    def missing(self, table: PageTable, tokens: list[int], reusable: int) -> NDArray[np.int64]:
+        """How much of the room it would take to hold `tokens`."""
         shared = 0 if table.pages else sum(node.users > 0 for node in self._match(table, tokens, reusable)[0])
-        return max(pages_for(len(tokens)) - len(table.pages) - shared, 0)
+        own = max(pages_for(len(tokens)) - len(table.pages) - shared, 0)
+        return np.array([own, *(window.missing(table, len(tokens)) for window in self.windows)])
 
     def adopt(self, table: PageTable, tokens: list[int], reusable: int) -> None:
         """Extends the table over as much of `tokens[:reusable]` as the tree already holds."""
         if table.length >= self.exact_length(table):
             return
         full, part, count = self._match(table, tokens, reusable)
-        whole, mirror = table.length // PAGE, self.pool.mirror
-        if (mirror and mirror.by_page) or (not full and count <= table.length % PAGE):
+        observer = self.pool.observer
+        if observer.whole_pages or (not full and count <= table.length % PAGE):
             part = None
-        if mirror and (full or part):
-            mirror.release(table)
+        if full or part:
+            observer.leaving(table)
         if full:
-            self._shorten(table, whole)
-            for node in full:
-                self._use(table, node)
-            table.length = len(table.nodes) * PAGE
-            if mirror and mirror.by_page:
-                mirror.resume(table, table.pages[-1])
+            self._shorten(table, table.length // PAGE)
+            self._use(table, full)
+            if observer.whole_pages:
+                observer.resumed(table, table.pages[-1])
         if part is None:
             return
         if not table.length % PAGE and not part.users and count == len(part.tokens):
             self._shorten(table, len(table.nodes))
-            self._use(table, part)
-            table.length += count
-            return
-        source, wanted = part.page * PAGE, part.tokens[table.length % PAGE : count]
-        if self.reserve(table, table.length + 1):  # if this evicts the source, its contents are still there
-            offsets = range(table.length % PAGE, count)
-            target = table.pages[table.length // PAGE] * PAGE
-            if mirror:
-                mirror.settle(part)
-            self.pool.copy([source + i for i in offsets], [target + i for i in offsets])
-            self.advance(table, wanted)
+            self._use(table, [part])
+        else:
+            self._copy_part(table, part, count)
 
     def reserve(self, table: PageTable, slots: int) -> bool:
         """Gives the table pages for `slots` in all, or nothing if there are too few."""
         count = pages_for(slots) - len(table.pages)
-        if count > 0 and count > self.available:
+        if count <= 0:
+            return True
+        if count > self.room().min():
             return False
-        for _ in range(count):
-            if self.pool.taken == self.pool.limit or len(self._idle) > self._idle_limit:
-                self._remove(next(iter(self._idle)))
-            table.pages.append(self.pool.take(for_prompt=len(table.pages) * PAGE < table.prompt))
+        try:
+            for _ in range(count):
+                if self.pool.taken == self.pool.limit or len(self._idle) > self._idle_limit:
+                    self._remove(next(iter(self._idle)))
+                table.pages.append(self.pool.take(for_prompt=len(table.pages) * PAGE < table.prompt))
+            self._slide(table)
+        except MemoryError:
+            self._trim(table, pages_for(slots) - count)
+            raise
         return True
 
     def gather(self, table: PageTable, start: int, slots: list[int]) -> None:
@@ -88,7 +113,8 @@ class PrefixCache:
         moves = [(slot, start + i) for i, slot in enumerate(slots) if slot != start + i]
         if moves:
             sources, targets = zip(*moves, strict=True)
-            self.pool.copy(addresses(table.pages, sources), addresses(table.pages, targets))
+            for pool, pages in zip(self.pools, table.lists, strict=True):
+                pool.copy(addresses(pages, sources), addresses(pages, targets))
 
     def advance(self, table: PageTable, tokens: list[int]) -> None:
         """Records that the table's next slots hold `tokens`, and gives back the pages reserved past them."""
@@ -105,23 +131,24 @@ class PrefixCache:
             table.length += len(added)
             done += len(added)
             if len(node.tokens) == PAGE and (twin := _twin(node)):
+                for window in self.windows:
+                    window.hand_over(node.page, twin.page)
                 self._replace(node, twin)
                 self._idle.pop(twin, None)
                 twin.users += 1
                 table.nodes[-1], table.pages[len(table.nodes) - 1] = twin, twin.page
         table.length = end
-        while len(table.pages) > pages_for(end):
-            self.pool.give(table.pages.pop())
+        self._trim(table, pages_for(end))
 
     def checkpoint(self, table: PageTable) -> None:
         """Lets others adopt the table's text up to just here. Pages alone allow that anywhere."""
 
     def release(self, table: PageTable, *, keep: bool = True) -> None:
         """Empties the table. Unless `keep`, the pages that no other sequence uses are forgotten too."""
-        if self.pool.mirror:
-            self.pool.mirror.release(table)
+        self.pool.observer.leaving(table)
         first_unshared = next((node for node in table.nodes if node.users == 1), None)
         self._shorten(table, 0)
+        self._slide(table)
         if not keep and first_unshared in self._idle and first_unshared is not None:
             self._remove(first_unshared)
 
@@ -130,9 +157,7 @@ class PrefixCache:
         while self._idle:
             self._remove(next(iter(self._idle)))
 
-    def _match(
-        self, table: PageTable, tokens: list[int], limit: int
-    ) -> tuple[list[PageNode], PageNode | None, int]:
+    def _match(self, table: PageTable, tokens: list[int], limit: int) -> _Match:
         """The full pages that follow the table's own, then the page that shares most of what comes next."""
         whole, limit = table.length // PAGE, min(limit, self.exact_length(table))
         node = table.nodes[whole - 1] if whole else self._root
@@ -143,24 +168,64 @@ class PrefixCache:
             near = node.children_near(wanted)
             counts = [shared_length(child.tokens, wanted) for child in near]
             if not any(counts):
-                return full, None, 0
+                return self._in_reach(table, full, None, 0)
             count = max(counts)
             node = near[counts.index(count)]
             if count < PAGE:
-                return full, node, count
+                return self._in_reach(table, full, node, count)
             full.append(node)
 
-    def _use(self, table: PageTable, node: PageNode) -> None:
-        self._idle.pop(node, None)
-        node.users += 1
-        table.nodes.append(node)
-        table.pages.append(node.page)
+    def _in_reach(self, table: PageTable, full: list[PageNode], part: PageNode | None, count: int) -> _Match:
+        """The most of a match before whose end every sliding-window group still has a whole window."""
+        if not self.windows or not (full or part):
+            return full, part, count
+        whole = table.length // PAGE
+        pages = table.pages[:whole] + [node.page for node in full]
+        ends = np.all([window.resumable(pages)[whole:] for window in self.windows], axis=0)
+        kept = int(np.flatnonzero(ends)[-1])  # the table can go on from its own pages, at least
+        if part and kept == len(full) and all(x.own(part.page) is not None for x in self.windows):
+            return full, part, count
+        return full[:kept], None, 0
+
+    def _use(self, table: PageTable, nodes: list[PageNode]) -> None:
+        for node in nodes:
+            self._idle.pop(node, None)
+            node.users += 1
+            table.nodes.append(node)
+            table.pages.append(node.page)
+            table.length += len(node.tokens)
+        self._slide(table)
+
+    def _copy_part(self, table: PageTable, part: PageNode, count: int) -> None:
+        """If the reservation evicts the source, its contents are still there."""
+        sources = [part.page, *(window.own(part.page) or 0 for window in self.windows)]
+        if self.reserve(table, table.length + 1):
+            self.pool.observer.sharing(part)
+            offsets = range(table.length % PAGE, count)
+            for pool, source, pages in zip(self.pools, sources, table.lists, strict=True):
+                pool.copy(addresses([source], offsets), addresses([pages[table.length // PAGE]], offsets))
+            self.advance(table, part.tokens[table.length % PAGE : count])
+
+    def _slide(self, table: PageTable) -> None:
+        for window in self.windows:
+            window.follow(table)
+
+    def _trim(self, table: PageTable, pages: int) -> None:
+        """Gives back the table's pages past that many, which must be its own alone."""
+        while len(table.pages) > pages:
+            self._give(table.pages.pop())
+        self._slide(table)
+
+    def _give(self, page: int) -> None:
+        self.pool.give(page)
+        for window in self.windows:
+            window.forget(page)
 
     def _shorten(self, table: PageTable, pages: int) -> None:
         while len(table.pages) > pages:
             page = table.pages.pop()
             if len(table.nodes) <= len(table.pages):
-                self.pool.give(page)
+                self._give(page)
                 continue
             node = table.nodes.pop()
             node.users -= 1
@@ -183,7 +248,7 @@ class PrefixCache:
 
     def _free(self, node: PageNode) -> None:
         self._idle.pop(node, None)
-        self.pool.give(node.page)
+        self._give(node.page)
 
 
 def _twin(node: PageNode) -> PageNode | None:

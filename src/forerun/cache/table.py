@@ -41,7 +41,13 @@ class PageTable:
     length: int = 0  # tokens whose keys and values are in place
     pages: list[int] = field(default_factory=list)  # the nodes' pages, then any that are its own alone
     nodes: list[PageNode] = field(default_factory=list)
+    windows: dict[int, list[int]] = field(default_factory=dict)  # as in a Segment
     state: int = -1  # of a recurrent model, once it has pages
+
+    @property
+    def lists(self) -> list[list[int]]:
+        """Its pages in each of the cache's pools."""
+        return [self.pages, *self.windows.values()]
 
 
 def shared_length(a: list[int], b: list[int]) -> int:

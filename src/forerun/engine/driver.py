@@ -12,7 +12,6 @@ from forerun.engine.results import Status
 from forerun.engine.sequence import Sequence
 from forerun.engine.step import EngineCore
 from forerun.errors import ForerunError
-from forerun.runtime.devices import failure_of
 
 
 class Driver:
@@ -72,7 +71,7 @@ class Driver:
             pages_used=used,
             pages_idle=max(cache.pool.taken - used, 0),
             pages_limit=cache.pool.limit,
-            failure=str(self._failure) if self._failure else failure_of(core.runner.backend),
+            failure=str(self._failure) if self._failure else core.runner.failure,
         )
 
     def check_open(self) -> None:

@@ -20,9 +20,10 @@ from forerun.errors import ContextOverflowError, ForerunError
 from forerun.load import choose_forms, template_source
 from forerun.models import open_checkpoint
 from forerun.options import Options, Spec, Switches
-from forerun.runtime.runner import MAX_SEQUENCES
+from forerun.runtime.loading import load_runners
+from forerun.runtime.runner import MAX_SEQUENCES, Model
 from forerun.sampling.params import SamplingParams, check_tokens
-from forerun.speculate.setup import load_with_drafters
+from forerun.speculate.setup import Drafting
 
 Prompt = str | Sequence[int]
 
@@ -46,7 +47,9 @@ class Engine:
         self.sampling_defaults = checkpoint.sampling_defaults
         self.chat_template = template_source(checkpoint, options.chat_template)  # Jinja, or None
         try:
-            runner, speculator = load_with_drafters(checkpoint, options)
+            drafting = Drafting(checkpoint, Model.of(checkpoint), options)
+            runner, *others = load_runners(drafting.models, options)
+            speculator = drafting.speculator(runner, *others)
         except MemoryError as error:
             raise ForerunError(f"the system refused the memory for {self.name}; try weights=q4") from error
         self.vocabulary = runner.plan.vocabulary

@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from forerun.engine.scheduler import Work
-from forerun.plan.batch import Logits, Segment
+from forerun.plan.batch import Outputs, Segment
 from forerun.runtime.runner import Runner
 from forerun.speculate.tree import DraftTree
 from forerun.speculate.verify import Draw
 
 
-class Rows(NamedTuple):
+class SequenceRows(NamedTuple):
     """One sequence's part of a batch that has run."""
 
     work: Work
     tree: DraftTree
-    logits: Logits  # the whole batch's
+    logits: Outputs  # the whole batch's
     first: int  # among all the batch's rows
     first_logits: int  # among those that have logits
 
@@ -36,10 +36,10 @@ def segment(runner: Runner, work: Work, tree: DraftTree) -> Segment:
     return runner.segment(table, trunk + tree.tokens, tree.parents, work.wanted + len(tree))
 
 
-def share_out(logits: Logits, work: list[Work], trees: list[DraftTree]) -> list[Rows]:
+def share_out(logits: Outputs, work: list[Work], trees: list[DraftTree]) -> list[SequenceRows]:
     batch, first, first_logits = [], 0, 0
     for item, tree in zip(work, trees, strict=True):
-        batch.append(Rows(item, tree, logits, first, first_logits))
+        batch.append(SequenceRows(item, tree, logits, first, first_logits))
         first += item.count + len(tree.tokens)
         first_logits += item.wanted + len(tree.tokens)
     return batch

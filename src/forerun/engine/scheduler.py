@@ -5,6 +5,9 @@ from bisect import bisect, insort
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forerun.cache.prefix import PrefixCache
 from forerun.engine.sequence import Event, Sequence
 from forerun.errors import ForerunError
@@ -94,11 +97,11 @@ class Scheduler:
         leader = sequence.leader
         return leader is not None and leader.context is None and leader in self._ranks
 
-    def _spare(self) -> int:
-        """Pages left once every running sequence has room for the tokens it already has."""
-        return self.cache.available - sum(self._missing(sequence) for sequence in self.running)
+    def _spare(self) -> NDArray[np.int64]:
+        """Each pool's pages that are left once every running sequence has room for the tokens that it has."""
+        return self.cache.room() - sum(self._missing(sequence) for sequence in self.running)
 
-    def _missing(self, sequence: Sequence) -> int:
+    def _missing(self, sequence: Sequence) -> NDArray[np.int64]:
         return self.cache.missing(sequence.table, sequence.tokens, sequence.reusable)
 
     def _admit(self) -> None:
@@ -108,7 +111,7 @@ class Scheduler:
         for sequence in list(itertools.islice(free, MAX_SEQUENCES)):
             if places <= 0 or (not first and self._overtakes >= _OVERTAKES):
                 return
-            if (missing := self._missing(sequence)) <= spare:
+            if all((missing := self._missing(sequence)) <= spare):
                 spare, places = spare - missing, places - 1
                 if not sequence.open():
                     continue  # its place and its pages are kept for it

@@ -4,9 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
-import numpy as np
-from numpy.typing import NDArray
-
 from forerun.cache.table import PageTable
 from forerun.engine.results import Echo, Output, Piece, Stats
 from forerun.plan.batch import Logits
@@ -28,7 +25,6 @@ class Sequence(ABC):
         self.may_draft = True
         self.use_cache = True
         self.leader: Sequence | None = None  # one with the same prompt, which runs it first
-        self._hits: NDArray[np.int64] | int = 0  # by layer
 
     @property
     def pending(self) -> int:
@@ -44,13 +40,6 @@ class Sequence(ABC):
     def boundaries(self) -> list[int]:
         """Lengths, in rising order, at which a later request is likely to part from its prompt."""
         return []
-
-    def count_hits(self, hits: NDArray[np.uint8]) -> None:
-        """Takes [layers, rows] for committed rows that were offered a guess of attention."""
-        if hits.size:
-            self._hits = total = self._hits + hits.sum(axis=1, dtype=np.int64)
-            self.stats.attention_rows += hits.shape[1]
-            self.stats.attention_hit_rates = (total / self.stats.attention_rows).tolist()
 
     def open(self) -> bool:
         """Takes what it needs to run, besides pages. False if that is still on its way."""

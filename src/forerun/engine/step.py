@@ -7,7 +7,7 @@ from time import perf_counter, sleep
 
 from forerun.engine.commit import commit
 from forerun.engine.results import Stats
-from forerun.engine.rows import Rows, segment, share_out
+from forerun.engine.rows import SequenceRows, segment, share_out
 from forerun.engine.scheduler import Scheduler, Work
 from forerun.runtime.runner import Runner
 from forerun.speculate.speculator import Speculator
@@ -30,7 +30,7 @@ class EngineCore:
             trees = self._draft(work)
             batch = self._run(work, trees)
             for rows in batch:
-                commit(rows, rows.verify(), self.scheduler)
+                commit(rows, self.runner, self.scheduler)
             self._learn(batch)
         elif self.scheduler.waiting:
             sleep(_NAP)  # their grammars are compiling
@@ -49,7 +49,7 @@ class EngineCore:
             stats.draft_seconds += perf_counter() - started
         return trees
 
-    def _run(self, work: list[Work], trees: list[DraftTree]) -> list[Rows]:
+    def _run(self, work: list[Work], trees: list[DraftTree]) -> list[SequenceRows]:
         segments = [segment(self.runner, item, tree) for item, tree in zip(work, trees, strict=True)]
         started = perf_counter()
         logits = self.runner.run(segments)
@@ -57,7 +57,7 @@ class EngineCore:
             stats.target_seconds += perf_counter() - started
         return share_out(logits, work, trees)
 
-    def _learn(self, batch: list[Rows]) -> None:
+    def _learn(self, batch: list[SequenceRows]) -> None:
         if self.speculator:
             with self._guarded():
                 self.speculator.learn(batch[0].logits, [rows.first_logits for rows in batch])
@@ -68,9 +68,9 @@ class EngineCore:
         try:
             yield
         except Exception as error:
+            if self.speculator:
+                self.speculator.stop()
             self.speculator = None
-            if mirror := self.runner.cache.pool.mirror:
-                mirror.stop()
             _log.warning("drafting failed with %r; going on without it", error)
 
 

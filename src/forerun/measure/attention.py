@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import product
 
-from forerun.cache.pages import pages_for
 from forerun.measure import conditions
 from forerun.measure.limits import MachineLimits, last_level_cache
 from forerun.measure.report import Report, show
@@ -13,13 +12,13 @@ from forerun.measure.settings import AttentionSettings, Heads
 from forerun.measure.switches import Workpiece, compare
 from forerun.measure.synthetic import TREE, SyntheticCache, pool_pages, require_memory
 from forerun.options import Options, Switches, format_size
-from forerun.plan.shapes import PAGE, CacheShape
+from forerun.plan.shapes import PAGE, PagedGroup, pages_for
 from forerun.plan.weights import QuantType
 
 _ROWS = (1, len(TREE))
 _SHORT = 256  # positions in the sequence that runs beside idle pages
 _SWITCHED_LAYERS = 8  # a scan can only be shared between layers
-_Shapes = Mapping[str, CacheShape]  # by KV type
+_Shapes = Mapping[str, PagedGroup]  # by KV type
 
 
 def run(model: None, options: Options, settings: AttentionSettings, progress: Progress) -> Report:
@@ -27,7 +26,7 @@ def run(model: None, options: Options, settings: AttentionSettings, progress: Pr
     ran = conditions.of_synthetic(options, types, rounds.count)
     layers = _SWITCHED_LAYERS if settings.ab else 1
     stored = {
-        heads: {kv: CacheShape(layers, heads.kv_heads, heads.head_size).stored_as(kv) for kv in types}
+        heads: {kv: PagedGroup(layers, heads.kv_heads, heads.head_size).stored_as(kv) for kv in types}
         for heads in settings.shapes
     }
     sizes = [
@@ -108,7 +107,7 @@ def _measure(heads: Heads, shapes: _Shapes, depths: Sequence[int], ran: Finding,
 
 
 def cost(
-    found: Mapping[str, Figure], kv: str, shape: CacheShape, group: int, depth: int, rows: int
+    found: Mapping[str, Figure], kv: str, shape: PagedGroup, group: int, depth: int, rows: int
 ) -> Finding:
     """Rows and the heads of a group share one read. Each multiplies once by a key and once by a value."""
     seconds, size = found[f"{kv} {depth} {rows}"], depth * shape.page_bytes / PAGE
@@ -133,7 +132,7 @@ def cost(
     )
 
 
-def _number_kinds(shape: CacheShape) -> tuple[str, str]:
+def _number_kinds(shape: PagedGroup) -> tuple[str, str]:
     """What the kernel multiplies in, for keys and for values."""
     return shape.keys.value if shape.keys.quantized else "f32", "int16" if shape.values.quantized else "f32"
 

@@ -9,12 +9,12 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.cache.pages import pages_for
 from forerun.cache.prefix import PageTable
 from forerun.engine import Engine
 from forerun.errors import ForerunError
-from forerun.plan.batch import Backend, Batch, Logits
-from forerun.plan.shapes import PAGE
+from forerun.mesh.rewrite import HITS
+from forerun.plan.batch import Backend, Batch, Outputs
+from forerun.plan.shapes import PAGE, addresses, pages_for
 from forerun.runtime.runner import Runner
 
 Row = NDArray[np.float32]  # [vocabulary]
@@ -33,7 +33,7 @@ def token_bytes(engine: Engine) -> int:
 
 def cache_bytes(engine: Engine) -> int:
     """Of the pages that the cache has taken from the system so far."""
-    return runner_of(engine).cache.pool.size * PAGE * token_bytes(engine)
+    return runner_of(engine).cache.nbytes
 
 
 def watched(runner: Runner, watcher: Watcher) -> Runner:
@@ -56,7 +56,7 @@ class _WatchedBackend:
     backend: Backend
     watcher: Watcher
 
-    def run(self, batch: Batch) -> Logits:
+    def run(self, batch: Batch) -> Outputs:
         started = perf_counter()
         logits = self.backend.run(batch)
         self.watcher(batch, started, perf_counter())
@@ -140,11 +140,12 @@ def planted(
         with engine.paused():
             if not all(cache.reserve(table, length) for table in tables):
                 raise too_small(len(tables), length)
-            source, *targets = (page for table in tables for page in table.pages)
             for table in tables if cache.recurrent else tables[:1]:  # each state must hold numbers
                 runner.backend.run([runner.segment(table, (prompts[0] * 2)[:PAGE], logits=1)])
-            for target in targets:
-                cache.pool.copy(*(list(range(page * PAGE, (page + 1) * PAGE)) for page in (source, target)))
+            for i, pool in enumerate(cache.pools):
+                source, *targets = (page for table in tables for page in table.lists[i])
+                for target in targets:
+                    pool.copy(*(addresses([page], range(PAGE)) for page in (source, target)))
             for table, prompt in zip(tables, prompts, strict=True):
                 for end in sorted({*stops, length} - {0}) if cache.recurrent else [length]:
                     cache.reserve(table, end)
@@ -174,16 +175,17 @@ def logit_rows(
     prompt = depth if stepwise or engine.options.attention_speculation is not None else len(inputs)
     table = PageTable(prompt=prompt)
     try:
-        if not runner.cache.reserve(table, len(inputs)):
-            raise ForerunError(f"the cache has no room for {len(inputs)} tokens; try a smaller context")
         start = 0
         while start < len(inputs):
             end = min(start + chunk, prompt if start < prompt else start + 1 if stepwise else len(inputs))
+            if not runner.cache.reserve(table, end):
+                raise ForerunError(f"the cache has no room for {len(inputs)} tokens; try a smaller context")
             wanted = max(end - max(start, first), 0)
             segment = runner.segment(table, inputs[start:end], logits=wanted, start=start)
             logits = runner.run([segment])
-            if hits is not None and logits.hits is not None and segment.speculative:
-                hits.append(logits.hits[:, end - start - segment.speculative : end - start].copy())
+            runner.cache.advance(table, segment.tokens)
+            if hits is not None and segment.lossy:
+                hits.append(logits.named[HITS][end - start - segment.lossy : end - start].T.astype(np.uint8))
             yield from logits.whole[:wanted]
             start = end
     finally:

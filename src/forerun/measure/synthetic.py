@@ -1,12 +1,13 @@
 """The attention op by itself, over a cache of seeded random rows."""
 
 import statistics
+from dataclasses import replace
 from time import perf_counter
 
 import numpy as np
 
 from forerun.backends.cpu import CpuBackend
-from forerun.cache.pages import pages_for, slab_pages
+from forerun.cache.pools import slab_pages
 from forerun.errors import ForerunError
 from forerun.measure.limits import last_level_cache
 from forerun.options import Switches, format_size
@@ -14,7 +15,7 @@ from forerun.plan.batch import Capacity, Segment
 from forerun.plan.layout import Layouts
 from forerun.plan.ops import Plan, Rope, Tensor
 from forerun.plan.record import Recorder
-from forerun.plan.shapes import PAGE, CacheShape
+from forerun.plan.shapes import PAGE, CacheShape, PagedGroup, pages_for
 from forerun.plan.weights import GROUP, QuantType, Weight
 from forerun.runtime.machine import free_memory
 
@@ -26,12 +27,12 @@ _MOST_STRETCHES = 64
 _SAMPLE_SECONDS = 0.04
 
 
-def cold_pages(shape: CacheShape) -> int:
+def cold_pages(shape: PagedGroup) -> int:
     """So many that a page has left the CPU's caches by the time that it is read again."""
     return -(-max(_CACHES * last_level_cache(), _LEAST_BYTES) // shape.page_bytes)
 
 
-def pool_pages(shape: CacheShape, depth: int) -> int:
+def pool_pages(shape: PagedGroup, depth: int) -> int:
     """For sequences of up to `depth`: whole ones, and enough to be cold unless they are very short."""
     pages = pages_for(depth)
     return pages * min(-(-cold_pages(shape) // pages), _MOST_STRETCHES)
@@ -50,7 +51,7 @@ class SyntheticCache:
     Slabs take the prompt's layout and the decode layout by turns.
     """
 
-    def __init__(self, shape: CacheShape, group: int, pages: int, layouts: Layouts, threads: int) -> None:
+    def __init__(self, shape: PagedGroup, group: int, pages: int, layouts: Layouts, threads: int) -> None:
         self.shape, self.pages = shape, pages
         self.backend = CpuBackend(_plan(shape, group), Capacity(rows=PAGE, top_k=1), threads)
         self.backend.configure(layouts.compute, Switches())
@@ -91,10 +92,10 @@ class SyntheticCache:
         return Segment(list(range(rows)), depth - rows, pages, parents, len(parents) or 1)
 
 
-def _plan(shape: CacheShape, group: int) -> Plan:
+def _plan(shape: PagedGroup, group: int) -> Plan:
     """Token i's query, key and value are row i of three tables, in every layer."""
     random, size = np.random.default_rng(0), shape.head_size
-    recorder = Recorder(shape, Rope(10000.0 ** -np.linspace(0, 1, size // 2, endpoint=False)))
+    recorder, rope = Recorder(), Rope(10000.0 ** -np.linspace(0, 1, size // 2, endpoint=False))
 
     def table(rows: int, columns: int, scale: float = 1) -> Weight:
         raw = (random.standard_normal((rows, columns), np.float32) * np.float32(scale)).view(np.uint8)
@@ -108,5 +109,5 @@ def _plan(shape: CacheShape, group: int) -> Plan:
         return recorder.matmul(rows(GROUP), table(width, GROUP, GROUP**-0.5))  # a table holds whole groups
 
     q, k, v = (rows(shape.kv_heads * size * heads) for heads in (group, 1, 1))
-    outputs = [recorder.attention(q, k, v, layer, size**-0.5) for layer in range(shape.layers)]
-    return recorder.finish(outputs[-1])
+    outputs = [recorder.attention(q, k, v, size, size**-0.5, rope) for _ in range(shape.layers)]
+    return replace(recorder.finish(outputs[-1]), cache=CacheShape((shape,)))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from forerun.plan.ops import Plan, matrices_of
+from forerun.plan.ops import Plan
 from forerun.plan.shapes import PAGE
 from forerun.plan.weights import QuantType
 
@@ -10,7 +10,8 @@ from forerun.plan.weights import QuantType
 def step_bytes(plan: Plan, depth: float) -> float:
     """What one step reads for a row that sees `depth` positions."""
     state = plan.cache.state.nbytes if plan.cache.state else 0
-    return sum(weight.nbytes for weight in plan.matrices) + state + depth * plan.cache.page_bytes / PAGE
+    seen = sum(min(depth, group.window or depth) * group.page_bytes for group in plan.cache.paged) / PAGE
+    return sum(weight.nbytes for weight in plan.matrices) + state + seen
 
 
 def prefill_multiply_adds(plan: Plan, tokens: int) -> int:
@@ -18,7 +19,7 @@ def prefill_multiply_adds(plan: Plan, tokens: int) -> int:
     return sum(
         weight.rows * weight.columns * (1 if op.out.selected else tokens)
         for op in plan.ops
-        for weight in matrices_of(op)
+        for weight in op.matrices()
     )
 
 

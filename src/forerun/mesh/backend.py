@@ -1,27 +1,38 @@
 """What every way to run attention speculation shares, and the way that needs one device only."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 
-from forerun.mesh.rewrite import Speculation, on_one_device
-from forerun.plan.batch import Backend, Batch, Capacity, Logits
+from forerun.mesh.rewrite import HITS, Speculation, on_one_device
+from forerun.plan.batch import Backend, Batch, Capacity, Outputs
+from forerun.plan.blocks import Floats
 from forerun.plan.mesh_ops import Link
-from forerun.plan.ops import Op, Plan
+from forerun.plan.ops import Attention, Op, Plan
 
 Timeline = Sequence[tuple[Op | None, float, float]]  # each op that ran, with its start and end in seconds
+
+
+class Role(Protocol):
+    """A backend's part as one of two devices."""
+
+    def connect(self, link: Link, rank: int, /) -> None: ...
+
+    @property
+    def is_sender(self) -> bool:
+        """Whether it held the main path at the end of the last step."""
 
 
 class Device(Backend, Protocol):
     """A backend that can be one of two."""
 
-    def connect(self, link: Link, rank: int) -> None: ...
-
     @property
-    def is_sender(self) -> bool: ...
+    def mesh(self) -> Role: ...
 
     def trace(self, on: bool) -> None: ...
 
@@ -34,18 +45,22 @@ class Emulation:
     def __init__(self, plain: Backend, plan: Plan, capacity: Capacity, how: Speculation) -> None:
         self.plain = plain
         self.guessing = plain.companion(on_one_device(plan, how), capacity, own_cache=False)
-        self._no_hits = np.zeros((plan.cache.layers, capacity.rows), np.uint8)
+        self._guessed = guessed_layers(plan)
+        self._no_hits = np.zeros((capacity.rows, len(self._guessed)), np.float32)
 
-    def run(self, batch: Batch) -> Logits:
-        if any(segment.speculative for segment in batch):
-            return self.guessing.run(batch)
-        return replace(self.plain.run(batch), hits=self._no_hits)
+    def run(self, batch: Batch) -> Outputs:
+        if any(segment.lossy for segment in batch):
+            return self.guessing.run(self.offered(batch))
+        return with_hits(self.plain.run(batch), self._no_hits)
 
-    def add_pages(self, count: int, layout: str = "tiled") -> None:
-        self.plain.add_pages(count, layout)
+    def offered(self, batch: Batch) -> Batch:
+        return offered(batch, self._guessed)
 
-    def copy_slots(self, sources: list[int], targets: list[int]) -> None:
-        self.plain.copy_slots(sources, targets)
+    def add_pages(self, count: int, layout: str = "tiled", groups: Sequence[int] | None = None) -> None:
+        self.plain.add_pages(count, layout, groups)
+
+    def copy_slots(self, sources: list[int], targets: list[int], groups: Sequence[int] | None = None) -> None:
+        self.plain.copy_slots(sources, targets, groups)
 
     def companion(self, plan: Plan, capacity: Capacity, *, own_cache: bool) -> Backend:
         """On the first device alone. The target writes a drafter's slots again before it reads them."""
@@ -65,17 +80,20 @@ class Emulation:
 class Mesh(Emulation, ABC):
     """Two devices as one backend. Pages have the same numbers and contents on both."""
 
-    _spare = 0  # pages that the first device got, when the second had no memory for them
+    @cached_property
+    def _spare(self) -> Counter[str]:
+        """By groups: the pages that the first device got, when the second had no memory for them."""
+        return Counter()
 
-    def add_pages(self, count: int, layout: str = "tiled") -> None:
-        if count > self._spare:
-            super().add_pages(count - self._spare, layout)
-            self._spare = count
-        self._add_to_second(count, layout)
-        self._spare -= count
+    def add_pages(self, count: int, layout: str = "tiled", groups: Sequence[int] | None = None) -> None:
+        if count > (spare := self._spare[str(groups)]):
+            super().add_pages(count - spare, layout, groups)
+            self._spare[str(groups)] = count
+        self._add_to_second(count, layout, groups)
+        self._spare[str(groups)] -= count
 
     @abstractmethod
-    def _add_to_second(self, count: int, layout: str) -> None: ...
+    def _add_to_second(self, count: int, layout: str, groups: Sequence[int] | None) -> None: ...
 
     @abstractmethod
     def trace(self, on: bool) -> None: ...
@@ -85,6 +103,21 @@ class Mesh(Emulation, ABC):
         """Of the last step that the devices ran together, on the first one's clock."""
 
 
+def guessed_layers(plan: Plan) -> Floats:
+    """For each layer with attention, 1 if that is guessed. A sliding window is short already."""
+    return np.array([op.mask.window is None for op in plan.ops_of(Attention)], np.float32)
+
+
+def offered(batch: Batch, guessed: Floats) -> Batch:
+    """The batch with the input that tells which rows may take a guess, in which layers."""
+    may_guess = (guessed * (np.arange(len(x.tokens), 0, -1) <= x.lossy)[:, None] for x in batch)
+    return [x._replace(inputs={**x.inputs, HITS: own}) for x, own in zip(batch, may_guess, strict=True)]
+
+
+def with_hits(outputs: Outputs, hits: Floats) -> Outputs:
+    return replace(outputs, named={**outputs.named, HITS: hits})
+
+
 def may_skip(batch: Batch) -> bool:
     """With one exact row the sender never skips, and a second device has nothing to run ahead on."""
-    return all(segment.speculative == len(segment.tokens) for segment in batch)
+    return all(segment.lossy == len(segment.tokens) for segment in batch)

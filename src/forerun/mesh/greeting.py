@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from importlib import metadata
 from typing import Any
@@ -11,10 +11,10 @@ import numpy as np
 
 from forerun.errors import ForerunError
 from forerun.mesh.transport import TorchLink
-from forerun.plan.ops import Plan, Rope, Tensor
+from forerun.plan.ops import HIDDEN, Plan, Rope, Tensor
 from forerun.plan.weights import Weight
 
-_PROTOCOL = 1
+_PROTOCOL = 2
 _READ_BYTES = 4 << 20
 
 
@@ -26,16 +26,16 @@ def identity(plan: Plan) -> dict[str, Any]:
     return {
         "version": f"{version}, protocol {_PROTOCOL}",
         "architecture": _architecture(plan),
-        "draft head": plan.exposed is not None,
+        "draft head": HIDDEN in plan.outputs,
         "weights": _fingerprint(plan),
         "weight types": _digest([weight.form.value for weight in plan.weights]),
-        "kv": f"{plan.cache.keys.value}-{plan.cache.values.value}",
+        "kv": f"{plan.cache.paged[0].keys.value}-{plan.cache.paged[0].values.value}",
     }
 
 
-def greet(link: TorchLink, agreed: Mapping[str, Any], pages: int) -> int:
-    """Both ranks refuse if they differ. Returns the pages that both can hold."""
-    own = json.dumps({"agreed": agreed, "pages": pages}).encode()
+def greet(link: TorchLink, agreed: Mapping[str, Any], limits: Sequence[int]) -> list[int]:
+    """Both ranks refuse if they differ. Returns the smaller of each of their caches' limits."""
+    own = json.dumps({"agreed": agreed, "limits": limits}).encode()
     with link.patient():
         if link.rank == 0:
             link.post(own)
@@ -44,7 +44,8 @@ def greet(link: TorchLink, agreed: Mapping[str, Any], pages: int) -> int:
             link.post(own)
     try:
         first, second = map(json.loads, (own, other) if link.rank == 0 else (other, own))
-        a, b, pages = first["agreed"], second["agreed"], min(first["pages"], second["pages"])
+        a, b = first["agreed"], second["agreed"]
+        smaller = [int(min(pair)) for pair in zip(first["limits"], second["limits"], strict=True)]
         apart = [f"{x} ({a.get(x)} and {b.get(x)})" for x in {**a, **b} if a.get(x) != b.get(x)]
     except (ValueError, TypeError, KeyError) as error:
         raise ForerunError(
@@ -52,7 +53,7 @@ def greet(link: TorchLink, agreed: Mapping[str, Any], pages: int) -> int:
         ) from error
     if apart:
         raise ForerunError(f"ranks 0 and 1 differ in {', '.join(apart)}; give both the same")
-    return int(pages)
+    return smaller
 
 
 def _fingerprint(plan: Plan) -> str:

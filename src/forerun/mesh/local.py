@@ -2,8 +2,8 @@
 
 import threading
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from queue import Empty, SimpleQueue
 
 import numpy as np
@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from forerun import _native
 from forerun.backends.cpu import CpuBackend
 from forerun.errors import ForerunError
-from forerun.mesh.backend import Mesh, Timeline, may_skip
+from forerun.mesh.backend import Mesh, Timeline, may_skip, with_hits
 from forerun.mesh.placement import Apart
-from forerun.mesh.rewrite import Speculation, on_two_devices
+from forerun.mesh.rewrite import HITS, Speculation, on_two_devices
 from forerun.options import Switches
-from forerun.plan.batch import Batch, Capacity, Logits
+from forerun.plan.batch import Batch, Capacity, Outputs
 from forerun.plan.ops import Plan
 from forerun.plan.shapes import addresses
 
@@ -47,16 +47,16 @@ class Pair:
         self._resting: list[int] = []
         self._links = links or _native.LocalLink.pair(timeout)
         for rank, device in enumerate(self.devices):
-            device.connect(self._links[rank], rank)
+            device.mesh.connect(self._links[rank], rank)
         self._batches: SimpleQueue[Batch | None] = SimpleQueue()
-        self._results: SimpleQueue[Logits | Exception] = SimpleQueue()
+        self._results: SimpleQueue[Outputs | Exception] = SimpleQueue()
         work = second, self._links[1], self._batches, self._results
         thread = threading.Thread(target=_serve, args=work, name="forerun-device-1", daemon=True)
         thread.start()
         self._apart = Apart(thread)
         weakref.finalize(self, self._batches.put, None)
 
-    def run(self, batch: Batch) -> Logits:
+    def run(self, batch: Batch) -> Outputs:
         if self._broken:
             raise ForerunError("the two devices are out of step after a fault; load the model again")
         self._broken = True
@@ -67,21 +67,20 @@ class Pair:
         except _native.LinkError as error:
             raise ForerunError(f"{error} (device_timeout is {self._timeout:g} s)") from error
         self._broken = False
-        assert first.hits is not None
-        assert second.hits is not None
-        hits = first.hits | second.hits
+        rows = sum(len(segment.tokens) for segment in batch)
+        hits = np.maximum(first.named[HITS][:rows], second.named[HITS][:rows])
         if isinstance(self.devices[0], CpuBackend):  # a GPU's streams have no way to rest
-            self._learn(hits[:, : sum(len(segment.tokens) for segment in batch)].all(axis=1))
-        return replace(first if self.devices[0].is_sender else second, hits=hits)
+            self._learn(hits.all(axis=0))
+        return with_hits(first if self.devices[0].mesh.is_sender else second, hits)
 
     def _learn(self, all_hit: NDArray[np.bool_] | np.bool_) -> None:
         self._misses = misses = np.where(all_hit, 0, self._misses + 1)
         if (resting := np.flatnonzero(misses >= _PATIENCE).tolist()) != self._resting:
             self._resting = resting
             for device in self.devices:
-                device.rest_in(resting)
+                device.mesh.rest_in(resting)
 
-    def _both(self, batch: Batch) -> tuple[Logits, Logits]:
+    def _both(self, batch: Batch) -> tuple[Outputs, Outputs]:
         try:
             first = self.devices[0].run(batch)
             second = self._answer()
@@ -96,7 +95,7 @@ class Pair:
             raise second
         return first, second
 
-    def _answer(self) -> Logits | Exception:
+    def _answer(self) -> Outputs | Exception:
         for _ in range(_TURNS):  # time in which the whole process was stopped counts as one turn
             with suppress(Empty):
                 return self._results.get(timeout=self._timeout / _TURNS)
@@ -107,7 +106,7 @@ def _serve(
     device: CpuBackend,
     link: _native.LocalLink,
     batches: "SimpleQueue[Batch | None]",
-    results: "SimpleQueue[Logits | Exception]",
+    results: "SimpleQueue[Outputs | Exception]",
 ) -> None:
     while (batch := batches.get()) is not None:
         try:
@@ -140,20 +139,22 @@ class LocalMesh(Mesh):
             plan, Capacity(1, 1), threads, whole.pool, weights_of=whole, cache_of=second
         )
 
-    def run(self, batch: Batch) -> Logits:
+    def run(self, batch: Batch) -> Outputs:
         if may_skip(batch):
-            return self.pair.run(batch)
-        logits = super().run(batch)
-        slots = [at for x in batch for at in addresses(x.pages, range(x.start, x.start + len(x.tokens)))]
-        self._second.copy_slots(slots, slots, self._first)
-        return logits
+            return self.pair.run(self.offered(batch))
+        outputs = super().run(batch)
+        for group in range(len(self._first.groups)):
+            tables = [(x.windows.get(group, x.pages), range(x.start, x.start + len(x.tokens))) for x in batch]
+            slots = [at for pages, new in tables for at in addresses(pages, new)]
+            self._second.copy_slots(slots, slots, [group], self._first)
+        return outputs
 
-    def _add_to_second(self, count: int, layout: str) -> None:
-        self._second.add_pages(count, layout)
+    def _add_to_second(self, count: int, layout: str, groups: Sequence[int] | None) -> None:
+        self._second.add_pages(count, layout, groups)
 
-    def copy_slots(self, sources: list[int], targets: list[int]) -> None:
+    def copy_slots(self, sources: list[int], targets: list[int], groups: Sequence[int] | None = None) -> None:
         for cache in (self._first, self._second):
-            cache.copy_slots(sources, targets)
+            cache.copy_slots(sources, targets, groups)
 
     def configure(self, compute_layout: str, switches: Switches) -> None:
         for device in self.pair.devices:

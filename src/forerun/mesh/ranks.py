@@ -4,22 +4,21 @@ import os
 import signal
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
-from forerun.mesh.backend import Device, Emulation, Mesh, Timeline, may_skip
+from forerun.mesh.backend import Device, Emulation, Mesh, Timeline, may_skip, with_hits
 from forerun.mesh.messages import pack, unpack
-from forerun.mesh.rewrite import Speculation, on_two_devices
+from forerun.mesh.rewrite import HITS, Speculation, on_two_devices
 from forerun.mesh.transport import TorchLink
-from forerun.plan.batch import Backend, Batch, Capacity, Logits, Segment
+from forerun.plan.batch import Backend, Batch, Capacity, Outputs, Segment
 from forerun.plan.mesh_ops import Handshake
-from forerun.plan.ops import Plan
+from forerun.plan.ops import HIDDEN, Plan
 
 T = TypeVar("T")
 _Arrays = list[NDArray[Any]]
@@ -35,7 +34,7 @@ class _Rank(Emulation):
         super().__init__(plain, plan, capacity, how)
         self._split, self._link = on_two_devices(plan, how), link
         self.device = cast(Device, plain.companion(self._split, capacity, own_cache=False))
-        self.device.connect(link, link.rank)
+        self.device.mesh.connect(link, link.rank)
 
 
 @contextmanager
@@ -68,11 +67,16 @@ class Follower(_Rank):
     def _obey(self, command: list[Any]) -> _Arrays:
         match command:
             case ["run", segments]:
-                return self._run([Segment(*fields) for fields in segments])
-            case ["add_pages", count, layout]:
-                self.add_pages(count, layout)
-            case ["copy_slots", sources, targets]:
-                self.copy_slots(sources, targets)
+                return self._run(
+                    [
+                        Segment(*own)._replace(windows=dict(windows), spans=spans)
+                        for own, windows, spans in segments
+                    ]
+                )
+            case ["add_pages", count, layout, groups]:
+                self.add_pages(count, layout, groups)
+            case ["copy_slots", sources, targets, groups]:
+                self.copy_slots(sources, targets, groups)
             case ["trace", on]:
                 self.device.trace(on)
             case ["timeline"]:
@@ -89,14 +93,13 @@ class Follower(_Rank):
         if not may_skip(batch):
             self.run([segment._replace(logits=0) for segment in batch])
             return []
-        found = self.device.run(batch)
+        found = self.device.run(self.offered(batch))
         rows, wanted = sum(len(x.tokens) for x in batch), sum(x.logits for x in batch)
-        assert found.hits is not None
-        arrays = [found.hits[:, :rows]]
-        if self.device.is_sender:
+        arrays = [found.named[HITS][:rows]]
+        if self.device.mesh.is_sender:
             ranked: list[Any] = [found.top_ids, found.top_values, found.log_sums, found.whole]
             arrays += [np.asarray(x[:wanted]) for x in ranked]
-            arrays += [] if found.hidden is None else [np.asarray(found.hidden[:rows])]
+            arrays += [found.named[HIDDEN][:rows]] if HIDDEN in found.named else []
         return arrays
 
 
@@ -144,10 +147,9 @@ class _Line:
 
 class Leader(_Rank, Mesh):
     def __init__(
-        self, plain: Backend, plan: Plan, capacity: Capacity, how: Speculation, link: TorchLink, pages: int
+        self, plain: Backend, plan: Plan, capacity: Capacity, how: Speculation, link: TorchLink
     ) -> None:
         super().__init__(plain, plan, capacity, how, link)
-        self.pages = pages  # that both ranks' budgets hold
         with link.patient():
             link.fetch()  # rank 1 has loaded
         self._line = _Line(link)
@@ -158,19 +160,24 @@ class Leader(_Rank, Mesh):
         """The heartbeat finds one even while no request runs."""
         return self._link.failure
 
-    def run(self, batch: Batch) -> Logits:
-        command = ["run", [segment[:-1] for segment in batch]]  # no target's plan takes hidden rows
+    def run(self, batch: Batch) -> Outputs:
+        fields = Segment._fields.index("inputs")  # no target's plan takes any
+        command = ["run", [(x[:fields], list(x.windows.items()), x.spans) for x in batch]]
         if not may_skip(batch):
             return self._line.ask(command, lambda: Emulation.run(self, batch))[0]
-        own, (hits, *rest) = self._line.ask(command, lambda: self.device.run(batch))
-        assert own.hits is not None
-        return replace(Logits(*rest) if rest else own, hits=own.hits[:, : hits.shape[1]] | hits)
+        own, (hits, *rest) = self._line.ask(command, lambda: self.device.run(self.offered(batch)))
+        hits = np.maximum(own.named[HITS][: len(hits)], hits)
+        if rest:
+            ids, values, log_sums, whole, *hidden = rest
+            own = Outputs(ids, values, log_sums, whole, {HIDDEN: hidden[0]} if hidden else {})
+        return with_hits(own, hits)
 
-    def _add_to_second(self, count: int, layout: str) -> None:
-        self._line.tell("add_pages", count, layout)
+    def _add_to_second(self, count: int, layout: str, groups: Sequence[int] | None) -> None:
+        self._line.tell("add_pages", count, layout, groups)
 
-    def copy_slots(self, sources: list[int], targets: list[int]) -> None:
-        self._line.ask(["copy_slots", sources, targets], lambda: self.plain.copy_slots(sources, targets))
+    def copy_slots(self, sources: list[int], targets: list[int], groups: Sequence[int] | None = None) -> None:
+        command = ["copy_slots", sources, targets, groups]
+        self._line.ask(command, lambda: self.plain.copy_slots(sources, targets, groups))
 
     def trace(self, on: bool) -> None:
         self._line.ask(["trace", on], lambda: self.device.trace(on))

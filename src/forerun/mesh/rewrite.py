@@ -12,7 +12,12 @@ from forerun.mesh.script import (
     sync_before_spec,
     sync_cache,
 )
-from forerun.plan.ops import Attention, Norm, Op, Plan, RopeCache, Tensor
+from forerun.plan.mesh_ops import Choose
+from forerun.plan.ops import Attention, Input, Norm, Op, Plan, RopeCache, Tensor
+
+HITS = (
+    "hits"  # the input and output of the plans made here: [rows, layers], as a Choose op reads and leaves it
+)
 
 
 @dataclass(frozen=True)
@@ -24,11 +29,11 @@ class Speculation:
 def on_one_device(plan: Plan, how: Speculation) -> Plan:
     ops: list[Op] = []
     for op in plan.ops:
-        if isinstance(op, Attention) and op.window is None:
+        if isinstance(op, Attention) and op.mask.window is None:
             ops += guessed(op, how.window, how.tolerance)
         else:
             ops.append(op)
-    return replace(plan, ops=tuple(ops))
+    return _with_hits(plan, ops)
 
 
 def on_two_devices(plan: Plan, how: Speculation) -> Plan:
@@ -44,7 +49,7 @@ def on_two_devices(plan: Plan, how: Speculation) -> Plan:
         assert isinstance(write, RopeCache)
         assert isinstance(attention, Attention)
         sync_before_spec(roles, flags)
-        if attention.window is None:
+        if attention.mask.window is None:
             sync_cache(roles, write, _live(plan, start))
             speculative_flash_decode(roles, flags, attention, how.window, how.tolerance)
             with skip(flags):
@@ -56,7 +61,16 @@ def on_two_devices(plan: Plan, how: Speculation) -> Plan:
     sync_before_spec(roles, flags)
     with on_sender(roles):
         script.run(*ops[head:])
-    return replace(plan, ops=tuple(script.ops))
+    return _with_hits(plan, script.ops)
+
+
+def _with_hits(plan: Plan, ops: list[Op]) -> Plan:
+    hits, layer = Input(HITS, plan.cache.layers), -1
+    done: list[Op] = [hits]
+    for op in ops:
+        layer += isinstance(op, RopeCache)
+        done.append(replace(op, hits=hits.out, layer=layer) if isinstance(op, Choose) else op)
+    return replace(plan, ops=tuple(done), outputs={**plan.outputs, HITS: hits.out})
 
 
 def _head(plan: Plan, least: int) -> int:
@@ -67,5 +81,5 @@ def _head(plan: Plan, least: int) -> int:
 
 def _live(plan: Plan, start: int) -> list[Tensor]:
     """What is written before the layer at `start` caches its rows, and is read after its attention."""
-    later = {plan.exposed, *(x for op in plan.ops[start + 2 :] for x in op.inputs())}
+    later = {*plan.outputs.values(), *(x for op in plan.ops[start + 2 :] for x in op.inputs())}
     return [op.out for op in plan.ops[:start] if op.out in later]

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
-from forerun.plan.mesh_ops import Guard, Handshake, Send, Share, When
-from forerun.plan.ops import Attention, Choose, Op, RopeCache, Tensor
+from forerun.plan.mesh_ops import Choose, Guard, Handshake, Send, Share, When
+from forerun.plan.ops import Attention, Op, RopeCache, Tensor
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,12 @@ class Script:
     def run(self, *ops: Op) -> None:
         if ops and self._wanted is not self._recorded:
             self._recorded = self._wanted
-            self.ops.append(Guard(Tensor(0), self._wanted))
+            self.ops.append(Guard(self._wanted))
         self.ops += ops
 
     @contextmanager
-    def _only(self, when: When) -> Iterator[None]:
+    def only(self, when: When) -> Iterator[None]:
+        """Guards the ops that are recorded inside."""
         outer, self._wanted = self._wanted, when
         try:
             yield
@@ -40,21 +41,21 @@ class Script:
 
 def skip(flags: Register) -> AbstractContextManager[None]:
     """A device whose flag is 1 runs none of the ops inside."""
-    return flags.script._only(When.UNSKIPPED)
+    return flags.script.only(When.UNSKIPPED)
 
 
 def on_sender(roles: Register) -> AbstractContextManager[None]:
-    return roles.script._only(When.SENDER)
+    return roles.script.only(When.SENDER)
 
 
 def sync_before_spec(roles: Register, flags: Register) -> None:
     """The handshake: the devices exchange flags, take the roles that `next_roles` gives, and clear them."""
-    _on_both(roles, Handshake(Tensor(0)))
+    _on_both(roles, Handshake())
 
 
 def sync_cache(roles: Register, write: RopeCache, carried: Iterable[Tensor] = ()) -> None:
     """Both devices cache the sender's new keys and values. The `carried` tensors go in the same message."""
-    _on_both(roles, Share(Tensor(0), tuple(dict.fromkeys((write.k, write.v, *carried)))), write)
+    _on_both(roles, Share(tuple(dict.fromkeys((write.k, write.v, *carried)))), write)
 
 
 def speculative_flash_decode(
@@ -67,7 +68,7 @@ def speculative_flash_decode(
     guess, exact, choose = guessed(attention, window, tolerance)
     with on_sender(roles):
         roles.script.run(guess)
-    _on_both(roles, Send(Tensor(0), guess.out))
+    _on_both(roles, Send(guess.out))
     with on_sender(roles):
         roles.script.run(exact)
     _on_both(flags, choose)
@@ -76,11 +77,13 @@ def speculative_flash_decode(
 
 def guessed(attention: Attention, window: int, tolerance: float) -> tuple[Attention, Attention, Choose]:
     """The ops that stand in for one attention, and end in its tensor."""
-    guess = replace(attention, out=replace(attention.out), window=window, sinks=window)
+    guess = replace(
+        attention, out=replace(attention.out), mask=replace(attention.mask, window=window, prefix=window)
+    )
     exact = replace(attention, out=replace(attention.out))
-    return guess, exact, Choose(attention.out, guess.out, exact.out, tolerance, attention.layer)
+    return guess, exact, Choose(guess.out, exact.out, tolerance, out=attention.out)
 
 
 def _on_both(register: Register, *ops: Op) -> None:
-    with register.script._only(When.ALWAYS):
+    with register.script.only(When.ALWAYS):
         register.script.run(*ops)

@@ -65,5 +65,3 @@ class StreamMesh(LocalMesh):
         # They have the methods of the CPU's backend and link, by which the pair knows them.
         self.pair = Pair(cast(Any, first), cast(Any, second), timeout, cast(Any, links))
         self._first, self._second = cast(Any, whole), cast(Any, second)
-        for device in (first, second):
-            device.prepare_small_steps()

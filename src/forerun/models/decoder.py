@@ -8,21 +8,13 @@ from forerun.load.checkpoint import EMBEDDING, LM_HEAD
 from forerun.load.derived import vector
 from forerun.models.reader import MOST_PARTS, CheckpointReader
 from forerun.models.rope import read_rope
-from forerun.plan.ops import Activation, Plan, Rope, Tensor
+from forerun.plan.ops import Activation, Mask, Plan, Rope, Tensor
 from forerun.plan.record import Recorder
-from forerun.plan.shapes import CacheShape, StateShape
 from forerun.plan.weights import Weight
 
 
 class Decoder:
-    def __init__(
-        self,
-        reader: CheckpointReader,
-        attention_layers: int | None = None,
-        state: StateShape | None = None,
-        *,
-        zero_centred: bool = False,
-    ) -> None:
+    def __init__(self, reader: CheckpointReader, *, zero_centred: bool = False) -> None:
         """A `zero_centred` norm scales by 1 + its weight."""
         self.reader = reader
         self.width, self.heads = reader.count("hidden_size"), reader.count("num_attention_heads")
@@ -35,8 +27,8 @@ class Decoder:
             )
         reader.require(is_causal=True)
         self.adds_one = zero_centred and reader.format != "gguf"  # whose converter has added it
-        cache = CacheShape(attention_layers or reader.layers, self.kv_heads, self.head_size, state=state)
-        self.f = Recorder(cache, read_rope(reader, self.head_size))
+        self.rope = read_rope(reader, self.head_size)
+        self.f = Recorder()
 
     def table(self) -> Weight:
         return self.reader.weight(EMBEDDING, self.reader.count("vocab_size"), self.width)
@@ -100,11 +92,15 @@ class Layer:
         self,
         qkv: tuple[Tensor, Tensor, Tensor],
         window: int | None = None,
-        rope: Rope | None = None,
+        rope: Rope | bool = True,
         scale: float | None = None,
     ) -> Tensor:
-        scale = scale or 1 / math.sqrt(self.model.head_size)
-        return self.model.f.attention(*qkv, self.number, scale, window, rope)
+        """`rope` is the layer's own, or True for the model's, or False for no positions at all."""
+        model = self.model
+        turn = rope if isinstance(rope, Rope) else model.rope if rope else None
+        return model.f.attention(
+            *qkv, model.head_size, scale or 1 / math.sqrt(model.head_size), turn, Mask(window)
+        )
 
     def gated(self, x: Tensor, function: Activation = Activation.SILU) -> Tensor:
         """The first half of the MLP."""

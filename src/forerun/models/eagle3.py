@@ -12,8 +12,8 @@ from forerun.load.text import read_json
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.head import Head
 from forerun.models.reader import CheckpointReader
-from forerun.plan.ops import Plan
-from forerun.plan.record import expose
+from forerun.plan.ops import HIDDEN, Plan
+from forerun.plan.passes import expose
 
 
 def is_eagle(folder: Path) -> bool:
@@ -58,10 +58,10 @@ def eagle3(reader: CheckpointReader, target: CheckpointReader) -> Head:
         model = Decoder(reader)
         f, top, layer = model.f, Layer(model, ""), Layer(model, block)
         token = layer.norm(f.embed(table), "input_layernorm")
-        x = top.output(f.hidden(len(layers) * seen), "fc") if first else f.hidden(width)
+        x = top.output(f.input(HIDDEN, len(layers) * seen), "fc") if first else f.input(HIDDEN, width)
         h = layer.norm(x, "hidden_norm")
         residual = h if reader.config.get("norm_before_residual") else x
-        h = layer.attention(layer.qkv(f.join(token, h)), window)
+        h = layer.attention(layer.qkv(f.concat(token, h)), window)
         x = f.mark("next", layer.swiglu(layer.output(h, "self_attn.o_proj", residual)))
         return expose(f.finish(top.linear(top.norm(x, "norm"), "lm_head", guessed)), ["next"])
 

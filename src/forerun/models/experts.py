@@ -5,6 +5,8 @@ from forerun.models.decoder import Layer
 from forerun.models.reader import CheckpointReader
 from forerun.plan.weights import Weight
 
+Stack = tuple[Weight, ...]  # one matrix of every expert
+
 
 def expert_counts(reader: CheckpointReader) -> tuple[int, int]:
     """How many experts a layer has, and how many of them a token takes."""
@@ -15,8 +17,8 @@ def expert_counts(reader: CheckpointReader) -> tuple[int, int]:
     return count, active
 
 
-def read_experts(layer: Layer, module: str, count: int, inner: int) -> list[tuple[Weight, Weight, Weight]]:
-    """Each expert's gate, up and down matrices.
+def read_experts(layer: Layer, module: str, count: int, inner: int) -> tuple[Stack, Stack, Stack]:
+    """The experts' gate, up and down matrices.
 
     They come one by one, stacked (as in GGUF), or stacked with each gate above its up.
     """
@@ -33,7 +35,7 @@ def read_experts(layer: Layer, module: str, count: int, inner: int) -> list[tupl
         gates, ups = ([row_range(weight, first, inner) for weight in both] for first in (0, inner))
     else:
         gates, ups = each("gate_proj", inner, width), each("up_proj", inner, width)
-    return list(zip(gates, ups, each("down_proj", width, inner), strict=True))
+    return tuple(gates), tuple(ups), tuple(each("down_proj", width, inner))
 
 
 def expert_names(router: str, module: str) -> dict[str, str]:

@@ -27,7 +27,7 @@ def _plan(reader: CheckpointReader) -> Plan:
     def block(x: Tensor, layer: Layer) -> Tensor:
         window = windows[layer.number]
         q, k, v = layer.qkv(layer.norm(x, "input_layernorm"))
-        h = layer.attention(layer.qk_norm(q, k, v), window, local_rope if window else None, scale)
+        h = layer.attention(layer.qk_norm(q, k, v), window, local_rope if window else True, scale)
         x = model.f.add(x, layer.norm(layer.output(h, "self_attn.o_proj"), "post_attention_layernorm"))
 
         h = layer.gated(layer.norm(x, "pre_feedforward_layernorm"), Activation.GELU)

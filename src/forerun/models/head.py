@@ -15,7 +15,7 @@ class Head:
     Both plans expose the hidden state for the row after. They have the same weights, and share one cache.
     """
 
-    plan: Plan  # its Hidden is the target's `reads`, side by side
-    deeper: Plan  # its Hidden is what a plan of the head exposed; it may be `plan` itself
+    plan: Plan  # its input HIDDEN is the target's `reads`, side by side
+    deeper: Plan  # its input HIDDEN is what a plan of the head exposed; it may be `plan` itself
     reads: tuple[str, ...]  # marks of the target
     ids: NDArray[np.int32] | None = None  # the token that each logit stands for, if not its own number

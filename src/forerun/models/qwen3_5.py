@@ -18,9 +18,9 @@ from forerun.models.architecture import Architecture
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.head import Head
 from forerun.models.reader import MOST_PARTS, CheckpointReader
-from forerun.plan.ops import Activation, Plan, Tensor
-from forerun.plan.record import expose
-from forerun.plan.shapes import StateShape
+from forerun.plan.ops import HIDDEN, Activation, Plan, Tensor
+from forerun.plan.passes import expose
+from forerun.plan.shapes import StateGroup
 from forerun.plan.weights import Weight
 
 
@@ -30,12 +30,12 @@ def _plan(reader: CheckpointReader) -> Plan:
     if all(linear):
         raise reader.refusal("its layer_types have no full_attention, which forerun needs")
     state = _state(reader, sum(linear))
-    model = _decoder(reader, linear.count(False), state if state.layers else None)
+    model = _decoder(reader)
 
     def block(x: Tensor, layer: Layer) -> Tensor:
-        recurrent = linear[layer.number]
-        layer = replace(layer, number=linear[: layer.number].count(recurrent))  # among its own kind
-        return layer.swiglu(_delta_net(x, layer, state) if recurrent else _gated_attention(x, layer))
+        return layer.swiglu(
+            _delta_net(x, layer, state) if linear[layer.number] else _gated_attention(x, layer)
+        )
 
     return model.record(block)
 
@@ -43,7 +43,7 @@ def _plan(reader: CheckpointReader) -> Plan:
 def _head(reader: CheckpointReader) -> Head:
     """One more block of attention, which reads the next token beside the final hidden state."""
     reader.require(mtp_num_hidden_layers=1)
-    model = _decoder(reader, 1, None)
+    model = _decoder(reader)
     f, head, layer = model.f, Layer(model, "mtp."), Layer(model, "mtp.layers.0.")
     table, logits = model.table(), model.head()
     if reader.has("mtp.embed_tokens.weight"):
@@ -52,16 +52,16 @@ def _head(reader: CheckpointReader) -> Head:
         logits = head.weight("lm_head.weight", *logits.shape)
 
     token = head.norm(f.embed(table), "pre_fc_norm_embedding")
-    x = head.output(f.join(token, head.norm(f.hidden(model.width), "pre_fc_norm_hidden")), "fc")
+    x = head.output(f.concat(token, head.norm(f.input(HIDDEN, model.width), "pre_fc_norm_hidden")), "fc")
     x = f.mark("final", head.norm(layer.swiglu(_gated_attention(x, layer)), "norm"))
     plan = expose(f.finish(f.matmul(x, logits)), ["final"])
     return Head(plan, plan, ("final",))
 
 
-def _decoder(reader: CheckpointReader, attention_layers: int, state: StateShape | None) -> Decoder:
+def _decoder(reader: CheckpointReader) -> Decoder:
     if reader.config.get("output_gate_type") != "swish":
         reader.require(output_gate_type="silu")
-    return Decoder(reader, attention_layers, state, zero_centred=True)
+    return Decoder(reader, zero_centred=True)
 
 
 def _gated_attention(x: Tensor, layer: Layer) -> Tensor:
@@ -76,7 +76,7 @@ def _gated_attention(x: Tensor, layer: Layer) -> Tensor:
     return layer.output(h, "self_attn.o_proj", residual=x)
 
 
-def _delta_net(x: Tensor, layer: Layer, state: StateShape) -> Tensor:
+def _delta_net(x: Tensor, layer: Layer, state: StateGroup) -> Tensor:
     f, h, heads = layer.model.f, layer.norm(x, "input_layernorm"), state.value_heads
     layer = replace(layer, prefix=layer.prefix + "linear_attn.")
     kernel = layer.weight("conv1d.weight", state.channels, state.taps)
@@ -85,7 +85,7 @@ def _delta_net(x: Tensor, layer: Layer, state: StateShape) -> Tensor:
     mixed = layer.linear(h, "in_proj_qkv", state.channels)
     z = layer.linear(h, "in_proj_z", heads * state.value_size)
     a, b = (layer.linear(h, f"in_proj_{name}", heads) for name in "ab")
-    h = f.delta_net(mixed, a, b, taps, _rates(layer, heads), layer.weight("dt_bias", heads), layer.number)
+    h = f.delta_net(mixed, a, b, taps, _rates(layer, heads), layer.weight("dt_bias", heads), state)
     h = f.norm(h, layer.weight("norm.weight", state.value_size), layer.model.eps)  # not centred on zero
     return layer.output(f.gated(h, z, Activation.SILU), "out_proj", residual=x)
 
@@ -97,7 +97,7 @@ def _rates(layer: Layer, heads: int) -> Weight:
     return vector(logs.name, heads, lambda: -np.array([_native.exp(x) for x in logs.floats().tolist()]))
 
 
-def _state(reader: CheckpointReader, layers: int) -> StateShape:
+def _state(reader: CheckpointReader, layers: int) -> StateGroup:
     key_heads, value_heads = (
         reader.count(f"linear_num_{side}_heads", most=MOST_PARTS) for side in ("key", "value")
     )
@@ -108,7 +108,7 @@ def _state(reader: CheckpointReader, layers: int) -> StateShape:
             f"its {value_heads} linear value heads do not divide among {key_heads} key heads"
         )
     cyclic = bool(reader.config.get("cyclic_value_heads"))
-    return StateShape(layers, key_heads, value_heads, key_size, value_size, taps, cyclic=cyclic)
+    return StateGroup(layers, key_heads, value_heads, key_size, value_size, taps, cyclic=cyclic)
 
 
 def _gguf_config(keys: GgufKeys) -> dict[str, Any]:

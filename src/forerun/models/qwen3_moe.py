@@ -26,7 +26,7 @@ def _plan(reader: CheckpointReader) -> Plan:
         h = layer.norm(x, "post_attention_layernorm")
         scores = layer.linear(h, "mlp.gate", count)
         experts = read_experts(layer, "mlp.experts", count, reader.count("moe_intermediate_size"))
-        return model.f.experts(h, scores, experts, active, renormalized, residual=x)
+        return model.f.add(x, model.f.experts(h, model.f.route(scores, active, renormalized), *experts))
 
     return model.record(block)
 

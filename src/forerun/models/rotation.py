@@ -17,7 +17,7 @@ def rotated(plan: Plan, checkpoint: Checkpoint) -> Plan:
     turned: dict[Tensor, Tensor] = {}
 
     def turn(out: Tensor, x: Tensor, inverse: bool) -> ops.Hadamard:
-        return ops.Hadamard(out, x, rotation.block, rotation.signs.get(x.width), inverse)
+        return ops.Hadamard(x, rotation.block, rotation.signs.get(x.width), inverse, out=out)
 
     for op in plan.ops:
         matrices = [weight.name for weight in op.weights() if len(weight.shape) > 1]

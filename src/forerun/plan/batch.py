@@ -1,7 +1,7 @@
 """What goes into a step, what comes out, and the backend in between."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -27,14 +27,22 @@ class Segment(NamedTuple):
     parents: list[int]  # an earlier node, or -1 for the end of the trunk
     logits: int  # how many of the last rows want logits
     state: int = -1
-    speculative: int = 0  # how many of the last rows may take a guess of attention
-    hidden: NDArray[np.float32] | None = None  # [rows, width], for a plan with a Hidden op
+    lossy: int = 0  # how many of the last rows a lossy backend may approximate
+    inputs: Mapping[str, NDArray[np.float32]] = {}  # [rows, width] for each Input op
+    windows: Mapping[int, list[int]] = {}  # by group, in place of `pages`; those behind the window go unread
+    spans: Sequence[
+        tuple[int, int]
+    ] = ()  # ranges of the trunk's new slots, in order, that see themselves whole
+
+    def tables(self, groups: int) -> list[list[int]]:
+        """The page table of each paged group."""
+        return [self.windows.get(group, self.pages) for group in range(groups)]
 
 
 Batch = Sequence[Segment]
 
 
-class Rows(Protocol):
+class LogitRows(Protocol):
     """[rows, vocabulary]. They may lie on a device, and then each read is a copy."""
 
     @property
@@ -52,10 +60,15 @@ class Logits:
     top_ids: NDArray[np.int32]  # [rows, k], best first, ties to the lower id
     top_values: NDArray[np.float32]  # [rows, k]
     log_sums: NDArray[np.float64]  # [rows], log of the sum of exp over the whole row
-    whole: Rows  # read only where the top k prove nothing
-    # These two are for all rows of the batch, wanted or not, and may be longer than it.
-    hidden: NDArray[np.float32] | None = None  # [rows, width], the plan's exposed tensor
-    hits: NDArray[np.uint8] | None = None  # [layers, rows]: 1 where a Choose op took the guess
+    whole: LogitRows  # read only where the top k prove nothing
+
+
+@dataclass(frozen=True)
+class Outputs(Logits):
+    """All that a step gives. A plan without logits gives them a width of 0."""
+
+    # The plan's other outputs, [rows, width]. They have all rows of the batch, and may be longer than it.
+    named: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -67,12 +80,12 @@ class Capacity:
 class Backend(Protocol):
     """Replays one plan, and holds the pages of its cache."""
 
-    def run(self, batch: Batch) -> Logits: ...
+    def run(self, batch: Batch) -> Outputs: ...
 
-    def add_pages(self, count: int, layout: str = "tiled") -> None:
-        """Adds one slab. Pages are numbered from 0, in the order added, and any mix of layouts may serve."""
+    def add_pages(self, count: int, layout: str = "tiled", groups: Sequence[int] | None = None) -> None:
+        """Adds one slab to these paged groups, or to all. A group numbers its pages in the order added."""
 
-    def copy_slots(self, sources: list[int], targets: list[int]) -> None:
+    def copy_slots(self, sources: list[int], targets: list[int], groups: Sequence[int] | None = None) -> None:
         """Copies keys and values pair by pair, in order. A slot's address is page * PAGE + offset."""
 
     def add_states(self, count: int) -> None:

@@ -1,4 +1,4 @@
-"""What a model remembers of a text: pages of keys and values, and perhaps a recurrent state."""
+"""What a model remembers of a text. Layers that remember alike form a cache group."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,14 +10,44 @@ from forerun.plan.weights import GROUP, QuantType
 PAGE = 64  # positions in a page of the cache, and in a tile of attention
 
 
+def pages_for(slots: int) -> int:
+    return -(-slots // PAGE)
+
+
 def addresses(pages: Sequence[int], slots: Iterable[int]) -> list[int]:
     """Where these slots of a sequence lie in the whole cache."""
     return [pages[slot // PAGE] * PAGE + slot % PAGE for slot in slots]
 
 
 @dataclass(frozen=True)
-class StateShape:
-    """One sequence's state in the Gated DeltaNet layers. Neighbouring value heads share a key head."""
+class PagedGroup:
+    """Layers that keep keys and values of one shape. A page holds PAGE positions of them all."""
+
+    layers: int
+    kv_heads: int
+    head_size: int
+    window: int | None = None  # no layer looks further back, so older pages may be freed
+    keys: QuantType = QuantType.F16
+    values: QuantType = QuantType.F16
+
+    @property
+    def page_bytes(self) -> int:
+        count = self.layers * self.kv_heads * self.head_size * PAGE
+        return self.keys.nbytes(count) + self.values.nbytes(count)
+
+    def stored_as(self, kv: str) -> "PagedGroup":
+        keys, values = map(QuantType, pair(kv))
+        if (keys.quantized or values.quantized) and self.head_size % GROUP:
+            raise ForerunError(
+                f"kv={kv} needs a head size that is a multiple of {GROUP}, not {self.head_size}; "
+                "the one valid type for it is f16"
+            )
+        return replace(self, keys=keys, values=values)
+
+
+@dataclass(frozen=True)
+class StateGroup:
+    """Gated DeltaNet layers, which keep a state of fixed size. Neighbouring value heads share a key head."""
 
     layers: int
     key_heads: int
@@ -34,33 +64,32 @@ class StateShape:
 
     @property
     def nbytes(self) -> int:
+        """Of one sequence's state."""
         memory = self.form.nbytes(self.value_heads * self.key_size * self.value_size)
         return self.layers * (memory + 4 * (self.taps - 1) * self.channels)
 
 
 @dataclass(frozen=True)
 class CacheShape:
-    layers: int  # with attention
-    kv_heads: int
-    head_size: int
-    keys: QuantType = QuantType.F16
-    values: QuantType = QuantType.F16
-    state: StateShape | None = None
+    """A plan's cache groups. Ops name a paged group by its place in `paged`."""
+
+    paged: tuple[PagedGroup, ...] = ()
+    state: StateGroup | None = None
+
+    @property
+    def layers(self) -> int:
+        """Those with attention."""
+        return sum(group.layers for group in self.paged)
 
     @property
     def page_bytes(self) -> int:
-        count = self.layers * self.kv_heads * self.head_size * PAGE
-        return self.keys.nbytes(count) + self.values.nbytes(count)
+        """Of one page of every group."""
+        return sum(group.page_bytes for group in self.paged)
 
     @property
     def quantizable(self) -> bool:
-        return self.head_size % GROUP == 0
+        return all(group.head_size % GROUP == 0 for group in self.paged)
 
-    def stored_as(self, kv: str) -> "CacheShape":
-        keys, values = map(QuantType, pair(kv))
-        if (keys.quantized or values.quantized) and not self.quantizable:
-            raise ForerunError(
-                f"kv={kv} needs a head size that is a multiple of {GROUP}, not {self.head_size}; "
-                "the one valid type for it is f16"
-            )
-        return replace(self, keys=keys, values=values)
+    def stored_as(self, kv: str, state: str = "f32") -> "CacheShape":
+        paged = tuple(group.stored_as(kv) for group in self.paged)
+        return CacheShape(paged, self.state and replace(self.state, form=QuantType(state)))

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from forerun.plan.ops import Attention, Plan, matrices_of
+from forerun.plan.ops import Attention, Plan
 from forerun.plan.shapes import PAGE
 
 _OVERHEAD = 2e-4  # seconds of Python around a pass
@@ -42,15 +42,17 @@ class CostCurve:
         self.pinned = False
         self.stalled = 0.0  # seconds so far that are put down to page faults
         self._weight_bytes = sum(weight.nbytes for weight in plan.matrices)
-        self._position_bytes = plan.cache.page_bytes / PAGE / max(plan.cache.layers, 1)  # in one layer
         self._row_work, self._logits_work = (
-            sum(w.rows * w.columns for op in plan.ops if op.out.selected == selected for w in matrices_of(op))
+            sum(w.rows * w.columns for op in plan.ops if op.out.selected == selected for w in op.matrices())
             for selected in (False, True)
         )
-        attentions = [op for op in plan.ops if isinstance(op, Attention)]
-        self._position_work = _ATTENTION * 2 * max((op.out.width for op in attentions), default=0)
-        reaches = Counter(op.window + op.sinks if op.window else math.inf for op in attentions)
-        self._reaches = list(reaches.items())  # (the most positions that a row sees, in how many layers)
+        # For layers that are alike: the most positions that a row sees, and a position's bytes and work.
+        self._reaches: list[tuple[float, float, float]] = []
+        alike = Counter((op.cache.group, op.mask, op.out.width) for op in plan.ops_of(Attention))
+        for (number, mask, width), layers in alike.items():
+            group, reach = plan.cache.paged[number], mask.window + mask.prefix if mask.window else math.inf
+            read = layers * group.page_bytes / PAGE / group.layers
+            self._reaches.append((reach, read, layers * _ATTENTION * 2 * width))
         self._state_bytes = 0
         if state := plan.cache.state:
             self._state_bytes = 2 * state.nbytes  # read, and written back
@@ -63,23 +65,23 @@ class CostCurve:
         """For segments given as (positions before, rows, rows with logits)."""
         read, work = float(self._weight_bytes), 0.0
         for start, rows, logits in segments:
-            read += self._seen(start) * self._position_bytes + self._state_bytes
+            read += self._state_bytes
+            for reach, each, _ in self._reaches:
+                read += each * min(start, reach)
             work += (
-                rows * (self._row_work + self._seen(start + rows / 2) * self._position_work)
-                + logits * self._logits_work
+                rows * (self._row_work + self._attention_work(start + rows / 2)) + logits * self._logits_work
             )
         return Load(read, work)
 
     def row_work(self, depth: int) -> float:
         """What one more row with logits adds."""
-        return self._row_work + self._logits_work + self._seen(depth) * self._position_work
+        return self._row_work + self._logits_work + self._attention_work(depth)
 
-    def _seen(self, depth: float) -> float:
-        """Positions that a row at this depth attends to, over all layers."""
-        seen = 0.0
-        for reach, layers in self._reaches:
-            seen += layers * min(depth, reach)
-        return seen
+    def _attention_work(self, depth: float) -> float:
+        work = 0.0
+        for reach, _, each in self._reaches:
+            work += each * min(depth, reach)
+        return work
 
     def seconds(self, read: float, work: float) -> float:
         reading, working = read * self.prices.read, work * self.prices.work

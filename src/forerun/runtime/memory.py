@@ -4,26 +4,42 @@ import ctypes
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from forerun.cache.pages import pages_for
 from forerun.errors import ForerunError
 from forerun.options import Options, format_size
-from forerun.runtime.devices import Footprint
+from forerun.plan.shapes import pages_for
 
 _STATE_SHARE = 0.25  # of what the weights leave
 _MOST_STATES = 256
+_WINDOW_SHARE = 1 / 3  # of what is left for pages, so that a long context does not crowd out short requests
 
 
-class Limits(NamedTuple):
+class Footprint(NamedTuple):
+    """A model's bytes, as the memory budget counts them."""
+
+    fixed: int  # weights and activations
+    page: int  # of the groups that keep every position
+    window_page: int  # of the sliding-window groups
+    state: int  # one recurrent state
+
+
+class CacheLimits(NamedTuple):
     """For each model. Memory is taken as they are needed."""
 
     pages: int
+    window_pages: int  # in each sliding-window group
     states: int
 
 
-def divide(budget: int, sizes: Sequence[Footprint], name: str, options: Options) -> Limits:
-    """A context that was asked for comes before all states but one."""
-    fixed, page, state = map(sum, zip(*sizes, strict=True))
-    needed = fixed + state + pages_for(options.context or 1) * page
+def divide(
+    budget: int, sizes: Sequence[Footprint], window: int, context: int, name: str, options: Options
+) -> CacheLimits:
+    """`window` is the pages that one sequence holds in a sliding-window group. `context` may be cut.
+
+    A context that was asked for comes before all states but one, and all windows but one.
+    """
+    fixed, page, window_page, state = map(sum, zip(*sizes, strict=True))
+    asked = pages_for(options.context or 1)
+    needed = fixed + state + asked * page + min(asked, window) * window_page
     if needed > budget:
         what = name + (" and its draft" if len(sizes) > 1 else "")
         what += f" with a context of {options.context}" if options.context else ""
@@ -37,7 +53,13 @@ def divide(budget: int, sizes: Sequence[Footprint], name: str, options: Options)
     if state:
         wanted = min(max(int((budget - fixed) * _STATE_SHARE) // state, 1), _MOST_STATES)
         states = min(wanted, 1 + (budget - needed) // state)
-    return Limits((budget - fixed - states * state) // page, states)
+    rest = budget - fixed - states * state
+    pages = rest // (page + window_page)  # as short texts use them: as many of one kind as of the other
+    if not window_page:
+        return CacheLimits(pages, 0, states)
+    for_windows = max(window * window_page, int(rest * _WINDOW_SHARE))
+    pages = max(pages, asked, min((rest - for_windows) // max(page, 1), pages_for(context)))
+    return CacheLimits(pages, min((rest - pages * page) // window_page, pages), states)
 
 
 def give_back_freed() -> None:

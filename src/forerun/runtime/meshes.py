@@ -1,8 +1,11 @@
-"""Which kind of mesh the options ask for, and how it is put together."""
+"""Attention speculation's one way into the engine: a placement whose backend wraps the plain one."""
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, cast
+
+import numpy as np
 
 from forerun.backends.cpu import CpuBackend
 from forerun.errors import ForerunError
@@ -10,13 +13,24 @@ from forerun.mesh.backend import Emulation
 from forerun.mesh.greeting import greet, identity
 from forerun.mesh.local import LocalMesh, half
 from forerun.mesh.ranks import Follower, Leader
-from forerun.mesh.rewrite import Speculation
+from forerun.mesh.rewrite import HITS, Speculation
 from forerun.mesh.transport import TorchLink
 from forerun.options import Options
 from forerun.plan.batch import Backend, Capacity
 from forerun.plan.ops import Attention, Plan
+from forerun.runtime.devices import Placement
+from forerun.runtime.memory import CacheLimits, Footprint
+from forerun.runtime.runner import KeptRows
 
 LOCAL, TORCHRUN = "cpu,cpu", "torchrun"
+
+
+def target_placement(plan: Plan, capacity: Capacity, options: Options) -> Placement:
+    if (kind := mesh_kind(plan, options)) is None:
+        return Placement(plan, capacity, options)
+    assert options.attention_speculation is not None
+    how = Speculation(options.attention_speculation, options.attention_window)
+    return MeshPlacement(plan, capacity, options, kind, how)
 
 
 def mesh_kind(plan: Plan, options: Options) -> str | None:
@@ -36,74 +50,79 @@ def mesh_kind(plan: Plan, options: Options) -> str | None:
     return kind
 
 
-def copies(kind: str | None) -> tuple[int, int]:
-    """How many sets of activations this process holds, and how many caches."""
-    if kind is None:
-        return 1, 1
-    return (4, 2) if "," in kind else (3, 1) if kind == TORCHRUN else (2, 1)
-
-
 def refuse_unfit(plan: Plan) -> None:
     if plan.cache.state:
         raise ForerunError(
             "attention speculation cannot run a model with recurrent (Gated DeltaNet) layers, whose state a "
             "wrong guess would spoil; leave out attention_speculation"
         )
-    if not any(isinstance(op, Attention) and op.window is None for op in plan.ops):
+    if not any(op.mask.window is None for op in plan.ops_of(Attention)):
         raise ForerunError(
             "every layer of this model has a sliding window, so there is no attention to guess; "
             "leave out attention_speculation"
         )
 
 
-def mesh_backend(
-    kind: str,
-    plan: Plan,
-    capacity: Capacity,
-    options: Options,
-    threads: int,
-    pages: int,
-    make: Callable[[int], Backend],
-) -> Backend:
-    """`make` gives the plain backend, on so many threads. On rank 1 this follows rank 0, and then exits."""
-    assert options.attention_speculation is not None
-    how = Speculation(options.attention_speculation, options.attention_window)
-    if kind == TORCHRUN:
-        return _rank(plan, capacity, how, options, threads, pages, make)
-    plain = make(threads)
-    if kind.startswith("cuda") and isinstance(plain, CpuBackend):
-        raise ForerunError(f"devices is {kind}, but the model runs on the CPU; set devices=cpu,cpu")
-    if "," not in kind:
-        return Emulation(plain, plan, capacity, how)
-    if not isinstance(plain, CpuBackend):
-        from forerun.mesh.streams import StreamMesh
+@dataclass(frozen=True)
+class MeshPlacement(Placement):
+    kind: str
+    how: Speculation
 
-        return StreamMesh(cast(Any, plain), plan, capacity, how, options.device_timeout)
-    return LocalMesh(plain, plan, capacity, how, threads, options.device_timeout)
+    def footprint(self) -> Footprint:
+        one = super().footprint()
+        programs, caches = (4, 2) if "," in self.kind else (3, 1) if self.kind == TORCHRUN else (2, 1)
+        return Footprint(programs * one.fixed, caches * one.page, caches * one.window_page, one.state)
 
+    def backend(self, threads: int, compute: str, limits: CacheLimits) -> tuple[Backend, CacheLimits]:
+        """On rank 1 this follows rank 0, and then exits."""
+        if self.kind == TORCHRUN:
+            return self._rank(threads, compute, limits)
+        plain, _ = super().backend(threads, compute, limits)
+        parts, timeout = (self.plan, self.capacity, self.how), self.options.device_timeout
+        if self.kind.startswith("cuda") and isinstance(plain, CpuBackend):
+            raise ForerunError(f"devices is {self.kind}, but the model runs on the CPU; set devices=cpu,cpu")
+        if "," not in self.kind:
+            return Emulation(plain, *parts), limits
+        if isinstance(plain, CpuBackend):
+            mesh = LocalMesh(plain, *parts, threads, timeout)
+        else:
+            from forerun.mesh.streams import StreamMesh
 
-def _rank(
-    plan: Plan,
-    capacity: Capacity,
-    how: Speculation,
-    options: Options,
-    threads: int,
-    pages: int,
-    make: Callable[[int], Backend],
-) -> Leader:
-    link = TorchLink.only(options.device_timeout)
-    if options.threads is None and os.environ.get("LOCAL_WORLD_SIZE") == "2":
-        threads = half(threads)
-    plain = make(threads)
-    agreed = identity(plan) | {
-        "attention_speculation": how.tolerance,
-        "attention_window": how.window,
-        "prefill_chunk": options.prefill_chunk,
-        "device_timeout": options.device_timeout,
-        "device": type(plain).__name__.removesuffix("Backend").lower(),
-    }
-    pages = greet(link, agreed, pages)
-    if link.rank == 0:
-        return Leader(plain, plan, capacity, how, link, pages)
-    Follower(plain, plan, capacity, how, link).follow()
-    raise SystemExit(0)
+            mesh = StreamMesh(cast(Any, plain), *parts, timeout)
+        mesh.configure(compute, self.options.switches)
+        return mesh, limits
+
+    def lossy_from(self) -> int:
+        """Up to here a guess sees every position. A tree's row in a later slot is then exact too."""
+        return 2 * self.how.window
+
+    def readers(self) -> list[Callable[[KeptRows], None]]:
+        return [self._count_hits]
+
+    def _count_hits(self, kept: KeptRows) -> None:
+        """Of the rows that led to a token. Earlier ones were counted before they were preempted."""
+        exact = max(kept.table.prompt, self.lossy_from()) - kept.table.length
+        if rows := kept.rows[max(exact, len(kept.rows) - kept.answered) :]:
+            stats, hits = kept.stats, kept.outputs.named[HITS][rows].sum(axis=0, dtype=np.float64)
+            hits += np.rint(np.multiply(stats.attention_hit_rates or 0, stats.attention_rows))
+            stats.attention_rows += len(rows)
+            stats.attention_hit_rates = (hits / stats.attention_rows).tolist()
+
+    def _rank(self, threads: int, compute: str, limits: CacheLimits) -> tuple[Leader, CacheLimits]:
+        options = self.options
+        link = TorchLink.only(options.device_timeout)
+        if options.threads is None and os.environ.get("LOCAL_WORLD_SIZE") == "2":
+            threads = half(threads)
+        plain, _ = super().backend(threads, compute, limits)
+        agreed = identity(self.plan) | {
+            "attention_speculation": self.how.tolerance,
+            "attention_window": self.how.window,
+            "prefill_chunk": options.prefill_chunk,
+            "device_timeout": options.device_timeout,
+            "device": type(plain).__name__.removesuffix("Backend").lower(),
+        }
+        limits = CacheLimits(*greet(link, agreed, limits))
+        if link.rank == 0:
+            return Leader(plain, self.plan, self.capacity, self.how, link), limits
+        Follower(plain, self.plan, self.capacity, self.how, link).follow()
+        raise SystemExit(0)

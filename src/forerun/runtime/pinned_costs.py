@@ -11,7 +11,7 @@ import numpy as np
 from forerun.cache.prefix import PageTable
 from forerun.errors import ForerunError
 from forerun.load.text import read_text, write_atomically
-from forerun.plan.ops import Hidden
+from forerun.plan.ops import Input
 from forerun.runtime.costs import Prices
 from forerun.runtime.runner import Runner
 
@@ -34,12 +34,11 @@ def pin_costs(path: str | os.PathLike[str], runners: Mapping[str, Runner]) -> No
 
 def _measure(runner: Runner) -> Prices:
     table = PageTable()
-    width = sum(op.out.width for op in runner.plan.ops if isinstance(op, Hidden))
     try:
         runner.cache.reserve(table, 1)
         for rows in (1, 16) * 4:
-            hidden = np.zeros((rows, width), np.float32) if width else None
-            runner.run([runner.segment(table, [0] * rows, logits=rows)._replace(hidden=hidden)])
+            inputs = {op.name: np.zeros((rows, op.size), np.float32) for op in runner.plan.ops_of(Input)}
+            runner.run([runner.segment(table, [0] * rows, logits=rows)._replace(inputs=inputs)])
     finally:
         runner.cache.release(table)
     return runner.costs.prices

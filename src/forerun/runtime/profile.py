@@ -15,13 +15,23 @@ import platformdirs
 from forerun.backends.cpu.backend import chosen_isa
 from forerun.errors import ForerunError
 from forerun.load.text import read_text, write_atomically
-from forerun.options import CACHE_LAYOUTS, COMPUTE_LAYOUTS
+from forerun.options import CACHE_LAYOUTS, COMPUTE_LAYOUTS, Options, pair
 from forerun.plan.layout import Layouts
 from forerun.plan.ops import Attention, Plan
 from forerun.runtime.machine import cpu_name
 
 _VERSION = 1
 _log = logging.getLogger("forerun")
+
+
+def chosen_layouts(plan: Plan, options: Options, threads: int) -> Layouts:
+    """What the options name, and for `auto` what was tuned, or else the defaults."""
+    asks = "auto" in (options.kv_layout, options.compute_layout) and options.device in ("auto", "cpu")
+    auto = (asks and tuned_layouts(plan, threads)) or Layouts()
+    prompt, decode = (auto.prompt, auto.decode) if options.kv_layout == "auto" else pair(options.kv_layout)
+    return Layouts(
+        auto.compute if options.compute_layout == "auto" else options.compute_layout, prompt, decode
+    )
 
 
 def tuned_layouts(plan: Plan, threads: int) -> Layouts | None:
@@ -61,9 +71,7 @@ def check_writable() -> None:
 
 
 def query_heads(plan: Plan) -> int:
-    return (
-        max((op.q.width for op in plan.ops if isinstance(op, Attention)), default=0) // plan.cache.head_size
-    )
+    return plan.ops_of(Attention)[0].q.width // plan.cache.paged[0].head_size
 
 
 def profile_path(plan: Plan, threads: int) -> Path:
@@ -79,11 +87,11 @@ def _folder() -> Path:
 
 def _subject(plan: Plan, threads: int) -> dict[str, dict[str, Any]]:
     """All that the best layouts depend on. The weights are no part of it."""
-    shape = plan.cache
+    shape = plan.cache.paged[0]
     return {
         "machine": {"cpu": cpu_name(), "isa": chosen_isa(), "threads": threads},
         "model": {
-            "layers": shape.layers,
+            "layers": plan.cache.layers,
             "heads": query_heads(plan),
             "kv_heads": shape.kv_heads,
             "head_size": shape.head_size,

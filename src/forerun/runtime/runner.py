@@ -1,14 +1,14 @@
 """A model ready to run, with its backend, its cache and its costs."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from time import perf_counter
+from typing import Any, NamedTuple
 
 from forerun.cache.prefix import PageTable, PrefixCache
 from forerun.load import Checkpoint
 from forerun.models import record_plan, trained_context
-from forerun.options import MAX_GUESSES
-from forerun.plan.batch import Backend, Batch, Capacity, Logits, Segment
+from forerun.plan.batch import Backend, Batch, Capacity, Outputs, Segment
 from forerun.plan.layout import Layouts
 from forerun.plan.ops import Plan
 from forerun.runtime.costs import CostCurve
@@ -16,8 +16,6 @@ from forerun.runtime.machine import page_faults
 
 MAX_SEQUENCES = 64  # that run at once; more wait their turn
 TOP_K = 64  # candidates a row: room for the usual top_k of 40 or 50, and for a few that penalties push out
-DRAFT_TOP_K = 24
-GUESSING = Capacity(MAX_GUESSES, DRAFT_TOP_K)  # of a plan that runs nothing but guesses
 
 
 @dataclass(frozen=True)
@@ -27,12 +25,26 @@ class Model:
     name: str
     plan: Plan
     context: int  # as trained
-    is_head: bool = False  # it reads the target's hidden states, and its pages mirror the target's
-    guesser: Plan | None = None  # a drafter's plan that runs on this model's weights and cache
+    top_k: int = TOP_K
+    own_pages: bool = True  # or it follows the first model's page numbers, and has no prefix tree
+    companions: tuple[
+        tuple[Plan, Capacity], ...
+    ] = ()  # that the budget must hold too; see `Runner.companion`
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Model":
         return cls(checkpoint.name, record_plan(checkpoint), trained_context(checkpoint))
+
+
+class KeptRows(NamedTuple):
+    """A sequence's rows of a step that are about to become its table's text."""
+
+    table: PageTable
+    tokens: list[int]
+    outputs: Outputs  # the whole batch's
+    rows: list[int]  # in the batch, one for each token
+    answered: int  # how many of the last rows led to a new token
+    stats: Any  # the request's
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,12 @@ class Runner:
     threads: int
     short_of_memory: bool  # the budget set the context, not the model or the user
     layouts: Layouts
+    readers: list[Callable[[KeptRows], None]] = field(default_factory=list)  # of the plan's named outputs
+
+    @property
+    def failure(self) -> str | None:
+        """Why the backend can run no more steps, if that shows between them."""
+        return getattr(self.backend, "failure", None)
 
     def segment(
         self,
@@ -57,20 +75,21 @@ class Runner:
     ) -> Segment:
         """Rows for slots that the table has reserved: from `start`, or else from its end."""
         start = table.length if start is None else start
-        # A tree's row may lie in a later slot than its position. Its guess then sees all, and so is exact.
-        guessing = min(max(start + len(tokens) - self.cache.exact_length(table), 0), len(tokens))
-        return Segment(tokens, start, table.pages, list(parents), logits, table.state, guessing)
+        lossy = min(max(start + len(tokens) - self.cache.exact_length(table), 0), len(tokens))
+        return Segment(
+            tokens, start, table.pages, list(parents), logits, table.state, lossy, {}, table.windows
+        )
 
-    def guesser(self, plan: Plan) -> "Runner":
-        """Runs a `Model.guesser`. It holds nothing but activations."""
+    def companion(self, plan: Plan, capacity: Capacity) -> "Runner":
+        """Runs another plan on this model's weights and cache. It holds nothing but activations."""
         plan = replace(plan, cache=self.plan.cache)
-        backend = self.backend.companion(plan, GUESSING, own_cache=False)
-        return replace(self, plan=plan, backend=backend, capacity=GUESSING)
+        backend = self.backend.companion(plan, capacity, own_cache=False)
+        return replace(self, plan=plan, backend=backend, capacity=capacity, readers=[])
 
-    def run(self, batch: Batch) -> Logits:
+    def run(self, batch: Batch) -> Outputs:
         started, faults = perf_counter(), page_faults()
-        logits = self.backend.run(batch)
+        outputs = self.backend.run(batch)
         seconds = perf_counter() - started
         load = self.costs.load([(x.start, len(x.tokens), x.logits) for x in batch])
         self.costs.observe(load, seconds, faulted=page_faults() != faults)
-        return logits
+        return outputs

@@ -5,9 +5,10 @@ from dataclasses import replace
 from forerun.load import Checkpoint, choose_forms
 from forerun.load.forms import no_larger
 from forerun.models.registry import architecture_of
-from forerun.plan.ops import Matmul
+from forerun.plan.passes import lm_head, with_lm_head
 from forerun.plan.weights import QuantType
 from forerun.runtime.runner import Model
+from forerun.speculate.drafters.model_proposer import DRAFT_TOP_K
 
 _LEAST_RATIO = 5  # of the target's weights to the draft's; below it, a draft model seldom pays
 # BPE numbers tokens roughly by frequency, so the later rows of a large head are seldom right.
@@ -32,14 +33,13 @@ def as_draft(checkpoint: Checkpoint, target: Model, weights: str) -> Model:
     if weights == "auto":
         fine = _size(unaltered) * QuantType.Q5_0.bits / 8
         weights = "q5" if fine <= _FINE_SHARE * sum(x.nbytes for x in target.plan.matrices) else "q4"
-    whole = Model.of(shrunk(checkpoint, weights))
-    last = whole.plan.ops[-1]
-    assert isinstance(last, Matmul)
-    rows = min(last.weight.rows, target.plan.vocabulary, _HEAD_ROWS)
-    head = no_larger(replace(last.weight, shape=(rows, last.weight.columns)), _FORMS[weights])
-    if (head.shape, head.form) == (last.weight.shape, last.weight.form):
+    whole = replace(Model.of(shrunk(checkpoint, weights)), top_k=DRAFT_TOP_K)
+    last = lm_head(whole.plan)
+    rows = min(last.rows, target.plan.vocabulary, _HEAD_ROWS)
+    head = no_larger(replace(last, shape=(rows, last.columns)), _FORMS[weights])
+    if (head.shape, head.form) == (last.shape, last.form):
         return whole  # a tied embedding then stays one matrix
-    return replace(whole, plan=whole.plan.with_head(head))
+    return replace(whole, plan=with_lm_head(whole.plan, head))
 
 
 def shrunk(checkpoint: Checkpoint, weights: str) -> Checkpoint:

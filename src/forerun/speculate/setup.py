@@ -1,4 +1,4 @@
-"""From the `draft` option to a target, its draft models and its drafters."""
+"""From the `draft` option to the models that a target drafts with, and to its speculator."""
 
 import logging
 import os
@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from forerun import models
-from forerun.cache.pages import pages_for
 from forerun.errors import ForerunError
 from forerun.load import Checkpoint
 from forerun.models import open_checkpoint
 from forerun.options import Options
 from forerun.plan.ops import Embed, Plan
-from forerun.plan.record import expose
-from forerun.runtime.loading import cache_limits, load_runners
+from forerun.plan.passes import expose
+from forerun.plan.shapes import pages_for
+from forerun.runtime.loading import cache_limits
 from forerun.runtime.pinned_costs import pin_costs
 from forerun.runtime.runner import Model, Runner
 from forerun.speculate.draft_models import as_draft, shrunk, sibling_of
@@ -24,8 +24,10 @@ from forerun.speculate.drafters.grammar import Forced
 from forerun.speculate.drafters.head import HeadProposer
 from forerun.speculate.drafters.lookup import Lookup
 from forerun.speculate.drafters.model import DraftModel
+from forerun.speculate.drafters.model_proposer import DRAFT_TOP_K, GUESSING
 from forerun.speculate.drafters.recycle import Recycle
 from forerun.speculate.drafters.windowed import Windowed, windowed
+from forerun.speculate.head_cache import HeadCache
 from forerun.speculate.speculator import Speculator
 
 _log = logging.getLogger("forerun")
@@ -42,36 +44,48 @@ class _Draft(NamedTuple):
     head: models.Head | None = None
 
 
-def load_with_drafters(checkpoint: Checkpoint, options: Options) -> tuple[Runner, Speculator | None]:
-    if options.verify == "specinfer" and options.draft_weights == "auto":
-        options = replace(options, draft_weights="q4")  # the draft decides the text, which a seed must keep
-    target, names = Model.of(checkpoint), _names(options)
-    with_window = replace(target, guesser=windowed(target.plan, options.attention_window))
-    target = with_window if "window" in names else target
-    asked = _asked(names, checkpoint, target, options)
-    # A draft model or a head that was asked for takes the place of auto's.
-    drafts = asked if asked or "auto" not in names else _unasked(checkpoint, target, options)
-    # A head does the same for less. Under specinfer the clock must not choose who guesses.
-    useful = "auto" in names and options.verify != "specinfer" and not any(x.head for x in drafts.values())
-    if useful and _roomy(_models(with_window, drafts), options):
-        target = with_window
-    runner, *others = load_runners(_models(target, drafts), options)
-    runners = dict(zip(drafts, others, strict=True))
-    if options.draft_costs is not None:
-        pin_costs(options.draft_costs, {"target": runner, **runners})
+class Drafting:
+    """Who will guess for a target. Load `models`, the target first, and give `speculator` their runners."""
 
-    proposers = built_in_proposers(names, options.verify)
-    proposers += [Custom(name, target.plan.vocabulary) for name in names if isinstance(name, Drafter)]
-    for label, (model, head) in drafts.items():
-        own = runners[label]
-        proposers.append(
-            HeadProposer(label, own, head)
-            if head
-            else DraftModel(label, own, _readable(model.plan), not asked)
+    def __init__(self, checkpoint: Checkpoint, target: Model, options: Options) -> None:
+        if options.verify == "specinfer" and options.draft_weights == "auto":
+            options = replace(options, draft_weights="q4")  # a seed must keep the text that it decides
+        names = _names(options)
+        with_window = replace(
+            target, companions=((windowed(target.plan, options.attention_window), GUESSING),)
         )
-    if target.guesser:
-        proposers.append(Windowed(runner, options.attention_window, unasked="window" not in names))
-    return runner, Speculator(runner, proposers, options) if proposers else None
+        target = with_window if "window" in names else target
+        asked = _asked(names, checkpoint, target, options)
+        # A draft model or a head that was asked for takes the place of auto's.
+        drafts = asked if asked or "auto" not in names else _unasked(checkpoint, target, options)
+        # A head does the same for less. Under specinfer the clock must not choose who guesses.
+        useful = (
+            "auto" in names and options.verify != "specinfer" and not any(x.head for x in drafts.values())
+        )
+        if useful and _roomy(_models(with_window, drafts), options):
+            target = with_window
+        self.models = _models(target, drafts)
+        self._options, self._names, self._drafts, self._vouched = options, names, drafts, not asked
+
+    def speculator(self, target: Runner, *others: Runner) -> Speculator | None:
+        options, names, runners = self._options, self._names, dict(zip(self._drafts, others, strict=True))
+        proposers = built_in_proposers(names, options.verify)
+        proposers += [Custom(name, target.plan.vocabulary) for name in names if isinstance(name, Drafter)]
+        for label, (model, head) in self._drafts.items():
+            own = runners[label]
+            if head:
+                # Under specinfer a guess decides the text, so it must not depend on what was cached.
+                cache = HeadCache(own, whole_pages=options.verify == "specinfer" and not own.cache.recurrent)
+                target.cache.pool.observer = cache
+                target.readers.append(cache.follow)
+                proposers.append(HeadProposer(label, own, head, cache))
+            else:
+                proposers.append(DraftModel(label, own, _readable(model.plan), self._vouched))
+        if self.models[0].companions:
+            proposers.append(Windowed(target, options.attention_window, unasked="window" not in names))
+        if options.draft_costs is not None:
+            pin_costs(options.draft_costs, {"target": target, **runners})
+        return Speculator(target, proposers, options) if proposers else None
 
 
 def built_in_proposers(names: Container[Any], verify: str, shared: bool = True) -> list[Proposer]:
@@ -187,9 +201,11 @@ def _head(name: str, head: models.Head, target: Model) -> _Draft:
             f"the head {name} reads {readable} tokens, and {target.name} has {target.plan.vocabulary}; "
             "pick a head that was made for it"
         )
-    deeper = None if head.deeper is head.plan else head.deeper
-    return _Draft(Model(name, head.plan, target.context, is_head=True, guesser=deeper), head)
+    deeper = () if head.deeper is head.plan else ((head.deeper, GUESSING),)
+    return _Draft(
+        Model(name, head.plan, target.context, DRAFT_TOP_K, own_pages=False, companions=deeper), head
+    )
 
 
 def _readable(plan: Plan) -> int:
-    return min(op.table.rows for op in plan.ops if isinstance(op, Embed))
+    return min(op.table.rows for op in plan.ops_of(Embed))

@@ -115,6 +115,10 @@ class Speculator:
         for proposer in self.proposers:
             proposer.forget()
 
+    def stop(self) -> None:
+        for proposer in self.proposers:
+            proposer.stop()
+
     def _own_seconds(self, learning: float) -> float:
         """What this step's drafting cost. Reading a prompt counts only where it passed its own limit."""
         schedulers = self._builder.schedulers

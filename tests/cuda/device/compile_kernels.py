@@ -5,11 +5,20 @@ LAUNCHES = launches()
 
 
 def test_every_kernel_is_listed():
-    from forerun.backends.cuda.kernels import attention, cache, experts, matmul, ranking, recurrent, rows
+    from forerun.backends.cuda.kernels import (
+        attention,
+        cache,
+        experts,
+        matmul,
+        mesh,
+        ranking,
+        recurrent,
+        rows,
+    )
 
     defined = {
         name
-        for module in (attention, cache, experts, matmul, ranking, recurrent, rows)
+        for module in (attention, cache, experts, matmul, mesh, ranking, recurrent, rows)
         for name, value in vars(module).items()
         if hasattr(value, "fn")
         and value.fn.__module__ == module.__name__

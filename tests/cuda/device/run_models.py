@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import families
 import numpy as np
 import pytest
@@ -18,8 +20,8 @@ def bits(output):
     return output.token_ids, [(x.logprob, x.top) for x in output.logprobs]
 
 
-def assert_near_the_cpu(model, output, **options):
-    scores = load(model, device="cpu", **options).score(PROMPT + output.token_ids)[len(PROMPT) - 1 :]
+def assert_near_the_cpu(model, output, prompt=PROMPT, **options):
+    scores = load(model, device="cpu", **options).score(prompt + output.token_ids)[len(prompt) - 1 :]
     np.testing.assert_allclose([x.logprob for x in output.logprobs], scores, atol=0.02)
 
 
@@ -73,6 +75,19 @@ def test_a_hybrid_with_its_mtp_head(tmp_path):
     drafted = load(model, weights="bf16", draft="mtp", draft_rows=2, draft_depth=1).generate(PROMPT, PARAMS)
     assert bits(drafted) == bits(output)
     assert drafted.stats.drafted > 0
+
+
+def test_a_sliding_window_that_has_left_its_first_page(tmp_path):
+    """The first layer has the window and the second none."""
+    sizes = {"num_hidden_layers": 2, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model, prompt = families.write("gemma3_text", tmp_path, **sizes), PROMPT * 17
+    llm = load(model, weights="bf16", prefill_chunk=128, context=192, draft="lookup", draft_rows=2)
+    backend, tables = llm._runner.backend, []
+    run = backend.run
+    backend.run = lambda batch: tables.append(list(batch[0].windows[0])) or run(batch)
+    output = llm.generate(prompt, replace(PARAMS, max_tokens=2))
+    assert tables[-1][0] == -1
+    assert_near_the_cpu(model, output, prompt, weights="bf16")
 
 
 def test_a_mixture(tmp_path):

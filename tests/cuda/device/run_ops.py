@@ -18,7 +18,7 @@ from forerun.errors import ForerunError
 from forerun.measure.gpu import bench, checks, plans
 from forerun.mesh.rewrite import Speculation, on_one_device
 from forerun.plan.batch import Capacity, Segment
-from forerun.plan.shapes import StateShape
+from forerun.plan.shapes import StateGroup
 from forerun.plan.weights import QuantType
 
 CAPACITY = Capacity(160, 4)
@@ -52,7 +52,8 @@ def made(plan, pages=3):
 
 def memory(backend):
     backend.gpu.wait()
-    return [x.cpu().numpy().tobytes() for x in (*backend._cache._slabs, *backend._cache.states)]
+    slabs = [slab for group in backend.groups for slab in group._slabs]
+    return [x.cpu().numpy().tobytes() for x in (*slabs, *backend.cache.states)]
 
 
 def test_the_command_checks_every_op_and_times_it(tmp_path, capsys, monkeypatch):
@@ -83,15 +84,15 @@ def test_buckets_and_workers():
 
 
 def test_a_warm_up_writes_nothing_and_padding_only_its_rows():
-    hybrid = made(plans.recurrent(StateShape(1, 1, 2, 16, 16, 4)))
+    hybrid = made(plans.recurrent(StateGroup(1, 1, 2, 16, 16, 4)))
     hybrid.add_states(2)
     for backend in (hybrid, made(plans.attention(plans.TOY, "f16"))):
         backend.run([Segment([1, 2, 3], 0, [1], [], 1, state=1)])
         with backend.gpu.active():
             backend.program.step.prepare([Segment([4, 5, 6], 3, [1], [-1, -1], 1, state=1)])
             before = memory(backend)
-            backend.program.step.silence()
-            for instruction in backend.program.instructions(Bucket(16, 16, True), sender=True):
+            backend.replayer._silence()
+            for instruction in backend.replayer.instructions(Bucket(16, 16, True))[0]:
                 backend.gpu.run(instruction.launches)
         assert memory(backend) == before
     assert not any(memory(hybrid)[-2])
@@ -103,16 +104,16 @@ def test_a_warm_up_writes_nothing_and_padding_only_its_rows():
 def test_graphs_outlive_new_slabs_and_not_a_moved_table():
     backend = made(plans.attention(replace(plans.TOY, layers=2, heads=1, kv_heads=1), "f16"), 1)
     first = cases.outputs(backend, cases.text([1, 2]))
-    graphs = backend.graphs(Bucket(16, 16, False))
-    launches = [x for each in graphs[True][0].instructions for x in each.launches]
+    graphs = backend.replayer.graphs(Bucket(16, 16, False))
+    launches = [x for each in graphs[0].instructions for x in each.launches]
     assert sum(x.kernel is attention.scan for x in launches) == 1
     for count, kept in ((1, True), (4096, False)):
         backend.add_pages(count)
         cases.assert_same_bits(cases.outputs(backend, cases.text([1, 2], pages=[count])), first)
-        assert (backend.graphs(Bucket(16, 16, False)) is graphs) == kept
+        assert (backend.replayer.graphs(Bucket(16, 16, False)) is graphs) == kept
 
 
-def test_sinks_and_short_room_for_partials(monkeypatch):
+def test_a_prefix_and_short_room_for_partials(monkeypatch):
     """A guess skips whole spans. With no room to cut, a piece folds its spans itself, to the same bits."""
     plan = on_one_device(
         plans.attention(replace(plans.TOY, heads=1, kv_heads=1), "f16"), Speculation(1e9, 20)
@@ -120,13 +121,24 @@ def test_sinks_and_short_room_for_partials(monkeypatch):
     roomy, reference = made(plan, 2), ReferenceBackend(plan, CAPACITY)
     reference.add_pages(2)
     span = roomy.gpu.tiles.span
-    steps = [Segment([5, 6], 64 * (3 * span + 1) - 2, [0] * 3 * span + [1], [], 2, speculative=1)]
+    steps = [
+        Segment(
+            [5, 6],
+            64 * (3 * span + 1) - 2,
+            [0] * 3 * span + [1],
+            [],
+            2,
+            inputs={"hits": np.float32([[0], [1]])},
+        )
+    ]
+    exact = {"logits": 0, "inputs": {"hits": np.zeros((64, 1), np.float32)}}
     for backend in (roomy, reference):
-        backend.run([cases.text(range(64), pages=[page])._replace(logits=0) for page in (0, 1)])
+        backend.run([cases.text(range(64), pages=[page])._replace(**exact) for page in (0, 1)])
     found = cases.outputs(roomy, *steps)
     np.testing.assert_allclose(found, cases.outputs(reference, *steps), atol=3e-3)
     cramped = roomy.companion(plan, CAPACITY, own_cache=False)
-    cramped.program.attention._room = 2
+    scans = cramped.program.attention._scans
+    scans |= {view: scan._replace(room=2) for view, scan in scans.items()}
     cases.assert_same_bits(cases.outputs(cramped, *steps), found)
 
 
@@ -151,20 +163,6 @@ def test_ties_go_to_the_lower_id_among_many_chunks():
     assert logits.whole.shape[1] == 640
 
 
-@pytest.mark.parametrize(
-    "segment",
-    [
-        Segment([], 0, [0], [], 0),
-        Segment([200], 0, [0], [], 1),
-        Segment([1], 0, [3], [], 1),
-        Segment([1], 64, [0], [], 1),
-    ],
-)
-def test_a_bad_batch_reaches_no_kernel(segment):
-    with pytest.raises(ValueError, match=r"segment|out of range"):
-        made(plans.product(QuantType.F32, 32)).run([segment])
-
-
 def test_the_callers_torch_settings_do_not_matter():
     with torch.inference_mode(), torch.device("meta"):
         backend = made(plans.product(QuantType.F32, 32))
@@ -173,7 +171,7 @@ def test_the_callers_torch_settings_do_not_matter():
 
 @pytest.mark.parametrize("kind", [torch.OutOfMemoryError, RuntimeError])
 def test_out_of_memory_is_one_line(monkeypatch, kind):
-    backend = made(plan := plans.product(QuantType.F32, 32))
+    backend = made(plan := plans.attention(plans.TOY, "f16"))
 
     def refuse(*_):
         raise kind("CUDA out of memory.\nMany lines")

@@ -1,17 +1,19 @@
 """Builds a native program from a plan, and replays it."""
 
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from forerun import _native
-from forerun.backends.cpu.compiler import compile_plan
+from forerun.backends.cpu.compiler import CpuCompiler
 from forerun.backends.cpu.packing import PackedWeights
 from forerun.errors import ForerunError
 from forerun.options import Switches
-from forerun.plan.batch import Batch, Capacity, Logits
-from forerun.plan.mesh_ops import Link
-from forerun.plan.ops import Choose, Op, Plan
-from forerun.plan.shapes import CacheShape
+from forerun.plan.batch import Batch, Capacity, Outputs
+from forerun.plan.ops import LOGITS, Input, Op, Plan
+from forerun.plan.shapes import PagedGroup, StateGroup
 
 
 def chosen_isa() -> str:
@@ -49,18 +51,28 @@ class CpuBackend:
             self.pool = pool or _native.Pool(threads)
         except RuntimeError as error:
             raise ForerunError(f"could not start {threads} threads ({error}); ask for fewer") from error
-        self._weights: PackedWeights = weights_of._weights if weights_of else PackedWeights(self.isa)
-        self._cache: _native.Cache = cache_of._cache if cache_of else _new_cache(self.isa, plan.cache)
-        self._settings: tuple[str, Switches] | None = None
-        self._weights.load(plan, threads)
-
-        program = self._program = _native.Program(self.pool, capacity.rows, self._weights.native, self._cache)
-        buffer, self._origins = compile_plan(plan, program, self._weights.matrices)
-        self._logits = Logits(
-            *program.softmax(buffer[plan.logits], min(capacity.top_k, plan.vocabulary)),
-            hidden=program.view(buffer[plan.exposed]) if plan.exposed else None,
-            hits=program.hits() if any(isinstance(op, Choose) for op in plan.ops) else None,
+        self.weights: PackedWeights = weights_of.weights if weights_of else PackedWeights(self.isa)
+        self.groups: list[_native.Cache] = (
+            cache_of.groups if cache_of else [_new_group(self.isa, group) for group in plan.cache.paged]
         )
+        self.states: _native.States | None = cache_of.states if cache_of else _new_states(plan.cache.state)
+        self._settings: tuple[str, Switches] | None = None
+        self._inputs = [op.name for op in plan.ops_of(Input)]
+        self.weights.load(plan, threads)
+
+        program = _native.Program(self.pool, capacity.rows, self.weights.native, self.groups, self.states)
+        self._program, self._compiled = program, CpuCompiler(plan, program, self.weights.matrices)
+        buffers = {name: self._compiled.buffer[x] for name, x in plan.outputs.items()}
+        none = np.empty((0, 0), np.float32)
+        ranked = none.astype(np.int32), none, np.empty(0), none
+        if LOGITS in buffers:
+            ranked = program.softmax(buffers.pop(LOGITS), min(capacity.top_k, plan.vocabulary))
+        self._outputs = Outputs(*ranked, {name: program.view(buffer) for name, buffer in buffers.items()})
+
+    @property
+    def mesh(self) -> _native.MeshOps:
+        """Its part as one of two devices."""
+        return self._compiled.mesh
 
     def companion(self, plan: Plan, capacity: Capacity, *, own_cache: bool) -> "CpuBackend":
         other = CpuBackend(
@@ -70,21 +82,37 @@ class CpuBackend:
             other.configure(*self._settings)
         return other
 
-    def run(self, batch: Batch) -> Logits:
-        self._program.run(batch)
-        return self._logits
+    def run(self, batch: Batch) -> Outputs:
+        groups, segments = len(self.groups), []
+        for x in batch:
+            if x.inputs.keys() != set(self._inputs):
+                raise ValueError("a segment's inputs must match the plan")
+            inputs = [x.inputs[name] for name in self._inputs]
+            segments.append(
+                (x.tokens, x.start, x.tables(groups), x.parents, x.logits, x.state, x.spans, inputs)
+            )
+        self._program.run(segments)
+        return self._outputs
 
-    def add_pages(self, count: int, layout: str = "tiled") -> None:
-        self._program.add_pages(count, [] if layout == "tiled" else [int(axis) for axis in layout])
+    def add_pages(self, count: int, layout: str = "tiled", groups: Sequence[int] | None = None) -> None:
+        for group in range(len(self.groups)) if groups is None else groups:
+            self._program.add_pages(group, count, [] if layout == "tiled" else [int(axis) for axis in layout])
 
     def configure(self, compute_layout: str, switches: Switches) -> None:
         """Sets how attention is scheduled, from the next step on."""
         self._settings = compute_layout, switches
         self._program.schedule(compute_layout == "0213", switches.scan_once, switches.alignment)
 
-    def copy_slots(self, sources: list[int], targets: list[int], source: "CpuBackend | None" = None) -> None:
+    def copy_slots(
+        self,
+        sources: list[int],
+        targets: list[int],
+        groups: Sequence[int] | None = None,
+        source: "CpuBackend | None" = None,
+    ) -> None:
         """The sources may lie in another backend's cache."""
-        self._program.copy_slots((source or self)._cache, sources, targets)
+        for group in range(len(self.groups)) if groups is None else groups:
+            self._program.copy_slots(group, (source or self).groups[group], sources, targets)
 
     def add_states(self, count: int) -> None:
         self._program.add_states(count)
@@ -95,31 +123,24 @@ class CpuBackend:
     def accept(self, state: int, nodes: list[int]) -> None:
         self._program.accept(state, nodes)
 
-    def connect(self, link: Link | _native.LocalLink, rank: int) -> None:
-        """Makes this one device of a mesh. Its `hits` are then those of the layers in which it sent."""
-        self._program.connect(link, rank)
-
-    def rest_in(self, layers: list[int]) -> None:
-        """In these layers the receiver waits, and the sender never skips. Tell both devices alike."""
-        self._program.rest_in(layers)
-
-    @property
-    def is_sender(self) -> bool:
-        """Whether it held the main path at the end of the last step."""
-        return self._program.is_sender()
-
     def trace(self, on: bool) -> None:
         self._program.trace(on)
 
     def timeline(self) -> list[Span]:
         """What ran in the last step, if that was traced."""
-        spans = zip([*self._origins, None], self._program.times(), strict=False)
+        spans = zip([*self._compiled.origins, None], self._program.times(), strict=False)
         return [Span(op, start, end) for op, (start, end) in spans if end]
 
 
-def _new_cache(isa: str, shape: CacheShape) -> _native.Cache:
-    keys, values = (_native.Form[form.name] for form in (shape.keys, shape.values))
-    x = shape.state
-    sizes = (x.layers, x.key_heads, x.value_heads, x.key_size, x.value_size, x.taps) if x else None
-    state = (*sizes, _native.Form[x.form.name], x.cyclic) if x and sizes else None
-    return _native.Cache(isa, shape.layers, shape.kv_heads, shape.head_size, keys, values, state)
+def _new_group(isa: str, x: PagedGroup) -> _native.Cache:
+    keys, values = _native.Form[x.keys.name], _native.Form[x.values.name]
+    return _native.Cache(isa, x.layers, x.kv_heads, x.head_size, keys, values, x.window)
+
+
+def _new_states(x: StateGroup | None) -> _native.States | None:
+    if x is None:
+        return None
+    form = _native.Form[x.form.name]
+    return _native.States(
+        x.layers, x.key_heads, x.value_heads, x.key_size, x.value_size, x.taps, form, x.cyclic
+    )

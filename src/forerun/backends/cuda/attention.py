@@ -4,15 +4,16 @@ from typing import NamedTuple
 
 import torch
 
-from forerun.backends.cuda.gpu import Launch, divide_up, power_of_two
+from forerun.backends.cuda.cache import DevicePages, require
+from forerun.backends.cuda.gpu import KernelLaunch, divide_up, power_of_two
 from forerun.backends.cuda.kernels import attention as kernels
 from forerun.backends.cuda.kernels.cache import rope_cache
+from forerun.backends.cuda.paths import VIEW_FIELDS, CacheView, view_of
 from forerun.backends.cuda.step import Bucket, Count, Step
 from forerun.options import Switches
 from forerun.plan import ops
 from forerun.plan.shapes import PAGE
 
-_NO_WINDOW = 1 << 30
 _SHARED_BYTES = 96 << 10  # that every supported card gives a processor
 _REGISTERS = 1 << 16
 _LOG2_E = 1.4426950408889634  # the kernel's softmax is in base 2
@@ -27,56 +28,64 @@ class _Scan(NamedTuple):
     pieces: torch.Tensor
     extents: torch.Tensor
     total: torch.Tensor
+    room: int  # for so many pieces
 
 
-class Attention:
+class PagedAttention:
     """Its buffers are made once, and so outlive every graph that names them."""
 
-    def __init__(self, step: Step, layers: list[ops.Attention]) -> None:
-        self._step, self._cache, self._gpu = step, step.cache, step.cache.gpu
-        self.heads_outermost, self.switches = False, Switches()
-        self._wide = self._cache.constants["WIDE"]
-        queries = self._cache.shape.kv_heads * step.queries
-        self._room = (
-            max(self._gpu.tiles.partial_bytes // (4 * queries * self._wide), step.room) if layers else 0
-        )
-        self._partials = [self._gpu.zeros(self._room * queries * width) for width in (1, 1, self._wide)]
-        self._scans = {
-            _reach(op): _Scan(*(self._gpu.zeros(n, torch.int32) for n in (3 * self._room, 2 * step.room, 1)))
-            for op in {_reach(op): op for op in layers}.values()
-        }
+    def __init__(self, step: Step) -> None:
+        self._step, gpu = step, step.cache.gpu
+        self._gpu, self.heads_outermost, self.switches = gpu, False, Switches()
+        self._scans: dict[CacheView, _Scan] = {}
+        results = numbers = 0  # the most that any view's partial results take
+        for view in step.views:
+            shape = step.cache.shape.paged[view.group]
+            queries, wide = shape.kv_heads * view.queries, power_of_two(shape.head_size)
+            room = max(gpu.tiles.partial_bytes // (4 * queries * wide), step.room)
+            pieces, extents, total = (gpu.zeros(n, torch.int32) for n in (3 * room, 2 * step.room, 1))
+            self._scans[view] = _Scan(pieces, extents, total, room)
+            results, numbers = max(results, room * queries), max(numbers, room * queries * wide)
+        self._partials = [gpu.zeros(count) for count in (results, results, numbers)]
 
-    def opening(self, bucket: Bucket) -> list[Launch]:
-        return [self._scan(reach, bucket) for reach in self._scans] if self.switches.scan_once else []
+    def opening(self, bucket: Bucket) -> list[KernelLaunch]:
+        return [self._scan(view, bucket) for view in self._scans] if self.switches.scan_once else []
 
     def write(
         self, op: ops.RopeCache, tensors: list[torch.Tensor], bucket: Bucket, counts: torch.Tensor
-    ) -> list[Launch]:
+    ) -> KernelLaunch:
         """`tensors` are the result, q, k and v."""
-        step, cache, each = self._step, self._cache, self._gpu.tiles.heads
+        step, cache, each = self._step, self._pages(op.cache), self._gpu.tiles.heads
         heads = op.q.width // cache.shape.head_size, cache.shape.kv_heads
+        turns, half = (step.turns[op.rope].device, len(op.rope.frequencies)) if op.rope else (tensors[1], 0)
+        require(2 * half <= cache.shape.head_size, "a rope is wider than a head")
+        require(
+            op.k.width == op.v.width == heads[1] * cache.shape.head_size,
+            "keys and values must match the cache",
+        )
         programs = [divide_up(bucket.rows * count, each) for count in heads]
-        arguments = (*tensors, step.turns[op.rope].device, cache.table, step.field("slots"), counts)
-        numbers = (op.layer, *heads, len(op.rope.frequencies), programs[0])
+        arguments = (*tensors, turns, cache.table, step.field(("slots", op.cache.group)), counts)
+        numbers = (op.cache.layer, *heads, half, programs[0])
         constants = {**cache.constants, "ROWS": each, "LEVELS": cache.levels}
-        launches = [Launch(rope_cache, (sum(programs),), arguments + numbers, constants)]
-        if bucket.branches:
-            moves, layer = counts[Count.MOVES :], range(op.layer, op.layer + 1)
-            launches.append(cache.copying(cache, step.moves.device, moves, self._programs(bucket), layer))
-        return launches
+        return KernelLaunch(rope_cache, (sum(programs),), arguments + numbers, constants)
 
     def attend(
         self, op: ops.Attention, out: torch.Tensor, q: torch.Tensor, bucket: Bucket, counts: torch.Tensor
-    ) -> list[Launch]:
-        step, cache, shape = self._step, self._cache, self._cache.shape
-        scan, blocks, count = self._scans[_reach(op)], step.field("blocks"), counts[Count.BLOCKS :]
-        heads = shape.kv_heads, op.q.width // (shape.kv_heads * shape.head_size)
-        rows = (blocks, step.field("positions"), step.field("shared_ends"), scan.pieces, scan.total, count)
-        numbers = (op.layer, op.scale * _LOG2_E, *_reach(op), *heads, int(self.heads_outermost))
-        tile = {"QUERIES": step.queries, "SPAN": self._gpu.tiles.span, "DENSE": cache.dense}
+    ) -> list[KernelLaunch]:
+        step, cache, (group, layer) = self._step, self._pages(op.cache), op.cache
+        view, shape, wide = view_of(op, step.cache.shape), cache.shape, cache.constants["WIDE"]
+        scan, count = self._scans[view], counts[step.views[view] :]
+        blocks, *seen = (step.field((name, view)) for name in VIEW_FIELDS)
+        heads, rows = (shape.kv_heads, view.heads), (blocks, *seen, scan.pieces, scan.total, count)
+        numbers = (layer, op.scale * _LOG2_E, op.mask.prefix, *heads, int(self.heads_outermost))
+        tile = {"QUERIES": view.queries, "SPAN": self._gpu.tiles.span, "DENSE": cache.dense}
+        launches = [] if self.switches.scan_once else [self._scan(view, bucket)]
+        if bucket.branches:
+            moves = step.moves[group].device, counts[Count.MOVES :]
+            launches.append(cache.copying(cache, *moves, self._programs(bucket), range(layer, layer + 1)))
 
-        tile_bytes = 2 * 2 * PAGE * self._wide
-        warps = 8 if self._wide * step.queries > 2048 or not cache.dense else 4
+        tile_bytes = 2 * 2 * PAGE * wide
+        warps = 8 if wide * view.queries > 2048 or not cache.dense else 4
         # A visit leads to a page's entry and that to the tile, so three stages read one tile ahead.
         ahead = min(_SHARED_BYTES // 3 * 2 // tile_bytes, 2) if cache.dense else 0
         stages = 1 + 3 * ahead
@@ -84,34 +93,30 @@ class Attention:
         resident = min(_REGISTERS // (256 * 32 * warps), max(_SHARED_BYTES // tile_bytes, 1))
         held = self._gpu.processors * resident
         workers = worker_count(held, shape.kv_heads) if self.switches.alignment else held
-        arguments = (*self._partials, q, cache.table, step.visits.device, *rows, *numbers)
-        main = Launch(kernels.attend, (workers,), arguments, cache.constants | tile, warps, stages, 255)
+        arguments = (*self._partials, q, cache.table, step.visits[group].device, *rows, *numbers)
+        main = KernelLaunch(kernels.attend, (workers,), arguments, cache.constants | tile, warps, stages, 255)
 
         taken = self._gpu.tiles.heads
-        sizes = {"QUERIES": step.queries, "TAKEN": taken, "SIZE": shape.head_size, "WIDE": self._wide}
-        fix_up = Launch(
+        sizes = {"QUERIES": view.queries, "TAKEN": taken, "SIZE": shape.head_size, "WIDE": wide}
+        fix_up = KernelLaunch(
             kernels.fix_up,
-            (self._programs(bucket), divide_up(shape.kv_heads * step.queries, taken)),
+            (self._programs(bucket), divide_up(shape.kv_heads * view.queries, taken)),
             (out, *self._partials, blocks, scan.extents, count, *heads),
             sizes | {"LEVELS": cache.levels * shape.values.quantized},
         )
-        return [main, fix_up] if self.switches.scan_once else [self._scan(_reach(op), bucket), main, fix_up]
+        return [*launches, main, fix_up]
 
-    def _scan(self, reach: tuple[int, int], bucket: Bucket) -> Launch:
+    def _pages(self, at: ops.CacheLayer) -> DevicePages:
+        pages = self._step.cache.groups[at.group]
+        require(0 <= at.layer < pages.shape.layers, "no such layer")
+        return pages
+
+    def _scan(self, view: CacheView, bucket: Bucket) -> KernelLaunch:
         step = self._step
-        arguments = (
-            *self._scans[reach],
-            step.field("blocks"),
-            step.counts[Count.BLOCKS :],
-            *reach,
-            self._room,
-        )
+        blocks = step.field(("blocks", view)), step.counts[step.views[view] :]
+        arguments = (*self._scans[view], *blocks, view.mask.prefix)
         constants = {"SPAN": self._gpu.tiles.span, "BLOCKS": power_of_two(step.room)}
-        return Launch(kernels.scan, (self._programs(bucket),), arguments, constants)
+        return KernelLaunch(kernels.scan, (self._programs(bucket),), arguments, constants)
 
     def _programs(self, bucket: Bucket) -> int:
         return min(bucket.rows, self._gpu.tiles.programs)
-
-
-def _reach(op: ops.Attention) -> tuple[int, int]:
-    return min(op.window or _NO_WINDOW, _NO_WINDOW), op.sinks

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from forerun.backends.cuda.gpu import Gpu, Launch, divide_up, power_of_two
+from forerun.backends.cuda.gpu import Gpu, KernelLaunch, divide_up, power_of_two
 from forerun.backends.cuda.kernels import cache as kernels
-from forerun.plan.shapes import PAGE, CacheShape
+from forerun.plan.shapes import PAGE, CacheShape, PagedGroup
 from forerun.plan.weights import GROUP, QuantType
 
 _BITS = {QuantType.F16: 16, QuantType.Q8: 8, QuantType.Q4: 4}
@@ -22,14 +23,33 @@ def require(holds: bool, message: str) -> None:
         raise ValueError(message)
 
 
-class Cache:
+class DeviceCache:
+    """The pages of each paged group, and the recurrent states."""
+
     def __init__(self, gpu: Gpu, shape: CacheShape) -> None:
+        self.gpu, self.shape = gpu, shape
+        self.groups = [DevicePages(gpu, group) for group in shape.paged]
+        self.states: list[torch.Tensor] = []
+
+    def add_states(self, count: int) -> None:
+        require(self.shape.state is not None and count > 0, "this model has no recurrent state")
+        assert self.shape.state is not None
+        self.states += self.gpu.zeros(count * self.shape.state.nbytes, torch.uint8).view(count, -1).unbind()
+
+    def state(self, number: int) -> torch.Tensor:
+        require(0 <= number < len(self.states), "a state is out of range")
+        return self.states[number]
+
+
+class DevicePages:
+    """One paged group's slabs, and its table of addresses."""
+
+    def __init__(self, gpu: Gpu, shape: PagedGroup) -> None:
         require(shape.head_size % 16 == 0, "a head's size must be a multiple of 16")
         self.gpu, self.shape = gpu, shape
         self.table = gpu.zeros(_FIRST_PAGES * _ENTRY, torch.int64)
-        self.entries = np.empty(0, np.int64)  # each page's place in the table
-        self.scratch: list[int] = []  # places of pages that hold one layer, whichever is running
-        self.states: list[torch.Tensor] = []
+        self._entries = np.empty(0, np.int64)  # each page's place in the table
+        self._scratch: list[int] = []
         self.dense = True
         self._used = 0
         self._slabs: list[torch.Tensor] = []
@@ -53,29 +73,32 @@ class Cache:
         """Of the Hadamard matrix that turns a quantized head."""
         return (self.shape.head_size & -self.shape.head_size).bit_length() - 1
 
-    def add_pages(self, count: int, layout: str) -> None:
+    def add(self, count: int, layout: str) -> None:
         order = _TILED if layout == "tiled" else layout
         require(count > 0 and sorted(order) == list("0123"), "a slab needs pages, and an order of four axes")
-        self.entries = np.concatenate([self.entries, self._add(count, order, self.shape.layers)])
+        self._entries = np.concatenate([self._entries, self._add(count, order, self.shape.layers)])
         self.dense &= order[-1] == "3"
 
-    def reserve_scratch(self, count: int) -> None:
-        if count > len(self.scratch):
-            self.scratch += self._add(max(count - len(self.scratch), 16), _TILED, 0)
+    def scratch(self, count: int) -> NDArray[np.int64]:
+        """The places of so many pages that hold one layer, whichever is running."""
+        if count > len(self._scratch):
+            self._scratch += self._add(max(count - len(self._scratch), 16), _TILED, 0)
+        return np.array(self._scratch[:count], np.int64)
 
-    def add_states(self, count: int) -> None:
-        require(self.shape.state is not None and count > 0, "this model has no recurrent state")
-        assert self.shape.state is not None
-        self.states += self.gpu.zeros(count * self.shape.state.nbytes, torch.uint8).view(count, -1).unbind()
+    def entries_of(self, pages: list[int] | NDArray[np.int64]) -> NDArray[np.int64]:
+        """Their places in the table."""
+        numbers = np.array(pages, np.int64)
+        require(bool(((numbers >= 0) & (numbers < len(self._entries))).all()), "a page is out of range")
+        return self._entries[numbers]
 
-    def state(self, number: int) -> torch.Tensor:
-        require(0 <= number < len(self.states), "a state is out of range")
-        return self.states[number]
+    def slots_of(self, addresses: list[int]) -> list[int]:
+        pages, offsets = np.divmod(np.array(addresses, np.int64), PAGE)
+        return list((self.entries_of(pages) * PAGE + offsets).tolist())
 
-    def copy_slots(self, source: "Cache", sources: list[int], targets: list[int]) -> None:
+    def copy_slots(self, source: "DevicePages", sources: list[int], targets: list[int]) -> None:
         require(len(sources) == len(targets), "sources and targets must pair up")
         require(source.shape == self.shape, "slots move only between caches of one shape")
-        read, written = source._slots(sources), self._slots(targets)
+        read, written = source.slots_of(sources), self.slots_of(targets)
         one = self.gpu.upload(np.ones(1, np.int32))
         for run in _independent(read, written, source is self):
             move = np.full((2, PAGE), -1, np.int32)
@@ -83,17 +106,12 @@ class Cache:
             self.gpu.run([self.copying(source, self.gpu.upload(move), one, 1, range(self.shape.layers))])
 
     def copying(
-        self, source: "Cache", moves: torch.Tensor, count: torch.Tensor, programs: int, layers: range
-    ) -> Launch:
+        self, source: "DevicePages", moves: torch.Tensor, count: torch.Tensor, programs: int, layers: range
+    ) -> KernelLaunch:
         heads = max(self.gpu.tiles.heads // 16, 1)
         grid = (programs, divide_up(self.shape.kv_heads, heads), len(layers))
         arguments = (self.table, source.table, moves, count, layers.start, self.shape.kv_heads)
-        return Launch(kernels.copy_slots, grid, arguments, {"HEADS": heads}, registers=255)
-
-    def _slots(self, addresses: list[int]) -> list[int]:
-        slots = np.array(addresses, np.int64)
-        require(bool(((slots >= 0) & (slots < len(self.entries) * PAGE)).all()), "a page is out of range")
-        return list((self.entries[slots // PAGE] * PAGE + slots % PAGE).tolist())
+        return KernelLaunch(kernels.copy_slots, grid, arguments, {"HEADS": heads}, registers=255)
 
     def _add(self, count: int, order: str, layers: int) -> list[int]:
         """With no layers, every layer has the same words. They start as zeros: values must be finite."""

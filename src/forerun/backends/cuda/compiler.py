@@ -1,152 +1,181 @@
 """Turns a plan's ops into launches, for a bucket of rows."""
 
 from collections import Counter
-from itertools import takewhile
-from typing import NamedTuple
+from collections.abc import Sequence
+from itertools import accumulate, takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from forerun.backends.buffers import assign_buffers
-from forerun.backends.cuda.attention import Attention
-from forerun.backends.cuda.cache import Cache
-from forerun.backends.cuda.gpu import Launch, PinnedBuffer, divide_up
+from forerun.backends.cuda.attention import PagedAttention
+from forerun.backends.cuda.cache import DeviceCache
+from forerun.backends.cuda.gpu import KernelLaunch, divide_up, power_of_two
 from forerun.backends.cuda.kernels import rows
+from forerun.backends.cuda.kernels.experts import route
 from forerun.backends.cuda.kernels.matmul import embed
 from forerun.backends.cuda.kernels.shared import FINISHES
 from forerun.backends.cuda.products import Products, staging
 from forerun.backends.cuda.ranking import Ranking
 from forerun.backends.cuda.recurrence import Recurrence
-from forerun.backends.cuda.step import COUNTS, Bucket, Count, Step
-from forerun.backends.cuda.weights import Weights
+from forerun.backends.cuda.step import Bucket, Count, Step
+from forerun.backends.cuda.weights import DeviceWeights
 from forerun.plan import ops
 from forerun.plan.batch import Capacity
-from forerun.plan.mesh_ops import Guard, Handshake, Send, Share, When
-from forerun.plan.ops import Op, Plan, Tensor
+from forerun.plan.ops import LOGITS, Op, Plan, Tensor
 
 _Product = ops.Matmul | ops.GatedMatmul
-Exchange = Handshake | Share | Send  # the host does these, between graphs
 
 
 class Instruction(NamedTuple):
     op: Op | None  # None for the opening scans and the closing softmax
-    when: When
-    launches: list[Launch]
+    launches: list[KernelLaunch]
 
 
-class Program:
+class CudaProgram:
     """All the memory that a plan's launches name is taken here, and none while they run."""
 
-    def __init__(self, plan: Plan, capacity: Capacity, weights: Weights, cache: Cache) -> None:
-        gpu = self._gpu = cache.gpu
-        self.plan, self._weights = plan, weights
+    def __init__(self, plan: Plan, capacity: Capacity, weights: DeviceWeights, cache: DeviceCache) -> None:
+        gpu = self.gpu = cache.gpu
+        self._weights = weights
         step = self.step = Step(cache, plan, capacity.rows)
         self._fused = _fused_norms(plan)
-        self._ops = [op for op in plan.ops if op.out not in self._fused]
-        reads = [[self._fused[x].x if x in self._fused else x for x in op.inputs()] for op in self._ops]
-        steps = [(own, [op.out]) for own, op in zip(reads, self._ops, strict=True)]
-        places, shapes = assign_buffers(steps, (plan.logits, plan.exposed))
+        self.ops = [op for op in plan.ops if op.out not in self._fused]
+        reads = [[self._fused[x].x if x in self._fused else x for x in op.inputs()] for op in self.ops]
+        steps = [(own, [op.out]) for own, op in zip(reads, self.ops, strict=True)]
+        places, shapes = assign_buffers(steps, plan.outputs.values())
         buffers = [gpu.zeros(step.room * shape.width) for shape in shapes]
         self.buffer = {tensor: buffers[place] for tensor, place in places.items()}
 
-        self._products = Products(gpu, weights, plan, step.room)
-        self.attention = Attention(step, [op for op in plan.ops if isinstance(op, ops.Attention)])
-        state, layers = plan.cache.state, [op.layer for op in plan.ops if isinstance(op, ops.DeltaNet)]
+        self._products, self.attention = Products(gpu, weights, plan, step.room), PagedAttention(step)
+        state, layers = plan.cache.state, [op.layer for op in plan.ops_of(ops.DeltaNet)]
         self.recurrence = Recurrence(cache, state, step.room, layers) if state and layers else None
-        k = min(capacity.top_k, plan.vocabulary)
-        self.ranking = Ranking(gpu, self.buffer[plan.logits], capacity.rows, plan.vocabulary, k)
-        self.hits = PinnedBuffer(gpu, plan.cache.layers * capacity.rows, torch.uint8)
-        self._meshed = any(isinstance(op, Guard) for op in plan.ops)
+        logits, k = plan.outputs.get(LOGITS), min(capacity.top_k, plan.vocabulary)
+        self.ranking = logits and Ranking(gpu, self.buffer[logits], capacity.rows, logits.width, k)
         self._unsigned = {
             op.out.width: gpu.upload(np.ones(op.out.width, np.float32))
-            for op in plan.ops
-            if isinstance(op, ops.Hadamard) and not op.signs
+            for op in plan.ops_of(ops.Hadamard)
+            if not op.signs
         }
         self._staged: tuple[Tensor, int] | None = None
-        self.instructions(Bucket(16, 16, False), sender=True)  # loads the remaining weights
 
     @property
     def version(self) -> tuple[object, ...]:
-        """It changes when something has moved whose address a launch holds."""
+        """It changes with the schedule, and when something has moved whose address a launch holds."""
         step, recurrence = self.step, self.recurrence
-        return step.cache.version, step.visits.moves, step.moves.moves, recurrence and recurrence.version
+        moved = [x.version for x in step.cache.groups], [x.moves for x in step.visits + step.moves]
+        return (
+            *moved,
+            recurrence and recurrence.version,
+            self.attention.heads_outermost,
+            self.attention.switches,
+        )
 
-    def instructions(self, bucket: Bucket, sender: bool) -> list[Instruction]:
-        """The host knows its role. Its skip flag stays on the device, as counts of no rows."""
-        when, self._staged = When.ALWAYS, None
-        made = [Instruction(None, when, self.attention.opening(bucket))]
-        for op in self._ops:
-            if isinstance(op, Guard | Exchange | ops.Experts):
-                self._staged = None
-            if isinstance(op, Guard):
-                when = op.when
-            elif isinstance(op, Exchange):
-                made.append(Instruction(op, when, []))
-            elif (sender or when is not When.SENDER) and (bucket.selected or not op.out.selected):
-                made.append(Instruction(op, when, self._launches(op, bucket, self._counts(when), sender)))
-        if bucket.selected and (sender or when is not When.SENDER):
-            closing = self.ranking.launches(bucket.selected, self._counts(when)[Count.SELECTED :])
-            made.append(Instruction(None, when, closing))
-        return made
+    def written(self, x: Tensor) -> torch.Tensor:
+        """The step's rows of a tensor, end to end."""
+        return self.buffer[x][: (self.step.selected if x.selected else self.step.rows) * x.width]
 
-    def _counts(self, when: When) -> torch.Tensor:
-        return self.step.unskipped if when is When.UNSKIPPED else self.step.counts
+    def opening(self, bucket: Bucket) -> list[Instruction]:
+        return [Instruction(None, self.attention.opening(bucket))]
 
-    def _launches(self, op: Op, bucket: Bucket, counts: torch.Tensor, sender: bool) -> list[Launch]:
+    def lowered(self, run: Sequence[Op], bucket: Bucket, counts: torch.Tensor) -> list[Instruction]:
+        """Ops that run one after another, on the rows that `counts` gives them."""
+        self._staged = None
+        wanted = (op for op in run if bucket.selected or not op.out.selected)
+        return [Instruction(op, self._launches(op, bucket, counts)) for op in wanted]
+
+    def closing(self, bucket: Bucket, counts: torch.Tensor) -> list[Instruction]:
+        if not (self.ranking and bucket.selected):
+            return []
+        return [Instruction(None, self.ranking.launches(bucket.selected, counts[Count.SELECTED :]))]
+
+    def _launches(self, op: Op, bucket: Bucket, counts: torch.Tensor) -> list[KernelLaunch]:
         size = bucket.selected if op.out.selected else bucket.rows
         count = counts[Count.SELECTED :] if op.out.selected else counts
         if isinstance(op, _Product):
             return self._product(op, size, count)
         out, width, x = self.buffer[op.out], op.out.width, [self.buffer[x] for x in op.inputs()]
-        step, tiles, vector = self.step, self._gpu.tiles, self._weights.vector
-        tile, programs = {"ROWS": tiles.rows, "WIDE": tiles.columns}, divide_up(size, tiles.rows)
+        step, tiles, vector = self.step, self.gpu.tiles, self._weights.vector
 
-        def place(source: torch.Tensor, columns: int, first: int = 0) -> Launch:
-            picked = int(isinstance(op, ops.Select))
-            arguments = (out, source, step.field("selected"), count, picked, columns, width, first)
-            return Launch(rows.place, (programs, divide_up(columns, tiles.columns)), arguments, tile)
+        def on_rows(
+            kernel: Any, *arguments: Any, runs: int = 1, warps: int = 4, **constants: int
+        ) -> list[KernelLaunch]:
+            """A kernel that takes each of a row's `runs` as a row."""
+            grid = (divide_up(size * runs, tiles.rows),)
+            return [KernelLaunch(kernel, grid, arguments, {"ROWS": tiles.rows, **constants}, warps)]
+
+        def place(
+            target: torch.Tensor, source: torch.Tensor, columns: int, stride: int, runs: int = 1
+        ) -> KernelLaunch:
+            picked = step.field("selected") if isinstance(op, ops.Select) else None
+            grid = divide_up(size * runs, tiles.rows), divide_up(columns, tiles.columns)
+            arguments = (target, source, picked, count, runs, columns, width // runs, stride)
+            return KernelLaunch(rows.place, grid, arguments, {"ROWS": tiles.rows, "WIDE": tiles.columns})
 
         match op:
             case ops.Embed():
                 table, each = self._weights.matrix(op.table), 16 * min(tiles.rows, 8)
                 own = (out, step.field("tokens"), count, float(op.scale), *self._weights.arguments(table))
                 grid = (divide_up(size, each), table.groups)
-                return [Launch(embed, grid, own, table.constants | {"ROWS": each})]
-            case ops.Hidden():
-                return [place(step.hidden.device, width)]
+                return [KernelLaunch(embed, grid, own, table.constants | {"ROWS": each})]
+            case ops.Input():
+                return [place(out, step.inputs[op.name].device, width, width)]
             case ops.Select():
-                return [place(x[0], width)]
-            case ops.Join():
-                firsts = np.cumsum([0, *(part.width for part in op.parts)]).tolist()
-                return [place(x[i], part.width, firsts[i]) for i, part in enumerate(op.parts)]
+                return [place(out, x[0], width, width)]
+            case ops.Concat():
+                widths = [part.width for part in op.parts]
+                return [
+                    place(out[end - n :], part, n, n)
+                    for part, n, end in zip(x, widths, accumulate(widths), strict=True)
+                ]
+            case ops.Slice():
+                return [place(out, x[0][op.start :], op.stop - op.start, op.x.width // op.heads, op.heads)]
             case ops.Norm():
                 run = op.gain.columns
                 return [
                     self._products.stage(x[0], run, op, rows.FLOATS.value, size, count, out, width // run)
                 ]
-            case ops.Experts():
-                return self._products.mixture(op, [out, *x], size, count)
-            case ops.Add() | ops.Gated():
-                how = FINISHES.index("add" if isinstance(op, ops.Add) else op.function.value)
+            case ops.LayerNorm():
+                run, runs = op.gain.columns, width // op.gain.columns
+                own = (
+                    out,
+                    x[0],
+                    vector(op.gain),
+                    op.bias and vector(op.bias),
+                    count,
+                    runs,
+                    run,
+                    float(op.eps),
+                )
+                return on_rows(rows.layer_norm, *own, runs=runs, warps=8, WIDE=power_of_two(run))
+            case ops.Elementwise():
+                others = (other and self.buffer[other] for other in (op.times, op.plus))
+                own = (
+                    out,
+                    x[0],
+                    *others,
+                    count,
+                    width,
+                    FINISHES.index(op.function.value),
+                    float(op.constant),
+                )
                 wide = tiles.rows * tiles.columns
-                arguments = (out, x[1], x[0], count, width, how)
-                return [Launch(rows.combine, (divide_up(size * width, wide),), arguments, {"WIDE": wide})]
+                return [KernelLaunch(rows.elementwise, (divide_up(size * width, wide),), own, {"WIDE": wide})]
             case ops.Hadamard():
-                signs, blocks = vector(op.signs) if op.signs else self._unsigned[width], width // op.block
-                arguments = (out, x[0], signs, count, blocks, int(op.inverse))
-                constants = {"LEVELS": op.block.bit_length() - 1, "ROWS": tiles.rows}
-                return [Launch(rows.hadamard, (divide_up(size * blocks, tiles.rows),), arguments, constants)]
+                signs, runs = vector(op.signs) if op.signs else self._unsigned[width], width // op.block
+                own = (out, x[0], signs, count, runs, int(op.inverse))
+                return on_rows(rows.hadamard, *own, runs=runs, LEVELS=op.block.bit_length() - 1)
+            case ops.Route():
+                own = (out, x[0], count, op.scores.width, op.active, int(op.renormalized))
+                return on_rows(route, *own, warps=1, WIDE=power_of_two(op.scores.width))
+            case ops.Experts():
+                self._staged = None
+                return self._products.mixture(op, [out, *x], size, count)
             case ops.RopeCache():
-                return self.attention.write(op, [out, *x], bucket, counts)
+                return [self.attention.write(op, [out, *x], bucket, counts)]
             case ops.Attention():
                 return self.attention.attend(op, out, x[0], bucket, counts)
-            case ops.Choose():
-                hits, first = self.hits.device, op.layer * step.capacity
-                own = (out, hits, *x, step.field("speculative"), count, width, first, int(sender))
-                choose = Launch(rows.choose, (programs,), (*own, float(op.tolerance)), tile)
-                flags = (step.unskipped, step.counts, hits, first)
-                decide = Launch(rows.decide_skip, (1,), flags, {"COUNTS": COUNTS, "WIDE": 128})
-                return [choose, decide] if self._meshed and sender else [choose]
             case ops.DeltaNet():
                 assert self.recurrence is not None
                 return self.recurrence.launches(
@@ -154,7 +183,7 @@ class Program:
                 )
         raise NotImplementedError(f"the CUDA backend lacks {type(op).__name__}")
 
-    def _product(self, op: _Product, size: int, count: torch.Tensor) -> list[Launch]:
+    def _product(self, op: _Product, size: int, count: torch.Tensor) -> list[KernelLaunch]:
         out, norm, launches = self.buffer[op.out], self._fused.get(op.x), []
         if isinstance(op, ops.GatedMatmul):
             parts = [(op.gate, "store", out), (op.up, op.function.value, out)]
@@ -176,7 +205,7 @@ class Program:
 
 def _fused_norms(plan: Plan) -> dict[Tensor, ops.Norm]:
     """Norms of whole rows that are read only as the input of the matmuls that follow. Staging does those."""
-    reads = Counter([plan.logits, plan.exposed, *(x for op in plan.ops for x in op.inputs())])
+    reads = Counter([*plan.outputs.values(), *(x for op in plan.ops for x in op.inputs())])
     fused = {}
     for i, norm in enumerate(plan.ops):
         if isinstance(norm, ops.Norm) and norm.gain.columns == norm.out.width:

@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from triton.runtime.errors import OutOfResources
 
 from forerun.backends.cuda import choice
 from forerun.backends.cuda.kernels.shared import INTERPRETED
+from forerun.errors import ForerunError
 
+_NO_MEMORY = "the GPU is out of memory; try weights=q4, a smaller context or prefill_chunk, or device=cpu"
 _ALONE = threading.RLock()  # a process captures one graph at a time, and the interpreter has global state
 
 
@@ -45,7 +48,7 @@ def power_of_two(count: int) -> int:
 
 
 @dataclass(frozen=True)
-class Launch:
+class KernelLaunch:
     """Everything is fixed, as a graph needs it. It keeps alive the tensors whose addresses a graph holds."""
 
     kernel: Any
@@ -96,6 +99,25 @@ class Gpu:
             with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
                 yield
 
+    @contextmanager
+    def working(self, shortage: type[Exception] = ForerunError) -> Iterator[None]:
+        """As `active`, and the device's faults become errors of one line."""
+        try:
+            with self.active():
+                yield
+        except torch.OutOfMemoryError as error:
+            raise shortage(_NO_MEMORY) from error
+        except OutOfResources as error:
+            raise ForerunError(
+                f"this GPU has too little {error.name} for the model; use device=cpu"
+            ) from error
+        except RuntimeError as error:  # the driver's own, as when it has no room for a graph or a kernel
+            if "out of memory" in str(error):
+                raise shortage(_NO_MEMORY) from error
+            if "CUDA" in str(error):
+                raise ForerunError(f"the GPU failed ({choice.first_line(error)}); use device=cpu") from error
+            raise
+
     def zeros(self, count: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         self.allocated += max(count, 1) * dtype.itemsize
         return torch.zeros(max(count, 1), dtype=dtype, device=self.device)
@@ -108,17 +130,17 @@ class Gpu:
         if self.stream is not None:
             self.stream.synchronize()
 
-    def run(self, launches: Sequence[Launch]) -> None:
+    def run(self, launches: Sequence[KernelLaunch]) -> None:
         with _ALONE, np.errstate(all="ignore"):
             for launch in launches:
                 launch()
 
-    def warm(self, launches: Sequence[Launch]) -> None:
+    def warm(self, launches: Sequence[KernelLaunch]) -> None:
         """Compiles and loads the kernels. The interpreter has nothing to compile."""
         if self.stream is not None:
             self.run(launches)
 
-    def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
+    def capture(self, launches: Sequence[KernelLaunch]) -> Callable[[], None]:
         """They must have run once: capture forbids loading a kernel, as it does allocating and waiting."""
         if self.stream is None or not launches:
             return lambda: self.run(launches)

@@ -2,11 +2,11 @@
 
 import torch
 
-from forerun.backends.cuda.gpu import Gpu, Launch, divide_up, power_of_two
+from forerun.backends.cuda.gpu import Gpu, KernelLaunch, divide_up, power_of_two
 from forerun.backends.cuda.kernels import experts, rows
 from forerun.backends.cuda.kernels.matmul import MOST_PARTS, matmul
 from forerun.backends.cuda.kernels.shared import FINISHES
-from forerun.backends.cuda.weights import Packed, Weights
+from forerun.backends.cuda.weights import DeviceWeights, PackedMatrix
 from forerun.plan import ops
 from forerun.plan.ops import Plan
 from forerun.plan.weights import QuantType
@@ -24,14 +24,11 @@ def staging(form: QuantType) -> int:
 
 
 class Products:
-    def __init__(self, gpu: Gpu, weights: Weights, plan: Plan, room: int) -> None:
+    def __init__(self, gpu: Gpu, weights: DeviceWeights, plan: Plan, room: int) -> None:
         self._gpu, self._weights, self._room = gpu, weights, room
-        mixtures = [op for op in plan.ops if isinstance(op, ops.Experts)]
+        mixtures = plan.ops_of(ops.Experts)
         dense = [
-            weights.matrix(w)
-            for op in plan.ops
-            if not isinstance(op, ops.Experts)
-            for w in ops.matrices_of(op)
+            weights.matrix(w) for op in plan.ops if not isinstance(op, ops.Experts) for w in op.matrices()
         ]
         for op in mixtures:
             for stack in (op.gates, op.ups, op.downs):
@@ -43,11 +40,9 @@ class Products:
         cut = [(divide_up(x.groups, self._per_part(x)), x.padded) for x in dense]
         self._partials = gpu.zeros(_MOST_DECODED * max((n * width for n, width in cut if n > 1), default=0))
         self._arrivals = gpu.zeros(_PROGRAMS * _MOST_DECODED // _DECODE_ROWS, torch.int32)
-        active = max((op.active for op in mixtures), default=0)
         most = max((len(op.gates) for op in mixtures), default=0)
-        self._chosen, self._pairs = gpu.zeros(room * active, torch.int32), gpu.zeros(room * most, torch.int32)
-        self._sizes = gpu.zeros(most, torch.int32)
-        self._shares, self._inner = gpu.zeros(room * active), gpu.zeros(room * inner)
+        self._pairs, self._sizes = gpu.zeros(room * most, torch.int32), gpu.zeros(most, torch.int32)
+        self._inner = gpu.zeros(room * inner)
         self._results = gpu.zeros(room * max((op.active * op.out.width for op in mixtures), default=0))
 
     def stage(
@@ -60,7 +55,7 @@ class Products:
         count: torch.Tensor,
         out: torch.Tensor | None = None,
         runs: int = 1,
-    ) -> Launch:
+    ) -> KernelLaunch:
         """A row is `runs` of `width`. It goes to `out`, or to where a matmul reads it."""
         tiles = self._gpu.tiles
         gain, eps = (self._weights.vector(norm.gain), norm.eps) if norm else (x, 0.0)
@@ -78,12 +73,14 @@ class Products:
             float(eps),
         )
         constants = {"SPAN": span, "ROWS": tiles.rows, "WIDE": min(power_of_two(width), 4 * tiles.columns)}
-        return Launch(rows.stage, (divide_up(bucket * runs, tiles.rows),), arguments, constants, warps=8)
+        return KernelLaunch(
+            rows.stage, (divide_up(bucket * runs, tiles.rows),), arguments, constants, warps=8
+        )
 
     def multiply(
         self,
         out: torch.Tensor,
-        matrix: Packed,
+        matrix: PackedMatrix,
         bucket: int,
         count: torch.Tensor,
         how: str = "store",
@@ -91,7 +88,7 @@ class Products:
         *,
         broadcast: bool = False,
         mixture: tuple[int, int] | None = None,
-    ) -> Launch:
+    ) -> KernelLaunch:
         """Of the staged input. `mixture` is the count of experts, and the pairs that share an input."""
         decodes = bucket <= _MOST_DECODED or mixture is not None
         # Two warps, or fewer than 64 outputs, keep both tiles on one tensor-core instruction on every card.
@@ -111,7 +108,7 @@ class Products:
             fan,
             self._room,
         )
-        return Launch(
+        return KernelLaunch(
             matmul,
             (divide_up(matrix.outputs, outputs), divide_up(bucket, each), third),
             (
@@ -130,25 +127,14 @@ class Products:
 
     def mixture(
         self, op: ops.Experts, tensors: list[torch.Tensor], bucket: int, count: torch.Tensor
-    ) -> list[Launch]:
+    ) -> list[KernelLaunch]:
         """`tensors` are the result and the op's inputs."""
-        out, x, scores, residual = tensors
+        out, x, routes = tensors
         tiles, number, width = self._gpu.tiles, len(op.gates), op.out.width
         gates, ups, downs = (self._weights.matrix(*stack) for stack in (op.gates, op.ups, op.downs))
-        programs = divide_up(bucket, tiles.rows)
-        routed = (self._chosen, self._shares, scores, count, number, op.active, int(op.renormalized))
-        listed = (self._pairs, self._sizes, self._chosen, count, op.active, self._room)
-        launches = [
-            Launch(
-                experts.route,
-                (programs,),
-                routed,
-                {"ROWS": tiles.rows, "WIDE": power_of_two(number)},
-                warps=1,
-            ),
-            Launch(experts.list_pairs, (number,), listed, {"WIDE": 256}),
-        ]
-        for matrix, how in ((gates, "store"), (ups, "silu")):
+        listed = (self._pairs, self._sizes, routes, count, op.active, self._room)
+        launches = [KernelLaunch(experts.list_pairs, (number,), listed, {"WIDE": 256})]
+        for matrix, how in ((gates, "store"), (ups, op.function.value)):
             if matrix is gates or staging(ups.form) != staging(gates.form):
                 launches.append(self.stage(x, op.x.width, None, staging(matrix.form), bucket, count))
             launches.append(
@@ -158,10 +144,10 @@ class Products:
             *launches,
             self.stage(self._inner, ups.outputs, None, staging(downs.form), bucket, count, runs=op.active),
             self.multiply(self._results, downs, bucket, self._sizes, mixture=(number, 1)),
-            Launch(
+            KernelLaunch(
                 experts.mix,
-                (programs, divide_up(width, tiles.columns)),
-                (out, residual, self._results, self._shares, count, op.active, width),
+                (divide_up(bucket, tiles.rows), divide_up(width, tiles.columns)),
+                (out, self._results, routes, count, op.active, width),
                 {"ROWS": tiles.rows, "WIDE": tiles.columns},
             ),
         ]
@@ -169,7 +155,7 @@ class Products:
     def _input(self, span: int) -> torch.Tensor:
         return self._staged.view(torch.int8 if span > 0 else torch.bfloat16 if span else torch.float32)
 
-    def _per_part(self, matrix: Packed) -> int:
+    def _per_part(self, matrix: PackedMatrix) -> int:
         """The shape alone fixes it, and with it the order of every sum."""
         tiles = self._gpu.tiles
         wanted = divide_up(_PROGRAMS, matrix.padded // tiles.outputs)

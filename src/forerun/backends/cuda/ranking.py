@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from forerun.backends.cuda.gpu import Gpu, Launch, PinnedBuffer, divide_up
+from forerun.backends.cuda.gpu import Gpu, KernelLaunch, PinnedBuffer, divide_up
 from forerun.backends.cuda.kernels import ranking as kernels
 
 _CHUNK = kernels.CHUNK.value
@@ -47,10 +47,15 @@ class Ranking:
             PinnedBuffer(gpu, rows * k, torch.float32),
         )
         self._log_sums = PinnedBuffer(gpu, rows, torch.float64)
-        self.whole = DeviceRows(gpu, logits[: rows * width].view(rows, width))
-        self.found = self._ids.host.reshape(rows, k), self._values.host.reshape(rows, k), self._log_sums.host
+        self._whole = DeviceRows(gpu, logits[: rows * width].view(rows, width))
+        self.found = (
+            self._ids.host.reshape(rows, k),
+            self._values.host.reshape(rows, k),
+            self._log_sums.host,
+            self._whole,
+        )
 
-    def launches(self, bucket: int, count: torch.Tensor) -> list[Launch]:
+    def launches(self, bucket: int, count: torch.Tensor) -> list[KernelLaunch]:
         tiles, chunks, k = self._gpu.tiles, self._chunks, self._k
         listed, programs = min(chunks, k) * _CHUNK, min(bucket, tiles.programs)
         ranks = {"MINE": tiles.ranked, "OTHERS": min(4 * tiles.ranked, 256)}
@@ -68,13 +73,15 @@ class Ranking:
         )
         taken = tiles.ranked
         return [
-            Launch(kernels.summarize, (divide_up(bucket * chunks, taken),), summarized, {"TAKEN": taken}),
-            Launch(kernels.best_chunks, (divide_up(chunks, taken), programs), chunked, ranks),
-            Launch(kernels.best_tokens, (divide_up(listed, taken), programs), ranked, ranks),
+            KernelLaunch(
+                kernels.summarize, (divide_up(bucket * chunks, taken),), summarized, {"TAKEN": taken}
+            ),
+            KernelLaunch(kernels.best_chunks, (divide_up(chunks, taken), programs), chunked, ranks),
+            KernelLaunch(kernels.best_tokens, (divide_up(listed, taken), programs), ranked, ranks),
         ]
 
     def pull(self, rows: int) -> None:
-        self.whole.kept = {}
+        self._whole.kept = {}
         self._ids.pull(rows * self._k)
         self._values.pull(rows * self._k)
         self._log_sums.pull(rows)

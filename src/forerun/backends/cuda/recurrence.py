@@ -5,20 +5,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from forerun.backends.cuda.cache import Cache, require
-from forerun.backends.cuda.gpu import Launch, PinnedBuffer, divide_up, power_of_two
+from forerun.backends.cuda.cache import DeviceCache, require
+from forerun.backends.cuda.gpu import KernelLaunch, PinnedBuffer, divide_up, power_of_two
 from forerun.backends.cuda.kernels import recurrent as kernels
 from forerun.backends.cuda.step import Bucket, Count
 from forerun.options import MAX_GUESSES
 from forerun.plan.batch import Batch
-from forerun.plan.shapes import StateShape
+from forerun.plan.shapes import StateGroup
 from forerun.plan.weights import QuantType
 
 _Step = tuple[int, int, int]
 
 
 class Recurrence:
-    def __init__(self, cache: Cache, shape: StateShape, rows: int, layers: list[int]) -> None:
+    def __init__(self, cache: DeviceCache, shape: StateGroup, rows: int, layers: list[int]) -> None:
         require(1 <= shape.taps <= 8, "a convolution has 1 to 8 taps")
         self._cache, self._gpu, self._shape, self._rows, self._layers = cache, cache.gpu, shape, rows, layers
         self._entry = divide_up(2 * (shape.channels + shape.value_heads), 16) * 16
@@ -65,10 +65,10 @@ class Recurrence:
 
     def launches(
         self, layer: int, out: torch.Tensor, inputs: list[torch.Tensor], bucket: Bucket, counts: torch.Tensor
-    ) -> list[Launch]:
+    ) -> list[KernelLaunch]:
         """`inputs` are the op's tensors and then its weights."""
         shape, each, runs = self._shape, self._gpu.tiles.heads, self._runs.device
-        convolve = Launch(
+        convolve = KernelLaunch(
             kernels.convolve,
             (divide_up(bucket.rows * (2 * shape.key_heads + shape.value_heads), each),),
             (self._entries, *inputs, runs, self._lineage.device, counts, layer, self._logged),
@@ -97,7 +97,7 @@ class Recurrence:
 
     def _advance(
         self, out: torch.Tensor, tables: tuple[torch.Tensor, ...], programs: int, layers: range
-    ) -> list[Launch]:
+    ) -> list[KernelLaunch]:
         shape, tiles, sizes = self._shape, self._gpu.tiles, self._sizes()
         arguments = (self._entries, *tables, layers.start, self._logged)
         state = {
@@ -106,11 +106,14 @@ class Recurrence:
             "CYCLIC": shape.cyclic,
         }
         grid = (divide_up(shape.value_heads * shape.value_size, tiles.state_columns), programs, len(layers))
-        recur = Launch(
+        recur = KernelLaunch(
             kernels.recur, grid, (out, *arguments), sizes | state | {"COLUMNS": tiles.state_columns}
         )
         past = {name: sizes[name] for name in ("TAPS", "CHANNELS", "ENTRY", "LAYER_BYTES")} | {"WIDE": 256}
-        return [recur, Launch(kernels.remember, (divide_up(shape.channels, 256), *grid[1:]), arguments, past)]
+        return [
+            recur,
+            KernelLaunch(kernels.remember, (divide_up(shape.channels, 256), *grid[1:]), arguments, past),
+        ]
 
     def _sizes(self) -> dict[str, Any]:
         x = self._shape

@@ -9,7 +9,7 @@ from forerun.backends.cpu import CpuBackend
 from forerun.backends.cuda.backend import CudaBackend
 from forerun.plan import ops
 from forerun.plan.batch import Backend, Capacity, Logits, Segment
-from forerun.plan.ops import Plan, Tensor
+from forerun.plan.ops import LOGITS, Plan, Tensor
 from forerun.plan.weights import Weight
 
 _TOKENS = 40  # so many take the prefill tile
@@ -53,24 +53,24 @@ def _row(logits: Logits) -> NDArray[np.float32]:
 
 
 def _first_layers(plan: Plan) -> Plan:
-    """Through the first layer with attention, and then some rows of the head."""
-    first = next((i for i, op in enumerate(plan.ops) if isinstance(op, ops.Attention)), 0)
+    """Through the first layer of each shape of cache, and then some rows of the head."""
+    shapes = [replace(group, layers=1, window=None) for group in plan.cache.paged]
+    firsts = {shapes[op.cache.group]: plan.ops.index(op) for op in reversed(plan.ops_of(ops.Attention))}
+    first, head = max(firsts.values(), default=0), plan.ops_of(ops.Matmul)[-1]
     mixers = (
         i for i, op in enumerate(plan.ops) if i > first and isinstance(op, ops.RopeCache | ops.DeltaNet)
     )
     kept = [
         replace(op, table=_first_rows(op.table)) if isinstance(op, ops.Embed) else op
-        for op in plan.ops[: next(mixers, -1)]
+        for op in plan.ops[: next(mixers, plan.ops.index(head))]
     ]
-    head = plan.ops[-1]
-    assert isinstance(head, ops.Matmul)
     x = next(op.out for op in reversed(kept) if op.out.width == head.x.width)
     if not x.selected:
-        kept.append(ops.Select(Tensor(x.width, selected=True), x))
+        kept.append(ops.Select(x, out=Tensor(x.width, selected=True)))
         x = kept[-1].out
     weight = _first_rows(head.weight)
     logits = Tensor(weight.rows, selected=True)
-    return Plan((*kept, ops.Matmul(logits, x, weight, None)), logits, plan.cache)
+    return Plan((*kept, ops.Matmul(x, weight, out=logits)), {LOGITS: logits}, plan.cache)
 
 
 def _first_rows(weight: Weight) -> Weight:

@@ -20,7 +20,7 @@ _FLOATS = {QuantType.F32: np.float32, QuantType.F16: np.float16, QuantType.BF16:
 _ARRAYS = ("codes", "highs", "scales", "sub_scales", "minima", "sub_minima")
 
 
-class Packed:
+class PackedMatrix:
     """One matrix, or a mixture's matrices of one role, each after the last along the axis of groups."""
 
     def __init__(self, gpu: Gpu, stack: Sequence[Weight]) -> None:
@@ -79,18 +79,18 @@ class Packed:
         }
 
 
-class Weights:
+class DeviceWeights:
     """What a backend and its companions hold once."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._matrices: dict[tuple[Weight, ...], Packed] = {}
+        self._matrices: dict[tuple[Weight, ...], PackedMatrix] = {}
         self._vectors: dict[Weight, torch.Tensor] = {}
         self._tables: dict[QuantType, torch.Tensor | None] = {}
 
-    def matrix(self, *stack: Weight) -> Packed:
+    def matrix(self, *stack: Weight) -> PackedMatrix:
         if stack not in self._matrices:
-            packed = Packed(self._gpu, stack)
+            packed = PackedMatrix(self._gpu, stack)
             if not self._gpu.abstract:
                 packed.load()
             self._matrices[stack] = packed
@@ -101,7 +101,7 @@ class Weights:
             self._vectors[weight] = self._gpu.upload(weight.floats())
         return self._vectors[weight]
 
-    def arguments(self, packed: Packed) -> tuple[Any, ...]:
+    def arguments(self, packed: PackedMatrix) -> tuple[Any, ...]:
         if (form := packed.form) not in self._tables:
             uneven = form.quantized and (np.diff(_levels(form)) != 1).any()
             self._tables[form] = self._gpu.upload(_levels(form)) if uneven else None

@@ -9,19 +9,18 @@ from numpy.typing import NDArray
 
 from forerun.backends.cuda.backend import CudaBackend
 from forerun.backends.reference import ReferenceBackend
-from forerun.cache.pages import pages_for
 from forerun.measure.gpu import plans
 from forerun.measure.gpu.plans import TOY
 from forerun.options import Switches
 from forerun.plan.batch import Backend, Capacity, Segment
 from forerun.plan.ops import Plan
-from forerun.plan.shapes import PAGE, StateShape, addresses
+from forerun.plan.shapes import PAGE, StateGroup, addresses, pages_for
 from forerun.plan.weights import QuantType
 
 _CAPACITY = Capacity(rows=128, top_k=5)
 _TREE = [-1, 0, 0, 2, 1, 3]
 _PATH = [0, 2, 3, 5]
-_HYBRID = StateShape(layers=2, key_heads=2, value_heads=4, key_size=16, value_size=16, taps=4)
+_HYBRID = StateGroup(layers=2, key_heads=2, value_heads=4, key_size=16, value_size=16, taps=4)
 
 
 @dataclass(frozen=True)

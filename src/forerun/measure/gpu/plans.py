@@ -1,13 +1,13 @@
 """Plans of seeded random weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.plan.ops import Activation, Plan, Rope, Tensor
+from forerun.plan.ops import Activation, Mask, Plan, Rope
 from forerun.plan.record import Recorder
-from forerun.plan.shapes import CacheShape, StateShape
+from forerun.plan.shapes import StateGroup
 from forerun.plan.weights import QuantType, Weight, decode, encode
 
 _DRAWN_ROWS = 509  # a larger matrix repeats them
@@ -64,65 +64,75 @@ class Random:
         return drawn
 
 
-def _recorder(cache: CacheShape, turned: int) -> Recorder:
-    return Recorder(cache, Rope(10000.0 ** -np.linspace(0, 1, turned // 2, endpoint=False)))
+def _rope(turned: int) -> Rope:
+    return Rope(10000.0 ** -np.linspace(0, 1, turned // 2, endpoint=False))
+
+
+def _stored_as(plan: Plan, kv: str) -> Plan:
+    return replace(plan, cache=plan.cache.stored_as(kv))
 
 
 def transformer(shape: Shape, form: QuantType, kv: str = "f16") -> Plan:
     random, size, width = Random(form), shape.head_size, shape.width
-    f = _recorder(CacheShape(shape.layers, shape.kv_heads, size).stored_as(kv), size)
+    f, rope = Recorder(), _rope(size)
     x = f.embed(random.matrix(shape.vocabulary, width))
-    for layer in range(shape.layers):
+    for _ in range(shape.layers):
         h = f.norm(x, random.vector(width), 1e-5)
         q, k, v = (
             f.matmul(h, random.matrix(n * size, width)) for n in (shape.heads, shape.kv_heads, shape.kv_heads)
         )
-        x = f.matmul(f.attention(q, k, v, layer, size**-0.5), random.matrix(width, q.width), x)
+        x = f.matmul(f.attention(q, k, v, size, size**-0.5, rope), random.matrix(width, q.width), x)
         h = f.norm(x, random.vector(width), 1e-5)
         h = f.gated_matmul(h, random.matrix(shape.inner, width), random.matrix(shape.inner, width))
         x = f.matmul(h, random.matrix(width, shape.inner), x)
-    return f.finish(f.matmul(f.norm(x, random.vector(width), 1e-5), random.matrix(shape.vocabulary, width)))
+    logits = f.matmul(f.norm(x, random.vector(width), 1e-5), random.matrix(shape.vocabulary, width))
+    return _stored_as(f.finish(logits), kv)
 
 
 def attention(shape: Shape, kv: str, window: int | None = None) -> Plan:
     """Attention by itself: token i's query, key and value are row i of three tables, in every layer."""
     random, size = Random(), shape.head_size
-    f = _recorder(CacheShape(shape.layers, shape.kv_heads, size).stored_as(kv), size // 2)
+    f, rope = Recorder(), _rope(size // 2)
     heads = (shape.heads, shape.kv_heads, shape.kv_heads)
     q, k, v = (f.embed(random.matrix(shape.vocabulary, n * size), (n * size) ** 0.5) for n in heads)
-    return f.finish([f.attention(q, k, v, layer, size**-0.5, window) for layer in range(shape.layers)][-1])
+    results = [f.attention(q, k, v, size, size**-0.5, rope, Mask(window)) for _ in range(shape.layers)]
+    return _stored_as(f.finish(results[-1]), kv)
 
 
 def product(form: QuantType, columns: int = 256, outputs: int = 70) -> Plan:
     """An embedding and a matmul, both in this form."""
-    random, f = Random(form), _recorder(CacheShape(1, 1, 16), 16)
+    random, f = Random(form), Recorder()
     return f.finish(
         f.matmul(f.embed(random.matrix(TOY.vocabulary, columns)), random.matrix(outputs, columns))
     )
 
 
-def recurrent(state: StateShape) -> Plan:
-    random, f = Random(), _recorder(CacheShape(1, 1, 16, state=state), 16)
+def recurrent(state: StateGroup) -> Plan:
+    random, f = Random(), Recorder()
     x, heads = f.embed(random.matrix(TOY.vocabulary, 32), 6.0), state.value_heads
-    for layer in range(state.layers):
+    for _ in range(state.layers):
         mixed, a, b = (f.matmul(x, random.matrix(n, x.width)) for n in (state.channels, heads, heads))
         taps, rates = random.vector(state.channels * state.taps, 0.3), random.vector(heads, -0.7)
-        x = f.delta_net(mixed, a, b, taps, rates, random.vector(heads, -1), layer)
+        x = f.delta_net(mixed, a, b, taps, rates, random.vector(heads, -1), state)
     return f.finish(x)
 
 
 def other_ops(width: int = 64, experts: int = 3) -> Plan:
     """Every op that the plans above lack, with a mixture among them."""
-    random, f = Random(), _recorder(CacheShape(1, 1, 16), 16)
+    random, f = Random(), Recorder()
     x = f.embed(random.matrix(TOY.vocabulary, width), width**0.5)
-    y: Tensor = f.norm(f.hadamard(x, width // 2, random.vector(width, 0)), random.vector(width // 4), 1e-6)
-    for gate in Activation:
-        y = f.add(x, f.gated(y, x, gate))
+    y = f.norm(f.hadamard(x, width // 2, random.vector(width, 0)), random.vector(width // 4), 1e-6)
+    for function in Activation:
+        y = f.elementwise(x, function, 1.5, times=y, plus=x)
+    y = f.layer_norm(y, random.vector(width), 1e-5, random.vector(width, 0))
     y = f.matmul(
         f.hadamard(y, width // 2, inverse=True), random.matrix(width, width), bias=random.vector(width)
     )
-    mlps = [
-        (random.matrix(32, width), random.matrix(32, width), random.matrix(width, 32)) for _ in range(experts)
-    ]
+    shapes = (32, width), (32, width), (width, 32)
+    gates, ups, downs = (tuple(random.matrix(*shape) for _ in range(experts)) for shape in shapes)
     scores = f.matmul(x, random.matrix(experts, width))
-    return f.finish(f.join(*(f.experts(y, scores, mlps, 2, whole, x) for whole in (False, True))))
+    mixed = [
+        f.experts(y, f.route(scores, 2, whole), gates, ups, downs, function)
+        for whole, function in ((False, Activation.SILU), (True, Activation.GELU))
+    ]
+    return f.finish(f.concat(f.slice(y, 3, 8, heads=4), *mixed))

@@ -9,7 +9,6 @@ import torch
 
 from forerun.backends.cuda.backend import CudaBackend
 from forerun.backends.cuda.gpu import Gpu
-from forerun.cache.pages import pages_for
 from forerun.measure.gpu import plans
 from forerun.measure.gpu.plans import Shape
 from forerun.measure.rounds import Figure, Finding, Rounds
@@ -17,7 +16,7 @@ from forerun.measure.synthetic import TREE
 from forerun.options import Switches
 from forerun.plan.batch import Capacity, Segment
 from forerun.plan.ops import Plan
-from forerun.plan.shapes import PAGE
+from forerun.plan.shapes import PAGE, pages_for
 from forerun.plan.weights import QuantType
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler

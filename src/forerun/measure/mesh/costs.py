@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.mesh.backend import Timeline
-from forerun.plan.mesh_ops import Handshake, Send, Share
-from forerun.plan.ops import Attention, Choose, Plan, RopeCache
+from forerun.plan.mesh_ops import Choose, Handshake, Send, Share
+from forerun.plan.ops import LOGITS, Attention, Plan, RopeCache
 
 _Times = NDArray[np.float64]  # seconds, by layer
 
@@ -25,14 +25,20 @@ class Phases:
     @classmethod
     def of(cls, plan: Plan, timeline: Timeline) -> "Phases":
         found, layer = cls(*np.zeros((4, plan.cache.layers))), -1
+        layers = {op.cache: i for i, op in enumerate(plan.ops_of(RopeCache))}
         for op, start, end in timeline:
             if isinstance(op, Handshake | Share | Send):
                 continue
-            layer = op.layer if isinstance(op, RopeCache) else layer
-            if op is None or layer < 0 or op.out is plan.logits or isinstance(op, RopeCache | Choose):
+            layer = layers[op.cache] if isinstance(op, RopeCache) else layer
+            if (
+                op is None
+                or layer < 0
+                or op.out is plan.outputs[LOGITS]
+                or isinstance(op, RopeCache | Choose)
+            ):
                 found.serial[max(layer, 0)] += end - start
-            elif isinstance(op, Attention) and (op.sinks or op.window is None):
-                (found.guess if op.sinks else found.exact)[layer] += end - start
+            elif isinstance(op, Attention) and (op.mask.prefix or op.mask.window is None):
+                (found.guess if op.mask.prefix else found.exact)[layer] += end - start
             else:
                 found.rest[layer] += end - start
         return found

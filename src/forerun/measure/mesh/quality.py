@@ -10,7 +10,8 @@ from forerun.measure.mesh.stage import Fact, Stage
 from forerun.measure.quality.likelihood import likelihood
 from forerun.measure.rounds import Finding, Progress
 from forerun.measure.settings import MeshSettings
-from forerun.mesh.rewrite import Speculation, on_one_device
+from forerun.mesh.backend import Emulation
+from forerun.mesh.rewrite import HITS, Speculation
 from forerun.plan.batch import Backend
 
 _Read = tuple[NDArray[np.float32], NDArray[np.uint8]]  # logits [rows, vocabulary], and hits [layers, rows]
@@ -28,8 +29,7 @@ def measure_quality(
     results = []
     for window, tolerance in product(settings.window_values, settings.tolerance_values):
         progress(f"quality at {depth}: window {window}, tolerance {tolerance:g}")
-        plan = on_one_device(runner.plan, Speculation(tolerance, window))
-        backend = runner.backend.companion(plan, runner.capacity, own_cache=False)
+        backend = Emulation(runner.backend, runner.plan, runner.capacity, Speculation(tolerance, window))
         logits, hits = _read(stage, backend, inputs, count)
         apart = likelihood(targets, logits, exact).divergence
         assert apart is not None
@@ -66,6 +66,6 @@ def _read(stage: Stage, backend: Backend, tokens: list[int], wanted: int) -> _Re
         count = max(end - max(start, len(tokens) - wanted), 0)
         found = backend.run([stage.segment(tokens[start:end], start, count)])
         logits.append(np.array(found.whole[:count]))
-        if found.hits is not None:
-            hits[:, start:end] = found.hits[:, : end - start]
+        if HITS in found.named:
+            hits[:, start:end] = found.named[HITS][: end - start].T
     return np.concatenate(logits), hits

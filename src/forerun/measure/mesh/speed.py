@@ -10,18 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.cpu import CpuBackend
-from forerun.cache.pages import slab_pages
+from forerun.cache.pools import slab_pages
 from forerun.errors import ForerunError
 from forerun.measure.mesh.costs import Phases
 from forerun.measure.mesh.stage import Stage
 from forerun.measure.rounds import Figure, Finding, Rounds
-from forerun.mesh.backend import Timeline
+from forerun.mesh.backend import Timeline, guessed_layers, offered
 from forerun.mesh.local import Pair, half
-from forerun.mesh.rewrite import Speculation, on_one_device, on_two_devices
+from forerun.mesh.rewrite import HITS, Speculation, on_one_device, on_two_devices
 from forerun.options import Options
 from forerun.plan.batch import Capacity
 from forerun.plan.ops import Plan
-from forerun.plan.shapes import PAGE
+from forerun.plan.shapes import PAGE, addresses
 
 _LEAST_GAIN = 0.02  # a share of a smaller one is only noise
 _DEPTHS, _SPEEDS, _HIT_RATES = (32 << 10, 128 << 10), (1, 10, 100), (0.2, 0.5, 0.9)
@@ -48,9 +48,9 @@ class Race:
         self._stage, self._options, self._window, self._first = stage, options, window, runner.backend
         self._threads, plan = half(runner.threads), runner.plan
         self._second = self._device(plan, None)
-        slab = slab_pages(plan.cache.page_bytes)
-        for _ in range(0, runner.cache.pool.size, slab):
-            self._second.add_pages(slab, runner.layouts.prompt)
+        for pool in runner.cache.pools:
+            for _ in range(0, pool.size, slab := slab_pages(pool.page_bytes)):
+                self._second.add_pages(slab, runner.layouts.prompt, pool.groups)
         self._copied = 0
 
         guessing = self._device(on_one_device(plan, Speculation(0, window)), self._first)
@@ -74,8 +74,9 @@ class Race:
 
     def run(self, steps: int, rounds: Rounds) -> Finding:
         stage = self._stage
-        slots = stage.slots(range(self._copied, stage.depth))
-        self._second.copy_slots(slots, slots, self._first)
+        for pool, pages in zip(stage.runner.cache.pools, stage.lists, strict=True):
+            slots = addresses(pages, range(self._copied, stage.depth))
+            self._second.copy_slots(slots, slots, pool.groups, self._first)
         self._copied = stage.depth - stage.depth % PAGE  # the rest lies in a spare page
         for arm in self._arms.values():
             arm.phases, arm.hits = [], []
@@ -126,13 +127,15 @@ class Race:
 
     def _time(self, arm: _MeshArm, steps: int) -> float:
         stage, seconds, arm.timelines = self._stage, 0.0, []
+        guessed = guessed_layers(stage.runner.plan)
         for i in range(steps):
             batch = [stage.segment([stage.tokens[stage.depth + i]], i, 1)]
+            step = offered(batch, guessed) if arm.traced else batch
             started = perf_counter()
-            logits = arm.backend.run(batch)
+            logits = arm.backend.run(step)
             seconds += perf_counter() - started
-            if logits.hits is not None:
-                arm.hits.append(logits.hits[:, 0].copy())
+            if arm.traced:
+                arm.hits.append(logits.named[HITS][0].astype(np.uint8))
                 arm.timelines.append([device.timeline() for device in arm.traced])
         for timelines in arm.timelines:
             phases = [Phases.of(stage.runner.plan, timeline) for timeline in timelines]

@@ -4,7 +4,6 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from forerun.cache.pages import pages_for
 from forerun.cache.prefix import PageTable
 from forerun.engine import Engine
 from forerun.errors import ForerunError
@@ -14,7 +13,7 @@ from forerun.measure.internals import runner_of
 from forerun.measure.quality.retrieval import REACH, sentence_start
 from forerun.measure.quality.scoring import plain_tokens
 from forerun.plan.batch import Segment
-from forerun.plan.shapes import PAGE, addresses
+from forerun.plan.shapes import PAGE, addresses, pages_for
 
 _DOORS = (
     "boathouse granary chapel cellar library stable greenhouse workshop lighthouse vault attic garage "
@@ -63,25 +62,27 @@ class Stage:
         self._text, self._spare = PageTable(prompt=deepest), PageTable()
         cache = self.runner.cache
         require_context(needed := deepest + room, engine.context, "lower depth")
-        if caches * (pages_for(deepest) + pages_for(PAGE + room)) > cache.pool.limit:
+        if caches * (pages_for(deepest) + pages_for(PAGE + room)) > min(x.limit for x in cache.pools):
             raise ForerunError(f"the budget cannot hold {caches} x {needed} tokens; raise memory")
         cache.reserve(self._text, deepest)
         cache.reserve(self._spare, PAGE + room)
 
     def deepen(self, depth: int) -> None:
-        backend, pages = self.runner.backend, self._text.pages
         for start in range(self.depth, depth, self._chunk):
-            backend.run([Segment(self.tokens[start : min(start + self._chunk, depth)], start, pages, [], 0)])
+            tokens = self.tokens[start : min(start + self._chunk, depth)]
+            self.runner.backend.run([self.runner.segment(self._text, tokens, start=start)])
         self.depth, begun = depth, range(depth - depth % PAGE, depth)
-        backend.copy_slots(addresses(pages, begun), self.slots(begun))
-
-    def slots(self, positions: range) -> list[int]:
-        return addresses(self._pages, positions)
-
-    def segment(self, tokens: list[int], offset: int, logits: int) -> Segment:
-        """Speculative rows, `offset` past the depth."""
-        return Segment(tokens, self.depth + offset, self._pages, [], logits, speculative=len(tokens))
+        for pool, text, own in zip(self.runner.cache.pools, self._text.lists, self.lists, strict=True):
+            self.runner.backend.copy_slots(addresses(text, begun), addresses(own, begun), pool.groups)
 
     @property
-    def _pages(self) -> list[int]:
-        return self._text.pages[: self.depth // PAGE] + self._spare.pages
+    def lists(self) -> list[list[int]]:
+        """The text's whole pages and then the spare ones, in each of the cache's pools."""
+        pairs = zip(self._text.lists, self._spare.lists, strict=True)
+        return [text[: self.depth // PAGE] + spare for text, spare in pairs]
+
+    def segment(self, tokens: list[int], offset: int, logits: int) -> Segment:
+        """Rows that may take guesses, `offset` past the depth."""
+        pages, *rest = self.lists
+        windows = dict(zip(self._text.windows, rest, strict=True))
+        return Segment(tokens, self.depth + offset, pages, [], logits, lossy=len(tokens), windows=windows)

@@ -34,10 +34,12 @@ def write_trace(path: Path, steps: Steps) -> None:
         for device in (0, 1)
     ]
     for number, step in enumerate(steps):
+        caches = (op.cache for op, _, _ in step[0] if isinstance(op, RopeCache))  # both devices write them
+        layers = {cache: i for i, cache in enumerate(caches)}
         for device, timeline in enumerate(step):
             layer = None
             for op, start, end in timeline:
-                layer = op.layer if isinstance(op, RopeCache) else layer
+                layer = layers[op.cache] if isinstance(op, RopeCache) else layer
                 events.append(
                     {
                         "ph": "X",
@@ -55,5 +57,5 @@ def write_trace(path: Path, steps: Steps) -> None:
 
 def _name(op: Op | None) -> str:
     if isinstance(op, Attention):
-        return "Attention (guess)" if op.sinks else "Attention (exact)"
+        return "Attention (guess)" if op.mask.prefix else "Attention (exact)"
     return "Softmax" if op is None else type(op).__name__

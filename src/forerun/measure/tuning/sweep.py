@@ -9,7 +9,7 @@ from forerun.measure.rounds import Figure, Finding, take_turns
 from forerun.measure.synthetic import SyntheticCache, cold_pages, pool_pages, require_memory
 from forerun.options import CACHE_LAYOUTS, COMPUTE_LAYOUTS, Switches
 from forerun.plan.layout import Layouts
-from forerun.plan.shapes import PAGE, CacheShape
+from forerun.plan.shapes import PAGE, PagedGroup
 
 CountedProgress = Callable[[str, int, int], None]  # what is being done, how many are done, and of how many
 PROMPT_SHARE = 0.75  # of a deep sequence's pages
@@ -28,13 +28,13 @@ def likeliest_first() -> list[str]:
     )
 
 
-def sweep_depth(shape: CacheShape, depth: int) -> int:
+def sweep_depth(shape: PagedGroup, depth: int) -> int:
     """A cache that is already cold ranks layouts as a deeper one would, and fills sooner."""
     return min(depth, max(cold_pages(shape), _LEAST_PAGES) * PAGE)
 
 
 def sweep(
-    shape: CacheShape, group: int, depth: int, threads: int, seconds: float, progress: CountedProgress
+    shape: PagedGroup, group: int, depth: int, threads: int, seconds: float, progress: CountedProgress
 ) -> tuple[list[Finding], list[str]]:
     """Each layout's times over the default's, best first; and the layouts that there was no time for."""
     started, default, layouts = perf_counter(), Layouts(), likeliest_first()

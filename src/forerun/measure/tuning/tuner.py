@@ -1,5 +1,7 @@
 """Sweeps, confirms and saves."""
 
+from dataclasses import replace
+
 from forerun.errors import ForerunError
 from forerun.measure import conditions
 from forerun.measure.internals import runner_of
@@ -21,7 +23,8 @@ def tune_layouts(model: str, options: Options, settings: TuneSettings, progress:
         setting, plan = conditions.of_model(model, engine, settings.rounds), runner_of(engine).plan
         depth = _depth(settings.depth, engine.context, engine.status().pages_limit)
 
-    shape, shallow = plan.cache, sweep_depth(plan.cache, depth)
+    shape = replace(plan.cache.paged[0], layers=plan.cache.layers, window=None)
+    shallow = sweep_depth(shape, depth)
     group = query_heads(plan) // shape.kv_heads
     swept, left_out = sweep(shape, group, shallow, setting.threads, settings.seconds, progress)
     ranked = confirm(model, options, finalists(swept, settings.finalists), depth, settings.rounds, progress)

@@ -31,6 +31,9 @@ class Proposer:
     def forget(self) -> None:
         """Drops all memory of past text."""
 
+    def stop(self) -> None:
+        """Drafting has failed, and it will never be asked again."""
+
 
 class InstantProposer(Proposer, ABC):
     """One that answers in microseconds, and so is asked at every node."""

@@ -8,8 +8,17 @@ from numpy.typing import NDArray
 from forerun.models import Head
 from forerun.options import MAX_GUESSES
 from forerun.plan.batch import Logits, Segment
+from forerun.plan.ops import HIDDEN
 from forerun.runtime.runner import Runner
-from forerun.speculate.drafters.model_proposer import CATCH_UP, Answer, Asked, ModelProposer, answers
+from forerun.speculate.drafters.model_proposer import (
+    CATCH_UP,
+    GUESSING,
+    Answer,
+    Asked,
+    ModelProposer,
+    answers,
+)
+from forerun.speculate.head_cache import HeadCache
 from forerun.speculate.tree import ROOT, DraftContext, Node
 
 
@@ -19,13 +28,12 @@ class HeadProposer(ModelProposer):
     vouched = True
     promise = 0.7
 
-    def __init__(self, name: str, runner: Runner, plans: Head) -> None:
-        assert runner.cache.pool.mirror is not None
+    def __init__(self, name: str, runner: Runner, plans: Head, cache: HeadCache) -> None:
         self.name = name
         self.runner = runner
-        self._mirror = runner.cache.pool.mirror
+        self._cache = cache
         self._ids = plans.ids
-        self._deeper = runner if plans.deeper is plans.plan else runner.guesser(plans.deeper)
+        self._deeper = runner if plans.deeper is plans.plan else runner.companion(plans.deeper, GUESSING)
         self._asked: dict[DraftContext, Asked] = {}
         self._hidden: dict[Node, NDArray[np.float32]] = {}  # what this step's nodes left
 
@@ -33,10 +41,10 @@ class HeadProposer(ModelProposer):
         return node.parent is None or node.parent in self._hidden
 
     def unread(self, root: Node) -> int | None:
-        return (self._mirror.behind(root.context.table) or 0) + 1
+        return (self._cache.behind(root.context.table) or 0) + 1
 
     def catch_up(self, root: Node, window: int, most: int = CATCH_UP) -> bool:
-        return self._mirror.behind(root.context.table) is not None
+        return self._cache.behind(root.context.table) is not None
 
     def ask(self, nodes: list[Node]) -> Iterator[Answer]:
         roots = [node for node in nodes if not node.parent]
@@ -44,12 +52,11 @@ class HeadProposer(ModelProposer):
         for runner, own in ((self.runner, roots), (self._deeper, guesses)):
             for batch, asked in self._passes(own, runner.capacity.rows):
                 logits = runner.run(batch)
-                assert logits.hidden is not None
                 rows, end = list[int](), 0
                 for segment in batch:
                     end += len(segment.tokens)
                     rows += range(end - segment.logits, end)
-                self._hidden.update(zip(asked, logits.hidden[rows], strict=True))
+                self._hidden.update(zip(asked, logits.named[HIDDEN][rows], strict=True))
                 for node, ids, values in answers(logits, asked):
                     yield node, ids if self._ids is None else self._ids[ids], values
 
@@ -61,10 +68,13 @@ class HeadProposer(ModelProposer):
         for node in self._asked.pop(context, Asked()).slots:
             self._hidden.pop(node, None)
 
+    def stop(self) -> None:
+        self._cache.stop()
+
     def _segment(self, context: DraftContext, nodes: list[Node]) -> Segment | None:
         if not nodes[0].parent:
             self._asked[context] = Asked({nodes[0]: ROOT})
-            return self._mirror.next_rows(context.table, nodes[0].token)
+            return self._cache.next_rows(context.table, nodes[0].token)
         asked = self._asked[context]
         start = len(context.tokens) + len(asked.tokens)
         if len(asked.tokens) + len(nodes) > MAX_GUESSES:
@@ -75,4 +85,4 @@ class HeadProposer(ModelProposer):
             asked.add(node, node.token)
         hidden = np.stack([self._hidden[node.parent] for node in nodes if node.parent])
         tokens = asked.tokens[-len(nodes) :]
-        return Segment(tokens, start, context.table.pages, asked.parents, len(nodes), hidden=hidden)
+        return Segment(tokens, start, context.table.pages, asked.parents, len(nodes), inputs={HIDDEN: hidden})

@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.plan.batch import Logits, Segment
+from forerun.options import MAX_GUESSES
+from forerun.plan.batch import Capacity, Logits, Segment
 from forerun.runtime.runner import Runner
 from forerun.speculate.drafters.base import Proposer
 from forerun.speculate.tree import ROOT, DraftContext, Node
 
+DRAFT_TOP_K = 24
+GUESSING = Capacity(MAX_GUESSES, DRAFT_TOP_K)  # of a plan that runs nothing but guesses
 CATCH_UP = 2048  # tokens in one step, so that a step stays short
 
 Answer = tuple[Node, NDArray[np.int32], NDArray[np.float32]]  # the best ids and logits after a node

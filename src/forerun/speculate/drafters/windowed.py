@@ -8,7 +8,7 @@ from forerun.plan.batch import Logits, Segment
 from forerun.plan.ops import Attention, Plan
 from forerun.runtime.costs import CostCurve
 from forerun.runtime.runner import Runner
-from forerun.speculate.drafters.model_proposer import Asked, ModelProposer
+from forerun.speculate.drafters.model_proposer import GUESSING, Asked, ModelProposer
 from forerun.speculate.tree import DraftContext, Node
 
 _MOST_SHARE = 0.55  # of a plain step, which a pass may cost: beyond it, a chain of good guesses barely gains
@@ -16,7 +16,9 @@ _MOST_SHARE = 0.55  # of a plain step, which a pass may cost: beyond it, a chain
 
 def windowed(plan: Plan, size: int) -> Plan:
     ops = (
-        replace(op, window=size, sinks=size) if isinstance(op, Attention) and not op.window else op
+        replace(op, mask=replace(op.mask, window=size, prefix=size))
+        if isinstance(op, Attention) and not op.mask.window
+        else op
         for op in plan.ops
     )
     return replace(plan, ops=tuple(ops))
@@ -42,7 +44,7 @@ class Windowed(ModelProposer):
         target, plan = self._target, windowed(self._target.plan, self._window)
         costs = CostCurve(plan)
         costs.prices, costs.pinned = target.costs.prices, target.costs.pinned
-        return replace(target.guesser(plan), costs=costs)
+        return replace(target.companion(plan, GUESSING), costs=costs)
 
     def suits(self, context: DraftContext) -> bool:
         if not self.unasked:
@@ -68,4 +70,12 @@ class Windowed(ModelProposer):
         for node in nodes:
             asked.add(node, node.token)
         start = table.length + first
-        return Segment(asked.tokens[first:], start, table.pages, asked.parents, len(nodes), table.state)
+        return Segment(
+            asked.tokens[first:],
+            start,
+            table.pages,
+            asked.parents,
+            len(nodes),
+            table.state,
+            windows=table.windows,
+        )

@@ -11,31 +11,30 @@ from triton.language import tensor as Value
 from forerun.backends.cuda.kernels.cache import ENTRY, PLANE, read_tile
 from forerun.backends.cuda.kernels.shared import PAGE, kernel, product, turned, when
 
-BLOCK = tl.constexpr(8)  # numbers in a block's record: see `Visits`
+BLOCK = tl.constexpr(8)  # numbers in a block's record: see paths.py
 UNSEEN = tl.constexpr(-1e30)  # the peak of no scores. It is finite, so that folding nothing changes nothing
 
 
 @kernel()
-def _reach(block: Value, live: Value, window: Value, sinks: Value, SPAN: tl.constexpr) -> tuple[Value, ...]:
-    """Live tiles are the sinks' and, after a gap, the window's. Gives both counts, then the same of spans."""
-    first = tl.maximum(tl.load(block + 2, live, 0) + 1 - window, 0) // PAGE
+def _reach(block: Value, live: Value, prefix: Value, SPAN: tl.constexpr) -> tuple[Value, ...]:
+    """Live tiles are the prefix's and, after a gap, the window's. Gives the counts of tiles, then spans."""
+    first = tl.load(block + 2, live, 0) // PAGE
     end = tl.load(block + 3, live, -PAGE) // PAGE + 1
-    early = tl.minimum((sinks + PAGE - 1) // PAGE, first)
+    early = tl.minimum((prefix + PAGE - 1) // PAGE, first)
     early_spans = (early + SPAN - 1) // SPAN
     span_gap = tl.maximum(first // SPAN - early_spans, 0)
     return early, first - early, early_spans, span_gap, (end + SPAN - 1) // SPAN - span_gap
 
 
-@kernel("window", "sinks", "room")
+@kernel("prefix", "room")
 def scan(
     pieces: Value,
     extents: Value,
     total: Value,
+    room: Value,
     blocks: Value,
     count: Value,
-    window: Value,
-    sinks: Value,
-    room: Value,
+    prefix: Value,
     SPAN: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
@@ -45,7 +44,7 @@ def scan(
     block's extent is its other pieces, and one place before them that stands for its opening.
     """
     every, live = tl.arange(0, BLOCKS), tl.load(count)
-    _, _, _, _, spans = _reach(blocks + every * BLOCK, every < live, window, sinks, SPAN)
+    _, _, _, _, spans = _reach(blocks + every * BLOCK, every < live, prefix, SPAN)
     cut = tl.where(tl.sum(spans, 0) <= room, spans, tl.minimum(spans, room // tl.maximum(live, 1)))
     tl.store(total, tl.sum(cut, 0), tl.program_id(0) == 0)
     for block in range(tl.program_id(0), live, tl.num_programs(0)):
@@ -71,7 +70,7 @@ def _fold(
     return top, mass * old + next_mass * new, value * old[:, None] + next_value * new[:, None]
 
 
-@kernel("layer", "window", "sinks", "kv_heads", "group", "heads_outermost")
+@kernel("layer", "prefix", "kv_heads", "group", "heads_outermost")
 def attend(
     peaks: Value,
     masses: Value,
@@ -80,15 +79,15 @@ def attend(
     pages: Value,
     visits: Value,
     blocks: Value,
-    positions: Value,
+    firsts: Value,
+    ends: Value,
     shared_ends: Value,
     pieces: Value,
     total: Value,
     count: Value,
     layer: Value,
     scale: Value,
-    window: Value,
-    sinks: Value,
+    prefix: Value,
     kv_heads: Value,
     group: Value,
     heads_outermost: Value,
@@ -108,11 +107,10 @@ def attend(
         head = tl.where(heads_outermost != 0, item // listed, item % kv_heads)
         block = blocks + tl.load(pieces + 3 * piece) * BLOCK
         first_span = tl.load(pieces + 3 * piece + 1)
-        early, gap, early_spans, span_gap, _ = _reach(block, True, window, sinks, SPAN)
+        early, gap, early_spans, span_gap, _ = _reach(block, True, prefix, SPAN)
         row, live = tl.load(block) + query // group, query // group < tl.load(block + 1)
-        end, shared_end = tl.load(positions + row, live, -1) + 1, tl.load(shared_ends + row, live, 0)
-        first_seen = tl.maximum(end - window, 0)
-        first_seen -= tl.where(sinks > 0, first_seen % PAGE, 0)
+        first_seen, end = tl.load(firsts + row, live, 0), tl.load(ends + row, live, 0)
+        shared_end = tl.load(shared_ends + row, live, 0)
 
         at = ((row.to(tl.int64) * kv_heads + head) * group + query % group)[:, None] * SIZE + lane
         asked = tl.load(q + at, live[:, None] & (lane < SIZE), 0.0)
@@ -137,7 +135,7 @@ def attend(
                 own = (row == owner) & (tile >= start) & (tile < stop)
                 bound = tl.where(owner < 0, shared_end, tl.where(own, end, 0))
                 position = tile * PAGE + offset
-                seen = (position < bound[:, None]) & ((position >= first_seen[:, None]) | (position < sinks))
+                seen = (position < bound[:, None]) & ((position >= first_seen[:, None]) | (position < prefix))
 
                 keys = read_tile(page, layer, head, KEY_BITS, SIZE, WIDE, DENSE)
                 scores = product(narrow, tl.trans(keys), tl.full([QUERIES, PAGE], 0.0, tl.float32)) * factor

@@ -1,4 +1,7 @@
-"""A mixture's routing. A pair is a row and one of its active experts, numbered row * active + rank."""
+"""A mixture's routing. A pair is a row and one of its active experts, numbered row * active + rank.
+
+A row of `routes` holds its experts' numbers and then their shares, all as floats.
+"""
 
 import triton.language as tl
 from triton.language import tensor as Value
@@ -8,8 +11,7 @@ from forerun.backends.cuda.kernels.shared import kernel, ranked
 
 @kernel("experts", "active", "renormalized")
 def route(
-    chosen: Value,
-    shares: Value,
+    routes: Value,
     scores: Value,
     count: Value,
     experts: Value,
@@ -18,7 +20,6 @@ def route(
     ROWS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """Each pair's expert and share."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     expert = tl.arange(0, WIDE)[None, :]
     inside = (row < tl.load(count)) & (expert < experts)
@@ -32,19 +33,20 @@ def route(
     taken = rank < active
     odds = tl.exp(score - tl.max(score, 1)[:, None])
     total = tl.sum(tl.where(taken | (inside & (renormalized == 0)), odds, 0.0), 1)
-    tl.store(chosen + row * active + rank, tl.broadcast_to(expert, [ROWS, WIDE]), taken)
-    tl.store(shares + row * active + rank, odds / total[:, None], taken)
+    tl.store(routes + 2 * row * active + rank, tl.broadcast_to(expert, [ROWS, WIDE]).to(tl.float32), taken)
+    tl.store(routes + (2 * row + 1) * active + rank, odds / total[:, None], taken)
 
 
 @kernel("active", "room")
 def list_pairs(
-    pairs: Value, sizes: Value, chosen: Value, count: Value, active: Value, room: Value, WIDE: tl.constexpr
+    pairs: Value, sizes: Value, routes: Value, count: Value, active: Value, room: Value, WIDE: tl.constexpr
 ) -> None:
     """A program lists one expert's pairs."""
     expert, total, size = tl.program_id(0), tl.load(count) * active, 0
     for start in range(0, total, WIDE):
         pair = start + tl.arange(0, WIDE)
-        own = (tl.load(chosen + pair, pair < total, -1) == expert).to(tl.int32)
+        chosen = tl.load(routes + pair + pair // active * active, pair < total, -1.0)
+        own = (chosen.to(tl.int32) == expert).to(tl.int32)
         tl.store(pairs + expert * room + size + tl.cumsum(own, 0) - 1, pair, own != 0)
         size += tl.sum(own, 0)
     tl.store(sizes + expert, size)
@@ -53,9 +55,8 @@ def list_pairs(
 @kernel("active")
 def mix(
     out: Value,
-    residual: Value,
     results: Value,
-    shares: Value,
+    routes: Value,
     count: Value,
     active: Value,
     width: Value,
@@ -68,6 +69,6 @@ def mix(
     inside = live & (column < width)
     total = tl.full([ROWS, WIDE], 0.0, tl.float32)
     for rank in range(active):
-        pair = row * active + rank
-        total += tl.load(shares + pair, live, 0.0) * tl.load(results + pair * width + column, inside, 0.0)
-    tl.store(out + row * width + column, tl.load(residual + row * width + column, inside) + total, inside)
+        share = tl.load(routes + (2 * row + 1) * active + rank, live, 0.0)
+        total += share * tl.load(results + (row * active + rank) * width + column, inside, 0.0)
+    tl.store(out + row * width + column, total, inside)

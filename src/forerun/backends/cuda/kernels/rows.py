@@ -3,7 +3,7 @@
 import triton.language as tl
 from triton.language import tensor as Value
 
-from forerun.backends.cuda.kernels.shared import finished, kernel, quantized, steady_sum, turned, when
+from forerun.backends.cuda.kernels.shared import activated, kernel, quantized, steady_sum, turned, when
 
 FLOATS, HALVES = tl.constexpr(0), tl.constexpr(-1)  # what `stage` writes, where SPAN is no count of inputs
 
@@ -64,37 +64,74 @@ def stage(
             tl.store(sums + place, tl.sum(tl.reshape(integers, [ROWS, WIDE // 16, 16]), 2) * step, held)
 
 
-@kernel("how")
-def combine(
-    out: Value, other: Value, y: Value, count: Value, width: Value, how: Value, WIDE: tl.constexpr
+@kernel("runs")
+def layer_norm(
+    out: Value,
+    x: Value,
+    gain: Value,
+    bias: Value,
+    count: Value,
+    runs: Value,
+    width: Value,
+    eps: Value,
+    ROWS: tl.constexpr,
+    WIDE: tl.constexpr,
 ) -> None:
-    """Takes all the rows as one."""
+    """Takes each of a row's `runs` as a row, and all of it at once. `bias` may be None."""
+    row, lane = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDE)[None, :]
+    at, inside = row.to(tl.int64) * width + lane, (row < tl.load(count) * runs) & (lane < width)
+    y = tl.load(x + at, inside, 0.0)
+    y = tl.where(inside, y - tl.sum(y, 1)[:, None] / width, 0.0)
+    y = y / tl.sqrt(tl.sum(y * y, 1)[:, None] / width + eps) * tl.load(gain + lane, lane < width, 0.0)
+    if bias is not None:
+        y += tl.load(bias + lane, lane < width, 0.0)
+    tl.store(out + at, y, inside)
+
+
+@kernel("how")
+def elementwise(
+    out: Value,
+    x: Value,
+    times: Value,
+    plus: Value,
+    count: Value,
+    width: Value,
+    how: Value,
+    constant: Value,
+    WIDE: tl.constexpr,
+) -> None:
+    """Takes all the rows as one. `times` and `plus` may be None."""
     at = tl.program_id(0).to(tl.int64) * WIDE + tl.arange(0, WIDE)
     inside = at < tl.load(count).to(tl.int64) * width
-    tl.store(out + at, finished(how, tl.load(other + at, inside, 0.0), tl.load(y + at, inside, 0.0)), inside)
+    y = activated(how, tl.load(x + at, inside, 0.0), constant)
+    if times is not None:
+        y *= tl.load(times + at, inside, 0.0)
+    if plus is not None:
+        y += tl.load(plus + at, inside, 0.0)
+    tl.store(out + at, y, inside)
 
 
-@kernel("picked")
+@kernel("runs")
 def place(
     out: Value,
     x: Value,
     sources: Value,
     count: Value,
-    picked: Value,
+    runs: Value,
     width: Value,
-    out_width: Value,
-    first: Value,
+    out_stride: Value,
+    x_stride: Value,
     ROWS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """Copies x, or the rows of it that `sources` lists, to the columns from `first` on."""
+    """Copies `width` columns of each of a row's `runs`. If there are `sources`, they list the rows of x."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * WIDE + tl.arange(0, WIDE)[None, :]
-    live = row < tl.load(count)
-    source = tl.where(picked != 0, tl.load(sources + row, live, 0), row).to(tl.int64)
+    live = row < tl.load(count) * runs
+    source = row if sources is None else tl.load(sources + row, live, 0)
     inside = live & (column < width)
-    values = tl.load(x + source * width + column, inside)
-    tl.store(out + row.to(tl.int64) * out_width + first + column, values, inside)
+    values = tl.load(x + source.to(tl.int64) * x_stride + column, inside)
+    tl.store(out + row.to(tl.int64) * out_stride + column, values, inside)
 
 
 @kernel("blocks", "inverse")
@@ -115,52 +152,3 @@ def hadamard(
     sign = tl.load(signs + ((block % blocks) << LEVELS) + lane)
     y = turned(tl.load(x + at, live, 0.0) * tl.where(inverse != 0, 1.0, sign), LEVELS)
     tl.store(out + at, y * tl.where(inverse != 0, sign, 1.0), live)
-
-
-@kernel("sender", "first_hit")
-def choose(
-    out: Value,
-    hits: Value,
-    guess: Value,
-    exact: Value,
-    speculative: Value,
-    count: Value,
-    width: Value,
-    first_hit: Value,
-    sender: Value,
-    tolerance: Value,
-    ROWS: tl.constexpr,
-    WIDE: tl.constexpr,
-) -> None:
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    live = row < tl.load(count)
-    lane = tl.arange(0, WIDE)[None, :]
-    at = row.to(tl.int64)[:, None] * width + lane
-    errors = tl.full([ROWS, WIDE], 0.0, tl.float32)
-    sizes = tl.full([ROWS, WIDE], 0.0, tl.float32)
-    for start in range(0, width, WIDE):
-        inside = when(sender != 0, live[:, None] & (start + lane < width))
-        right = tl.load(exact + at + start, inside, 0.0)
-        error = tl.load(guess + at + start, inside, 0.0) - right
-        errors, sizes = tl.fma(error, error, errors), tl.fma(right, right, sizes)
-    close = tl.sqrt(tl.sum(errors, 1)) <= tolerance * tl.sqrt(tl.sum(sizes, 1))
-    hit = when(sender != 0, close & (tl.load(speculative + row, live, 0) != 0))
-    tl.store(hits + first_hit + row, hit.to(tl.uint8), live)
-    takes = (hit | (sender == 0))[:, None]
-    for start in range(0, width, WIDE):
-        inside = live[:, None] & (start + lane < width)
-        guessed, summed = tl.load(guess + at + start, inside), tl.load(exact + at + start, inside)
-        tl.store(out + at + start, tl.where(takes, guessed, summed), inside)
-
-
-@kernel("first_hit")
-def decide_skip(
-    unskipped: Value, counts: Value, hits: Value, first_hit: Value, COUNTS: tl.constexpr, WIDE: tl.constexpr
-) -> None:
-    """If every row took its guess, the ops that a skip passes over are given no rows."""
-    rows, misses = tl.load(counts), 0
-    for start in range(0, rows, WIDE):
-        row = start + tl.arange(0, WIDE)
-        misses += tl.sum((tl.load(hits + first_hit + row, row < rows, 1) == 0).to(tl.int32), 0)
-    each = tl.arange(0, COUNTS)
-    tl.store(unskipped + each, tl.where(misses > 0, tl.load(counts + each), 0))

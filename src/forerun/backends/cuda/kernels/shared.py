@@ -11,7 +11,8 @@ from forerun.plan import shapes, weights
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 PAGE, GROUP = tl.constexpr(shapes.PAGE), tl.constexpr(weights.GROUP)
-FINISHES = ("store", "add", "silu", "gelu", "relu2", "sigmoid")  # `finished` takes an index of these
+# `finished` takes an index of these, and `activated` one of those that name an Activation.
+FINISHES = ("store", "add", "silu", "gelu", "sigmoid", "relu2", "softcap", "scale")
 
 
 def kernel(*varying: str) -> Callable[[Callable[..., Any]], Any]:
@@ -89,16 +90,27 @@ def turned(x: Value, LEVELS: tl.constexpr) -> Value:
 
 
 @kernel()
+def activated(how: Value, x: Value, constant: Value) -> Value:
+    if how <= 4:
+        slope = tl.where(how == 3, 1.5957691216 + 0.0713548163 * x * x, 1.0)  # GELU's tanh
+        y = tl.where(how == 4, 1.0, x) / (1 + tl.exp(-slope * x))
+    elif how == 5:
+        y = tl.where(x < 0, 0.0, x * x)
+    elif how == 6:
+        u = x / constant  # near 0 tanh is its series, since the quotient loses its digits there
+        y = constant * tl.where(tl.abs(u) < 0.05, u - u * u * u * (1 / 3), 1 - 2 / (1 + tl.exp(2 * u)))
+    else:
+        y = x * constant
+    return y
+
+
+@kernel()
 def finished(how: Value, other: Value, y: Value) -> Value:
     """y, y + other, or function(other) * y."""
     if how == 1:
         y += other
-    elif how == 4:
-        opened = tl.where(other < 0, 0.0, other)
-        y *= opened * opened
-    elif how > 0:
-        slope = tl.where(how == 3, 1.5957691216 + 0.0713548163 * other * other, 1.0)  # GELU's tanh
-        y *= tl.where(how == 5, 1.0, other) / (1 + tl.exp(-slope * other))
+    elif how > 1:
+        y *= activated(how, other, 1.0)
     return y
 
 

@@ -1,13 +1,39 @@
-"""What the cache keeps of a key or a value. Each step is in float32, in the kernels' order, since a number
-that rounds to the other integer would move a result far more than the rounding itself."""
+"""The reference for what is rounded on the way: activations that meet quantized weights, and the cache.
+
+Each step is in float32, in the kernels' order, since a number that rounds to the other integer would move a
+result far more than the rounding itself.
+"""
 
 import numpy as np
+from numpy.typing import NDArray
 
-from forerun.backends.reference.ops import Floats, hadamard, quantize_groups
+from forerun.plan.blocks import Floats
 from forerun.plan.weights import GROUP, QuantType
 
 _GRID = np.float32(512)
 _REACHES = np.array([8, 7, 7.5, 8.5, 9], np.float32)  # where a group's peak may fall, the first best winning
+
+
+def quantize_groups(groups: Floats) -> tuple[Floats, Floats]:
+    """Integers and scales: each group scaled so that its largest is 127, and rounded to even."""
+    largest = np.abs(groups).max(axis=1, keepdims=True)
+    inverse = np.divide(np.float32(127), largest, out=np.zeros_like(largest), where=largest > 1e-30)
+    return np.rint(groups * inverse), largest / np.float32(127)
+
+
+def quantize(x: Floats, span: int = GROUP) -> NDArray[np.float64]:
+    """x as a quantized weight or key meets it."""
+    integers, scales = quantize_groups(x.reshape(-1, span))
+    return (integers.astype(np.float64) * scales).reshape(x.shape)
+
+
+def hadamard(heads: Floats) -> Floats:
+    """Turns each head, in blocks of the largest power of two that divides it. It is its own inverse."""
+    block, x = heads.shape[-1] & -heads.shape[-1], heads
+    for level in range(block.bit_length() - 1):
+        a, b = x.reshape(-1, 2, 1 << level).swapaxes(0, 1)
+        x = np.stack([a + b, a - b], axis=1)
+    return np.asarray(x.reshape(heads.shape) * (1 / np.sqrt(np.float32(block))), np.float32)
 
 
 def stored(heads: Floats, form: QuantType) -> Floats:

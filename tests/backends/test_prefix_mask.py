@@ -20,12 +20,14 @@ from plans import (
 from forerun.options import Switches
 from forerun.plan import ops
 from forerun.plan.batch import Segment
+from forerun.plan.mesh_ops import Choose
 from forerun.plan.shapes import PAGE
 
 
 def windowed(plan, size):
     changed = (
-        replace(op, window=size, sinks=size) if isinstance(op, ops.Attention) else op for op in plan.ops
+        replace(op, mask=ops.Mask(size, prefix=size)) if isinstance(op, ops.Attention) else op
+        for op in plan.ops
     )
     return replace(plan, ops=tuple(changed))
 
@@ -48,7 +50,7 @@ def filled(plan, isa, rng, depth, threads=2):
         (4, 2, 16, "f16", 64, 120),
     ],
 )
-def test_a_row_sees_the_same_sinks_and_window_alone_and_in_a_tree(
+def test_a_row_sees_the_same_prefix_and_window_alone_and_in_a_tree(
     kv_heads, group, head_size, kv, size, depth
 ):
     plan = windowed(attention_plan(np.random.default_rng(0), kv_heads, group, head_size, kv), size)
@@ -89,9 +91,12 @@ def test_only_a_speculative_row_takes_its_guess_and_only_within_the_tolerance(is
     q, k = (op.table.floats()[:12] for op in tables[:2])
     errors = np.linalg.norm(q - k, axis=1) / np.linalg.norm(k, axis=1)
     tolerance = float(np.median(errors))
-    choice = ops.Choose(select.x, tables[0].out, tables[1].out, tolerance, layer=1)
-    made = backend(replace(plan, ops=(*tables, choice, select)), isa)
-    logits = made.run([text([*range(12), POISON])._replace(speculative=10)])
+    offered = ops.Input("hits", 2)
+    choice = Choose(tables[0].out, tables[1].out, tolerance, offered.out, layer=1, out=select.x)
+    outs = {**plan.outputs, "hits": offered.out}
+    made = backend(replace(plan, ops=(offered, *tables, choice, select), outputs=outs), isa)
+    may = np.outer(np.arange(13) >= 3, [0, 1]).astype(np.float32)
+    logits = made.run([text([*range(12), POISON])._replace(inputs={"hits": may})])
     hits = (errors <= tolerance) & (np.arange(12) >= 3)
-    assert logits.hits[1, :13].tolist() == [*hits, False]
+    assert logits.named["hits"][:13, 1].tolist() == [*hits, False]
     assert_same_bits(logits.whole[:12], np.where(hits[:, None], q, k))

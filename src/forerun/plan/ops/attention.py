@@ -1,0 +1,100 @@
+"""The two ops of attention: one writes a row's key and value to the cache, and the other reads the cache."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.plan.blocks import Floats
+from forerun.plan.ops.base import Op, Row, Tensor, wide
+from forerun.plan.rounding import hadamard, quantize, stored
+from forerun.plan.shapes import PAGE
+
+
+class CacheLayer(NamedTuple):
+    """Whose keys and values an op writes or reads: a paged group, and a layer of that group."""
+
+    group: int
+    layer: int
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Turns the first `2 * len(frequencies)` dimensions of a head, pairing their two halves."""
+
+    frequencies: NDArray[np.float64]  # radians a position
+    scale: float = 1.0  # of the cosines and sines
+
+    def turn(self, heads: Floats, position: int) -> Floats:
+        half, angles = len(self.frequencies), position * self.frequencies
+        first, second, rest = np.split(heads, [half, 2 * half], axis=1)
+        cos, sin = ((f(angles) * self.scale).astype(np.float32) for f in (np.cos, np.sin))
+        return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=1)
+
+
+@dataclass(frozen=True)
+class Mask:
+    """The positions that a row sees. By default they are its own and all before it."""
+
+    window: int | None = None  # only this many, its own included
+    prefix: int = 0  # and this many first positions; the window then reaches back to the start of a page
+    spans: bool = False  # and all of its span, if the segment puts it in one
+
+    def seen(self, position: int, span: range) -> list[int]:
+        first, end = max(position + 1 - self.window, 0) if self.window else 0, position + 1
+        if self.spans:
+            first, end = min(first, span.start), span.stop
+        first -= first % PAGE if self.prefix else 0
+        return [*range(min(self.prefix, first)), *range(first, end)]
+
+
+CAUSAL = Mask()
+
+
+@dataclass(frozen=True)
+class RopeCache(Op):
+    """Rotates q and k, if there is a rope, and writes k and v to the cache.
+
+    It gives q in an order of the backend's choosing, which only Attention may read.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    cache: CacheLayer
+    rope: Rope | None
+    every_row = True
+
+    def reference(self, row: Row) -> NDArray[Any]:
+        group, layer = self.cache
+        shape = row.cache.paged[group]
+        q, k, v = (row[x].reshape(-1, shape.head_size) for x in (self.q, self.k, self.v))
+        if self.rope:
+            q, k = (self.rope.turn(x, row.position) for x in (q, k))
+        slot = row.paths[group][row.position]
+        row.slots[group][slot, layer] = stored(k, shape.keys), stored(v, shape.values)
+        return q
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """Each row attends to the positions of its own path that the mask lets it see."""
+
+    q: Tensor
+    cache: CacheLayer
+    scale: float
+    mask: Mask = CAUSAL
+    every_row = True
+
+    def reference(self, row: Row) -> NDArray[Any]:
+        group, layer = self.cache
+        shape, path = row.cache.paged[group], row.paths[group]
+        seen = row.slots[group][[path[i] for i in self.mask.seen(row.position, row.span)], layer]
+        q = row[self.q].reshape(shape.kv_heads, -1, shape.head_size)
+        met = quantize(hadamard(q)) if shape.keys.quantized else wide(q)
+        scores = met @ seen[:, 0].transpose(1, 2, 0) * self.scale
+        shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        shares /= shares.sum(axis=-1, keepdims=True)
+        out = np.asarray(shares @ seen[:, 1].transpose(1, 0, 2), np.float32)
+        return hadamard(out) if shape.values.quantized else out

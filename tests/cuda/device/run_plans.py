@@ -1,0 +1,150 @@
+"""Cache groups, masks, named inputs and outputs, and the small ops, each against the reference backend."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from plans import TOKENS, assert_same_bits, outputs, recorder, text, weight
+
+from forerun.backends.cuda import trial
+from forerun.backends.cuda.backend import CudaBackend
+from forerun.backends.reference import ReferenceBackend
+from forerun.mesh.rewrite import HITS, Speculation, on_one_device
+from forerun.plan.batch import Capacity, Segment
+from forerun.plan.ops import Activation, Attention, CacheLayer, Mask, RopeCache
+from forerun.plan.shapes import PAGE, addresses
+
+CAPACITY = Capacity(160, 4)
+
+
+def both(plan, pages=0):
+    made = CudaBackend(plan, CAPACITY), ReferenceBackend(plan, CAPACITY)
+    for backend in made if pages else ():
+        backend.add_pages(pages)
+    return made
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).standard_normal(shape).astype(np.float32)
+
+
+def two_groups(head=False):
+    """One head of 32 in a window, and then two of 16 that see all and have no rope."""
+    f = recorder()
+    x = f.embed(weight(noise(TOKENS, 32)))
+    x = f.add(x, f.attention(x, x, x, 32, 0.1, f.rope, Mask(40)))
+    x = f.add(x, f.attention(x, x, x, 16, 0.1, None))
+    return f.finish(f.scale(f.matmul(x, weight(noise(20, 32))), 0.5) if head else x)
+
+
+def test_groups_have_their_own_pages_and_none_behind_the_window_is_read():
+    tokens, pages, found = np.random.default_rng(0).integers(TOKENS, size=2 * PAGE - 2), [2, 0, 1], []
+    windows, depth = {0: [-1, 0, 1]}, len(tokens)  # the third page takes the place of the first
+    for backend in both(two_groups()):
+        backend.add_pages(2, "0123", groups=[0])
+        backend.add_pages(3, groups=[1])
+        rows = [outputs(backend, text(tokens, 0, pages)._replace(windows={0: [1, 0]}, logits=2))]
+        rows.append(outputs(backend, Segment([1, 2, 3, 4], depth, pages, [-1, -1, 1, 2], 4, windows=windows)))
+        for group, own in enumerate([windows[0], pages]):
+            slots = addresses(own, range(depth, depth + 4))
+            backend.copy_slots(slots[1:3], slots[:2], [group])
+        rows.append(outputs(backend, text([4], depth + 2, pages)._replace(windows=windows)))
+        found.append(np.vstack(rows))
+    np.testing.assert_allclose(*found, atol=3e-3)
+    assert_same_bits(found[0][-1], found[0][-2])
+
+
+def test_masks_with_and_without_spans_read_a_layer_that_another_op_wrote():
+    f, first = recorder(), CacheLayer(0, 0)
+    x, y = (f.embed(weight(noise(TOKENS + i, 32))) for i in range(2))
+    f.attention(x, x, x, 32, 0.2, None)
+    q = f.append(RopeCache(y, x, x, first, None))
+    f.attention(y, y, y, 32, 0.2, None)
+    masks = Mask(spans=True), Mask(5, spans=True), Mask(5)
+    plan = f.finish(f.concat(*(f.append(Attention(q, first, 0.2, mask)) for mask in masks)))
+    plan = replace(
+        plan, ops=plan.ops[:2] + plan.ops[4:6] + plan.ops[7:]
+    )  # the two writes, and the three reads
+    tokens, found = np.random.default_rng(1).integers(TOKENS, size=75).tolist(), []
+    for backend in both(plan, 2):
+        spans = [(2, 4), (10, 70), (70, 72)]
+        found.append(outputs(backend, Segment(tokens, 0, [1, 0], [-1, -1], len(tokens), spans=spans)))
+    np.testing.assert_allclose(*found, atol=3e-3)
+
+
+def test_small_ops_on_named_inputs_with_no_cache_and_no_logits():
+    f = recorder()
+    x, y = f.input("x", 96), f.input("y", 96)
+    gain, bias, gate, up = map(weight, (noise(24), noise(96), noise(32, 96) / 9, noise(96, 32).T / 9))
+    scores = f.slice(x, 3, 8)
+    named = {
+        **{each.value: f.elementwise(x, each, 30.0) for each in Activation},
+        **{f"gated {each.value}": f.gated_matmul(y, gate, up, each) for each in Activation},
+        "cap, times and plus": f.elementwise(x, Activation.SOFTCAP, 2.0, times=y, plus=x),
+        "heads' norms": f.layer_norm(x, gain, 1e-5),
+        "row's norm": f.layer_norm(y, bias, 1e-5, bias),
+        "joined": f.concat(scores, f.slice(y, 5, 12, heads=4), x),
+        "routes": f.concat(f.route(scores, 3, False), f.route(scores, 2, True)),
+    }
+    rows = {"x": 3 * noise(5, 96), "y": noise(96, 5).T + 2}
+    rows["x"][0, 3:8] = 1, 2, 2, 0, 2
+    batch = [
+        Segment([0] * (stop - start), 0, [], [], 0, inputs={k: v[start:stop] for k, v in rows.items()})
+        for start, stop in ((0, 2), (2, 5))
+    ]
+    found, expected = (backend.run(batch) for backend in both(f.finish(**named)))
+    assert found.whole.shape[1] == found.top_ids.shape[1] == 0
+    assert found.named.keys() == named.keys()
+    for name, values in expected.named.items():
+        np.testing.assert_allclose(found.named[name][:5], values, 2e-5, 2e-5, err_msg=name)
+
+
+def test_a_choice_overwrites_its_own_column_of_the_hits():
+    segment = text([1, 2, 3])._replace(inputs={HITS: np.float32([[7, 0], [7, 1], [7, 1]])})
+    for tolerance, hits in ((1e9, [0, 1, 1]), (-1.0, [0, 0, 0])):
+        plan = on_one_device(two_groups(), Speculation(tolerance, 2))
+        for backend in both(plan, 1):
+            assert backend.run([segment]).named[HITS][:3].T.tolist() == [[7, 7, 7], hits]
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"tokens": []}, "has no tokens"),
+        ({"tokens": [1] * 161}, "more rows than the program"),
+        ({"tokens": [TOKENS]}, "token id is out of range"),
+        ({"start": -1}, "start is out of range"),
+        ({"logits": 2}, "rows that it lacks"),
+        ({"inputs": {"x": np.zeros((1, 32), np.float32)}}, "inputs must match the plan"),
+        ({"parents": [-1] * 105}, "too many nodes"),
+        ({"parents": [0]}, "before its child"),
+        ({"spans": [(102, 104)]}, "spans lie in order"),
+        ({"spans": [(103, 104)], "parents": [-1]}, "spans lie in order"),
+        ({"pages": [0]}, "too short"),
+        ({"windows": {0: [-1]}}, "too short"),
+        ({"pages": [0, 2]}, "page is out of range"),
+        ({"pages": [-1, 1]}, "page is out of range"),
+        ({"start": 102}, "page is out of range"),
+        ({"parents": [-1, -1]}, "page is out of range"),  # a tree's row sees from its position
+    ],
+)
+def test_a_bad_segment_reaches_no_kernel(changes, words):
+    sound = Segment([1], PAGE + 39, [0, 1], [], 1, windows={0: [-1, 1]})
+    backend, _ = both(two_groups(), 2)
+    backend.program.step.prepare([sound])
+    with pytest.raises(ValueError, match=words):
+        backend.run([sound._replace(**changes)])
+
+
+@pytest.mark.parametrize("mask", [Mask(), Mask(41), Mask(8, prefix=8)])
+def test_a_mask_may_not_see_what_its_group_frees(mask):
+    plan = two_groups()
+    ops = tuple(replace(op, mask=mask) if isinstance(op, Attention) else op for op in plan.ops)
+    with pytest.raises(ValueError, match="sees more than its group keeps"):
+        CudaBackend(replace(plan, ops=ops), CAPACITY)
+
+
+def test_the_trial_reaches_each_shape_of_cache():
+    plan = two_groups(head=True)
+    assert [op.cache.group for op in trial._first_layers(plan).ops_of(Attention)] == [0, 1]
+    assert trial.fault(plan, 64, 1) is None
