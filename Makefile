@@ -16,17 +16,21 @@ unexport PYTHONDONTWRITEBYTECODE
 build = PATH="$(BIN):$$PATH" cmake -S . -B $@ -G Ninja -DCMAKE_BUILD_TYPE=Release \
 	-DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING $(1) && $(NICE) $(BIN)/ninja --quiet -C $@
 
-.PHONY: demo test test-all lint format test-isas test-emulated test-digests test-sanitizers test-threads
+.PHONY: demo test test-all test-trained lint format test-isas test-emulated test-digests test-sanitizers test-threads
 .PHONY: test-package clean build/simde build/neon build/sanitized build/threads
 
 demo: $(VENV)/.installed
 	@$(BIN)/forerun run "$(MODEL)" "$(PROMPT)" --max-tokens 200
 
 test: $(TESTED)
-	$(PYTEST) -n auto -m "not slow"
+	$(PYTEST) -n auto -m "not slow" --ignore tests/trained
 
 test-all: $(TESTED)
-	$(PYTEST) -n auto --durations 15 --ignore tests/package
+	$(PYTEST) -n auto --durations 15 --ignore tests/package --ignore tests/trained
+
+# Downloads 9 GB of models, and needs 16 GB of memory.
+test-trained: $(TESTED)
+	$(BIN)/pytest -s tests/trained
 
 # On x86-64 Linux. A weak function among one set's kernels could be linked into code that runs on every CPU.
 test-package: $(TESTED)

@@ -47,6 +47,17 @@ FAMILIES = {
         "tie_word_embeddings": True,
     },
     "bitnet": {"head_dim": 16, "tie_word_embeddings": True},
+    "smollm3": {"num_hidden_layers": 4},  # a GGUF file cannot state another interval than 4
+    "granitemoe": {
+        "head_dim": 16,
+        "intermediate_size": 32,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "attention_multiplier": 0.4,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+    },
 }
 HYBRID = "qwen3_5_text"
 

@@ -28,6 +28,9 @@ VARIANTS = [
     ("qwen3_5_text", {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}, "linear_conv_kernel_dim": 3}),
     ("gemma3_text", {"rope_parameters": TWO_ROPES, "query_pre_attn_scalar": 20}),
     ("bitnet", {"hidden_act": "silu"}),
+    ("smollm3", {"no_rope_layers": [0, 1, 1, 0], "use_sliding_window": True, "sliding_window": 24}),
+    ("smollm3", {"no_rope_layer_interval": 2, "tie_word_embeddings": True}),
+    ("granitemoe", {"tie_word_embeddings": True}),
 ]
 
 
@@ -79,6 +82,7 @@ def test_experts_load_one_by_one_or_fused(tmp_path, fused):
 def test_routers_and_decays_are_not_quantized(tmp_path):
     for family, sensitive in (
         ("qwen3_moe", "mlp.gate.weight"),
+        ("granitemoe", "router.weight"),
         (families.HYBRID, ("_a.weight", "_b.weight")),
     ):
         plan = record_plan(checkpoint_of(families.write(family, tmp_path / family), "q4"))
