@@ -108,7 +108,9 @@ def test_what_cannot_work_is_refused_with_its_fix(command, text, name, flags, ca
 def test_rank_1_loads_the_drafts_that_rank_0_will(command, monkeypatch, name, flags, draft):
     """A head changes the plan that both replay."""
     monkeypatch.setattr("forerun.mesh.transport.own_rank", lambda: 1)
-    monkeypatch.setattr("forerun.engine.Engine.__init__", lambda self, model, options: sys.exit([options.draft]))
+    monkeypatch.setattr(
+        "forerun.engine.Engine.__init__", lambda self, model, options: sys.exit([options.draft])
+    )
     with pytest.raises(SystemExit) as end:
         command(name, f"{GUESSING} --devices torchrun {flags}")
     assert end.value.code == [draft]

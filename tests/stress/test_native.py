@@ -25,7 +25,11 @@ def functions():
         _native.Weights,
     ]
     names = {name for owner in (_native, *classes) for name in vars(owner) if not name.startswith("_")}
-    return names - {"Finish", "Form", "LinkError", "LocalLink", "MeshOps", "is_sender", "size", "usable_isas"} - TIMED_LOOPS
+    return (
+        names
+        - {"Finish", "Form", "LinkError", "LocalLink", "MeshOps", "is_sender", "size", "usable_isas"}
+        - TIMED_LOOPS
+    )
 
 
 def test_no_call_crashes_or_writes_outside_its_own_memory():
