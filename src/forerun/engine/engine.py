@@ -23,7 +23,7 @@ from forerun.options import Options, Spec, Switches
 from forerun.runtime.loading import load_runners
 from forerun.runtime.runner import MAX_SEQUENCES, Model
 from forerun.sampling.params import SamplingParams, check_tokens
-from forerun.speculate.setup import Drafting
+from forerun.speculate.setup import DraftSetup
 
 Prompt = str | Sequence[int]
 
@@ -47,7 +47,7 @@ class Engine:
         self.sampling_defaults = checkpoint.sampling_defaults
         self.chat_template = template_source(checkpoint, options.chat_template)  # Jinja, or None
         try:
-            drafting = Drafting(checkpoint, Model.of(checkpoint), options)
+            drafting = DraftSetup(checkpoint, Model.of(checkpoint), options)
             runner, *others = load_runners(drafting.models, options)
             speculator = drafting.speculator(runner, *others)
         except MemoryError as error:

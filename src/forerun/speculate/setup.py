@@ -44,7 +44,7 @@ class _Draft(NamedTuple):
     head: models.Head | None = None
 
 
-class Drafting:
+class DraftSetup:
     """Who will guess for a target. Load `models`, the target first, and give `speculator` their runners."""
 
     def __init__(self, checkpoint: Checkpoint, target: Model, options: Options) -> None:
