@@ -71,6 +71,14 @@ class Outputs(Logits):
     named: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
 
 
+NO_LOGITS = (
+    np.empty((0, 0), np.int32),
+    np.empty((0, 0), np.float32),
+    np.empty(0),
+    np.empty((0, 0), np.float32),
+)
+
+
 @dataclass(frozen=True)
 class Capacity:
     rows: int  # in one batch

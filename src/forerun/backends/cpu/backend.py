@@ -4,14 +4,12 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from forerun import _native
 from forerun.backends.cpu.compiler import CpuCompiler
 from forerun.backends.cpu.packing import PackedWeights
 from forerun.errors import ForerunError
 from forerun.options import Switches
-from forerun.plan.batch import Batch, Capacity, Outputs
+from forerun.plan.batch import NO_LOGITS, Batch, Capacity, Outputs
 from forerun.plan.ops import LOGITS, Input, Op, Plan
 from forerun.plan.shapes import PagedGroup, StateGroup
 
@@ -63,8 +61,7 @@ class CpuBackend:
         program = _native.Program(self.pool, capacity.rows, self.weights.native, self.groups, self.states)
         self._program, self._compiled = program, CpuCompiler(plan, program, self.weights.matrices)
         buffers = {name: self._compiled.buffer[x] for name, x in plan.outputs.items()}
-        none = np.empty((0, 0), np.float32)
-        ranked = none.astype(np.int32), none, np.empty(0), none
+        ranked = NO_LOGITS
         if LOGITS in buffers:
             ranked = program.softmax(buffers.pop(LOGITS), min(capacity.top_k, plan.vocabulary))
         self._outputs = Outputs(*ranked, {name: program.view(buffer) for name, buffer in buffers.items()})

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from forerun.backends.cuda.cache import DeviceCache, require
@@ -13,7 +12,7 @@ from forerun.backends.cuda.mesh import MeshReplayer
 from forerun.backends.cuda.step import Bucket
 from forerun.backends.cuda.weights import DeviceWeights
 from forerun.options import Switches
-from forerun.plan.batch import Batch, Capacity, Outputs
+from forerun.plan.batch import NO_LOGITS, Batch, Capacity, Outputs
 from forerun.plan.mesh_ops import MeshOp
 from forerun.plan.ops import LOGITS, Op, Plan
 
@@ -43,12 +42,8 @@ class CudaBackend:
             }
             self.gpu.wait()  # another stream may share the weights
         self.groups = self.cache.groups
-        none = np.empty((0, 0), np.float32)
-        ranked = (
-            program.ranking.found if program.ranking else (none.astype(np.int32), none, np.empty(0), none)
-        )
         hosts = {name: self._copies[x].host.reshape(-1, x.width) for name, x in named.items()}
-        self._outputs = Outputs(*ranked, hosts)
+        self._outputs = Outputs(*(program.ranking.found if program.ranking else NO_LOGITS), named=hosts)
 
     @property
     def mesh(self) -> MeshReplayer:

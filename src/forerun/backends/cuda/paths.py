@@ -104,7 +104,8 @@ class RowPaths:
 
     def _rows(self, segment: Segment, first_row: int, first_page: int) -> list[tuple[int, ...]]:
         end = segment.start + len(segment.tokens)
-        trunk, base, rows = end - len(segment.parents), first_page * PAGE, []
+        trunk, base = end - len(segment.parents), first_page * PAGE
+        rows: list[tuple[int, ...]] = []
         spans = {slot: span for span in segment.spans for slot in range(*span)}
         root = trunk // PAGE
         for row, slot in enumerate(range(segment.start, end), first_row):
