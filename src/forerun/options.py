@@ -13,6 +13,7 @@ from typing import Any, cast
 from forerun.errors import ForerunError
 
 MAX_GUESSES = 128  # rows in one step, for all its sequences together
+QUEUE = 256  # answers that a server lets wait or run
 COMPUTE_LAYOUTS = ("0123", "0213")
 CACHE_LAYOUTS = ("tiled", *map("".join, permutations("0123")))
 

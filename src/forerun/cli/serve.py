@@ -10,7 +10,7 @@ from forerun.cli import llama_flags
 from forerun.cli.flags import Model
 from forerun.cli.ranks import follow_if_second
 from forerun.cli.terminal import note
-from forerun.options import Options, Switches
+from forerun.options import QUEUE, Options, Switches
 
 _HOST = typer.Option("--host", metavar="HOST", help="The address to listen on; 0.0.0.0 is all of them.")
 _PORT = typer.Option(metavar="N", min=0, max=65535, help="The port; 0 takes a free one.")
@@ -40,7 +40,7 @@ def serve(
     allowed_host: Annotated[list[str] | None, _ALLOWED] = None,
     cors_origin: Annotated[list[str] | None, _ORIGIN] = None,
     parallel: Annotated[int | None, _PARALLEL] = None,
-    queue: Annotated[int, _QUEUE] = 256,
+    queue: Annotated[int, _QUEUE] = QUEUE,
     drain: Annotated[int, _DRAIN] = 25,
     no_prefilter: Annotated[bool, _NO_PREFILTER] = False,
     options: Options,

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from forerun.options import QUEUE
 from forerun.sampling.grammar import MAX_GRAMMAR
 from forerun.server.errors import ApiError
 
@@ -19,7 +20,7 @@ class ServerLimits:
     echoed: int = 2_000_000  # log-probabilities of the prompts' tokens and their alternatives
     grammar: int = MAX_GRAMMAR  # characters of a schema, a regex or a grammar
     tools: int = 512
-    queue: int = 256  # answers waiting or running
+    queue: int = QUEUE  # answers waiting or running
     patience: float = 60  # seconds that a client may take to send its body, or may leave a reply unread
 
 
