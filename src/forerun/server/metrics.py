@@ -1,6 +1,7 @@
 """What /metrics reports. No label holds a user's text, so the set of series stays small."""
 
 from collections.abc import Callable
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
@@ -24,29 +25,22 @@ class Metrics:
         self._status, self._load = status, load
         registry = self._registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-
-        def counter(name: str, help: str, *labels: str) -> Counter:
-            return Counter(f"forerun_{name}", help, labels, registry=registry)
-
-        def gauge(name: str, help: str) -> Gauge:
-            return Gauge(f"forerun_{name}", help, registry=registry)
-
-        def histogram(name: str, help: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(f"forerun_{name}_seconds", help, buckets=buckets, registry=registry)
-
+        counter = partial(Counter, namespace="forerun", registry=registry)
+        gauge = partial(Gauge, namespace="forerun", registry=registry)
+        histogram = partial(Histogram, namespace="forerun", unit="seconds", registry=registry)
         self._first = histogram(
-            "time_to_first_token", "From the start of an answer to its first token.", _FIRST
+            "time_to_first_token", "From the start of an answer to its first token.", buckets=_FIRST
         )
-        self._between = histogram("time_between_tokens", "From one token to the next.", _BETWEEN)
-        self._responses = counter("responses", "HTTP responses.", "path", "status")
-        self._answers = counter("answers", "Answers, by how they ended.", "reason")
+        self._between = histogram("time_between_tokens", "From one token to the next.", buckets=_BETWEEN)
+        self._responses = counter("responses", "HTTP responses.", ["path", "status"])
+        self._answers = counter("answers", "Answers, by how they ended.", ["reason"])
         self._prompt = counter("prompt_tokens", "Tokens of prompts, cached or not.")
         self._cached = counter("cached_prompt_tokens", "Tokens of prompts that came from the cache.")
         self._generated = counter("generated_tokens", "Tokens of answers.")
-        self._drafted = counter("drafted_tokens", "Guesses made for finished answers.", "drafter")
-        self._accepted = counter("accepted_tokens", "Guesses that proved right.", "drafter")
+        self._drafted = counter("drafted_tokens", "Guesses made for finished answers.", ["drafter"])
+        self._accepted = counter("accepted_tokens", "Guesses that proved right.", ["drafter"])
         self._rows = counter("attention_rows", "Tokens of finished answers that attention guessed for.")
-        self._hits = counter("attention_hits", "Those of them that took the guess.", "layer")
+        self._hits = counter("attention_hits", "Those of them that took the guess.", ["layer"])
         self._queue = gauge("queue_length", "Places taken in the queue, by waiting and running answers.")
         self._levels = [(gauge(name, help), read) for name, (help, read) in _LEVELS.items()]
 
