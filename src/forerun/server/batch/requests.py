@@ -44,10 +44,9 @@ def digest_of(value: Any) -> str:
 
 
 class Requests:
-    def __init__(self, file: IO[bytes], name: str, longest: int) -> None:
+    def __init__(self, file: IO[bytes], name: str) -> None:
         self.name = name
         self._file = file
-        self._longest = longest
         self._opened_as = self._stamp()
 
     def __iter__(self) -> Iterator[InputLine]:
@@ -84,12 +83,12 @@ class Requests:
             text.seek(0)
             number = 0
             try:
-                while line := text.readline(self._longest + 1):
+                while line := text.readline(_LIMITS.body + 1):
                     number += 1
                     rest = line
                     while rest and not rest.endswith("\n"):
                         rest = text.readline(io.DEFAULT_BUFFER_SIZE)
-                    if len(line) <= self._longest:
+                    if len(line) <= _LIMITS.body:
                         line = line.lstrip("\ufeff").strip()  # joined files have a mark each
                     if line:
                         yield number, line
@@ -108,8 +107,8 @@ class Requests:
         return InputLine(index, line, digest_of(request), custom_id, request)
 
     def _parse(self, text: str) -> dict[str, Any]:
-        if len(text) > self._longest:
-            raise ApiError(413, f"the line is longer than {self._longest:,} characters; shorten it")
+        if len(text) > _LIMITS.body:
+            raise ApiError(413, f"the line is longer than {_LIMITS.body:,} characters; shorten it")
         try:
             value = json.loads(text.encode().decode())  # a byte that was not text fails to encode
         except UnicodeEncodeError as error:
@@ -130,7 +129,7 @@ class Requests:
 
 
 @contextmanager
-def open_requests(path: str, longest: int) -> Iterator[Requests]:
+def open_requests(path: str) -> Iterator[Requests]:
     """`path` may be - for standard input."""
     name = "standard input" if path == "-" else path
     with ExitStack() as stack:
@@ -142,4 +141,4 @@ def open_requests(path: str, longest: int) -> Iterator[Requests]:
             pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(pipe, file)
             file.flush()
-        yield Requests(file, name, longest)
+        yield Requests(file, name)

@@ -125,9 +125,8 @@ class Results:
                         "repeat the first run's, or name another file"
                     )
                 # A failure under other settings says nothing of these, so it matches no request.
-                return key_of(custom_id, index), Done(
-                    digest * (settings == self._settings), error is not None
-                )
+                done = Done(digest if settings == self._settings else "", error is not None)
+                return key_of(custom_id, index), done
         raise ForerunError(
             f"line {number} of {self.name} is not a result of `forerun batch`; "
             "the file is untouched, so name another, or remove that line"

@@ -13,7 +13,6 @@ from forerun.server.batch.requests import InputLine, Key, Requests, open_request
 from forerun.server.batch.results import Results
 from forerun.server.endpoint import answer
 from forerun.server.errors import ApiError, as_api_error
-from forerun.server.limits import ServerLimits
 from forerun.server.routes import BY_PATH
 from forerun.server.service import Service
 
@@ -98,7 +97,7 @@ def open_batch(source: str, target: str, settings: str, retry_failed: bool) -> I
     """`settings` stands for all else that shapes a result. One file never mixes two."""
     if target == "-":
         raise ForerunError("the results need a file, so that a run can resume; name one")
-    with open_requests(source, ServerLimits().body) as requests:
+    with open_requests(source) as requests:
         if os.path.exists(target) and requests.is_file(target):
             raise ForerunError(f"{target} is the file of requests; name another for the results")
         with closing(Results(target, settings)) as results:
