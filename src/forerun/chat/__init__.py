@@ -1,17 +1,8 @@
 """Messages and tools to tokens, and an answer's text to content, reasoning and calls."""
 
 from forerun.chat.chat import Chat
-from forerun.chat.conversation import Conversation, Tool, tool_call
-from forerun.chat.deltas import (
-    Call,
-    CallArguments,
-    CallEnd,
-    CallStart,
-    Delta,
-    Reasoning,
-    Reply,
-    Text,
-)
+from forerun.chat.conversation import Conversation, Tool, tool_call, tool_result
+from forerun.chat.deltas import Call, CallArguments, CallEnd, CallStart, Delta, Reasoning, Reply, Text
 from forerun.chat.format import ChatFormat, Turn
 from forerun.chat.reader import Reader
 
@@ -31,4 +22,5 @@ __all__ = [
     "Tool",
     "Turn",
     "tool_call",
+    "tool_result",
 ]

@@ -40,6 +40,11 @@ def tool_call(call_id: str, name: str, arguments: str | Mapping[str, Any]) -> di
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def tool_result(call_id: str, content: str) -> dict[str, Any]:
+    """The message that answers a call."""
+    return {"role": "tool", "tool_call_id": call_id, "content": content}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
     messages: Sequence[Mapping[str, Any]]  # in the shape of OpenAI's chat

@@ -44,4 +44,4 @@ class Call:
 class Reply:
     text: str  # with the raw text of any call that is not complete
     reasoning: str
-    calls: list[Call]
+    calls: list[Call]  # only those that are complete

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from forerun.chat.conversation import Tool, tool_call
+from forerun.chat.conversation import Tool, tool_call, tool_result
 from forerun.chat.template import ChatTemplate
 
 _SPELLINGS = {
@@ -37,12 +37,8 @@ def traits_of(template: ChatTemplate) -> Traits:
         return re.search(".*".join(f"probe_{n}" for n in range(len(roles))), text, re.DOTALL) is not None
 
     def called(names: list[str], arguments: Any, content: str = "") -> str:
-        ids = [f"call0000{n}" for n in range(len(names))]
-        calls = [tool_call(id_, name, arguments) for id_, name in zip(ids, names, strict=True)]
-        results = [
-            _said("tool", "probe_result") | {"tool_call_id": id_, "name": name}
-            for id_, name in zip(ids, names, strict=True)
-        ]
+        calls = [tool_call(f"call0000{n}", name, arguments) for n, name in enumerate(names)]
+        results = [tool_result(x["id"], "probe_result") | {"name": x["function"]["name"]} for x in calls]
         return render(
             _said("user", "Hi"), _said("assistant", content) | {"tool_calls": calls}, *results, tools=_TOOLS
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Set
 from typing import Any
 
-from forerun.chat import Tool, tool_call
+from forerun.chat import Tool, tool_call, tool_result
 from forerun.server.errors import ApiError
 from forerun.server.messages import joined, without_billing
 from forerun.server.parsing import Json
@@ -75,9 +75,7 @@ class _Blocks:
             match block:
                 case {"type": "tool_result", "tool_use_id": str(call)}:
                     result = self._texts(block.get("content") or "", f"{where}.content")
-                    if block.get("is_error"):
-                        result = f"Error: {result}"
-                    yield {"role": "tool", "tool_call_id": call, "content": result}
+                    yield tool_result(call, f"Error: {result}" if block.get("is_error") else result)
                 case _:
                     texts.append(self._text(block, where))
         if texts or not blocks:

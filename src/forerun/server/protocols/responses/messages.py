@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from forerun.chat import tool_call
+from forerun.chat import tool_call, tool_result
 from forerun.server.errors import ApiError
 from forerun.server.messages import joined, without_billing
 from forerun.server.parsing import Json
-from forerun.server.protocols.responses.tools import Toolbox, flat_name
+from forerun.server.protocols.responses.tools import Toolbox, fault, flat_name
 
 _NEEDS = {
     "message": "a role (user, assistant, system or developer) and content",
@@ -59,7 +59,7 @@ def _message(item: Json, where: str, toolbox: Toolbox) -> Json | None:
         case "custom_tool_call", {"call_id": str(call), "name": str(name), "input": str(text)}:
             return _call(call, flat_name(name, item.get("namespace")), {"input": text})
         case "function_call_output" | "custom_tool_call_output", {"call_id": str(call), "output": output}:
-            return {"role": "tool", "tool_call_id": call, "content": _text(output, f"{where}.output")}
+            return tool_result(call, _text(output, f"{where}.output"))
         case "tool_search_call", {"arguments": dict(query)}:
             return _call(str(item.get("call_id")), "tool_search", query)
         case "tool_search_output" | "additional_tools", {"tools": list(tools)}:
@@ -67,11 +67,7 @@ def _message(item: Json, where: str, toolbox: Toolbox) -> Json | None:
             if kind == "additional_tools":
                 return None
             names = ", ".join(str(tool.get("name")) for tool in found) or "none"
-            return {
-                "role": "tool",
-                "tool_call_id": str(item.get("call_id")),
-                "content": f"Tools found: {names}",
-            }
+            return tool_result(str(item.get("call_id")), f"Tools found: {names}")
         case "web_search_call", _:  # of a conversation begun elsewhere; what it found is in the next message
             return None
         case "item_reference", _:
@@ -82,7 +78,7 @@ def _message(item: Json, where: str, toolbox: Toolbox) -> Json | None:
             problem = f"a {kind} needs {_NEEDS[kind]}"
         case _:
             problem = f"an item of type {kind!r:.80} is not supported"
-    raise ApiError(400, f"{where}: {problem}", param=where)
+    raise fault(where, problem)
 
 
 def _call(call: str, name: str, arguments: str | Json) -> Json:
@@ -105,4 +101,4 @@ def _part(part: Any, where: str) -> str:
             problem = f"a part of type {kind!r:.80} is not supported; send text only"
         case _:
             problem = 'a part is {"type": "input_text", "text": ...}'
-    raise ApiError(400, f"{where}: {problem}", param=where)
+    raise fault(where, problem)

@@ -24,6 +24,10 @@ class Declared:
     tool: Tool
 
 
+def fault(where: str, problem: str) -> ApiError:
+    return ApiError(400, f"{where}: {problem}", where)
+
+
 def flat_name(name: str, namespace: object) -> str:
     if not isinstance(namespace, str) or namespace in ("", "functions"):  # the last is the default one
         return name
@@ -50,27 +54,17 @@ class Toolbox:
             case {"type": str(kind)} if kind.startswith(_LEFT_OUT):
                 return False
             case {"type": str(kind)} if kind not in ("function", "custom", "namespace"):
-                raise ApiError(
-                    400,
-                    f"{where}: a tool of type {kind!r:.80} is not supported; declare it as a function",
-                    param=where,
-                )
+                raise fault(where, f"a tool of type {kind!r:.80} is not supported; declare it as a function")
             case _:
-                raise ApiError(
-                    400,
-                    f'{where}: a tool is {{"type": "function", "name": ..., "parameters": ...}}',
-                    param=where,
-                )
+                raise fault(where, 'a tool is {"type": "function", "name": ..., "parameters": ...}')
         about = tool.get("description")
         if not isinstance(schema, dict | None) or not isinstance(about, str | None):
-            raise ApiError(400, f"{where}: parameters must be an object, and description text", param=where)
+            raise fault(where, "parameters must be an object, and description text")
         if tool["type"] == "custom":
             about = _explain_free_text(about, tool.get("format"))
         flat = flat_name(name, namespace)
         if (earlier := self.declared.get(flat)) and (earlier.name, earlier.namespace) != (name, namespace):
-            raise ApiError(
-                400, f"{where}: two tools would both be called {flat!r:.80}; rename one", param=where
-            )
+            raise fault(where, f"two tools would both be called {flat!r:.80}; rename one")
         offered = Tool(flat, about, schema, strict=bool(tool.get("strict")))
         self.declared[flat] = Declared(tool["type"], name, namespace, offered)
         return True
@@ -92,11 +86,8 @@ class Toolbox:
                 flat := flat_name(name, choice.get("namespace"))
             ) in self.declared:
                 return flat
-        raise ApiError(
-            400,
-            f"tool_choice must name a function or custom tool in tools, not {choice!r:.120}",
-            param="tool_choice",
-        )
+        message = f"tool_choice must name a function or custom tool in tools, not {choice!r:.120}"
+        raise ApiError(400, message, "tool_choice")
 
 
 def _explain_free_text(about: str | None, form: Any) -> str:
