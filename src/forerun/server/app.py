@@ -1,21 +1,21 @@
 """The application: the endpoints, the playground and the OpenAPI spec, with the guard in front of them."""
 
 import logging
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
 from fastapi import FastAPI, Request
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from forerun.server.endpoint import Endpoint, encoded
+from forerun.server.endpoint import Endpoint
 from forerun.server.errors import ApiError, as_api_error
-from forerun.server.exchange import Exchange, refusal
+from forerun.server.exchange import Exchange, as_response, refusal
 from forerun.server.guard import AccessGuard
 from forerun.server.routes import BY_PATH, ENDPOINTS, refusal_at
 from forerun.server.service import Service
@@ -24,7 +24,6 @@ from forerun.server.spec import describe
 HEARTBEAT = 10.0  # seconds
 
 _log = logging.getLogger("forerun.server")
-_Handler = Callable[..., Coroutine[Any, Any, Response]]
 _MEDIA = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _PAGE_HEADERS = {
     "content-security-policy": (
@@ -44,7 +43,8 @@ def create_app(service: Service, guard: AccessGuard | None = None, heartbeat: fl
         app.add_api_route(path, _handler(service, endpoint, heartbeat), methods=methods)
     pages = _pages()
     for path, file in pages.items():
-        app.add_api_route(path, _page(file), methods=["GET", "HEAD"])
+        page = Response(file.read_bytes(), headers=_PAGE_HEADERS, media_type=_MEDIA[file.suffix])
+        app.router.routes.append(Route(path, page, methods=["GET", "HEAD"]))
     app.openapi = lambda: describe(ENDPOINTS, keyed=bool(guard.keys))  # type: ignore[method-assign]
     app.add_exception_handler(HTTPException, _no_route)
     return with_cors(_Gate(app, service, guard, list(pages)), guard)
@@ -53,24 +53,18 @@ def create_app(service: Service, guard: AccessGuard | None = None, heartbeat: fl
 def with_cors(app: ASGIApp, guard: AccessGuard) -> ASGIApp:
     if not guard.origins:
         return app
-    anything = ["*"]
-    return CORSMiddleware(app, guard.origins, anything, anything, expose_headers=["retry-after"])
+    return CORSMiddleware(app, guard.origins, ["*"], ["*"], expose_headers=["retry-after"])
 
 
-def _handler(service: Service, endpoint: Endpoint, heartbeat: float) -> _Handler:
+def _handler(service: Service, endpoint: Endpoint, heartbeat: float) -> Callable[[], Awaitable[Response]]:
     async def post() -> Response:
         return Exchange(service, endpoint, heartbeat)
 
     async def get() -> Response:
         try:
-            result = endpoint.handle(service)
+            return as_response(endpoint.handle(service))
         except Exception as error:
             return refusal(as_api_error(error), endpoint.errors)
-        return (
-            result
-            if isinstance(result, Response)
-            else Response(encoded(result), media_type="application/json")
-        )
 
     return post if endpoint.body else get
 
@@ -88,15 +82,6 @@ def _pages() -> dict[str, Path]:
     """Listed once, so that no request ever names a file."""
     files = [file for file in Path(__file__).with_name("playground").glob("*") if file.suffix in _MEDIA]
     return {"/" if file.name == "index.html" else f"/playground/{file.name}": file for file in files}
-
-
-def _page(file: Path) -> _Handler:
-    content = file.read_bytes()
-
-    async def get() -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=_MEDIA[file.suffix])
-
-    return get
 
 
 class _Gate:

@@ -4,7 +4,8 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any, Protocol, get_type_hints
 
 from forerun.server.errors import ApiError, as_api_error
 from forerun.server.job import Job
@@ -22,11 +23,16 @@ _LINE_BREAKS = {"\x85": "\\u0085", "\u2028": "\\u2028", "\u2029": "\\u2029"}
 class Writer(Protocol):
     """One for each request. All but `whole` run on the event loop, so they must be quick."""
 
-    def opening(self) -> bytes: ...
+    def opening(self) -> bytes:
+        return b""
+
+    def heartbeat(self) -> bytes:
+        return b": keep-alive\n\n"
 
     def delta(self, delta: Delta) -> bytes: ...
 
-    def closing(self, answers: list[Answer]) -> bytes: ...
+    def closing(self, answers: list[Answer]) -> bytes:
+        return b""
 
     def failure(self, error: ApiError) -> bytes: ...
 
@@ -40,24 +46,25 @@ class PendingReply:
     job: Job
     writer: Writer
     stream: bool
-    heartbeat: bytes | Callable[[], bytes] = b": keep-alive\n\n"
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """With a `body` it is a POST, whose `handle(service, body)` runs in a worker thread.
+    """A route. It is a POST if `handle` takes a `body` after the service, and else a GET.
 
-    That returns a `PendingReply`, a JSON value, or the bytes of a finished stream.
-    A GET's is `handle(service)`.
+    A POST's runs in a worker thread, and returns a `PendingReply`, a JSON value, or a stream's bytes.
     """
 
     path: str
     handle: Callable[..., Any]
     errors: Callable[[ApiError], Any]
-    body: type[Body] | None = None
-    summary: str = ""
+    summary: str
     aliases: tuple[str, ...] = ()
     public: bool = False  # needs no key
+
+    @cached_property
+    def body(self) -> type[Body] | None:
+        return get_type_hints(self.handle).get("body")
 
     def receive(self, service: Service, value: Any) -> Any:
         assert self.body is not None

@@ -25,6 +25,13 @@ def refusal(error: ApiError, shape: Callable[[ApiError], Any]) -> Response:
     return Response(encoded(shape(error)), error.status, _ADVICE.get(error.status), _JSON)
 
 
+def as_response(result: Any) -> Response:
+    """The response for an endpoint's finished result: a stream's bytes, a JSON value, or a response."""
+    if isinstance(result, bytes):
+        return Response(result, media_type=_EVENTS)
+    return result if isinstance(result, Response) else Response(encoded(result), media_type=_JSON)
+
+
 class Exchange(Response):
     def __init__(self, service: Service, endpoint: Endpoint, heartbeat: float) -> None:
         super().__init__()
@@ -59,11 +66,7 @@ class Exchange(Response):
 
     def _handle(self, data: bytes) -> PendingReply | Response:
         result = self._endpoint.receive(self._service, parse_json(data, self._service.limits))
-        if isinstance(result, PendingReply):
-            return result
-        if isinstance(result, bytes):
-            return Response(result, media_type=_EVENTS)
-        return Response(encoded(result), media_type=_JSON)
+        return result if isinstance(result, PendingReply) else as_response(result)
 
     async def _stream(self, reply: PendingReply, run: Run) -> None:
         writer = reply.writer
@@ -97,8 +100,7 @@ class Exchange(Response):
             if self._writing or silence < self._heartbeat:
                 await asyncio.sleep(self._heartbeat - silence % self._heartbeat)
             elif reply.stream:
-                beat = reply.heartbeat
-                await self._write(beat if isinstance(beat, bytes) else beat(), _EVENTS)
+                await self._write(reply.writer.heartbeat(), _EVENTS)
             else:
                 await self._write(b"\n", _JSON)  # JSON may begin with blanks
 

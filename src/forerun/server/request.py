@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from forerun import chat
-from forerun.chat import Call, CallEnd, Conversation
+from forerun.chat import CallEnd, Conversation, Reply
 from forerun.engine.results import Output, Stats
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import TokenLogprob
@@ -40,12 +40,9 @@ class Delta:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Answer:
+class Answer(Reply):
     index: int
     deltas: list[Delta]
-    text: str
-    reasoning: str
-    calls: list[Call]  # only those that are complete
     output: Output
     reasoning_tokens: int
 

@@ -25,9 +25,9 @@ def _metrics(service: Service) -> Response:
 ENDPOINTS = [
     *endpoints(),
     Endpoint(
-        "/health", _health, llamacpp.error_body, None, "Whether requests can be served", ("/v1/health",), True
+        "/health", _health, llamacpp.error_body, "Whether requests can be served", ("/v1/health",), True
     ),
-    Endpoint("/metrics", _metrics, openai.error_body, summary="Metrics for Prometheus"),
+    Endpoint("/metrics", _metrics, openai.error_body, "Metrics for Prometheus"),
 ]
 BY_PATH = {path: endpoint for endpoint in ENDPOINTS for path in (endpoint.path, *endpoint.aliases)}
 

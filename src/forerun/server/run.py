@@ -112,14 +112,8 @@ class Run:
         if output is None:
             return delta
         reply = reader.reply() if reader else Reply(output.text, "", [])
-        answer = self._answers[index] = Answer(
-            index=index,
-            deltas=earlier,
-            text=reply.text,
-            reasoning=reply.reasoning,
-            calls=reply.calls,
-            output=output,
-            reasoning_tokens=self._job.work[prompt].thinking_tokens(choice),
-        )
+        thought = self._job.work[prompt].thinking_tokens(choice)
+        answer = Answer(**vars(reply), index=index, deltas=earlier, output=output, reasoning_tokens=thought)
+        self._answers[index] = answer
         self._metrics.finished(answer.finish_reason, output.stats)
         return replace(delta, answer=answer)

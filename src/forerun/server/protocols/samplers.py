@@ -7,10 +7,9 @@ from forerun.sampling.params import SamplingParams
 from forerun.server.errors import ApiError
 from forerun.server.parsing import Json
 
-NO_PENALTIES = {"repeat_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 # In the order that they run here, each with the settings that switch it off.
 SAMPLERS: dict[str, Json] = {
-    "penalties": NO_PENALTIES,
+    "penalties": {"repeat_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
     "temperature": {"temperature": 1.0},
     "top_k": {"top_k": 0},
     "top_p": {"top_p": 1.0},

@@ -1,10 +1,9 @@
 """An answer's speed, in llama-server's terms."""
 
-from forerun.engine.results import Output
+from forerun.engine.results import Stats
 
 
-def timings(output: Output) -> dict[str, float]:
-    stats, generated = output.stats, len(output.token_ids)
+def timings(stats: Stats, generated: int) -> dict[str, float]:
     computed = stats.prompt_tokens - stats.cached_tokens
     drafts = {"draft_n": stats.drafted, "draft_n_accepted": stats.accepted} if stats.drafted else {}
     return {

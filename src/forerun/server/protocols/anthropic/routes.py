@@ -108,7 +108,7 @@ def _messages(service: Service, body: MessagesBody) -> PendingReply:
     budget = None if thinking.type == "disabled" else thinking.budget_tokens
     job = service.prepare(body.to_request([body.conversation()], settings, thinking_budget=budget))
     writer = MessageWriter(job, body.model or service.name, hide_thinking=thinking.display == "omitted")
-    return PendingReply(job, writer, body.stream, heartbeat=writer.heartbeat)
+    return PendingReply(job, writer, body.stream)
 
 
 def _count_tokens(service: Service, body: MessagesPrompt) -> dict[str, int]:
@@ -116,12 +116,8 @@ def _count_tokens(service: Service, body: MessagesPrompt) -> dict[str, int]:
 
 
 ENDPOINTS = [
-    Endpoint("/v1/messages", _messages, error_body, MessagesBody, "Answer a conversation (Anthropic)"),
+    Endpoint("/v1/messages", _messages, error_body, "Answer a conversation (Anthropic)"),
     Endpoint(
-        "/v1/messages/count_tokens",
-        _count_tokens,
-        error_body,
-        MessagesPrompt,
-        "Count a conversation's tokens (Anthropic)",
+        "/v1/messages/count_tokens", _count_tokens, error_body, "Count a conversation's tokens (Anthropic)"
     ),
 ]

@@ -3,10 +3,11 @@
 import base64
 import secrets
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from forerun.chat import CallArguments, CallEnd, CallStart, Reasoning, Text
 from forerun.chat.transcript import arguments_object
-from forerun.server.endpoint import sse
+from forerun.server.endpoint import Writer, sse
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.job import Job
 from forerun.server.parsing import Json
@@ -48,7 +49,9 @@ def unsign(signature: object) -> str:
         raise ApiError(400, "a thinking block's signature is damaged; send it back as it came") from None
 
 
-class MessageWriter:
+class MessageWriter(Writer):
+    """It has no opening: message_start waits to learn how much of the prompt was cached."""
+
     def __init__(self, job: Job, model: str, hide_thinking: bool) -> None:
         self._job = job
         self._id = f"msg_{secrets.token_hex(12)}"
@@ -58,9 +61,6 @@ class MessageWriter:
         self._blocks: list[Json] = []
         self._open: str | None = None  # the last block's type, until it is closed
         self._texts: list[str] = []  # and what it holds so far
-
-    def opening(self) -> bytes:
-        return b""  # message_start waits to learn how much of the prompt was cached
 
     def heartbeat(self) -> bytes:
         return _encode([*self._start(cached=0), {"type": "ping"}])
@@ -79,9 +79,7 @@ class MessageWriter:
 
     def whole(self, answers: list[Answer]) -> Json:
         [answer] = answers
-        for _ in self._read(answer.parts):
-            pass
-        for _ in self._close():
+        for _ in chain(self._read(answer.parts), self._close()):
             pass
         # This protocol cannot mark a call as unfinished, so one that is must not appear.
         content = [block for block in self._blocks if block.get("input", {}) is not None]

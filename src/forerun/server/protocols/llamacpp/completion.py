@@ -11,13 +11,13 @@ from forerun.server.errors import ApiError
 from forerun.server.limits import at_most
 from forerun.server.parsing import Body, Json
 from forerun.server.protocols.sampled import CHAT_ONLY, Sampled, Texts
-from forerun.server.protocols.samplers import NO_PENALTIES, SAMPLERS
+from forerun.server.protocols.samplers import SAMPLERS
 from forerun.server.request import Request
 from forerun.server.service import Service
 
 Mixed = str | Annotated[list[StrictInt | str], Field(fail_fast=True)]  # texts and token ids, end to end
 
-RANDOM_SEED = 0xFFFFFFFF
+_RANDOM_SEED = 0xFFFFFFFF
 # Settings that llama-server reports and we lack, at values that change nothing. Typed clients expect each.
 _LACKING: Json = {
     **dict.fromkeys(("dynatemp_range", "xtc_probability", "dry_multiplier"), 0.0),
@@ -71,7 +71,7 @@ class CompletionBody(Sampled):
             "logprobs": self.n_probs if self.n_probs > 0 else None,
             "post_sampling_probs": self.post_sampling_probs and self.n_probs > 0,
             "logit_bias": bias or None,
-            "seed": None if self.seed in (-1, RANDOM_SEED) else self.seed,
+            "seed": None if self.seed in (-1, _RANDOM_SEED) else self.seed,
             "temperature": self.temperature and max(self.temperature, 0.0),
             "top_k": self.top_k and max(self.top_k, 0),
         }
@@ -136,26 +136,19 @@ def tokenize(service: Service, content: Mixed, add_special: bool, parse_special:
     return tokens
 
 
-def generation_settings(params: SamplingParams, stream: bool) -> Json:
-    """Of completed `params`. A client may send them back as a request."""
+def generation_settings(params: SamplingParams) -> Json:
+    """Of completed `params`, for any seed and no stream. A client may send them back as a request."""
     most = -1 if params.max_tokens is None else params.max_tokens
-    same = (
-        "seed",
-        "temperature",
-        "top_k",
-        "top_p",
-        "min_p",
-        *NO_PENALTIES,
-        "repeat_last_n",
-        "ignore_eos",
-        "post_sampling_probs",
-    )
+    same = [name for off in SAMPLERS.values() for name in off]
+    same += ["repeat_last_n", "ignore_eos", "post_sampling_probs"]
     bias = params.logit_bias or {}
-    return {name: getattr(params, name) for name in same} | {
+    return {
+        "seed": _RANDOM_SEED,
+        **{name: getattr(params, name) for name in same},
         "stop": list(params.stop or ()),
         "max_tokens": most,
         "n_predict": most,
-        "stream": stream,
+        "stream": False,
         "logit_bias": [
             {"token": token, "bias": x if math.isfinite(x) else None} for token, x in bias.items()
         ],

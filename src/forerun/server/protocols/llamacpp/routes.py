@@ -5,14 +5,8 @@ from pydantic import Field, StrictInt
 from forerun.sampling.params import SamplingParams, check_tokens, complete
 from forerun.server.endpoint import Endpoint, PendingReply
 from forerun.server.parsing import Body, Json
-from forerun.server.protocols.llamacpp.completion import (
-    RANDOM_SEED,
-    CompletionBody,
-    Mixed,
-    generation_settings,
-    tokenize,
-)
-from forerun.server.protocols.llamacpp.writer import LlamaServerWriter, Wanted, error_body
+from forerun.server.protocols.llamacpp.completion import CompletionBody, Mixed, generation_settings, tokenize
+from forerun.server.protocols.llamacpp.writer import LlamaServerWriter, error_body
 from forerun.server.protocols.openai.chat import ChatBody
 from forerun.server.protocols.spelling import spell
 from forerun.server.service import Service
@@ -37,14 +31,7 @@ class DetokenizeBody(Body):
 
 def _complete(service: Service, body: CompletionBody) -> PendingReply:
     job = service.prepare(body.request(service))
-    settings = generation_settings(job.params, body.stream) | {"preserved_tokens": body.preserved_tokens}
-    wanted = Wanted(
-        settings=settings,
-        tokens=body.return_tokens,
-        timings=body.timings_per_token,
-        fields=body.response_fields,
-    )
-    return PendingReply(job, LlamaServerWriter(service, job, wanted), body.stream)
+    return PendingReply(job, LlamaServerWriter(service, job, body), body.stream)
 
 
 def _tokenize(service: Service, body: TokenizeBody) -> Json:
@@ -74,9 +61,8 @@ def _apply_template(service: Service, body: ChatBody) -> Json:
 def _props(service: Service) -> Json:
     template = service.engine.chat_template
     defaults = complete(SamplingParams(), service.engine.sampling_defaults, service.vocabulary)
-    settings = generation_settings(defaults, stream=False) | {"seed": RANDOM_SEED}
     return {
-        "default_generation_settings": {"params": settings, "n_ctx": service.context},
+        "default_generation_settings": {"params": generation_settings(defaults), "n_ctx": service.context},
         "total_slots": service.engine.status().slots,
         "model_alias": service.name,
         "model_path": service.name,  # clients show it; where the file lies is none of their business
@@ -94,16 +80,9 @@ def _props(service: Service) -> Json:
 
 
 ENDPOINTS = [
-    Endpoint(
-        "/completion",
-        _complete,
-        error_body,
-        CompletionBody,
-        "Continue text (llama-server)",
-        ("/completions",),
-    ),
-    Endpoint("/tokenize", _tokenize, error_body, TokenizeBody, "Turn text into token ids"),
-    Endpoint("/detokenize", _detokenize, error_body, DetokenizeBody, "Turn token ids into text"),
-    Endpoint("/apply-template", _apply_template, error_body, ChatBody, "Show a conversation's prompt"),
-    Endpoint("/props", _props, error_body, summary="The model's context, template and defaults"),
+    Endpoint("/completion", _complete, error_body, "Continue text (llama-server)", ("/completions",)),
+    Endpoint("/tokenize", _tokenize, error_body, "Turn text into token ids"),
+    Endpoint("/detokenize", _detokenize, error_body, "Turn token ids into text"),
+    Endpoint("/apply-template", _apply_template, error_body, "Show a conversation's prompt"),
+    Endpoint("/props", _props, error_body, "The model's context, template and defaults"),
 ]

@@ -1,18 +1,18 @@
 """An answer in the shape of llama-server's /completion."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
 from forerun.chat import Text
-from forerun.engine.results import Output, Stats
+from forerun.engine.results import Stats
 from forerun.sampling.sampler import TokenLogprob
-from forerun.server.endpoint import finite, sse
+from forerun.server.endpoint import Writer, finite, sse
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.job import Job
 from forerun.server.parsing import Json
+from forerun.server.protocols.llamacpp.completion import CompletionBody, generation_settings
 from forerun.server.protocols.spelling import spell
 from forerun.server.protocols.timings import timings
 from forerun.server.request import Answer, Delta
@@ -42,27 +42,14 @@ def error_body(error: ApiError) -> Json:
     return {"error": body}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Wanted:
-    """What a reply holds besides its text."""
-
-    settings: Json
-    tokens: bool
-    timings: bool  # with each token of a stream
-    fields: Sequence[str]  # if any, only these
-
-
-class LlamaServerWriter:
-    def __init__(self, service: Service, job: Job, wanted: Wanted) -> None:
-        self._service = service
-        self._job = job
-        self._wanted = wanted
+class LlamaServerWriter(Writer):
+    def __init__(self, service: Service, job: Job, body: CompletionBody) -> None:
+        self._service, self._job, self._body = service, job, body
+        asked = {"stream": body.stream, "preserved_tokens": body.preserved_tokens}
+        self._settings = generation_settings(job.params) | asked
         self._counts = [0] * job.count
         self._began = perf_counter()
         self._firsts: dict[int, tuple[Stats, float]] = {}  # at each answer's first token
-
-    def opening(self) -> bytes:
-        return b""
 
     def delta(self, delta: Delta) -> bytes:
         text = "".join([part.text for part in delta.parts if isinstance(part, Text)])
@@ -78,15 +65,12 @@ class LlamaServerWriter:
                 "tokens_predicted": self._counts[delta.index],
                 "tokens_evaluated": len(self._prompt(delta.index)),
             }
-            if self._wanted.timings:
+            if self._body.timings_per_token:
                 chunk["timings"] = self._timings_so_far(delta)
             events = sse(chunk | self._probabilities(delta.logprobs))
         if delta.answer:
             events += sse(self._select(self._summary(delta.answer)))
         return events
-
-    def closing(self, answers: list[Answer]) -> bytes:
-        return b""
 
     def failure(self, error: ApiError) -> bytes:
         return sse(error_body(error))
@@ -94,12 +78,9 @@ class LlamaServerWriter:
     def whole(self, answers: list[Answer]) -> Json | list[Json]:
         replies = []
         for answer in answers:
-            content = {
-                "content": answer.text,
-                "tokens": answer.output.token_ids if self._wanted.tokens else [],
-            }
-            reply = self._summary(answer) | content | self._probabilities(answer.output.logprobs)
-            replies.append(self._select(reply))
+            tokens = answer.output.token_ids if self._body.return_tokens else []
+            reply = self._summary(answer) | {"content": answer.text, "tokens": tokens}
+            replies.append(self._select(reply | self._probabilities(answer.output.logprobs)))
         return replies if len(replies) > 1 else replies[0]
 
     def _timings_so_far(self, delta: Delta) -> dict[str, float]:
@@ -109,12 +90,7 @@ class LlamaServerWriter:
         # By this loop's clock: the engine's figures are final only when the answer is.
         prefill, decode = since - self._began, perf_counter() - since
         stats = replace(stats, prefill_seconds=prefill, decode_seconds=decode, drafted=0)
-        tokens = [0] * self._counts[delta.index]
-        return timings(
-            Output(
-                text="", token_ids=tokens, finish_reason="", seed=0, logprobs=None, guessed_by=[], stats=stats
-            )
-        )
+        return timings(stats, self._counts[delta.index])
 
     def _prompt(self, index: int) -> list[int]:
         return self._job.prompts[index // self._job.request.n]
@@ -131,7 +107,7 @@ class LlamaServerWriter:
             "model": self._service.name,
             "tokens_predicted": generated,
             "tokens_evaluated": len(prompt),
-            "generation_settings": self._wanted.settings | {"seed": answer.output.seed},  # a prompt's own
+            "generation_settings": self._settings | {"seed": answer.output.seed},  # a prompt's own
             "prompt": spell(self._service.tokenizer, prompt),
             "has_new_line": "\n" in answer.text + (answer.stop or ""),
             "truncated": cut and len(prompt) + generated >= self._service.context,
@@ -139,14 +115,14 @@ class LlamaServerWriter:
             "stopping_word": answer.stop or "",
             # Those now held; cache_n is the reuse.
             "tokens_cached": len(prompt) + generated - 1 if generated else 0,
-            "timings": timings(answer.output),
+            "timings": timings(answer.output.stats, generated),
         }
 
     def _select(self, reply: Json) -> Json:
-        if not self._wanted.fields:
+        if not self._body.response_fields:
             return reply
         chosen = {}
-        for path in self._wanted.fields:
+        for path in self._body.response_fields:
             value: Any = reply
             for key in path.split("/"):
                 value = value.get(key) if isinstance(value, dict) else None

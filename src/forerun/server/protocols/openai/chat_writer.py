@@ -16,11 +16,8 @@ class ChatWriter(CompletionWriter):
         return b"".join(self._chunk(_change(index, role)) for index in range(self._job.count))
 
     def delta(self, delta: Delta) -> bytes:
-        change, tokens, logprobs = (
-            self._difference(delta),
-            self._tokens(delta),
-            self._logprobs(delta.logprobs),
-        )
+        change, tokens = self._difference(delta), self._tokens(delta)
+        logprobs = self._logprobs(delta.logprobs)
         data = b""
         if change or (delta.token_ids and (tokens or logprobs)):
             data = self._chunk(_change(delta.index, change, logprobs) | tokens)
@@ -36,10 +33,8 @@ class ChatWriter(CompletionWriter):
                 field = "content" if isinstance(part, Text) else "reasoning_content"
                 change[field] = change.get(field, "") + part.text
             elif isinstance(part, CallStart):
-                calls[part.index] = {
-                    "index": part.index,
-                    **self._call(delta.index, part.index, part.name, ""),
-                }
+                call = self._call(delta.index, part.index, part.name, "")
+                calls[part.index] = {"index": part.index, **call}
             elif isinstance(part, CallArguments):
                 call = calls.setdefault(part.index, {"index": part.index, "function": {"arguments": ""}})
                 call["function"]["arguments"] += part.text

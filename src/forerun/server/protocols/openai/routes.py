@@ -4,9 +4,9 @@ from datetime import datetime, timezone
 
 from forerun.server.endpoint import Endpoint
 from forerun.server.parsing import Json
-from forerun.server.protocols.openai.chat import ChatBody, chat
+from forerun.server.protocols.openai.chat import chat
 from forerun.server.protocols.openai.shapes import error_body
-from forerun.server.protocols.openai.text import TextBody, complete
+from forerun.server.protocols.openai.text import complete
 from forerun.server.service import Service
 
 
@@ -32,10 +32,8 @@ def _models(service: Service) -> Json:
 
 
 ENDPOINTS = [
-    Endpoint(
-        "/v1/chat/completions", chat, error_body, ChatBody, "Answer a conversation", ("/chat/completions",)
-    ),
-    Endpoint("/v1/completions", complete, error_body, TextBody, "Continue text or token ids"),
-    Endpoint("/v1/models", _models, error_body, summary="List the model", aliases=("/models",)),
-    Endpoint("/v1/models/{name:path}", _model, error_body, summary="Describe the model, under any name"),
+    Endpoint("/v1/chat/completions", chat, error_body, "Answer a conversation", ("/chat/completions",)),
+    Endpoint("/v1/completions", complete, error_body, "Continue text or token ids"),
+    Endpoint("/v1/models", _models, error_body, "List the model", ("/models",)),
+    Endpoint("/v1/models/{name:path}", _model, error_body, "Describe the model, under any name"),
 ]

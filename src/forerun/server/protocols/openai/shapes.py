@@ -2,13 +2,13 @@
 
 import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
 from forerun.engine.results import Output
-from forerun.server.endpoint import sse
+from forerun.server.endpoint import Writer, sse
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.job import Job
 from forerun.server.parsing import Body, Json
@@ -99,7 +99,7 @@ class CompletionFields(Sampled):
         return self.to_request(prompts, settings | structure, n=self.n, **more)
 
 
-class CompletionWriter(ABC):
+class CompletionWriter(Writer):
     prefix: str  # of the id
     whole_kind: str
     chunk_kind: str
@@ -112,12 +112,6 @@ class CompletionWriter(ABC):
             "created": int(time.time()),
             "model": service.name,
         }
-
-    def opening(self) -> bytes:
-        return b""
-
-    @abstractmethod
-    def delta(self, delta: Delta) -> bytes: ...
 
     @abstractmethod
     def _choice(self, answer: Answer) -> Json: ...
@@ -132,24 +126,25 @@ class CompletionWriter(ABC):
 
     def whole(self, answers: list[Answer]) -> Json:
         choices = [self._choice(answer) | self._tokens(answer.output) for answer in answers]
-        return {**self._head, "choices": choices, "usage": self._usage(answers), **self._timings(answers[0])}
+        reply = {**self._head, "choices": choices, "usage": self._usage(answers)}
+        return reply | self._timings(answers[0].output)
 
     def _chunk(self, choice: Json, ended: Answer | None = None) -> bytes:
         chunk = {**self._head, "choices": [choice]}
         if self._body.stream_options.include_usage:
             chunk["usage"] = None
-        return sse(chunk | self._timings(ended) if ended else chunk)
+        return sse(chunk | self._timings(ended.output) if ended else chunk)
 
     def _tokens(self, source: Delta | Output) -> Json:
         if self._body.return_guesses:
             return {"token_ids": source.token_ids, "guessed_by": source.guessed_by}
         return {"token_ids": source.token_ids} if self._body.return_token_ids else {}
 
-    def _timings(self, answer: Answer) -> Json:
+    def _timings(self, output: Output) -> Json:
         if not self._body.timings:
             return {}
         undrafted = {"draft_n": 0, "draft_n_accepted": 0}
-        return {"timings": undrafted | timings(answer.output), "seed": answer.output.seed}
+        return {"timings": undrafted | timings(output.stats, len(output.token_ids)), "seed": output.seed}
 
     def _usage(self, answers: list[Answer]) -> Json:
         stats = [answer.output.stats for answer in answers]

@@ -124,7 +124,7 @@ def _respond(service: Service, body: ResponsesBody) -> PendingReply | bytes:
         return events.opening() + events.failure(error)
     echo |= {"temperature": job.params.temperature, "top_p": job.params.top_p}
     writer = ResponseWriter(echo, job, toolbox, service.tokenizer)
-    return PendingReply(job, writer, body.stream, heartbeat=writer.heartbeat)
+    return PendingReply(job, writer, body.stream)
 
 
 def _input_tokens(service: Service, body: ResponsesPrompt) -> Json:
@@ -133,18 +133,12 @@ def _input_tokens(service: Service, body: ResponsesPrompt) -> Json:
 
 ENDPOINTS = [
     Endpoint(
-        "/v1/responses",
-        _respond,
-        error_body,
-        ResponsesBody,
-        "Answer a list of items (OpenAI Responses)",
-        ("/responses",),
+        "/v1/responses", _respond, error_body, "Answer a list of items (OpenAI Responses)", ("/responses",)
     ),
     Endpoint(
         "/v1/responses/input_tokens",
         _input_tokens,
         error_body,
-        ResponsesPrompt,
         "Count a list of items' tokens (OpenAI Responses)",
     ),
 ]

@@ -74,9 +74,8 @@ class ResponseWriter(ResponseEvents):
 
     def whole(self, answers: list[Answer]) -> Json:
         [answer] = answers
-        for _ in itertools.chain(
-            *map(self._read, answer.deltas), self._close(answer.finish_reason != "length")
-        ):
+        complete = answer.finish_reason != "length"
+        for _ in itertools.chain(*map(self._read, answer.deltas), self._close(complete)):
             pass
         return self._finished(answer)
 
