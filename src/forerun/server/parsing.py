@@ -2,14 +2,17 @@
 
 import json
 import math
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from forerun.server.errors import ApiError
 from forerun.server.limits import ServerLimits, at_most
 
+_T = TypeVar("_T")
 Json = dict[str, Any]
+ListOf = Annotated[list[_T], Field(fail_fast=True)]  # one wrong item is enough to report, however long it is
+Refusals = dict[str, tuple[Any, ...]]
 
 _LARGEST_INTEGER = 10**38
 
@@ -19,7 +22,7 @@ class Body(BaseModel):
 
     model_config = ConfigDict(extra="allow", protected_namespaces=())
     # What would change the result and we lack, each with the values that change nothing. Subclasses add.
-    refused: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    refused: ClassVar[Refusals] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -38,6 +41,11 @@ class Body(BaseModel):
 
 
 _B = TypeVar("_B", bound=BaseModel)
+
+
+def aliased(default: Any, *names: str, **settings: Any) -> Any:
+    """A field that a client may send under any of these names. The first that is present counts."""
+    return Field(default, validation_alias=AliasChoices(*names), **settings)
 
 
 def parse_json(data: bytes, limits: ServerLimits) -> Any:

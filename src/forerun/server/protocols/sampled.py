@@ -2,35 +2,28 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
-from pydantic import AliasChoices, Field, StrictBool, StrictInt
+from pydantic import Field, StrictBool, StrictInt
 
 from forerun.errors import ForerunError
 from forerun.sampling.params import SamplingParams
 from forerun.server.errors import ApiError
-from forerun.server.parsing import Body, Json
+from forerun.server.parsing import Body, Json, ListOf, Refusals, aliased
 from forerun.server.protocols.samplers import only_listed
 from forerun.server.request import Prompt, Request
 
-# One wrong item is enough to report, however long the list.
-Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
-Texts = Annotated[list[str], Field(fail_fast=True)]
 _Bias = StrictBool | float  # false bans the token
 # Fields of a chat completion that clients carry over to the protocols that lack them.
-CHAT_ONLY: dict[str, tuple[Any, ...]] = {"n": (1,), "response_format": ({"type": "text"},)}
+CHAT_ONLY: Refusals = {"n": (1,), "response_format": ({"type": "text"},)}
 _AS_GIVEN = (
     *("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"),
     *("repeat_last_n", "stop_token_ids", "ignore_eos", "post_sampling_probs", "json_schema"),
 )
 
 
-def _or_named(*names: str) -> Any:
-    return Field(None, validation_alias=AliasChoices(*names))
-
-
 class Sampled(Body):
-    refused: ClassVar[dict[str, tuple[Any, ...]]] = {
+    refused: ClassVar[Refusals] = {
         "adaptive_target": (-1,),
         "allowed_token_ids": (),
         "bad_words": ([],),
@@ -67,20 +60,20 @@ class Sampled(Body):
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
-    repeat_penalty: float | None = _or_named("repeat_penalty", "repetition_penalty")
+    repeat_penalty: float | None = aliased(None, "repeat_penalty", "repetition_penalty")
     presence_penalty: float = 0
     frequency_penalty: float = 0
     repeat_last_n: int = Field(-1, ge=-1, description="0 switches penalties off; -1 is the whole text.")
-    samplers: str | Texts | None = Field(None, description="Those that are left out are off.")
-    logit_bias: dict[str, _Bias] | Annotated[list[tuple[int, _Bias]], Field(fail_fast=True)] | None = None
+    samplers: str | ListOf[str] | None = Field(None, description="Those that are left out are off.")
+    logit_bias: dict[str, _Bias] | ListOf[tuple[int, _Bias]] | None = None
     seed: int | None = Field(None, description="-1 draws one, as leaving it out does.")
-    stop: str | Texts | None = None
-    stop_token_ids: Ids | None = None
+    stop: str | ListOf[str] | None = None
+    stop_token_ids: ListOf[StrictInt] | None = None
     ignore_eos: bool = False
     post_sampling_probs: bool = False
-    json_schema: Json | None = _or_named("json_schema", "guided_json")
-    regex: str | None = _or_named("regex", "guided_regex")
-    grammar: str | None = _or_named("grammar", "guided_grammar")
+    json_schema: Json | None = aliased(None, "json_schema", "guided_json")
+    regex: str | None = aliased(None, "regex", "guided_regex")
+    grammar: str | None = aliased(None, "grammar", "guided_grammar")
     speculate: bool = Field(True, description="False turns drafting off. The text is the same.")
     cache_prompt: bool = Field(True, description="False computes the whole prompt anew.")
 

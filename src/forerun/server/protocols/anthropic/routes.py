@@ -1,13 +1,13 @@
 """Anthropic's Messages API: the request's fields, and its routes."""
 
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
 from forerun.chat import Conversation
 from forerun.server.endpoint import Endpoint, PendingReply
 from forerun.server.errors import ApiError
-from forerun.server.parsing import Body, Json
+from forerun.server.parsing import Body, Json, Refusals
 from forerun.server.protocols.anthropic.messages import chat_messages, offered_tools
 from forerun.server.protocols.anthropic.writer import MessageWriter, error_body
 from forerun.server.protocols.sampled import CHAT_ONLY, Sampled
@@ -46,7 +46,7 @@ class ContextManagement(Body):
 class MessagesPrompt(Body):
     """The fields that make the prompt."""
 
-    refused: ClassVar[dict[str, tuple[Any, ...]]] = {
+    refused: ClassVar[Refusals] = {
         "compaction": (),
         "container": (),
         "mcp_servers": ([],),
@@ -89,7 +89,7 @@ class MessagesPrompt(Body):
 
 
 class MessagesBody(MessagesPrompt, Sampled):
-    refused: ClassVar[dict[str, tuple[Any, ...]]] = CHAT_ONLY
+    refused: ClassVar[Refusals] = CHAT_ONLY
 
     max_tokens: int = Field(ge=0)
     stop_sequences: list[str] = Field(default_factory=list)

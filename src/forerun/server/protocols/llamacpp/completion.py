@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
-from pydantic import AliasChoices, Field, StrictInt
+from pydantic import Field, StrictInt
 
 from forerun.sampling.params import SamplingParams, check_tokens
 from forerun.server.errors import ApiError
 from forerun.server.limits import at_most
-from forerun.server.parsing import Body, Json
-from forerun.server.protocols.sampled import CHAT_ONLY, Sampled, Texts
+from forerun.server.parsing import Body, Json, ListOf, Refusals, aliased
+from forerun.server.protocols.sampled import CHAT_ONLY, Sampled
 from forerun.server.protocols.samplers import SAMPLERS
 from forerun.server.request import Request
 from forerun.server.service import Service
 
-Mixed = str | Annotated[list[StrictInt | str], Field(fail_fast=True)]  # texts and token ids, end to end
+Mixed = str | ListOf[StrictInt | str]  # texts and token ids, end to end
 
 _RANDOM_SEED = 0xFFFFFFFF
 # Settings that llama-server reports and we lack, at values that change nothing. Typed clients expect each.
@@ -37,27 +37,27 @@ _LACKING: Json = {
 
 
 class WrappedPrompt(Body):
-    refused: ClassVar[dict[str, tuple[Any, ...]]] = {"multimodal_data": ([],)}
+    refused: ClassVar[Refusals] = {"multimodal_data": ([],)}
 
     prompt_string: str
 
 
 class CompletionBody(Sampled):
-    refused: ClassVar[dict[str, tuple[Any, ...]]] = {"response_format": CHAT_ONLY["response_format"]}
+    refused: ClassVar[Refusals] = {"response_format": CHAT_ONLY["response_format"]}
 
-    prompt: Mixed | WrappedPrompt | Annotated[list[Mixed | WrappedPrompt], Field(fail_fast=True)]
-    n_predict: int = Field(
-        -1,
-        description="Below 0 has no limit.",
-        validation_alias=AliasChoices("n_predict", "max_completion_tokens", "max_tokens"),
+    prompt: Mixed | WrappedPrompt | ListOf[Mixed | WrappedPrompt]
+    n_predict: int = aliased(
+        -1, "n_predict", "max_completion_tokens", "max_tokens", description="Below 0 has no limit."
     )
-    n_cmpl: int = Field(1, ge=1, validation_alias=AliasChoices("n_cmpl", "n"))
-    n_probs: int = Field(0, validation_alias=AliasChoices("n_probs", "logprobs"))
+    n_cmpl: int = aliased(1, "n_cmpl", "n", ge=1)
+    n_probs: int = aliased(0, "n_probs", "logprobs")
     stream: bool = False
     return_tokens: bool = False
     timings_per_token: bool = False
-    response_fields: Texts = Field(default_factory=list)
-    preserved_tokens: Texts = Field(default_factory=list, description="Control tokens to show in the text.")
+    response_fields: ListOf[str] = Field(default_factory=list)
+    preserved_tokens: ListOf[str] = Field(
+        default_factory=list, description="Control tokens to show in the text."
+    )
     logit_bias: Json | list[Any] | None = None  # takes texts, besides the ids that other protocols take
 
     def request(self, service: Service) -> Request:

@@ -2,24 +2,22 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import Field
 
 from forerun.chat import Conversation, Tool
 from forerun.server.endpoint import PendingReply
 from forerun.server.errors import ApiError
 from forerun.server.messages import without_billing
-from forerun.server.parsing import Body, Json
+from forerun.server.parsing import Body, Json, ListOf, Refusals, aliased
 from forerun.server.protocols.openai.chat_writer import ChatWriter
 from forerun.server.protocols.openai.shapes import CompletionFields
 from forerun.server.service import Service
 
-_Objects = Annotated[list[Json], Field(fail_fast=True)]
-
 
 class ChatMessage(Body):
     role: str = Field(json_schema_extra={"enum": ["user", "assistant", "system", "developer", "tool"]})
-    content: str | Annotated[list[Json | str], Field(fail_fast=True)] | None = None
-    tool_calls: _Objects | None = None
+    content: str | ListOf[Json | str] | None = None
+    tool_calls: ListOf[Json] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     refusal: str | None = None
@@ -55,7 +53,7 @@ class FunctionTool(Body):
 
 class AllowedTools(Body):
     mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[list[FunctionTool], Field(fail_fast=True)]
+    tools: ListOf[FunctionTool]
 
 
 class ToolSubset(Body):
@@ -69,9 +67,7 @@ class ThinkingSetting(Body):
     type: Literal["enabled", "disabled", "adaptive", "auto"] | None = None
     enabled: bool | None = None
     effort: str | None = None
-    budget_tokens: int | None = Field(
-        default=None, ge=0, validation_alias=AliasChoices("budget_tokens", "max_tokens")
-    )
+    budget_tokens: int | None = aliased(None, "budget_tokens", "max_tokens", ge=0)
 
     @property
     def switch(self) -> bool | None:
@@ -81,7 +77,7 @@ class ThinkingSetting(Body):
 
 
 class ChatBody(CompletionFields):
-    refused: ClassVar[dict[str, tuple[Any, ...]]] = {
+    refused: ClassVar[Refusals] = {
         "audio": (),
         "best_of": (1,),
         "chat_template": (),
@@ -95,24 +91,23 @@ class ChatBody(CompletionFields):
 
     messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: int | None = Field(None, ge=-1)
-    max_tokens: int | None = Field(None, ge=-1, validation_alias=AliasChoices("max_tokens", "n_predict"))
+    max_tokens: int | None = aliased(None, "max_tokens", "n_predict", ge=-1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0)
-    tools: Annotated[list[FunctionTool], Field(fail_fast=True)] = []  # noqa: RUF012 (pydantic copies it)
+    tools: ListOf[FunctionTool] = []  # noqa: RUF012 (pydantic copies it)
     tool_choice: Literal["auto", "none", "required"] | FunctionTool | ToolSubset = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = Field(None, description="none and minimal switch thinking off.")
     enable_thinking: bool | None = None
-    thinking: bool | ThinkingSetting = Field(
-        ThinkingSetting(), validation_alias=AliasChoices("thinking", "reasoning")
-    )
-    thinking_budget: int | None = Field(
+    thinking: bool | ThinkingSetting = aliased(ThinkingSetting(), "thinking", "reasoning")
+    thinking_budget: int | None = aliased(
         None,
+        "thinking_budget",
+        "thinking_budget_tokens",
+        "thinking_token_budget",
+        "reasoning_budget_tokens",
         ge=-1,
         description="Most tokens of reasoning.",
-        validation_alias=AliasChoices(
-            "thinking_budget", "thinking_budget_tokens", "thinking_token_budget", "reasoning_budget_tokens"
-        ),
     )
     chat_template_kwargs: Json | None = None
     add_generation_prompt: bool = True

@@ -3,15 +3,15 @@
 import secrets
 import time
 from abc import abstractmethod
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import Field
 
 from forerun.engine.results import Output
 from forerun.server.endpoint import Writer, sse
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.job import Job
-from forerun.server.parsing import Body, Json
+from forerun.server.parsing import Body, Json, ListOf, aliased
 from forerun.server.protocols.sampled import Sampled
 from forerun.server.protocols.timings import timings
 from forerun.server.request import Answer, Delta, Prompt, Request
@@ -43,7 +43,7 @@ class TextPart(Body):
 
 class Prediction(Body):
     type: Literal["content"] = "content"
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
+    content: str | ListOf[TextPart]
 
     @property
     def text(self) -> str:
@@ -81,10 +81,8 @@ class CompletionFields(Sampled):
     prediction: Prediction | None = None
     return_token_ids: bool = Field(False, description="Adds `token_ids` to each choice.")
     return_guesses: bool = Field(False, description="Adds `token_ids` and `guessed_by` to each choice.")
-    timings: bool = Field(
-        False,
-        description="Adds `timings` and `seed` to the reply.",
-        validation_alias=AliasChoices("timings", "timings_per_token"),
+    timings: bool = aliased(
+        False, "timings", "timings_per_token", description="Adds `timings` and `seed` to the reply."
     )
 
     def request(self, prompts: list[Prompt], max_tokens: int | None, top: int | None, **more: Any) -> Request:

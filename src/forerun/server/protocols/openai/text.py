@@ -1,18 +1,17 @@
 """OpenAI's /v1/completions."""
 
 import codecs
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
-from pydantic import AliasChoices, Field, NonNegativeInt, StrictBool
+from pydantic import Field, NonNegativeInt, StrictBool, StrictInt
 
 from forerun.chat import Text
 from forerun.sampling.sampler import TokenLogprob
 from forerun.server.endpoint import PendingReply, finite
 from forerun.server.errors import ApiError
 from forerun.server.job import Job
-from forerun.server.parsing import Json
+from forerun.server.parsing import Json, ListOf, Refusals, aliased
 from forerun.server.protocols.openai.shapes import CompletionFields, CompletionWriter
-from forerun.server.protocols.sampled import Ids, Texts
 from forerun.server.protocols.spelling import spell, token_text
 from forerun.server.request import Answer, Delta, Prompt
 from forerun.server.service import Service
@@ -22,14 +21,11 @@ _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
 class TextBody(CompletionFields):
-    refused: ClassVar[dict[str, tuple[Any, ...]]] = {"suffix": ("",), "add_special_tokens": (True,)}
+    refused: ClassVar[Refusals] = {"suffix": ("",), "add_special_tokens": (True,)}
 
-    prompt: str | Texts | Ids | Annotated[list[Ids], Field(fail_fast=True)]
-    max_tokens: int = Field(
-        16,
-        ge=-1,
-        description="-1 has no limit.",
-        validation_alias=AliasChoices("max_tokens", "max_completion_tokens", "n_predict"),
+    prompt: str | ListOf[str] | ListOf[StrictInt] | ListOf[ListOf[StrictInt]]
+    max_tokens: int = aliased(
+        16, "max_tokens", "max_completion_tokens", "n_predict", ge=-1, description="-1 has no limit."
     )
     logprobs: StrictBool | NonNegativeInt = False
     echo: bool = False

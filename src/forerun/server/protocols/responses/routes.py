@@ -1,13 +1,13 @@
 """OpenAI's Responses API, without state: the request's fields, and its routes."""
 
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import Field
 
 from forerun.chat import Conversation
 from forerun.server.endpoint import Endpoint, PendingReply
 from forerun.server.errors import ApiError, Overflow
-from forerun.server.parsing import Body, Json
+from forerun.server.parsing import Body, Json, Refusals, aliased
 from forerun.server.protocols.openai.chat import thinking_for
 from forerun.server.protocols.openai.shapes import error_body
 from forerun.server.protocols.responses.messages import chat_messages
@@ -33,7 +33,7 @@ class ReasoningConfig(Body):
 class ResponsesPrompt(Body):
     """The fields that make the prompt."""
 
-    refused: ClassVar[dict[str, tuple[Any, ...]]] = {
+    refused: ClassVar[Refusals] = {
         "background": (False,),
         "context_management": ([],),
         "conversation": (),
@@ -70,10 +70,10 @@ class ResponsesPrompt(Body):
 
 
 class ResponsesBody(ResponsesPrompt, Sampled):
-    refused: ClassVar[dict[str, tuple[Any, ...]]] = CHAT_ONLY
+    refused: ClassVar[Refusals] = CHAT_ONLY
 
-    max_output_tokens: int | None = Field(
-        None, ge=0, validation_alias=AliasChoices("max_output_tokens", "max_completion_tokens", "max_tokens")
+    max_output_tokens: int | None = aliased(
+        None, "max_output_tokens", "max_completion_tokens", "max_tokens", ge=0
     )
     stream: bool = False
     text: TextConfig = TextConfig()
