@@ -7,17 +7,12 @@ from functools import lru_cache
 
 from forerun.chat.conversation import Conversation, Tool
 from forerun.chat.dialects.dialect import Demands, Dialect
-from forerun.chat.dialects.schemas import (
-    ANY_OBJECT,
-    TOO_LARGE,
-    Schema,
-    Unenforceable,
-    as_arguments,
-    loosened,
-)
+from forerun.chat.dialects.schemas import ANY_OBJECT, TOO_LARGE, Schema, Unenforceable, as_arguments, loosened
 from forerun.errors import ForerunError
 from forerun.sampling.grammar import MAX_GRAMMAR, lark_fault
 from forerun.sampling.params import SamplingParams
+
+_compiler_fault = lru_cache(maxsize=16)(lark_fault)
 
 
 def enforce(
@@ -72,9 +67,3 @@ def _first_that_compiles(dialect: Dialect, schema_json: str, strict: bool) -> Sc
         if strict:
             break
     raise Unenforceable(fault)
-
-
-@lru_cache(maxsize=16)
-def _compiler_fault(grammar: str) -> str:
-    """Why llguidance cannot compile it, in one line; or nothing."""
-    return lark_fault(grammar)

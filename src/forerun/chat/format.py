@@ -51,10 +51,6 @@ class ChatFormat:
     def dialect(self) -> str:
         return self._traits.dialect
 
-    @property
-    def thinks(self) -> bool:
-        return self._traits.thinks
-
     def render(self, conversation: Conversation) -> str:
         return self._template.tokenizer.unquote(self._prompt(conversation)[0])
 
@@ -86,7 +82,7 @@ class ChatFormat:
 
         quote = self._template.tokenizer.quote
         content, reasoning = begun["content"], begun.get("reasoning_content", "")
-        if not self.thinks or not variables.get("add_generation_prompt", True):
+        if not self._traits.thinks or not variables.get("add_generation_prompt", True):
             return prompt + quote(content), None
         if content.lstrip().startswith(_OPEN):
             reasoning, closed, content = content.lstrip().removeprefix(_OPEN).partition(_CLOSE)

@@ -13,7 +13,7 @@ from forerun.chat.conversation import Tool, tool_call
 from forerun.chat.dialects.generic import spelled_out
 from forerun.chat.template import plain_messages
 from forerun.chat.traits import Traits
-from forerun.chat.transcript import json_value
+from forerun.chat.transcript import json_text, json_value
 from forerun.errors import ForerunError
 
 Message = dict[str, Any]
@@ -137,8 +137,7 @@ def _calls_apart(messages: list[Message], traits: Traits) -> list[Message]:
 
 
 def _as_text(call: Message) -> Message:
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return call | {"function": call["function"] | {"arguments": arguments}}
+    return tool_call(call["id"], call["function"]["name"], json_text(call["function"]["arguments"]))
 
 
 def _joined(messages: list[Message]) -> Message:

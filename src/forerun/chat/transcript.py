@@ -5,16 +5,7 @@ import sys
 from typing import Any, NoReturn
 
 from forerun.chat.cursor import BLANKS
-from forerun.chat.deltas import (
-    Call,
-    CallArguments,
-    CallEnd,
-    CallStart,
-    Delta,
-    Reasoning,
-    Reply,
-    Text,
-)
+from forerun.chat.deltas import Call, CallArguments, CallEnd, CallStart, Delta, Reasoning, Reply, Text
 
 
 class Transcript:
@@ -102,6 +93,11 @@ class Transcript:
             return ""
         held, self._blanks = self._blanks, [text[len(solid) :]]
         return "".join(held) + solid
+
+
+def json_text(value: Any) -> str:
+    """As templates write JSON: what is not ASCII stays as it is."""
+    return json.dumps(value, ensure_ascii=False)
 
 
 def json_value(text: str) -> Any:

@@ -1,12 +1,12 @@
 """Tools for a template that knows none: they, the calls and the results become text, in Hermes' style."""
 
-import json
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
 from forerun.chat.conversation import Tool
 from forerun.chat.dialects.tagged import CLOSE, OPEN
+from forerun.chat.transcript import json_text
 
 _INSTRUCTIONS = f"""You can call the tools below. Each line gives one, with a JSON Schema of its arguments.
 <tools>
@@ -30,7 +30,7 @@ def spelled_out(messages: list[dict[str, Any]], tools: Sequence[Tool]) -> list[d
             result += map(_with_calls_as_text, run)
     if not tools:
         return result
-    instructions = _INSTRUCTIONS % "\n".join(_json(tool.declaration()["function"]) for tool in tools)
+    instructions = _INSTRUCTIONS % "\n".join(json_text(tool.declaration()["function"]) for tool in tools)
     if result[0]["role"] != "system":
         return [{"role": "system", "content": instructions}, *result]
     return [result[0] | {"content": f"{result[0]['content']}\n\n{instructions}"}, *result[1:]]
@@ -38,9 +38,5 @@ def spelled_out(messages: list[dict[str, Any]], tools: Sequence[Tool]) -> list[d
 
 def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
     message = dict(message)
-    calls = [f"{OPEN}\n{_json(call['function'])}\n{CLOSE}" for call in message.pop("tool_calls", ())]
+    calls = [f"{OPEN}\n{json_text(call['function'])}\n{CLOSE}" for call in message.pop("tool_calls", ())]
     return message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

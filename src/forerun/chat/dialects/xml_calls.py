@@ -1,6 +1,5 @@
 """Qwen's XML calls. A string is bare and anything else is JSON, so only the schema tells 7 from "7"."""
 
-import json
 from collections.abc import Mapping
 
 from forerun.chat.conversation import Tool
@@ -9,7 +8,7 @@ from forerun.chat.dialects.lark import literal
 from forerun.chat.dialects.schemas import Schema, kind_of, kinds, members
 from forerun.chat.dialects.tagged import Tagged
 from forerun.chat.dialects.xml_grammar import END, NAME, parameter_rules
-from forerun.chat.transcript import Transcript, json_value
+from forerun.chat.transcript import Transcript, json_text, json_value
 
 # A closing tag ends a value only where the call goes on. Anywhere else it is part of the value.
 _ENDS = tuple(f"{newline}{END}\n<{after}" for newline in ("\n", "") for after in ("parameter=", "/function>"))
@@ -30,7 +29,7 @@ class QwenXml(Tagged):
             if (key := (yield from _read_name(cursor, "<parameter="))) is None:
                 yield from cursor.take_start_of("</function>")
                 return False
-            out.arguments(f"{separator}{_quoted(key)}: ")
+            out.arguments(f"{separator}{json_text(key)}: ")
             allowed = kinds(top["properties"].get(key, top.get("additionalProperties", True)), root)
             if not (yield from _read_value(cursor, out.arguments, allowed)):
                 return False
@@ -57,7 +56,7 @@ def _read_value(cursor: Cursor, sink: Sink, allowed: set[str]) -> Waiting[bool]:
     yield from cursor.take("\n")
     if allowed == {"string"}:
         sink('"')
-        if ended := (yield from cursor.until(_ENDS, lambda text: sink(_quoted(text)[1:-1]))):
+        if ended := (yield from cursor.until(_ENDS, lambda text: sink(json_text(text)[1:-1]))):
             sink('"')
     else:
         pieces: list[str] = []
@@ -71,8 +70,4 @@ def _typed(text: str, allowed: set[str]) -> str:
     spelled = _PYTHON.get(text.strip(), text.strip())
     value = json_value(spelled)
     fits = value is not ... and ("string" not in allowed or kind_of(value) in allowed - {"string"})
-    return spelled if fits else _quoted(text)
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return spelled if fits else json_text(text)
