@@ -11,6 +11,7 @@ import resource
 import signal
 import socket
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -36,10 +37,12 @@ _State = tuple[bytes, bool, bool, str]  # the fields of grammar.State
 class Worker:
     """Its public methods are the calls that a `Process` may make."""
 
+    _start: LLMatcher  # the compiled grammar, before any token
+
     def __init__(self, link: socket.socket) -> None:
         self._link = link
-        self._matchers: dict[int, LLMatcher] = {}
-        self._lookaheads: dict[int, GrammarLookahead] = {}
+        self._matchers: dict[int, LLMatcher] = defaultdict(lambda: self._start.deep_copy())
+        self._lookaheads: dict[int, GrammarLookahead] = defaultdict(lambda: GrammarLookahead(self._start))
         self._spare = self._most = self._refill = 0.0
 
     def limit_memory(self, size: int) -> None:
@@ -69,8 +72,6 @@ class Worker:
 
     def advance(self, key: int, token: int, tentative: bool) -> _State | None:
         with self._timed():
-            if key not in self._matchers:
-                self._matchers[key] = self._start.deep_copy()
             matcher = self._matchers[key]
             if tentative and not matcher.validate_tokens([token]):
                 return None
@@ -81,21 +82,16 @@ class Worker:
 
     def forced(self, key: int, news: list[int], guesses: list[int]) -> list[int] | None:
         with self._timed():
-            lookahead = self._lookahead(key)
+            lookahead = self._lookaheads[key]
             return lookahead.forced() if lookahead.go(news, guesses) else None
 
     def permitted(
         self, key: int, news: list[int], guesses: list[int], tokens: list[int | None]
     ) -> list[bool] | None:
         with self._timed():
-            lookahead = self._lookahead(key)
+            lookahead = self._lookaheads[key]
             size = self._trie.vocab_size - 1  # a draft model may be padded further
             return lookahead.allows(tokens, size) if lookahead.go(news, guesses) else None
-
-    def _lookahead(self, key: int) -> GrammarLookahead:
-        if key not in self._lookaheads:
-            self._lookaheads[key] = GrammarLookahead(self._start)
-        return self._lookaheads[key]
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
