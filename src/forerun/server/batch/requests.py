@@ -26,9 +26,8 @@ class InputLine:
     index: int  # among the lines that are not blank
     line: int
     digest: str  # of the request, whatever its spacing and encoding
-    custom_id: str | int | None = None
-    request: dict[str, Any] | None = None  # None if the line has a fault
-    fault: ApiError | None = None
+    custom_id: str | int | None
+    request: dict[str, Any] | ApiError  # or the line's fault
 
     @property
     def key(self) -> Key:
@@ -61,7 +60,7 @@ class Requests:
                 # With no id of its own, its record cannot be taken for the first one's.
                 cause = f"the id {entry.key:.80} is already that of line {first}; give each request its own"
                 fault = ApiError(400, cause, code="duplicate_custom_id")
-                entry = InputLine(index, line, digest_of([entry.digest, "duplicate"]), fault=fault)
+                entry = InputLine(index, line, digest_of([entry.digest, "duplicate"]), None, fault)
             yield entry
 
     def is_file(self, path: str) -> bool:
@@ -103,7 +102,7 @@ class Requests:
             custom_id = request.get("custom_id", request.get("id"))
             check_json(request, _LIMITS)
         except ApiError as fault:
-            return InputLine(index, line, digest_of(text), custom_id, fault=fault)
+            return InputLine(index, line, digest_of(text), custom_id, fault)
         return InputLine(index, line, digest_of(request), custom_id, request)
 
     def _parse(self, text: str) -> dict[str, Any]:

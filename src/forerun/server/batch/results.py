@@ -3,7 +3,7 @@
 import fcntl
 import json
 import os
-import stat
+import shutil
 import tempfile
 import time
 from collections.abc import Collection, Iterator
@@ -74,7 +74,7 @@ class Results:
             raise ForerunError(cause) from error
 
     def _locked(self) -> IO[bytes]:
-        if self._existed and not stat.S_ISREG(os.stat(self._path).st_mode):
+        if self._existed and not os.path.isfile(self._path):
             raise ForerunError(
                 f"{self.name} is not a regular file, which the results need in order to resume"
             )
@@ -142,7 +142,7 @@ class Results:
                 copy.writelines(
                     line.rstrip() + b"\n" for key, _, line in self._records() if key not in without
                 )
-            os.chmod(temporary, stat.S_IMODE(os.stat(self._path).st_mode))
+            shutil.copymode(self._path, temporary)
             os.fsync(fresh.fileno())
             os.replace(temporary, self._path)
         except BaseException:

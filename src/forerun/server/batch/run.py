@@ -108,8 +108,8 @@ async def _outcome(service: Service, entry: InputLine, defaults: Defaults) -> di
     """The record's fields that OpenAI's format has, and the answer's text."""
     name, path = f"batch_req_{entry.digest}_{entry.index}", CHAT
     try:
-        if entry.request is None:
-            raise entry.fault or AssertionError
+        if isinstance(entry.request, ApiError):
+            raise entry.request
         path, body = request_of(entry.request, defaults)
         reply = await answer(service, BY_PATH[path], body)
     except ForerunError as error:
