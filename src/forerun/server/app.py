@@ -57,16 +57,15 @@ def with_cors(app: ASGIApp, guard: AccessGuard) -> ASGIApp:
 
 
 def _handler(service: Service, endpoint: Endpoint, heartbeat: float) -> Callable[[], Awaitable[Response]]:
-    async def post() -> Response:
-        return Exchange(service, endpoint, heartbeat)
-
-    async def get() -> Response:
+    async def respond() -> Response:
+        if endpoint.body:
+            return Exchange(service, endpoint, heartbeat)
         try:
             return as_response(endpoint.handle(service))
         except Exception as error:
             return refusal(as_api_error(error), endpoint.errors)
 
-    return post if endpoint.body else get
+    return respond
 
 
 async def _no_route(request: Request, error: Exception) -> Response:

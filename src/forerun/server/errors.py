@@ -1,6 +1,7 @@
 """Errors with an HTTP status. Each protocol gives them its own shape."""
 
 import logging
+import traceback
 
 from forerun.errors import ContextOverflowError, ForerunError, UnavailableError
 
@@ -35,9 +36,7 @@ def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, MemoryError):
         return ApiError(503, "the server is out of memory; try again later")
     # One line of ASCII, since the error may quote a user's text.
-    where = error.__traceback__
-    while where and where.tb_next:
-        where = where.tb_next
-    place = f"{where.tb_frame.f_code.co_filename}:{where.tb_lineno}" if where else "an unknown place"
+    frames = traceback.extract_tb(error.__traceback__, limit=-1)
+    place = f"{frames[0].filename}:{frames[0].lineno}" if frames else "an unknown place"
     _log.error("a request failed at %s with %.600a", place, error)
     return ApiError(500, f"the server failed with {type(error).__name__}; its log has more")

@@ -22,7 +22,7 @@ _LEVELS: dict[str, tuple[str, Callable[[Status], float]]] = {
 
 class Metrics:
     def __init__(self, status: Callable[[], Status], load: Callable[[], int]) -> None:
-        self._status, self._load = status, load
+        self._status = status
         registry = self._registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         counter = partial(Counter, namespace="forerun", registry=registry)
@@ -41,7 +41,7 @@ class Metrics:
         self._accepted = counter("accepted_tokens", "Guesses that proved right.", ["drafter"])
         self._rows = counter("attention_rows", "Tokens of finished answers that attention guessed for.")
         self._hits = counter("attention_hits", "Those of them that took the guess.", ["layer"])
-        self._queue = gauge("queue_length", "Places taken in the queue, by waiting and running answers.")
+        gauge("queue_length", "Places taken in the queue, by waiting and running answers.").set_function(load)
         self._levels = [(gauge(name, help), read) for name, (help, read) in _LEVELS.items()]
 
     def response(self, path: str, status: int) -> None:
@@ -69,7 +69,6 @@ class Metrics:
 
     def exposition(self) -> bytes:
         status = self._status()
-        self._queue.set(self._load())
         for gauge, read in self._levels:
             gauge.set(read(status))
         return generate_latest(self._registry)
