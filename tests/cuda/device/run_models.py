@@ -4,6 +4,7 @@ import families
 import numpy as np
 import pytest
 import tiny
+from engine.rig import core_of
 from server.rig import Server
 
 from forerun import LLM, SamplingParams
@@ -82,7 +83,7 @@ def test_a_sliding_window_that_has_left_its_first_page(tmp_path):
     sizes = {"num_hidden_layers": 2, "num_attention_heads": 1, "num_key_value_heads": 1}
     model, prompt = families.write("gemma3_text", tmp_path, **sizes), PROMPT * 17
     llm = load(model, weights="bf16", prefill_chunk=128, context=192, draft="lookup", draft_rows=2)
-    backend, tables = llm._runner.backend, []
+    backend, tables = core_of(llm).runner.backend, []
     run = backend.run
     backend.run = lambda batch: tables.append(list(batch[0].windows[0])) or run(batch)
     output = llm.generate(prompt, replace(PARAMS, max_tokens=2))
