@@ -2,7 +2,7 @@
 
 import families
 import pytest
-from engine.rig import bits, core_of, text
+from engine.rig import bits, core_of, text, watch, with_pages
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.options import Options
@@ -34,6 +34,22 @@ def test_a_model_whose_every_layer_slides_reaches_its_context_in_the_memory_of_o
     assert llm.context == 100_000
     prompt = text(2 * PAGE * cache.windows[0].pool.limit)
     assert bits(llm.generate(prompt, PARAMS)) == bits(LLM(folder, threads=1).generate(prompt, PARAMS))
+
+
+def test_sequences_that_share_a_window_run_together_in_the_memory_of_one(tmp_path):
+    folder = families.write("mistral", tmp_path, sliding_window=4096, max_position_embeddings=8192)
+    llm, running = with_pages(folder, 28, threads=1), []
+    watch(llm, lambda step: running.append(llm._engine.status().running))
+    params = SamplingParams(max_tokens=30, ignore_eos=True)
+    llm.generate_many([text(1000) + [i + 3] * 5 for i in range(8)], params)
+    assert max(running) == 8
+
+
+def test_the_status_tells_of_the_fullest_pool(tmp_path):
+    llm, seen = with_pages(families.write("gemma3_text", tmp_path), 100, window_pages=12, threads=1), []
+    watch(llm, lambda step: seen.append(llm._engine.status()))
+    llm.generate(text(100), PARAMS)
+    assert (seen[0].pages_used, seen[0].pages_limit) == (2, 12)
 
 
 # A page of the full layers takes 5 bytes and one of the sliding layers 29; a sequence holds 22 of those.

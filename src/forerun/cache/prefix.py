@@ -63,9 +63,10 @@ class PrefixCache:
 
     def missing(self, table: PageTable, tokens: list[int], reusable: int) -> NDArray[np.int64]:
         """How much of the room it would take to hold `tokens`."""
-        shared = 0 if table.pages else sum(node.users > 0 for node in self._match(table, tokens, reusable)[0])
-        own = max(pages_for(len(tokens)) - len(table.pages) - shared, 0)
-        return np.array([own, *(window.missing(table, len(tokens)) for window in self.windows)])
+        matched = [] if table.pages else self._match(table, tokens, reusable)[0]
+        shared = [node.page for node in matched if node.users]
+        own = max(pages_for(len(tokens)) - len(table.pages) - len(shared), 0)
+        return np.array([own, *(window.missing(table, len(tokens), shared, own) for window in self.windows)])
 
     def adopt(self, table: PageTable, tokens: list[int], reusable: int) -> None:
         """Extends the table over as much of `tokens[:reusable]` as the tree already holds."""

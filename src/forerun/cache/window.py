@@ -43,9 +43,14 @@ class WindowPages:
         """Pages that no sequence is using."""
         return self.pool.limit - self.pool.taken + len(self._idle)
 
-    def missing(self, table: PageTable, slots: int) -> int:
-        """The most of the available pages that the table may take, on its way to `slots`."""
-        return max(min(pages_for(slots), self._most_held) - len(self._held.get(table, (0, ()))[1]), 0)
+    def missing(self, table: PageTable, slots: int, shared: list[int], own: int) -> int:
+        """The most of the available pages that the table may take, on its way to `slots`.
+
+        It will adopt the `shared` pages, which other sequences are using, and then needs `own` more.
+        """
+        unheld = min(pages_for(slots), self._most_held) - len(self._held.get(table, (0, ()))[1])
+        out_of_sight = sum(page not in self._users for page in shared[-self._reach - 1 :])
+        return max(min(unheld, own + out_of_sight), 0)
 
     def own(self, page: int) -> int | None:
         return self._own.get(page)

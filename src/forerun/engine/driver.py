@@ -62,15 +62,17 @@ class Driver:
         if (core := self._core) is None:
             return Status(failure=str(self._failure))
         scheduler, cache = core.scheduler, core.runner.cache
-        used = max(cache.pool.limit - cache.available, 0)
+        pools = zip(cache.pools, cache.room().tolist(), strict=True)
+        pool, room = min(pools, key=lambda x: x[1] / x[0].limit)  # the fullest makes requests wait
+        used = max(pool.limit - room, 0)
         return Status(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._arrivals),
             slots=scheduler.most_running,
             drafting=core.speculator is not None,
             pages_used=used,
-            pages_idle=max(cache.pool.taken - used, 0),
-            pages_limit=cache.pool.limit,
+            pages_idle=max(pool.taken - used, 0),
+            pages_limit=pool.limit,
             failure=str(self._failure) if self._failure else core.runner.failure,
         )
 
