@@ -38,6 +38,16 @@ def test_every_call_fails_after_the_block_and_closing_again_is_harmless(tiny_fol
     assert "has been closed" in llm._engine.status().failure
 
 
+def test_a_grammar_whose_compilation_is_cut_short_is_not_blamed(llm, monkeypatch):
+    def compile_until_closed(*arguments):
+        llm.close()
+        raise ForerunError("the regex cannot be compiled")
+
+    monkeypatch.setattr(llm._engine._intake, "request", compile_until_closed)
+    with pytest.raises(ForerunError, match="has been closed"):
+        llm.generate(text(5), SamplingParams(regex="a+"))
+
+
 def test_calls_that_are_running_fail(llm):
     started = threading.Event()
 

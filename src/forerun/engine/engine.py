@@ -145,7 +145,10 @@ class Engine:
 
     def _request(self, prompt: Prompt, params: SamplingParams | None, extras: Extras) -> GenerationRequest:
         self._driver.check_open()  # a fork must not speak to its parent's grammars
-        return self._intake.request(self.encode(prompt), params, extras)
+        try:
+            return self._intake.request(self.encode(prompt), params, extras)
+        finally:
+            self._driver.check_open()  # or a grammar would be blamed when closing ends its compilation
 
     def _pieces(self, request: GenerationRequest) -> Generator[Piece, None, None]:
         with closing(wait(self._driver, [partial(Generation, request)])) as events:
