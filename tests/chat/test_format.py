@@ -38,6 +38,20 @@ def test_the_dialect_comes_from_what_the_template_writes():
     assert chat_format(templates.HERMES.replace("{{ tool | tojson }}", "")).dialect == "generic"
 
 
+def test_without_tools_a_template_shows_calls_in_its_own_way_if_it_has_one():
+    own = "{% for m in messages %}<{{ m.role }}>{{ m.content }}"
+    own += "{{ m.tool_calls[0].function | tojson if m.tool_calls and calls }}{% endfor %}"
+    shown = '<user>w03<assistant>{"name": "weather", "arguments": {"city": "w04"}}<tool>w05'
+    assert render(own, SESSION[2:5], variables={"calls": True}) == shown
+    assert "<tool_call>" in render(own, SESSION[2:5])
+    assert "<tool_call>" in render(own, SESSION[2:5], variables={"calls": True}, tools=TOOLS)
+
+
+def test_a_role_of_the_templates_own_may_hold_no_text():
+    own = "{% for m in messages %}{{ m.pages or m.content }};{% endfor %}"
+    assert render(own, [said("book", "", pages=7), *HI], other_roles=True) == "7;Hi;"
+
+
 @pytest.mark.parametrize("name", EVERY)
 def test_every_part_of_an_agents_session_is_shown_in_order(name):
     prompt = render(EVERY[name], SESSION, tools=TOOLS)

@@ -13,7 +13,7 @@ from forerun.chat.enforce import enforce
 from forerun.chat.history import ROLE_ADVICE, ROLES, Message, fitted, normalised
 from forerun.chat.reader import Reader
 from forerun.chat.template import ChatTemplate
-from forerun.chat.traits import Traits, traits_of
+from forerun.chat.traits import Traits, shows_all, traits_of
 from forerun.errors import ForerunError
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.thinking import Thinking
@@ -76,7 +76,9 @@ class ChatFormat:
             variables["enable_thinking"] = conversation.thinking
         if conversation.tools and self.dialect != "generic":
             variables["tools"] = [tool.declaration() for tool in conversation.tools]
-        messages = fitted(messages, conversation.tools, self._traits)
+        changed = fitted(messages, conversation.tools, self._traits)
+        own_way = self.dialect == "generic" and not conversation.tools and changed != messages
+        messages = messages if own_way and shows_all(self._template, messages, variables) else changed
         prompt = self._template.quoted(messages, variables)
         self._check_shown(messages, variables)
 
@@ -105,7 +107,7 @@ class ChatFormat:
 
     def _check_shown(self, messages: list[Message], variables: Mapping[str, Any]) -> None:
         """Many templates skip a message whose role they do not know. Changing its text shows if this does."""
-        for role in sorted({message["role"] for message in messages} - ROLES):
+        for role in sorted({message["role"] for message in messages if message["content"]} - ROLES):
             changed = [x | {"content": x["content"] + "?"} if x["role"] == role else x for x in messages]
             if self._template.probe(changed, variables) == self._template.probe(messages, variables):
                 raise ForerunError(f"the chat template leaves out the role {role!r:.40}; {ROLE_ADVICE}")

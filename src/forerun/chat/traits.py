@@ -1,11 +1,12 @@
 """What a chat template can do, found by rendering small conversations and looking for their words."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from forerun.chat.conversation import Tool, tool_call, tool_result
-from forerun.chat.template import ChatTemplate
+from forerun.chat.template import ChatTemplate, Messages
 
 _SPELLINGS = {
     "qwen-xml": r"<tool_call>\s*<function=probe_a>\s*<parameter=key>\s*probe_value",
@@ -63,6 +64,20 @@ def traits_of(template: ChatTemplate) -> Traits:
     if not shows("user"):  # it needs variables, or an opening, that the probes lack, so they tell nothing
         plain |= {"system": True, "late_system": True, "repeats": True}
     return Traits(dialect="generic", **plain)
+
+
+def shows_all(template: ChatTemplate, messages: Messages, variables: Mapping[str, Any]) -> bool:
+    """Whether the template has its own way to show each of these texts and calls."""
+    marks: list[str] = []
+
+    def mark() -> str:
+        marks.append(f"probe_{len(marks)}_")
+        return marks[-1]
+
+    marked = [{**x, "content": x["content"] and mark()} for x in messages]
+    for message in (x for x in marked if "tool_calls" in x):
+        message["tool_calls"] = [tool_call(x["id"], mark(), {"key": mark()}) for x in message["tool_calls"]]
+    return bool(marks) and set(marks) <= set(re.findall(r"probe_\d+_", template.probe(marked, variables)))
 
 
 def _said(role: str, content: str) -> dict[str, Any]:
