@@ -98,9 +98,8 @@ class Layer:
         """`rope` is the layer's own, or True for the model's, or False for no positions at all."""
         model = self.model
         turn = rope if isinstance(rope, Rope) else model.rope if rope else None
-        return model.f.attention(
-            *qkv, model.head_size, scale or 1 / math.sqrt(model.head_size), turn, Mask(window)
-        )
+        scale = scale or 1 / math.sqrt(model.head_size)
+        return model.f.attention(*qkv, model.head_size, scale, turn, Mask(window))
 
     def gated(self, x: Tensor, function: Activation = Activation.SILU) -> Tensor:
         """The first half of the MLP."""

@@ -28,9 +28,8 @@ def open_eagle(folder: Path, name: str, target: Checkpoint) -> Checkpoint:
     outer = read_json(path)
     config = text_config(outer | config_section(outer, "transformer_layer_config", path), path)
     tensors = read_tensors(folder, {"^t2d$": None}, integers=["d2t"])  # the two say the same
-    return Checkpoint(
-        name, config | {"model_type": "eagle3"}, tensors, target.tokenizer, None, frozenset(), {}
-    )
+    config = config | {"model_type": "eagle3"}
+    return Checkpoint(name, config, tensors, target.tokenizer, None, frozenset(), {})
 
 
 def eagle3(reader: CheckpointReader, target: CheckpointReader) -> Head:
@@ -44,10 +43,8 @@ def eagle3(reader: CheckpointReader, target: CheckpointReader) -> Head:
     seen, vocabulary = target.count("hidden_size"), reader.count("vocab_size")
     width, guessed = reader.count("hidden_size"), reader.count("draft_vocab_size", vocabulary)
     layers = _layers(reader, target)
-    if (
-        reader.count("target_hidden_size", width) != seen
-        or not 0 <= min(layers) <= max(layers) < target.layers
-    ):
+    has_layers = all(0 <= number < target.layers for number in layers)
+    if reader.count("target_hidden_size", width) != seen or not has_layers:
         raise reader.refusal(f"it was not made for a target with {target.layers} layers of width {seen}")
     if reader.has("embed_tokens.weight"):
         table = reader.weight("embed_tokens.weight", vocabulary, width)

@@ -17,11 +17,15 @@ from forerun.plan.ops import Plan, Tensor
 
 
 def _plan(reader: CheckpointReader) -> Plan:
-    def block(x: Tensor, layer: Layer) -> Tensor:
-        h = layer.attention(layer.qkv(layer.norm(x, "input_layernorm")))
-        return layer.swiglu(layer.output(h, "self_attn.o_proj", residual=x))
-
     return Decoder(reader).record(block)
+
+
+def block(
+    x: Tensor, layer: Layer, window: int | None = None, *, rope: bool = True, bias: bool = False
+) -> Tensor:
+    """The options are where its descendants differ."""
+    h = layer.attention(layer.qkv(layer.norm(x, "input_layernorm"), bias), window, rope)
+    return layer.swiglu(layer.output(h, "self_attn.o_proj", residual=x))
 
 
 def _gguf_config(keys: GgufKeys) -> dict[str, Any]:

@@ -1,19 +1,15 @@
 """Mistral (Jiang et al., 2023): Llama, perhaps with a sliding window."""
 
+from forerun.models import llama
 from forerun.models.architecture import Architecture
-from forerun.models.decoder import Decoder, Layer
+from forerun.models.decoder import Decoder
 from forerun.models.reader import CheckpointReader
-from forerun.plan.ops import Plan, Tensor
+from forerun.plan.ops import Plan
 
 
 def _plan(reader: CheckpointReader) -> Plan:
     windows = reader.windows(lambda number: reader.config["sliding_window"] is not None)
-
-    def block(x: Tensor, layer: Layer) -> Tensor:
-        h = layer.attention(layer.qkv(layer.norm(x, "input_layernorm")), windows[layer.number])
-        return layer.swiglu(layer.output(h, "self_attn.o_proj", residual=x))
-
-    return Decoder(reader).record(block)
+    return Decoder(reader).record(lambda x, layer: llama.block(x, layer, windows[layer.number]))
 
 
 # Its GGUF files call themselves llama.

@@ -4,19 +4,14 @@ from forerun.load.gguf_mapping import GgufMapping
 from forerun.load.gguf_vocabulary import PRE_TOKENIZERS
 from forerun.models import llama
 from forerun.models.architecture import Architecture, PublishedDraft
-from forerun.models.decoder import Decoder, Layer
+from forerun.models.decoder import Decoder
 from forerun.models.reader import CheckpointReader
-from forerun.plan.ops import Plan, Tensor
+from forerun.plan.ops import Plan
 
 
 def _plan(reader: CheckpointReader) -> Plan:
     windows = qwen_windows(reader, reader.count("max_window_layers", 28, least=0))
-
-    def block(x: Tensor, layer: Layer) -> Tensor:
-        h = layer.attention(layer.qkv(layer.norm(x, "input_layernorm"), bias=True), windows[layer.number])
-        return layer.swiglu(layer.output(h, "self_attn.o_proj", residual=x))
-
-    return Decoder(reader).record(block)
+    return Decoder(reader).record(lambda x, layer: llama.block(x, layer, windows[layer.number], bias=True))
 
 
 def qwen_windows(reader: CheckpointReader, first: int) -> list[int | None]:

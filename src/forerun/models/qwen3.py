@@ -12,11 +12,7 @@ from forerun.plan.ops import Plan, Tensor
 
 def _plan(reader: CheckpointReader) -> Plan:
     windows = qwen_windows(reader, reader.count("max_window_layers", 28, least=0))
-
-    def block(x: Tensor, layer: Layer) -> Tensor:
-        return layer.swiglu(attend(x, layer, windows[layer.number]))
-
-    return Decoder(reader).record(block)
+    return Decoder(reader).record(lambda x, layer: layer.swiglu(attend(x, layer, windows[layer.number])))
 
 
 def attend(x: Tensor, layer: Layer, window: int | None) -> Tensor:

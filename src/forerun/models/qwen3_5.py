@@ -33,9 +33,8 @@ def _plan(reader: CheckpointReader) -> Plan:
     model = _decoder(reader)
 
     def block(x: Tensor, layer: Layer) -> Tensor:
-        return layer.swiglu(
-            _delta_net(x, layer, state) if linear[layer.number] else _gated_attention(x, layer)
-        )
+        x = _delta_net(x, layer, state) if linear[layer.number] else _gated_attention(x, layer)
+        return layer.swiglu(x)
 
     return model.record(block)
 
@@ -113,11 +112,10 @@ def _state(reader: CheckpointReader, layers: int) -> StateGroup:
 
 def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
     config, value_heads = decoder_config(keys), keys.size("ssm.time_step_rank")
+    kinds = keys.layer_types("attention.recurrent_layers", "linear_attention", config["num_hidden_layers"])
     return config | {
         "partial_rotary_factor": config.get("partial_rotary_factor", 1),
-        "layer_types": keys.layer_types(
-            "attention.recurrent_layers", "linear_attention", config["num_hidden_layers"]
-        ),
+        "layer_types": kinds,
         "full_attention_interval": keys.size("full_attention_interval", 4),
         "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
         "linear_num_key_heads": keys.size("ssm.group_count"),

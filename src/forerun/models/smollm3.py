@@ -17,9 +17,7 @@ def _plan(reader: CheckpointReader) -> Plan:
     windows = reader.windows(lambda number: slides and not turns[number])
 
     def block(x: Tensor, layer: Layer) -> Tensor:
-        qkv = layer.qkv(layer.norm(x, "input_layernorm"))
-        h = layer.attention(qkv, windows[layer.number], rope=bool(turns[layer.number]))
-        return layer.swiglu(layer.output(h, "self_attn.o_proj", residual=x))
+        return llama.block(x, layer, windows[layer.number], rope=bool(turns[layer.number]))
 
     return Decoder(reader).record(block)
 
