@@ -57,12 +57,10 @@ class ReferenceBackend:
             for row in wanted if op.out.selected else rows:
                 row.values[op.out] = np.asarray(op.reference(row), np.float32).reshape(-1)
 
-        named = {
-            name: np.array([row[x] for row in (wanted if x.selected else rows)], np.float32).reshape(
-                -1, x.width
-            )
-            for name, x in plan.outputs.items()
-        }
+        named = {}
+        for name, x in plan.outputs.items():
+            values = [row[x] for row in (wanted if x.selected else rows)]
+            named[name] = np.array(values, np.float32).reshape(-1, x.width)
         whole = named.pop(LOGITS, np.empty((0, 0), np.float32))
         ids = np.argsort(-whole, axis=1, kind="stable")[:, : self._top_k].astype(np.int32)
         largest = whole.max(axis=1, initial=-np.inf).astype(np.float64)
@@ -76,14 +74,13 @@ class ReferenceBackend:
         nodes = self._nodes[segment.state] = []
         rows = []
         for i, token in enumerate(segment.tokens):
-            path = _path(segment, segment.start + i)
+            slot = segment.start + i
+            path = [*range(min(slot + 1, segment.start + trunk)), *segment.branch(slot)]
             position = len(path) - 1
-            span = next(
-                (range(*x) for x in segment.spans if x[0] <= position < x[1]), range(position, len(path))
-            )
-            paths = [
-                addresses(x, [*path, *range(len(path), span.stop)]) for x in segment.tables(len(self.slots))
-            ]
+            spans = (range(*x) for x in segment.spans if x[0] <= position < x[1])
+            span = next(spans, range(position, len(path)))
+            path += range(len(path), span.stop)
+            paths = [addresses(table, path) for table in segment.tables(len(self.slots))]
             parent = segment.parents[i - trunk] if shape.state and i >= trunk else -1
             inputs = {name: values[i] for name, values in segment.inputs.items()}
             before = state if parent < 0 else nodes[parent]
@@ -100,13 +97,3 @@ class ReferenceBackend:
 def _values(weight: Weight) -> Floats:
     values = weight.floats()
     return values if weight.form is weight.stored else decode(encode(values, weight.form), weight.form)
-
-
-def _path(segment: Segment, slot: int) -> list[int]:
-    """The slots of the text that ends with the row in `slot`."""
-    trunk = segment.start + len(segment.tokens) - len(segment.parents)
-    branch: list[int] = []
-    while slot >= trunk:
-        branch.insert(0, slot)
-        slot = trunk + segment.parents[slot - trunk]
-    return [*range(slot + 1), *branch]

@@ -30,13 +30,20 @@ class Segment(NamedTuple):
     lossy: int = 0  # how many of the last rows a lossy backend may approximate
     inputs: Mapping[str, NDArray[np.float32]] = {}  # [rows, width] for each Input op
     windows: Mapping[int, list[int]] = {}  # by group, in place of `pages`; those behind the window go unread
-    spans: Sequence[
-        tuple[int, int]
-    ] = ()  # ranges of the trunk's new slots, in order, that see themselves whole
+    # Ranges of the trunk's new slots, in order, that see themselves whole.
+    spans: Sequence[tuple[int, int]] = ()
 
     def tables(self, groups: int) -> list[list[int]]:
         """The page table of each paged group."""
         return [self.windows.get(group, self.pages) for group in range(groups)]
+
+    def branch(self, slot: int) -> list[int]:
+        """The tree's slots from the trunk down to this one. A slot of the trunk has none."""
+        trunk, path = self.start + len(self.tokens) - len(self.parents), []
+        while slot >= trunk:
+            path.append(slot)
+            slot = trunk + self.parents[slot - trunk]
+        return path[::-1]
 
 
 Batch = Sequence[Segment]

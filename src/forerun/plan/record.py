@@ -78,9 +78,8 @@ class Recorder:
         layer = self._paged.get(shape, 0)
         self._paged[shape] = layer + 1
         cache = CacheLayer(list(self._paged).index(shape), layer)
-        return self.append(
-            ops.Attention(self.append(ops.RopeCache(q, k, v, cache, rope)), cache, scale, mask)
-        )
+        turned = self.append(ops.RopeCache(q, k, v, cache, rope))
+        return self.append(ops.Attention(turned, cache, scale, mask))
 
     def delta_net(
         self,

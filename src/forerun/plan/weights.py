@@ -134,10 +134,10 @@ def ternary(
     exact = np.float32(scale)
     with np.errstate(over="ignore"):
         short = exact.astype(np.float16)
-    head = np.frombuffer((short if short == exact else exact).tobytes(), np.uint8)
-    forms = (
-        (QuantType.PQ2_0, QuantType.Q2_0) if short == exact else (QuantType.TERNARY_128, QuantType.TERNARY_64)
-    )
+    if short == exact:
+        head, forms = np.frombuffer(short.tobytes(), np.uint8), (QuantType.PQ2_0, QuantType.Q2_0)
+    else:
+        head, forms = np.frombuffer(exact.tobytes(), np.uint8), (QuantType.TERNARY_128, QuantType.TERNARY_64)
     form = next((form for form in forms if shape[1] % form.block == 0), QuantType.F32)
 
     def read(start: int, stop: int) -> NDArray[np.uint8]:

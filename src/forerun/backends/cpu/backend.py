@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from forerun import _native
 from forerun.backends.cpu.compiler import CpuCompiler
@@ -21,14 +20,6 @@ def chosen_isa() -> str:
     if name not in usable:
         raise ForerunError(f"FORERUN_ISA is {name!r}, but this machine runs only {', '.join(usable)}")
     return name
-
-
-class Span(NamedTuple):
-    """When an instruction ran, in seconds of `time.monotonic`."""
-
-    op: Op | None  # the first of those that were fused; None for the closing softmax
-    start: float
-    end: float
 
 
 class CpuBackend:
@@ -72,22 +63,20 @@ class CpuBackend:
         return self._compiled.mesh
 
     def companion(self, plan: Plan, capacity: Capacity, *, own_cache: bool) -> "CpuBackend":
-        other = CpuBackend(
-            plan, capacity, self._threads, self.pool, weights_of=self, cache_of=None if own_cache else self
-        )
+        cache_of = None if own_cache else self
+        other = CpuBackend(plan, capacity, self._threads, self.pool, weights_of=self, cache_of=cache_of)
         if self._settings:
             other.configure(*self._settings)
         return other
 
     def run(self, batch: Batch) -> Outputs:
-        groups, segments = len(self.groups), []
+        segments = []
         for x in batch:
             if x.inputs.keys() != set(self._inputs):
                 raise ValueError("a segment's inputs must match the plan")
             inputs = [x.inputs[name] for name in self._inputs]
-            segments.append(
-                (x.tokens, x.start, x.tables(groups), x.parents, x.logits, x.state, x.spans, inputs)
-            )
+            tables = x.tables(len(self.groups))
+            segments.append((x.tokens, x.start, tables, x.parents, x.logits, x.state, x.spans, inputs))
         self._program.run(segments)
         return self._outputs
 
@@ -123,10 +112,13 @@ class CpuBackend:
     def trace(self, on: bool) -> None:
         self._program.trace(on)
 
-    def timeline(self) -> list[Span]:
-        """What ran in the last step, if that was traced."""
+    def timeline(self) -> list[tuple[Op | None, float, float]]:
+        """What ran in the last step, if that was traced, from when to when in seconds of `time.monotonic`.
+
+        An instruction goes by the first of the ops that were fused, and the closing softmax by None.
+        """
         spans = zip([*self._compiled.origins, None], self._program.times(), strict=False)
-        return [Span(op, start, end) for op, (start, end) in spans if end]
+        return [(op, start, end) for op, (start, end) in spans if end]
 
 
 def _new_group(isa: str, x: PagedGroup) -> _native.Cache:
@@ -137,7 +129,5 @@ def _new_group(isa: str, x: PagedGroup) -> _native.Cache:
 def _new_states(x: StateGroup | None) -> _native.States | None:
     if x is None:
         return None
-    form = _native.Form[x.form.name]
-    return _native.States(
-        x.layers, x.key_heads, x.value_heads, x.key_size, x.value_size, x.taps, form, x.cyclic
-    )
+    sizes = x.layers, x.key_heads, x.value_heads, x.key_size, x.value_size, x.taps
+    return _native.States(*sizes, _native.Form[x.form.name], x.cyclic)

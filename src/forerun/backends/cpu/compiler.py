@@ -1,4 +1,4 @@
-"""Turns a plan's ops into a native program's instructions."""
+"""Turns a plan's ops into a native program's instructions, and the buffers that they work in."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -6,11 +6,14 @@ from itertools import groupby
 
 from forerun import _native
 from forerun._native import Finish
-from forerun.backends.cpu.fusion import Fused, Product, buffers_of, fuse
+from forerun.backends.buffers import assign_buffers
 from forerun.backends.cpu.mesh import lower_mesh_op
+from forerun.backends.fusion import Fused, fuse, parts_of
+from forerun.options import MAX_GUESSES
 from forerun.plan import ops
+from forerun.plan.batch import Capacity
 from forerun.plan.mesh_ops import MeshOp
-from forerun.plan.ops import Op, Plan
+from forerun.plan.ops import Op, Plan, Tensor
 from forerun.plan.weights import Weight
 
 
@@ -20,7 +23,7 @@ class CpuCompiler:
         self._ropes: dict[ops.Rope | None, int] = {}
         self.origins: list[Op] = []  # by instruction: the op that it stands for, or the first of those fused
         instructions = fuse(plan)
-        self.buffer, shapes = buffers_of(instructions, plan)
+        self.buffer, shapes = _buffers_of(instructions, plan)
         for shape in shapes:
             program.add_buffer(shape.width, shape.selected)
         for each in instructions:
@@ -54,9 +57,7 @@ class CpuCompiler:
                 times, plus = (self.buffer[other] if other else None for other in (op.times, op.plus))
                 program.elementwise(out, x[0], Finish[op.function.name], op.constant, times, plus)
             case ops.Concat():
-                program.concat(
-                    out, [(buffer, 0, part.width) for buffer, part in zip(x, op.parts, strict=True)]
-                )
+                program.concat(out, [(self.buffer[part], 0, part.width) for part in op.parts])
             case ops.Slice():
                 starts = range(op.start, op.x.width, op.x.width // op.heads)
                 program.concat(out, [(x[0], start, op.stop - op.start) for start in starts])
@@ -71,9 +72,8 @@ class CpuCompiler:
             case ops.RopeCache():
                 program.rope_cache(out, x[0], x[1], x[2], op.cache, self._rope(op.rope))
             case ops.Attention():
-                program.attention(
-                    out, x[0], op.cache, op.scale, (op.mask.window, op.mask.prefix, op.mask.spans)
-                )
+                mask = op.mask.window, op.mask.prefix, op.mask.spans
+                program.attention(out, x[0], op.cache, op.scale, mask)
             case ops.DeltaNet():
                 taps, rates, bias = (weight.floats() for weight in op.weights())
                 program.delta_net(out, x[0], x[1], x[2], op.layer, taps, rates, bias)
@@ -84,25 +84,41 @@ class CpuCompiler:
 
     def _multiply(self, fused: Fused) -> None:
         norm = (fused.norm.gain.floats(), fused.norm.eps) if fused.norm else None
-        every = [part for product in fused.products for part in self._parts(product)]
+        every = [
+            (weight, self.buffer[op.out], Finish[how.upper()], self._operand(other, op.out))
+            for op in fused.products
+            for weight, how, other in parts_of(op)
+        ]
         for _, alike in groupby(every, key=lambda part: part[0].form):
             parts = [(out, self._matrix[weight], how, other) for weight, out, how, other in alike]
             self._program.matmul(self.buffer[fused.x], norm, parts)
 
-    def _parts(self, op: Product) -> list[tuple[Weight, int, Finish, int]]:
-        """Each matrix, its output, what becomes of the product, and the buffer that this reads."""
-        out = self.buffer[op.out]
-        if isinstance(op, ops.GatedMatmul):
-            return [(op.gate, out, Finish.STORE, out), (op.up, out, Finish[op.function.name], out)]
-        if op.bias:
-            return [
-                (op.weight, out, Finish.ADD, self._program.add_constant(op.bias.floats(), op.out.selected))
-            ]
-        how = Finish.ADD if op.residual else Finish.STORE
-        return [(op.weight, out, how, self.buffer[op.residual or op.out])]
+    def _operand(self, x: Tensor | Weight, out: Tensor) -> int:
+        """The buffer of a tensor, or of a bias that is added to `out`."""
+        if isinstance(x, Weight):
+            return self._program.add_constant(x.floats(), out.selected)
+        return self.buffer[x]
 
     def _rope(self, rope: ops.Rope | None) -> int:
         if rope not in self._ropes:
             turn = (rope.frequencies.tolist(), rope.scale) if rope else ([], 1.0)
             self._ropes[rope] = self._program.add_rope(*turn)
         return self._ropes[rope]
+
+
+def activation_bytes(plan: Plan, capacity: Capacity) -> int:
+    """The most that a full batch touches: the buffers, and what ops hold beside them."""
+    _, shapes = _buffers_of(fuse(plan), plan)
+    staged = max((weight.columns for weight in plan.matrices), default=0)
+    chosen = max((3 * op.active * max(op.gates[0].shape) for op in plan.ops_of(ops.Experts)), default=0)
+    state = plan.cache.state
+    logged = state.channels * (capacity.rows + state.layers * MAX_GUESSES) if state else 0
+    return 4 * (capacity.rows * (sum(shape.width for shape in shapes) + staged + chosen) + logged)
+
+
+def _buffers_of(instructions: list[Op | Fused], plan: Plan) -> tuple[dict[Tensor, int], list[Tensor]]:
+    steps = [
+        (each.inputs(), [op.out for op in each.products] if isinstance(each, Fused) else [each.out])
+        for each in instructions
+    ]
+    return assign_buffers(steps, plan.outputs.values())

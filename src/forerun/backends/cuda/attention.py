@@ -56,13 +56,11 @@ class PagedAttention:
     ) -> KernelLaunch:
         """`tensors` are the result, q, k and v."""
         step, cache, each = self._step, self._pages(op.cache), self._gpu.tiles.heads
-        heads = op.q.width // cache.shape.head_size, cache.shape.kv_heads
+        size = cache.shape.head_size
+        heads = op.q.width // size, cache.shape.kv_heads
         turns, half = (step.turns[op.rope].device, len(op.rope.frequencies)) if op.rope else (tensors[1], 0)
-        require(2 * half <= cache.shape.head_size, "a rope is wider than a head")
-        require(
-            op.k.width == op.v.width == heads[1] * cache.shape.head_size,
-            "keys and values must match the cache",
-        )
+        require(2 * half <= size, "a rope is wider than a head")
+        require(op.k.width == op.v.width == heads[1] * size, "keys and values must match the cache")
         programs = [divide_up(bucket.rows * count, each) for count in heads]
         arguments = (*tensors, turns, cache.table, step.field(("slots", op.cache.group)), counts)
         numbers = (op.cache.layer, *heads, half, programs[0])

@@ -43,7 +43,8 @@ class CudaBackend:
             self.gpu.wait()  # another stream may share the weights
         self.groups = self.cache.groups
         hosts = {name: self._copies[x].host.reshape(-1, x.width) for name, x in named.items()}
-        self._outputs = Outputs(*(program.ranking.found if program.ranking else NO_LOGITS), named=hosts)
+        ids, values, log_sums, whole = program.ranking.found if program.ranking else NO_LOGITS
+        self._outputs = Outputs(ids, values, log_sums, whole, hosts)
 
     @property
     def mesh(self) -> MeshReplayer:
@@ -111,8 +112,8 @@ class CudaBackend:
             self.cache.state(target).copy_(self.cache.state(source))
 
     def accept(self, state: int, nodes: list[int]) -> None:
-        require(self.program.recurrence is not None, "this model has no recurrent state")
-        assert self.program.recurrence is not None
+        if self.program.recurrence is None:
+            raise ValueError("this model has no recurrent state")
         with self.gpu.working():
             self.program.recurrence.accept(state, nodes)
 

@@ -32,8 +32,8 @@ class DeviceCache:
         self.states: list[torch.Tensor] = []
 
     def add_states(self, count: int) -> None:
-        require(self.shape.state is not None and count > 0, "this model has no recurrent state")
-        assert self.shape.state is not None
+        if self.shape.state is None or count <= 0:
+            raise ValueError("this model has no recurrent state")
         self.states += self.gpu.zeros(count * self.shape.state.nbytes, torch.uint8).view(count, -1).unbind()
 
     def state(self, number: int) -> torch.Tensor:

@@ -1,8 +1,7 @@
 """Turns a plan's ops into launches, for a bucket of rows."""
 
-from collections import Counter
 from collections.abc import Sequence
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +20,11 @@ from forerun.backends.cuda.ranking import Ranking
 from forerun.backends.cuda.recurrence import Recurrence
 from forerun.backends.cuda.step import Bucket, Count, Step
 from forerun.backends.cuda.weights import DeviceWeights
+from forerun.backends.fusion import Fused, Product, fuse, parts_of
 from forerun.plan import ops
 from forerun.plan.batch import Capacity
 from forerun.plan.ops import LOGITS, Op, Plan, Tensor
-
-_Product = ops.Matmul | ops.GatedMatmul
+from forerun.plan.weights import Weight
 
 
 class Instruction(NamedTuple):
@@ -40,7 +39,9 @@ class CudaProgram:
         gpu = self.gpu = cache.gpu
         self._weights = weights
         step = self.step = Step(cache, plan, capacity.rows)
-        self._fused = _fused_norms(plan)
+        norms = [each.norm for each in fuse(plan) if isinstance(each, Fused) and each.norm]
+        # Staging does these, if they are of whole rows.
+        self._fused = {norm.out: norm for norm in norms if norm.gain.columns == norm.out.width}
         self.ops = [op for op in plan.ops if op.out not in self._fused]
         reads = [[self._fused[x].x if x in self._fused else x for x in op.inputs()] for op in self.ops]
         steps = [(own, [op.out]) for own, op in zip(reads, self.ops, strict=True)]
@@ -52,7 +53,7 @@ class CudaProgram:
         state, layers = plan.cache.state, [op.layer for op in plan.ops_of(ops.DeltaNet)]
         self.recurrence = Recurrence(cache, state, step.room, layers) if state and layers else None
         logits, k = plan.outputs.get(LOGITS), min(capacity.top_k, plan.vocabulary)
-        self.ranking = logits and Ranking(gpu, self.buffer[logits], capacity.rows, logits.width, k)
+        self.ranking = Ranking(gpu, self.buffer[logits], capacity.rows, logits.width, k) if logits else None
         self._unsigned = {
             op.out.width: gpu.upload(np.ones(op.out.width, np.float32))
             for op in plan.ops_of(ops.Hadamard)
@@ -63,14 +64,9 @@ class CudaProgram:
     @property
     def version(self) -> tuple[object, ...]:
         """It changes with the schedule, and when something has moved whose address a launch holds."""
-        step, recurrence = self.step, self.recurrence
+        step, recurrence, attention = self.step, self.recurrence, self.attention
         moved = [x.version for x in step.cache.groups], [x.moves for x in step.visits + step.moves]
-        return (
-            *moved,
-            recurrence and recurrence.version,
-            self.attention.heads_outermost,
-            self.attention.switches,
-        )
+        return *moved, recurrence and recurrence.version, attention.heads_outermost, attention.switches
 
     def written(self, x: Tensor) -> torch.Tensor:
         """The step's rows of a tensor, end to end."""
@@ -93,7 +89,7 @@ class CudaProgram:
     def _launches(self, op: Op, bucket: Bucket, counts: torch.Tensor) -> list[KernelLaunch]:
         size = bucket.selected if op.out.selected else bucket.rows
         count = counts[Count.SELECTED :] if op.out.selected else counts
-        if isinstance(op, _Product):
+        if isinstance(op, Product):
             return self._product(op, size, count)
         out, width, x = self.buffer[op.out], op.out.width, [self.buffer[x] for x in op.inputs()]
         step, tiles, vector = self.step, self.gpu.tiles, self._weights.vector
@@ -116,7 +112,7 @@ class CudaProgram:
         match op:
             case ops.Embed():
                 table, each = self._weights.matrix(op.table), 16 * min(tiles.rows, 8)
-                own = (out, step.field("tokens"), count, float(op.scale), *self._weights.arguments(table))
+                own = (out, step.field("tokens"), count, float(op.scale), *table.arguments)
                 grid = (divide_up(size, each), table.groups)
                 return [KernelLaunch(embed, grid, own, table.constants | {"ROWS": each})]
             case ops.Input():
@@ -125,41 +121,22 @@ class CudaProgram:
                 return [place(out, x[0], width, width)]
             case ops.Concat():
                 widths = [part.width for part in op.parts]
-                return [
-                    place(out[end - n :], part, n, n)
-                    for part, n, end in zip(x, widths, accumulate(widths), strict=True)
-                ]
+                parts = zip(x, widths, accumulate(widths), strict=True)
+                return [place(out[end - n :], part, n, n) for part, n, end in parts]
             case ops.Slice():
                 return [place(out, x[0][op.start :], op.stop - op.start, op.x.width // op.heads, op.heads)]
             case ops.Norm():
-                run = op.gain.columns
-                return [
-                    self._products.stage(x[0], run, op, rows.FLOATS.value, size, count, out, width // run)
-                ]
+                run, runs = op.gain.columns, width // op.gain.columns
+                return [self._products.stage(x[0], run, op, rows.FLOATS.value, size, count, out, runs)]
             case ops.LayerNorm():
                 run, runs = op.gain.columns, width // op.gain.columns
-                own = (
-                    out,
-                    x[0],
-                    vector(op.gain),
-                    op.bias and vector(op.bias),
-                    count,
-                    runs,
-                    run,
-                    float(op.eps),
-                )
+                gain, bias = vector(op.gain), op.bias and vector(op.bias)
+                own = (out, x[0], gain, bias, count, runs, run, float(op.eps))
                 return on_rows(rows.layer_norm, *own, runs=runs, warps=8, WIDE=power_of_two(run))
             case ops.Elementwise():
                 others = (other and self.buffer[other] for other in (op.times, op.plus))
-                own = (
-                    out,
-                    x[0],
-                    *others,
-                    count,
-                    width,
-                    FINISHES.index(op.function.value),
-                    float(op.constant),
-                )
+                function = FINISHES.index(op.function.value)
+                own = (out, x[0], *others, count, width, function, float(op.constant))
                 wide = tiles.rows * tiles.columns
                 return [KernelLaunch(rows.elementwise, (divide_up(size * width, wide),), own, {"WIDE": wide})]
             case ops.Hadamard():
@@ -178,38 +155,17 @@ class CudaProgram:
                 return self.attention.attend(op, out, x[0], bucket, counts)
             case ops.DeltaNet():
                 assert self.recurrence is not None
-                return self.recurrence.launches(
-                    op.layer, out, x + [vector(w) for w in op.weights()], bucket, counts
-                )
+                inputs = [*x, *map(vector, op.weights())]
+                return self.recurrence.launches(op.layer, out, inputs, bucket, counts)
         raise NotImplementedError(f"the CUDA backend lacks {type(op).__name__}")
 
-    def _product(self, op: _Product, size: int, count: torch.Tensor) -> list[KernelLaunch]:
+    def _product(self, op: Product, size: int, count: torch.Tensor) -> list[KernelLaunch]:
         out, norm, launches = self.buffer[op.out], self._fused.get(op.x), []
-        if isinstance(op, ops.GatedMatmul):
-            parts = [(op.gate, "store", out), (op.up, op.function.value, out)]
-        elif op.bias:
-            parts = [(op.weight, "add", self._weights.vector(op.bias))]
-        else:
-            parts = [(op.weight, "add" if op.residual else "store", self.buffer[op.residual or op.out])]
-        broadcast = isinstance(op, ops.Matmul) and op.bias is not None
-        for weight, how, other in parts:
+        for weight, how, read in parts_of(op):
+            other = self._weights.vector(read) if isinstance(read, Weight) else self.buffer[read]
             if self._staged != (wanted := (op.x, staging(weight.form))):
                 x, self._staged = self.buffer[norm.x if norm else op.x], wanted
                 launches.append(self._products.stage(x, op.x.width, norm, wanted[1], size, count))
-            matrix = self._weights.matrix(weight)
-            launches.append(
-                self._products.multiply(out, matrix, size, count, how, other, broadcast=broadcast)
-            )
+            matrix, bias = self._weights.matrix(weight), isinstance(read, Weight)
+            launches.append(self._products.multiply(out, matrix, size, count, how, other, broadcast=bias))
         return launches
-
-
-def _fused_norms(plan: Plan) -> dict[Tensor, ops.Norm]:
-    """Norms of whole rows that are read only as the input of the matmuls that follow. Staging does those."""
-    reads = Counter([*plan.outputs.values(), *(x for op in plan.ops for x in op.inputs())])
-    fused = {}
-    for i, norm in enumerate(plan.ops):
-        if isinstance(norm, ops.Norm) and norm.gain.columns == norm.out.width:
-            products = takewhile(lambda op: isinstance(op, _Product), plan.ops[i + 1 :])
-            if reads[norm.out] == sum(op.inputs()[0] is norm.out for op in products):
-                fused[norm.out] = norm
-    return fused

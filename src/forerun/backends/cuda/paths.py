@@ -38,14 +38,10 @@ def view_of(op: ops.Attention, cache: CacheShape) -> CacheView:
     shape, mask = cache.paged[op.cache.group], op.mask
     heads, rest = divmod(op.q.width, shape.kv_heads * shape.head_size)
     require(not rest, "query heads must divide among the KV heads")
-    require(
-        (mask.window is None or mask.window > 0) and mask.prefix >= 0, "a window holds a position or more"
-    )
+    window, prefix = mask.window, mask.prefix
+    require((window is None or window > 0) and prefix >= 0, "a window holds a position or more")
     if shape.window:
-        require(
-            0 < (mask.window or 0) <= shape.window and not mask.prefix,
-            "a mask sees more than its group keeps",
-        )
+        require(0 < (window or 0) <= shape.window and not prefix, "a mask sees more than its group keeps")
     queries = max(power_of_two(heads), 32 if heads > 4 and shape.head_size <= 128 else 16)
     return CacheView(op.cache.group, mask, heads, queries)
 
@@ -61,9 +57,8 @@ class RowPaths:
         rows: list[tuple[int, ...]] = []
         for segment, first_page in zip(batch, np.cumsum([0, *self._tiles]).tolist(), strict=False):
             rows += self._rows(segment, len(rows), first_page)
-        self._slots, self.positions, self._on_line, *self._span, self._first_page, self._root, moved = (
-            np.array(rows).T
-        )
+        columns = np.array(rows).T
+        self._slots, self.positions, self._on_line, *self._span, self._first_page, self._root, moved = columns
         self._moved = np.append(moved, len(self.moves))  # before each row
 
     def in_group(self, group: int, pages: DevicePages) -> tuple[_Numbers, _Numbers, _Numbers]:
@@ -109,23 +104,14 @@ class RowPaths:
         spans = {slot: span for span in segment.spans for slot in range(*span)}
         root = trunk // PAGE
         for row, slot in enumerate(range(segment.start, end), first_row):
-            branch = _branch(slot - trunk, segment.parents)
+            branch = segment.branch(slot)
             position = trunk + len(branch) - 1 if branch else slot
             span = spans.get(slot, (position, position + 1))
             rows.append((base + slot, position, position == slot, *span, first_page, root, len(self.moves)))
             if position != slot:
                 path = np.full(pages_for(position + 1 - root * PAGE) * PAGE, -1)
-                own = [*range(root * PAGE, trunk), *(trunk + node for node in branch)]
+                own = [*range(root * PAGE, trunk), *branch]
                 path[: len(own)] = base + np.array(own)
                 self.moves += list(path.reshape(-1, PAGE))
                 self._private += [(root + i, row) for i in range(len(path) // PAGE)]
         return rows
-
-
-def _branch(node: int, parents: list[int]) -> list[int]:
-    """From the trunk down to the node."""
-    path = []
-    while node >= 0:
-        path.append(node)
-        node = parents[node]
-    return path[::-1]

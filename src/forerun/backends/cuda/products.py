@@ -18,18 +18,16 @@ _PROGRAMS = 1024  # that a decode matmul is cut into, if its shape allows
 
 def staging(form: QuantType) -> int:
     """What inputs become when they meet this form."""
-    return (
-        form.span if form.quantized else int((rows.HALVES if form is QuantType.BF16 else rows.FLOATS).value)
-    )
+    floats = rows.HALVES if form is QuantType.BF16 else rows.FLOATS
+    return form.span if form.quantized else int(floats.value)
 
 
 class Products:
     def __init__(self, gpu: Gpu, weights: DeviceWeights, plan: Plan, room: int) -> None:
         self._gpu, self._weights, self._room = gpu, weights, room
         mixtures = plan.ops_of(ops.Experts)
-        dense = [
-            weights.matrix(w) for op in plan.ops if not isinstance(op, ops.Experts) for w in op.matrices()
-        ]
+        others = (op for op in plan.ops if not isinstance(op, ops.Experts))
+        dense = [weights.matrix(weight) for op in others for weight in op.matrices()]
         for op in mixtures:
             for stack in (op.gates, op.ups, op.downs):
                 weights.matrix(*stack)
@@ -60,22 +58,11 @@ class Products:
         tiles = self._gpu.tiles
         gain, eps = (self._weights.vector(norm.gain), norm.eps) if norm else (x, 0.0)
         target = self._input(span) if out is None else out
-        arguments = (
-            target,
-            self._steps,
-            self._sums,
-            x,
-            gain,
-            count,
-            runs,
-            width,
-            int(bool(norm)),
-            float(eps),
-        )
+        tensors = (target, self._steps, self._sums, x, gain, count)
+        numbers = (runs, width, int(bool(norm)), float(eps))
         constants = {"SPAN": span, "ROWS": tiles.rows, "WIDE": min(power_of_two(width), 4 * tiles.columns)}
-        return KernelLaunch(
-            rows.stage, (divide_up(bucket * runs, tiles.rows),), arguments, constants, warps=8
-        )
+        grid = (divide_up(bucket * runs, tiles.rows),)
+        return KernelLaunch(rows.stage, grid, tensors + numbers, constants, warps=8)
 
     def multiply(
         self,
@@ -100,25 +87,12 @@ class Products:
         third, fan = mixture or (divide_up(matrix.groups, per_part) if spread else 1, 1)
         staged = (self._input(staging(matrix.form)), self._steps, self._sums)
         lists = (count, self._pairs if mixture else None, self._partials if spread else None, self._arrivals)
-        numbers = (
-            matrix.outputs,
-            0 if broadcast else matrix.outputs,
-            per_part,
-            FINISHES.index(how),
-            fan,
-            self._room,
-        )
+        stride = 0 if broadcast else matrix.outputs  # of `other`
+        numbers = (matrix.outputs, stride, per_part, FINISHES.index(how), fan, self._room)
         return KernelLaunch(
             matmul,
             (divide_up(matrix.outputs, outputs), divide_up(bucket, each), third),
-            (
-                out,
-                out if other is None else other,
-                *staged,
-                *lists,
-                *numbers,
-                *self._weights.arguments(matrix),
-            ),
+            (out, out if other is None else other, *staged, *lists, *numbers, *matrix.arguments),
             matrix.constants | {"OUTPUTS": outputs, "ROWS": each},
             warps,
             stages=3 if not decodes else 6 if matrix.form.quantized else 4,
@@ -140,16 +114,13 @@ class Products:
             launches.append(
                 self.multiply(self._inner, matrix, bucket, self._sizes, how, mixture=(number, op.active))
             )
+        grid = divide_up(bucket, tiles.rows), divide_up(width, tiles.columns)
+        mixed = (out, self._results, routes, count, op.active, width)
         return [
             *launches,
             self.stage(self._inner, ups.outputs, None, staging(downs.form), bucket, count, runs=op.active),
             self.multiply(self._results, downs, bucket, self._sizes, mixture=(number, 1)),
-            KernelLaunch(
-                experts.mix,
-                (divide_up(bucket, tiles.rows), divide_up(width, tiles.columns)),
-                (out, self._results, routes, count, op.active, width),
-                {"ROWS": tiles.rows, "WIDE": tiles.columns},
-            ),
+            KernelLaunch(experts.mix, grid, mixed, {"ROWS": tiles.rows, "WIDE": tiles.columns}),
         ]
 
     def _input(self, span: int) -> torch.Tensor:
@@ -159,6 +130,5 @@ class Products:
         """The shape alone fixes it, and with it the order of every sum."""
         tiles = self._gpu.tiles
         wanted = divide_up(_PROGRAMS, matrix.padded // tiles.outputs)
-        return divide_up(
-            matrix.groups, max(min(wanted, MOST_PARTS.value, matrix.groups // tiles.least_part), 1)
-        )
+        parts = max(min(wanted, MOST_PARTS.value, matrix.groups // tiles.least_part), 1)
+        return divide_up(matrix.groups, parts)

@@ -42,18 +42,12 @@ class Ranking:
         kinds = (torch.int64, torch.float32, torch.float32)
         self._summary = [gpu.zeros(rows * self._chunks, kind) for kind in kinds]
         self._best = gpu.zeros(rows * k, torch.int32)
-        self._ids, self._values = (
-            PinnedBuffer(gpu, rows * k, torch.int32),
-            PinnedBuffer(gpu, rows * k, torch.float32),
-        )
+        self._ids = PinnedBuffer(gpu, rows * k, torch.int32)
+        self._values = PinnedBuffer(gpu, rows * k, torch.float32)
         self._log_sums = PinnedBuffer(gpu, rows, torch.float64)
         self._whole = DeviceRows(gpu, logits[: rows * width].view(rows, width))
-        self.found = (
-            self._ids.host.reshape(rows, k),
-            self._values.host.reshape(rows, k),
-            self._log_sums.host,
-            self._whole,
-        )
+        ids, values = self._ids.host.reshape(rows, k), self._values.host.reshape(rows, k)
+        self.found = ids, values, self._log_sums.host, self._whole
 
     def launches(self, bucket: int, count: torch.Tensor) -> list[KernelLaunch]:
         tiles, chunks, k = self._gpu.tiles, self._chunks, self._k
@@ -61,21 +55,12 @@ class Ranking:
         ranks = {"MINE": tiles.ranked, "OTHERS": min(4 * tiles.ranked, 256)}
         summarized = (*self._summary, self._logits, count, self._width, chunks)
         chunked = (self._best, self._log_sums.device, *self._summary, count, chunks, k)
-        ranked = (
-            self._ids.device,
-            self._values.device,
-            self._best,
-            self._logits,
-            count,
-            self._width,
-            listed,
-            k,
-        )
+        found = self._ids.device, self._values.device
+        ranked = (*found, self._best, self._logits, count, self._width, listed, k)
         taken = tiles.ranked
+        every_chunk = (divide_up(bucket * chunks, taken),)
         return [
-            KernelLaunch(
-                kernels.summarize, (divide_up(bucket * chunks, taken),), summarized, {"TAKEN": taken}
-            ),
+            KernelLaunch(kernels.summarize, every_chunk, summarized, {"TAKEN": taken}),
             KernelLaunch(kernels.best_chunks, (divide_up(chunks, taken), programs), chunked, ranks),
             KernelLaunch(kernels.best_tokens, (divide_up(listed, taken), programs), ranked, ranks),
         ]

@@ -1,7 +1,5 @@
 """The launches of Gated DeltaNet, and the walks over trunks and trees that they follow."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
@@ -22,6 +20,11 @@ class Recurrence:
         require(1 <= shape.taps <= 8, "a convolution has 1 to 8 taps")
         self._cache, self._gpu, self._shape, self._rows, self._layers = cache, cache.gpu, shape, rows, layers
         self._entry = divide_up(2 * (shape.channels + shape.value_heads), 16) * 16
+        # The kernels' constants: the sizes of the heads, and those of an entry and of the stored state.
+        keys = {"KEY_HEADS": shape.key_heads, "KEY_SIZE": shape.key_size}
+        self._heads = keys | {"HEADS": shape.value_heads, "SIZE": shape.value_size}
+        strides = {"ENTRY": self._entry, "LAYER_BYTES": shape.nbytes // shape.layers}
+        self._layout = strides | {"TAPS": shape.taps, "CHANNELS": shape.channels}
         self._runs = PinnedBuffer(self._gpu, rows * kernels.RUN.value, torch.int64)
         self._lineage = PinnedBuffer(self._gpu, rows * (shape.taps + 2), torch.int32)
         self._walk = PinnedBuffer(self._gpu, 3 * 4 * rows, torch.int32)
@@ -50,9 +53,8 @@ class Recurrence:
                     met.append(before[met[-1]] if met[-1] >= 0 else met[-1] - 1)
                 lineage.append([number, entry, *(x + first if x >= 0 else x for x in reversed(met))])
             steps = [(entries[row], first + row, anew) for row, anew in _walk(before, trunk)]
-            runs.append(
-                [self._cache.state(segment.state).data_ptr(), not segment.start, len(walk), len(steps), trunk]
-            )
+            address = self._cache.state(segment.state).data_ptr()
+            runs.append([address, not segment.start, len(walk), len(steps), trunk])
             walk += steps
             trees[segment.state] = nodes, list(parents)
             nodes += len(parents)
@@ -68,11 +70,12 @@ class Recurrence:
     ) -> list[KernelLaunch]:
         """`inputs` are the op's tensors and then its weights."""
         shape, each, runs = self._shape, self._gpu.tiles.heads, self._runs.device
+        tile = {"ROWS": each, "WIDE": power_of_two(max(shape.key_size, shape.value_size))}
         convolve = KernelLaunch(
             kernels.convolve,
             (divide_up(bucket.rows * (2 * shape.key_heads + shape.value_heads), each),),
             (self._entries, *inputs, runs, self._lineage.device, counts, layer, self._logged),
-            {"ROWS": each, "WIDE": power_of_two(max(shape.key_size, shape.value_size))} | self._sizes(),
+            tile | self._heads | self._layout,
         )
         programs = min(bucket.rows, self._gpu.tiles.programs, 16)
         tables = (runs, self._walk.device, counts[Count.RUNS :])
@@ -98,37 +101,16 @@ class Recurrence:
     def _advance(
         self, out: torch.Tensor, tables: tuple[torch.Tensor, ...], programs: int, layers: range
     ) -> list[KernelLaunch]:
-        shape, tiles, sizes = self._shape, self._gpu.tiles, self._sizes()
+        shape, columns = self._shape, self._gpu.tiles.state_columns
         arguments = (self._entries, *tables, layers.start, self._logged)
-        state = {
-            "KEYS": power_of_two(shape.key_size),
-            "HALF": shape.form is QuantType.F16,
-            "CYCLIC": shape.cyclic,
-        }
-        grid = (divide_up(shape.value_heads * shape.value_size, tiles.state_columns), programs, len(layers))
-        recur = KernelLaunch(
-            kernels.recur, grid, (out, *arguments), sizes | state | {"COLUMNS": tiles.state_columns}
-        )
-        past = {name: sizes[name] for name in ("TAPS", "CHANNELS", "ENTRY", "LAYER_BYTES")} | {"WIDE": 256}
+        tile = {"KEYS": power_of_two(shape.key_size), "COLUMNS": columns}
+        state = {"HALF": shape.form is QuantType.F16, "CYCLIC": shape.cyclic}
+        grid = (divide_up(shape.value_heads * shape.value_size, columns), programs, len(layers))
+        by_channel = (divide_up(shape.channels, 256), programs, len(layers))
         return [
-            recur,
-            KernelLaunch(kernels.remember, (divide_up(shape.channels, 256), *grid[1:]), arguments, past),
+            KernelLaunch(kernels.recur, grid, (out, *arguments), self._heads | self._layout | state | tile),
+            KernelLaunch(kernels.remember, by_channel, arguments, self._layout | {"WIDE": 256}),
         ]
-
-    def _sizes(self) -> dict[str, Any]:
-        x = self._shape
-        heads = {
-            "KEY_HEADS": x.key_heads,
-            "KEY_SIZE": x.key_size,
-            "HEADS": x.value_heads,
-            "SIZE": x.value_size,
-        }
-        return heads | {
-            "TAPS": x.taps,
-            "CHANNELS": x.channels,
-            "ENTRY": self._entry,
-            "LAYER_BYTES": x.nbytes // x.layers,
-        }
 
     def _make_log(self, nodes: int) -> None:
         below = self._shape.layers * nodes * self._entry

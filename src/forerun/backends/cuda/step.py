@@ -84,12 +84,8 @@ class Step:
             return Bucket(0, 0, False)
         paths, host = RowPaths(batch), self._fixed.host
         branches = len(paths.moves) if self.cache.groups else 0
-        host[[Count.ROWS, Count.SELECTED, Count.MOVES, Count.RUNS]] = (
-            self.rows,
-            self.selected,
-            branches,
-            len(batch),
-        )
+        host[Count.ROWS], host[Count.SELECTED] = self.rows, self.selected
+        host[Count.MOVES], host[Count.RUNS] = branches, len(batch)
         self._put("tokens", tokens)
         self._put("selected", selected)
         for group, pages in enumerate(self.cache.groups):
@@ -116,14 +112,12 @@ class Step:
         self._fixed.host[self._starts[name] :][: len(values)] = values
 
     def _check(self, segment: Segment, before: int) -> None:
-        count, parents = len(segment.tokens), segment.parents
+        tokens, count, parents = segment.tokens, len(segment.tokens), segment.parents
         require(count > 0, "a segment has no tokens")
         require(before + count <= self.capacity, "the batch has more rows than the program")
         require(0 <= segment.start < 1 << 30, "a segment's start is out of range")
         require(0 <= segment.logits <= count, "a segment wants logits for rows that it lacks")
-        require(
-            0 <= min(segment.tokens) <= max(segment.tokens) < self._vocabulary, "a token id is out of range"
-        )
+        require(0 <= min(tokens) <= max(tokens) < self._vocabulary, "a token id is out of range")
         given = {name: rows.size / count for name, rows in segment.inputs.items()}
         require(given == self._widths, "a segment's inputs must match the plan")
         free, slots = segment.start, segment.start + count

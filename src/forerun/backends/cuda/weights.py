@@ -41,6 +41,8 @@ class PackedMatrix:
             )
             for name, part in _one_block(self.form).items()
         }
+        uneven = self.form.quantized and (np.diff(_levels(self.form)) != 1).any()
+        self._table = gpu.upload(_levels(self.form)) if uneven else None
 
     def load(self) -> None:
         rows = max(_PIECE // (self.groups * GROUP), 1)
@@ -57,7 +59,8 @@ class PackedMatrix:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _LOADERS)) as loaders:
             list(loaders.map(pack, pieces))
 
-    def arguments(self, levels: torch.Tensor | None) -> tuple[Any, ...]:
+    @property
+    def arguments(self) -> tuple[Any, ...]:
         """The tail of a kernel's arguments."""
         codes, highs, *factors = (self._arrays.get(name) for name in _ARRAYS)
         assert codes is not None
@@ -66,17 +69,14 @@ class PackedMatrix:
         scales = _one_block(self.form).get("scales")
         block = 1 if scales is None else self.form.block // GROUP // len(scales)
         lowest = int(_levels(self.form)[0]) if self.form.quantized else 0
-        return codes, highs, levels, *factors, self.padded, self.groups, block, lowest
+        return codes, highs, self._table, *factors, self.padded, self.groups, block, lowest
 
     @property
     def constants(self) -> dict[str, int]:
         low, high = _planes(self.form)
         inner = _one_block(self.form).get("sub_scales")
-        return {
-            "LOW": low,
-            "HIGH": high,
-            "PIECES": 1 if inner is None else len(inner) * GROUP // self.form.block,
-        }
+        pieces = 1 if inner is None else len(inner) * GROUP // self.form.block
+        return {"LOW": low, "HIGH": high, "PIECES": pieces}
 
 
 class DeviceWeights:
@@ -86,7 +86,6 @@ class DeviceWeights:
         self._gpu = gpu
         self._matrices: dict[tuple[Weight, ...], PackedMatrix] = {}
         self._vectors: dict[Weight, torch.Tensor] = {}
-        self._tables: dict[QuantType, torch.Tensor | None] = {}
 
     def matrix(self, *stack: Weight) -> PackedMatrix:
         if stack not in self._matrices:
@@ -100,12 +99,6 @@ class DeviceWeights:
         if weight not in self._vectors:
             self._vectors[weight] = self._gpu.upload(weight.floats())
         return self._vectors[weight]
-
-    def arguments(self, packed: PackedMatrix) -> tuple[Any, ...]:
-        if (form := packed.form) not in self._tables:
-            uneven = form.quantized and (np.diff(_levels(form)) != 1).any()
-            self._tables[form] = self._gpu.upload(_levels(form)) if uneven else None
-        return packed.arguments(self._tables[form])
 
 
 def _converted(raw: NDArray[np.uint8], weight: Weight) -> NDArray[np.uint8]:

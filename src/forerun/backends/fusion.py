@@ -1,14 +1,12 @@
-"""Which of a plan's ops run as one instruction, and the memory that the instructions work in."""
+"""Which of a plan's ops run as one instruction."""
 
 from collections import Counter
 from dataclasses import dataclass
 from itertools import groupby
 
-from forerun.backends.buffers import assign_buffers
-from forerun.options import MAX_GUESSES
 from forerun.plan import ops
-from forerun.plan.batch import Capacity
 from forerun.plan.ops import Op, Plan, Tensor
+from forerun.plan.weights import Weight
 
 Product = ops.Matmul | ops.GatedMatmul
 
@@ -28,16 +26,6 @@ class Fused:
         return [self.x, *(op.residual for op in self.products if isinstance(op, ops.Matmul) and op.residual)]
 
 
-def activation_bytes(plan: Plan, capacity: Capacity) -> int:
-    """The most that a full batch touches: the buffers, and what ops hold beside them."""
-    _, shapes = buffers_of(fuse(plan), plan)
-    staged = max((weight.columns for weight in plan.matrices), default=0)
-    chosen = max((3 * op.active * max(op.gates[0].shape) for op in plan.ops_of(ops.Experts)), default=0)
-    state = plan.cache.state
-    logged = state.channels * (capacity.rows + state.layers * MAX_GUESSES) if state else 0
-    return 4 * (capacity.rows * (sum(shape.width for shape in shapes) + staged + chosen) + logged)
-
-
 def fuse(plan: Plan) -> list[Op | Fused]:
     reads = Counter([*plan.outputs.values(), *(x for op in plan.ops for x in op.inputs())])
     instructions: list[Op | Fused] = []
@@ -55,9 +43,9 @@ def fuse(plan: Plan) -> list[Op | Fused]:
     return instructions
 
 
-def buffers_of(instructions: list[Op | Fused], plan: Plan) -> tuple[dict[Tensor, int], list[Tensor]]:
-    steps = [
-        (each.inputs(), [op.out for op in each.products] if isinstance(each, Fused) else [each.out])
-        for each in instructions
-    ]
-    return assign_buffers(steps, plan.outputs.values())
+def parts_of(op: Product) -> list[tuple[Weight, str, Tensor | Weight]]:
+    """Each matrix, what becomes of its product, and the tensor or the bias that this reads."""
+    if isinstance(op, ops.GatedMatmul):
+        return [(op.gate, "store", op.out), (op.up, op.function.value, op.out)]
+    added = op.bias or op.residual
+    return [(op.weight, "add", added) if added else (op.weight, "store", op.out)]
