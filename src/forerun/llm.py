@@ -6,12 +6,12 @@ from typing import Any, cast
 
 from forerun.chat import Chat
 from forerun.engine import Engine
+from forerun.engine.engine import Prompt
 from forerun.engine.results import Output, Piece
 from forerun.errors import ForerunError
 from forerun.options import Options
 from forerun.sampling.params import SamplingParams
 
-Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
 

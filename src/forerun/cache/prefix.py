@@ -17,9 +17,8 @@ from forerun.plan.shapes import PAGE, addresses, pages_for
 
 NEVER = 1 << 31  # a position
 
-_Match = tuple[
-    list[PageNode], PageNode | None, int
-]  # full pages, a page to take in part, and how much of that
+# Full pages, a page to take in part, and how much of that.
+_Match = tuple[list[PageNode], PageNode | None, int]
 
 
 class PrefixCache:

@@ -10,9 +10,8 @@ from forerun.cache.pools import PagePool
 from forerun.cache.table import PageTable
 from forerun.plan.shapes import PAGE, pages_for
 
-_PROMPT_WINDOWS = (
-    2  # kept before a prompt's end, so that its last message can be changed and not only repeated
-)
+# So many are kept before a prompt's end, so that its last message can be changed and not only repeated.
+_PROMPT_WINDOWS = 2
 
 
 def reach(window: int) -> int:
@@ -32,9 +31,7 @@ class WindowPages:
         self.group, self.pool = group, pool
         self._reach, self._most_held, self._idle_limit = reach(window), most_held(window, rows), idle_limit
         self._own: dict[int, int] = {}  # the group's page, for each that has one
-        self._held: dict[
-            PageTable, tuple[int, list[int]]
-        ] = {}  # a table's first page in sight, and on from it
+        self._held: dict[PageTable, tuple[int, list[int]]] = {}  # the first page in sight, and on from it
         self._users: Counter[int] = Counter()
         self._idle: dict[int, None] = {}  # oldest first
 

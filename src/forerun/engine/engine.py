@@ -124,7 +124,7 @@ class Engine:
     def limit_running(self, most: int) -> None:
         most = Spec(int, "", low=1).check("the count of sequences that run at once", most)
         with self.paused() as core:
-            core.scheduler.limit_running(most)
+            core.scheduler.most_running = min(core.scheduler.most_running, most)
 
     def paused(self) -> AbstractContextManager[EngineCore]:
         """The runner, the scheduler and the speculator, between two steps, for benchmarks that time them."""

@@ -25,12 +25,9 @@ class Generation(Sequence):
         self.sampler = request.sampler(choice)
         self.limit = request.limit
         self.started = perf_counter()
-        self._stream = extras.stream
-        self._prediction = request.prediction
+        self._request = request
         self._guessed_by: list[str | None] = []
         self._tokenizer = request.tokenizer
-        self._end_tokens = request.end_tokens
-        self._shown = request.shown
         self._stops = params.stop or ()
         self._text = TextStream(self._stops)
         self._texts: list[str] = []
@@ -74,13 +71,13 @@ class Generation(Sequence):
         return walk(self.sampler, tree, logits, first_row)
 
     def commit(self, draw: Draw, logits: Logits) -> None:
-        token = draw.token
+        token, request = draw.token, self._request
         if self._logprobs is not None:
             self._logprobs.append(self.sampler.logprob(logits, draw.row, token))
         if self._first_token is None:
             self._first_token = perf_counter()
             self.context = DraftContext(
-                self.tokens, self.table, self.sampler, len(self.tokens), self.limit, self._prediction
+                self.tokens, self.table, self.sampler, len(self.tokens), self.limit, request.prediction
             )
         self.tokens.append(token)
         self.sampler.observe(token)
@@ -88,8 +85,8 @@ class Generation(Sequence):
         if draw.node is not None:
             self._count_accepted(draw)
 
-        ended = token in self._end_tokens
-        silent = ended or (self._tokenizer.is_control(token) and token not in self._shown)
+        ended = token in request.end_tokens
+        silent = ended or (self._tokenizer.is_control(token) and token not in request.shown)
         text = "" if silent else self._text.push(self._tokenizer.token_bytes(token))
         if ended:
             spelling = self._tokenizer.token_bytes(token).decode(errors="replace")
@@ -102,7 +99,7 @@ class Generation(Sequence):
             self._finish("length", [token], text)
         else:
             self._texts.append(text)
-            if self._stream:
+            if request.extras.stream:
                 self.deliver(self._piece([token], text, None))
 
     def _count_accepted(self, draw: Draw) -> None:
@@ -128,7 +125,7 @@ class Generation(Sequence):
             guessed_by=self._guessed_by,
             stats=self.stats,
         )
-        self.result = self._piece(tokens, text, output) if self._stream else output
+        self.result = self._piece(tokens, text, output) if self._request.extras.stream else output
 
     def _piece(self, tokens: list[int], text: str, output: Output | None) -> Piece:
         logprobs = None if self._logprobs is None else self._logprobs[-1:]

@@ -59,9 +59,6 @@ class Scheduler:
         self._ranks: dict[Sequence, int] = {}
         self._arrivals, self._prefills = itertools.count(), itertools.count(1)
 
-    def limit_running(self, most: int) -> None:
-        self.most_running = min(self.most_running, most)
-
     def add(self, sequence: Sequence) -> None:
         self._ranks[sequence] = next(self._arrivals)
         self.waiting.append(sequence)
@@ -161,9 +158,8 @@ class Scheduler:
         for sequence in sorted(sequences, key=lambda x: 0 if x is favoured else x.pending):
             if not rows:
                 break
-            if sequence.result is not None or any(
-                self._about_to_compute(other.sequence, sequence) for other in work
-            ):
+            follows = (self._about_to_compute(other.sequence, sequence) for other in work)
+            if sequence.result is not None or any(follows):
                 continue
             count = self._affordable(sequence, min(self._stretch(sequence), rows), decoding, work)
             if count and self._reserve(sequence, sequence.table.length + count):
@@ -187,10 +183,8 @@ class Scheduler:
             end = next(ahead, len(follower.tokens))
         if end > follower.reusable or leader.table.length >= end:
             return False
-        return (
-            leader.tokens[start:end] == follower.tokens[start:end]
-            and leader.tokens[:start] == follower.tokens[:start]
-        )
+        ours, theirs = follower.tokens, leader.tokens
+        return theirs[start:end] == ours[start:end] and theirs[:start] == ours[:start]
 
     def _affordable(self, sequence: Sequence, most: int, decoding: list[Work], chunks: list[Work]) -> int:
         """How many of its rows fit in this step, without a pause in the answers that are under way."""
@@ -208,12 +202,10 @@ class Scheduler:
         return min(max(count, _LEAST_CHUNK - sum(item.count for item in chunks)), most)
 
     def _adopt(self, sequence: Sequence) -> None:
-        before = sequence.table.length
-        self._allocating(
-            sequence, lambda: self.cache.adopt(sequence.table, sequence.tokens, sequence.reusable)
-        )
+        table, before = sequence.table, sequence.table.length
+        self._allocating(sequence, lambda: self.cache.adopt(table, sequence.tokens, sequence.reusable))
         if not sequence.stats.preemptions:
-            sequence.stats.cached_tokens += sequence.table.length - before
+            sequence.stats.cached_tokens += table.length - before
 
 
 def _chunk(sequence: Sequence, count: int) -> Work:

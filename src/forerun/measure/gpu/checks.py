@@ -40,15 +40,14 @@ class Check:
 def cases(span: int) -> dict[str, Case]:
     """Attention's trees lie across the end of a span of this many positions."""
     deep, odd = span - 2, replace(TOY, heads=6, kv_heads=1, head_size=96)
+    halved = replace(_HYBRID, form=QuantType.F16, cyclic=True)
     return {
         **{f"matmul {form.value}": Case(partial(plans.product, form), 1e-4) for form in QuantType},
         "attention f16": Case(partial(plans.attention, TOY, "f16"), 3e-3, deep),
         "attention q8-q4": Case(partial(plans.attention, odd, "q8-q4"), 3e-3, deep),
         "attention q4-q8 in a window": Case(partial(plans.attention, TOY, "q4-q8", 50), 3e-3, deep),
         "deltanet f32": Case(partial(plans.recurrent, _HYBRID), 1e-4, 2),
-        "deltanet f16": Case(
-            partial(plans.recurrent, replace(_HYBRID, form=QuantType.F16, cyclic=True)), 5e-3, 5
-        ),
+        "deltanet f16": Case(partial(plans.recurrent, halved), 5e-3, 5),
         "experts and row ops": Case(plans.other_ops, 1e-4),
         "transformer": Case(partial(plans.transformer, TOY, QuantType.BF16), 5e-3),
     }
@@ -98,18 +97,16 @@ def _as_tree(backend: Backend, plan: Plan, tokens: list[int], faults: list[str])
     for segment in _chunks(tokens[:depth], pages, 0):
         backend.run([segment])
     nodes = [tokens[depth + _PATH.index(node)] if node in _PATH else node for node in range(len(_TREE))]
-    logits = backend.run(
-        [Segment([7, 8], 0, [spare], [], 0, 1), Segment(nodes, depth, pages, _TREE, len(nodes), 0)]
-    )
+    tree = Segment(nodes, depth, pages, _TREE, len(nodes), 0)
+    logits = backend.run([Segment([7, 8], 0, [spare], [], 0, 1), tree])
     rows = np.array(logits.whole[: len(nodes)])
     best = np.argsort(-rows, axis=1, kind="stable")[:, : _CAPACITY.top_k]
     if not np.array_equal(logits.top_ids[: len(rows)], best):
         faults.append("the top k are not the best")
     if not np.array_equal(logits.top_values[: len(rows)], np.take_along_axis(rows, best, 1)):
         faults.append("the top k have other values than the row")
-    if not np.allclose(
-        logits.log_sums[: len(rows)], np.logaddexp.reduce(rows.astype(np.float64), 1), 1e-6, 1e-5
-    ):
+    log_sums = np.logaddexp.reduce(rows.astype(np.float64), 1)
+    if not np.allclose(logits.log_sums[: len(rows)], log_sums, 1e-6, 1e-5):
         faults.append("the log-sum-exp is wrong")
 
     slots = addresses(pages, range(depth, depth + len(_TREE)))

@@ -58,53 +58,44 @@ class Random:
         with np.errstate(all="ignore"):
             sizes = np.abs(decode(blocks, form)).max(axis=1)
         blocks = blocks[(sizes > 0.02) & (sizes < 1)]
-        drawn: NDArray[np.uint8] = blocks[
-            self.rng.integers(len(blocks), size=(_DRAWN_ROWS, columns // form.block))
-        ].reshape(_DRAWN_ROWS, -1)
-        return drawn
+        picks = self.rng.integers(len(blocks), size=(_DRAWN_ROWS, columns // form.block))
+        return np.asarray(blocks[picks]).reshape(_DRAWN_ROWS, -1)
 
 
 def _rope(turned: int) -> Rope:
     return Rope(10000.0 ** -np.linspace(0, 1, turned // 2, endpoint=False))
 
 
-def _stored_as(plan: Plan, kv: str) -> Plan:
-    return replace(plan, cache=plan.cache.stored_as(kv))
-
-
-def transformer(shape: Shape, form: QuantType, kv: str = "f16") -> Plan:
+def transformer(shape: Shape, form: QuantType) -> Plan:
     random, size, width = Random(form), shape.head_size, shape.width
-    f, rope = Recorder(), _rope(size)
+    f, rope, heads = Recorder(), _rope(size), (shape.heads, shape.kv_heads, shape.kv_heads)
     x = f.embed(random.matrix(shape.vocabulary, width))
     for _ in range(shape.layers):
         h = f.norm(x, random.vector(width), 1e-5)
-        q, k, v = (
-            f.matmul(h, random.matrix(n * size, width)) for n in (shape.heads, shape.kv_heads, shape.kv_heads)
-        )
+        q, k, v = (f.matmul(h, random.matrix(n * size, width)) for n in heads)
         x = f.matmul(f.attention(q, k, v, size, size**-0.5, rope), random.matrix(width, q.width), x)
         h = f.norm(x, random.vector(width), 1e-5)
         h = f.gated_matmul(h, random.matrix(shape.inner, width), random.matrix(shape.inner, width))
         x = f.matmul(h, random.matrix(width, shape.inner), x)
     logits = f.matmul(f.norm(x, random.vector(width), 1e-5), random.matrix(shape.vocabulary, width))
-    return _stored_as(f.finish(logits), kv)
+    return f.finish(logits)
 
 
 def attention(shape: Shape, kv: str, window: int | None = None) -> Plan:
     """Attention by itself: token i's query, key and value are row i of three tables, in every layer."""
     random, size = Random(), shape.head_size
-    f, rope = Recorder(), _rope(size // 2)
-    heads = (shape.heads, shape.kv_heads, shape.kv_heads)
+    f, rope, heads = Recorder(), _rope(size // 2), (shape.heads, shape.kv_heads, shape.kv_heads)
     q, k, v = (f.embed(random.matrix(shape.vocabulary, n * size), (n * size) ** 0.5) for n in heads)
     results = [f.attention(q, k, v, size, size**-0.5, rope, Mask(window)) for _ in range(shape.layers)]
-    return _stored_as(f.finish(results[-1]), kv)
+    plan = f.finish(results[-1])
+    return replace(plan, cache=plan.cache.stored_as(kv))
 
 
 def product(form: QuantType, columns: int = 256, outputs: int = 70) -> Plan:
     """An embedding and a matmul, both in this form."""
     random, f = Random(form), Recorder()
-    return f.finish(
-        f.matmul(f.embed(random.matrix(TOY.vocabulary, columns)), random.matrix(outputs, columns))
-    )
+    x = f.embed(random.matrix(TOY.vocabulary, columns))
+    return f.finish(f.matmul(x, random.matrix(outputs, columns)))
 
 
 def recurrent(state: StateGroup) -> Plan:
@@ -125,9 +116,8 @@ def other_ops(width: int = 64, experts: int = 3) -> Plan:
     for function in Activation:
         y = f.elementwise(x, function, 1.5, times=y, plus=x)
     y = f.layer_norm(y, random.vector(width), 1e-5, random.vector(width, 0))
-    y = f.matmul(
-        f.hadamard(y, width // 2, inverse=True), random.matrix(width, width), bias=random.vector(width)
-    )
+    y = f.hadamard(y, width // 2, inverse=True)
+    y = f.matmul(y, random.matrix(width, width), bias=random.vector(width))
     shapes = (32, width), (32, width), (width, 32)
     gates, ups, downs = (tuple(random.matrix(*shape) for _ in range(experts)) for shape in shapes)
     scores = f.matmul(x, random.matrix(experts, width))

@@ -72,10 +72,8 @@ def _filled(plan: Plan, depth: int) -> CudaBackend:
 
 
 def _step(depth: int, rows: int) -> list[Segment]:
-    parents = TREE if rows == len(TREE) else []
-    return [
-        Segment(list(range(rows)), depth - rows, list(range(pages_for(depth))), parents, len(parents) or 1)
-    ]
+    pages, parents = list(range(pages_for(depth))), TREE if rows == len(TREE) else []
+    return [Segment(list(range(rows)), depth - rows, pages, parents, len(parents) or 1)]
 
 
 def decoding(shape: Shape, form: QuantType, timer: Timer, bandwidth: float) -> Iterator[Finding]:
@@ -84,24 +82,20 @@ def decoding(shape: Shape, form: QuantType, timer: Timer, bandwidth: float) -> I
     backend, one = _filled(plan, 128), _step(128, 1)
     least = sum(weight.nbytes for weight in plan.matrices) / bandwidth
 
-    def listing(prefilter: bool) -> None:
+    def listing(sampler: Sampler) -> None:
         logits = backend.run(one)
-        samplers[prefilter].raw_logprob(logits, 0, int(logits.top_ids[0, 0]), 5)
+        sampler.raw_logprob(logits, 0, int(logits.top_ids[0, 0]), 5)
 
-    samplers = {on: Sampler(SamplingParams(), [0], plan.vocabulary, on) for on in (True, False)}
     steps = [partial(backend.run, _step(128, rows)) for rows in (1, 4, 128)]
-    plain, tree, chunk, listed, unfiltered = timer.times(
-        [*steps, partial(listing, True), partial(listing, False)]
-    )
+    lists = [partial(listing, Sampler(SamplingParams(), [0], plan.vocabulary, on)) for on in (True, False)]
+    plain, tree, chunk, listed, unfiltered = timer.times([*steps, *lists])
     target = {QuantType.BF16: "target: 80%", QuantType.Q4: "target: 65%"}.get(form, "")
     yield _figure(f"{form.value} decode, 1 row", plain, least, target)
     yield _figure(f"{form.value} decode, 4 rows", tree, least)
     yield _figure(f"{form.value} prefill, 128 rows", chunk)
     for name, times, wanted in (("on", listed, "; target: under 1%"), ("off", unfiltered, "")):
-        cost = times.median / plain.median - 1
-        yield _figure(
-            f"{form.value} five log-probabilities, prefilter {name}", times, None, f"{cost:+.1%}{wanted}"
-        )
+        note = f"{times.median / plain.median - 1:+.1%}{wanted}"
+        yield _figure(f"{form.value} five log-probabilities, prefilter {name}", times, note=note)
 
 
 def attending(
