@@ -4,9 +4,10 @@ from forerun.backends.cpu import chosen_isa
 from forerun.engine import Engine
 from forerun.measure.internals import runner_of
 from forerun.measure.rounds import Finding
-from forerun.options import Options, pair
+from forerun.options import Options
 from forerun.plan.layout import Layouts
 from forerun.runtime.machine import cpu_name, usable_threads
+from forerun.runtime.profile import named_layouts
 
 
 def of_model(model: str, engine: Engine, rounds: int) -> Finding:
@@ -18,8 +19,6 @@ def of_model(model: str, engine: Engine, rounds: int) -> Finding:
 
 def of_synthetic(options: Options, types: list[str], rounds: int) -> Finding:
     """With no model there is no profile, so auto is the untuned default."""
-    usual, threads = Layouts(), options.threads or usable_threads()
-    compute = usual.compute if options.compute_layout == "auto" else options.compute_layout
-    pages = (usual.prompt, usual.decode) if options.kv_layout == "auto" else pair(options.kv_layout)
-    facts = Finding(model=None, weights=None, kv=", ".join(types), layouts=Layouts(compute, *pages))
+    layouts, threads = named_layouts(options, Layouts()), options.threads or usable_threads()
+    facts = Finding(model=None, weights=None, kv=", ".join(types), layouts=layouts)
     return facts.plus(cpu=cpu_name(), isa=chosen_isa(), threads=threads, rounds=rounds)

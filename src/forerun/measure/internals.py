@@ -77,16 +77,11 @@ def forget(engine: Engine) -> None:
 def keep_only(engine: Engine, prompt: list[int], kept: int) -> None:
     """Empties the cache, but for the first `kept` tokens of this prompt."""
     with engine.paused() as core:
-        runner, cache, table = core.runner, core.runner.cache, PageTable(prompt=len(prompt))
+        cache, table = core.runner.cache, PageTable(prompt=len(prompt))
         cache.adopt(table, prompt, kept)
-        if cache.recurrent:  # such a model resumes only at a checkpoint, so this makes one there
-            while chunk := prompt[:kept][table.length : table.length + runner.capacity.rows]:
-                if not cache.reserve(table, table.length + len(chunk)):
-                    break
-                runner.run([runner.segment(table, chunk)])
-                cache.advance(table, chunk)
-            else:
-                cache.checkpoint(table)
+        # A recurrent model resumes only at a checkpoint, so this makes one there.
+        if cache.recurrent and core.runner.prefill(table, prompt[table.length : kept]):
+            cache.checkpoint(table)
         cache.clear()
         cache.release(table)
 

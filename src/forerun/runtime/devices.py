@@ -9,7 +9,7 @@ from forerun.cache.prefix import NEVER
 from forerun.options import Options
 from forerun.plan.batch import Backend, Capacity
 from forerun.plan.ops import Plan
-from forerun.runtime.gpus import cuda_activation_bytes, cuda_backend
+from forerun.runtime.gpus import cuda_activation_bytes
 from forerun.runtime.memory import CacheLimits, Footprint
 from forerun.runtime.runner import KeptRows
 
@@ -34,12 +34,12 @@ class Placement:
         """The backend, and how much of the budget's cache it can hold."""
         if self.options.device == "reference":
             return ReferenceBackend(self.plan, self.capacity), limits
-        on_gpu = self.options.device == "cuda"
-        made = (
-            cuda_backend(self.plan, self.capacity)
-            if on_gpu
-            else CpuBackend(self.plan, self.capacity, threads)
-        )
+        if self.options.device == "cuda":
+            from forerun.backends.cuda.backend import CudaBackend  # which imports torch
+
+            made: CpuBackend | CudaBackend = CudaBackend(self.plan, self.capacity)
+        else:
+            made = CpuBackend(self.plan, self.capacity, threads)
         made.configure(compute, self.options.switches)
         return made, limits
 

@@ -1,11 +1,10 @@
-"""Settles `device`, and makes the CUDA backend. Nothing here imports torch unless a GPU is in question."""
+"""Settles `device`, and sizes what a GPU holds. Nothing here imports torch unless a GPU is in question."""
 
 import ctypes
 import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from forerun.backends.cuda import choice
 from forerun.errors import ForerunError
@@ -13,9 +12,6 @@ from forerun.options import Options
 from forerun.plan.batch import Capacity
 from forerun.plan.ops import Plan
 from forerun.runtime.machine import usable_threads
-
-if TYPE_CHECKING:
-    from forerun.backends.cuda.backend import CudaBackend
 
 _log = logging.getLogger("forerun")
 
@@ -70,12 +66,6 @@ def free_gpu_memory(options: Options) -> int | None:
 def _require_gpu() -> None:
     if obstacle := choice.obstacle():
         raise ForerunError(f"device is cuda, but {obstacle}")
-
-
-def cuda_backend(plan: Plan, capacity: Capacity) -> "CudaBackend":
-    from forerun.backends.cuda.backend import CudaBackend
-
-    return CudaBackend(plan, capacity)
 
 
 def cuda_activation_bytes(plan: Plan, capacity: Capacity) -> int:

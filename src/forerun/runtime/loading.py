@@ -41,27 +41,16 @@ def load_runners(models: Sequence[Model], options: Options) -> list[Runner]:
 
     runners: list[Runner] = []
     for model, place in zip(models, _placements(models, options), strict=True):
-        layouts = chosen_layouts(place.plan, options, threads)
+        plan, layouts = place.plan, chosen_layouts(place.plan, options, threads)
         if runners:
             backend = place.beside(runners[0].backend, layouts.compute)
         else:
             backend, limits = place.backend(threads, layouts.compute, limits)
         cache = _cache(place, backend, layouts, limits, context) if model.own_pages else runners[0].cache
         held, short = min(context, model.context, limits.pages * PAGE), limits.pages * PAGE < context
-        costs = CostCurve(place.plan)
+        costs, readers = CostCurve(plan), place.readers()
         runners.append(
-            Runner(
-                place.plan,
-                backend,
-                cache,
-                costs,
-                place.capacity,
-                held,
-                threads,
-                short,
-                layouts,
-                place.readers(),
-            )
+            Runner(plan, backend, cache, costs, place.capacity, held, threads, short, layouts, readers)
         )
     give_back_freed()
     return runners
@@ -77,13 +66,10 @@ def cache_limits(models: Sequence[Model], options: Options) -> CacheLimits:
     sizes, counted, window = [], set[Weight](), 0
     for model, place in zip(models, _placements(models, options), strict=True):
         size = place.footprint()
-        weights = {
-            x for plan in (place.plan, *(x[0] for x in model.companions)) for x in plan.weights
-        } - counted
+        companions = [Placement(plan, capacity, options) for plan, capacity in model.companions]
+        weights = {weight for x in (place, *companions) for weight in x.plan.weights} - counted
         counted |= weights
-        extra = sum(x.nbytes for x in weights) + sum(
-            Placement(*x, options).footprint().fixed for x in model.companions
-        )
+        extra = sum(x.nbytes for x in weights) + sum(x.footprint().fixed for x in companions)
         if model.own_pages:
             held = [most_held(x.window, place.capacity.rows) for x in place.plan.cache.paged if x.window]
             window = max([window, *held])
@@ -131,7 +117,6 @@ def _placements(models: Sequence[Model], options: Options) -> list[Placement]:
         small = set(pair(options.kv)) != {"f16"} and model.plan.cache.quantizable
         kv = options.kv if not placements else "q8" if small else "f16"
         plan = replace(model.plan, cache=model.plan.cache.stored_as(kv, options.recurrent_state))
-        placements.append(
-            (Placement if placements else target_placement)(plan, Capacity(rows, model.top_k), options)
-        )
+        place = Placement if placements else target_placement
+        placements.append(place(plan, Capacity(rows, model.top_k), options))
     return placements

@@ -26,28 +26,21 @@ LOCAL, TORCHRUN = "cpu,cpu", "torchrun"
 
 
 def target_placement(plan: Plan, capacity: Capacity, options: Options) -> Placement:
-    if (kind := mesh_kind(plan, options)) is None:
-        return Placement(plan, capacity, options)
-    assert options.attention_speculation is not None
-    how = Speculation(options.attention_speculation, options.attention_window)
-    return MeshPlacement(plan, capacity, options, kind, how)
-
-
-def mesh_kind(plan: Plan, options: Options) -> str | None:
-    """A value of `devices`, or None if attention is exact. Refuses what cannot work."""
+    """Refuses a mesh that cannot work."""
     if options.attention_speculation is None:
         if options.devices is not None:
             raise ForerunError(
                 "devices are for attention speculation; set attention_speculation, such as 0.1"
             )
-        return None
+        return Placement(plan, capacity, options)
     refuse_unfit(plan)
     kind = options.devices or ("cuda" if options.device == "cuda" else LOCAL)
     if options.device == "reference" and kind != "cpu":
         raise ForerunError("device=reference cannot be one of two devices; set devices=cpu, or device=cpu")
     if kind != TORCHRUN and options.device not in ("auto", "reference", kind.partition(",")[0]):
         raise ForerunError(f"device is {options.device}, but devices is {kind}; leave one of them out")
-    return kind
+    how = Speculation(options.attention_speculation, options.attention_window)
+    return MeshPlacement(plan, capacity, options, kind, how)
 
 
 def refuse_unfit(plan: Plan) -> None:
@@ -65,7 +58,7 @@ def refuse_unfit(plan: Plan) -> None:
 
 @dataclass(frozen=True)
 class MeshPlacement(Placement):
-    kind: str
+    kind: str  # a value of `devices`
     how: Speculation
 
     def footprint(self) -> Footprint:

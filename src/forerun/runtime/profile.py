@@ -27,11 +27,13 @@ _log = logging.getLogger("forerun")
 def chosen_layouts(plan: Plan, options: Options, threads: int) -> Layouts:
     """What the options name, and for `auto` what was tuned, or else the defaults."""
     asks = "auto" in (options.kv_layout, options.compute_layout) and options.device in ("auto", "cpu")
-    auto = (asks and tuned_layouts(plan, threads)) or Layouts()
-    prompt, decode = (auto.prompt, auto.decode) if options.kv_layout == "auto" else pair(options.kv_layout)
-    return Layouts(
-        auto.compute if options.compute_layout == "auto" else options.compute_layout, prompt, decode
-    )
+    return named_layouts(options, (asks and tuned_layouts(plan, threads)) or Layouts())
+
+
+def named_layouts(options: Options, auto: Layouts) -> Layouts:
+    compute = auto.compute if options.compute_layout == "auto" else options.compute_layout
+    pages = (auto.prompt, auto.decode) if options.kv_layout == "auto" else pair(options.kv_layout)
+    return Layouts(compute, *pages)
 
 
 def tuned_layouts(plan: Plan, threads: int) -> Layouts | None:

@@ -27,9 +27,7 @@ class Model:
     context: int  # as trained
     top_k: int = TOP_K
     own_pages: bool = True  # or it follows the first model's page numbers, and has no prefix tree
-    companions: tuple[
-        tuple[Plan, Capacity], ...
-    ] = ()  # that the budget must hold too; see `Runner.companion`
+    companions: tuple[tuple[Plan, Capacity], ...] = ()  # for the budget to hold; see `Runner.companion`
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Model":
@@ -79,6 +77,16 @@ class Runner:
         return Segment(
             tokens, start, table.pages, list(parents), logits, table.state, lossy, {}, table.windows
         )
+
+    def prefill(self, table: PageTable, tokens: list[int]) -> bool:
+        """Adds text to the table, a chunk at a time. False if the cache had room for only part of it."""
+        for start in range(0, len(tokens), self.capacity.rows):
+            chunk = tokens[start : start + self.capacity.rows]
+            if not self.cache.reserve(table, table.length + len(chunk)):
+                return False
+            self.run([self.segment(table, chunk)])
+            self.cache.advance(table, chunk)
+        return True
 
     def companion(self, plan: Plan, capacity: Capacity) -> "Runner":
         """Runs another plan on this model's weights and cache. It holds nothing but activations."""

@@ -61,14 +61,9 @@ class DraftModel(ModelProposer):
         reading.text, table = text, reading.table
         if len(text) - table.length > _INLINE:
             cache.adopt(table, text, len(text) - 1)
-            end = min(len(text) - 1, table.length + most)
-            while table.length < end:
-                chunk = text[table.length : min(table.length + self.runner.capacity.rows, end)]
-                if not cache.reserve(table, table.length + len(chunk)):
-                    break
-                self.runner.run([self.runner.segment(table, chunk)])
-                cache.advance(table, chunk)
-                self.tokens_read += len(chunk)
+            start = table.length
+            self.runner.prefill(table, text[start : min(len(text) - 1, start + most)])
+            self.tokens_read += table.length - start
         return len(text) - table.length <= _INLINE
 
     def learn(self, root: Node, rows: list[Node], logits: Logits, first_row: int) -> None:
