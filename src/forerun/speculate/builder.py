@@ -39,18 +39,15 @@ class Builder:
     def __init__(self, proposers: list[Proposer], shape: TreeShape, coupled: bool) -> None:
         self._proposers = proposers
         self._shape = shape
-        instant = [
-            (i, proposer) for i, proposer in enumerate(proposers) if isinstance(proposer, InstantProposer)
-        ]
-        self._instant = [(i, proposer) for i, proposer in instant if not isinstance(proposer, Forced)]
-        self._forced = [(i, proposer) for i, proposer in instant if isinstance(proposer, Forced)]
+        instant = [(i, x) for i, x in enumerate(proposers) if isinstance(x, InstantProposer)]
+        self._instant = [(i, x) for i, x in instant if not isinstance(x, Forced)]
+        self._forced = [(i, x) for i, x in instant if isinstance(x, Forced)]
         self.schedulers = [
             ModelDraftScheduler(i, proposer, coupled)
             for i, proposer in enumerate(proposers)
             if isinstance(proposer, ModelProposer)
         ]
-        alone, beside_model = ([proposer.trust[i] for proposer in proposers] for i in (0, 1))
-        self._calibration = Calibration(alone, beside_model, {x.index for x in self.schedulers})
+        self._calibration = Calibration([x.trust for x in proposers], {x.index for x in self.schedulers})
 
     def build(self, roots: list[Node], cost: StepCost) -> list[Node]:
         """The guesses to verify, likeliest first."""

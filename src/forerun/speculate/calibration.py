@@ -6,6 +6,7 @@ Its arithmetic rounds alike on every platform, so that drafting under pinned cos
 from math import fsum
 
 from forerun._native import exp, log
+from forerun.speculate.drafters.base import Trust
 from forerun.speculate.tree import Node, Proposal
 
 _RATE = 0.04
@@ -19,10 +20,8 @@ class Calibration:
     a draft model the others say less that is new, so there they have weights of their own.
     """
 
-    def __init__(
-        self, alone: list[tuple[float, float]], beside_model: list[tuple[float, float]], models: set[int]
-    ):
-        self._weights = [[list(pair) for pair in pairs] for pairs in (alone, beside_model)]
+    def __init__(self, trusts: list[Trust], models: set[int]) -> None:
+        self._weights = [[list(trust[beside_model]) for trust in trusts] for beside_model in (False, True)]
         self._models = models
 
     def rank(self, node: Node) -> list[tuple[float, int]]:

@@ -16,6 +16,7 @@ _FIRST, _SECOND = 0.68, 0.12  # how often a first child and a second are accepte
 _FALL = 0.4  # and each later one, against the one before
 
 Place = tuple[int, ...]  # a node of the shape, as the ranks on the way to it
+Filled = dict[Node, tuple[str, list[SampledGuess]]]  # by parent: who filled it, and the trials to make there
 
 
 class SampledTrees:
@@ -29,10 +30,10 @@ class SampledTrees:
         self._forced = next((proposer for proposer in proposers if isinstance(proposer, Forced)), None)
         self._instant = [x for x in proposers if isinstance(x, InstantProposer) and x is not self._forced]
 
-    def build(self, roots: list[Node]) -> tuple[list[Node], dict[Node, tuple[str, list[SampledGuess]]]]:
-        """The guesses, and for each of their parents who filled it and the trials to make there."""
+    def build(self, roots: list[Node]) -> tuple[list[Node], Filled]:
+        """The guesses, and how their parents were filled."""
         chosen: list[Node] = []
-        filled: dict[Node, tuple[str, list[SampledGuess]]] = {}
+        filled: Filled = {}
         level: dict[Node, Place] = dict.fromkeys(roots, ())
         while level := {
             x: place for x, place in level.items() if place in self._fans and self._shape.allows_below(x)

@@ -185,9 +185,8 @@ def _named(
             draft.name, models.record_eagle(shrunk(draft, options.draft_weights), checkpoint), target
         )
     ours, theirs = checkpoint.tokenizer, draft.tokenizer
-    if any(
-        ours.token_bytes(i) != theirs.token_bytes(i) for i in range(0, max(ours.size, theirs.size), stride)
-    ):
+    ids = range(0, max(ours.size, theirs.size), stride)
+    if any(ours.token_bytes(i) != theirs.token_bytes(i) for i in ids):
         raise ForerunError(
             f"the draft {draft.name} has another tokenizer than {checkpoint.name}; "
             "pick a model of the same family"

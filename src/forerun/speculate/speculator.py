@@ -12,8 +12,8 @@ from forerun.runtime.runner import MAX_SEQUENCES, Runner
 from forerun.speculate.budget import Budget, StepCost
 from forerun.speculate.builder import Builder, TreeShape
 from forerun.speculate.drafters.base import Proposer
-from forerun.speculate.sampled_trees import SampledTrees
-from forerun.speculate.tree import NO_DRAFT, ROOT, DraftContext, DraftTree, Node, SampledGuess, flatten
+from forerun.speculate.sampled_trees import Filled, SampledTrees
+from forerun.speculate.tree import NO_DRAFT, ROOT, DraftContext, DraftTree, Node, flatten
 
 _PINNED_PYTHON = 1e-4  # seconds that drafting is taken to cost where the clock must not be asked
 
@@ -75,7 +75,7 @@ class Speculator:
 
         for scheduler in self._builder.schedulers:
             scheduler.begin_step(cost, alone=len(work) == 1)
-        filled: dict[Node, tuple[str, list[SampledGuess]]] = {}
+        filled: Filled = {}
         if self._sampled:
             chosen, filled = self._sampled.build(list(roots.values()))
         elif not resting:
@@ -134,9 +134,7 @@ class Speculator:
                     proposer.release(context)
             self._contexts = present
 
-    def _tree(
-        self, root: Node, guesses: list[Node], filled: dict[Node, tuple[str, list[SampledGuess]]]
-    ) -> DraftTree:
+    def _tree(self, root: Node, guesses: list[Node], filled: Filled) -> DraftTree:
         table, cache = root.context.table, self._runner.cache
         # Sampled guesses go all or none, by the shape's size: their own count depends on their values.
         rows = self._sampled.rows if self._sampled else len(guesses)
@@ -149,9 +147,7 @@ class Speculator:
         tokens = [node.token for node in nodes]
         predicted = {i for i, node in enumerate(nodes) if node.parent and node.parent.predicted == node.token}
         if not filled:
-            return DraftTree(
-                tokens, parents, [self._builder.proposer_of(node) for node in nodes], {}, predicted
-            )
+            return DraftTree(tokens, parents, [self._builder.proposer_of(x) for x in nodes], {}, predicted)
         proposers = [filled[node.parent][0] for node in nodes if node.parent]
         trials = {i: filled[node][1] for i, node in enumerate([root, *nodes], ROOT) if node in filled}
         return DraftTree(tokens, parents, proposers, {} if root.context.sampler.greedy else trials, predicted)

@@ -10,8 +10,11 @@ from forerun import _native
 from forerun.plan.batch import Logits
 from forerun.speculate.tree import DraftContext, Node, Proposal
 
-_CANDIDATES = 8  # that one drafter offers for one place
+CANDIDATES = 8  # that one drafter offers for one place
 _DOUBT = 0.7  # how far a drafter's logits usually are from the target's; it turns their gaps into chances
+
+# The (slope, offset) that calibration starts from: alone, and beside a draft model.
+Trust = tuple[tuple[float, float], tuple[float, float]]
 
 
 class Proposer:
@@ -19,8 +22,7 @@ class Proposer:
 
     name: str
     vouched = False  # known to suit the target, so early misses are only bad luck
-    # The (slope, offset) that calibration starts from: alone, and beside a draft model.
-    trust: ClassVar[tuple[tuple[float, float], tuple[float, float]]] = ((1, 0), (1, 0))
+    trust: ClassVar[Trust] = ((1, 0), (1, 0))
 
     def learn(self, root: Node, rows: list[Node], logits: Logits, first_row: int) -> None:
         """The step is committed. The target ran `rows`, the root first, and their logits are still there."""
@@ -65,4 +67,4 @@ def likeliest_draws(
         return Proposal([], [])
     temperature = 0 if sampler.greedy else 1 / sampler.scale
     noise, doubt = (temperature, _DOUBT) if coupled else (0, max(temperature, _DOUBT))
-    return Proposal(*_native.likeliest(values, ids, noise, node.key, 1 / doubt, _CANDIDATES))
+    return Proposal(*_native.likeliest(values, ids, noise, node.key, 1 / doubt, CANDIDATES))

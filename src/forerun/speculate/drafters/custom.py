@@ -7,11 +7,10 @@ from heapq import nlargest
 from typing import Protocol, runtime_checkable
 
 from forerun.plan.batch import Logits
-from forerun.speculate.drafters.base import InstantProposer
+from forerun.speculate.drafters.base import CANDIDATES, InstantProposer
 from forerun.speculate.tree import Node, Proposal
 
 _log = logging.getLogger("forerun")
-_CANDIDATES = 8
 
 
 @runtime_checkable
@@ -51,9 +50,7 @@ class Custom(InstantProposer):
         except BaseException as error:  # Ctrl-C never reaches this thread, so even an exit is the drafter's
             self._dismiss(error)
             return None
-        tokens = nlargest(
-            _CANDIDATES, (token for token in chances if chances[token]), key=chances.__getitem__
-        )
+        tokens = nlargest(CANDIDATES, filter(chances.get, chances), key=chances.__getitem__)
         total = max(sum(chances[token] for token in tokens), 1)
         return Proposal(tokens, [chances[token] / total for token in tokens]) if tokens else None
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from forerun.models import Head
 from forerun.options import MAX_GUESSES
-from forerun.plan.batch import Logits, Segment
+from forerun.plan.batch import Segment
 from forerun.plan.ops import HIDDEN
 from forerun.runtime.runner import Runner
 from forerun.speculate.drafters.model_proposer import (
@@ -60,11 +60,8 @@ class HeadProposer(ModelProposer):
                 for node, ids, values in answers(logits, asked):
                     yield node, ids if self._ids is None else self._ids[ids], values
 
-    def learn(self, root: Node, rows: list[Node], logits: Logits, first_row: int) -> None:
-        """Rows that came true are written again, from the target's own hidden states."""
-        self.release(root.context)
-
     def release(self, context: DraftContext) -> None:
+        """Rows that came true are written again, from the target's own hidden states."""
         for node in self._asked.pop(context, Asked()).slots:
             self._hidden.pop(node, None)
 

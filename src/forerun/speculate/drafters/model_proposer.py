@@ -62,6 +62,10 @@ class ModelProposer(Proposer, ABC):
         for batch, asked in self._passes(nodes, self.runner.capacity.rows):
             yield from answers(self.runner.run(batch), asked)
 
+    def learn(self, root: Node, rows: list[Node], logits: Logits, first_row: int) -> None:
+        """By default it keeps nothing of the nodes that it ran."""
+        self.release(root.context)
+
     def _passes(self, nodes: list[Node], rows: int) -> Iterator[tuple[list[Segment], list[Node]]]:
         by_context: dict[DraftContext, list[Node]] = {}
         for node in nodes:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from forerun.options import MAX_GUESSES
-from forerun.plan.batch import Logits, Segment
+from forerun.plan.batch import Segment
 from forerun.plan.ops import Attention, Plan
 from forerun.runtime.costs import CostCurve
 from forerun.runtime.runner import Runner
@@ -34,8 +34,7 @@ class Windowed(ModelProposer):
     promise = 0.75
 
     def __init__(self, target: Runner, window: int, unasked: bool) -> None:
-        self.unasked = unasked
-        self._target, self._window = target, window
+        self._target, self._window, self._unasked = target, window, unasked
         self._asked: dict[DraftContext, Asked] = {}
 
     @cached_property
@@ -47,16 +46,13 @@ class Windowed(ModelProposer):
         return replace(target.companion(plan, GUESSING), costs=costs)
 
     def suits(self, context: DraftContext) -> bool:
-        if not self.unasked:
+        if not self._unasked:
             return True
         costs, seen, depth = self._target.costs, 2 * self._window, context.table.length
         if seen >= _MOST_SHARE * depth:
             return False
         own, plain = (costs.seconds(*costs.load([(positions, 1, 1)])) for positions in (seen, depth))
         return own < _MOST_SHARE * plain
-
-    def learn(self, root: Node, rows: list[Node], logits: Logits, first_row: int) -> None:
-        self.release(root.context)
 
     def release(self, context: DraftContext) -> None:
         self._asked.pop(context, None)
@@ -70,12 +66,4 @@ class Windowed(ModelProposer):
         for node in nodes:
             asked.add(node, node.token)
         start = table.length + first
-        return Segment(
-            asked.tokens[first:],
-            start,
-            table.pages,
-            asked.parents,
-            len(nodes),
-            table.state,
-            windows=table.windows,
-        )
+        return self.runner.segment(table, asked.tokens[first:], asked.parents, len(nodes), start)
