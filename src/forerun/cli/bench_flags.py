@@ -89,7 +89,7 @@ def translate(model: str | None, flags: SelectingFlags, options: Options) -> tup
             "the gate's drafters are chosen as it is saved, with --drafters; leave out --draft"
         )
     if flags.gate is not None:
-        refuse([x for x in given(flags, options) if x in ASKING], f"{mode}, whose record holds the questions")
+        refuse(given(flags, options, among=ASKING), f"{mode}, whose record holds the questions")
 
     own = {item.name for item in fields(kind)} - {*known_as.values()}
     strays = [x for x in given(flags) if x not in own and x not in known_as]
@@ -125,10 +125,6 @@ def _choose(flags: SelectingFlags, options: Options) -> tuple[str, str]:
         (flags.depth, "depth", "--attention-speculation" if guesses else "--depth"),
         (first_token, "first-token", "--only first-token"),
         (prompts, "drafting", "--prompts"),
-        (
-            guesses or flags.trace is not None,
-            "depth",
-            "--attention-speculation",
-        ),  # speed is too shallow for it
+        (guesses or flags.trace is not None, "depth", "--attention-speculation"),  # speed is too shallow
     ]
     return next(((name, f"with {flag}") for chosen, name, flag in choices if chosen), ("speed", ""))

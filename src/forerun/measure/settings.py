@@ -174,7 +174,7 @@ class AttentionSettings(BenchSettings):
         if self.ab == "prefilter":
             raise ForerunError("the prefilter is no part of attention; compare it on a MODEL")
         if self.kv_types:
-            refuse({"kv"}.intersection(given(options)), "with --kv-types")
+            refuse(given(options, among=["kv"]), "with --kv-types")
 
     @property
     def depths(self) -> list[int]:
@@ -229,7 +229,7 @@ class FirstTokenSettings(BenchSettings):
 
     def check(self, options: Options) -> None:
         if not self.prompts:
-            refuse([x for x in given(self) if x in ("task", "per_task")], "without --prompts")
+            refuse(given(self, among=["task", "per_task"]), "without --prompts")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -256,7 +256,7 @@ class MeshSettings(BenchSettings):
         own = {"quality": ("scored_tokens", "facts", "plot"), "speed": ("rounds", "decode_tokens", "trace")}
         for section, names in own.items():
             if not self.wants(section):
-                refuse([x for x in given(self) if x in names], f"unless {section} is measured")
+                refuse(given(self, among=names), f"unless {section} is measured")
         if self.text is None:
             raise ForerunError("hit rates depend on the text; give a file of real text with --text")
 
@@ -314,9 +314,7 @@ class GateSettings(BenchSettings):
     def check(self, options: Options) -> None:
         one_depth(self.depth)
         if self.baseline is not None:
-            refuse(
-                [x for x in given(self, options) if x in ASKING], "with a record, which holds the questions"
-            )
+            refuse(given(self, options, among=ASKING), "with a record, which holds the questions")
         elif self.bound is not None:
             raise ForerunError("--bound needs a record to compare with")
         elif self.save is None:
@@ -393,7 +391,7 @@ class EvalSettings:
             (("places",), self.retrieval, "--retrieval N"),
         ):
             if used is None:
-                refuse([x for x in given(self) if x in names], f"without {needed}")
+                refuse(given(self, among=names), f"without {needed}")
 
     @property
     def generates(self) -> bool:
@@ -404,10 +402,10 @@ class EvalSettings:
         return BUILTIN if self.text is None and not self.generates else self.text
 
 
-def given(*groups: Any) -> list[str]:
-    """The options of these groups that differ from their defaults."""
+def given(*groups: Any, among: Collection[str] | None = None) -> list[str]:
+    """The options of these groups that differ from their defaults: all of them, or those `among` some."""
     options = [(x, getattr(group, x.name)) for group in groups for x in fields(group) if "spec" in x.metadata]
-    return [x.name for x, value in options if value != x.default]
+    return [x.name for x, value in options if value != x.default and (among is None or x.name in among)]
 
 
 def unused(options: Options, usable: Collection[str], *, undrafted: bool) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from forerun.measure.gate.record import Drafting, Token
+from forerun.measure.gate.record import DraftTrace, Token
 
 
 @dataclass(frozen=True)
@@ -31,31 +31,27 @@ class Agreement:
 def compare_answers(
     expected: list[list[Token]], found: list[list[Token]], bound: float, spell: Callable[[int], str]
 ) -> Agreement:
-    differences, same_tokens, same_top, largest = [], True, True, 0.0
+    differences, largest = [], 0.0
     for question, (theirs, ours) in enumerate(zip(expected, found, strict=True), 1):
         for place, (old, new) in enumerate(zip_longest(theirs, ours), 1):
             if old is None or new is None:
-                fault = "length", f"{len(theirs)} tokens", f"{len(ours)} tokens"
-            elif old.id != new.id:
-                fault = "token", spell(old.id), spell(new.id)
-            else:
-                error, was, now = _furthest(old, new)
-                largest = max(largest, error)
-                if old.top_ids != new.top_ids:
-                    same_top = False
-                    differences.append(
-                        Difference("top ids", question, place, f"{old.top_ids}", f"{new.top_ids}")
-                    )
-                elif error > bound:
-                    differences.append(Difference("log-probability", question, place, repr(was), repr(now)))
-                continue
-            same_tokens = False
-            differences.append(Difference(fault[0], question, place, *fault[1:]))
-            break
-    return Agreement(same_tokens, same_top, largest, differences[0] if differences else None)
+                lengths = f"{len(theirs)} tokens", f"{len(ours)} tokens"
+                differences.append(Difference("length", question, place, *lengths))
+                break
+            if old.id != new.id:
+                differences.append(Difference("token", question, place, spell(old.id), spell(new.id)))
+                break
+            error, was, now = _furthest(old, new)
+            largest = max(largest, error)
+            if old.top_ids != new.top_ids:
+                differences.append(Difference("top ids", question, place, f"{old.top_ids}", f"{new.top_ids}"))
+            elif error > bound:
+                differences.append(Difference("log-probability", question, place, repr(was), repr(now)))
+    kinds, first = {x.kind for x in differences}, next(iter(differences), None)
+    return Agreement(kinds.isdisjoint(("length", "token")), "top ids" not in kinds, largest, first)
 
 
-def compare_drafting(expected: list[Drafting], found: list[Drafting]) -> Difference | None:
+def compare_drafting(expected: list[DraftTrace], found: list[DraftTrace]) -> Difference | None:
     for question, (old, new) in enumerate(zip(expected, found, strict=True), 1):
         for place, (was, now) in enumerate(zip(old.guessed_by, new.guessed_by, strict=False), 1):
             if was != now:
@@ -76,6 +72,6 @@ def _guesser(name: str | None) -> str:
     return f"guessed by {name}" if name else "not guessed"
 
 
-def _counts(drafting: Drafting) -> str:
+def _counts(drafting: DraftTrace) -> str:
     guesses = ", ".join(f"{count} by {name}" for name, count in sorted(drafting.drafted.items()))
     return f"{drafting.steps} steps (guesses: {guesses or 'none'})"

@@ -13,7 +13,7 @@ from forerun.measure.passage import PASSAGE
 from forerun.measure.settings import RECORDED, GateSettings, given, one_depth
 from forerun.models import trained_context
 from forerun.options import Options
-from forerun.plan.weights import decode
+from forerun.plan.weights import QuantType, decode
 from forerun.speculate.setup import INSTANT
 
 # Open-ended, copied, structured and recalled: each suits the drafters differently.
@@ -69,8 +69,8 @@ def check_suits(exam: Exam, checkpoint: Checkpoint, options: Options, baseline: 
             f"{baseline} was saved for another model ({exam.model}); {checkpoint.name} has other "
             "weights, or stores them in another type"
         )
-    for name in given(options):
-        if name in exam.options and exam.options[name] != getattr(options, name):
+    for name in given(options, among=exam.options):
+        if exam.options[name] != getattr(options, name):
             raise ForerunError(
                 f"{baseline} was saved with {name}={exam.options[name]}; "
                 f"leave out --{name.replace('_', '-')}, or save a new record"
@@ -91,14 +91,13 @@ def _prompts(checkpoint: Checkpoint, options: Options, depth: int) -> list[list[
 
 def _named_weights(checkpoint: Checkpoint, weights: str) -> str:
     """The type that auto stands for, where it converts any: a later release may choose another."""
-    chosen = choose_forms(checkpoint, weights)[0].tensors.values()
-    if weights == "auto" and any(x.form is not x.stored for x in chosen):
-        for name in ("q8", "q4", "bf16"):
-            if [x.form for x in choose_forms(checkpoint, name)[0].tensors.values()] == [
-                x.form for x in chosen
-            ]:
-                return name
-    return weights
+
+    def forms(name: str) -> list[QuantType]:
+        return [x.form for x in choose_forms(checkpoint, name)[0].tensors.values()]
+
+    if weights != "auto" or (chosen := forms(weights)) == [x.stored for x in checkpoint.tensors.values()]:
+        return weights
+    return next((name for name in ("q8", "q4", "bf16") if forms(name) == chosen), weights)
 
 
 def _fingerprint(checkpoint: Checkpoint) -> str:

@@ -43,7 +43,7 @@ class Token:
 
 
 @dataclass(frozen=True)
-class Drafting:
+class DraftTrace:
     """How one answer was drafted."""
 
     steps: int
@@ -72,7 +72,7 @@ class Record:
     machine: Machine
     speeds: dict[str, Speed]  # by arm
     exam: Exam
-    drafting: dict[str, list[Drafting]]  # by arm, for each question
+    drafting: dict[str, list[DraftTrace]]  # by arm, for each question
     answers: list[list[Token]]  # for each question; every arm gave these
 
 

@@ -11,7 +11,7 @@ from forerun.backends.reference import ReferenceBackend
 from forerun.engine import Engine
 from forerun.engine.results import Output
 from forerun.errors import ForerunError
-from forerun.measure.gate.record import Drafting, Exam, ExamArm, Machine, Speed, Token
+from forerun.measure.gate.record import DraftTrace, Exam, ExamArm, Machine, Speed, Token
 from forerun.measure.internals import forget, runner_of
 from forerun.measure.rounds import Progress
 from forerun.options import Options
@@ -26,7 +26,7 @@ class ArmRun:
     """What one arm gave."""
 
     answers: list[list[Token]]
-    drafting: list[Drafting]
+    drafting: list[DraftTrace]
     speed: Speed
     machine: Machine
 
@@ -71,7 +71,7 @@ def _run(engine: Engine, exam: Exam, arm: ExamArm) -> ArmRun:
         raise _short_of_memory()
     return ArmRun(
         answers=[_tokens(output) for output in outputs],
-        drafting=[Drafting(x.stats.steps, x.stats.drafted_by, x.guessed_by) for x in outputs],
+        drafting=[DraftTrace(x.stats.steps, x.stats.drafted_by, x.guessed_by) for x in outputs],
         speed=_speed(batches),
         machine=_machine(engine),
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 from forerun.load import Tokenizer
 from forerun.measure.gate.compare import Agreement, compare_answers, compare_drafting
 from forerun.measure.gate.exam import check_suits, new_exam
-from forerun.measure.gate.record import Drafting, Machine, Record, Speed, Token, read_record, write_record
+from forerun.measure.gate.record import DraftTrace, Machine, Record, Speed, Token, read_record, write_record
 from forerun.measure.gate.runs import ArmRun, run_arms
 from forerun.measure.outputs import check_writable
 from forerun.measure.report import Cells, Report, show
@@ -96,7 +96,7 @@ def _judge(
     )
 
 
-def _totals(answers: list[Drafting]) -> Finding:
+def _totals(answers: list[DraftTrace]) -> Finding:
     return Finding(
         steps=sum(x.steps for x in answers),
         drafted=sum(sum(x.drafted.values()) for x in answers),

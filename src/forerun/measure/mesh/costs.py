@@ -1,7 +1,7 @@
 """The cost model: a layer takes guess + max(exact, rest) on a hit, and the sum of the three on a miss."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,12 +30,8 @@ class Phases:
             if isinstance(op, Handshake | Share | Send):
                 continue
             layer = layers[op.cache] if isinstance(op, RopeCache) else layer
-            if (
-                op is None
-                or layer < 0
-                or op.out is plan.outputs[LOGITS]
-                or isinstance(op, RopeCache | Choose)
-            ):
+            outside = op is None or layer < 0 or op.out is plan.outputs[LOGITS]
+            if outside or isinstance(op, RopeCache | Choose):
                 found.serial[max(layer, 0)] += end - start
             elif isinstance(op, Attention) and (op.mask.prefix or op.mask.window is None):
                 (found.guess if op.mask.prefix else found.exact)[layer] += end - start
@@ -57,7 +53,7 @@ class Phases:
 
     def scaled(self, depth: float, speed: float) -> "Phases":
         """With `depth` times the positions, on devices `speed` times as fast."""
-        return Phases(*(x / speed for x in vars(replace(self, exact=self.exact * depth)).values()))
+        return Phases(*(x / speed for x in (self.guess, self.exact * depth, self.rest, self.serial)))
 
     def alone(self) -> float:
         """Seconds of plain decoding on one device."""

@@ -85,12 +85,11 @@ def _score(
             yield token
 
     def rows(engine: Engine) -> Iterator[Row]:
+        gathered = hits if engine is sides[CANDIDATE] else None
         for window in windows:
-            yield from logit_rows(
-                engine, window.tokens, window.depth, stepwise, hits if engine is sides[CANDIDATE] else None
-            )
+            yield from logit_rows(engine, window.tokens, window.depth, stepwise, gathered)
 
-    hits: list[NDArray[np.uint8]] = []
+    hits: list[NDArray[np.uint8]] = []  # the candidate's, [layers, rows]
     return Finding(
         name=name,
         windows=len(windows),
@@ -98,7 +97,5 @@ def _score(
         depth=windows[0].depth,
         stepwise=stepwise,
         likelihood=likelihood(targets(), *map(rows, sides.values())),
-        attention_hit_rates=np.hstack(hits).mean(axis=1).tolist()
-        if hits
-        else [],  # the candidate's, by layer
+        attention_hit_rates=np.hstack(hits).mean(axis=1).tolist() if hits else [],
     )

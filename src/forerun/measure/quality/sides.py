@@ -8,6 +8,7 @@ from typing import Any
 
 from forerun.engine import Engine
 from forerun.errors import ForerunError
+from forerun.measure.arm import undrafted
 from forerun.measure.rounds import Finding
 from forerun.measure.settings import EvalSettings, given
 from forerun.models import open_checkpoint
@@ -40,11 +41,9 @@ def load_sides(model: str, options: Options, settings: EvalSettings) -> dict[str
         except ForerunError as error:
             raise ForerunError(f"--baseline: {error}") from error
         _check_tokenizers(model, other)
-    sides = {}
-    for side, (name, own) in wanted.items():
-        # A text that is only scored is never drafted, so no draft model need be fetched or held.
-        sides[side] = Engine(name, own if settings.generates else replace(own, draft="off"))
-    return sides
+    # A text that is only scored is never drafted, so no draft model need be fetched or held.
+    load = Engine if settings.generates else undrafted
+    return {side: load(name, own) for side, (name, own) in wanted.items()}
 
 
 def _default_baseline(model: str, options: Options) -> Mapping[str, tuple[str, Options]]:
