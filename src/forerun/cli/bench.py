@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from typer.core import TyperGroup
 
 from forerun.cli.bench_flags import BENCHMARKS, MODELLESS, RENAMED, SelectingFlags, translate
-from forerun.cli.flags import MODEL_HELP, Json, Model, with_flags
+from forerun.cli.flags import Json, Model, OptionalModel, with_flags
 from forerun.cli.ranks import follow_if_second
 from forerun.cli.reports import write_report
 from forerun.cli.terminal import progress_line
@@ -74,11 +74,7 @@ def _subcommand(name: str, kind: type[BenchSettings]) -> Callable[..., None]:
 
 
 def _by_flags(
-    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP)] = None,
-    *,
-    as_json: Json = False,
-    flags: SelectingFlags,
-    options: Options,
+    model: OptionalModel = None, *, as_json: Json = False, flags: SelectingFlags, options: Options
 ) -> None:
     """Run the benchmark that the flags ask for. `forerun bench --help` lists the benchmarks by name."""
     name, settings = translate(model, flags, options)

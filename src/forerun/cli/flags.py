@@ -13,6 +13,7 @@ from forerun.options import Spec
 
 MODEL_HELP = "A hub name (owner/repo, or owner/repo:Q4_K_M for GGUF), a folder of safetensors or a GGUF file."
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
+OptionalModel = Annotated[str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP)]
 Json = Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")]
 
 _METAVARS: dict[Any, str] = {int: "N", float: "X", str: "TEXT", dict: "JSON"}

@@ -1,22 +1,14 @@
 """`forerun info`: facts about the machine and a model."""
 
 from collections import Counter
-from dataclasses import replace
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from forerun.cli.flags import MODEL_HELP, Json
+from forerun.cli.flags import Json, OptionalModel
 from forerun.cli.terminal import write_columns, write_json
 from forerun.options import Options, format_size
 
 
-def info(
-    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP)] = None,
-    *,
-    as_json: Json = False,
-    options: Options,
-) -> None:
+def info(model: OptionalModel = None, *, as_json: Json = False, options: Options) -> None:
     """Describe this machine, and a model without loading its weights."""
     facts = _machine(options)
     described = None if model is None else _model(model, options)
@@ -57,11 +49,10 @@ def _model(name: str, options: Options) -> dict[str, Any]:
     from forerun.load import choose_forms, template_source
     from forerun.models import open_checkpoint, record_plan, trained_context
     from forerun.plan.shapes import PAGE
-    from forerun.plan.weights import QuantType
 
     checkpoint, weights = choose_forms(open_checkpoint(name), options.weights)
     plan, tokenizer = record_plan(checkpoint), checkpoint.tokenizer
-    state = plan.cache.state and replace(plan.cache.state, form=QuantType(options.recurrent_state))
+    cache = plan.cache.stored_as(options.kv, options.recurrent_state)
     return {
         "name": name,
         "format": checkpoint.format,
@@ -80,8 +71,8 @@ def _model(name: str, options: Options) -> dict[str, Any]:
         "tensors": dict(Counter(weight.form.value for weight in plan.weights).most_common()),
         "weights_stored_bytes": sum(w.rows * w.stored.nbytes(w.columns) for w in plan.weights),
         "weights_loaded_bytes": plan.weight_bytes,
-        "cache_per_token_bytes": plan.cache.stored_as(options.kv).page_bytes // PAGE,
-        "recurrent_state_bytes": state.nbytes if state else 0,
+        "cache_per_token_bytes": cache.page_bytes // PAGE,
+        "recurrent_state_bytes": cache.state.nbytes if cache.state else 0,
         "chat_template": template_source(checkpoint, options.chat_template) is not None,
         "end_tokens": {
             token: tokenizer.token_bytes(token).decode(errors="replace")

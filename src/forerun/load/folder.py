@@ -36,20 +36,16 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
 
 
 def open_folder(folder: Path, name: str, renamed: Renames, as_draft: bool = False) -> Checkpoint:
-    outer, config = read_json(folder / "config.json"), read_config(folder, name)
+    config_path, generation_path = folder / "config.json", folder / "generation_config.json"
+    outer, config = read_json(config_path), read_config(folder, name)
     tensors = read_tensors(folder, renamed, config.get("quantization_config"))
     _settle_tie(config, tensors)
-    generation = _optional_json(folder / "generation_config.json")
-    settings = _optional_json(folder / "special_tokens_map.json") | _optional_json(
-        folder / "tokenizer_config.json"
-    )
+    generation = _optional_json(generation_path)
+    settings = _optional_json(folder / "special_tokens_map.json")
+    settings |= _optional_json(folder / "tokenizer_config.json")
     tokenizer = _tokenizer(folder / "tokenizer.json", settings, as_draft)
-    ends = {
-        *_end_ids(outer, folder / "config.json"),
-        *_end_ids(config, folder / "config.json"),
-        *_end_ids(generation, folder / "generation_config.json"),
-        tokenizer.named_id("eos_token"),
-    }
+    ends = {*_end_ids(outer, config_path), *_end_ids(config, config_path), tokenizer.named_id("eos_token")}
+    ends.update(_end_ids(generation, generation_path))
     return Checkpoint(
         name=name,
         config=config,
@@ -57,7 +53,7 @@ def open_folder(folder: Path, name: str, renamed: Renames, as_draft: bool = Fals
         tokenizer=tokenizer,
         chat_template=_template(folder, settings),
         end_tokens=frozenset(token for token in ends if token is not None and token >= 0),
-        sampling_defaults=_sampling_defaults(generation, folder / "generation_config.json"),
+        sampling_defaults=_sampling_defaults(generation, generation_path),
     )
 
 

@@ -122,11 +122,9 @@ def end_tokens(metadata: Metadata, tokenizer: Tokenizer) -> frozenset[int]:
 def _token_id(metadata: Metadata, key: str) -> int | None:
     """Converters write -1, signed or not, for a token that the model lacks."""
     token = metadata.get(f"tokenizer.ggml.{key}_token_id", int)
-    return (
-        token
-        if token is not None and 0 <= token < len(metadata.need("tokenizer.ggml.tokens", list))
-        else None
-    )
+    if token is None or not 0 <= token < len(metadata.need("tokenizer.ggml.tokens", list)):
+        return None
+    return token
 
 
 def _byte_level(

@@ -37,8 +37,8 @@ class Quoting:
         """Text that reaches the tokenizer as it is, control tokens included."""
         return text.replace(_MARK, self.stand_ins[_MARK])
 
-    def quote(self, text: str) -> str:
-        """Text in which the tokenizer finds no control token."""
+    def quote(self, text: str, tags: bool) -> str:
+        """Text in which the tokenizer finds no control token, nor with `tags` a tag."""
         end = len(text.rstrip())
 
         def swap(match: re.Match[str]) -> str:
@@ -52,11 +52,8 @@ class Quoting:
                     return self.stand_ins[opener]
             return opener
 
-        return self._openers.sub(swap, text)
-
-    def quote_tags(self, quoted: str) -> str:
-        """Quoted text in which the tokenizer finds no tag either."""
-        return self._tags.sub(self.stand_ins["<"], quoted) if self._tags else quoted
+        quoted = self._openers.sub(swap, text)
+        return self._tags.sub(self.stand_ins["<"], quoted) if tags and self._tags else quoted
 
     def unquote(self, text: str) -> str:
         for opener, stand_in in self.stand_ins.items():

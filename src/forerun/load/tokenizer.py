@@ -72,8 +72,7 @@ class Tokenizer:
 
     def quote(self, text: str, tags: bool = False) -> str:
         """Mark text so that `encode_quoted` makes no control token of it, nor with `tags` an added tag."""
-        quoted = self._quoting.quote(text)
-        return self._quoting.quote_tags(quoted) if tags else quoted
+        return self._quoting.quote(text, tags)
 
     def unquote(self, text: str) -> str:
         return self._quoting.unquote(text)

@@ -67,12 +67,8 @@ class Follower(_Rank):
     def _obey(self, command: list[Any]) -> _Arrays:
         match command:
             case ["run", segments]:
-                return self._run(
-                    [
-                        Segment(*own)._replace(windows=dict(windows), spans=spans)
-                        for own, windows, spans in segments
-                    ]
-                )
+                batch = [Segment(*x)._replace(windows=dict(own), spans=spans) for x, own, spans in segments]
+                return self._run(batch)
             case ["add_pages", count, layout, groups]:
                 self.add_pages(count, layout, groups)
             case ["copy_slots", sources, targets, groups]:

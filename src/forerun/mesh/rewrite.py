@@ -15,9 +15,8 @@ from forerun.mesh.script import (
 from forerun.plan.mesh_ops import Choose
 from forerun.plan.ops import Attention, Input, Norm, Op, Plan, RopeCache, Tensor
 
-HITS = (
-    "hits"  # the input and output of the plans made here: [rows, layers], as a Choose op reads and leaves it
-)
+# The input and output of the plans made here: [rows, layers], as a Choose op reads and leaves it.
+HITS = "hits"
 
 
 @dataclass(frozen=True)
