@@ -41,6 +41,13 @@ def test_hybrids_and_mixtures_are_described_and_measured(family, tmp_path, comma
     assert command("eval", "--tokens 50 --stepwise")["text"]["likelihood"]["tokens"] == 49
 
 
+@pytest.mark.parametrize("fill", ["--fill", "--no-fill"])
+def test_a_sliding_model_is_measured_far_past_its_window_in_little_memory(fill, tmp_path, command):
+    families.write("mistral", tmp_path, max_position_embeddings=100_000)
+    flags = f"--rounds 1 --depth 12000 --only prefill --prefill-tokens 500 --memory 3MB {fill}"
+    assert command("bench", flags)["prefill"]["tokens"] == 500
+
+
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
 def test_two_devices_run_any_plan_and_a_draft_changes_nothing(family, tmp_path):
     folder, prompt = families.write(family, tmp_path), list(range(3, 203))

@@ -79,8 +79,8 @@ def keep_only(engine: Engine, prompt: list[int], kept: int) -> None:
     with engine.paused() as core:
         cache, table = core.runner.cache, PageTable(prompt=len(prompt))
         cache.adopt(table, prompt, kept)
-        # A recurrent model resumes only at a checkpoint, so this makes one there.
-        if cache.recurrent and core.runner.prefill(table, prompt[table.length : kept]):
+        # A recurrent model resumes only at a checkpoint, and a sliding one only where it kept a window.
+        if (cache.recurrent or cache.windows) and core.runner.prefill(table, prompt[table.length : kept]):
             cache.checkpoint(table)
         cache.clear()
         cache.release(table)
@@ -124,7 +124,7 @@ def prefilled(
 def planted(
     engine: Engine, prompts: list[list[int]], prompt_length: int, stops: Sequence[int] = ()
 ) -> Iterator[None]:
-    """Computes one page, and files copies of it as the prompts' cache. Attention takes as long over them.
+    """Computes each prompt's first page, and files copies as the rest. Attention takes as long over them.
 
     Pages past `prompt_length` are laid out as decode pages. A recurrent model can resume at the end, and at
     each of `stops`.
@@ -133,19 +133,19 @@ def planted(
     cache = runner.cache
     with _tables(engine, [PageTable(prompt=prompt_length) for _ in prompts]) as tables:
         with engine.paused():
-            if not all(cache.reserve(table, length) for table in tables):
-                raise too_small(len(tables), length)
-            for table in tables if cache.recurrent else tables[:1]:  # each state must hold numbers
-                runner.backend.run([runner.segment(table, (prompts[0] * 2)[:PAGE], logits=1)])
-            for i, pool in enumerate(cache.pools):
-                source, *targets = (page for table in tables for page in table.lists[i])
-                for target in targets:
-                    pool.copy(*(addresses([page], range(PAGE)) for page in (source, target)))
             for table, prompt in zip(tables, prompts, strict=True):
-                for end in sorted({*stops, length} - {0}) if cache.recurrent else [length]:
-                    cache.reserve(table, end)
+                # A page at a time, since a sliding window may have room for no more.
+                for end in sorted({*range(PAGE, length, PAGE), *stops, length} - {0}):
+                    if not cache.reserve(table, end):
+                        raise too_small(len(tables), length)
+                    if not table.length:
+                        runner.backend.run([runner.segment(table, (prompt * 2)[:PAGE], logits=1)])
+                    elif not table.length % PAGE:
+                        for pool, pages in zip(cache.pools, table.lists, strict=True):
+                            pool.copy(*(addresses([page], range(PAGE)) for page in pages[-2:]))
                     cache.advance(table, prompt[table.length : end])
-                    cache.checkpoint(table)
+                    if end in (*stops, length):
+                        cache.checkpoint(table)
         yield
 
 
