@@ -23,6 +23,7 @@ namespace forerun {
   }
 FORERUN_TABLES(avx512vnni)
 FORERUN_TABLES(avxvnni)
+FORERUN_TABLES(avx512bw)
 FORERUN_TABLES(avx2)
 FORERUN_TABLES(neon)
 FORERUN_TABLES(portable)
@@ -41,15 +42,19 @@ std::vector<const Kernels*> detect() {
   unsigned a = 0, b = 0, c = 0, d = 0;
   const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
   if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    [[maybe_unused]] const bool avx512 = __builtin_cpu_supports("avx512bw") &&
+                                         __builtin_cpu_supports("avx512vl") &&
+                                         __builtin_cpu_supports("avx512dq");
 #ifdef FORERUN_HAS_AVX512VNNI
-    if (kEmulated || (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))) {
+    if (kEmulated || (avx512 && __builtin_cpu_supports("avx512vnni")))
       usable.push_back(tables::avx512vnni::all());
-    }
 #endif
 #ifdef FORERUN_HAS_AVXVNNI
     if (kEmulated || (__get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1)))
       usable.push_back(tables::avxvnni::all());
+#endif
+#ifdef FORERUN_HAS_AVX512BW
+    if (avx512) usable.push_back(tables::avx512bw::all());
 #endif
     usable.push_back(tables::avx2::all());
   }

@@ -15,8 +15,12 @@ namespace {
 constexpr int kPanel = kVectors * kLanes;
 static_assert(kMaxPanel % kPanel == 0);
 
-// Zen 3 reads four streams faster than one. Zen 5 reads one faster, if it is fetched far ahead.
-constexpr int kStreams = kLanes == 16 ? 1 : 4;
+// Zen 3 and Skylake read four streams faster than one. Zen 5 reads one faster, if it is fetched far ahead.
+#ifdef FORERUN_AVX512VNNI
+constexpr int kStreams = 1;
+#else
+constexpr int kStreams = 4;
+#endif
 constexpr size_t kPrefetchAhead = kStreams == 1 ? 8192 : 1024;  // bytes, in each stream
 constexpr Panelling kPanelling = {kPanel, kStreams};
 

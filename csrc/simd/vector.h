@@ -34,7 +34,8 @@
 namespace forerun {
 namespace {
 
-#if defined(FORERUN_AVX512VNNI)
+#if defined(FORERUN_AVX512VNNI) || defined(FORERUN_AVX512BW)
+#define FORERUN_AVX512
 constexpr int kLanes = 16;
 #elif defined(FORERUN_AVX2) || defined(FORERUN_AVXVNNI)
 constexpr int kLanes = 8;
@@ -99,7 +100,7 @@ struct ByteDot {
 }  // namespace
 }  // namespace forerun
 
-#if defined(FORERUN_AVX512VNNI) || defined(FORERUN_AVX2) || defined(FORERUN_AVXVNNI)
+#if defined(FORERUN_AVX512) || defined(FORERUN_AVX2) || defined(FORERUN_AVXVNNI)
 #include "simd/x86.h"
 #elif defined(FORERUN_NEON)
 #include "simd/neon.h"

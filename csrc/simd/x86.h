@@ -1,4 +1,4 @@
-// AVX-512 VNNI, AVX-VNNI and AVX2. With FORERUN_SIMDE the two VNNI sets are emulated on AVX2, for tests.
+// AVX-512 and AVX2, each with and without VNNI. FORERUN_SIMDE emulates the VNNI sets on AVX2, for tests.
 #pragma once
 
 #if defined(__GNUC__) && !defined(__clang__)  // GCC 12 warns of its own AVX-512 header
@@ -35,7 +35,7 @@ FORERUN_INLINE Ints pinned(Ints sum) {
   return sum;
 }
 
-#ifdef FORERUN_AVX512VNNI
+#ifdef FORERUN_AVX512
 
 constexpr int kTileRows = 8;
 constexpr int kAccumulators = 24;
@@ -68,16 +68,29 @@ FORERUN_INLINE void store_half(Half* to, Floats x) {
 }
 #endif
 
+FORERUN_INLINE Ints shuffle_bytes(Ints x, Ints at) {
+  return Ints(_mm512_shuffle_epi8(__m512i(x), __m512i(at)));
+}
 FORERUN_INLINE Ints look_up(const uint8_t* table, Ints codes) {
-  return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(codes)));
+  return shuffle_bytes(Ints(_mm512_broadcast_i32x4(load<__m128i>(table))), codes);
 }
 FORERUN_INLINE Shorts narrow(Ints a, Ints b) { return low_halves(a, b); }
+
+#ifdef FORERUN_AVX512VNNI
 FORERUN_INLINE Ints dot_unsigned(Ints sum, Ints w, Ints x) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
 }
 FORERUN_INLINE Ints dot_pairs(Ints sum, Shorts w, Ints x) {
   return pinned(Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(w), __m512i(x))));
 }
+#else
+FORERUN_INLINE Shorts byte_pairs(Ints w, Ints x) {
+  return Shorts(_mm512_maddubs_epi16(__m512i(w), __m512i(x)));
+}
+FORERUN_INLINE Ints short_pairs(Shorts w, Shorts x) {
+  return Ints(_mm512_madd_epi16(__m512i(w), __m512i(x)));
+}
+#endif
 
 #else
 
@@ -98,8 +111,11 @@ FORERUN_INLINE void store_half(Half* to, Floats x) {
 FORERUN_INLINE Ints load_signed(const void* from) {
   return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i_u*>(from))));
 }
+FORERUN_INLINE Ints shuffle_bytes(Ints x, Ints at) {
+  return Ints(_mm256_shuffle_epi8(__m256i(x), __m256i(at)));
+}
 FORERUN_INLINE Ints look_up(const uint8_t* table, Ints codes) {
-  return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(codes)));
+  return shuffle_bytes(Ints(_mm256_broadcastsi128_si256(load<__m128i>(table))), codes);
 }
 FORERUN_INLINE Shorts narrow(Ints a, Ints b) {
   return Shorts(_mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(a), __m256i(b)), 0xd8));
@@ -113,30 +129,33 @@ FORERUN_INLINE Ints dot_pairs(Ints sum, Shorts w, Ints x) {
   return pinned(Ints(_mm256_dpwssd_avx_epi32(__m256i(sum), __m256i(w), __m256i(x))));
 }
 #else
-FORERUN_INLINE Ints dot_pairs(Ints sum, Shorts w, Ints x) {
-  return pinned(sum + Ints(_mm256_madd_epi16(__m256i(w), __m256i(x))));
+FORERUN_INLINE Shorts byte_pairs(Ints w, Ints x) {
+  return Shorts(_mm256_maddubs_epi16(__m256i(w), __m256i(x)));
+}
+FORERUN_INLINE Ints short_pairs(Shorts w, Shorts x) {
+  return Ints(_mm256_madd_epi16(__m256i(w), __m256i(x)));
 }
 #endif
 
 #endif
 
-#ifdef FORERUN_AVX2
+#if defined(FORERUN_AVX2) || defined(FORERUN_AVX512BW)
+
+FORERUN_INLINE Ints dot_pairs(Ints sum, Shorts w, Ints x) { return pinned(sum + short_pairs(w, Shorts(x))); }
 
 // A whole group fits 16 bits: each half of a lane adds 16 products of at most 15 * 127, and the seed that
 // removes the weights' offset leaves the low half within 32 * 8 * 127.
 struct NarrowDot : ByteDot {
   static int32_t seed(int32_t start) { return start & 0xffff; }
-  static Ints add(Ints sum, Ints w, Ints x) {
-    return pinned(Ints(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(w), __m256i(x)))));
-  }
-  static Ints finish(Ints sum) { return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
+  static Ints add(Ints sum, Ints w, Ints x) { return pinned(Ints(Shorts(sum) + byte_pairs(w, x))); }
+  static Ints finish(Ints sum) { return short_pairs(Shorts(sum), Shorts{} + 1); }
 
   static constexpr bool kShort = true;
   static int32_t seeds(int32_t low, int32_t high) { return (low & 0xffff) | high << 16; }
   static Ints factors(Ints scales) {  // each lane's low half, twice
-    const Ints twice = {0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c,
-                        0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c};
-    return Ints(_mm256_shuffle_epi8(__m256i(scales), __m256i(twice)));
+    Ints twice;
+    for (int lane = 0; lane < kLanes; ++lane) twice[lane] = 0x01000100 + lane % 4 * 0x04040404;
+    return shuffle_bytes(scales, twice);
   }
   static Ints add_scaled(Ints total, Ints sum, Ints factors) {
     return dot_pairs(total, Shorts(sum), factors);

@@ -16,7 +16,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
 FORERUN = Path(sysconfig.get_path("scripts")) / "forerun"
 PLAYGROUND = Path(__file__).parents[2] / "src/forerun/server/playground"
-X86, ARM = ("avx512vnni", "avxvnni", "avx2", "portable"), ("neon", "portable")
+X86, ARM = ("avx512vnni", "avxvnni", "avx512bw", "avx2", "portable"), ("neon", "portable")
 
 
 def check_module():
