@@ -6,6 +6,8 @@
 
 namespace forerun {
 
+constexpr int kTaskOutputs = 128;  // with more, a thread idles while the other ends its last task
+
 // A score that is NaN spoils the shares, chosen or not.
 void route(std::span<const float> scores, int active, bool renormalized, float* out) {
   const int count = int(scores.size());
@@ -62,13 +64,13 @@ void Experts::multiply(std::initializer_list<Stage> stages, Input input, Rows ou
     kernels_.stage(leading[it.expert].form, input(choice), shape.columns,
                    choices_[choice].place - it.first_place, it.rows, staged(it));
   });
-  constexpr int kPanelsAtOnce = 8;
-  const int runs = (panels + kPanelsAtOnce - 1) / kPanelsAtOnce;
+  const int at_once = kTaskOutputs / kernels_.panel;
+  const int runs = (panels + at_once - 1) / at_once;
   pool_.run(int(busy_.size()) * runs, [&](int task, int) {
     const Busy& it = busy_[task / runs];
     const Rows own = {out.data + it.first_place * out.stride, out.stride};
-    const int first = task % runs * kPanelsAtOnce;
-    for (int panel = first; panel < std::min(first + kPanelsAtOnce, panels); ++panel) {
+    const int first = task % runs * at_once;
+    for (int panel = first; panel < std::min(first + at_once, panels); ++panel) {
       for (const Stage& stage : stages)
         kernels_.matmul({stage.matrices[it.expert], stage.finish, own, own}, panel, staged(it), it.rows);
     }
