@@ -92,7 +92,7 @@ def test_a_grammar_allows_its_texts_and_no_others(allows, grammar, good, bad):
 
 
 def _joined(pairs, gbnf, regex):
-    return f"({gbnf.concat(x for x, _ in pairs)})", f"(?:{regex.join(x for _, x in pairs)})"
+    return f"({gbnf.join(x for x, _ in pairs)})", f"(?:{regex.join(x for _, x in pairs)})"
 
 
 EXPRESSIONS = st.recursive(
