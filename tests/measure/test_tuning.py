@@ -72,7 +72,7 @@ def test_a_served_batch_is_deep_shares_no_page_and_computes_only_the_ends(engine
 
     monkeypatch.setattr(runner_of(engine).backend, "run", record)
     serve(engine, 4, 150)
-    assert [segment[:2] for segment in batches[1]] == [(142, 8)] * 4
+    assert [segment[:2] for segment in batches[4]] == [(142, 8)] * 4
     assert len({page for *_, pages in batches[-1] for page in pages}) == 4 * 3
 
 

@@ -88,7 +88,7 @@ def test_a_sliding_window_that_has_left_its_first_page(tmp_path):
     backend.run = lambda batch: tables.append(list(batch[0].windows[0])) or run(batch)
     output = llm.generate(prompt, replace(PARAMS, max_tokens=2))
     assert tables[-1][0] == -1
-    assert_near_the_cpu(model, output, prompt, weights="bf16")
+    assert_near_the_cpu(model, output, prompt, weights="bf16", context=192)
 
 
 def test_a_mixture(tmp_path):
