@@ -34,6 +34,8 @@ def pytest_xdist_auto_num_workers():
 def pytest_collection_modifyitems(items):
     """Workers take whole files, and end together if the long ones go first."""
     slow = {item.path for item in items if item.get_closest_marker("slow")}
+    # Ray's start has a fixed deadline, which it can miss while the other checks are still compiling.
+    slow -= {path for path in slow if path.name == "test_two_replicas.py"}
     items.sort(key=lambda item: (item.path not in slow, item.path.name not in LONG_FILES))
     gc.freeze()  # or each full collection walks all of torch and transformers
 

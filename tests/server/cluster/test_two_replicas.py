@@ -18,7 +18,11 @@ QUIET = {
     "RAY_USAGE_STATS_REPORT_URL": "",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it finds its address by a route to a public one
 }
-PATIENT = {"RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "60"}  # or a busy machine would move conversations
+PATIENT = {
+    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "60",  # or a busy machine would move conversations
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",  # or it would end a proxy that is slow to start
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "120",
+}
 
 
 @pytest.mark.slow
