@@ -77,8 +77,9 @@ class ChatFormat:
         if conversation.tools and self.dialect != "generic":
             variables["tools"] = [tool.declaration() for tool in conversation.tools]
         changed = fitted(messages, conversation.tools, self._traits)
-        own_way = self.dialect == "generic" and not conversation.tools and changed != messages
-        messages = messages if own_way and shows_all(self._template, messages, variables) else changed
+        optional = self.dialect == "generic" and not conversation.tools  # the template may have its own way
+        if changed != messages and not (optional and shows_all(self._template, messages, variables)):
+            messages = changed
         prompt = self._template.quoted(messages, variables)
         self._check_shown(messages, variables)
 

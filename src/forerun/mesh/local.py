@@ -144,7 +144,7 @@ class LocalMesh(Mesh):
             return self.pair.run(self.offered(batch))
         outputs = super().run(batch)
         for group in range(len(self._first.groups)):
-            tables = [(x.windows.get(group, x.pages), range(x.start, x.start + len(x.tokens))) for x in batch]
+            tables = [(x.table(group), range(x.start, x.start + len(x.tokens))) for x in batch]
             slots = [at for pages, new in tables for at in addresses(pages, new)]
             self._second.copy_slots(slots, slots, [group], self._first)
         return outputs

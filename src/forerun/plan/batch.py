@@ -33,9 +33,12 @@ class Segment(NamedTuple):
     # Ranges of the trunk's new slots, in order, that see themselves whole.
     spans: Sequence[tuple[int, int]] = ()
 
+    def table(self, group: int) -> list[int]:
+        return self.windows.get(group, self.pages)
+
     def tables(self, groups: int) -> list[list[int]]:
         """The page table of each paged group."""
-        return [self.windows.get(group, self.pages) for group in range(groups)]
+        return [self.table(group) for group in range(groups)]
 
     def branch(self, slot: int) -> list[int]:
         """The tree's slots from the trunk down to this one. A slot of the trunk has none."""

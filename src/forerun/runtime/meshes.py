@@ -9,7 +9,7 @@ import numpy as np
 
 from forerun.backends.cpu import CpuBackend
 from forerun.errors import ForerunError
-from forerun.mesh.backend import Emulation
+from forerun.mesh.backend import Emulation, guessed_layers
 from forerun.mesh.greeting import greet, identity
 from forerun.mesh.local import LocalMesh, half
 from forerun.mesh.ranks import Follower, Leader
@@ -17,7 +17,7 @@ from forerun.mesh.rewrite import HITS, Speculation
 from forerun.mesh.transport import TorchLink
 from forerun.options import Options
 from forerun.plan.batch import Backend, Capacity
-from forerun.plan.ops import Attention, Plan
+from forerun.plan.ops import Plan
 from forerun.runtime.devices import Placement
 from forerun.runtime.memory import CacheLimits, Footprint
 from forerun.runtime.runner import KeptRows
@@ -49,7 +49,7 @@ def refuse_unfit(plan: Plan) -> None:
             "attention speculation cannot run a model with recurrent (Gated DeltaNet) layers, whose state a "
             "wrong guess would spoil; leave out attention_speculation"
         )
-    if not any(op.mask.window is None for op in plan.ops_of(Attention)):
+    if not guessed_layers(plan).any():
         raise ForerunError(
             "every layer of this model has a sliding window, so there is no attention to guess; "
             "leave out attention_speculation"

@@ -67,7 +67,7 @@ class RowPaths:
         for x, tiles in zip(self._batch, self._tiles, strict=True):
             earliest = x.start - max(len(x.parents) - len(x.tokens), 0)  # no row's position is lower
             first = max(earliest + 1 - window, 0) // PAGE if window else 0
-            tables += [np.full(first, -1), pages.entries_of(x.windows.get(group, x.pages)[first:tiles])]
+            tables += [np.full(first, -1), pages.entries_of(x.table(group)[first:tiles])]
         entries, scratch = np.concatenate(tables), pages.scratch(len(self.moves))
         tiles_of_text = np.concatenate([np.arange(count) for count in self._tiles])
         shared = np.column_stack([entries, tiles_of_text, np.full(len(entries), -1)])
