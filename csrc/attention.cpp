@@ -48,8 +48,8 @@ void AttentionOps::rope_cache(Rows out, Rows q, Rows k, Rows v, const Turns& tur
     const int end = std::min(first + kRowsAtOnce, rows);
     for (int row = first; row < end; ++row) {  // short pieces, far apart, and often in another core's cache
       fetch(q.data + row * q.stride + head * group * size, group * size);
-      fetch(k.data + row * k.stride + head * size, size);
-      fetch(v.data + row * v.stride + head * size, size);
+      if (k.data) fetch(k.data + row * k.stride + head * size, size);
+      if (v.data) fetch(v.data + row * v.stride + head * size, size);
       for (int i = head * group; i < (head + 1) * group; ++i)
         fetch(out.data + row * order.row + i * order.head, size);
     }
@@ -58,20 +58,27 @@ void AttentionOps::rope_cache(Rows out, Rows q, Rows k, Rows v, const Turns& tur
         kernels_.rope(from, turns.data + row * turns.size, int(turns.size), to);
         std::copy(from + turns.size, from + size, to + turns.size);
       };
-      for (int i = head * group; i < (head + 1) * group; ++i)
-        turn(q.data + row * q.stride + i * size, out.data + row * order.row + i * order.head);
+      for (int i = head * group; i < (head + 1) * group; ++i) {
+        float* const turned = out.data + row * order.row + i * order.head;
+        turn(q.data + row * q.stride + i * size, turned);
+        if (turns.factors)
+          kernels_.elementwise(Finish::scale, turns.factors[row], turned, nullptr, nullptr, int(size),
+                               turned);
+      }
+      if (!k.data) continue;
       const Step::Row& place = step_.rows[row];
       const Tile tile = {step_.pages[at.group][place.page], at.layer, head};
       float x[kMaxHeadSize];
       turn(k.data + row * k.stride + head * size, x);
       kernels_.write_slot(cache.shape, kKeys, x, tile, place.offset);
+      if (!v.data) continue;
       std::memcpy(x, v.data + row * v.stride + head * size, size * sizeof(float));
       kernels_.write_slot(cache.shape, kValues, x, tile, place.offset);
     }
   });
 }
 
-void AttentionOps::attend(Rows out, Rows q, Scan& scan, int layer, float scale) {
+void AttentionOps::attend(Rows out, Rows q, Scan& scan, int layer, float scale, const float* sinks) {
   const Cache& cache = *groups_[scan.key.cache];
   const Mask mask = scan.key.mask;
   const size_t size = cache.shape.size, partial_size = size + kPartialExtra;
@@ -96,8 +103,11 @@ void AttentionOps::attend(Rows out, Rows q, Scan& scan, int layer, float scale) 
       const size_t row = sequence.first_row + (output.first_query + i) / group;
       const size_t head = output.first_head * group + (output.first_query + i) % group;
       const Step::Row& place = step_.rows[row];
-      queries[i] = {q.data + row * order.row + head * order.head, out.data + row * out.stride + head * size,
-                    mask.first_seen(place), mask.last_seen(place),
+      queries[i] = {q.data + row * order.row + head * order.head,
+                    out.data + row * out.stride + head * size,
+                    mask.first_seen(place),
+                    mask.last_seen(place),
+                    sinks ? sinks + head : nullptr,
                     place.branch < 0 ? nullptr : step_.branches.data() + place.branch};
     }
     const int next_head = output.first_head + output.heads;

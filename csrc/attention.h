@@ -16,8 +16,9 @@ struct AttentionCounts {
 
 // A rope's turn for each row of the step.
 struct Turns {
-  float* data;  // [row][cosines, sines]
-  size_t size;  // the first dimensions of a head, which are turned
+  float* data;     // [row][cosines, sines]
+  float* factors;  // [row], of its queries; or null
+  size_t size;     // the first dimensions of a head, which are turned
 };
 
 // A paged group, and a layer of that group.
@@ -33,9 +34,10 @@ class AttentionOps {
   Scan& scan_for(Scan::Key key);
   void begin_step();
 
-  // Leaves the turned queries in `out` in the compute layout's order, which only `attend` reads.
+  // Leaves the turned queries in `out` in the compute layout's order, which only `attend` reads. `k` and `v`
+  // may be null.
   void rope_cache(Rows out, Rows q, Rows k, Rows v, const Turns& turns, int group, CacheLayer at) const;
-  void attend(Rows out, Rows q, Scan& scan, int layer, float scale);
+  void attend(Rows out, Rows q, Scan& scan, int layer, float scale, const float* sinks);
 
   Schedule schedule;
   AttentionCounts counts;

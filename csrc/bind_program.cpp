@@ -7,7 +7,7 @@
 namespace forerun {
 namespace {
 
-using NormTuple = std::pair<Input<float>, float>;
+using NormTuple = std::tuple<Input<float>, float, int>;
 using InputRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Pair = std::pair<int, int>;
 using SegmentTuple = std::tuple<std::vector<int>, int, std::vector<std::vector<int>>, std::vector<int>, int,
@@ -17,7 +17,16 @@ std::vector<float> copied(const Input<float>& values) {
   return {values.data(), values.data() + values.size()};
 }
 
-Program::Norm norm_of(const NormTuple& norm) { return {copied(norm.first), norm.second}; }
+Program::Norm norm_of(const NormTuple& norm) {
+  const auto& [gain, eps, groups] = norm;
+  return {copied(gain), eps, groups};
+}
+
+std::vector<std::vector<float>> copied(const std::vector<Input<float>>& vectors) {
+  std::vector<std::vector<float>> all;
+  for (const Input<float>& values : vectors) all.push_back(copied(values));
+  return all;
+}
 
 Output<float> view(Program& program, Rows rows, size_t width) {
   return Output<float>(rows.data, {size_t(program.most_rows()), width}, nb::find(program),
@@ -33,7 +42,12 @@ void bind_parts(nb::module_& m) {
       .value("SILU", Finish::silu)
       .value("GELU", Finish::gelu)
       .value("RELU2", Finish::relu2)
-      .value("SIGMOID", Finish::sigmoid);
+      .value("SIGMOID", Finish::sigmoid)
+      .value("CLAMPED_SWIGLU", Finish::clamped_swiglu);
+  nb::enum_<Recurrence::Rule>(m, "Rule")
+      .value("ShortConvolution", Recurrence::Rule::short_convolution)
+      .value("DeltaNet", Recurrence::Rule::delta_net)
+      .value("Mamba2", Recurrence::Rule::mamba2);
   nb::class_<Weights>(m, "Weights")
       .def("__init__", [](Weights* self, const std::string& isa) { new (self) Weights(kernels_named(isa)); })
       .def("add", &Weights::add)
@@ -45,11 +59,11 @@ void bind_parts(nb::module_& m) {
       .def(
           "__init__",
           [](Cache* self, const std::string& isa, int layers, int kv_heads, int head_size, Form keys,
-             Form values, std::optional<int> window) {
-            new (self) Cache(kernels_named(isa), layers, kv_heads, {head_size, {keys, values}},
+             Form values, std::optional<int> window, bool latent) {
+            new (self) Cache(kernels_named(isa), layers, kv_heads, {head_size, {keys, values}, latent},
                              window.value_or(INT32_MAX));
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
   nb::class_<States>(m, "States")
       .def("__init__", [](States* self, int layers, int key_heads, int value_heads, int key_size,
                           int value_size, int taps, Form form, bool cyclic) {
@@ -82,28 +96,36 @@ void bind_instructions(nb::class_<Program>& program) {
       .def(
           "matmul",
           [](Program& self, int x, const std::optional<NormTuple>& norm,
-             const std::vector<std::tuple<int, int, Finish, int>>& tuples) {
+             const std::vector<std::tuple<int, int, Finish, int>>& tuples, int heads) {
             std::vector<Program::Part> parts;
             for (const auto& [out, matrix, finish, other] : tuples)
               parts.push_back({out, matrix, finish, other});
-            self.matmul(x, norm ? std::optional(norm_of(*norm)) : std::nullopt, parts);
+            self.matmul(x, norm ? std::optional(norm_of(*norm)) : std::nullopt, parts, heads);
           },
-          nb::arg(), nb::arg().none(), nb::arg())
-      .def("route", &Program::route)
-      .def("experts", &Program::experts)
-      .def("rope_cache", [](Program& self, int out, int q, int k, int v, Pair at,
-                            int rope) { self.rope_cache(out, q, k, v, {at.first, at.second}, rope); })
+          nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("route",
+           [](Program& self, int out, int scores, bool renormalized, const Input<float>& factors,
+              bool sigmoid, const Input<float>& bias, int groups, int kept) {
+             self.route(out, scores, {renormalized, copied(factors), sigmoid, copied(bias), groups, kept});
+           })
+      .def("experts", [](Program& self, int out, int x, int routes,
+                         const std::vector<std::vector<int>>& stacks, const std::vector<Input<float>>& biases,
+                         Finish function) { self.experts(out, x, routes, stacks, copied(biases), function); })
+      .def("rope_cache", [](Program& self, int out, int q, const std::vector<int>& written, Pair at,
+                            int rope) { self.rope_cache(out, q, written, {at.first, at.second}, rope); })
       .def("attention",
            [](Program& self, int out, int q, Pair at, float scale,
-              std::tuple<std::optional<int>, int, bool> mask) {
+              std::tuple<std::optional<int>, int, bool> mask, const Input<float>& sinks) {
              const auto [window, prefix, spans] = mask;
-             self.attention(out, q, {at.first, at.second}, scale,
-                            {window.value_or(INT32_MAX), prefix, spans});
+             self.attention(out, q, {at.first, at.second}, scale, {window.value_or(INT32_MAX), prefix, spans},
+                            copied(sinks));
            })
-      .def("delta_net",
-           [](Program& self, int out, int mixed, int a, int b, int layer, const Input<float>& taps,
-              const Input<float>& rates, const Input<float>& bias) {
-             self.delta_net(out, mixed, a, b, {layer, copied(taps), copied(rates), copied(bias)});
+      .def("recurrent",
+           [](Program& self, int out, const std::vector<int>& inputs, Recurrence::Rule rule, int layer,
+              const std::vector<Input<float>>& weights) {
+             auto own = copied(weights);
+             own.resize(5);
+             self.recurrent(out, inputs, {rule, layer, own[0], own[1], own[2], own[3], own[4]});
            })
       .def("select", &Program::select)
       .def("softmax", [](Program& self, int logits, int count) {

@@ -30,10 +30,11 @@ Cache::Cache(const Kernels& kernels, int layers, int kv_heads, HeadShape shape, 
   require(layers > 0 && layers <= 4096 && kv_heads > 0 && kv_heads <= 4096,
           "layers and KV heads number 1 to 4096");
   require(shape.size > 0 && shape.size <= kMaxHeadSize && shape.size % 16 == 0,
-          "the head size must be a multiple of 16, up to 512");
+          "the head size must be a multiple of 16, up to 576");
   for (const Form form : shape.forms) {
     require(form == Form::f16 || ((form == Form::q8 || form == Form::q4) && shape.size % kGroup == 0),
             "a cache is f16, or q8 or q4 with heads of whole groups");
+    require(form == Form::f16 || !shape.latent, "a latent cache is f16");
   }
 }
 
@@ -55,6 +56,7 @@ void Cache::add_pages(int count, std::span<const int> order) {
     if (stride) heads_in_line = std::max(heads_in_line, int(kLine / std::gcd(grid.head, kLine)));
   };
   for (const Side side : {kKeys, kValues}) {
+    if (side == kValues && shape.latent) break;
     place(geometry.scales[side], scales_of(shape.forms[side], shape.size));
     place(geometry.numbers[side], numbers_of(shape.forms[side], shape.size));
   }
@@ -79,7 +81,8 @@ void Cache::copy_slots(const Cache& from, std::span<const int64_t> sources, std:
                        Pool& pool) {
   require(sources.size() == targets.size(), "sources and targets must pair up");
   require(&from.kernels == &kernels && from.layers == layers && from.kv_heads == kv_heads &&
-              from.shape.size == shape.size && std::ranges::equal(from.shape.forms, shape.forms),
+              from.shape.size == shape.size && from.shape.latent == shape.latent &&
+              std::ranges::equal(from.shape.forms, shape.forms),
           "slots move only between caches of one shape");
   for (const int64_t slot : sources) from.page(slot < 0 ? -1 : slot / kPage);
   for (const int64_t slot : targets) page(slot < 0 ? -1 : slot / kPage);

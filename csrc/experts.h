@@ -10,11 +10,26 @@
 
 namespace forerun {
 
-// One row of forerun.plan.ops.Route: writes the numbers of the `active` best experts, and then their shares.
-void route(std::span<const float> scores, int active, bool renormalized, float* out);
+// As forerun.plan.ops.Route describes it. Its vectors may be empty.
+struct Router {
+  bool renormalized;
+  std::vector<float> factors = {};
+  bool sigmoid = false;
+  std::vector<float> bias = {};
+  int groups = 1, kept = 1;
+
+  // Writes the numbers of one row's `active` best experts, and then their shares.
+  void route(std::span<const float> scores, int active, float* out) const;
+};
+
+// One matrix of every expert, all of one shape.
+struct Stack {
+  std::vector<Matrix> matrices;
+  std::vector<float> biases;  // [expert][output], and then a panel of padding; or none
+};
 
 struct Mixture {
-  std::vector<Matrix> gates, ups, downs;  // each list of one shape
+  std::vector<Stack> stacks;  // the gates, if any, the ups and the downs
   int active;
   Finish function;
 };
@@ -38,9 +53,9 @@ class Experts {
     int expert, first_place, rows;
   };
 
-  // One matrix of every expert, and what becomes of its product.
+  // A stack, and what becomes of its products.
   struct Stage {
-    const std::vector<Matrix>& matrices;
+    const Stack& stack;
     Finish finish;
   };
 

@@ -11,7 +11,7 @@ namespace forerun {
 
 inline constexpr int kPage = 64;   // positions in a page, and in a tile of attention
 inline constexpr int kSpan = 512;  // positions in one online softmax; spans fold in order
-inline constexpr int kMaxHeadSize = 512;
+inline constexpr int kMaxHeadSize = 576;
 inline constexpr int kMaxTree = 256;      // nodes
 inline constexpr int kMaxQueries = 48;    // that share one read of K and V
 inline constexpr int kMaxHeld = 256;      // queries of all the heads in an output tile
@@ -45,6 +45,7 @@ enum class Finish {
   gelu,
   relu2,
   sigmoid,
+  clamped_swiglu,
 };
 
 struct Product {
@@ -52,6 +53,7 @@ struct Product {
   Finish finish;
   Rows out;
   Rows other;
+  const float* bias = nullptr;  // added to y first
 };
 
 enum Side { kKeys, kValues };
@@ -59,7 +61,8 @@ enum Side { kKeys, kValues };
 // What the cache holds for one position of one KV head. Each side is f16, q8 or q4.
 struct HeadShape {
   int size;
-  Form forms[2];  // by side
+  Form forms[2];        // by side
+  bool latent = false;  // only f16 keys are held, and they are the values too
 };
 
 // An array over the four logical axes, as strides in bytes. An element is an f16, or a byte of integers.
@@ -91,6 +94,7 @@ struct Query {
   const float* q;
   float* out;
   int first, position;  // it sees these positions and those between; in a span, some lie past its own
+  const float* sink;    // its head's, among all heads'; or null
   const int* branch;    // the slots of positions trunk..position; null if each is its position
 };
 
@@ -134,10 +138,11 @@ struct alignas(64) Scratch {
   float totals[kMaxHeld * (kMaxHeadSize + kPartialExtra)];
 };
 
-// One token of Gated DeltaNet, for kStateColumns value dimensions of one head.
+// One token of Gated DeltaNet or Mamba-2, for kStateColumns value dimensions of one head.
 struct Delta {
   const float *q, *k, *v;
-  float fade, rate;  // of the old state, and of what it failed to predict
+  float fade, rate;   // of the old state, and of what it failed to predict
+  const float* skip;  // Mamba-2's, which predicts nothing, and adds this much of v to the output; or null
   float* out;
 };
 
@@ -178,9 +183,11 @@ struct RowKernels {
   // `turn` is the cosines, then the sines.
   void (*rope)(const float* x, const float* turn, int size, float* out);
 
-  // silu of the sum of inputs[t] * taps[t * stride], for `width` channels. With `unit`, of length `unit`.
-  void (*convolve)(const float* const* inputs, const float* taps, size_t stride, int count, int width,
-                   float unit, float* out);
+  // The sum of `shift`, if any, and inputs[t] * taps[t * stride], for `width` channels.
+  void (*convolve)(const float* const* inputs, const float* taps, size_t stride, int count,
+                   const float* shift, int width, float* out);
+  // silu, in place. With `unit`, the result is then brought to that length.
+  void (*activate)(float* x, int width, float unit);
   // A state is [key_size][kStateColumns] in f32 or f16. `to` may be `from`.
   void (*delta)(const Delta& token, Form form, int key_size, const void* from, void* to);
 

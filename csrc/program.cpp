@@ -58,12 +58,15 @@ int Program::add_constant(std::span<const float> values, bool selected) {
   return int(buffers_.size()) - 1;
 }
 
-int Program::add_rope(std::vector<double> frequencies, double scale) {
+int Program::add_rope(std::vector<double> frequencies, double scale, double growth, int period) {
   const size_t size = 2 * frequencies.size();
   require(size <= kMaxHeadSize, "a rope is wider than a head");
   for (const double frequency : frequencies)
     require(std::abs(frequency) <= 1024, "a frequency is out of range");
-  ropes_.push_back({std::move(frequencies), scale, {activations_.take<float>(most_rows() * size + 1), size}});
+  require(period > 0, "a rope's period is a position or more");
+  const Turns turns = {activations_.take<float>(most_rows() * size + 1),
+                       growth ? activations_.take<float>(most_rows()) : nullptr, size};
+  ropes_.push_back({std::move(frequencies), scale, growth, period, turns});
   return int(ropes_.size()) - 1;
 }
 
@@ -78,7 +81,7 @@ Program::Buffer Program::buffer_like(int index, const Buffer& other) const {
   return found;
 }
 
-void Program::matmul(int x_index, std::optional<Norm> norm, const std::vector<Part>& parts) {
+void Program::matmul(int x_index, std::optional<Norm> norm, const std::vector<Part>& parts, int heads) {
   struct Chain {
     std::vector<Product> products;
     int first_panel;  // counted over all chains
@@ -93,7 +96,10 @@ void Program::matmul(int x_index, std::optional<Norm> norm, const std::vector<Pa
     const Part& part = parts[i];
     const Matrix weights = weights_->matrix(part.matrix);
     const Buffer out = buffer(part.out), other = part.finish == Finish::store ? out : buffer(part.other);
-    require(weights.form == form && weights.columns == x.width, "a matmul's matrices must match its input");
+    require(weights.form == form && int64_t{weights.columns} * heads == x.width,
+            "a matmul's matrices must match its input");
+    require(heads == 1 || (parts.size() == 1 && weights.rows % (int64_t{heads} * kMaxPanel) == 0),
+            "a matmul by heads has one matrix, and whole panels for each head");
     require(out.width == weights.rows && other.width == out.width && out.selected == x.selected &&
                 other.selected == x.selected,
             "a matmul's output must match its matrix");
@@ -109,23 +115,28 @@ void Program::matmul(int x_index, std::optional<Norm> norm, const std::vector<Pa
     staged_width_ = x.width;
   }
 
-  append([this, x, norm, form, chains, panels] {
+  append([this, x, norm, form, chains, panels, heads] {
     const int rows = rows_of(x);
     if (!rows) return;
+    const int columns = x.width / heads;
+    const auto staged = [&](size_t head) {
+      return staged_ + head * rows * (columns / kGroup) * kStagedBytes;
+    };
     pool_->run(rows, [&](int row, int thread) {
       float* const input = norm ? normed_ + size_t(thread) * staged_width_ : x.row(row);
       if (norm) normalize(*norm, x.row(row), x.width, input);
-      kernels_.stage(form, input, x.width, row, rows, staged_);
+      for (int head = 0; head < heads; ++head)
+        kernels_.stage(form, input + head * columns, columns, row, rows, staged(head));
     });
     // Taking a task stalls the reads in flight, so small panels go several at a time.
-    const int64_t wanted = kTaskProducts / (int64_t{rows} * x.width * kernels_.panel);
+    const int64_t wanted = kTaskProducts / (int64_t{rows} * columns * kernels_.panel);
     const int size = std::max(int(std::min<int64_t>(wanted, panels / (4 * pool_->threads()))), 1);
     pool_->run(divide_up(panels, size), [&](int task, int) {
       for (int panel = task * size; panel < std::min((task + 1) * size, panels); ++panel) {
         const Chain* chain = &chains.back();
         while (chain->first_panel > panel) --chain;
         for (const Product& product : chain->products)
-          kernels_.matmul(product, panel - chain->first_panel, staged_, rows);
+          kernels_.matmul(product, panel - chain->first_panel, staged(panel / (panels / heads)), rows);
       }
     });
   });
@@ -146,10 +157,15 @@ int Program::group_of(const Buffer& out, const Buffer& q, CacheLayer at) const {
   return q.width / kv_width;
 }
 
-void Program::rope_cache(int out_index, int q_index, int k_index, int v_index, CacheLayer at, int rope) {
-  const Buffer out = buffer(out_index), q = buffer(q_index), k = buffer(k_index), v = buffer(v_index);
+void Program::rope_cache(int out_index, int q_index, const std::vector<int>& written, CacheLayer at,
+                         int rope) {
+  const Buffer out = buffer(out_index), q = buffer(q_index);
   const int group = group_of(out, q, at), size = cache(at.group).shape.size;
-  require(k.width == cache(at.group).kv_heads * size && v.width == k.width && !k.selected && !v.selected,
+  require(written.empty() || written.size() == size_t(2 - cache(at.group).shape.latent),
+          "a cache takes keys and values, or latents");
+  const Buffer k = written.empty() ? Buffer{} : buffer(written[0]),
+               v = written.size() < 2 ? Buffer{} : buffer_like(written[1], k);
+  require(!k.data || (k.width == cache(at.group).kv_heads * size && !k.selected),
           "keys and values must match the cache");
   require(out.data != k.data && out.data != v.data, "turned queries need a buffer of their own");
   require(rope >= 0 && size_t(rope) < ropes_.size(), "no such rope");
@@ -157,53 +173,74 @@ void Program::rope_cache(int out_index, int q_index, int k_index, int v_index, C
   append([=, this] { attention_.rope_cache(out, q, k, v, ropes_[rope].turns, group, at); });
 }
 
-void Program::attention(int out_index, int q_index, CacheLayer at, float scale, Mask mask) {
+void Program::attention(int out_index, int q_index, CacheLayer at, float scale, Mask mask,
+                        std::vector<float> sinks) {
   const Buffer out = buffer(out_index), q = buffer(q_index);
   const int kept = cache(at.group).window;
   require(mask.window > 0 && mask.prefix >= 0, "a window holds a position or more");
   require(mask.window <= kept && (!mask.prefix || kept == INT32_MAX),
           "a mask sees more than its group keeps");
   Scan* const scan = &attention_.scan_for({at.group, group_of(out, q, at), mask});
-  append([=, this] { attention_.attend(out, q, *scan, at.layer, scale); });
+  require(sinks.empty() || sinks.size() == size_t(q.width / cache(at.group).shape.size),
+          "there is a sink for each head, or none");
+  append([=, this] {
+    attention_.attend(out, q, *scan, at.layer, scale, sinks.empty() ? nullptr : sinks.data());
+  });
 }
 
-void Program::route(int out_index, int scores_index, bool renormalized) {
+void Program::route(int out_index, int scores_index, Router router) {
   const Buffer out = buffer(out_index), scores = buffer(scores_index);
   require(out.width % 2 == 0 && out.width / 2 <= scores.width && out.selected == scores.selected &&
               out.stride && out.data != scores.data,
           "routes are a number and a share for some of the experts, in a buffer of their own");
+  for (const size_t size : {router.factors.size(), router.bias.size()})
+    require(!size || size == size_t(scores.width), "a router's vectors have an entry for each expert");
+  require(router.kept > 0 && router.kept <= router.groups && scores.width % router.groups == 0 &&
+              (router.groups == 1 || router.groups < scores.width),
+          "groups hold two or more experts each, and some are kept");
   for_rows(out, [=](int row) {
-    forerun::route({scores.row(row), size_t(scores.width)}, out.width / 2, renormalized, out.row(row));
+    router.route({scores.row(row), size_t(scores.width)}, out.width / 2, out.row(row));
   });
 }
 
 void Program::experts(int out_index, int x_index, int routes_index,
-                      const std::vector<std::array<int, 3>>& experts, Finish function) {
+                      const std::vector<std::vector<int>>& stacks, std::vector<std::vector<float>> biases,
+                      Finish function) {
   const Buffer x = buffer(x_index), routes = buffer(routes_index), out = buffer_like(out_index, x);
-  require(!experts.empty() && routes.width % 2 == 0 && size_t(routes.width / 2) <= experts.size() &&
-              routes.selected == x.selected,
+  require((stacks.size() == 2 || stacks.size() == 3) && routes.width % 2 == 0 &&
+              size_t(routes.width / 2) <= stacks[0].size() && routes.selected == x.selected,
           "a mixture has experts, and routes to some of them");
-  Mixture mixture = {{}, {}, {}, routes.width / 2, function};
-  const int inner = weights_->matrix(experts[0][0]).rows;
-  for (const auto& indices : experts) {
-    const Matrix gate = weights_->matrix(indices[0]), up = weights_->matrix(indices[1]),
-                 down = weights_->matrix(indices[2]);
-    require(gate.rows == inner && up.rows == inner && down.columns == inner && gate.columns == x.width &&
-                up.columns == x.width && down.rows == x.width,
+  Mixture mixture = {{}, routes.width / 2, function};
+  const int inner = weights_->matrix(stacks[0][0]).rows;
+  biases.resize(stacks.size());
+  for (size_t i = 0; i < stacks.size(); ++i) {
+    const auto [rows, columns] =
+        i + 1 < stacks.size() ? std::pair(inner, x.width) : std::pair(x.width, inner);
+    Stack& stack = mixture.stacks.emplace_back(Stack{{}, std::move(biases[i])});
+    for (const int index : stacks[i]) stack.matrices.push_back(weights_->matrix(index));
+    const auto fits = [=](const Matrix& matrix) { return matrix.rows == rows && matrix.columns == columns; };
+    require(stacks[i].size() == stacks[0].size() && std::ranges::all_of(stack.matrices, fits) &&
+                (stack.biases.empty() || stack.biases.size() == stacks[0].size() * rows),
             "experts must match each other and their input");
-    mixture.gates.push_back(gate), mixture.ups.push_back(up), mixture.downs.push_back(down);
+    if (!stack.biases.empty()) stack.biases.resize(stack.biases.size() + kMaxPanel);
   }
   experts_.make_room(mixture);
   append([=, this] { experts_.run(mixture, rows_of(x), out, x, routes); });
 }
 
-void Program::delta_net(int out_index, int mixed_index, int a_index, int b_index, Recurrence::Layer layer) {
+void Program::recurrent(int out_index, const std::vector<int>& inputs, Recurrence::Layer layer) {
+  using enum Recurrence::Rule;
   const StateShape shape = states().shape;
-  const Buffer out = buffer(out_index), mixed = buffer(mixed_index), a = buffer(a_index),
-               b = buffer_like(b_index, a);
-  require(size_t(mixed.width) == shape.channels() && a.width == shape.value_heads &&
+  require(inputs.size() == (layer.rule == delta_net ? 3
+                            : layer.rule == mamba2  ? 2
+                                                    : 1),
+          "a recurrent layer's inputs must match its rule");
+  const Buffer out = buffer(out_index), mixed = buffer(inputs[0]);
+  const Buffer a = inputs.size() > 1 ? buffer(inputs[1]) : Buffer{},
+               b = inputs.size() > 2 ? buffer_like(inputs[2], a) : Buffer{};
+  require(size_t(mixed.width) == shape.channels() && (!a.data || a.width == shape.value_heads) &&
               out.width == shape.value_heads * shape.value_size && !out.selected && !mixed.selected &&
-              !a.selected,
+              !a.selected && out.data != mixed.data,
           "a recurrent layer needs every row, in the shape of its state");
   const int index = recurrence_->add_layer(std::move(layer));
   append([=, this] { recurrence_->run(index, out, mixed, a, b); });
@@ -281,6 +318,9 @@ void Program::run(std::span<const Segment> batch) {
   for (const Rope& rope : ropes_) {
     const size_t half = rope.frequencies.size();
     for (size_t row = 0; row < step_.rows.size(); ++row) {
+      if (rope.turns.factors)
+        rope.turns.factors[row] =
+            float(1 + rope.growth * exact::log(1 + step_.rows[row].position / rope.period));
       for (size_t i = 0; i < half; ++i) {
         const exact::Turn turn = exact::turn(step_.rows[row].position * rope.frequencies[i]);
         rope.turns.data[2 * half * row + i] = float(turn.cos * rope.scale);

@@ -1,7 +1,6 @@
 // A compiled plan: instructions over numbered buffers and matrices, replayed in one call for each batch.
 #pragma once
 
-#include <array>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -22,6 +21,7 @@ class Program {
   struct Norm {
     std::vector<float> gain;
     float eps;
+    int groups = 1;
   };
 
   // One matrix of a matmul. `other` is the buffer that `finish` reads, if it reads one.
@@ -61,7 +61,7 @@ class Program {
   int add_buffer(int width, bool selected);
   // A buffer whose every row is these values.
   int add_constant(std::span<const float> values, bool selected);
-  int add_rope(std::vector<double> frequencies, double scale);
+  int add_rope(std::vector<double> frequencies, double scale, double growth = 0, int period = 1);
 
   // Each of these checks its shapes and appends one instruction, which forerun.plan.ops describes.
   void embed(int out, int table, float scale);
@@ -75,14 +75,17 @@ class Program {
   void hadamard(int out, int x, int block, std::vector<float> signs, bool inverse);
   // The parts share one form and read the same x, normed first if asked. A part that reads what the part
   // before it wrote follows it panel by panel, in the same task.
-  void matmul(int x, std::optional<Norm> norm, const std::vector<Part>& parts);
-  void rope_cache(int out, int q, int k, int v, CacheLayer at, int rope);
+  void matmul(int x, std::optional<Norm> norm, const std::vector<Part>& parts, int heads = 1);
+  // `written` is k and v, or only k in a latent group, or nothing.
+  void rope_cache(int out, int q, const std::vector<int>& written, CacheLayer at, int rope);
   // `q` is what rope_cache wrote.
-  void attention(int out, int q, CacheLayer at, float scale, Mask mask);
-  void route(int out, int scores, bool renormalized);
-  // An expert is its gate, up and down matrices.
-  void experts(int out, int x, int routes, const std::vector<std::array<int, 3>>& experts, Finish function);
-  void delta_net(int out, int mixed, int a, int b, Recurrence::Layer layer);
+  void attention(int out, int q, CacheLayer at, float scale, Mask mask, std::vector<float> sinks = {});
+  void route(int out, int scores, Router router);
+  // The stacks are the matrices of the gates, if any, the ups and the downs. All or none have biases.
+  void experts(int out, int x, int routes, const std::vector<std::vector<int>>& stacks,
+               std::vector<std::vector<float>> biases, Finish function);
+  // The inputs are `mixed`, and then as many of `a` and `b` as the layer's rule reads.
+  void recurrent(int out, const std::vector<int>& inputs, Recurrence::Layer layer);
   void select(int out, int x);
   void softmax(int logits, int k);
 
@@ -123,7 +126,8 @@ class Program {
 
   struct Rope {
     std::vector<double> frequencies;
-    double scale;
+    double scale, growth;
+    int period;
     Turns turns;
   };
 

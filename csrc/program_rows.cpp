@@ -28,13 +28,15 @@ void Program::input(int out_index) {
 }
 
 void Program::check_norm(const Norm& norm, int width) {
-  require(!norm.gain.empty() && norm.gain.size() % 16 == 0 && width % norm.gain.size() == 0,
+  require(!norm.gain.empty() && norm.groups > 0 && norm.gain.size() % (size_t{16} * norm.groups) == 0 &&
+              width % norm.gain.size() == 0,
           "a norm's gain must come in sixteens, and divide the width");
 }
 
 void Program::normalize(const Norm& norm, const float* x, int width, float* out) const {
-  const int size = int(norm.gain.size());
-  for (int at = 0; at < width; at += size) kernels_.norm(x + at, norm.gain.data(), norm.eps, size, out + at);
+  const int run = int(norm.gain.size()), size = run / norm.groups;
+  for (int at = 0; at < width; at += size)
+    kernels_.norm(x + at, &norm.gain[at % run], norm.eps, size, out + at);
 }
 
 void Program::norm(int out_index, int x_index, Norm norm) {
@@ -56,11 +58,17 @@ void Program::layer_norm(int out_index, int x_index, Norm norm, std::vector<floa
 
 void Program::elementwise(int out_index, int x_index, Finish how, float constant,
                           std::optional<int> times_index, std::optional<int> plus_index) {
-  const Buffer x = buffer(x_index), out = buffer_like(out_index, x);
-  const Buffer times = times_index ? buffer_like(*times_index, x) : Buffer{};  // whose every row is null
-  const Buffer plus = plus_index ? buffer_like(*plus_index, x) : Buffer{};
+  const Buffer x = buffer(x_index), out = buffer(out_index);
+  const Buffer times = times_index ? buffer_like(*times_index, out) : Buffer{};  // whose every row is null
+  const Buffer plus = plus_index ? buffer_like(*plus_index, out) : Buffer{};
+  const bool spreads = x.width != out.width;
+  require(x.selected == out.selected &&
+              (!spreads || (x.width == 1 && times.data && out.data != times.data && out.data != plus.data)),
+          "this op keeps its input's shape, or spreads one number over a buffer of its own");
   for_rows(x, [=, this](int row) {
-    kernels_.elementwise(how, constant, x.row(row), times.row(row), plus.row(row), x.width, out.row(row));
+    if (spreads) std::fill_n(out.row(row), out.width, *x.row(row));
+    kernels_.elementwise(how, constant, (spreads ? out : x).row(row), times.row(row), plus.row(row),
+                         out.width, out.row(row));
   });
 }
 

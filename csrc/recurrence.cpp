@@ -30,8 +30,10 @@ Recurrence::Recurrence(const Kernels& kernels, Pool& pool, States& states, int m
 int Recurrence::add_layer(Layer layer) {
   const size_t channels = shape_.channels(), heads = shape_.value_heads;
   require(layer.number >= 0 && layer.number < shape_.layers, "no such recurrent layer");
-  require(layer.taps.size() == channels * shape_.taps && layer.rates.size() == heads &&
-              layer.bias.size() == heads,
+  const bool recurs = layer.rule != Rule::short_convolution, mamba = layer.rule == Rule::mamba2;
+  require(recurs == (shape_.key_size > 0) && layer.taps.size() == channels * shape_.taps &&
+              layer.rates.size() == recurs * heads && layer.bias.size() == recurs * heads &&
+              layer.shift.size() == mamba * channels && layer.skips.size() == mamba * heads,
           "a recurrent layer's weights must match its state");
   const std::vector<float> taps = layer.taps;
   for (size_t i = 0; i < taps.size(); ++i) layer.taps[i % shape_.taps * channels + i / shape_.taps] = taps[i];
@@ -72,7 +74,8 @@ void Recurrence::run(int layer, Rows out, Rows mixed, Rows a, Rows b) {
       if (i < run.trunk) continue;
       float* const to =
           std::copy_n(input.mixed, shape_.channels(), entry(run.first_entry + i - run.trunk, layer));
-      std::copy_n(input.b, shape_.value_heads, std::copy_n(input.a, shape_.value_heads, to));
+      if (input.a) std::copy_n(input.a, shape_.value_heads, to);
+      if (input.b) std::copy_n(input.b, shape_.value_heads, to + shape_.value_heads);
     }
   }
   advance(layers_[layer], runs_, out);
@@ -101,18 +104,25 @@ void Recurrence::accept(int state, std::span<const int> nodes) {
 
 void Recurrence::advance(const Layer& layer, std::span<const Run> runs, Rows out) {
   const int heads = shape_.value_heads, all = heads + 2 * shape_.key_heads;
-  pool_.run(int(runs.size()) * all, [&](int task, int) { convolve(layer, runs[task / all], task % all); });
+  pool_.run(int(runs.size()) * all,
+            [&](int task, int) { convolve(layer, runs[task / all], task % all, out); });
+  if (layer.rule == Rule::short_convolution) return;
   pool_.run(int(runs.size()) * heads,
             [&](int task, int thread) { recur(layer, runs[task / heads], task % heads, out, thread); });
 }
 
 // Heads are numbered through q, k and v.
-void Recurrence::convolve(const Layer& layer, const Run& run, int head) {
+void Recurrence::convolve(const Layer& layer, const Run& run, int head, Rows out) {
   const int keyed = std::min(head, 2 * shape_.key_heads), kept = shape_.taps - 1;
   const size_t channels = shape_.channels(),
                at = keyed * shape_.key_size + (head - keyed) * shape_.value_size;
   const int width = head < 2 * shape_.key_heads ? shape_.key_size : shape_.value_size;
-  const float unit = head < shape_.key_heads ? 1 / std::sqrt(float(width)) : head < 2 * shape_.key_heads;
+  const bool alone = layer.rule == Rule::short_convolution, normed = layer.rule == Rule::delta_net;
+  const float unit = !normed                   ? 0
+                     : head < shape_.key_heads ? 1 / std::sqrt(float(width))
+                                               : head < 2 * shape_.key_heads;
+  const float* const shift = layer.shift.empty() ? nullptr : &layer.shift[at];
+  const Rows to = alone && out.data ? out : Rows{convolved_, channels};
   float* const past = states_.past(run.state, layer.number) + at;
   const auto input = [&](int row) -> const float* {
     if (row >= 0) return inputs_[run.first_row + row].mixed + at;
@@ -121,8 +131,9 @@ void Recurrence::convolve(const Layer& layer, const Run& run, int head) {
   for (int i = 0; i < run.rows(); ++i) {
     const float* recent[kMaxTaps];
     for (int tap = kept, row = i; tap >= 0; --tap, row = run.before(row)) recent[tap] = input(row);
-    kernels_.convolve(recent, &layer.taps[at], channels, shape_.taps, width, unit,
-                      convolved_ + (run.first_row + i) * channels + at);
+    float* const sum = to.data + (run.first_row + i) * to.stride + at;
+    kernels_.convolve(recent, &layer.taps[at], channels, shape_.taps, shift, width, sum);
+    if (!alone) kernels_.activate(sum, width, unit);
   }
   for (int i = 0; i < kept && run.trunk; ++i)
     std::copy_n(input(run.trunk - kept + i), width, past + i * channels);
@@ -135,14 +146,15 @@ void Recurrence::recur(const Layer& layer, const Run& run, int head, Rows out, i
   const int blocks = shape_.value_size / kStateColumns;
   const int owner = shape_.cyclic ? head % shape_.key_heads : head / (shape_.value_heads / shape_.key_heads);
   uint8_t* const scratch = scratch_ + thread * most_nodes_ * bytes;
+  const float* const skip = layer.rule == Rule::mamba2 ? &layer.skips[head] : nullptr;
   // Counted from the end, so that the tree's rows go together.
   for (int first = 0, end = (run.rows() - 1) % kAtOnce + 1; first < run.rows(); first = end, end += kAtOnce) {
     float fades[kAtOnce], rates[kAtOnce], unread[kStateColumns];
     for (int i = first; i < end; ++i) {
       const Input& input = inputs_[run.first_row + i];
-      const double fade = layer.rates[head] * softplus(double(input.a[head]) + layer.bias[head]);
+      const double step = softplus(double(input.a[head]) + layer.bias[head]), fade = layer.rates[head] * step;
       fades[i - first] = fade < kLeastFade ? 0 : float(exact::exp(fade));
-      rates[i - first] = float(1 / (1 + exact::exp(-double(input.b[head]))));
+      rates[i - first] = float(skip ? step : 1 / (1 + exact::exp(-double(input.b[head]))));
     }
     for (int block = 0; block < blocks; ++block) {
       uint8_t* const state = states_.blocks(run.state, layer.number) + (head * blocks + block) * bytes;
@@ -159,6 +171,7 @@ void Recurrence::recur(const Layer& layer, const Run& run, int head, Rows out, i
                              x + 2 * keys + column,
                              fades[i - first],
                              rates[i - first],
+                             skip,
                              out.data ? out.data + row * out.stride + column : unread};
         kernels_.delta(token, shape_.form, shape_.key_size, run.empty && !i ? zeros_ : after(run.before(i)),
                        after(i));

@@ -1,4 +1,4 @@
-// The Gated DeltaNet layers of one program.
+// The recurrent layers of one program.
 //
 // A trunk's rows advance their state in place. A tree's rows run on scratch copies, and their inputs are
 // logged; accepting a path runs its rows again from the log, as a trunk. So a rejected guess needs no
@@ -15,10 +15,14 @@ namespace forerun {
 
 class Recurrence {
  public:
+  enum class Rule { short_convolution, delta_net, mamba2 };
+
+  // What its rule has no use for is empty.
   struct Layer {
+    Rule rule;
     int number;
     std::vector<float> taps;  // [channel][tap]; held as [tap][channel]
-    std::vector<float> rates, bias;
+    std::vector<float> rates, bias, shift, skips;
   };
 
   Recurrence(const Kernels& kernels, Pool& pool, States& states, int most_rows);
@@ -26,6 +30,7 @@ class Recurrence {
   // Returns what `run` takes for it.
   int add_layer(Layer layer);
   void begin_step(std::span<const Segment> batch);
+  // An input that the rule lacks is null.
   void run(int layer, Rows out, Rows mixed, Rows a, Rows b);
   void accept(int state, std::span<const int> nodes);
 
@@ -49,7 +54,7 @@ class Recurrence {
 
   float* entry(size_t index, int layer) { return &log_[(index * layers_.size() + layer) * entry_size_]; }
   void advance(const Layer& layer, std::span<const Run> runs, Rows out);
-  void convolve(const Layer& layer, const Run& run, int head);
+  void convolve(const Layer& layer, const Run& run, int head, Rows out);
   void recur(const Layer& layer, const Run& run, int head, Rows out, int thread);
 
   const Kernels& kernels_;

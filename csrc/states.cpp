@@ -11,8 +11,8 @@ States::States(StateShape shape) : shape(shape) {
               shape.value_heads <= 4096 && shape.value_heads % shape.key_heads == 0,
           "recurrent layers and heads number 1 to 4096, and value heads divide among key heads");
   for (const int size : {shape.key_size, shape.value_size})
-    require(size > 0 && size <= kMaxHeadSize && size % 16 == 0,
-            "a recurrent head's size must be a multiple of 16, up to 512");
+    require(shape.value_size > 0 && size >= 0 && size <= kMaxHeadSize && size % 16 == 0,
+            "a recurrent head's size must be a multiple of 16, up to 576");
   require(shape.taps > 0 && shape.taps <= kMaxTaps, "a convolution has 1 to 8 taps");
   require(shape.form == Form::f32 || shape.form == Form::f16, "a recurrent state is f32 or f16");
   past_bytes_ = (shape.taps - 1) * shape.channels() * sizeof(float);

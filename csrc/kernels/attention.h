@@ -48,10 +48,12 @@ void write_outputs(const Attention& piece, float* totals) {
   const int size = piece.shape.size;
   for (int i = 0; i < piece.heads * piece.count; ++i) {
     const Partial total = partial(totals, i, size);
+    const Query& query = piece.queries[i % piece.count];
+    const size_t offset = i / piece.count * piece.out_stride;
+    if (query.sink) total.sum() += exp(query.sink[offset / size] - total.largest());
     rescale(total.values, size, 1 / total.sum());
     if (piece.shape.forms[kValues] != Form::f16) hadamard(total.values, size);
-    __builtin_memcpy(piece.queries[i % piece.count].out + i / piece.count * piece.out_stride, total.values,
-                     size * sizeof(float));
+    __builtin_memcpy(query.out + offset, total.values, size * sizeof(float));
   }
 }
 
@@ -131,8 +133,9 @@ class Attender {
 
   bool goes_abreast(int start) const {
     const Form* const forms = piece_.shape.forms;
-    return piece_.count == 1 && forms[kKeys] == Form::f16 && forms[kValues] == Form::f16 && size_ % 64 == 0 &&
-           all_see(start) && piece_.pages[start / kPage].geometry->tiled;
+    return piece_.count == 1 && !piece_.shape.latent && forms[kKeys] == Form::f16 &&
+           forms[kValues] == Form::f16 && size_ % 64 == 0 && all_see(start) &&
+           piece_.pages[start / kPage].geometry->tiled;
   }
 
   // Runs the tiles of heads that lie `run` apart. Tiled heads follow each other, so each stream goes on.
@@ -160,7 +163,8 @@ class Attender {
     const Tile tile = tile_at(start, piece_.first_head + head), later = tile_at(later_.start, later_.head);
     Sides stored = {}, ahead = {};
     for (const Side side : kSides) {
-      if (later.page.geometry->tiled) ahead.bytes[side] = address(later, later.page.geometry->scales[side]);
+      if (later.page.geometry->tiled && !(side == kValues && piece_.shape.latent))
+        ahead.bytes[side] = address(later, later.page.geometry->scales[side]);
     }
     const auto in_place = [&] {
       if (stored.bytes[kKeys]) return stored;
@@ -229,6 +233,11 @@ class Attender {
     Seen all = {0, kPage};
     for (int q = 0; q < count && seen; ++q) all = {max(all.first, seen[q].first), min(all.end, seen[q].end)};
     soften(first, 1, count, seen);
+    if (piece_.shape.latent) {  // a lane of the values is a dimension, so the keys are transposed
+      load_grid<sizeof(Half), 1>(tile.bytes[kKeys], 0, {kPage, sizeof(Half)}, {size_, kPage * sizeof(Half)},
+                                 scratch_.loaded[kValues]);
+      tile.bytes[kValues] = scratch_.loaded[kValues];
+    }
     with_stored<kValues>(piece_.shape, [&]<class T>(T) {
       weigh<T>(tile.bytes[kValues], size_, seen, all, count,
                {partial(spans_, first, size_).values, size_t(size_ + kPartialExtra)}, scratch_,

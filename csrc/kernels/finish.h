@@ -23,6 +23,9 @@ inline Floats combined(Finish how, Floats other, Floats y, float constant = 1) {
     case Finish::relu2:
       other = other < 0.0f ? Floats{} : other;
       return other * other * y;
+    case Finish::clamped_swiglu:  // in this order, min and max keep a NaN
+      other = min(splat(7.0f), other), y = max(splat(-7.0f), min(splat(7.0f), y));
+      return other / (1.0f + exp(other * -1.702f)) * (y + 1.0f);
     default:
       return y / (1.0f + exp(-other));
   }
@@ -41,8 +44,10 @@ FORERUN_INLINE void fetch_outputs(const Product& product, size_t row, size_t col
   for (size_t row = first_row; row < first_row + rows; ++row, ++y) {
     const float* const other = product.other.data + row * product.other.stride + column;
     float* const out = product.out.data + row * product.out.stride + column;
-    for (int v = 0; v < kVectors; ++v)
-      store(out + v * kLanes, combined(product.finish, load<Floats>(other + v * kLanes), (*y)[v]));
+    for (int v = 0; v < kVectors; ++v) {
+      const Floats sum = product.bias ? (*y)[v] + load<Floats>(product.bias + column + v * kLanes) : (*y)[v];
+      store(out + v * kLanes, combined(product.finish, load<Floats>(other + v * kLanes), sum));
+    }
   }
 }
 

@@ -1,4 +1,4 @@
-// Gated DeltaNet, a token at a time. A lane is a channel, or a value dimension of the state.
+// Recurrent layers, a token at a time. A lane is a channel, or a value dimension of the state.
 #pragma once
 
 #include "kernels/rows.h"
@@ -6,17 +6,21 @@
 namespace forerun {
 namespace {
 
-void convolve(const float* const* inputs, const float* taps, size_t stride, int count, int width, float unit,
-              float* out) {
+void convolve(const float* const* inputs, const float* taps, size_t stride, int count, const float* shift,
+              int width, float* out) {
   for (int i = 0; i < width; i += kLanes) {
-    Floats sum = {};
+    Floats sum = shift ? load<Floats>(shift + i) : Floats{};
     for (int t = 0; t < count; ++t)
       sum = fma(load<Floats>(inputs[t] + i), load<Floats>(taps + t * stride + i), sum);
-    store(out + i, silu(sum));
+    store(out + i, sum);
   }
+}
+
+void activate(float* x, int width, float unit) {
+  for (int i = 0; i < width; i += kLanes) store(x + i, silu(load<Floats>(x + i)));
   if (unit == 0) return;
-  const float scale = unit / __builtin_sqrtf(sum_of_squares(out, width) + 1e-6f);
-  for (int i = 0; i < width; i += kLanes) store(out + i, load<Floats>(out + i) * scale);
+  const float scale = unit / __builtin_sqrtf(sum_of_squares(x, width) + 1e-6f);
+  for (int i = 0; i < width; i += kLanes) store(x + i, load<Floats>(x + i) * scale);
 }
 
 constexpr int kStateVectors = kStateColumns / kLanes;
@@ -45,10 +49,12 @@ FORERUN_INLINE void sum_over_keys(int key_size, Floats* totals, Term term) {
 
 template <class Number>
 void delta_of(const Delta token, int key_size, const Number* from, Number* to) {
-  Floats change[kStateVectors], out[kStateVectors];
-  sum_over_keys(key_size, change, [&](int i, int v, Floats sum) {
-    return fma(load_state(from + i * kStateColumns + v * kLanes), splat(token.k[i]), sum);
-  });
+  Floats change[kStateVectors] = {}, out[kStateVectors];
+  if (!token.skip) {
+    sum_over_keys(key_size, change, [&](int i, int v, Floats sum) {
+      return fma(load_state(from + i * kStateColumns + v * kLanes), splat(token.k[i]), sum);
+    });
+  }
   for (int v = 0; v < kStateVectors; ++v)
     change[v] = (load<Floats>(token.v + v * kLanes) - change[v] * token.fade) * token.rate;
   sum_over_keys(key_size, out, [&](int i, int v, Floats sum) {
@@ -61,6 +67,8 @@ void delta_of(const Delta token, int key_size, const Number* from, Number* to) {
     }
     return fma(load_state(to + at), splat(token.q[i]), sum);
   });
+  for (int v = 0; v < kStateVectors && token.skip; ++v)
+    out[v] = fma(load<Floats>(token.v + v * kLanes), splat(*token.skip), out[v]);
   for (int v = 0; v < kStateVectors; ++v) store(token.out + v * kLanes, out[v]);
 }
 

@@ -44,7 +44,7 @@ FORERUN_INLINE auto with_stored(const HeadShape& shape, Visitor visit) {
 template <class Visitor>
 FORERUN_INLINE void for_sides(const HeadShape& shape, Visitor visit) {
   with_stored<kKeys>(shape, visit);
-  with_stored<kValues>(shape, visit);
+  if (!shape.latent) with_stored<kValues>(shape, visit);
 }
 
 FORERUN_INLINE uint8_t* address(const Tile& tile, const Grid& grid) {

@@ -12,6 +12,7 @@ extern const RowKernels rows = {
     .hadamard = hadamard,
     .rope = rope,
     .convolve = convolve,
+    .activate = activate,
     .delta = delta,
     .maxima = maxima,
     .sum_exp = sum_exp,

@@ -11,7 +11,7 @@ from forerun.plan.mesh_ops import Link
 
 _Floats: TypeAlias = NDArray[np.float32]
 _Ids: TypeAlias = NDArray[np.int32]
-_Norm: TypeAlias = tuple[_Floats, float]
+_Norm: TypeAlias = tuple[_Floats, float, int]
 _Pair: TypeAlias = tuple[int, int]
 # Tokens, start, a page table for each group, parents, logits, state, spans, and the inputs in their order.
 _Segment: TypeAlias = tuple[
@@ -32,6 +32,14 @@ class Finish(Enum):
     GELU = 5
     RELU2 = 6
     SIGMOID = 7
+    CLAMPED_SWIGLU = 8
+
+class Rule(Enum):
+    """Its members have the names of the ops in forerun.plan.ops.recurrent."""
+
+    ShortConvolution = 0
+    DeltaNet = 1
+    Mamba2 = 2
 
 class LinkError(RuntimeError): ...
 
@@ -79,6 +87,7 @@ class Cache:
         keys: Form,
         values: Form,
         window: int | None,
+        latent: bool,
         /,
     ) -> None: ...
 
@@ -105,7 +114,7 @@ class Program:
         """How many instructions it has."""
     def add_buffer(self, width: int, selected: bool, /) -> int: ...
     def add_constant(self, values: _Floats, selected: bool, /) -> int: ...
-    def add_rope(self, frequencies: Sequence[float], scale: float, /) -> int: ...
+    def add_rope(self, frequencies: Sequence[float], scale: float, growth: float, period: int, /) -> int: ...
     def embed(self, out: int, table: int, scale: float, /) -> None: ...
     def input(self, out: int, /) -> None: ...
     def norm(self, out: int, x: int, norm: _Norm, /) -> None: ...
@@ -116,27 +125,43 @@ class Program:
     def concat(self, out: int, pieces: Sequence[tuple[int, int, int]], /) -> None: ...
     def hadamard(self, out: int, x: int, block: int, signs: Sequence[float], inverse: bool, /) -> None: ...
     def matmul(
-        self, x: int, norm: _Norm | None, parts: Sequence[tuple[int, int, Finish, int]], /
+        self, x: int, norm: _Norm | None, parts: Sequence[tuple[int, int, Finish, int]], heads: int, /
     ) -> None: ...
-    def route(self, out: int, scores: int, renormalized: bool, /) -> None: ...
-    def experts(
-        self, out: int, x: int, routes: int, experts: Sequence[Sequence[int]], function: Finish, /
-    ) -> None: ...
-    def rope_cache(self, out: int, q: int, k: int, v: int, cache: _Pair, rope: int, /) -> None: ...
-    def attention(
-        self, out: int, q: int, cache: _Pair, scale: float, mask: tuple[int | None, int, bool], /
-    ) -> None: ...
-    def delta_net(
+    def route(
         self,
         out: int,
-        mixed: int,
-        a: int,
-        b: int,
-        layer: int,
-        taps: _Floats,
-        rates: _Floats,
+        scores: int,
+        renormalized: bool,
+        factors: _Floats,
+        sigmoid: bool,
         bias: _Floats,
+        groups: int,
+        kept: int,
         /,
+    ) -> None: ...
+    def experts(
+        self,
+        out: int,
+        x: int,
+        routes: int,
+        stacks: Sequence[Sequence[int]],
+        biases: Sequence[_Floats],
+        function: Finish,
+        /,
+    ) -> None: ...
+    def rope_cache(self, out: int, q: int, written: Sequence[int], cache: _Pair, rope: int, /) -> None: ...
+    def attention(
+        self,
+        out: int,
+        q: int,
+        cache: _Pair,
+        scale: float,
+        mask: tuple[int | None, int, bool],
+        sinks: _Floats,
+        /,
+    ) -> None: ...
+    def recurrent(
+        self, out: int, inputs: Sequence[int], rule: Rule, layer: int, weights: Sequence[_Floats], /
     ) -> None: ...
     def select(self, out: int, x: int, /) -> None: ...
     def softmax(self, logits: int, k: int, /) -> tuple[_Ids, _Floats, NDArray[np.float64], _Floats]: ...

@@ -15,7 +15,7 @@ from forerun.plan.batch import Segment
 
 
 def new_cache(head_size=16, keys=Form.F16, values=Form.F16):
-    return _native.Cache(ISAS[0], 1, 2, head_size, keys, values, None)
+    return _native.Cache(ISAS[0], 1, 2, head_size, keys, values, None, False)
 
 
 def new_program(weights=None, states=None):
@@ -111,12 +111,13 @@ def test_a_cache_of_a_form_that_the_kernels_lack_is_refused(head_size, keys, val
 
 small, any_buffer = st.integers(-1, 5), st.integers(-1, 9)
 vectors = st.sampled_from([0, 2, 16, 32, 40, 64, 128]).map(lambda width: np.ones(width, np.float32))
-norms = st.tuples(vectors, st.just(1e-5))
+norms = st.tuples(vectors, st.just(1e-5), st.sampled_from([1, 1, 0, 2]))
 finishes, layers = st.sampled_from(Finish), st.integers(-1, 1)
 maybe, columns = st.none() | any_buffer, st.sampled_from([-1, 0, 2, 8, 32])
 caches, masks = st.tuples(layers, layers), st.tuples(st.none() | small, small, st.booleans())
 parts = st.lists(st.tuples(small, small, finishes, any_buffer), max_size=2)
-experts = st.lists(st.tuples(*[st.sampled_from([0, 0, 0, 1, 3])] * 3), min_size=2, max_size=2)
+stacks = st.lists(st.tuples(*[st.sampled_from([0, 0, 0, 1, 3])] * 2), min_size=1, max_size=4)
+biases, pickings = st.lists(vectors, max_size=3), (st.booleans(), vectors, small, small)
 taps, rates = (st.just(np.ones(width, np.float32)) for width in (128, 2))
 calls = st.one_of(
     st.tuples(st.just("embed"), any_buffer, small, st.just(1.0)),
@@ -127,13 +128,18 @@ calls = st.one_of(
     st.tuples(
         st.just("hadamard"), small, any_buffer, st.sampled_from([0, 8, 16, 48, 64]), vectors, st.just(True)
     ),
-    st.tuples(st.just("matmul"), any_buffer, st.none() | norms, parts),
-    st.tuples(st.just("route"), st.integers(4, 7), any_buffer, st.booleans()),
-    st.tuples(st.just("experts"), small, small, st.integers(5, 6), experts, finishes),
-    st.tuples(st.just("rope_cache"), small, small, small, any_buffer, caches, layers),
-    st.tuples(st.just("attention"), small, small, caches, st.just(1.0), masks),
+    st.tuples(st.just("matmul"), any_buffer, st.none() | norms, parts, st.sampled_from([1, 1, 0, 2])),
+    st.tuples(st.just("route"), st.integers(4, 7), any_buffer, st.booleans(), vectors, *pickings),
+    st.tuples(st.just("experts"), small, small, st.integers(5, 6), stacks, biases, finishes),
+    st.tuples(st.just("rope_cache"), small, small, st.lists(any_buffer, max_size=3), caches, layers),
+    st.tuples(st.just("attention"), small, small, caches, st.just(1.0), masks, vectors),
     st.tuples(
-        st.just("delta_net"), small, small, st.just(5), st.integers(5, 6), layers, taps, rates, vectors
+        st.just("recurrent"),
+        small,
+        st.lists(st.sampled_from([2, 5, 5, 6]), max_size=3),
+        st.sampled_from(_native.Rule),
+        layers,
+        st.tuples(taps, rates, vectors),
     ),
     st.tuples(st.just("choose"), any_buffer, small, small, any_buffer, st.just(0.1), layers),
     st.tuples(st.just("select"), small, any_buffer),
@@ -158,7 +164,7 @@ def test_whatever_program_is_accepted_stays_in_its_own_memory(calls):
         program.add_buffer(width, selected)
     program.add_constant(np.ones(32, np.float32), False)
     program.add_constant(np.ones(40, np.float32), True)
-    program.add_rope([1.0] * 4, 1.0)
+    program.add_rope([1.0] * 4, 1.0, 0.1, 2)
     for form, rows, columns in [
         (Form.Q8, 32, 32),
         (Form.Q4, 64, 32),

@@ -16,6 +16,7 @@ from plans import (
     weight,
 )
 
+from forerun.load.derived import row_range
 from forerun.plan.batch import Segment
 from forerun.plan.ops import Activation, Rope
 from forerun.plan.passes import expose, with_lm_head
@@ -161,6 +162,70 @@ def test_routing_gives_the_best_experts_and_their_shares_with_ties_to_the_lower(
     np.testing.assert_allclose(
         check(f.finish(f.route(scores, 2, renormalized)))[0], [1, 3, *shares], rtol=1e-6
     )
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [0, 4, 0.9, 0.8]),
+        ({"factors": weight([2, 1, 1, 1, 3, 1])}, [0, 4, 1.8, 2.4]),
+        ({"bias": weight([-0.5, 0, 0, 0, 0, 0])}, [4, 2, 0.8, 0.7]),  # it picks, and is no part of a share
+        ({"groups": 3, "kept": 1}, [2, 3, 0.7, 0.6]),  # the pairs add up to 1.0, 1.3 and 1.1
+        ({"groups": 3, "kept": 2}, [4, 2, 0.8, 0.7]),
+    ],
+)
+@pytest.mark.parametrize("renormalized", [False, True])
+def test_sigmoid_routing_with_a_bias_groups_and_factors(settings, expected, renormalized):
+    f, odds = recorder(), np.resize([0.9, 0.1, 0.7, 0.6, 0.8, 0.3], (ROWS, 96))
+    scores = f.slice(f.embed(weight(np.log(odds / (1 - odds)))), 0, 6)
+    found = check(f.finish(f.route(scores, 2, renormalized, sigmoid=True, **settings)))[0]
+    total = odds[0, expected[:2]].sum() if renormalized else 1
+    np.testing.assert_allclose(found * [1, 1, total, total], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("gated", "function"), [(1, Activation.CLAMPED_SWIGLU), (0, Activation.RELU2)])
+def test_experts_may_have_biases_and_may_lack_gates(normal, gated, function):
+    f = recorder()
+    x, shapes = f.embed(normal(ROWS, 64)), [(96, 64)] * (1 + gated) + [(64, 96)]
+    sizes = [1.0] * (1 + gated) + [0.002]  # the first products often pass the clamp
+    stacks = [tuple(normal(*shape, size=n) for _ in range(5)) for shape, n in zip(shapes, sizes, strict=True)]
+    biases = tuple(normal(5 * rows) for rows, _ in shapes)
+    routes = f.route(f.slice(x, 0, 5), 2, True)
+    check(f.finish(f.experts(x, routes, *[()] * (1 - gated), *stacks, function, biases)))
+
+
+@pytest.mark.parametrize("form", [QuantType.F32, QuantType.Q8, QuantType.Q5_0])
+def test_a_matmul_by_heads_is_each_head_by_its_own_rows(normal, form):
+    f = recorder()
+    x, matrix = f.embed(normal(ROWS, 192)), normal(3 * 32, 64, form=form, size=0.1)
+    apart = [f.matmul(f.slice(x, 64 * i, 64 * i + 64), row_range(matrix, 32 * i, 32)) for i in range(3)]
+    found = check(f.finish(f.concat(f.matmul(x, matrix, heads=3), *apart)))
+    assert_same_bits(found[:, :96].copy(), found[:, 96:].copy())
+
+
+def test_heads_that_were_cut_in_two_join_again(normal):
+    f, table = recorder(), normal(ROWS, 96)
+    x = f.embed(table)
+    assert_same_bits(
+        check(f.finish(f.concat(f.slice(x, 0, 5, 3), f.slice(x, 5, 32, 3), heads=3))), table.floats()
+    )
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_norm_in_groups_has_a_gain_for_every_column(normal, fused):
+    f, table, gain = recorder(), normal(ROWS, 96), normal(96)
+    x = f.norm(f.embed(table), gain, 1e-6, groups=2)
+    found = check(f.finish(f.matmul(x, weight(np.eye(96))) if fused else x))
+    halves = table.floats().reshape(ROWS, 2, 48)
+    expected = (halves / np.sqrt((halves**2).mean(axis=2, keepdims=True))).reshape(ROWS, 96) * gain.floats()
+    np.testing.assert_allclose(found, expected, atol=2e-5)
+
+
+def test_one_number_gates_a_whole_row(normal):
+    f, table = recorder(), normal(ROWS, 96)
+    x, values = f.embed(table), table.floats()
+    found = check(f.finish(f.elementwise(f.slice(x, 3, 4), Activation.SIGMOID, times=x, plus=x)))
+    np.testing.assert_allclose(found, values / (1 + np.exp(-values[:, 3:4])) + values, atol=1e-5)
 
 
 def test_experts_take_any_activation(normal):

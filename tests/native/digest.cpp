@@ -18,11 +18,16 @@ constexpr int kWidth = 192, kInner = 160, kVocabulary = 203, kRows = 100, kTop =
 struct Model {
   Form weights, keys, values;
   int head_size;
+  Recurrence::Rule rule = Recurrence::Rule::delta_net;
+  bool latent = false;
 };
 
-constexpr Model kModels[] = {{Form::f32, Form::f16, Form::f16, 48}, {Form::f16, Form::q8, Form::q8, 96},
-                             {Form::bf16, Form::q4, Form::q4, 64},  {Form::q8, Form::q8, Form::q4, 32},
-                             {Form::q4, Form::q4, Form::f16, 96},   {Form::q5_0, Form::f16, Form::q8, 32}};
+constexpr Model kModels[] = {{Form::f32, Form::f16, Form::f16, 48, Recurrence::Rule::mamba2, true},
+                             {Form::f16, Form::q8, Form::q8, 96, Recurrence::Rule::mamba2},
+                             {Form::bf16, Form::q4, Form::q4, 64},
+                             {Form::q8, Form::q8, Form::q4, 32},
+                             {Form::q4, Form::q4, Form::f16, 96},
+                             {Form::q5_0, Form::f16, Form::q8, 32}};
 
 StateShape state_of(const Model& model) {
   return {1, 2, 4, 32, kWidth / 4, 4, model.keys == Form::q8 ? Form::f16 : Form::f32, false};
@@ -63,9 +68,11 @@ void build(Program& program, Weights& weights, const Model& model, Random& rando
                    {{q, matrix(kWidth, kWidth), Finish::store, 0},
                     {k, matrix(head, kWidth), Finish::store, 0},
                     {v, matrix(head, kWidth), Finish::store, 0}});
-    program.rope_cache(turned, q, k, v, {0, layer},
-                       program.add_rope(frequencies(head / (2 + 2 * layer)), 1 + 0.1 * layer));
-    program.attention(q, turned, {0, layer}, 0.1f, {layer ? 150 : INT32_MAX, layer * (head - 32), !layer});
+    program.rope_cache(
+        turned, q, model.latent ? std::vector{k} : std::vector{k, v}, {0, layer},
+        program.add_rope(frequencies(head / (2 + 2 * layer)), 1 + 0.1 * layer, 0.1 * layer, 90));
+    program.attention(q, turned, {0, layer}, 0.1f, {layer ? 150 : INT32_MAX, layer * (head - 32), !layer},
+                      random.floats(layer * kWidth / head, 3));
     program.matmul(q, {}, {{x, matrix(kWidth, kWidth), Finish::add, x}});
     program.matmul(x, norm,
                    {{inner, matrix(kInner, kWidth), Finish::store, 0},
@@ -79,18 +86,31 @@ void build(Program& program, Weights& weights, const Model& model, Random& rando
                  {{mixed, matrix(channels, kWidth), Finish::store, 0},
                   {a, matrix(4, kWidth), Finish::store, 0},
                   {b, matrix(4, kWidth), Finish::store, 0}});
-  program.delta_net(q, mixed, a, b,
-                    {0, random.floats(channels * 4, 1), {-0.01f, -0.1f, -1, -9}, random.floats(4, 1)});
+  const bool mamba = model.rule == Recurrence::Rule::mamba2;
+  program.recurrent(q, mamba ? std::vector{mixed, a} : std::vector{mixed, a, b},
+                    {model.rule,
+                     0,
+                     random.floats(channels * 4, 1),
+                     {-0.01f, -0.1f, -1, -9},
+                     random.floats(4, 1),
+                     random.floats(mamba * channels, 1),
+                     random.floats(mamba * 4, 1)});
   program.elementwise(q, x, Finish::sigmoid, 1, q, {});
   program.hadamard(turned, q, 64, {}, false);
   program.elementwise(x, turned, Finish::softcap, 3, {}, x);
   program.concat(turned, {{x, 64, kWidth - 64}, {q, 3, 64}});
   program.layer_norm(turned, turned, norm, random.floats(kWidth, 1));
   program.norm(q, turned, norm);
-  std::vector<std::array<int, 3>> experts;
-  for (int i = 0; i < 4; ++i) experts.push_back({matrix(32, kWidth), matrix(32, kWidth), matrix(kWidth, 32)});
-  program.route(b, a, head == 96);
-  program.experts(q, q, b, experts, Finish::silu);
+  program.matmul(q, {}, {{turned, matrix(kWidth, kWidth / 3), Finish::store, 0}}, 3);
+  std::vector<std::vector<int>> stacks(3 - model.latent);
+  std::vector<std::vector<float>> biases;
+  for (auto& stack : stacks) {
+    const bool down = &stack == &stacks.back();
+    for (int i = 0; i < 4; ++i) stack.push_back(down ? matrix(kWidth, 32) : matrix(32, kWidth));
+    biases.push_back(random.floats(4 * (down ? kWidth : 32), 1));
+  }
+  program.route(b, a, {head == 96, random.floats(4, 2), mamba, random.floats(mamba * 4, 1), 1 + mamba, 1});
+  program.experts(q, turned, b, stacks, biases, head == 32 ? Finish::clamped_swiglu : Finish::silu);
   program.elementwise(x, q, Finish::scale, 0.22f, {}, x);
 
   program.select(last, x);
@@ -134,7 +154,7 @@ uint64_t digest(const Kernels& kernels, int threads) {
   for (const Model& model : kModels) {
     Random random;
     const auto weights = std::make_shared<Weights>(kernels);
-    const HeadShape shape = {model.head_size, {model.keys, model.values}};
+    const HeadShape shape = {model.head_size, {model.keys, model.values}, model.latent};
     Program program(std::make_shared<Pool>(threads), kRows, weights,
                     {std::make_shared<Cache>(kernels, 2, 1, shape)},
                     std::make_shared<States>(state_of(model)));

@@ -58,7 +58,7 @@ def wrong(value, random):
             )
         case float():
             return random.choice(FLOATS)
-        case Form() | Finish():
+        case Form() | Finish() | native.Rule():
             return random.choice(list(type(value)))
         case np.ndarray():
             odd = value.copy()
@@ -133,7 +133,8 @@ class Case:
         forms = random.choices([Form.F16, Form.Q8, Form.Q4] if size > 16 else [Form.F16], k=2)
         self.state = random.choice([None, (1, 2, 4, 32, 64, 4, random.choice([Form.F16, Form.F32]), False)])
         self.weights = call(native.Weights, self.isa)
-        self.cache = call(native.Cache, self.isa, 2, kv_heads, size, *forms, random.choice([None, None, 100]))
+        window, latent = random.choice([None, None, 100]), forms == [Form.F16] * 2 and random.random() < 0.5
+        self.cache = call(native.Cache, self.isa, 2, kv_heads, size, *forms, window, latent)
         states = self.state and call(native.States, *self.state)
         pool = call(native.Pool, random.randint(1, 3))
         program = self.program = call(native.Program, pool, ROWS, self.weights, [self.cache], states)
@@ -145,7 +146,7 @@ class Case:
 
         x, q, turned, both = (buffer(WIDTH) for _ in range(4))
         k, few, half, last = buffer(size * kv_heads), buffer(4), buffer(WIDTH // 2), buffer(WIDTH, True)
-        norm, table = (self.floats(WIDTH), 1e-5), self.matrix(VOCABULARY, WIDTH)
+        norm, table = (self.floats(WIDTH), 1e-5, random.choice([1, 4])), self.matrix(VOCABULARY, WIDTH)
         call(program.embed, x, table, 1.0)
         self.mesh = native.MeshOps(program)
         call(program.input, half)
@@ -160,25 +161,28 @@ class Case:
                 (out, self.matrix(n, WIDTH, own), Finish.STORE, 0)
                 for out, n in ((k, size * kv_heads), (few, 4))
             ]
-            call(program.matmul, x, random.choice([norm, None]), parts)
-            call(program.rope_cache, turned, q, k, k, (0, layer), call(program.add_rope, [0.5] * 4, 1.0))
+            call(program.matmul, x, random.choice([norm, None]), parts, 1)
+            rope = call(program.add_rope, [0.5] * 4, 1.0, 0.1 * layer, 7)
+            call(program.rope_cache, turned, q, [k] * (2 - latent), (0, layer), rope)
             mask = random.choice([None, 5, 100]), random.choice([0, 4]), random.random() < 0.5
-            call(program.attention, q, turned, (0, layer), 0.1, mask)
+            call(program.attention, q, turned, (0, layer), 0.1, mask, self.floats(layer * WIDTH // size))
         call(self.mesh.choose, both, q, x, buffer(2), 0.1, 1)
         small = [Form.F32, Form.BF16, Form.Q8, Form.Q4, Form.Q5_1]
-        experts = [
-            [self.matrix(32, WIDTH, small), self.matrix(32, WIDTH, small), self.matrix(WIDTH, 32, small)]
-        ]
-        routes = buffer(4)
-        call(program.route, routes, few, True)
-        call(program.experts, x, both, routes, experts * 4, Finish.SILU)
+        shapes = [(32, WIDTH)] * random.choice([1, 2]) + [(WIDTH, 32)]
+        stacks, routes = [[self.matrix(*shape, small)] * 4 for shape in shapes], buffer(4)
+        call(program.route, routes, few, True, self.floats(4), random.random() < 0.5, self.floats(4), 2, 1)
+        biases = [self.floats(4 * rows) for rows, _ in shapes]
+        call(program.experts, x, both, routes, stacks, biases, Finish.SILU)
+        call(program.matmul, x, None, [(both, self.matrix(WIDTH, WIDTH // 2, small), Finish.STORE, 0)], 2)
         if self.state:
-            call(program.delta_net, q, buffer(384), few, few, 0, self.floats(384 * 4), *self.floats(2, 4))
+            mixed, weights = buffer(384), [self.floats(n) for n in (384 * 4, 4, 4, 384, 4)]
+            call(program.recurrent, q, [mixed, few, few], native.Rule.DeltaNet, 0, weights[:3])
+            call(program.recurrent, q, [mixed, few], native.Rule.Mamba2, 0, weights)
             call(program.add_states, 3)
         call(program.norm, q, x, norm)
         call(program.select, last, q)
         logits = buffer(VOCABULARY, True)
-        call(program.matmul, last, None, [(logits, table, Finish.STORE, 0)])
+        call(program.matmul, last, None, [(logits, table, Finish.STORE, 0)], 1)
         self.views = [*(call(program.softmax, logits, 5) or ()), call(program.view, q)]
         for _ in range(2):
             call(program.add_pages, 0, PAGES // 2, random.choice([[], random.sample(range(4), 4)]))

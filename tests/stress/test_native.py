@@ -27,7 +27,7 @@ def functions():
     names = {name for owner in (_native, *classes) for name in vars(owner) if not name.startswith("_")}
     return (
         names
-        - {"Finish", "Form", "LinkError", "LocalLink", "MeshOps", "is_sender", "size", "usable_isas"}
+        - {"Finish", "Form", "LinkError", "LocalLink", "MeshOps", "Rule", "is_sender", "size", "usable_isas"}
         - TIMED_LOOPS
     )
 

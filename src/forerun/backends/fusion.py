@@ -29,11 +29,11 @@ class Fused:
 def fuse(plan: Plan) -> list[Op | Fused]:
     reads = Counter([*plan.outputs.values(), *(x for op in plan.ops for x in op.inputs())])
     instructions: list[Op | Fused] = []
-    for x, run in groupby(plan.ops, key=lambda op: op.x if isinstance(op, Product) else None):
+    for x, run in groupby(plan.ops, key=_shared_input):
         members = list(run)
         products = [op for op in members if isinstance(op, Product)]
         if x is None:
-            instructions += members
+            instructions += [Fused(None, [op]) if isinstance(op, Product) else op for op in members]
         elif any(op.out in other.inputs() for op in products for other in products):
             instructions += [Fused(None, [op]) for op in products]
         elif isinstance(last := instructions[-1], ops.Norm) and last.out is x and reads[x] == len(products):
@@ -41,6 +41,14 @@ def fuse(plan: Plan) -> list[Op | Fused]:
         else:
             instructions.append(Fused(None, products))
     return instructions
+
+
+def _shared_input(op: Op) -> Tensor | None:
+    return op.x if isinstance(op, Product) and heads_of(op) == 1 else None
+
+
+def heads_of(op: Product) -> int:
+    return op.heads if isinstance(op, ops.Matmul) else 1
 
 
 def parts_of(op: Product) -> list[tuple[Weight, str, Tensor | Weight]]:

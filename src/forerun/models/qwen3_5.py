@@ -84,7 +84,8 @@ def _delta_net(x: Tensor, layer: Layer, state: StateGroup) -> Tensor:
     mixed = layer.linear(h, "in_proj_qkv", state.channels)
     z = layer.linear(h, "in_proj_z", heads * state.value_size)
     a, b = (layer.linear(h, f"in_proj_{name}", heads) for name in "ab")
-    h = f.delta_net(mixed, a, b, taps, _rates(layer, heads), layer.weight("dt_bias", heads), state)
+    rates, bias = _rates(layer, heads), layer.weight("dt_bias", heads)
+    h = f.delta_net(f.recurrent_layer(state), mixed, taps, a, b, rates, bias, state.value_size)
     h = f.norm(h, layer.weight("norm.weight", state.value_size), layer.model.eps)  # not centred on zero
     return layer.output(f.gated(h, z, Activation.SILU), "out_proj", residual=x)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 from typing import Concatenate, ParamSpec
 
 from forerun.plan import ops
@@ -42,13 +43,21 @@ class Recorder:
     gated_matmul = _records(ops.GatedMatmul)
     route = _records(ops.Route)
     experts = _records(ops.Experts)
+    delta_net = _records(ops.DeltaNet)
+    mamba2 = _records(ops.Mamba2)
+    short_convolution = _records(ops.ShortConvolution)
 
     def matmul(
-        self, x: Tensor, weight: Weight, residual: Tensor | None = None, bias: Weight | None = None
+        self,
+        x: Tensor,
+        weight: Weight,
+        residual: Tensor | None = None,
+        bias: Weight | None = None,
+        heads: int = 1,
     ) -> Tensor:
         if residual and bias:
-            return self.add(residual, self.matmul(x, weight, bias=bias))
-        return self.append(ops.Matmul(x, weight, residual, bias))
+            return self.add(residual, self.matmul(x, weight, None, bias, heads))
+        return self.append(ops.Matmul(x, weight, residual, bias, heads))
 
     def add(self, a: Tensor, b: Tensor, scale: float = 1.0) -> Tensor:
         """a + b * scale"""
@@ -61,40 +70,41 @@ class Recorder:
         """function(gate) * x"""
         return self.elementwise(gate, function, times=x)
 
-    def concat(self, *parts: Tensor) -> Tensor:
-        return self.append(ops.Concat(parts))
+    def concat(self, *parts: Tensor, heads: int = 1) -> Tensor:
+        return self.append(ops.Concat(parts, heads))
 
     def attention(
         self,
         q: Tensor,
         k: Tensor,
-        v: Tensor,
+        v: Tensor | None,
         head_size: int,
         scale: float,
         rope: Rope | None,
         mask: Mask = CAUSAL,
+        sinks: Weight | None = None,
     ) -> Tensor:
-        shape = PagedGroup(1, k.width // head_size, head_size, None if mask.prefix else mask.window)
+        """Without `v`, the keys are latents, and serve as the values too."""
+        window = None if mask.prefix else mask.window
+        shape = PagedGroup(1, k.width // head_size, head_size, window, latent=v is None)
         layer = self._paged.get(shape, 0)
         self._paged[shape] = layer + 1
         cache = CacheLayer(list(self._paged).index(shape), layer)
         turned = self.append(ops.RopeCache(q, k, v, cache, rope))
-        return self.append(ops.Attention(turned, cache, scale, mask))
+        return self.append(ops.Attention(turned, cache, scale, mask, sinks))
 
-    def delta_net(
-        self,
-        mixed: Tensor,
-        a: Tensor,
-        b: Tensor,
-        taps: Weight,
-        rates: Weight,
-        bias: Weight,
-        state: StateGroup,
-    ) -> Tensor:
-        """All of a plan's recurrent layers have the shape of `state`. They are counted here."""
+    def attention_like(self, earlier: Tensor, q: Tensor) -> Tensor:
+        """The attention that gave `earlier`, for other queries. It adds nothing to the cache."""
+        write, read = next(pair for pair in pairwise(self._ops) if pair[1].out is earlier)
+        assert isinstance(write, ops.RopeCache)
+        turned = self.append(ops.RopeCache(q, None, None, write.cache, write.rope))
+        return self.append(read.rewired(Tensor(q.width), lambda _: turned))
+
+    def recurrent_layer(self, state: StateGroup) -> int:
+        """The number of one more recurrent layer. All of a plan's have the shape of `state`."""
         layer = self._state.layers if self._state else 0
         self._state = replace(state, layers=layer + 1)
-        return self.append(ops.DeltaNet(mixed, a, b, taps, rates, bias, layer, state.value_size))
+        return layer
 
     def mark(self, name: str, x: Tensor) -> Tensor:
         """Names a tensor that `expose` can hand to another plan."""

@@ -29,25 +29,32 @@ class PagedGroup:
     window: int | None = None  # no layer looks further back, so older pages may be freed
     keys: QuantType = QuantType.F16
     values: QuantType = QuantType.F16
+    latent: bool = False  # as in MLA, a position's key is also its value, and is held once
 
     @property
     def page_bytes(self) -> int:
         count = self.layers * self.kv_heads * self.head_size * PAGE
-        return self.keys.nbytes(count) + self.values.nbytes(count)
+        return self.keys.nbytes(count) + (0 if self.latent else self.values.nbytes(count))
+
+    @property
+    def quantizable(self) -> bool:
+        return self.head_size % GROUP == 0 and not self.latent
 
     def stored_as(self, kv: str) -> "PagedGroup":
         keys, values = map(QuantType, pair(kv))
-        if (keys.quantized or values.quantized) and self.head_size % GROUP:
-            raise ForerunError(
-                f"kv={kv} needs a head size that is a multiple of {GROUP}, not {self.head_size}; "
-                "the one valid type for it is f16"
-            )
+        if (keys.quantized or values.quantized) and not self.quantizable:
+            cause = f"needs a head size that is a multiple of {GROUP}, not {self.head_size}"
+            cause = "cannot hold this model's latent cache (MLA)" if self.latent else cause
+            raise ForerunError(f"kv={kv} {cause}; the one valid type for it is f16")
         return replace(self, keys=keys, values=values)
 
 
 @dataclass(frozen=True)
 class StateGroup:
-    """Gated DeltaNet layers, which keep a state of fixed size. Neighbouring value heads share a key head."""
+    """Recurrent layers, which keep a state of fixed size: a convolution's last inputs, and a matrix a head.
+
+    Neighbouring value heads share a key head. A convolution by itself has a key size of 0, so no matrices.
+    """
 
     layers: int
     key_heads: int
@@ -88,7 +95,7 @@ class CacheShape:
 
     @property
     def quantizable(self) -> bool:
-        return all(group.head_size % GROUP == 0 for group in self.paged)
+        return all(group.quantizable for group in self.paged)
 
     def stored_as(self, kv: str, state: str = "f32") -> "CacheShape":
         paged = tuple(group.stored_as(kv) for group in self.paged)

@@ -17,7 +17,7 @@ from forerun.mesh.rewrite import HITS, Speculation
 from forerun.mesh.transport import TorchLink
 from forerun.options import Options
 from forerun.plan.batch import Backend, Capacity
-from forerun.plan.ops import Plan
+from forerun.plan.ops import Attention, Plan, RopeCache
 from forerun.runtime.devices import Placement
 from forerun.runtime.memory import CacheLimits, Footprint
 from forerun.runtime.runner import KeptRows
@@ -46,8 +46,13 @@ def target_placement(plan: Plan, capacity: Capacity, options: Options) -> Placem
 def refuse_unfit(plan: Plan) -> None:
     if plan.cache.state:
         raise ForerunError(
-            "attention speculation cannot run a model with recurrent (Gated DeltaNet) layers, whose state a "
+            "attention speculation cannot run a model with recurrent layers, whose state a "
             "wrong guess would spoil; leave out attention_speculation"
+        )
+    if any(op.v is None for op in plan.ops_of(RopeCache)) or any(op.sinks for op in plan.ops_of(Attention)):
+        raise ForerunError(
+            "attention speculation cannot run a model with a latent cache, sinks, or layers that share "
+            "keys and values; leave out attention_speculation"
         )
     if not guessed_layers(plan).any():
         raise ForerunError(

@@ -123,7 +123,7 @@ class CpuBackend:
 
 def _new_group(isa: str, x: PagedGroup) -> _native.Cache:
     keys, values = _native.Form[x.keys.name], _native.Form[x.values.name]
-    return _native.Cache(isa, x.layers, x.kv_heads, x.head_size, keys, values, x.window)
+    return _native.Cache(isa, x.layers, x.kv_heads, x.head_size, keys, values, x.window, x.latent)
 
 
 def _new_states(x: StateGroup | None) -> _native.States | None:

@@ -4,14 +4,17 @@ from collections.abc import Mapping
 from functools import cached_property
 from itertools import groupby
 
+import numpy as np
+
 from forerun import _native
 from forerun._native import Finish
 from forerun.backends.buffers import assign_buffers
 from forerun.backends.cpu.mesh import lower_mesh_op
-from forerun.backends.fusion import Fused, fuse, parts_of
+from forerun.backends.fusion import Fused, fuse, heads_of, parts_of
 from forerun.options import MAX_GUESSES
 from forerun.plan import ops
 from forerun.plan.batch import Capacity
+from forerun.plan.blocks import Floats
 from forerun.plan.mesh_ops import MeshOp
 from forerun.plan.ops import Op, Plan, Tensor
 from forerun.plan.weights import Weight
@@ -49,15 +52,16 @@ class CpuCompiler:
             case ops.Select():
                 program.select(out, x[0])
             case ops.Norm():
-                program.norm(out, x[0], (op.gain.floats(), op.eps))
+                program.norm(out, x[0], _norm(op))
             case ops.LayerNorm():
                 gain = op.gain.floats()
-                program.layer_norm(out, x[0], (gain, op.eps), op.bias.floats() if op.bias else 0 * gain)
+                program.layer_norm(out, x[0], (gain, op.eps, 1), op.bias.floats() if op.bias else 0 * gain)
             case ops.Elementwise():
                 times, plus = (self.buffer[other] if other else None for other in (op.times, op.plus))
                 program.elementwise(out, x[0], Finish[op.function.name], op.constant, times, plus)
             case ops.Concat():
-                program.concat(out, [(self.buffer[part], 0, part.width) for part in op.parts])
+                sizes = [(self.buffer[part], part.width // op.heads) for part in op.parts]
+                program.concat(out, [(part, i * n, n) for i in range(op.heads) for part, n in sizes])
             case ops.Slice():
                 starts = range(op.start, op.x.width, op.x.width // op.heads)
                 program.concat(out, [(x[0], start, op.stop - op.start) for start in starts])
@@ -65,25 +69,26 @@ class CpuCompiler:
                 signs = op.signs.floats().tolist() if op.signs else []
                 program.hadamard(out, x[0], op.block, signs, op.inverse)
             case ops.Route():
-                program.route(out, x[0], op.renormalized)
+                picking = op.sigmoid, _values(op.bias), op.groups, op.kept
+                program.route(out, x[0], op.renormalized, _values(op.factors), *picking)
             case ops.Experts():
-                experts = [[matrix[w] for w in own] for own in zip(op.gates, op.ups, op.downs, strict=True)]
-                program.experts(out, x[0], x[1], experts, Finish[op.function.name])
+                stacks = [[matrix[weight] for weight in stack] for stack in op.stacks]
+                program.experts(out, x[0], x[1], stacks, [*map(_values, op.biases)], Finish[op.function.name])
             case ops.RopeCache():
-                program.rope_cache(out, x[0], x[1], x[2], op.cache, self._rope(op.rope))
+                program.rope_cache(out, x[0], x[1:], op.cache, self._rope(op.rope))
             case ops.Attention():
                 mask = op.mask.window, op.mask.prefix, op.mask.spans
-                program.attention(out, x[0], op.cache, op.scale, mask)
-            case ops.DeltaNet():
-                taps, rates, bias = (weight.floats() for weight in op.weights())
-                program.delta_net(out, x[0], x[1], x[2], op.layer, taps, rates, bias)
+                program.attention(out, x[0], op.cache, op.scale, mask, _values(op.sinks))
+            case ops.Recurrent():
+                rule = _native.Rule[type(op).__name__]
+                program.recurrent(out, x, rule, op.layer, [*map(_values, op.weights())])
             case MeshOp():
                 lower_mesh_op(op, self.mesh, out, x)
             case _:
                 raise NotImplementedError(f"the CPU backend lacks {type(op).__name__}")
 
     def _multiply(self, fused: Fused) -> None:
-        norm = (fused.norm.gain.floats(), fused.norm.eps) if fused.norm else None
+        norm = _norm(fused.norm) if fused.norm else None
         every = [
             (weight, self.buffer[op.out], Finish[how.upper()], self._operand(other, op.out))
             for op in fused.products
@@ -91,7 +96,7 @@ class CpuCompiler:
         ]
         for _, alike in groupby(every, key=lambda part: part[0].form):
             parts = [(out, self._matrix[weight], how, other) for weight, out, how, other in alike]
-            self._program.matmul(self.buffer[fused.x], norm, parts)
+            self._program.matmul(self.buffer[fused.x], norm, parts, heads_of(fused.products[0]))
 
     def _operand(self, x: Tensor | Weight, out: Tensor) -> int:
         """The buffer of a tensor, or of a bias that is added to `out`."""
@@ -101,16 +106,25 @@ class CpuCompiler:
 
     def _rope(self, rope: ops.Rope | None) -> int:
         if rope not in self._ropes:
-            turn = (rope.frequencies.tolist(), rope.scale) if rope else ([], 1.0)
-            self._ropes[rope] = self._program.add_rope(*turn)
+            turn = rope or ops.Rope(np.empty(0))
+            numbers = turn.frequencies.tolist(), turn.scale, turn.growth, turn.period
+            self._ropes[rope] = self._program.add_rope(*numbers)
         return self._ropes[rope]
+
+
+def _norm(op: ops.Norm) -> tuple[Floats, float, int]:
+    return op.gain.floats(), op.eps, op.groups
+
+
+def _values(vector: Weight | None) -> Floats:
+    return vector.floats() if vector else np.empty(0, np.float32)
 
 
 def activation_bytes(plan: Plan, capacity: Capacity) -> int:
     """The most that a full batch touches: the buffers, and what ops hold beside them."""
     _, shapes = _buffers_of(fuse(plan), plan)
     staged = max((weight.columns for weight in plan.matrices), default=0)
-    chosen = max((3 * op.active * max(op.gates[0].shape) for op in plan.ops_of(ops.Experts)), default=0)
+    chosen = max((3 * op.active * max(op.ups[0].shape) for op in plan.ops_of(ops.Experts)), default=0)
     state = plan.cache.state
     logged = state.channels * (capacity.rows + state.layers * MAX_GUESSES) if state else 0
     return 4 * (capacity.rows * (sum(shape.width for shape in shapes) + staged + chosen) + logged)

@@ -104,7 +104,8 @@ def recurrent(state: StateGroup) -> Plan:
     for _ in range(state.layers):
         mixed, a, b = (f.matmul(x, random.matrix(n, x.width)) for n in (state.channels, heads, heads))
         taps, rates = random.vector(state.channels * state.taps, 0.3), random.vector(heads, -0.7)
-        x = f.delta_net(mixed, a, b, taps, rates, random.vector(heads, -1), state)
+        bias = random.vector(heads, -1)
+        x = f.delta_net(f.recurrent_layer(state), mixed, taps, a, b, rates, bias, state.value_size)
     return f.finish(x)
 
 

@@ -4,7 +4,7 @@ from forerun.plan.ops.attention import CAUSAL, Attention, CacheLayer, Mask, Rope
 from forerun.plan.ops.base import HIDDEN, LOGITS, Op, Plan, Row, Tensor
 from forerun.plan.ops.elementwise import Activation, Elementwise
 from forerun.plan.ops.products import Experts, GatedMatmul, Matmul, Route
-from forerun.plan.ops.recurrent import DeltaNet
+from forerun.plan.ops.recurrent import DeltaNet, Mamba2, Recurrent, ShortConvolution
 from forerun.plan.ops.rows import Concat, Embed, Hadamard, Input, LayerNorm, Norm, Select, Slice
 
 __all__ = [
@@ -23,16 +23,19 @@ __all__ = [
     "Hadamard",
     "Input",
     "LayerNorm",
+    "Mamba2",
     "Mask",
     "Matmul",
     "Norm",
     "Op",
     "Plan",
+    "Recurrent",
     "Rope",
     "RopeCache",
     "Route",
     "Row",
     "Select",
+    "ShortConvolution",
     "Slice",
     "Tensor",
 ]

@@ -10,6 +10,7 @@ from forerun.plan.blocks import Floats
 from forerun.plan.ops.base import Op, Row, Tensor, wide
 from forerun.plan.rounding import hadamard, quantize, stored
 from forerun.plan.shapes import PAGE
+from forerun.plan.weights import Weight
 
 
 class CacheLayer(NamedTuple):
@@ -25,6 +26,9 @@ class Rope:
 
     frequencies: NDArray[np.float64]  # radians a position
     scale: float = 1.0  # of the cosines and sines
+    # Llama 4's scaling: a whole query is multiplied by 1 + growth * ln(1 + position // period).
+    growth: float = 0.0
+    period: int = 1
 
     def turn(self, heads: Floats, position: int) -> Floats:
         half, angles = len(self.frequencies), position * self.frequencies
@@ -60,8 +64,8 @@ class RopeCache(Op):
     """
 
     q: Tensor
-    k: Tensor
-    v: Tensor
+    k: Tensor | None  # None if an earlier layer has written what this one reads
+    v: Tensor | None  # None then too, and in a latent group
     cache: CacheLayer
     rope: Rope | None
     every_row = True
@@ -69,11 +73,13 @@ class RopeCache(Op):
     def reference(self, row: Row) -> NDArray[Any]:
         group, layer = self.cache
         shape = row.cache.paged[group]
-        q, k, v = (row[x].reshape(-1, shape.head_size) for x in (self.q, self.k, self.v))
-        if self.rope:
-            q, k = (self.rope.turn(x, row.position) for x in (q, k))
-        slot = row.paths[group][row.position]
-        row.slots[group][slot, layer] = stored(k, shape.keys), stored(v, shape.values)
+        q, k, v = (row[x or self.q].reshape(-1, shape.head_size) for x in (self.q, self.k, self.v))
+        if rope := self.rope:
+            q, k = (rope.turn(x, row.position) for x in (q, k))
+            q *= np.float32(1 + rope.growth * np.log1p(row.position // rope.period))
+        if self.k:
+            slot = row.paths[group][row.position]
+            row.slots[group][slot, layer] = stored(k, shape.keys), stored(v if self.v else k, shape.values)
         return q
 
 
@@ -85,6 +91,7 @@ class Attention(Op):
     cache: CacheLayer
     scale: float
     mask: Mask = CAUSAL
+    sinks: Weight | None = None  # for each head, the score of one more position, whose value is zero
     every_row = True
 
     def reference(self, row: Row) -> NDArray[Any]:
@@ -94,7 +101,9 @@ class Attention(Op):
         q = row[self.q].reshape(shape.kv_heads, -1, shape.head_size)
         met = quantize(hadamard(q)) if shape.keys.quantized else wide(q)
         scores = met @ seen[:, 0].transpose(1, 2, 0) * self.scale
-        shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        shares /= shares.sum(axis=-1, keepdims=True)
+        largest = scores.max(axis=-1, keepdims=True)
+        shares = np.exp(scores - largest)
+        sunk = np.exp(row[self.sinks].reshape(largest.shape) - largest) if self.sinks else 0
+        shares /= shares.sum(axis=-1, keepdims=True) + sunk
         out = np.asarray(shares @ seen[:, 1].transpose(1, 0, 2), np.float32)
         return hadamard(out) if shape.values.quantized else out

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from forerun.plan.ops.base import Op, Row, Tensor, wide
 
+SWIGLU_LIMIT = 7.0
+
 
 class Activation(Enum):
     """A function of one number, and perhaps of a constant. A backend knows each by its name."""
@@ -20,9 +22,14 @@ class Activation(Enum):
     GELU = "gelu"  # with tanh
     RELU2 = "relu2"
     SIGMOID = "sigmoid"
+    CLAMPED_SWIGLU = "clamped_swiglu"  # gpt-oss's, which also bounds what it gates, and adds 1 to that
 
-    def of(self, x: NDArray[Any], constant: float = 1.0) -> NDArray[np.float64]:
-        return _MEANINGS[self](wide(x), float(np.float32(constant)))
+    def of(
+        self, x: NDArray[Any], constant: float = 1.0, times: NDArray[Any] | float = 1.0
+    ) -> NDArray[np.float64]:
+        if self is Activation.CLAMPED_SWIGLU:
+            times = np.clip(times, -SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
+        return _MEANINGS[self](wide(x), float(np.float32(constant))) * times
 
 
 _MEANINGS: dict[Activation, Callable[[NDArray[np.float64], float], NDArray[np.float64]]] = {
@@ -32,12 +39,13 @@ _MEANINGS: dict[Activation, Callable[[NDArray[np.float64], float], NDArray[np.fl
     Activation.GELU: lambda x, c: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
     Activation.RELU2: lambda x, c: np.maximum(x, 0) ** 2,
     Activation.SIGMOID: lambda x, c: 1 / (1 + np.exp(-x)),
+    Activation.CLAMPED_SWIGLU: lambda x, c: (y := np.minimum(x, SWIGLU_LIMIT)) / (1 + np.exp(-1.702 * y)),
 }
 
 
 @dataclass(frozen=True)
 class Elementwise(Op):
-    """function(x, constant) * times + plus"""
+    """function(x, constant) * times + plus. Beside `times`, x may be one number a row."""
 
     x: Tensor
     function: Activation = Activation.SCALE
@@ -45,6 +53,9 @@ class Elementwise(Op):
     times: Tensor | None = None
     plus: Tensor | None = None
 
+    def width(self) -> int:
+        return (self.times or self.x).width
+
     def reference(self, row: Row) -> NDArray[Any]:
-        out = self.function.of(row[self.x], self.constant) * (row[self.times] if self.times else 1)
+        out = self.function.of(row[self.x], self.constant, row[self.times] if self.times else 1)
         return out.astype(np.float32) + row[self.plus] if self.plus else out

@@ -53,14 +53,19 @@ class Select(Op):
 
 @dataclass(frozen=True)
 class Norm(Op):
-    """RMSNorm, over each run of x that is as long as the gain: the row, or a head."""
+    """RMSNorm, over each run of x that is as long as the gain: the row, or a head.
+
+    With `groups`, each such run is normed in that many parts.
+    """
 
     x: Tensor
     gain: Weight
     eps: float
+    groups: int = 1
 
     def reference(self, row: Row) -> NDArray[Any]:
-        return _normed(wide(row[self.x]).reshape(-1, self.gain.columns), self.eps) * row[self.gain]
+        parts = wide(row[self.x]).reshape(-1, self.gain.columns // self.groups)
+        return _normed(parts, self.eps).reshape(-1, self.gain.columns) * row[self.gain]
 
 
 @dataclass(frozen=True)
@@ -84,15 +89,16 @@ def _normed(runs: NDArray[np.float64], eps: float) -> NDArray[np.float64]:
 
 @dataclass(frozen=True)
 class Concat(Op):
-    """The parts side by side."""
+    """The parts side by side. With `heads`, their first heads come first, then their second, and so on."""
 
     parts: tuple[Tensor, ...]
+    heads: int = 1
 
     def width(self) -> int:
         return sum(part.width for part in self.parts)
 
     def reference(self, row: Row) -> NDArray[Any]:
-        return np.concatenate([row[part] for part in self.parts])
+        return np.hstack([row[part].reshape(self.heads, -1) for part in self.parts])
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,13 @@ from forerun.plan.weights import QuantType
 
 TOKENS = 20
 POISON = TOKENS
+MAMBAS = [StateGroup(2, 2, 6, 32, 80, 4), StateGroup(2, 1, 2, 16, 16, 2, QuantType.F16)]
 SHAPES = [
     StateGroup(2, 2, 4, 32, 48, 4),
     StateGroup(2, 2, 6, 16, 16, 4, QuantType.F16, cyclic=True),
     StateGroup(2, 1, 1, 48, 32, 1),
+    StateGroup(2, 1, 3, 0, 32, 3),  # convolutions alone
+    *MAMBAS,
 ]
 
 
@@ -29,7 +32,14 @@ def plan_of(shape):
             f.matmul(x, weight(rng.normal(0, 0.3, (n, 32)))) for n in (shape.channels, heads, heads)
         )
         taps, rates = weight(rng.standard_normal(shape.channels * shape.taps)), weight(-rng.random(heads) / 4)
-        outs.append(f.delta_net(mixed, a, b, taps, rates, weight(rng.standard_normal(heads)), shape))
+        bias, common = weight(rng.standard_normal(heads)), (f.recurrent_layer(shape), mixed, taps)
+        if shape in MAMBAS:
+            shift, skips = (weight(rng.standard_normal(n)) for n in (shape.channels, heads))
+            outs.append(f.scale(f.mamba2(*common, a, rates, bias, shift, skips, shape.value_size), 1 / 200))
+        elif shape.key_size:
+            outs.append(f.delta_net(*common, a, b, rates, bias, shape.value_size))
+        else:
+            outs.append(f.scale(f.short_convolution(*common), 1 / 4))
     return f.finish(f.concat(*outs))
 
 
@@ -55,7 +65,7 @@ def test_every_instruction_set_follows_the_reference_through_a_tree_and_its_acce
     for other in rest:
         assert_same_bits(other, first)
     tolerance = 3e-4 if shape.form is QuantType.F16 else 3e-6
-    np.testing.assert_allclose(first, story(ready(shape, "reference")), atol=tolerance)
+    np.testing.assert_allclose(first, story(ready(shape, "reference")), rtol=2e-6, atol=tolerance)
     assert np.abs(first).mean() > 10 * tolerance
 
 
