@@ -227,7 +227,7 @@ def test_what_we_lack_is_refused_by_name(folder, tmp_path):
     assert "'mamba'" in refusal(converted(architecture="mamba"))
     assert "'novel'" in refusal(converted(metadata={"tokenizer.ggml.pre": "novel"}))
     assert "'bert'" in refusal(converted(metadata={"tokenizer.ggml.model": "bert"}))
-    assert "'awq'" in refusal(tiny.write_folder(tmp_path, quantization_config={"quant_method": "awq"}))
+    assert "'hqq'" in refusal(tiny.write_folder(tmp_path, quantization_config={"quant_method": "hqq"}))
     assert "I64" in refusal(tiny.write_folder(tmp_path, edit=lambda t: t.update(scales=np.arange(4))))
     assert "not a GGUF file" in refusal(folder / "model.safetensors")
 

@@ -9,6 +9,7 @@ import tokenizers
 
 from forerun.errors import ForerunError
 from forerun.load.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
+from forerun.load.quantization import unpacker
 from forerun.load.safetensors import Renames, read_tensors
 from forerun.load.text import one_line, read_file, read_json
 from forerun.load.tokenizer import Tokenizer, without_merges
@@ -92,12 +93,8 @@ def text_config(outer: dict[str, Any], path: Path) -> dict[str, Any]:
     for key in ("tie_word_embeddings", "quantization_config"):
         if key in outer and not config.get(key):
             config[key] = outer[key]
-    quantization = config_section(config, "quantization_config", path)
-    if quantization and quantization.get("quant_method") != "bitnet":
-        raise ForerunError(
-            f"{path} has a quantization_config ({quantization.get('quant_method', 'unnamed')!r}), which is "
-            "not supported; use the full-precision checkpoint or a GGUF file"
-        )
+    if quantization := config_section(config, "quantization_config", path):
+        unpacker(quantization, str(path))  # to refuse what it lacks before the weights are downloaded
     rope = config_section(config, "rope_parameters", path)
     if "full_attention" in rope:  # it differs by the kind of layer
         config["local_rope_parameters"] = config_section(rope, "sliding_attention", path)

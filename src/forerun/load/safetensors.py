@@ -3,23 +3,23 @@
 import math
 import re
 from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
 from forerun.errors import ForerunError
-from forerun.load.derived import as_matrix, vector
-from forerun.load.ternary import PackedTrits, ternary_weights
+from forerun.load.derived import vector
+from forerun.load.quantization import unpacker
+from forerun.load.stored import StoredTensor, TensorTable
 from forerun.load.text import parse_json, read_json
 from forerun.load.weight_file import MAX_HEADER, WeightFile
-from forerun.plan.weights import QuantType, Weight
+from forerun.plan.weights import Weight
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
-_FORMS = {"BF16": QuantType.BF16, "F16": QuantType.F16, "F32": QuantType.F32}
-_INTEGERS = {"I64": "<i8", "I32": "<i4"}
 _NOT_TEXT = re.compile(
     r"(model\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|mm_projector|connector|image_newline)\b"
     r"|.*\.inv_freq$"
@@ -49,23 +49,34 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def read_tensors(
-    folder: Path, renamed: Renames, bitnet: Mapping[str, Any] | None = None, integers: Container[str] = ()
+    folder: Path,
+    renamed: Renames,
+    quantization: Mapping[str, Any] | None = None,
+    integers: Container[str] = (),
 ) -> dict[str, Weight]:
     """The language model's tensors, from every shard.
 
-    `bitnet` is the quantization_config of a ternary model. The tensors named in `integers` hold token ids.
+    `quantization` is the quantization_config. The tensors named in `integers` hold token ids.
     """
-    tensors: dict[str, Weight | PackedTrits] = {}
+    table = TensorTable(str(folder), {})
     for shard in shard_names(folder):
         if not (folder / shard).exists():
             raise _missing(folder, shard)
-        file = WeightFile(folder / shard)
-        for weight in _weights(file, renamed, integers, packs=bool(bitnet)):
-            if tensors.setdefault(weight.name, weight) is not weight:
-                raise file.damaged(f"it holds a second copy of {weight.name!r}")
-    if bitnet:
-        return ternary_weights(tensors, bitnet, str(folder))
-    return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Weight)}
+        for tensor in _entries(WeightFile(folder / shard), renamed):
+            if table.left.setdefault(tensor.name, tensor) is not tensor:
+                raise tensor.file.damaged(f"it holds a second copy of {tensor.name!r}")
+    weights = unpacker(quantization, str(folder))(table) if quantization else []
+    weights += [_integers(x) if x.name in integers else x.weight() for x in table.left.values()]
+
+    # Renaming comes last, so that a family's patterns need not know a quantized matrix's parts.
+    tensors: dict[str, Weight] = {}
+    for weight in weights:
+        if (name := _new_name(weight.name, renamed)) is None:
+            continue
+        if name in tensors:
+            raise ForerunError(f"{folder} holds a second copy of {name!r}; download it again")
+        tensors[name] = replace(weight, name=name)
+    return tensors
 
 
 def _missing(folder: Path, shard: str) -> ForerunError:
@@ -81,56 +92,36 @@ def _missing(folder: Path, shard: str) -> ForerunError:
     return ForerunError(f"{folder / SINGLE} is missing; only safetensors and GGUF weights are loaded")
 
 
-def _weights(
-    file: WeightFile, renamed: Renames, integers: Container[str], packs: bool
-) -> Iterator[Weight | PackedTrits]:
+def _entries(file: WeightFile, renamed: Renames) -> Iterator[StoredTensor]:
+    """The language model's, without the prefix that a multimodal checkpoint gives them."""
     length = int.from_bytes(file.read(0, 8).tobytes(), "little")
     if length > MAX_HEADER:
         raise file.damaged("it does not start with a safetensors header")
     table = parse_json(file.read(8, length).tobytes(), f"the header of {file.path}")
     table.pop("__metadata__", None)
     for stated, entry in table.items():
-        if (name := _text_name(stated, renamed)) is None:
+        name = _WRAPPER.sub("", stated)
+        if _NOT_TEXT.match(stated) or _new_name(name, renamed) is None:
             continue
         if not _well_formed(entry):
             raise file.damaged(f"the entry for {name!r} is malformed")
         start, end = entry["data_offsets"]
-        if name in integers and entry["dtype"] in _INTEGERS:
-            yield _integers(file, name, _INTEGERS[entry["dtype"]], 8 + length + start, end - start)
-            continue
-        shape = entry["shape"]
-        if packs and entry["dtype"] == "U8" and len(shape) == 2 and 0 < math.prod(shape) == end - start:
-            file.require(8 + length + end)
-            yield PackedTrits(name, file, 8 + length + start, (4 * shape[0], shape[1]))
-            continue
-        stored = _FORMS.get(entry["dtype"])
-        if stored is None:
-            raise ForerunError(
-                f"{file.path}: tensor {name!r} has type {entry['dtype']!r}, which is not supported; "
-                f"use a checkpoint in {', '.join(_FORMS)}"
-            )
-        if end - start != stored.nbytes(math.prod(shape)):
-            raise file.damaged(f"the size of {name!r} does not match its shape")
-        yield file.weight(name, as_matrix(shape), stored, 8 + length + start)
+        yield StoredTensor(name, entry["dtype"], tuple(entry["shape"]), file, 8 + length + start, end - start)
 
 
-def _text_name(name: str, renamed: Renames) -> str | None:
-    """What the language model calls a tensor, if it is one of its own."""
-    if _NOT_TEXT.match(name):
-        return None
-    name = _WRAPPER.sub("", name)
+def _new_name(name: str, renamed: Renames) -> str | None:
     for pattern, new in renamed.items():
         if re.search(pattern, name):
             return None if new is None else re.sub(pattern, new, name)
     return name
 
 
-def _integers(file: WeightFile, name: str, kind: str, offset: int, size: int) -> Weight:
+def _integers(tensor: StoredTensor) -> Weight:
     """As floats, which hold any token's id exactly."""
-    count = max(size, 0) // np.dtype(kind).itemsize
-    size = count * np.dtype(kind).itemsize
-    file.require(offset + size)
-    return vector(name, count, lambda: file.read(offset, size).view(kind).astype(np.float32))
+    if tensor.dtype not in ("I64", "I32"):
+        return tensor.weight()
+    tensor.check_size()
+    return vector(tensor.name, math.prod(tensor.shape), lambda: tensor.read().astype(np.float32))
 
 
 def _well_formed(entry: Any) -> bool:

@@ -1,16 +1,15 @@
 """The formats of ternary matrices: transformers' quantization method `bitnet`, and GGUF's type I2_S."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
 from forerun.load.gguf_file import TensorInfo
+from forerun.load.stored import StoredTensor, TensorTable
 from forerun.load.weight_file import WeightFile, check_rows
 from forerun.plan.weights import Weight, decode, ternary
 
@@ -40,28 +39,18 @@ class PackedTrits:
         return out - np.int8(1)
 
 
-def ternary_weights(
-    found: Mapping[str, Weight | PackedTrits], settings: Mapping[str, Any], source: str
-) -> dict[str, Weight]:
-    """`settings` is the quantization_config."""
-    mode, kind = settings.get("quantization_mode", "offline"), settings.get("linear_class", "bitlinear")
-    online = (mode, kind) == ("online", "autobitlinear")
-    lacked = {
-        "quantization_mode": mode != "offline" and not online,
-        "linear_class": kind not in ("bitlinear", "autobitlinear"),
-        "use_rms_norm": settings.get("use_rms_norm"),
-        "modules_to_not_convert": online
-        and settings.get("modules_to_not_convert") not in (None, ["lm_head"]),
-    }
-    for key in filter(lacked.get, lacked):
-        raise ForerunError(f"{source}: forerun lacks BitNet's {key}={settings[key]!r:.60}")
+def ternary_weights(table: TensorTable, online: bool, divides: bool) -> list[Weight]:
+    """Every tensor. `online` matrices are yet to be rounded; the others' scale `divides` or multiplies."""
+    source = table.source
+    found = {name: _packed_or_plain(tensor) for name, tensor in table.left.items()}
+    table.left.clear()
 
     tensors = {}
     for name, tensor in found.items():
         scale = found.get(f"{name}_scale")
         if isinstance(scale, Weight) and scale.shape == (1,) and len(tensor.shape) == 2 and not online:
             value = float(scale.floats()[0])
-            tensors[name] = _scaled(tensor, 1 / value if value and kind == "bitlinear" else value, source)
+            tensors[name] = _scaled(tensor, 1 / value if value and divides else value, source)
         elif isinstance(tensor, PackedTrits):
             raise ForerunError(
                 f"{source}: the packed tensor {name!r} needs one weight_scale, and offline mode"
@@ -70,7 +59,14 @@ def ternary_weights(
             tensors[name] = _rounded(tensor, source)
         elif online or not name.endswith(".weight_scale"):
             tensors[name] = tensor
-    return tensors
+    return list(tensors.values())
+
+
+def _packed_or_plain(tensor: StoredTensor) -> Weight | PackedTrits:
+    if tensor.dtype != "U8" or len(tensor.shape) != 2 or 0 in tensor.shape:
+        return tensor.weight()
+    tensor.check_size()
+    return PackedTrits(tensor.name, tensor.file, tensor.offset, (4 * tensor.shape[0], tensor.shape[1]))
 
 
 def i2_s(entry: TensorInfo, name: str) -> Weight:
