@@ -115,8 +115,10 @@ void pack_row(Form form, const CodedPanel panel, size_t width, size_t output, in
       uint8_t* const header = panel.header(span++);
       if (coding.scale_bytes == 4)
         std::memcpy(header + 4 * output, block.scale, 4);
-      else
+      else if (coding.scale_bytes == 2)
         std::memcpy(header + 2 * output, block.scale, 2);
+      else
+        header[output] = block.scale[0];
       for (int s = 0; s < panel.subs; ++s)
         header[panel.sub_scales + s * width + output] = block.sub_scales[s];
       if (!coding.minima) continue;
@@ -165,6 +167,8 @@ void read_block(Form form, const uint8_t* from, Block& block) {
       return fields<256, 2, 32, 4>(from + 128, codes);
     case Form::iq4_nl:
       return fields<32, 4, 16>(from + 2, codes);
+    case Form::mxfp4:
+      return fields<32, 4, 16>(from + 1, codes);
     case Form::iq4_xs:
       centred_scales<8, 1, 1>(from + 4, from + 2, block);
       return fields<256, 4, 16>(from + 8, codes);

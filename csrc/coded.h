@@ -14,7 +14,7 @@ namespace forerun {
 struct Block {
   alignas(16) uint8_t codes[kMaxBlock];
   int8_t sub_scales[16], sub_minima[16];
-  uint8_t scale[4];  // f16 or f32
+  uint8_t scale[4];  // its first Coding::scale_bytes
   Half minimum;
 };
 

@@ -58,6 +58,7 @@ def launches() -> dict[str, KernelLaunch]:
         QuantType.Q6_K,
         QuantType.IQ4_XS,
         QuantType.PQ2_0,
+        QuantType.MXFP4,
     ):
         found[f"matmul {form.value}"] = next(_of(plans.product(form, 4096, 4096), "matmul"))
     for form in (QuantType.BF16, QuantType.Q4_K):

@@ -41,6 +41,9 @@ def weight(values, stored=QuantType.F32, form=None):
 
 def with_scales(blocks, form, scales):
     """Stored blocks [n, bytes] with their scale set, and their minimum, if they have one, set to the same."""
+    if form is QuantType.MXFP4:  # the nearest power of two
+        exponents = np.broadcast_to(np.rint(np.log2(np.abs(scales))) + 128, len(blocks))
+        return np.hstack([exponents[:, None].astype(np.uint8), blocks[:, 1:]])
     numbers = np.empty((len(blocks), 1 + (split(blocks[:0], form).minima is not None)))
     numbers[:] = np.reshape(scales, (-1, 1))
     raw = numbers.astype("<f4" if form.name.startswith("TERNARY") else "<f2").view(np.uint8)

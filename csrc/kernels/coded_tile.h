@@ -20,13 +20,13 @@ constexpr struct Ones {
 
 // Adds the products of a group's steps [first, first + kRun / 4).
 template <class C, int kRows>
-FORERUN_INLINE void add_run(const uint8_t* words, const CodedGroup* x, int first, int pass,
+FORERUN_INLINE void add_run(const uint8_t* words, const uint8_t* levels, const CodedGroup* x, int first,
                             Ints (&sums)[kRows][kVectors]) {
   FORERUN_UNROLL
   for (int i = 0; i < C::kRun / 4; ++i) {
     Ints weights[kVectors];
     FORERUN_UNROLL
-    for (int v = 0; v < kVectors; ++v) weights[v] = C::weights(words + v * sizeof(Ints), first + i, pass);
+    for (int v = 0; v < kVectors; ++v) weights[v] = C::weights(words + v * sizeof(Ints), first + i, levels);
     FORERUN_UNROLL
     for (int r = 0; r < kRows; ++r) {
       const Ints inputs = splat(load<int32_t>(x[r].x + 4 * (first + i)));
@@ -36,7 +36,8 @@ FORERUN_INLINE void add_run(const uint8_t* words, const CodedGroup* x, int first
 }
 
 template <class C, int kRows>
-FORERUN_INLINE void add_scaled_group(const uint8_t* words, const uint8_t* sub_scales, const CodedGroup* x,
+FORERUN_INLINE void add_scaled_group(const uint8_t* words, const PassLevels& levels,
+                                     const uint8_t* sub_scales, const CodedGroup* x,
                                      Ints (&sums)[kRows][kVectors]) {
   FORERUN_UNROLL
   for (int turn = 0; turn < kGroup / C::kRun * C::kPasses; ++turn) {
@@ -46,7 +47,7 @@ FORERUN_INLINE void add_scaled_group(const uint8_t* words, const uint8_t* sub_sc
     for (int r = 0; r < kRows; ++r) {
       for (int v = 0; v < kVectors; ++v) parts[r][v] = C::kSeeded && !pass ? splat(x[r].seeds[run]) : Ints{};
     }
-    add_run<C>(words, x, run * C::kRun / 4, pass, parts);
+    add_run<C>(words, levels[pass], x, run * C::kRun / 4, parts);
     FORERUN_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const Ints scales = load_signed(sub_scales + run * C::kRun / C::kSub * kPanel + v * kLanes);
@@ -57,12 +58,18 @@ FORERUN_INLINE void add_scaled_group(const uint8_t* words, const uint8_t* sub_sc
   }
 }
 
+// A lone exponent of 0 comes out as 0 and not as 2^-127, whose products would be subnormal and slow.
+FORERUN_INLINE Floats load_scales(const uint8_t* from, int bytes) {
+  if (bytes == 1) return Floats((load_signed(from) & 0xff) << 23);
+  return bytes == 4 ? load<Floats>(from) : load_half(from);
+}
+
 template <int kRows>
-FORERUN_INLINE void add_span(const uint8_t* scales, bool wide, const CodedGroup* x,
+FORERUN_INLINE void add_span(const uint8_t* scales, int bytes, const CodedGroup* x,
                              const Ints (&sums)[kRows][kVectors], Floats (*totals)[kVectors]) {
   FORERUN_UNROLL
   for (int v = 0; v < kVectors; ++v) {
-    const Floats scale = wide ? load<Floats>(scales + v * 4 * kLanes) : load_half(scales + v * 2 * kLanes);
+    const Floats scale = load_scales(scales + v * bytes * kLanes, bytes);
     FORERUN_UNROLL
     for (int r = 0; r < kRows; ++r)
       totals[r][v] = fma(__builtin_convertvector(sums[r][v], Floats), scale * x[r].scale, totals[r][v]);
@@ -86,7 +93,7 @@ FORERUN_INLINE void add_minima(const CodedPanel& panel, const uint8_t* header, c
             dot_pairs(sums[r][v], both, splat(load<int32_t>(x[pair * C::kSub / 16 * kRows + r].sums)));
     }
   }
-  add_span(header + panel.minima, false, x, sums, totals);
+  add_span(header + panel.minima, sizeof(Half), x, sums, totals);
 }
 
 template <class C, int kRows>
@@ -95,6 +102,7 @@ template <class C, int kRows>
   constexpr size_t kGroupBytes = 4 * C::kBits * kPanel;
   const int groups = panel.coding.span / kGroup;
   size_t group = panel.first_group, lead = group * kGroupBytes + ahead.lead * kStreams;  // over all streams
+  const PassLevels& levels = kPassLevels.of[int(panel.coding.table)];
   Floats totals[kRows][kVectors] = {};
   const uint8_t* header = panel.header(0);
   for (int span = 0; span < panel.spans; ++span, header += panel.header_bytes) {
@@ -115,17 +123,17 @@ template <class C, int kRows>
       for (size_t line = 0; line * 64 < kGroupBytes; ++line)
         ahead.fetch(stream, lead / kStreams + line * ahead.hop);
       if constexpr (C::kSub) {
-        add_scaled_group<C>(words, sub_scales, x, sums);
+        add_scaled_group<C>(words, levels, sub_scales, x, sums);
         sub_scales += kGroup / C::kSub * kPanel;
       } else {
-        add_run<C>(words, x, 0, 0, sums);
+        add_run<C>(words, levels[0], x, 0, sums);
       }
     }
     FORERUN_UNROLL
     for (int r = 0; r < kRows; ++r) {
       for (int v = 0; v < kVectors && !C::kSub; ++v) sums[r][v] = NarrowDot::finish(sums[r][v]);
     }
-    add_span(header, !C::kSub && panel.coding.scale_bytes == 4, first, sums, totals);
+    add_span(header, C::scale_bytes(panel.coding), first, sums, totals);
     if (C::kMinima && panel.coding.minima) add_minima<C, kRows>(panel, header, first, totals);
   }
   FORERUN_UNROLL

@@ -15,15 +15,24 @@ FORERUN_INLINE float magnitude(const float* x, int count = kGroup) {
   return __builtin_bit_cast(float, largest_lane(largest));
 }
 
+// With its unit. A lone exponent may stand for a subnormal or for 2^128, so it takes two factors.
+FORERUN_INLINE float scale_of(const Coding& coding, const uint8_t* scale) {
+  if (coding.scale_bytes > 1)
+    return (coding.scale_bytes == 4 ? load<float>(scale) : from_half(load<Half>(scale))) * coding.unit;
+  const auto power = [](int exponent) { return __builtin_bit_cast(float, (exponent + 127) << 23); };
+  return power(*scale / 2 - 63) * coding.unit * power((*scale + 1) / 2 - 64);
+}
+
 void decode_coded(const Coding& coding, const Block& block, int count, float* __restrict x) {
-  const float scale = coding.scale_bytes == 4 ? load<float>(block.scale) : from_half(load<Half>(block.scale));
+  const float scale = scale_of(coding, block.scale);
   const float minimum = coding.minima ? from_half(block.minimum) : 0;
   for (int at = 0; at < count; at += 16) {
     const int sub = coding.sub == 32 ? at / 32 : at / 16;
     const float step = coding.sub ? scale * block.sub_scales[sub] : scale;
     int32_t levels[16];
     for (int i = 0; i < 16; ++i) levels[i] = block.codes[at + i] - coding.offset;
-    for (int i = 0; coding.table && i < 16; ++i) levels[i] = kLevels[levels[i]];
+    for (int i = 0; coding.table != LevelTable::none && i < 16; ++i)
+      levels[i] = kLevels[int(coding.table)][levels[i]];
     for (int i = 0; i < 16; i += kLanes) {
       Floats values = __builtin_convertvector(load<Ints>(levels + i), Floats) * step;
       if (coding.minima) values += coding.sub ? minimum * block.sub_minima[sub] : minimum;

@@ -60,6 +60,18 @@ def test_ptq1_0_holds_five_trits_a_byte_in_runs_of_16_and_8_then_four_in_a_run_o
     )
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_mxfp4_keeps_every_exponent():
+    raw = np.random.default_rng(0).integers(0, 256, (256, 17), np.uint8)
+    raw[:, 0] = np.arange(256)
+    table, expected = (
+        stored_weight(raw, QuantType.MXFP4),
+        gguf.dequantize(raw, gguf.GGMLQuantizationType.MXFP4),
+    )
+    assert_same_bits(table.floats(), expected)
+    assert_same_bits(on_every_isa(lookup(table), 256), expected)
+
+
 @pytest.mark.parametrize("form", CODED)
 def test_an_embedding_gives_back_exactly_what_was_stored(form):
     table = random_weight(np.random.default_rng(1), 37, 3 * form.block, form)

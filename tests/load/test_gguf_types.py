@@ -17,7 +17,21 @@ from forerun.models import open_checkpoint
 from forerun.plan.weights import QuantType
 
 Type = gguf.GGMLQuantizationType
-NAMES = ("Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "TQ1_0", "TQ2_0")
+NAMES = (
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q2_K",
+    "Q3_K",
+    "Q4_K",
+    "Q5_K",
+    "Q6_K",
+    "IQ4_NL",
+    "IQ4_XS",
+    "TQ1_0",
+    "TQ2_0",
+    "MXFP4",
+)
 NUMBERS = {QuantType[name]: Type[name] for name in NAMES} | {
     QuantType.Q2_0: 42,
     QuantType.PQ2_0: 142,
@@ -28,7 +42,7 @@ PROMPT = [5, 6, 7, 8, 9] * 4
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 64}
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 4, "head_dim": 64}
     return tiny.write_folder(tmp_path_factory.mktemp("wide"), **sizes)
 
 

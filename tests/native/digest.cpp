@@ -111,6 +111,8 @@ uint64_t digest_forms(const Kernels& kernels, int threads) {
     std::vector<uint8_t> stored(kOutputs * kInputs / kForms[form].block * kForms[form].block_bytes);
     // Any float among them stays under 2.
     for (size_t i = 0; i < stored.size(); ++i) stored[i] = uint8_t(random.below(256) & (i % 2 ? 0xbf : 0xff));
+    for (size_t i = 0; Form(form) == Form::mxfp4 && i < stored.size(); i += kForms[form].block_bytes)
+      stored[i] = 112 + stored[i] % 16;
     const auto weights = std::make_shared<Weights>(kernels);
     const int matrix = weights->add(Form(form), kOutputs, kInputs);
     weights->pack(matrix, 0, Form(form), stored);

@@ -27,6 +27,7 @@ FORMS = {
     30: QuantType.BF16,
     34: QuantType.TQ1_0,
     35: QuantType.TQ2_0,
+    39: QuantType.MXFP4,
     42: QuantType.Q2_0,
     142: QuantType.PQ2_0,
     143: QuantType.PTQ1_0,

@@ -14,6 +14,7 @@ Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice E2M1's values
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,8 @@ class Blocks:
     """
 
     codes: Bytes
-    levels: NDArray[np.int8]  # 2 ** bits of them; consecutive integers, but for the IQ4 types
-    scales: Floats  # exact in f16, but for the TERNARY forms
+    levels: NDArray[np.int8]  # 2 ** bits of them; consecutive integers, but for the IQ types and MXFP4
+    scales: Floats  # exact in f16, but for the TERNARY forms and MXFP4
     sub_scales: NDArray[np.int8] | None = None
     minima: Floats | None = None  # exact in f16
     sub_minima: NDArray[np.int8] | None = None
@@ -137,6 +138,10 @@ def _nibbles(b: Bytes) -> Parts:
     return _fields(b[:, 2:], 4, 16), _half(b, 0)
 
 
+def _mxfp4(b: Bytes) -> Parts:
+    return _fields(b[:, 1:], 4, 16), np.ldexp(np.float32(1), b[:, :1].astype(np.int32) - 128)
+
+
 def _two_bits(b: Bytes) -> Parts:
     return _fields(b[:, 2:], 2, 1), _half(b, 0)
 
@@ -171,4 +176,5 @@ ENCODINGS = {
     "ptq1_0": Encoding(128, 28, 34, 128, _TRITS, _base_three),
     "ternary_64": Encoding(64, 20, 20, 64, _TRITS, _ternary),
     "ternary_128": Encoding(128, 36, 36, 128, _TRITS, _ternary),
+    "mxfp4": Encoding(32, 17, 17, 32, _FP4_LEVELS, _mxfp4),
 }

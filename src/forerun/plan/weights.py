@@ -40,6 +40,7 @@ class QuantType(Enum):
     PTQ1_0 = "ptq1_0"
     TERNARY_64 = "ternary_64"
     TERNARY_128 = "ternary_128"
+    MXFP4 = "mxfp4"
 
     @property
     def quantized(self) -> bool:

@@ -139,8 +139,15 @@ def _packed(raw: NDArray[np.uint8], form: QuantType) -> dict[str, NDArray[Any]]:
     wide = np.float32 if form in (QuantType.TERNARY_64, QuantType.TERNARY_128) else np.float16
     for name, kind in zip(_ARRAYS[2:], (wide, np.int8, np.float16, np.int8), strict=True):
         if (factors := getattr(blocks, name)) is not None:
-            arrays[name] = factors.astype(kind).T[..., None]
+            arrays[name] = (_exponents(factors) if form is QuantType.MXFP4 else factors.astype(kind)).T[
+                ..., None
+            ]
     return arrays
+
+
+def _exponents(scales: NDArray[np.float32]) -> NDArray[np.uint8]:
+    """MXFP4's scales as the file has them: 2 ** (byte - 128)."""
+    return np.asarray(np.frexp(scales)[1] + 127, np.uint8)
 
 
 def _fields(codes: NDArray[np.uint8], bits: int) -> NDArray[Any]:

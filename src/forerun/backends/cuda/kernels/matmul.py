@@ -39,7 +39,11 @@ def _numbers(
 
 @kernel()
 def _factor(outer: Value, inner: Value, outer_at: Value, inner_at: Value) -> Value:
-    factor = tl.load(outer + outer_at).to(tl.float32)
+    if outer.dtype.element_ty == tl.uint8:  # 2 ** (byte - 128), of which the least two are subnormal
+        byte = tl.load(outer + outer_at).to(tl.int32)
+        factor = tl.where(byte < 2, (byte + 1) << 21, (byte - 1) << 23).to(tl.float32, bitcast=True)
+    else:
+        factor = tl.load(outer + outer_at).to(tl.float32)
     if inner is not None:
         factor *= tl.load(inner + inner_at).to(tl.float32)
     return factor[:, None]
