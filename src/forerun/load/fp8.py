@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +27,16 @@ def _e4m3() -> NDArray[np.float32]:
     return np.concatenate([sizes, -sizes]).astype(np.float32)
 
 
-_VALUES = _e4m3()
+@cache
+def _pairs() -> NDArray[np.uint64]:
+    """The values of every two bytes. Looking them up is most of the work, and this halves it."""
+    return _e4m3()[np.arange(1 << 16, dtype="<u2").view(np.uint8)].view(np.uint64)
+
+
+def _decoded(raw: NDArray[np.uint8]) -> NDArray[np.float32]:
+    if raw.shape[1] % 2:
+        return _e4m3()[raw]
+    return _pairs().take(raw.view("<u2"), mode="wrap").view(np.float32)
 
 
 def fp8_weights(table: TensorTable, blocks: Collection[Block]) -> list[Weight]:
@@ -78,7 +88,7 @@ def _scaled(matrix: StoredTensor, scales: StoredTensor, block: Block) -> Weight:
 
     def read(start: int, stop: int) -> NDArray[np.uint8]:
         check_rows(matrix.name, matrix.rows, start, stop)
-        values = _VALUES.take(matrix.read(start, stop))
+        values = _decoded(matrix.read(start, stop))
         if start < stop:
             expert, row = np.divmod(np.arange(start, stop), height)  # each expert's blocks start afresh
             lines = expert * scales.shape[1] + row // block[0]
@@ -86,8 +96,8 @@ def _scaled(matrix: StoredTensor, scales: StoredTensor, block: Block) -> Weight:
             with np.errstate(all="ignore"):
                 if scales.dtype in _EXPONENTS:
                     factors = np.ldexp(np.float32(1), factors.astype(np.int32) - 127)
-                factors = factors.astype(np.float32)[lines - lines[0]]
-                values *= np.repeat(factors, block[1], axis=1)[:, :columns]
+                factors = np.repeat(factors.astype(np.float32), block[1], axis=1)[:, :columns]
+                values *= factors if len(factors) in (1, len(lines)) else factors[lines - lines[0]]
         return values.view(np.uint8)
 
     return Weight(matrix.name, as_matrix(matrix.shape), QuantType.F32, QuantType.F32, read, origin="fp8")

@@ -114,21 +114,29 @@ def _weight(matrix: GroupedMatrix, form: QuantType) -> Weight:
 
 def _blocks(codes: Bytes, zeros: Bytes, scales: NDArray[Any], form: QuantType) -> Bytes:
     """GGUF's blocks, from a zero point and a scale for each."""
-    out = np.empty((scales.size, form.nbytes(GROUP)), np.uint8)
-    out[:, :2] = scales.astype("<f2").reshape(-1, 1).view(np.uint8)
     middle = np.uint8(0 if form is QuantType.Q8 else _REACH[form])  # Q8's codes are signed, and bytes wrap
-    moved = codes.reshape(-1, GROUP) + (middle - zeros).reshape(-1, 1)
-    if form is QuantType.Q8:
-        out[:, 2:] = moved
-        return out
+    moves = middle - zeros
+    if np.ptp(moves):
+        codes = codes + np.repeat(moves.astype("<u8") * 0x0101010101010101, GROUP // 8, axis=1).view(np.uint8)
+    elif moves[0, 0]:
+        codes = codes + moves[0, 0]
+    fields = [scales.astype("<f2")]
     if form is QuantType.Q5_0:
-        out[:, 2:6] = np.packbits(moved & 16, bitorder="little").reshape(-1, 4)
-        moved &= 15
-    out[:, -16:] = nibbles(moved)
-    return out
+        fields.append(np.packbits(codes & 16, bitorder="little"))
+        codes = codes & 15
+    return join_fields(scales.size, [*fields, codes if form is QuantType.Q8 else nibbles(codes)])
 
 
 def nibbles(codes: Bytes) -> Bytes:
-    """[blocks, 32] to GGUF's [blocks, 16], where byte j holds code j, and code j + 16 above it."""
-    words = codes.view("<u8")
+    """Blocks of 32 codes to GGUF's [blocks, 16], where byte j holds code j, and code j + 16 above it."""
+    words = np.ascontiguousarray(codes).view("<u8").reshape(-1, 4)
     return np.stack([words[:, j] | words[:, j + 2] << 4 for j in (0, 1)], axis=1).view(np.uint8)
+
+
+def join_fields(count: int, fields: Sequence[NDArray[Any]]) -> Bytes:
+    """`count` blocks, each with its share of every field. NumPy copies records faster than short rows."""
+    kinds = [f"V{field.nbytes // count}" for field in fields]
+    blocks = np.empty(count, ",".join(kinds))
+    for number, (field, kind) in enumerate(zip(fields, kinds, strict=True)):
+        blocks[f"f{number}"] = np.ascontiguousarray(field).reshape(-1).view(kind)
+    return blocks.view(np.uint8)
