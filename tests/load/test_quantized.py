@@ -15,7 +15,7 @@ from load.packed import CASES, FILE
 from models.replay import checkpoint_of, replayed, their_logits
 from safetensors.torch import load_file, save_file
 from transformers import FineGrainedFP8Config
-from transformers.integrations import finegrained_fp8
+from transformers.integrations import finegrained_fp8, mxfp4
 
 from forerun.errors import ForerunError
 from forerun.load import gptq, stored
@@ -162,7 +162,7 @@ def test_reading_in_pieces_holds_one_band_and_reads_it_once(tmp_path, monkeypatc
     assert peak < size / 4
 
 
-@pytest.mark.parametrize("shape", [(32, 64), (40, 80), (3, 24, 64)])
+@pytest.mark.parametrize("shape", [(32, 64), (40, 81), (3, 24, 64)])
 @pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16, torch.float8_e8m0fnu, torch.uint8])
 def test_fp8_blocks_read_as_transformers_reads_them(tmp_path, shape, kind):
     codes, scales = (
@@ -205,6 +205,25 @@ def test_fp8_takes_each_publishers_scales_and_drops_those_of_activations(
     found = opened(tmp_path, tensors, config, {r"^m\.weight$": "new"})
     assert list(found) == ["new"]
     assert_reads(found["new"], finegrained_fp8.Fp8Dequantize(None)._dequantize_one(codes, scales))
+
+
+def mxfp4_tensors():
+    rng = np.random.default_rng(0)
+    return {
+        "m.up_blocks": torch.from_numpy(rng.integers(0, 256, (3, 6, 2, 16), np.uint8)),
+        "m.up_scales": torch.from_numpy(rng.integers(100, 140, (3, 6, 2), np.uint8)),
+    }
+
+
+def test_mxfp4_experts_are_one_tall_matrix_of_transformers_values(tmp_path):
+    tensors = mxfp4_tensors()
+    found = opened(tmp_path, tensors | {"m.up_bias": torch.ones(3, 6)}, {"quant_method": "mxfp4"})
+    assert {name: (x.shape, x.stored.value) for name, x in found.items()} == {
+        "m.up.weight": ((18, 64), "mxfp4"),
+        "m.up_bias": ((3, 6), "f32"),
+    }
+    expected = mxfp4.convert_moe_packed_tensors(*tensors.values(), dtype=torch.float32)
+    assert_reads(found["m.up.weight"], expected.transpose(1, 2))
 
 
 def write_fp8(family, folder):
@@ -267,10 +286,12 @@ def test_the_config_alone_refuses_what_we_lack_by_name(tmp_path, config, cause):
         read_config(tmp_path, "model")
 
 
-@pytest.mark.parametrize("case", ["awq", "gptq_4_desc_act", "w4_zeros", "fp8"])
+@pytest.mark.parametrize("case", ["awq", "gptq_4_desc_act", "w4_zeros", "fp8", "mxfp4"])
 def test_a_part_that_is_missing_or_misshapen_is_named(tmp_path, case):
     if case == "fp8":
         whole, config = {"m.weight": eight_bit_floats(48, 64), "m.weight_scale_inv": random_scales(3, 2)}, FP8
+    elif case == "mxfp4":
+        whole, config = mxfp4_tensors(), {"quant_method": "mxfp4"}
     else:
         whole, config = packed(case), CASES[case].config()
     for name in whole.keys() - {"m.weight"}:

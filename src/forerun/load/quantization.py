@@ -9,6 +9,7 @@ from forerun.errors import ForerunError
 from forerun.load.compressed_tensors import IntegerScheme, integer_weights
 from forerun.load.fp8 import Block, fp8_weights
 from forerun.load.gptq import GptqSettings, gptq_weights
+from forerun.load.mxfp4 import mxfp4_weights
 from forerun.load.stored import TensorTable
 from forerun.load.ternary import ternary_weights
 from forerun.plan.weights import Weight
@@ -188,4 +189,5 @@ _METHODS: dict[str, Callable[[QuantizationSettings], Unpacker]] = {
     "fp8": _fp8,
     "gptq": _gptq,
     "modelopt": _modelopt,
+    "mxfp4": lambda settings: mxfp4_weights,
 }
