@@ -18,7 +18,7 @@ from transformers import FineGrainedFP8Config
 from transformers.integrations import finegrained_fp8, mxfp4
 
 from forerun.errors import ForerunError
-from forerun.load import gptq, stored
+from forerun.load import choose_forms, gptq, stored
 from forerun.load.folder import read_config
 from forerun.load.safetensors import read_tensors
 from forerun.load.weight_file import WeightFile
@@ -249,6 +249,16 @@ def test_an_fp8_model_gives_transformers_logits(tmp_path, family):
     assert np.abs(exact - expected).max() < 0.01 * expected.std()
     rounded = replayed(record_plan(checkpoint_of(tmp_path, "auto")))
     assert np.abs(rounded - expected).mean() < 0.05 * expected.std()
+
+
+def test_the_phrase_says_that_fp8_is_quantized_again(tmp_path):
+    write_fp8("qwen3", tmp_path)
+    checkpoint = open_checkpoint(tmp_path)
+    assert choose_forms(checkpoint, "auto")[1] == (
+        "q8, quantized from fp8 and f32 (weights=bf16 keeps more precision); "
+        "no packed type holds the file's fp8, so it is quantized again"
+    )
+    assert choose_forms(checkpoint, "bf16")[1] == "bf16, converted from fp8 and f32"
 
 
 @pytest.mark.parametrize(

@@ -28,17 +28,21 @@ def choose_forms(checkpoint: Checkpoint, weights: str) -> tuple[Checkpoint, str]
 
     matrices = [weight for weight in tensors.values() if len(weight.shape) > 1]
     changed = [weight for weight in matrices if weight.form is not weight.stored]
-    phrase = _by_share(weight.form for weight in matrices)
+    phrase = _by_share(weight.form.value for weight in matrices)
     if not changed:
         phrase += ", as stored"
     else:
         shrunk = any(w.form.quantized and w.form.bits < w.stored.bits for w in changed)
-        phrase += f", {'quantized' if shrunk else 'converted'} from {_by_share(w.stored for w in changed)}"
+        phrase += f", {'quantized' if shrunk else 'converted'} from {_by_share(map(_source, changed))}"
         if weights == "auto":
             exact = all(weight.stored is QuantType.BF16 for weight in changed)
             phrase += f" (weights=bf16 keeps {'full' if exact else 'more'} precision)"
-    if origins := sorted({weight.origin for weight in matrices if weight.origin}):
+    if origins := sorted({w.origin for w in matrices if w.origin and w.stored.quantized}):
         phrase += f"; {' and '.join(origins)} read through q8, which takes more memory than the file"
+    if again := sorted(
+        {w.origin for w in changed if w.origin and w.form.quantized and not w.stored.quantized}
+    ):
+        phrase += f"; no packed type holds the file's {' and '.join(again)}, so it is quantized again"
     return replace(checkpoint, tensors=tensors), phrase
 
 
@@ -50,6 +54,11 @@ def no_larger(weight: Weight, wanted: QuantType) -> Weight:
     return replace(weight, form=wanted if shrinks else weight.stored)
 
 
-def _by_share(forms: Iterable[QuantType]) -> str:
-    """The forms' names, the one with most matrices first."""
-    return " and ".join(form.value for form, _ in Counter(forms).most_common())
+def _source(weight: Weight) -> str:
+    """The type that a conversion starts from: the file's own, where floats only stand for it."""
+    return weight.origin if weight.origin and not weight.stored.quantized else weight.stored.value
+
+
+def _by_share(types: Iterable[str]) -> str:
+    """Each name once, the one with most matrices first."""
+    return " and ".join(name for name, _ in Counter(types).most_common())

@@ -83,7 +83,7 @@ class Weight:
     stored: QuantType  # the encoding that `read` returns
     form: QuantType  # the encoding to compute in; a backend converts while it packs
     read: Callable[[int, int], NDArray[np.uint8]]  # rows [start, stop) as contiguous bytes; thread-safe
-    origin: str | None = None  # the file's own type, if it has no form and `read` rounds it to `stored`
+    origin: str | None = None  # the file's own type, if no form holds it: `read` gives its floats, or q8
 
     @property
     def rows(self) -> int:
