@@ -40,6 +40,7 @@ class QuantType(Enum):
     PTQ1_0 = "ptq1_0"
     TERNARY_64 = "ternary_64"
     TERNARY_128 = "ternary_128"
+    MXFP4 = "mxfp4"
 
     @property
     def quantized(self) -> bool:
@@ -82,7 +83,7 @@ class Weight:
     stored: QuantType  # the encoding that `read` returns
     form: QuantType  # the encoding to compute in; a backend converts while it packs
     read: Callable[[int, int], NDArray[np.uint8]]  # rows [start, stop) as contiguous bytes; thread-safe
-    origin: str | None = None  # the file's own type, if it has no form and `read` rounds it to `stored`
+    origin: str | None = None  # the file's own type, if no form holds it: `read` gives its floats, or q8
 
     @property
     def rows(self) -> int:
