@@ -33,16 +33,16 @@ void AttentionOps::begin_step() {
   for (Scan& scan : scans_) scan.fresh = false;
 }
 
-AttentionOps::QueryOrder AttentionOps::query_order(Rows q, size_t size) const {
-  return schedule.heads_outermost ? QueryOrder{size, step_.rows.size() * size} : QueryOrder{q.stride, size};
+AttentionOps::QueryOrder AttentionOps::query_order(Rows q, size_t size, bool selected) const {
+  return schedule.heads_outermost ? QueryOrder{size, rows_of(selected) * size} : QueryOrder{q.stride, size};
 }
 
-void AttentionOps::rope_cache(Rows out, Rows q, Rows k, Rows v, const Turns& turns, int group,
-                              CacheLayer at) const {
+void AttentionOps::rope_cache(Rows out, Rows q, Rows k, Rows v, const Turns& turns, int group, CacheLayer at,
+                              bool selected) const {
   const Cache& cache = *groups_[at.group];
   const size_t size = cache.shape.size;
-  const int rows = int(step_.rows.size()), blocks = (rows + kRowsAtOnce - 1) / kRowsAtOnce;
-  const QueryOrder order = query_order(out, size);
+  const int rows = int(rows_of(selected)), blocks = (rows + kRowsAtOnce - 1) / kRowsAtOnce;
+  const QueryOrder order = query_order(out, size, selected);
   pool_.run(cache.kv_heads * blocks, [&](int task, int) {
     const int head = task / blocks, first = task % blocks * kRowsAtOnce;
     const int end = std::min(first + kRowsAtOnce, rows);
@@ -54,15 +54,16 @@ void AttentionOps::rope_cache(Rows out, Rows q, Rows k, Rows v, const Turns& tur
         fetch(out.data + row * order.row + i * order.head, size);
     }
     for (int row = first; row < end; ++row) {
+      const int in_step = selected ? step_.selected[row] : row;
       const auto turn = [&](const float* from, float* to) {
-        kernels_.rope(from, turns.data + row * turns.size, int(turns.size), to);
+        kernels_.rope(from, turns.data + in_step * turns.size, int(turns.size), to);
         std::copy(from + turns.size, from + size, to + turns.size);
       };
       for (int i = head * group; i < (head + 1) * group; ++i) {
         float* const turned = out.data + row * order.row + i * order.head;
         turn(q.data + row * q.stride + i * size, turned);
         if (turns.factors)
-          kernels_.elementwise(Finish::scale, turns.factors[row], turned, nullptr, nullptr, int(size),
+          kernels_.elementwise(Finish::scale, turns.factors[in_step], turned, nullptr, nullptr, int(size),
                                turned);
       }
       if (!k.data) continue;
@@ -95,14 +96,15 @@ void AttentionOps::attend(Rows out, Rows q, Scan& scan, int layer, float scale, 
     partial_room_ = 2 * scan.partials * partial_size;
   }
   const int group = scan.key.group;
-  const QueryOrder order = query_order(q, size);
+  const QueryOrder order = query_order(q, size, scan.key.selected);
   const auto describe = [&](const Scan::Piece& piece, Query* queries) -> Attention {
     const Scan::Output& output = scan.outputs[piece.output];
     const Step::Sequence& sequence = step_.sequences[output.sequence];
+    const Step::Run run = sequence.run(scan.key.selected);
     for (int i = 0; i < output.count; ++i) {
-      const size_t row = sequence.first_row + (output.first_query + i) / group;
+      const size_t row = run.place + (output.first_query + i) / group;
       const size_t head = output.first_head * group + (output.first_query + i) % group;
-      const Step::Row& place = step_.rows[row];
+      const Step::Row& place = step_.rows[row - run.place + run.first_row];
       queries[i] = {q.data + row * order.row + head * order.head,
                     out.data + row * out.stride + head * size,
                     mask.first_seen(place),

@@ -35,8 +35,9 @@ class AttentionOps {
   void begin_step();
 
   // Leaves the turned queries in `out` in the compute layout's order, which only `attend` reads. `k` and `v`
-  // may be null.
-  void rope_cache(Rows out, Rows q, Rows k, Rows v, const Turns& turns, int group, CacheLayer at) const;
+  // may be null, and then the buffers may be `selected`.
+  void rope_cache(Rows out, Rows q, Rows k, Rows v, const Turns& turns, int group, CacheLayer at,
+                  bool selected) const;
   void attend(Rows out, Rows q, Scan& scan, int layer, float scale, const float* sinks);
 
   Schedule schedule;
@@ -47,7 +48,8 @@ class AttentionOps {
     size_t row, head;  // strides
   };
 
-  QueryOrder query_order(Rows q, size_t size) const;
+  size_t rows_of(bool selected) const { return selected ? step_.selected.size() : step_.rows.size(); }
+  QueryOrder query_order(Rows q, size_t size, bool selected) const;
 
   const Kernels& kernels_;
   Pool& pool_;

@@ -151,8 +151,8 @@ int Program::group_of(const Buffer& out, const Buffer& q, CacheLayer at) const {
   const int kv_width = cache(at.group).kv_heads * cache(at.group).shape.size;
   require(at.layer >= 0 && at.layer < cache(at.group).layers, "no such layer");
   require(out.width == q.width && q.width % kv_width == 0, "query heads must divide among the KV heads");
-  require(out.data != q.data && !out.selected && !q.selected,
-          "attention needs every row, and an output of its own");
+  require(out.data != q.data && out.selected == q.selected,
+          "attention needs an output of its own, with the rows of its queries");
   require(out.stride && q.stride, "queries cannot be constants");
   return q.width / kv_width;
 }
@@ -165,12 +165,12 @@ void Program::rope_cache(int out_index, int q_index, const std::vector<int>& wri
           "a cache takes keys and values, or latents");
   const Buffer k = written.empty() ? Buffer{} : buffer(written[0]),
                v = written.size() < 2 ? Buffer{} : buffer_like(written[1], k);
-  require(!k.data || (k.width == cache(at.group).kv_heads * size && !k.selected),
+  require(!k.data || (k.width == cache(at.group).kv_heads * size && !k.selected && !q.selected),
           "keys and values must match the cache");
   require(out.data != k.data && out.data != v.data, "turned queries need a buffer of their own");
   require(rope >= 0 && size_t(rope) < ropes_.size(), "no such rope");
   require(ropes_[rope].turns.size <= size_t(size), "a rope is wider than a head");
-  append([=, this] { attention_.rope_cache(out, q, k, v, ropes_[rope].turns, group, at); });
+  append([=, this] { attention_.rope_cache(out, q, k, v, ropes_[rope].turns, group, at, q.selected); });
 }
 
 void Program::attention(int out_index, int q_index, CacheLayer at, float scale, Mask mask,
@@ -180,7 +180,7 @@ void Program::attention(int out_index, int q_index, CacheLayer at, float scale, 
   require(mask.window > 0 && mask.prefix >= 0, "a window holds a position or more");
   require(mask.window <= kept && (!mask.prefix || kept == INT32_MAX),
           "a mask sees more than its group keeps");
-  Scan* const scan = &attention_.scan_for({at.group, group_of(out, q, at), mask});
+  Scan* const scan = &attention_.scan_for({at.group, group_of(out, q, at), mask, q.selected});
   require(sinks.empty() || sinks.size() == size_t(q.width / cache(at.group).shape.size),
           "there is a sink for each head, or none");
   append([=, this] {

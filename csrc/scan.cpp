@@ -37,9 +37,9 @@ void Scan::list_outputs(const Step& step, const Cache& cache, const Schedule& sc
   // With positions outermost, a thread takes its part of the heads at each tile.
   const int together = schedule.heads_outermost ? 1 : divide_up(cache.kv_heads, threads);
   for (int number = 0; number < int(step.sequences.size()); ++number) {
-    const Step::Sequence& sequence = step.sequences[number];
-    const int queries = sequence.rows * key.group,
-              block = divide_up(queries, divide_up(queries, kMaxQueries));
+    const Step::Run run = step.sequences[number].run(key.selected);
+    if (!run.rows) continue;
+    const int queries = run.rows * key.group, block = divide_up(queries, divide_up(queries, kMaxQueries));
     const int blocks = divide_up(queries, block), room = kMaxHeld / block;
     const int heads =
         std::min(divide_up(together, in_line) * in_line, room < in_line ? room : room / in_line * in_line);
@@ -55,7 +55,7 @@ void Scan::list_outputs(const Step& step, const Cache& cache, const Schedule& sc
                        INT32_MAX,
                        0};
       for (int row = first_query / key.group; row * key.group < first_query + output.count; ++row) {
-        const Step::Row& place = step.rows[sequence.first_row + row];
+        const Step::Row& place = step.rows[run.first_row + row];
         output.first = std::min(output.first, key.mask.first_seen(place));
         output.end = std::max(output.end, key.mask.last_seen(place) + 1);
       }

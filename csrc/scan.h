@@ -36,6 +36,7 @@ struct Scan {
     int cache;  // which paged group
     int group;  // query heads for each KV head
     Mask mask;
+    bool selected = false;  // only the rows that want logits have queries
     bool operator==(const Key&) const = default;
   };
 

@@ -43,7 +43,8 @@ void Step::prepare(std::span<const Segment> batch, const Groups& groups, const L
     require(rows.size() + segment.tokens.size() <= size_t(limits.rows),
             "the batch has more rows than the program");
     const int count = int(segment.tokens.size()), trunk = check(segment, limits);
-    sequences.push_back({int(rows.size()), count, pages.empty() ? 0 : int(pages[0].size()), trunk});
+    const Run wanted = {int(rows.size()) + count - segment.logits, segment.logits, int(selected.size())};
+    sequences.push_back({int(rows.size()), count, pages.empty() ? 0 : int(pages[0].size()), trunk, wanted});
     add_pages(segment, groups);
     add_rows(segment);
     for (size_t input = 0; input < inputs.size(); ++input) {
@@ -67,7 +68,7 @@ void Step::add_pages(const Segment& segment, const Groups& groups) {
 }
 
 void Step::add_rows(const Segment& segment) {
-  const auto [first_row, count, first_page, trunk] = sequences.back();
+  const auto [first_row, count, first_page, trunk, wanted] = sequences.back();
   for (int i = 0; i < count; ++i) {
     const int slot = segment.start + i, branch = int(branches.size());
     for (int node = slot - trunk; node >= 0; node = segment.parents[node]) branches.push_back(trunk + node);

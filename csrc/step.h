@@ -33,10 +33,18 @@ struct Step {
     int branch;  // where its slots past the trunk begin, in `branches`; -1 if each is its position
   };
 
+  // Some of a sequence's rows. In a buffer they start at `place`.
+  struct Run {
+    int first_row, rows, place;
+  };
+
   struct Sequence {
     int first_row, rows;
     int first_page;  // in a group's `pages`
     int trunk;
+    Run selected;
+
+    Run run(bool only_selected) const { return only_selected ? selected : Run{first_row, rows, first_row}; }
   };
 
   struct Limits {

@@ -6,10 +6,11 @@ from plans import ISAS, assert_same_bits, backend, outputs, path_to, random_tree
 
 from forerun.errors import ForerunError
 from forerun.plan.batch import Segment
-from forerun.plan.ops import Mask, Rope
+from forerun.plan.ops import Attention, Mask, Rope
 from forerun.plan.record import Recorder
 
 TOKENS = 30
+SEGMENTS = [(60, 3), (9, 0), (21, 1)]  # rows, and how many of them want logits
 FREQUENCIES = 100.0 ** -np.linspace(0, 1, 8)
 
 
@@ -51,6 +52,14 @@ def test_a_tree_across_the_end_of_a_span_has_the_bits_of_plain_text(kind, layout
 
     made.copy_slots([509 + i for i in path_to(8, parents)], list(range(509, 509 + len(path))))
     assert_same_bits(*(outputs(each, text([1], 509 + len(path))) for each in (made, plain)))
+
+
+def test_layers_that_fill_no_cache_run_only_the_rows_that_want_logits():
+    plan, tokens = plan_of("shared"), np.random.default_rng(3).integers(TOKENS, size=60).tolist()
+    assert [op.out.selected for op in plan.ops_of(Attention)] == [False, True]
+    whole = outputs(backend(plan, ISAS[0]), text(tokens))
+    batch = [Segment(tokens[:count], 0, [page], [], wanted) for page, (count, wanted) in enumerate(SEGMENTS)]
+    assert_same_bits(outputs(backend(plan, ISAS[0]), *batch), whole[[57, 58, 59, 20]])
 
 
 def test_a_latent_is_held_once_and_a_reader_of_another_layer_holds_nothing():

@@ -8,7 +8,7 @@ from forerun.plan.weights import Weight
 
 
 def narrowed(plan: Plan) -> Plan:
-    """Past the last attention no row affects another, so only rows that want logits go on from there."""
+    """Past the last layer that fills the cache no row affects another, so only those with logits go on."""
     if LOGITS not in plan.outputs:
         return plan
     whole = {x for name, x in plan.outputs.items() if name != LOGITS}

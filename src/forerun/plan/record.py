@@ -97,8 +97,9 @@ class Recorder:
         """The attention that gave `earlier`, for other queries. It adds nothing to the cache."""
         write, read = next(pair for pair in pairwise(self._ops) if pair[1].out is earlier)
         assert isinstance(write, ops.RopeCache)
+        assert isinstance(read, ops.Attention)
         turned = self.append(ops.RopeCache(q, None, None, write.cache, write.rope))
-        return self.append(read.rewired(Tensor(q.width), lambda _: turned))
+        return self.append(ops.Attention(turned, read.cache, read.scale, read.mask, shared=True))
 
     def recurrent_layer(self, state: StateGroup) -> int:
         """The number of one more recurrent layer. All of a plan's have the shape of `state`."""

@@ -68,7 +68,10 @@ class RopeCache(Op):
     v: Tensor | None  # None then too, and in a latent group
     cache: CacheLayer
     rope: Rope | None
-    every_row = True
+
+    @property
+    def every_row(self) -> bool:
+        return self.k is not None
 
     def reference(self, row: Row) -> NDArray[Any]:
         group, layer = self.cache
@@ -92,7 +95,11 @@ class Attention(Op):
     scale: float
     mask: Mask = CAUSAL
     sinks: Weight | None = None  # for each head, the score of one more position, whose value is zero
-    every_row = True
+    shared: bool = False  # an earlier layer has written what it reads
+
+    @property
+    def every_row(self) -> bool:
+        return not self.shared
 
     def reference(self, row: Row) -> NDArray[Any]:
         group, layer = self.cache

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,7 +53,11 @@ class Op:
     """One step of a forward pass. Its fields are the tensors and weights that it reads, and constants."""
 
     out: Tensor = field(default=_UNSET, kw_only=True)
-    every_row: ClassVar[bool] = False  # it reads the batch or the cache, so it cannot run on selected rows
+
+    @property
+    def every_row(self) -> bool:
+        """Whether it reads the batch or fills the cache, and so cannot run on selected rows."""
+        return False
 
     def __post_init__(self) -> None:
         if self.out is _UNSET:
