@@ -20,7 +20,7 @@ from forerun.backends.cuda.ranking import Ranking
 from forerun.backends.cuda.recurrence import Recurrence
 from forerun.backends.cuda.step import Bucket, Count, Step
 from forerun.backends.cuda.weights import DeviceWeights
-from forerun.backends.fusion import Fused, Product, fuse, parts_of
+from forerun.backends.fusion import Fused, Product, fuse, heads_of, parts_of
 from forerun.plan import ops
 from forerun.plan.batch import Capacity
 from forerun.plan.ops import LOGITS, Op, Plan, Tensor
@@ -41,7 +41,7 @@ class CudaProgram:
         step = self.step = Step(cache, plan, capacity.rows)
         norms = [each.norm for each in fuse(plan) if isinstance(each, Fused) and each.norm]
         # Staging does these, if they are of whole rows.
-        self._fused = {norm.out: norm for norm in norms if norm.gain.columns == norm.out.width}
+        self._fused = {x.out: x for x in norms if x.gain.columns == x.out.width and x.groups == 1}
         self.ops = [op for op in plan.ops if op.out not in self._fused]
         reads = [[self._fused[x].x if x in self._fused else x for x in op.inputs()] for op in self.ops]
         steps = [(own, [op.out]) for own, op in zip(reads, self.ops, strict=True)]
@@ -59,7 +59,7 @@ class CudaProgram:
             for op in plan.ops_of(ops.Hadamard)
             if not op.signs
         }
-        self._staged: tuple[Tensor, int] | None = None
+        self._staged: tuple[Tensor, int, int] | None = None
 
     @property
     def version(self) -> tuple[object, ...]:
@@ -120,14 +120,14 @@ class CudaProgram:
             case ops.Select():
                 return [place(out, x[0], width, width)]
             case ops.Concat():
-                widths = [part.width for part in op.parts]
+                widths = [part.width // op.heads for part in op.parts]
                 parts = zip(x, widths, accumulate(widths), strict=True)
-                return [place(out[end - n :], part, n, n) for part, n, end in parts]
+                return [place(out[end - n :], part, n, n, op.heads) for part, n, end in parts]
             case ops.Slice():
                 return [place(out, x[0][op.start :], op.stop - op.start, op.x.width // op.heads, op.heads)]
             case ops.Norm():
-                run, runs = op.gain.columns, width // op.gain.columns
-                return [self._products.stage(x[0], run, op, rows.FLOATS.value, size, count, out, runs)]
+                run, floats = op.gain.columns // op.groups, rows.FLOATS.value
+                return [self._products.stage(x[0], run, op, floats, size, count, out, width // run)]
             case ops.LayerNorm():
                 run, runs = op.gain.columns, width // op.gain.columns
                 gain, bias = vector(op.gain), op.bias and vector(op.bias)
@@ -136,7 +136,7 @@ class CudaProgram:
             case ops.Elementwise():
                 others = (other and self.buffer[other] for other in (op.times, op.plus))
                 function = FINISHES.index(op.function.value)
-                own = (out, x[0], *others, count, width, function, float(op.constant))
+                own = (out, x[0], *others, count, width, width // op.x.width, function, float(op.constant))
                 wide = tiles.rows * tiles.columns
                 return [KernelLaunch(rows.elementwise, (divide_up(size * width, wide),), own, {"WIDE": wide})]
             case ops.Hadamard():
@@ -144,8 +144,9 @@ class CudaProgram:
                 own = (out, x[0], signs, count, runs, int(op.inverse))
                 return on_rows(rows.hadamard, *own, runs=runs, LEVELS=op.block.bit_length() - 1)
             case ops.Route():
-                own = (out, x[0], count, op.scores.width, op.active, int(op.renormalized))
-                return on_rows(route, *own, warps=1, WIDE=power_of_two(op.scores.width))
+                vectors, experts = (each and vector(each) for each in (op.bias, op.factors)), op.scores.width
+                own = (out, x[0], *vectors, count, experts, op.active, int(op.renormalized), op.groups, op.kept)
+                return on_rows(route, *own, warps=1, SIGMOID=op.sigmoid, WIDE=power_of_two(experts))
             case ops.Experts():
                 self._staged = None
                 return self._products.mixture(op, [out, *x], size, count)
@@ -161,11 +162,14 @@ class CudaProgram:
 
     def _product(self, op: Product, size: int, count: torch.Tensor) -> list[KernelLaunch]:
         out, norm, launches = self.buffer[op.out], self._fused.get(op.x), []
+        products, x, heads = self._products, self.buffer[norm.x if norm else op.x], heads_of(op)
         for weight, how, read in parts_of(op):
-            other = self._weights.vector(read) if isinstance(read, Weight) else self.buffer[read]
-            if self._staged != (wanted := (op.x, staging(weight.form))):
-                x, self._staged = self.buffer[norm.x if norm else op.x], wanted
-                launches.append(self._products.stage(x, op.x.width, norm, wanted[1], size, count))
-            matrix, bias = self._weights.matrix(weight), isinstance(read, Weight)
-            launches.append(self._products.multiply(out, matrix, size, count, how, other, broadcast=bias))
+            if self._staged != (wanted := (op.x, staging(weight.form), heads)):
+                self._staged = wanted
+                launches.append(products.stage(x, weight.columns, norm, wanted[1], size, count, runs=heads))
+            common = out, self._weights.matrix(weight), size, count
+            if isinstance(read, Weight):
+                launches.append(products.multiply(*common, bias=self._weights.vector(read), heads=heads))
+            else:
+                launches.append(products.multiply(*common, how, self.buffer[read], heads=heads))
         return launches

@@ -1,5 +1,7 @@
 """The launches of matmuls and mixtures, and of the staging of their inputs."""
 
+import math
+
 import torch
 
 from forerun.backends.cuda.gpu import Gpu, KernelLaunch, divide_up, power_of_two
@@ -9,7 +11,7 @@ from forerun.backends.cuda.kernels.shared import FINISHES
 from forerun.backends.cuda.weights import DeviceWeights, PackedMatrix
 from forerun.plan import ops
 from forerun.plan.ops import Plan
-from forerun.plan.weights import QuantType
+from forerun.plan.weights import GROUP, QuantType
 
 _DECODE_ROWS, _PREFILL_ROWS = 16, 128
 _MOST_DECODED = 32  # rows
@@ -29,16 +31,18 @@ class Products:
         others = (op for op in plan.ops if not isinstance(op, ops.Experts))
         dense = [weights.matrix(weight) for op in others for weight in op.matrices()]
         for op in mixtures:
-            for stack in (op.gates, op.ups, op.downs):
+            for stack in op.stacks:
                 weights.matrix(*stack)
         inner = max((op.active * op.downs[0].columns for op in mixtures), default=0)
-        staged = room * max([inner, 16, *(weight.columns for weight in plan.matrices)])
+        by_heads = (op.x.width for op in plan.ops_of(ops.Matmul))
+        staged = room * max([inner, 16, *by_heads, *(weight.columns for weight in plan.matrices)])
         self._staged = gpu.zeros(staged)
         self._steps, self._sums = gpu.zeros(staged // 16), gpu.zeros(staged // 16)
         cut = [(divide_up(x.groups, self._per_part(x)), x.padded) for x in dense]
         self._partials = gpu.zeros(_MOST_DECODED * max((n * width for n, width in cut if n > 1), default=0))
-        self._arrivals = gpu.zeros(_PROGRAMS * _MOST_DECODED // _DECODE_ROWS, torch.int32)
-        most = max((len(op.gates) for op in mixtures), default=0)
+        narrowest = _PROGRAMS * gpu.tiles.outputs // GROUP  # tiles, if each is as narrow as a head may be
+        self._arrivals = gpu.zeros(narrowest * _MOST_DECODED // _DECODE_ROWS, torch.int32)
+        most = max((len(op.ups) for op in mixtures), default=0)
         self._pairs, self._sizes = gpu.zeros(room * most, torch.int32), gpu.zeros(most, torch.int32)
         self._inner = gpu.zeros(room * inner)
         self._results = gpu.zeros(room * max((op.active * op.out.width for op in mixtures), default=0))
@@ -59,7 +63,7 @@ class Products:
         gain, eps = (self._weights.vector(norm.gain), norm.eps) if norm else (x, 0.0)
         target = self._input(span) if out is None else out
         tensors = (target, self._steps, self._sums, x, gain, count)
-        numbers = (runs, width, int(bool(norm)), float(eps))
+        numbers = (runs, width, norm.groups if norm else 0, float(eps))
         constants = {"SPAN": span, "ROWS": tiles.rows, "WIDE": min(power_of_two(width), 4 * tiles.columns)}
         grid = (divide_up(bucket * runs, tiles.rows),)
         return KernelLaunch(rows.stage, grid, tensors + numbers, constants, warps=8)
@@ -73,26 +77,31 @@ class Products:
         how: str = "store",
         other: torch.Tensor | None = None,
         *,
-        broadcast: bool = False,
+        bias: torch.Tensor | None = None,
+        heads: int = 1,
         mixture: tuple[int, int] | None = None,
     ) -> KernelLaunch:
-        """Of the staged input. `mixture` is the count of experts, and the pairs that share an input."""
+        """Of the staged input. `mixture` is the count of experts, and the pairs that share an input.
+
+        An activation is of `other`, and multiplies the product; without `other` it is of the product.
+        """
         decodes = bucket <= _MOST_DECODED or mixture is not None
         # Two warps, or fewer than 64 outputs, keep both tiles on one tensor-core instruction on every card.
         outputs, each, warps = (self._gpu.tiles.outputs, _DECODE_ROWS, 2)
         if not decodes:
             outputs, each, warps = outputs // 2, _PREFILL_ROWS, 4
+        if heads > 1:
+            outputs = math.gcd(outputs, matrix.outputs // heads)
         per_part = matrix.groups if mixture else self._per_part(matrix)
         spread = decodes and not mixture
         third, fan = mixture or (divide_up(matrix.groups, per_part) if spread else 1, 1)
         staged = (self._input(staging(matrix.form)), self._steps, self._sums)
         lists = (count, self._pairs if mixture else None, self._partials if spread else None, self._arrivals)
-        stride = 0 if broadcast else matrix.outputs  # of `other`
-        numbers = (matrix.outputs, stride, per_part, FINISHES.index(how), fan, self._room)
+        numbers = (matrix.outputs, heads, per_part, FINISHES.index(how), fan, self._room)
         return KernelLaunch(
             matmul,
             (divide_up(matrix.outputs, outputs), divide_up(bucket, each), third),
-            (out, out if other is None else other, *staged, *lists, *numbers, *matrix.arguments),
+            (out, out if how == "store" else other, bias, *staged, *lists, *numbers, *matrix.arguments),
             matrix.constants | {"OUTPUTS": outputs, "ROWS": each},
             warps,
             stages=3 if not decodes else 6 if matrix.form.quantized else 4,
@@ -104,22 +113,24 @@ class Products:
     ) -> list[KernelLaunch]:
         """`tensors` are the result and the op's inputs."""
         out, x, routes = tensors
-        tiles, number, width = self._gpu.tiles, len(op.gates), op.out.width
-        gates, ups, downs = (self._weights.matrix(*stack) for stack in (op.gates, op.ups, op.downs))
+        tiles, number, width = self._gpu.tiles, len(op.ups), op.out.width
+        *firsts, downs = (self._weights.matrix(*stack) for stack in op.stacks)
+        biases: list[torch.Tensor | None] = [*map(self._weights.vector, op.biases)]
+        *first_biases, down_bias = biases or [None] * len(op.stacks)
         listed = (self._pairs, self._sizes, routes, count, op.active, self._room)
         launches = [KernelLaunch(experts.list_pairs, (number,), listed, {"WIDE": 256})]
-        for matrix, how in ((gates, "store"), (ups, op.function.value)):
-            if matrix is gates or staging(ups.form) != staging(gates.form):
+        inner, sizes, fanned = self._inner, self._sizes, (number, op.active)
+        for i, (matrix, bias) in enumerate(zip(firsts, first_biases, strict=True)):
+            if not i or staging(matrix.form) != staging(firsts[0].form):
                 launches.append(self.stage(x, op.x.width, None, staging(matrix.form), bucket, count))
-            launches.append(
-                self.multiply(self._inner, matrix, bucket, self._sizes, how, mixture=(number, op.active))
-            )
+            how, gate = op.function.value if i == len(firsts) - 1 else "store", inner if i else None
+            launches.append(self.multiply(inner, matrix, bucket, sizes, how, gate, bias=bias, mixture=fanned))
         grid = divide_up(bucket, tiles.rows), divide_up(width, tiles.columns)
         mixed = (out, self._results, routes, count, op.active, width)
         return [
             *launches,
-            self.stage(self._inner, ups.outputs, None, staging(downs.form), bucket, count, runs=op.active),
-            self.multiply(self._results, downs, bucket, self._sizes, mixture=(number, 1)),
+            self.stage(inner, op.ups[0].rows, None, staging(downs.form), bucket, count, runs=op.active),
+            self.multiply(self._results, downs, bucket, sizes, bias=down_bias, mixture=(number, 1)),
             KernelLaunch(experts.mix, grid, mixed, {"ROWS": tiles.rows, "WIDE": tiles.columns}),
         ]
 

@@ -9,32 +9,69 @@ from triton.language import tensor as Value
 from forerun.backends.cuda.kernels.shared import kernel, ranked
 
 
-@kernel("experts", "active", "renormalized")
+@kernel()
+def _best(key: Value, among: Value) -> Value:
+    return among & (key == tl.max(tl.where(among, key, -(1 << 63)), 1)[:, None])
+
+
+@kernel()
+def _ranks(key: Value, inside: Value, count: Value) -> Value:
+    """Of each row's `count` highest keys, from 0. All others get `count` or more. Equal keys share a rank."""
+    rank = tl.where(inside, count, count + 1)
+    for each in range(count):
+        rank = tl.where(_best(key, rank == count), each, rank)
+    return rank
+
+
+@kernel()
+def _in_best_groups(merit: Value, expert: Value, inside: Value, size: Value, groups: Value, kept: Value) -> Value:
+    key, group = ranked(merit, expert), expert // size
+    worth = tl.full(merit.shape, 0.0, tl.float32)
+    for each in range(groups):
+        own = inside & (group == each)
+        first = _best(key, own)
+        two = tl.where(first | _best(key, own & ~first), merit, 0.0)
+        worth = tl.where(own, tl.sum(two, 1)[:, None], worth)
+    return _ranks(ranked(worth, group), inside, kept) < kept
+
+
+@kernel("experts", "active", "renormalized", "groups", "kept")
 def route(
     routes: Value,
     scores: Value,
+    bias: Value,
+    factors: Value,
     count: Value,
     experts: Value,
     active: Value,
     renormalized: Value,
+    groups: Value,
+    kept: Value,
+    SIGMOID: tl.constexpr,
     ROWS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
+    """`bias` and `factors` may be None."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     expert = tl.arange(0, WIDE)[None, :]
     inside = (row < tl.load(count)) & (expert < experts)
-    score = tl.load(scores + row * experts + expert, inside, -3e38)
-    key = ranked(score, expert)
-    rank = tl.where(inside, active, active + 1)
-    for each in range(active):
-        left = rank == active
-        best = tl.max(tl.where(left, key, -(1 << 63)), 1)
-        rank = tl.where(left & (key == best[:, None]), each, rank)
+    merit = tl.load(scores + row * experts + expert, inside, -3e38)
+    if SIGMOID:
+        odds = 1 / (1 + tl.exp(-merit))
+        merit = odds if bias is None else odds + tl.load(bias + expert, expert < experts, 0.0)
+        if kept < groups:
+            competes = _in_best_groups(merit, expert, inside, experts // groups, groups, kept)
+            merit = tl.where(competes, merit, -3e38)
+    else:
+        odds = tl.exp(merit - tl.max(merit, 1)[:, None])
+    rank = _ranks(ranked(merit, expert), inside, active)
     taken = rank < active
-    odds = tl.exp(score - tl.max(score, 1)[:, None])
-    total = tl.sum(tl.where(taken | (inside & (renormalized == 0)), odds, 0.0), 1)
+    total = tl.sum(tl.where(taken | (inside & (renormalized == 0)), odds, 0.0), 1)[:, None]
+    share = odds / (tl.where(renormalized != 0, total, 1.0) if SIGMOID else total)
+    if factors is not None:
+        share *= tl.load(factors + expert, expert < experts, 0.0)
     tl.store(routes + 2 * row * active + rank, tl.broadcast_to(expert, [ROWS, WIDE]).to(tl.float32), taken)
-    tl.store(routes + (2 * row + 1) * active + rank, odds / total[:, None], taken)
+    tl.store(routes + (2 * row + 1) * active + rank, share, taken)
 
 
 @kernel("active", "room")

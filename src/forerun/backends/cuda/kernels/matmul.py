@@ -7,7 +7,7 @@ of its groups of 32 inputs. A tile's shape, and which program takes a part, chan
 import triton.language as tl
 from triton.language import tensor as Value
 
-from forerun.backends.cuda.kernels.shared import GROUP, finished, kernel, product, when, widened
+from forerun.backends.cuda.kernels.shared import GROUP, activated, finished, kernel, product, when, widened
 
 MOST_PARTS = tl.constexpr(8)
 
@@ -49,10 +49,11 @@ def _factor(outer: Value, inner: Value, outer_at: Value, inner_at: Value) -> Val
     return factor[:, None]
 
 
-@kernel("groups", "block", "lowest", "per_part", "how", "fan", "room")
+@kernel("groups", "block", "lowest", "per_part", "how", "heads", "fan", "room")
 def matmul(
     out: Value,
     other: Value,
+    bias: Value,
     x: Value,
     steps: Value,
     sums: Value,
@@ -61,7 +62,7 @@ def matmul(
     partials: Value,
     arrivals: Value,
     outputs: Value,
-    other_stride: Value,
+    heads: Value,
     per_part: Value,
     how: Value,
     fan: Value,
@@ -86,7 +87,9 @@ def matmul(
     """The grid is (outputs, rows, third). With `partials` the third axis is of parts.
 
     With `pairs` it is of experts, each with a count and a list of the rows that it writes; `fan` of those
-    come from one row of x.
+    come from one row of x. With `heads`, a row of x is that many staged rows, and a tile reads one of them.
+
+    `bias` may be None. Without `other`, `how` is a function of the product itself.
     """
     third = tl.program_id(2)
     rows = tl.load(count if pairs is None else count + third)
@@ -97,7 +100,7 @@ def matmul(
     live = place < rows
     if pairs is None:
         row = place.to(tl.int64)
-        source, before = row, 0
+        source, before = row * heads + tl.program_id(0) * heads // tl.num_programs(0), 0
     else:
         row = tl.load(pairs + third * room + place, live, 0).to(tl.int64)
         source, before = row // fan, third * groups
@@ -157,8 +160,15 @@ def matmul(
             total = tl.full([OUTPUTS, ROWS], 0.0, tl.float32)
             for each in tl.static_range(MOST_PARTS):
                 total += tl.load(held + each * padded, when(each < parts, inside), 0.0, cache_modifier=".cg")
-    beside = tl.load(other + row[None, :] * other_stride + output[:, None], when(how != 0, inside), 0.0)
-    tl.store(out + row[None, :] * outputs + output[:, None], finished(how, beside, total), inside)
+    if bias is not None:
+        own_bias = bias if pairs is None else bias + third * outputs
+        total += tl.load(own_bias + output, output < outputs, 0.0)[:, None]
+    at = row[None, :] * outputs + output[:, None]
+    if other is None:
+        total = activated(how, total, 1.0, tl.full([OUTPUTS, ROWS], 1.0, tl.float32))
+    else:
+        total = finished(how, tl.load(other + at, when(how != 0, inside), 0.0), total)
+    tl.store(out + at, total, inside)
 
 
 @kernel("groups", "block", "lowest")

@@ -8,7 +8,7 @@ from forerun.backends.cuda.kernels.shared import activated, kernel, quantized, s
 FLOATS, HALVES = tl.constexpr(0), tl.constexpr(-1)  # what `stage` writes, where SPAN is no count of inputs
 
 
-@kernel("runs", "normed")
+@kernel("runs", "gains")
 def stage(
     out: Value,
     steps: Value,
@@ -18,7 +18,7 @@ def stage(
     count: Value,
     runs: Value,
     width: Value,
-    normed: Value,
+    gains: Value,
     eps: Value,
     SPAN: tl.constexpr,
     ROWS: tl.constexpr,
@@ -27,6 +27,7 @@ def stage(
     """The norm of each of a row's `runs`, if wanted, in the form that a matmul reads.
 
     That is floats; or two bf16 whose sum keeps 16 bits; or int8, with a step and a sum for every 16.
+    The runs take turns at so many `gains`, which lie end to end. With none there is no norm.
     """
     rows = tl.load(count) * runs
     if tl.program_id(0) * ROWS >= rows:
@@ -34,17 +35,18 @@ def stage(
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     lane = tl.arange(0, WIDE)[None, :]
     factor = tl.full([ROWS], 1.0, tl.float32)
-    if normed != 0:
+    if gains != 0:
         squares = tl.full([ROWS, WIDE], 0.0, tl.float32)
         for start in range(0, width, WIDE):
             part = tl.load(x + row * width + start + lane, (row < rows) & (start + lane < width), 0.0)
             squares = tl.fma(part, part, squares)
         factor = 1 / tl.sqrt(steady_sum(squares) / width + eps)
+    own_gain = gain + row.to(tl.int32) % tl.maximum(gains, 1) * width
     for start in range(0, width, WIDE):
         column = start + lane
         at, inside = row * width + column, (row < rows) & (column < width)
-        gains = tl.load(gain + column, when(normed != 0, column < width), 1.0)
-        y = tl.load(x + at, inside, 0.0) * factor[:, None] * gains
+        y = tl.load(x + at, inside, 0.0) * factor[:, None]
+        y *= tl.load(own_gain + column, when(gains != 0, inside), 1.0)
         if SPAN == FLOATS:
             tl.store(out + at, y, inside)
         elif SPAN == HALVES:
@@ -96,16 +98,16 @@ def elementwise(
     plus: Value,
     count: Value,
     width: Value,
+    spread: Value,
     how: Value,
     constant: Value,
     WIDE: tl.constexpr,
 ) -> None:
-    """Takes all the rows as one. `times` and `plus` may be None."""
+    """Takes all the rows as one. A number of x serves `spread` columns. `times` and `plus` may be None."""
     at = tl.program_id(0).to(tl.int64) * WIDE + tl.arange(0, WIDE)
     inside = at < tl.load(count).to(tl.int64) * width
-    y = activated(how, tl.load(x + at, inside, 0.0), constant)
-    if times is not None:
-        y *= tl.load(times + at, inside, 0.0)
+    factor = tl.full([WIDE], 1.0, tl.float32) if times is None else tl.load(times + at, inside, 0.0)
+    y = activated(how, tl.load(x + at // spread, inside, 0.0), constant, factor)
     if plus is not None:
         y += tl.load(plus + at, inside, 0.0)
     tl.store(out + at, y, inside)

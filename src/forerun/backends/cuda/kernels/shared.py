@@ -8,11 +8,13 @@ import triton.language as tl
 from triton.language import tensor as Value
 
 from forerun.plan import shapes, weights
+from forerun.plan.ops import elementwise
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 PAGE, GROUP = tl.constexpr(shapes.PAGE), tl.constexpr(weights.GROUP)
 # `finished` takes an index of these, and `activated` one of those that name an Activation.
-FINISHES = ("store", "add", "silu", "gelu", "sigmoid", "relu2", "softcap", "scale")
+FINISHES = ("store", "add", "silu", "gelu", "sigmoid", "relu2", "softcap", "scale", "clamped_swiglu")
+_LIMIT = tl.constexpr(elementwise.SWIGLU_LIMIT)
 
 
 def kernel(*varying: str) -> Callable[[Callable[..., Any]], Any]:
@@ -90,7 +92,8 @@ def turned(x: Value, LEVELS: tl.constexpr) -> Value:
 
 
 @kernel()
-def activated(how: Value, x: Value, constant: Value) -> Value:
+def activated(how: Value, x: Value, constant: Value, times: Value) -> Value:
+    """function(x, constant) * times. Bounds are comparisons, since a GPU's minimum would drop a NaN."""
     if how <= 4:
         slope = tl.where(how == 3, 1.5957691216 + 0.0713548163 * x * x, 1.0)  # GELU's tanh
         y = tl.where(how == 4, 1.0, x) / (1 + tl.exp(-slope * x))
@@ -99,9 +102,13 @@ def activated(how: Value, x: Value, constant: Value) -> Value:
     elif how == 6:
         u = x / constant  # near 0 tanh is its series, since the quotient loses its digits there
         y = constant * tl.where(tl.abs(u) < 0.05, u - u * u * u * (1 / 3), 1 - 2 / (1 + tl.exp(2 * u)))
-    else:
+    elif how == 7:
         y = x * constant
-    return y
+    else:
+        y = tl.where(x > _LIMIT, _LIMIT, x)
+        y /= 1 + tl.exp(-1.702 * y)
+        times = tl.where(times > _LIMIT, _LIMIT, tl.where(times < -_LIMIT, -_LIMIT, times)) + 1
+    return y * times
 
 
 @kernel()
@@ -110,7 +117,7 @@ def finished(how: Value, other: Value, y: Value) -> Value:
     if how == 1:
         y += other
     elif how > 1:
-        y *= activated(how, other, 1.0)
+        y = activated(how, other, 1.0, y)
     return y
 
 
