@@ -50,7 +50,7 @@ class CudaProgram:
         self.buffer = {tensor: buffers[place] for tensor, place in places.items()}
 
         self._products, self.attention = Products(gpu, weights, plan, step.room), PagedAttention(step)
-        state, layers = plan.cache.state, [op.layer for op in plan.ops_of(ops.DeltaNet)]
+        state, layers = plan.cache.state, plan.ops_of(ops.Recurrent)
         self.recurrence = Recurrence(cache, state, step.room, layers) if state and layers else None
         logits, k = plan.outputs.get(LOGITS), min(capacity.top_k, plan.vocabulary)
         self.ranking = Ranking(gpu, self.buffer[logits], capacity.rows, logits.width, k) if logits else None
@@ -154,10 +154,11 @@ class CudaProgram:
                 return [self.attention.write(op, [out, *x], bucket, counts)]
             case ops.Attention():
                 return self.attention.attend(op, out, x[0], bucket, counts)
-            case ops.DeltaNet():
+            case ops.Recurrent():
                 assert self.recurrence is not None
-                inputs = [*x, *map(vector, op.weights())]
-                return self.recurrence.launches(op.layer, out, inputs, bucket, counts)
+                held: dict[object, torch.Tensor] = {each: vector(each) for each in op.weights()}
+                held.update(zip(op.inputs(), x, strict=True))
+                return self.recurrence.launches(op, out, held, bucket, counts)
         raise NotImplementedError(f"the CUDA backend lacks {type(op).__name__}")
 
     def _product(self, op: Product, size: int, count: torch.Tensor) -> list[KernelLaunch]:

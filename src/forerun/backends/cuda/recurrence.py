@@ -1,4 +1,7 @@
-"""The launches of Gated DeltaNet, and the walks over trunks and trees that they follow."""
+"""The launches of the recurrent layers, and the walks over trunks and trees that they follow."""
+
+import math
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -8,18 +11,26 @@ from forerun.backends.cuda.gpu import KernelLaunch, PinnedBuffer, divide_up, pow
 from forerun.backends.cuda.kernels import recurrent as kernels
 from forerun.backends.cuda.step import Bucket, Count
 from forerun.options import MAX_GUESSES
+from forerun.plan import ops
 from forerun.plan.batch import Batch
 from forerun.plan.shapes import StateGroup
 from forerun.plan.weights import QuantType
 
 _Step = tuple[int, int, int]
+_RULES: dict[type[ops.Recurrent], int] = {
+    ops.ShortConvolution: kernels.CONVOLUTION.value,
+    ops.DeltaNet: kernels.DELTA_NET.value,
+    ops.Mamba2: kernels.MAMBA2.value,
+}
+_OPERANDS = ("mixed", "a", "b", "taps", "rates", "bias", "shift", "skips")  # as `convolve` takes them
 
 
 class Recurrence:
-    def __init__(self, cache: DeviceCache, shape: StateGroup, rows: int, layers: list[int]) -> None:
+    def __init__(self, cache: DeviceCache, shape: StateGroup, rows: int, layers: list[ops.Recurrent]) -> None:
         require(1 <= shape.taps <= 8, "a convolution has 1 to 8 taps")
-        self._cache, self._gpu, self._shape, self._rows, self._layers = cache, cache.gpu, shape, rows, layers
-        self._entry = divide_up(2 * (shape.channels + shape.value_heads), 16) * 16
+        self._cache, self._gpu, self._shape, self._rows = cache, cache.gpu, shape, rows
+        self._rules = {op.layer: _RULES[type(op)] for op in layers}
+        self._entry = divide_up(2 * shape.channels + 3 * shape.value_heads, 16) * 16
         # The kernels' constants: the sizes of the heads, and those of an entry and of the stored state.
         keys = {"KEY_HEADS": shape.key_heads, "KEY_SIZE": shape.key_size}
         self._heads = keys | {"HEADS": shape.value_heads, "SIZE": shape.value_size}
@@ -66,16 +77,20 @@ class Recurrence:
         self._trees = trees
 
     def launches(
-        self, layer: int, out: torch.Tensor, inputs: list[torch.Tensor], bucket: Bucket, counts: torch.Tensor
+        self, op: ops.Recurrent, out: torch.Tensor, held: Mapping[object, torch.Tensor], bucket: Bucket, counts: torch.Tensor
     ) -> list[KernelLaunch]:
-        """`inputs` are the op's tensors and then its weights."""
-        shape, each, runs = self._shape, self._gpu.tiles.heads, self._runs.device
-        tile = {"ROWS": each, "WIDE": power_of_two(max(shape.key_size, shape.value_size))}
+        """`held` has the op's tensors and weights."""
+        layer, heads, each, runs = op.layer, self._heads, self._gpu.tiles.heads, self._runs.device
+        if isinstance(op, ops.ShortConvolution):  # it has no heads, so any even cut of its channels will do
+            size = math.gcd(op.mixed.width, 128)
+            heads = {"KEY_HEADS": 0, "KEY_SIZE": 0, "HEADS": op.mixed.width // size, "SIZE": size}
+        tile = {"ROWS": each, "WIDE": power_of_two(max(heads["KEY_SIZE"], heads["SIZE"]))}
+        inputs = (held.get(vars(op).get(name)) for name in _OPERANDS)
         convolve = KernelLaunch(
             kernels.convolve,
-            (divide_up(bucket.rows * (2 * shape.key_heads + shape.value_heads), each),),
-            (self._entries, *inputs, runs, self._lineage.device, counts, layer, self._logged),
-            tile | self._heads | self._layout,
+            (divide_up(bucket.rows * (2 * heads["KEY_HEADS"] + heads["HEADS"]), each),),
+            (out, self._entries, *inputs, runs, self._lineage.device, counts, layer, self._logged),
+            tile | heads | self._layout | {"RULE": self._rules[layer]},
         )
         programs = min(bucket.rows, self._gpu.tiles.programs, 16)
         tables = (runs, self._walk.device, counts[Count.RUNS :])
@@ -95,22 +110,23 @@ class Recurrence:
         walk = np.array([(-1 - first - node, -1, 0) for node in nodes], np.int32)
         tables = self._gpu.upload(run), self._gpu.upload(walk), self._gpu.upload(np.ones(1, np.int32))
         every = range(self._shape.layers)
-        for layers in [every] if self._layers == list(every) else [range(i, i + 1) for i in self._layers]:
+        alike = list(self._rules) == list(every) and len(set(self._rules.values())) == 1
+        for layers in [every] if alike else [range(i, i + 1) for i in self._rules]:
             self._gpu.run(self._advance(self._entries, tables, 1, layers))  # no row of the result is written
 
     def _advance(
         self, out: torch.Tensor, tables: tuple[torch.Tensor, ...], programs: int, layers: range
     ) -> list[KernelLaunch]:
-        shape, columns = self._shape, self._gpu.tiles.state_columns
+        """The layers have one rule."""
+        shape, columns, rule = self._shape, self._gpu.tiles.state_columns, self._rules[layers.start]
         arguments = (self._entries, *tables, layers.start, self._logged)
         tile = {"KEYS": power_of_two(shape.key_size), "COLUMNS": columns}
-        state = {"HALF": shape.form is QuantType.F16, "CYCLIC": shape.cyclic}
+        state = {"RULE": rule, "HALF": shape.form is QuantType.F16, "CYCLIC": shape.cyclic}
         grid = (divide_up(shape.value_heads * shape.value_size, columns), programs, len(layers))
         by_channel = (divide_up(shape.channels, 256), programs, len(layers))
-        return [
-            KernelLaunch(kernels.recur, grid, (out, *arguments), self._heads | self._layout | state | tile),
-            KernelLaunch(kernels.remember, by_channel, arguments, self._layout | {"WIDE": 256}),
-        ]
+        recur = KernelLaunch(kernels.recur, grid, (out, *arguments), self._heads | self._layout | state | tile)
+        remember = KernelLaunch(kernels.remember, by_channel, arguments, self._layout | {"WIDE": 256})
+        return [remember] if rule == kernels.CONVOLUTION.value else [recur, remember]
 
     def _make_log(self, nodes: int) -> None:
         below = self._shape.layers * nodes * self._entry

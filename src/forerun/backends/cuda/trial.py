@@ -58,7 +58,7 @@ def _first_layers(plan: Plan) -> Plan:
     firsts = {shapes[op.cache.group]: plan.ops.index(op) for op in reversed(plan.ops_of(ops.Attention))}
     first, head = max(firsts.values(), default=0), plan.ops_of(ops.Matmul)[-1]
     later = enumerate(plan.ops[first + 1 :], first + 1)
-    mixers = (i for i, op in later if isinstance(op, ops.RopeCache | ops.DeltaNet))
+    mixers = (i for i, op in later if isinstance(op, ops.RopeCache | ops.Recurrent))
     kept = [
         replace(op, table=_first_rows(op.table)) if isinstance(op, ops.Embed) else op
         for op in plan.ops[: next(mixers, plan.ops.index(head))]

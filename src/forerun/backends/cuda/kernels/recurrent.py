@@ -1,9 +1,9 @@
-"""Gated DeltaNet, a token at a time.
+"""Gated DeltaNet, Mamba-2 and the short convolution, a token at a time.
 
-A row's entry holds its convolved channels, its raw ones, and each value head's fade and rate. A trunk's
-entries serve one layer after another. A tree's are logged for every layer, so that `accept` can go over them
-again with the same kernels. A run is one sequence: its state's address, whether that is empty, and its
-walk's first step, count of steps and count of those that are the trunk's.
+A row's entry holds its convolved channels, its raw ones, and each value head's fade, rate and skip. A
+trunk's entries serve one layer after another. A tree's are logged for every layer, so that `accept` can go
+over them again with the same kernels. A run is one sequence: its state's address, whether that is empty, and
+its walk's first step, count of steps and count of those that are the trunk's.
 """
 
 import triton.language as tl
@@ -12,6 +12,7 @@ from triton.language import tensor as Value
 from forerun.backends.cuda.kernels.shared import kernel, when
 
 RUN = tl.constexpr(5)
+CONVOLUTION, DELTA_NET, MAMBA2 = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # the rules
 
 
 @kernel()
@@ -20,8 +21,16 @@ def _entry(entries: Value, number: Value, layer: Value, logged: Value, ENTRY: tl
     return entries + (number - tl.where(number < 0, layer * logged, 0)).to(tl.int64) * ENTRY
 
 
+@kernel()
+def _softplus(x: Value) -> Value:
+    """Far below 0 it is a series, since adding 1 would lose the digits."""
+    grown = tl.exp(x)
+    return tl.where(x > 20, x, tl.where(x < -6, grown - 0.5 * grown * grown, tl.log(1 + grown)))
+
+
 @kernel("layer", "logged")
 def convolve(
+    out: Value,
     entries: Value,
     mixed: Value,
     a: Value,
@@ -29,11 +38,14 @@ def convolve(
     taps: Value,
     rates: Value,
     bias: Value,
+    shift: Value,
+    skips: Value,
     runs: Value,
     lineage: Value,
     count: Value,
     layer: Value,
     logged: Value,
+    RULE: tl.constexpr,
     ROWS: tl.constexpr,
     WIDE: tl.constexpr,
     KEY_HEADS: tl.constexpr,
@@ -45,7 +57,7 @@ def convolve(
     ENTRY: tl.constexpr,
     LAYER_BYTES: tl.constexpr,
 ) -> None:
-    """A program takes ROWS heads, of q, k or v.
+    """A program takes ROWS heads, of q, k or v. What the rule does not read is None.
 
     A row's lineage is its run, its entry, and the row that each tap meets; -1 is the last before the step.
     """
@@ -66,19 +78,25 @@ def convolve(
         old = tl.load(past + (TAPS - 1 + source) * CHANNELS + channel, remembered & (source < 0), 0.0)
         x = tl.where(source < 0, old, new)
         total = tl.fma(x, tl.load(taps + channel * TAPS + tap, inside, 0.0), total)
-    y = total / (1 + tl.exp(-total))
-    unit = tl.where(head < KEY_HEADS, KEY_SIZE**-0.5, 1.0) / tl.sqrt(tl.sum(y * y, 1)[:, None] + 1e-6)
     entry = _entry(entries, tl.load(record + 1, live, 0), layer, logged, ENTRY)
-    tl.store(entry + channel, tl.where(keyed, y * unit, y), inside)
     tl.store(entry + CHANNELS + channel, x, inside)
-
-    valued = live & (own >= 0)
-    pace = tl.load(a + row * HEADS + own, valued, 0.0) + tl.load(bias + own, valued, 0.0)
-    grown = tl.exp(pace)
-    softplus = tl.where(pace > 20, pace, tl.where(pace < -6, grown - 0.5 * grown * grown, tl.log(1 + grown)))
-    tl.store(entry + 2 * CHANNELS + own, tl.exp(tl.load(rates + own, valued, 0.0) * softplus), valued)
-    rate = 1 / (1 + tl.exp(-tl.load(b + row * HEADS + own, valued, 0.0)))
-    tl.store(entry + 2 * CHANNELS + HEADS + own, rate, valued)
+    if RULE == CONVOLUTION:
+        tl.store(out + row.to(tl.int64) * CHANNELS + channel, total, inside)
+    else:
+        if RULE == MAMBA2:
+            total += tl.load(shift + channel, inside, 0.0)
+        y = total / (1 + tl.exp(-total))
+        valued, scalars = live & (own >= 0), entry + 2 * CHANNELS + own
+        pace = _softplus(tl.load(a + row * HEADS + own, valued, 0.0) + tl.load(bias + own, valued, 0.0))
+        tl.store(scalars, tl.exp(tl.load(rates + own, valued, 0.0) * pace), valued)
+        if RULE == MAMBA2:
+            tl.store(scalars + HEADS, pace, valued)
+            tl.store(scalars + 2 * HEADS, tl.load(skips + own, valued, 0.0), valued)
+        else:
+            tl.store(scalars + HEADS, 1 / (1 + tl.exp(-tl.load(b + row * HEADS + own, valued, 0.0))), valued)
+            unit = tl.where(head < KEY_HEADS, KEY_SIZE**-0.5, 1.0) / tl.sqrt(tl.sum(y * y, 1)[:, None] + 1e-6)
+            y = tl.where(keyed, y * unit, y)
+        tl.store(entry + channel, y, inside)
 
 
 @kernel("first_layer", "logged")
@@ -92,6 +110,7 @@ def recur(
     logged: Value,
     COLUMNS: tl.constexpr,
     KEYS: tl.constexpr,
+    RULE: tl.constexpr,
     HALF: tl.constexpr,
     CYCLIC: tl.constexpr,
     KEY_HEADS: tl.constexpr,
@@ -125,13 +144,16 @@ def recur(
             k = tl.load(entry + KEY_HEADS * KEY_SIZE + asked, inside, 0.0)
             fade = tl.load(entry + 2 * CHANNELS + head, live, 0.0)
             faded = tl.where(tl.load(record + 2) != 0, trunk, state) * fade[None, :]
-            surprise = tl.load(entry + 2 * KEY_HEADS * KEY_SIZE + column, live, 0.0) - tl.sum(faded * k, 0)
+            v = tl.load(entry + 2 * KEY_HEADS * KEY_SIZE + column, live, 0.0)
+            surprise = v - tl.sum(faded * k, 0) if RULE == DELTA_NET else v
             change = surprise * tl.load(entry + 2 * CHANNELS + HEADS + head, live, 0.0)
             state = faded + k * change[None, :]
             if HALF:
                 state = state.to(tl.float16).to(tl.float32)
             trunk = tl.where(step < kept, state, trunk)
             result = tl.sum(state * tl.load(entry + asked, inside, 0.0), 0)
+            if RULE == MAMBA2:
+                result += v * tl.load(entry + 2 * CHANNELS + 2 * HEADS + head, live, 0.0)
             tl.store(out + row.to(tl.int64) * (HEADS * SIZE) + column, result, when(row >= 0, live))
         tl.store(at, trunk, when(kept > 0, inside))
 
