@@ -1,5 +1,6 @@
 """The launches of rope, the cache's write and attention."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from forerun.plan.shapes import PAGE
 
 _SHARED_BYTES = 96 << 10  # that every supported card gives a processor
 _REGISTERS = 1 << 16
-_LOG2_E = 1.4426950408889634  # the kernel's softmax is in base 2
+_WHOLE_HEAD = 256  # the widest that attention takes in one part
 
 
 def worker_count(held: int, output_tiles: int) -> int:
@@ -41,7 +42,7 @@ class PagedAttention:
         results = numbers = 0  # the most that any view's partial results take
         for view in step.views:
             shape = step.cache.shape.paged[view.group]
-            queries, wide = shape.kv_heads * view.queries, power_of_two(shape.head_size)
+            queries, wide = shape.kv_heads * view.repeats * view.queries, shape.head_size
             room = max(gpu.tiles.partial_bytes // (4 * queries * wide), step.room)
             pieces, extents, total = (gpu.zeros(n, torch.int32) for n in (3 * room, 2 * step.room, 1))
             self._scans[view] = _Scan(pieces, extents, total, room)
@@ -52,31 +53,45 @@ class PagedAttention:
         return [self._scan(view, bucket) for view in self._scans] if self.switches.scan_once else []
 
     def write(
-        self, op: ops.RopeCache, tensors: list[torch.Tensor], bucket: Bucket, counts: torch.Tensor
+        self, op: ops.RopeCache, tensors: list[torch.Tensor], rows: int, count: torch.Tensor
     ) -> KernelLaunch:
-        """`tensors` are the result, q, k and v."""
-        step, cache, each = self._step, self._pages(op.cache), self._gpu.tiles.heads
-        size = cache.shape.head_size
-        heads = op.q.width // size, cache.shape.kv_heads
-        turns, half = (step.turns[op.rope].device, len(op.rope.frequencies)) if op.rope else (tensors[1], 0)
+        """`tensors` are the result and the op's inputs."""
+        step, cache = self._step, self._pages(op.cache)
+        shape, size = cache.shape, cache.shape.head_size
+        heads, each = (op.q.width // size, shape.kv_heads if op.k else 0), self._heads_taken(size)
+        turns, half = (step.turns[op.rope].device, len(op.rope.frequencies)) if op.rope else (None, 0)
         require(2 * half <= size, "a rope is wider than a head")
-        require(op.k.width == op.v.width == heads[1] * size, "keys and values must match the cache")
-        programs = [divide_up(bucket.rows * count, each) for count in heads]
-        arguments = (*tensors, turns, cache.table, step.field(("slots", op.cache.group)), counts)
+        widths = [heads[1] * size] * (0 if op.k is None else 1 if shape.latent else 2)
+        require([x.width for x in op.inputs()[1:]] == widths, "keys and values must match the cache")
+        programs = [divide_up(rows * n, each) for n in heads]
+        unread = [tensors[1]] * (2 - len(widths))  # in place of k and v
+        sources, slots = (
+            step.field("selected") if op.out.selected else None,
+            step.field(("slots", op.cache.group)),
+        )
+        arguments = (*tensors, *unread, turns, sources, cache.table, slots, count)
         numbers = (op.cache.layer, *heads, half, programs[0])
         constants = {**cache.constants, "ROWS": each, "LEVELS": cache.levels}
         return KernelLaunch(rope_cache, (sum(programs),), arguments + numbers, constants)
 
     def attend(
-        self, op: ops.Attention, out: torch.Tensor, q: torch.Tensor, bucket: Bucket, counts: torch.Tensor
+        self,
+        op: ops.Attention,
+        out: torch.Tensor,
+        q: torch.Tensor,
+        sinks: torch.Tensor | None,
+        bucket: Bucket,
+        counts: torch.Tensor,
     ) -> list[KernelLaunch]:
         step, cache, (group, layer) = self._step, self._pages(op.cache), op.cache
         view, shape, wide = view_of(op, step.cache.shape), cache.shape, cache.constants["WIDE"]
         scan, count = self._scans[view], counts[step.views[view] :]
         blocks, *seen = (step.field((name, view)) for name in VIEW_FIELDS)
-        heads, rows = (shape.kv_heads, view.heads), (blocks, *seen, scan.pieces, scan.total, count)
-        numbers = (layer, op.scale * _LOG2_E, op.mask.prefix, *heads, int(self.heads_outermost))
-        tile = {"QUERIES": view.queries, "SPAN": self._gpu.tiles.span, "DENSE": cache.dense}
+        size, kv_heads = shape.head_size, shape.kv_heads * view.repeats
+        heads, rows = (kv_heads, view.heads), (blocks, *seen, scan.pieces, scan.total, count)
+        scale, part = op.scale * kernels.LOG2_E.value, wide if size <= _WHOLE_HEAD else math.gcd(size, 128)
+        numbers = (layer, scale, op.mask.prefix, *heads, view.repeats, int(self.heads_outermost))
+        tile = {"QUERIES": view.queries, "SPAN": self._gpu.tiles.span, "DENSE": cache.dense, "WIDE": part}
         launches = [] if self.switches.scan_once else [self._scan(view, bucket)]
         if bucket.branches:
             moves = step.moves[group].device, counts[Count.MOVES :]
@@ -90,19 +105,23 @@ class PagedAttention:
         # The count of registers is taken to be the most that a thread may have.
         resident = min(_REGISTERS // (256 * 32 * warps), max(_SHARED_BYTES // tile_bytes, 1))
         held = self._gpu.processors * resident
-        workers = worker_count(held, shape.kv_heads) if self.switches.alignment else held
+        workers = worker_count(held, kv_heads) if self.switches.alignment else held
         arguments = (*self._partials, q, cache.table, step.visits[group].device, *rows, *numbers)
         main = KernelLaunch(kernels.attend, (workers,), arguments, cache.constants | tile, warps, stages, 255)
 
-        taken = self._gpu.tiles.heads
-        sizes = {"QUERIES": view.queries, "TAKEN": taken, "SIZE": shape.head_size, "WIDE": wide}
+        taken = self._heads_taken(size)
+        sizes = {"QUERIES": view.queries, "TAKEN": taken, "SIZE": size, "WIDE": wide}
         fix_up = KernelLaunch(
             kernels.fix_up,
-            (self._programs(bucket), divide_up(shape.kv_heads * view.queries, taken)),
-            (out, *self._partials, blocks, scan.extents, count, *heads),
+            (self._programs(bucket), divide_up(kv_heads * view.queries, taken)),
+            (out, sinks, *self._partials, blocks, scan.extents, count, *heads),
             sizes | {"LEVELS": cache.levels * shape.values.quantized},
         )
         return [*launches, main, fix_up]
+
+    def _heads_taken(self, size: int) -> int:
+        """By one program, in the kernels that hold whole heads."""
+        return max(self._gpu.tiles.heads * _WHOLE_HEAD // max(power_of_two(size), _WHOLE_HEAD), 1)
 
     def _pages(self, at: ops.CacheLayer) -> DevicePages:
         pages = self._step.cache.groups[at.group]

@@ -53,9 +53,9 @@ class DevicePages:
         self.dense = True
         self._used = 0
         self._slabs: list[torch.Tensor] = []
-        sides = (shape.keys, shape.values)
-        self._widths = [shape.head_size * _BITS[form] // 16 for form in sides]
-        self._widths += [shape.head_size // GROUP * form.quantized for form in sides]
+        self._bits = _BITS[shape.keys], 0 if shape.latent else _BITS[shape.values]
+        self._widths = [shape.head_size * bits // 16 for bits in self._bits]
+        self._widths += [shape.head_size // GROUP * form.quantized for form in (shape.keys, shape.values)]
 
     @property
     def version(self) -> tuple[int, bool]:
@@ -64,8 +64,7 @@ class DevicePages:
 
     @property
     def constants(self) -> dict[str, int]:
-        size = self.shape.head_size
-        keys, values = _BITS[self.shape.keys], _BITS[self.shape.values]
+        size, (keys, values) = self.shape.head_size, self._bits
         return {"KEY_BITS": keys, "VALUE_BITS": values, "SIZE": size, "WIDE": power_of_two(size)}
 
     @property

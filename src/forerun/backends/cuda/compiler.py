@@ -145,15 +145,27 @@ class CudaProgram:
                 return on_rows(rows.hadamard, *own, runs=runs, LEVELS=op.block.bit_length() - 1)
             case ops.Route():
                 vectors, experts = (each and vector(each) for each in (op.bias, op.factors)), op.scores.width
-                own = (out, x[0], *vectors, count, experts, op.active, int(op.renormalized), op.groups, op.kept)
+                own = (
+                    out,
+                    x[0],
+                    *vectors,
+                    count,
+                    experts,
+                    op.active,
+                    int(op.renormalized),
+                    op.groups,
+                    op.kept,
+                )
                 return on_rows(route, *own, warps=1, SIGMOID=op.sigmoid, WIDE=power_of_two(experts))
             case ops.Experts():
                 self._staged = None
                 return self._products.mixture(op, [out, *x], size, count)
             case ops.RopeCache():
-                return [self.attention.write(op, [out, *x], bucket, counts)]
+                return [self.attention.write(op, [out, *x], size, count)]
             case ops.Attention():
-                return self.attention.attend(op, out, x[0], bucket, counts)
+                return self.attention.attend(
+                    op, out, x[0], vector(op.sinks) if op.sinks else None, bucket, counts
+                )
             case ops.Recurrent():
                 assert self.recurrence is not None
                 held: dict[object, torch.Tensor] = {each: vector(each) for each in op.weights()}

@@ -5,8 +5,8 @@ for all. A row off the main line of a tree has its last tiles moved to scratch p
 path, and visits those.
 
 They take a sequence's rows in blocks. A block is its first row and count of rows, the lowest and highest
-position that they see, its sequence's first visit, its first private visit and their count, and the tile in
-which the trunk ends.
+position that they see, its sequence's first visit, its first private visit and their count, the tile in
+which the trunk ends, and its first row in the queries, which may hold only the rows that want logits.
 """
 
 from itertools import pairwise
@@ -21,7 +21,7 @@ from forerun.plan import ops
 from forerun.plan.batch import Batch, Segment
 from forerun.plan.shapes import PAGE, CacheShape, pages_for
 
-VIEW_FIELDS = {"blocks": 8, "firsts": 1, "ends": 1, "shared_ends": 1}  # the most numbers a row
+VIEW_FIELDS = {"blocks": 9, "firsts": 1, "ends": 1, "shared_ends": 1}  # the most numbers a row
 _Numbers = NDArray[np.int64]
 
 
@@ -30,8 +30,10 @@ class CacheView(NamedTuple):
 
     group: int
     mask: ops.Mask
-    heads: int  # of queries, to one KV head
+    heads: int  # of queries, in an output tile
+    repeats: int  # output tiles to a block and a KV head
     queries: int  # in an output tile
+    selected: bool
 
 
 def view_of(op: ops.Attention, cache: CacheShape) -> CacheView:
@@ -42,8 +44,9 @@ def view_of(op: ops.Attention, cache: CacheShape) -> CacheView:
     require((window is None or window > 0) and prefix >= 0, "a window holds a position or more")
     if shape.window:
         require(0 < (window or 0) <= shape.window and not prefix, "a mask sees more than its group keeps")
-    queries = max(power_of_two(heads), 32 if heads > 4 and shape.head_size <= 128 else 16)
-    return CacheView(op.cache.group, mask, heads, queries)
+    most = 32 if shape.head_size <= 128 else 16
+    taken = max(count for count in range(1, most + 1) if heads % count == 0)
+    return CacheView(op.cache.group, mask, taken, heads // taken, most if taken > 4 else 16, op.out.selected)
 
 
 class RowPaths:
@@ -88,12 +91,16 @@ class RowPaths:
             firsts, ends = np.minimum(firsts, self._span[0]), self._span[1]
         if mask.prefix:
             firsts -= firsts % PAGE
-        edges, each = np.cumsum([0, *(len(x.tokens) for x in self._batch)]), view.queries // view.heads
-        starts = np.concatenate([np.arange(*own, each) for own in pairwise(edges)])
-        stops, moved = np.append(starts[1:], len(ends)), self._moved[starts]
-        reach = np.minimum.reduceat(firsts, starts), np.maximum.reduceat(ends, starts) - 1
-        visits = self._first_page[starts], sum(self._tiles) + moved, self._moved[stops] - moved
-        blocks = np.column_stack([starts, stops - starts, *reach, *visits, self._root[starts]])
+        lasts = np.cumsum([len(x.tokens) for x in self._batch])
+        counts = [x.logits if view.selected else len(x.tokens) for x in self._batch]
+        asking = np.concatenate([np.arange(last - n, last) for last, n in zip(lasts, counts, strict=True)])
+        edges, each = np.cumsum([0, *counts]), view.queries // view.heads
+        places = np.concatenate([np.arange(*own, each) for own in pairwise(edges)])  # among those asking
+        starts, sizes = asking[places], np.diff(places, append=len(asking))
+        reach = np.minimum.reduceat(firsts[asking], places), np.maximum.reduceat(ends[asking], places) - 1
+        moved = self._moved[starts]
+        visits = self._first_page[starts], sum(self._tiles) + moved, self._moved[starts + sizes] - moved
+        blocks = np.column_stack([starts, sizes, *reach, *visits, self._root[starts], places])
         shared_ends = np.where(self._on_line, ends, self._root * PAGE)
         return {"blocks": blocks, "firsts": firsts, "ends": ends, "shared_ends": shared_ends}
 

@@ -77,7 +77,12 @@ class Recurrence:
         self._trees = trees
 
     def launches(
-        self, op: ops.Recurrent, out: torch.Tensor, held: Mapping[object, torch.Tensor], bucket: Bucket, counts: torch.Tensor
+        self,
+        op: ops.Recurrent,
+        out: torch.Tensor,
+        held: Mapping[object, torch.Tensor],
+        bucket: Bucket,
+        counts: torch.Tensor,
     ) -> list[KernelLaunch]:
         """`held` has the op's tensors and weights."""
         layer, heads, each, runs = op.layer, self._heads, self._gpu.tiles.heads, self._runs.device
@@ -124,7 +129,9 @@ class Recurrence:
         state = {"RULE": rule, "HALF": shape.form is QuantType.F16, "CYCLIC": shape.cyclic}
         grid = (divide_up(shape.value_heads * shape.value_size, columns), programs, len(layers))
         by_channel = (divide_up(shape.channels, 256), programs, len(layers))
-        recur = KernelLaunch(kernels.recur, grid, (out, *arguments), self._heads | self._layout | state | tile)
+        recur = KernelLaunch(
+            kernels.recur, grid, (out, *arguments), self._heads | self._layout | state | tile
+        )
         remember = KernelLaunch(kernels.remember, by_channel, arguments, self._layout | {"WIDE": 256})
         return [remember] if rule == kernels.CONVOLUTION.value else [recur, remember]
 

@@ -66,7 +66,7 @@ class Step:
         self.moves = [PinnedBuffer(gpu, 2 * PAGE * 128, torch.int32) for _ in groups]
         self.inputs = {name: PinnedBuffer(gpu, rows * n, torch.float32) for name, n in self._widths.items()}
         ropes = dict.fromkeys(op.rope for op in plan.ops_of(ops.RopeCache) if op.rope)
-        self.turns = {x: PinnedBuffer(gpu, rows * 2 * len(x.frequencies), torch.float32) for x in ropes}
+        self.turns = {x: PinnedBuffer(gpu, rows * (2 * len(x.frequencies) + 1), torch.float32) for x in ropes}
         self.rows = self.selected = 0
 
     def field(self, name: Hashable) -> torch.Tensor:
@@ -100,7 +100,8 @@ class Step:
                 self._put((name, view), values.reshape(-1))
         for rope, turns in self.turns.items():
             angles = paths.positions[:, None] * rope.frequencies
-            turns.fill(np.hstack([np.cos(angles), np.sin(angles)]) * rope.scale)
+            growth = 1 + rope.growth * np.log1p(paths.positions // rope.period)
+            turns.fill(np.column_stack([np.cos(angles) * rope.scale, np.sin(angles) * rope.scale, growth]))
         for name, rows in self.inputs.items():
             rows.fill(np.concatenate([segment.inputs[name].reshape(-1) for segment in batch]))
         return Bucket(bucket_rows(self.rows), bucket_rows(self.selected), bool(branches))

@@ -3,16 +3,21 @@
 A block is some rows of one sequence, and an output tile is a block's queries for one KV head. A piece is a
 run of a block's live spans. Each span has an online softmax of its own, and spans fold in the text's order
 by one function, within a piece and between pieces; so where the cuts fall changes no bit.
+
+If a KV head has more query heads than a tile holds, it counts as several KV heads that read the same pages.
 """
+
+from typing import Any
 
 import triton.language as tl
 from triton.language import tensor as Value
 
-from forerun.backends.cuda.kernels.cache import ENTRY, PLANE, read_tile
+from forerun.backends.cuda.kernels.cache import ENTRY, PLANE, read_tile, spoilt_latents
 from forerun.backends.cuda.kernels.shared import PAGE, kernel, product, turned, when
 
-BLOCK = tl.constexpr(8)  # numbers in a block's record: see paths.py
+BLOCK = tl.constexpr(9)  # numbers in a block's record: see paths.py
 UNSEEN = tl.constexpr(-1e30)  # the peak of no scores. It is finite, so that folding nothing changes nothing
+LOG2_E = tl.constexpr(1.4426950408889634)  # the softmax is in base 2
 
 
 @kernel()
@@ -70,7 +75,27 @@ def _fold(
     return top, mass * old + next_mass * new, value * old[:, None] + next_value * new[:, None]
 
 
-@kernel("layer", "prefix", "kv_heads", "group", "heads_outermost")
+@kernel()
+def _place(block: Value, head: Value, query: Value, kv_heads: Value, group: Value) -> Value:
+    """[queries, 1]: which of the heads of q, or of the result, each is."""
+    row = (tl.load(block + 8) + query // group).to(tl.int64)
+    return ((row * kv_heads + head) * group + query % group)[:, None]
+
+
+@kernel()
+def _narrowed(first_part: Value, inside: Value, PARTS: tl.constexpr) -> tuple[Any, Value]:
+    """The queries' parts in f16, and each query's size. It is divided by that, so that any query fits."""
+    WIDE: tl.constexpr = inside.shape[1]
+    size = tl.full([inside.shape[0], 1], 1e-30, tl.float32)
+    for i in tl.static_range(PARTS):
+        size = tl.maximum(size, tl.max(tl.abs(tl.load(first_part + i * WIDE, inside, 0.0)), 1)[:, None])
+    parts: Any = ()
+    for i in tl.static_range(PARTS):
+        parts += ((tl.load(first_part + i * WIDE, inside, 0.0) / size).to(tl.float16),)
+    return parts, size
+
+
+@kernel("layer", "prefix", "kv_heads", "group", "repeats", "heads_outermost")
 def attend(
     peaks: Value,
     masses: Value,
@@ -90,6 +115,7 @@ def attend(
     prefix: Value,
     kv_heads: Value,
     group: Value,
+    repeats: Value,
     heads_outermost: Value,
     QUERIES: tl.constexpr,
     SPAN: tl.constexpr,
@@ -99,7 +125,11 @@ def attend(
     SIZE: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """Leaves a partial result for each piece and KV head. Scores are in powers of two."""
+    """Leaves a partial result for each piece and KV head. Scores are in powers of two.
+
+    A head is taken in parts of WIDE dimensions, so that a wide one fits registers and shared memory.
+    """
+    PARTS: tl.constexpr = (SIZE + WIDE - 1) // WIDE
     listed = tl.where(tl.load(count) > 0, tl.load(total), 0)
     query, lane, offset = tl.arange(0, QUERIES), tl.arange(0, WIDE)[None, :], tl.arange(0, PAGE)[None, :]
     for item in range(tl.program_id(0), listed * kv_heads, tl.num_programs(0)):
@@ -112,10 +142,9 @@ def attend(
         first_seen, end = tl.load(firsts + row, live, 0), tl.load(ends + row, live, 0)
         shared_end = tl.load(shared_ends + row, live, 0)
 
-        at = ((row.to(tl.int64) * kv_heads + head) * group + query % group)[:, None] * SIZE + lane
-        asked = tl.load(q + at, live[:, None] & (lane < SIZE), 0.0)
-        size = tl.maximum(tl.max(tl.abs(asked), 1), 1e-30)[:, None]  # so that any query fits f16
-        narrow, factor = (asked / size).to(tl.float16), size * scale
+        inside = live[:, None] & (lane < SIZE)
+        narrow, size = _narrowed(q + _place(block, head, query, kv_heads, group) * SIZE + lane, inside, PARTS)
+        factor, stored = size * scale, head // repeats
         slot = (piece * kv_heads + head) * QUERIES + query
 
         for listed_span in range(first_span, tl.load(pieces + 3 * piece + 2)):
@@ -127,7 +156,7 @@ def attend(
             first_shared, first_private = tl.load(block + 4), tl.load(block + 5)
             peak = tl.full([QUERIES], UNSEEN, tl.float32)
             mass = tl.full([QUERIES], 0.0, tl.float32)
-            value = tl.full([QUERIES, WIDE], 0.0, tl.float32)
+            value: Any = (tl.full([QUERIES, WIDE], 0.0, tl.float32),) * PARTS
             for step in range(shared + private):
                 common = first_shared + first_live + step + tl.where(first_live + step < early, 0, gap)
                 visit = visits + 3 * tl.where(step < shared, common, first_private + step - shared)
@@ -137,37 +166,45 @@ def attend(
                 position = tile * PAGE + offset
                 seen = (position < bound[:, None]) & ((position >= first_seen[:, None]) | (position < prefix))
 
-                keys = read_tile(page, layer, head, KEY_BITS, SIZE, WIDE, DENSE)
-                scores = product(narrow, tl.trans(keys), tl.full([QUERIES, PAGE], 0.0, tl.float32)) * factor
+                scores = tl.full([QUERIES, PAGE], 0.0, tl.float32)
+                for i in tl.static_range(PARTS):
+                    keys = read_tile(page, layer, stored, i * WIDE, KEY_BITS, SIZE, WIDE, DENSE)
+                    scores = product(narrow[i], tl.trans(keys), scores)
+                scores *= factor
+                if VALUE_BITS == 0:
+                    scores = tl.where(spoilt_latents(page, layer, stored), float("nan"), scores)
                 top = tl.maximum(peak, tl.max(tl.where(seen, scores, UNSEEN), 1))
                 shares = tl.where(seen, tl.exp2(scores - top[:, None]), 0.0).to(tl.float16)
                 # An f16 of at most 1 is a whole number of 2⁻²⁴, so this sum is exact in any order.
                 whole = tl.sum((shares.to(tl.float32) * 16777216.0).to(tl.int32), 1)
                 kept = tl.exp2(peak - top)
                 mass = mass * kept + whole.to(tl.float32) * (1 / 16777216.0)
-                held = read_tile(page + PLANE, layer, head, VALUE_BITS, SIZE, WIDE, DENSE)
-                value, peak = product(shares, held, value * kept[:, None]), top
+                added: Any = ()
+                for i in tl.static_range(PARTS):
+                    if VALUE_BITS == 0:
+                        held = read_tile(page, layer, stored, i * WIDE, KEY_BITS, SIZE, WIDE, DENSE)
+                    else:
+                        held = read_tile(page + PLANE, layer, stored, i * WIDE, VALUE_BITS, SIZE, WIDE, DENSE)
+                    added += (product(shares, held, value[i] * kept[:, None]),)
+                value, peak = added, top
 
             later = when(listed_span > first_span, live)
-            so_far = tl.load(values + slot[:, None] * WIDE + lane, later[:, None], 0.0)
-            peak, mass, value = _fold(
-                tl.load(peaks + slot, later, UNSEEN),
-                tl.load(masses + slot, later, 0.0),
-                so_far,
-                peak,
-                mass,
-                value,
-            )
-            tl.debug_barrier()  # several threads read each peak, and one writes it
-            tl.store(peaks + slot, peak, live)
-            tl.store(masses + slot, mass, live)
-            tl.store(values + slot[:, None] * WIDE + lane, value, live[:, None])
+            old_peak, old_mass = tl.load(peaks + slot, later, UNSEEN), tl.load(masses + slot, later, 0.0)
+            for i in tl.static_range(PARTS):
+                at = values + slot[:, None] * SIZE + (i * WIDE + lane)
+                so_far = tl.load(at, later[:, None] & inside, 0.0)
+                new_peak, new_mass, folded = _fold(old_peak, old_mass, so_far, peak, mass, value[i])
+                tl.debug_barrier()  # several threads may read a number, and one writes it
+                tl.store(at, folded, inside)
+            tl.store(peaks + slot, new_peak, live)
+            tl.store(masses + slot, new_mass, live)
             tl.debug_barrier()
 
 
 @kernel("kv_heads", "group")
 def fix_up(
     out: Value,
+    sinks: Value,
     peaks: Value,
     masses: Value,
     values: Value,
@@ -182,18 +219,22 @@ def fix_up(
     WIDE: tl.constexpr,
     LEVELS: tl.constexpr,
 ) -> None:
-    """The grid is (blocks, queries): a program takes TAKEN of the queries of all a block's output tiles."""
+    """The grid is (blocks, queries): a program takes TAKEN of the queries of all a block's output tiles.
+
+    `sinks` may be None. They fold in last, since a piece that starts the text may hold any count of spans.
+    """
     item, lane = tl.program_id(1) * TAKEN + tl.arange(0, TAKEN), tl.arange(0, WIDE)[None, :]
     head, query = item // QUERIES, item % QUERIES
     for block in range(tl.program_id(0), tl.load(count), tl.num_programs(0)):
         live = (head < kv_heads) & (query // group < tl.load(blocks + block * BLOCK + 1))
+        inside = live[:, None] & (lane < SIZE)
         peak = tl.full([TAKEN], UNSEEN, tl.float32)
         mass = tl.full([TAKEN], 0.0, tl.float32)
         value = tl.full([TAKEN, WIDE], 0.0, tl.float32)
         first = tl.load(extents + 2 * block)
         for piece in tl.range(first, tl.load(extents + 2 * block + 1), num_stages=8):
             slot = tl.where(piece == first, block, piece) * kv_heads * QUERIES + item
-            more = tl.load(values + slot[:, None] * WIDE + lane, live[:, None], 0.0)
+            more = tl.load(values + slot[:, None] * SIZE + lane, inside, 0.0)
             peak, mass, value = _fold(
                 peak,
                 mass,
@@ -202,6 +243,8 @@ def fix_up(
                 tl.load(masses + slot, live, 1.0),
                 more,
             )
-        row = (tl.load(blocks + block * BLOCK) + query // group).to(tl.int64)
-        at = ((row * kv_heads + head) * group + query % group)[:, None] * SIZE + lane
-        tl.store(out + at, turned(value / mass[:, None], LEVELS), live[:, None] & (lane < SIZE))
+        if sinks is not None:
+            sink = tl.load(sinks + head * group + query % group, live, 0.0) * LOG2_E
+            peak, mass, value = _fold(peak, mass, value, sink, 1.0, tl.full([TAKEN, WIDE], 0.0, tl.float32))
+        at = _place(blocks + block * BLOCK, head, query, kv_heads, group) * SIZE + lane
+        tl.store(out + at, turned(value / mass[:, None], LEVELS), inside)

@@ -2,14 +2,25 @@
 
 A page is four planes of 16-bit words: keys, values, and the scales of each. Its entry in the table of pages
 gives, for each plane, an address, the strides of layers, positions, heads and words, and a head's words.
+A latent is its own value, so its values have 0 bits.
 """
 
 import triton.language as tl
 from triton.language import tensor as Value
 
-from forerun.backends.cuda.kernels.shared import GROUP, PAGE, kernel, magnitude, nearest, quantized, turned
+from forerun.backends.cuda.kernels.shared import (
+    GROUP,
+    PAGE,
+    kernel,
+    magnitude,
+    nearest,
+    quantized,
+    turned,
+    when,
+)
 
 PLANE, ENTRY = tl.constexpr(8), tl.constexpr(32)  # numbers in the table
+_SPOILT = tl.constexpr(65504.0)  # fills a latent that is not finite or is too large
 
 
 @kernel()
@@ -23,20 +34,24 @@ def read_tile(
     plane: Value,
     layer: Value,
     head: Value,
+    FIRST: tl.constexpr,
     BITS: tl.constexpr,
     SIZE: tl.constexpr,
     WIDE: tl.constexpr,
     DENSE: tl.constexpr,
 ) -> Value:
-    """One head of a page, as f16 [PAGE, WIDE]. DENSE says that every page has a head's words side by side."""
-    offset, word = tl.arange(0, PAGE)[:, None], tl.arange(0, WIDE * BITS // 16)[None, :]
+    """One head of a page from dimension FIRST on, as f16 [PAGE, WIDE].
+
+    DENSE says that every page has a head's words side by side.
+    """
+    offset, word = tl.arange(0, PAGE)[:, None], FIRST * BITS // 16 + tl.arange(0, WIDE * BITS // 16)[None, :]
     if DENSE:
         address = tl.load(plane) + 2 * (layer * tl.load(plane + 1) + head * tl.load(plane + 3))
         start = tl.multiple_of(address.to(tl.pointer_type(tl.int16)), 16)
         at = start + (offset * ((tl.load(plane + 2) // 8).to(tl.int32) * 8) + word)
     else:
         at = _words(plane, layer, offset, head, word)
-    words = tl.load(at) if SIZE == WIDE else tl.load(at, word < SIZE * BITS // 16, 0)
+    words = tl.load(at) if SIZE % WIDE == 0 else tl.load(at, word < SIZE * BITS // 16, 0)
     if BITS == 16:
         tile = words.to(tl.float16, bitcast=True)
     else:
@@ -44,11 +59,18 @@ def read_tile(
         codes = (words[:, :, None] >> shifts[None, None, :]) & ((1 << BITS) - 1)
         # In f16, 1024 plus a code is those bits beside a fixed exponent.
         integers = (codes | 0x6400).to(tl.float16, bitcast=True) - (1024.0 + (1 << (BITS - 1)))
-        group = tl.arange(0, WIDE // GROUP)[None, :]
+        group = FIRST // GROUP + tl.arange(0, WIDE // GROUP)[None, :]
         scales = tl.load(_words(plane + 2 * PLANE, layer, offset, head, group), group < SIZE // GROUP, 0)
         groups = tl.reshape(integers, [PAGE, WIDE // GROUP, GROUP])
         tile = tl.reshape(groups * scales.to(tl.float16, bitcast=True)[:, :, None], [PAGE, WIDE])
     return tile
+
+
+@kernel()
+def spoilt_latents(plane: Value, layer: Value, head: Value) -> Value:
+    """[1, PAGE]: the positions whose scores must be NaN."""
+    first = tl.load(_words(plane, layer, tl.arange(0, PAGE)[None, :], head, 0))
+    return first.to(tl.float16, bitcast=True) == _SPOILT
 
 
 @kernel()
@@ -104,6 +126,11 @@ def _write(
     tl.store(_words(plane, layer, offset, head, word), words, live & (word < SIZE * BITS // 16))
 
 
+@kernel()
+def _within(heads: Value, bound: Value) -> Value:
+    return tl.min((tl.abs(heads) <= bound).to(tl.int32), 1)[:, None] != 0
+
+
 @kernel("layer", "heads", "kv_heads", "half", "query_programs")
 def rope_cache(
     out: Value,
@@ -111,6 +138,7 @@ def rope_cache(
     k: Value,
     v: Value,
     turns: Value,
+    sources: Value,
     pages: Value,
     slots: Value,
     count: Value,
@@ -126,7 +154,11 @@ def rope_cache(
     WIDE: tl.constexpr,
     LEVELS: tl.constexpr,
 ) -> None:
-    """A program takes ROWS heads: of the queries at first, and then of the keys and values."""
+    """A program takes ROWS heads: of the queries at first, and then of the keys and values.
+
+    A row of `turns`, which may be None, is cosines, sines and a factor for queries. If there are `sources`,
+    they list the rows of the batch that q holds.
+    """
     asks = tl.program_id(0) < query_programs
     each, rows = tl.where(asks, heads, kv_heads), tl.load(count)
     first = (tl.program_id(0) - tl.where(asks, 0, query_programs)) * ROWS
@@ -137,10 +169,13 @@ def rope_cache(
     at, inside, turning = item.to(tl.int64) * SIZE + lane, live & (lane < SIZE), live & (lane < 2 * half)
     source = q if asks else k
     x = tl.load(source + at, inside, 0.0)
-    partner = tl.load(source + at + tl.where(lane < half, half, -half), turning, 0.0)
-    angle = turns + row * 2 * half + tl.where(lane < half, lane, lane - half)
-    sine = tl.load(angle + half, turning, 0.0)
-    x = x * tl.load(angle, turning, 1.0) + partner * tl.where(lane < half, -sine, sine)
+    if turns is not None:
+        partner = tl.load(source + at + tl.where(lane < half, half, -half), turning, 0.0)
+        own = turns + (row if sources is None else tl.load(sources + row, live, 0)) * (2 * half + 1)
+        angle = own + tl.where(lane < half, lane, lane - half)
+        sine = tl.load(angle + half, turning, 0.0)
+        x = x * tl.load(angle, turning, 1.0) + partner * tl.where(lane < half, -sine, sine)
+        x *= tl.load(own + 2 * half, when(asks, live), 1.0)
     if KEY_BITS < 16:
         x = turned(x, LEVELS)
     if asks:
@@ -149,16 +184,19 @@ def rope_cache(
             x = tl.reshape(integers * scales[:, :, None], [ROWS, WIDE])
         tl.store(out + at, x, inside)
     else:
-        value = tl.load(v + at, inside, 0.0)
-        if VALUE_BITS < 16:
-            value = turned(value, LEVELS)
-        # A tensor core multiplies unseen values by zero, so they must be finite. The key takes the fault.
-        fits = tl.abs(value) <= (65504.0 if VALUE_BITS == 16 else 32768.0)
-        sound = tl.min(fits.to(tl.int32), 1)[:, None] != 0
         slot = tl.load(slots + row, live, 0)
         page, offset, head = pages + slot // PAGE * ENTRY, slot % PAGE, item % each
-        _write(tl.where(sound, x, float("nan")), page, layer, offset, head, live, KEY_BITS, SIZE)
-        _write(tl.where(sound, value, 0.0), page + PLANE, layer, offset, head, live, VALUE_BITS, SIZE)
+        # A tensor core multiplies unseen values by zero, so they must be finite. The key takes the fault.
+        if VALUE_BITS == 0:
+            x = tl.where(_within(x, _SPOILT - 32), x, _SPOILT)
+        else:
+            value = tl.load(v + at, inside, 0.0)
+            if VALUE_BITS < 16:
+                value = turned(value, LEVELS)
+            sound = _within(value, 65504.0 if VALUE_BITS == 16 else 32768.0)
+            _write(tl.where(sound, value, 0.0), page + PLANE, layer, offset, head, live, VALUE_BITS, SIZE)
+            x = tl.where(sound, x, float("nan"))
+        _write(x, page, layer, offset, head, live, KEY_BITS, SIZE)
 
 
 @kernel("first_layer", "kv_heads")

@@ -24,7 +24,9 @@ def _ranks(key: Value, inside: Value, count: Value) -> Value:
 
 
 @kernel()
-def _in_best_groups(merit: Value, expert: Value, inside: Value, size: Value, groups: Value, kept: Value) -> Value:
+def _in_best_groups(
+    merit: Value, expert: Value, inside: Value, size: Value, groups: Value, kept: Value
+) -> Value:
     key, group = ranked(merit, expert), expert // size
     worth = tl.full(merit.shape, 0.0, tl.float32)
     for each in range(groups):
