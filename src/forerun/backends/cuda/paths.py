@@ -16,7 +16,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.cuda.cache import DevicePages, require
-from forerun.backends.cuda.gpu import power_of_two
 from forerun.plan import ops
 from forerun.plan.batch import Batch, Segment
 from forerun.plan.shapes import PAGE, CacheShape, pages_for

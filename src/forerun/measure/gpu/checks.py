@@ -13,7 +13,7 @@ from forerun.measure.gpu import plans
 from forerun.measure.gpu.plans import TOY
 from forerun.options import Switches
 from forerun.plan.batch import Backend, Capacity, Segment
-from forerun.plan.ops import Plan
+from forerun.plan.ops import Mamba2, Plan, ShortConvolution
 from forerun.plan.shapes import PAGE, StateGroup, addresses, pages_for
 from forerun.plan.weights import QuantType
 
@@ -41,13 +41,21 @@ def cases(span: int) -> dict[str, Case]:
     """Attention's trees lie across the end of a span of this many positions."""
     deep, odd = span - 2, replace(TOY, heads=6, kv_heads=1, head_size=96)
     halved = replace(_HYBRID, form=QuantType.F16, cyclic=True)
+    narrow = replace(TOY, heads=2, kv_heads=1)
+    wide, latent = replace(narrow, head_size=512), replace(narrow, heads=18, head_size=576)
+    headless = StateGroup(layers=2, key_heads=1, value_heads=1, key_size=0, value_size=96, taps=3)
     return {
         **{f"matmul {form.value}": Case(partial(plans.product, form), 1e-4) for form in QuantType},
         "attention f16": Case(partial(plans.attention, TOY, "f16"), 3e-3, deep),
         "attention q8-q4": Case(partial(plans.attention, odd, "q8-q4"), 3e-3, deep),
         "attention q4-q8 in a window": Case(partial(plans.attention, TOY, "q4-q8", 50), 3e-3, deep),
+        "shared attention with sinks": Case(partial(plans.shared_attention, narrow), 3e-3, deep),
+        "attention q8 in heads of 512": Case(partial(plans.attention, wide, "q8"), 3e-3, 2),
+        "latent attention": Case(partial(plans.shared_attention, latent, latent=True), 3e-3, 2),
         "deltanet f32": Case(partial(plans.recurrent, _HYBRID), 1e-4, 2),
         "deltanet f16": Case(partial(plans.recurrent, halved), 5e-3, 5),
+        "mamba-2": Case(partial(plans.recurrent, _HYBRID, Mamba2), 1e-4, 2),
+        "short convolution": Case(partial(plans.recurrent, headless, ShortConvolution), 1e-4, 2),
         "experts and row ops": Case(plans.other_ops, 1e-4),
         "transformer": Case(partial(plans.transformer, TOY, QuantType.BF16), 5e-3),
     }

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.plan.ops import Activation, Mask, Plan, Rope
+from forerun.plan.ops import Activation, DeltaNet, Mamba2, Mask, Plan, Recurrent, Rope
 from forerun.plan.record import Recorder
 from forerun.plan.shapes import StateGroup
 from forerun.plan.weights import QuantType, Weight, decode, encode
@@ -91,6 +91,17 @@ def attention(shape: Shape, kv: str, window: int | None = None) -> Plan:
     return replace(plan, cache=plan.cache.stored_as(kv))
 
 
+def shared_attention(shape: Shape, kv: str = "f16", *, latent: bool = False) -> Plan:
+    """A layer with sinks and queries that grow, and one that reads its cache for the rows with logits."""
+    random, size = Random(), shape.head_size
+    f, rope, heads = Recorder(), _rope(min(size // 2, 64)), (shape.heads, shape.kv_heads, shape.kv_heads)
+    q, k, v = (f.embed(random.matrix(shape.vocabulary, n * size), (n * size) ** 0.5) for n in heads)
+    rope, sinks = replace(rope, growth=0.3, period=5), random.vector(shape.heads, 3)
+    first = f.attention(q, k, None if latent else v, size, size**-0.5, rope, sinks=sinks)
+    plan = f.finish(f.add(first, f.attention_like(first, f.add(q, first))))
+    return replace(plan, cache=plan.cache.stored_as(kv))
+
+
 def product(form: QuantType, columns: int = 256, outputs: int = 70) -> Plan:
     """An embedding and a matmul, both in this form."""
     random, f = Random(form), Recorder()
@@ -98,18 +109,24 @@ def product(form: QuantType, columns: int = 256, outputs: int = 70) -> Plan:
     return f.finish(f.matmul(x, random.matrix(outputs, columns)))
 
 
-def recurrent(state: StateGroup) -> Plan:
+def recurrent(state: StateGroup, kind: type[Recurrent] = DeltaNet) -> Plan:
     random, f = Random(), Recorder()
     x, heads = f.embed(random.matrix(TOY.vocabulary, 32), 6.0), state.value_heads
     for _ in range(state.layers):
         mixed, a, b = (f.matmul(x, random.matrix(n, x.width)) for n in (state.channels, heads, heads))
         taps, rates = random.vector(state.channels * state.taps, 0.3), random.vector(heads, -0.7)
-        bias = random.vector(heads, -1)
-        x = f.delta_net(f.recurrent_layer(state), mixed, taps, a, b, rates, bias, state.value_size)
+        bias, layer = random.vector(heads, -1), f.recurrent_layer(state)
+        if kind is DeltaNet:
+            x = f.delta_net(layer, mixed, taps, a, b, rates, bias, state.value_size)
+        elif kind is Mamba2:
+            shift, skips = random.vector(state.channels, 0), random.vector(heads)
+            x = f.mamba2(layer, mixed, taps, a, rates, bias, shift, skips, state.value_size)
+        else:
+            x = f.short_convolution(layer, mixed, taps)
     return f.finish(x)
 
 
-def other_ops(width: int = 64, experts: int = 3) -> Plan:
+def other_ops(width: int = 64, experts: int = 6) -> Plan:
     """Every op that the plans above lack, with a mixture among them."""
     random, f = Random(), Recorder()
     x = f.embed(random.matrix(TOY.vocabulary, width), width**0.5)
@@ -117,13 +134,19 @@ def other_ops(width: int = 64, experts: int = 3) -> Plan:
     for function in Activation:
         y = f.elementwise(x, function, 1.5, times=y, plus=x)
     y = f.layer_norm(y, random.vector(width), 1e-5, random.vector(width, 0))
-    y = f.hadamard(y, width // 2, inverse=True)
-    y = f.matmul(y, random.matrix(width, width), bias=random.vector(width))
+    y = f.norm(f.hadamard(y, width // 2, inverse=True), random.vector(width), 1e-6, groups=2)
+    y = f.matmul(y, random.matrix(width, width // 2), bias=random.vector(width), heads=2)
+    y = f.gated(y, f.slice(x, 0, 1), Activation.SIGMOID)
     shapes = (32, width), (32, width), (width, 32)
     gates, ups, downs = (tuple(random.matrix(*shape) for _ in range(experts)) for shape in shapes)
     scores = f.matmul(x, random.matrix(experts, width))
+    biases = tuple(random.vector(experts * rows, 0) for rows, _ in shapes)
+    factors, bias = random.vector(experts), random.vector(experts, 0)
+    grouped = f.route(scores, 2, True, factors, sigmoid=True, bias=bias, groups=2)
     mixed = [
-        f.experts(y, f.route(scores, 2, whole), gates, ups, downs, function)
-        for whole, function in ((False, Activation.SILU), (True, Activation.GELU))
+        f.experts(
+            f.scale(y, 8), f.route(scores, 2, False), gates, ups, downs, Activation.CLAMPED_SWIGLU, biases
+        ),
+        f.experts(y, grouped, (), ups, downs, Activation.RELU2),
     ]
-    return f.finish(f.concat(f.slice(y, 3, 8, heads=4), *mixed))
+    return f.finish(f.concat(f.slice(y, 3, 8, heads=4), *mixed, heads=4))

@@ -7,8 +7,6 @@ by one function, within a piece and between pieces; so where the cuts fall chang
 If a KV head has more query heads than a tile holds, it counts as several KV heads that read the same pages.
 """
 
-from typing import Any
-
 import triton.language as tl
 from triton.language import tensor as Value
 
@@ -83,15 +81,15 @@ def _place(block: Value, head: Value, query: Value, kv_heads: Value, group: Valu
 
 
 @kernel()
-def _narrowed(first_part: Value, inside: Value, PARTS: tl.constexpr) -> tuple[Any, Value]:
+def _narrowed(first_part: Value, inside: Value, PARTS: tl.constexpr) -> tuple[list[Value], Value]:
     """The queries' parts in f16, and each query's size. It is divided by that, so that any query fits."""
     WIDE: tl.constexpr = inside.shape[1]
     size = tl.full([inside.shape[0], 1], 1e-30, tl.float32)
     for i in tl.static_range(PARTS):
         size = tl.maximum(size, tl.max(tl.abs(tl.load(first_part + i * WIDE, inside, 0.0)), 1)[:, None])
-    parts: Any = ()
+    parts = []
     for i in tl.static_range(PARTS):
-        parts += ((tl.load(first_part + i * WIDE, inside, 0.0) / size).to(tl.float16),)
+        parts += [(tl.load(first_part + i * WIDE, inside, 0.0) / size).to(tl.float16)]
     return parts, size
 
 
@@ -156,7 +154,7 @@ def attend(
             first_shared, first_private = tl.load(block + 4), tl.load(block + 5)
             peak = tl.full([QUERIES], UNSEEN, tl.float32)
             mass = tl.full([QUERIES], 0.0, tl.float32)
-            value: Any = (tl.full([QUERIES, WIDE], 0.0, tl.float32),) * PARTS
+            value = [tl.full([QUERIES, WIDE], 0.0, tl.float32)] * PARTS
             for step in range(shared + private):
                 common = first_shared + first_live + step + tl.where(first_live + step < early, 0, gap)
                 visit = visits + 3 * tl.where(step < shared, common, first_private + step - shared)
@@ -179,13 +177,13 @@ def attend(
                 whole = tl.sum((shares.to(tl.float32) * 16777216.0).to(tl.int32), 1)
                 kept = tl.exp2(peak - top)
                 mass = mass * kept + whole.to(tl.float32) * (1 / 16777216.0)
-                added: Any = ()
+                added = []
                 for i in tl.static_range(PARTS):
                     if VALUE_BITS == 0:
                         held = read_tile(page, layer, stored, i * WIDE, KEY_BITS, SIZE, WIDE, DENSE)
                     else:
                         held = read_tile(page + PLANE, layer, stored, i * WIDE, VALUE_BITS, SIZE, WIDE, DENSE)
-                    added += (product(shares, held, value[i] * kept[:, None]),)
+                    added += [product(shares, held, value[i] * kept[:, None])]
                 value, peak = added, top
 
             later = when(listed_span > first_span, live)
