@@ -20,13 +20,15 @@ from forerun.measure.gpu import plans
 from forerun.mesh.rewrite import Speculation, on_two_devices
 from forerun.plan.batch import Capacity
 from forerun.plan.mesh_ops import MeshOp
-from forerun.plan.ops import Plan
+from forerun.plan.ops import Mamba2, Plan, ShortConvolution
 from forerun.plan.shapes import StateGroup
 from forerun.plan.weights import QuantType
 
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 120: 99 << 10}  # the most that a block may have
 _LAYER = replace(plans.EIGHT_BILLION, layers=1)
 _WIDE_HEADS = replace(_LAYER, heads=24, kv_heads=4, head_size=256)
+_WIDEST_HEADS = replace(_LAYER, heads=8, kv_heads=2, head_size=512)  # Gemma 4's
+_LATENTS = replace(_LAYER, heads=128, kv_heads=1, head_size=576)  # DeepSeek V3's
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,17 @@ def launches() -> dict[str, KernelLaunch]:
     for plan in (on_two_devices(layer, Speculation(0.1, 128)), plans.other_ops(256, 128)):
         for launch in _of(plan):
             found.setdefault(launch.kernel.__name__, launch)
-    found["matmul experts"] = next(x for x in _of(plans.other_ops(256, 128), "matmul") if x.grid[2] == 128)
+    by_heads, *products = _of(plans.other_ops(256, 128), "matmul")
+    biased, *_, ungated, _ = (x for x in products if x.grid[2] == 128)
+    found |= {"matmul heads": by_heads, "matmul experts": biased, "matmul ungated": ungated}
+    *_, found["route softmax"] = _of(plans.other_ops(256, 128), "route")
     hybrid = plans.recurrent(StateGroup(1, 16, 48, 128, 128, 4))
     found |= {name: next(_of(hybrid, name)) for name in ("convolve", "recur", "remember")}
+    mamba = plans.recurrent(StateGroup(1, 8, 128, 128, 80, 4), Mamba2)
+    found |= {f"{name} mamba-2": next(_of(mamba, name)) for name in ("convolve", "recur")}
+    found["convolve alone"] = next(
+        _of(plans.recurrent(StateGroup(1, 1, 1, 0, 2048, 3), ShortConvolution), "convolve")
+    )
     for form in (
         QuantType.BF16,
         QuantType.Q8,
@@ -64,6 +74,10 @@ def launches() -> dict[str, KernelLaunch]:
     for form in (QuantType.BF16, QuantType.Q4_K):
         found[f"matmul {form.value} prefill"] = next(_of(plans.product(form, 4096, 4096), "matmul", 128))
     found["stage bf16"] = next(_of(plans.product(QuantType.BF16, 4096, 4096), "stage"))
+    latent = plans.shared_attention(_LATENTS, latent=True)
+    found |= {f"{name} latent": next(_of(latent, name)) for name in ("attend", "fix_up")}
+    *_, found["rope_cache shared"] = _of(latent, "rope_cache")
+    found["attend 512"] = next(_of(plans.attention(_WIDEST_HEADS, "f16"), "attend"))
     wide = plans.attention(_WIDE_HEADS, "q8-q4")
     return found | {f"{name} q8-q4": next(_of(wide, name)) for name in ("rope_cache", "attend", "fix_up")}
 

@@ -64,7 +64,7 @@ def test_the_command_checks_every_op_and_times_it(tmp_path, capsys, monkeypatch)
     found = json.loads(capsys.readouterr().out)
     assert list(found) == ["device", "versions", "bandwidth", "checks", "figures", "left_out"]
     assert list(found["figures"][0]) == ["name", "seconds", "spread", "share", "note"]
-    assert len(found["checks"]) == 16
+    assert len(found["checks"]) == 21
     assert not found["left_out"]
     text = (tmp_path / "report.md").read_text()
     for words in (

@@ -13,6 +13,7 @@ from forerun.mesh.rewrite import HITS, Speculation, on_one_device
 from forerun.plan.batch import Capacity, Segment
 from forerun.plan.ops import Activation, Attention, CacheLayer, Mask, RopeCache
 from forerun.plan.shapes import PAGE, addresses
+from forerun.plan.weights import QuantType
 
 CAPACITY = Capacity(160, 4)
 
@@ -72,6 +73,33 @@ def test_masks_with_and_without_spans_read_a_layer_that_another_op_wrote():
     np.testing.assert_allclose(*found, atol=3e-3)
 
 
+def test_a_layer_that_shares_a_cache_runs_only_the_rows_that_want_logits():
+    f = recorder()
+    x = f.embed(weight(noise(TOKENS, 32)))
+    first = f.attention(x, x, x, 32, 0.2, f.rope, Mask(9))
+    plan, tokens = f.finish(f.attention_like(first, f.add(x, first))), list(range(40))
+    made, reference = both(plan, 3)
+    whole = outputs(made, text(tokens))
+    np.testing.assert_allclose(whole, outputs(reference, text(tokens)), atol=3e-3)
+    batch = [
+        Segment(tokens, 0, [0], [], 18),
+        Segment(tokens[:9], 0, [1], [], 0),
+        Segment([*tokens[:20], 0, 20], 0, [2], [-1, -1], 1),
+    ]
+    assert_same_bits(outputs(made, *batch), whole[[*range(22, 40), 20]])
+
+
+@pytest.mark.parametrize("fault", [np.nan, 1e6])
+def test_a_spoilt_latent_reaches_only_the_rows_that_see_it(fault):
+    f, table = recorder(), noise(TOKENS, 32)
+    table[2, 7] = fault
+    q, latents = f.embed(weight(noise(TOKENS, 64))), f.embed(weight(table))
+    made, _ = both(f.finish(f.attention(q, latents, None, 32, 0.2, None, Mask(2))), 1)
+    spoilt = np.isnan(outputs(made, text(range(5))))
+    assert spoilt.all(axis=1).tolist() == spoilt.any(axis=1).tolist() == [False, False, True, True, False]
+    assert sum(slab.nbytes for slab in made.groups[0]._slabs) == made.cache.shape.page_bytes
+
+
 def test_small_ops_on_named_inputs_with_no_cache_and_no_logits():
     f = recorder()
     x, y = f.input("x", 96), f.input("y", 96)
@@ -84,7 +112,17 @@ def test_small_ops_on_named_inputs_with_no_cache_and_no_logits():
         "heads' norms": f.layer_norm(x, gain, 1e-5),
         "row's norm": f.layer_norm(y, bias, 1e-5, bias),
         "joined": f.concat(scores, f.slice(y, 5, 12, heads=4), x),
-        "routes": f.concat(f.route(scores, 3, False), f.route(scores, 2, True)),
+        "joined by heads": f.concat(f.slice(y, 5, 12, heads=4), x, heads=4),
+        "one number gates": f.elementwise(f.slice(x, 3, 4), Activation.SIGMOID, times=y, plus=x),
+        "clamped times": f.gated(f.scale(y, 3), x, Activation.CLAMPED_SWIGLU),
+        "norm in groups": f.matmul(f.norm(x, bias, 1e-5, groups=2), gate),
+        "by heads": f.matmul(x, weight(noise(96, 32), QuantType.Q8), y, heads=3),
+        "routes": f.concat(f.route(scores, 3, False), f.route(scores, 2, True, weight(noise(5)))),
+        "sigmoid routes": f.concat(
+            f.route(scores, 3, False, sigmoid=True),
+            f.route(scores, 2, True, sigmoid=True, groups=5, kept=3),
+            f.route(y, 8, True, bias, sigmoid=True, bias=bias, groups=8, kept=3),
+        ),
     }
     rows = {"x": 3 * noise(5, 96), "y": noise(96, 5).T + 2}
     rows["x"][0, 3:8] = 1, 2, 2, 0, 2

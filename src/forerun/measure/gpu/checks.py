@@ -42,7 +42,7 @@ def cases(span: int) -> dict[str, Case]:
     deep, odd = span - 2, replace(TOY, heads=6, kv_heads=1, head_size=96)
     halved = replace(_HYBRID, form=QuantType.F16, cyclic=True)
     narrow = replace(TOY, heads=2, kv_heads=1)
-    wide, latent = replace(narrow, head_size=512), replace(narrow, heads=18, head_size=576)
+    wide, latent = replace(narrow, head_size=512), replace(narrow, heads=20, head_size=576)
     headless = StateGroup(layers=2, key_heads=1, value_heads=1, key_size=0, value_size=96, taps=3)
     return {
         **{f"matmul {form.value}": Case(partial(plans.product, form), 1e-4) for form in QuantType},
