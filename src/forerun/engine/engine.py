@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, closing
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -38,6 +39,7 @@ class Engine:
 
     def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
         checkpoint, weights = choose_forms(open_checkpoint(model), options.weights)
+        checkpoint = replace(checkpoint, context=options.context)
         self.options = options
         self.name = checkpoint.name
         self.path = checkpoint.path  # of a GGUF file

@@ -25,3 +25,4 @@ class Checkpoint:
     rotation: Rotation | None = field(default=None, repr=False)
     path: Path | None = None  # of a GGUF file
     unquantized: tuple[str, ...] = ()  # how the names end of the matrices that are never quantized
+    context: int | None = None  # the user's limit on a text's length, by which LongRoPE picks its factors

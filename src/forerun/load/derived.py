@@ -1,9 +1,11 @@
 """Weights made from other weights, which like them are read only when a backend packs them."""
 
 import math
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,3 +53,33 @@ def reordered(weight: Weight, order: NDArray[np.intp]) -> Weight:
         return np.concatenate([weight.read(int(run[0]), int(run[-1]) + 1) for run in runs])[places]
 
     return replace(weight, shape=(len(order), weight.columns), read=read)
+
+
+def rearranged(
+    weight: Weight, shape: tuple[int, int], change: Callable[[NDArray[Any]], NDArray[Any]]
+) -> Weight:
+    """A matrix that `change` makes by moving the entries of `weight` about, as in transposing it.
+
+    No block survives that, so a quantized matrix goes on as floats. The whole is held until all is read.
+    """
+    stored = QuantType.F32 if weight.stored.quantized else weight.stored
+    lock, served = threading.Lock(), 0
+
+    @cache
+    def whole() -> NDArray[np.uint8]:
+        raw = weight.floats() if weight.stored.quantized else weight.read(0, weight.rows)
+        entries = raw.view(f"<u{stored.nbytes(1)}").reshape(weight.shape)
+        return np.ascontiguousarray(change(entries).reshape(shape)).view(np.uint8)
+
+    def read(start: int, stop: int) -> NDArray[np.uint8]:
+        nonlocal served
+        check_rows(weight.name, shape[0], start, stop)
+        with lock:
+            rows, served = whole()[start:stop], served + stop - start
+            if served >= shape[0]:
+                whole.cache_clear()
+                served = 0
+        return rows
+
+    form = QuantType.F16 if weight.stored.quantized else weight.form
+    return replace(weight, shape=shape, stored=stored, form=form, read=read)

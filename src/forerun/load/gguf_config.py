@@ -1,5 +1,7 @@
 """A GGUF file's metadata as the config that transformers would have."""
 
+import logging
+import math
 from typing import Any
 
 from forerun.errors import ForerunError
@@ -24,10 +26,14 @@ _ARITHMETIC = {
     "rope.scaling.attn_factor": (1,),
     "rope.scaling.yarn_ext_factor": (-1, 1),
 }
-_YARN = {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow", "yarn_attn_factor": "attention_factor"}
+_YARN = ("beta_fast", "beta_slow", "attn_factor")
 _SCALING = {
-    f"rope.scaling.{key}" for key in ("type", "factor", "original_context_length", "finetuned", *_YARN)
+    f"rope.scaling.{key}"
+    for key in ("type", "factor", "original_context_length", "finetuned", *(f"yarn_{x}" for x in _YARN))
 }
+_MOST_BLOCKS = 1 << 16
+
+_log = logging.getLogger("forerun")
 
 
 class GgufKeys:
@@ -58,6 +64,20 @@ class GgufKeys:
             raise ForerunError(f"{self.metadata.path}: {name!r} must be positive, not {value}")
         return value
 
+    def by_layer(self, key: str, default: int = 0) -> list[int]:
+        """The key's value for each block, whether it states one for all or lists them."""
+        blocks, name = min(self.size("block_count"), _MOST_BLOCKS), self.full_name(key)
+        if type(self.raw(key)) is not list:
+            return [self.count(key) or default] * blocks
+        values = self.metadata.list_of(name, int)
+        if len(values) != blocks:
+            raise ForerunError(f"{self.metadata.path}: {name!r} must list {blocks} layers, not {len(values)}")
+        return values
+
+    def largest(self, key: str, default: int | None = None) -> int:
+        """A size that may differ by layer. A layer that differs unawares is refused for its shapes."""
+        return max(1, *self.by_layer(key)) if type(self.raw(key)) is list else self.size(key, default)
+
     def layer_types(self, key: str, kind: str, layers: int) -> list[str] | None:
         """If the key lists a flag for each layer, `kind` where it is set."""
         flags = self.raw(key)
@@ -80,10 +100,10 @@ def decoder_config(keys: GgufKeys) -> dict[str, Any]:
     head_dim, experts = keys.size("attention.key_length", hidden // heads), keys.count("expert_count")
     config: dict[str, Any] = {
         "hidden_size": hidden,
-        "intermediate_size": keys.size("feed_forward_length", 1 if experts else None),
+        "intermediate_size": keys.largest("feed_forward_length", 1 if experts else None),
         "num_hidden_layers": keys.size("block_count") - keys.count("nextn_predict_layers"),
         "num_attention_heads": heads,
-        "num_key_value_heads": keys.size("attention.head_count_kv", heads),
+        "num_key_value_heads": keys.largest("attention.head_count_kv", heads),
         "head_dim": head_dim,
         "vocab_size": len(keys.metadata.list_of("tokenizer.ggml.tokens", str)),
         "max_position_embeddings": keys.size("context_length"),
@@ -101,7 +121,7 @@ def decoder_config(keys: GgufKeys) -> dict[str, Any]:
 
 def _rope(keys: GgufKeys) -> dict[str, Any]:
     """llama3 scaling is not here: a GGUF file carries it as the tensor rope_freqs.weight."""
-    rope = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base") or 10000.0}
+    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base") or 10000.0}
     factor = keys.number("rope.scaling.factor") or keys.number("rope.scale_linear")
     kind = keys.metadata.get(keys.full_name("rope.scaling.type"), str) or "linear"
     if kind == "none" or (kind == "linear" and factor in (None, 0.0, 1.0)):
@@ -109,6 +129,14 @@ def _rope(keys: GgufKeys) -> dict[str, Any]:
     rope |= {"rope_type": kind, "factor": factor or 1.0}
     if original := keys.count("rope.scaling.original_context_length"):
         rope["original_max_position_embeddings"] = original
-    return rope | {
-        ours: value for key, ours in _YARN.items() if (value := keys.number(f"rope.scaling.{key}"))
-    }
+    rope |= {name: value for name in _YARN if (value := keys.number(f"rope.scaling.yarn_{name}"))}
+    # The converter writes transformers' attention_factor here, or else an attn_factor, which transformers
+    # ignores. llama.cpp ignores both. Published files hold the usual scale, or its inverse.
+    if (stated := rope.pop("attn_factor", None)) and kind == "yarn":
+        usual = 1 + 0.1 * math.log(max(rope["factor"], 1))
+        if not any(math.isclose(stated, x, rel_tol=1e-3) for x in (usual, 1 / usual)):
+            _log.warning(
+                "%s: its yarn_attn_factor of %.4g is ambiguous; as in llama.cpp, the usual %.4g is taken",
+                *(keys.metadata.path, stated, usual),
+            )
+    return rope

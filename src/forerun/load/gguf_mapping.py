@@ -18,6 +18,7 @@ _BLOCK = re.compile(r"blk\.(\d{1,9})\.(nextn\.)?(.+)", re.ASCII)
 @dataclass(frozen=True, kw_only=True)
 class GgufMapping:
     layer_names: Mapping[str, str]  # from what follows "blk.N." to what follows "model.layers.N."
+    outer_names: Mapping[str, str] = field(default_factory=dict)  # beside the table, last norm and head
     head_names: Mapping[str, str] = field(default_factory=dict)  # from "blk.N.nextn." to "mtp."
     config: Callable[[GgufKeys], dict[str, Any]] = decoder_config
     # Gives another converter's metadata as llama.cpp's converter would have written it.
@@ -31,7 +32,7 @@ class GgufMapping:
         """A head's blocks are numbered on from the model's. A name that is not mapped stays as it is."""
         match = _BLOCK.fullmatch(name)
         if not match:
-            return _OUTER.get(name, name)
+            return self.outer_names.get(name) or _OUTER.get(name, name)
         block = int(match[1])
         in_head = layers <= block < layers + head_layers
         if match[2]:
@@ -45,3 +46,7 @@ class GgufMapping:
 def weight_names(**names: str) -> dict[str, str]:
     """Pairs of GGUF's name and transformers', each with ".weight" after it."""
     return {f"{theirs}.weight": f"{ours}.weight" for theirs, ours in names.items()}
+
+
+def bias_names(**names: str) -> dict[str, str]:
+    return {f"{theirs}.bias": f"{ours}.bias" for theirs, ours in names.items()}

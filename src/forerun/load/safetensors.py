@@ -22,11 +22,11 @@ INDEX = "model.safetensors.index.json"
 
 _NOT_TEXT = re.compile(
     r"(model\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|mm_projector|connector|image_newline)\b"
-    r"|.*\.inv_freq$"
+    r"|(model\.)?embed_(vision|audio)\.|.*\.inv_freq$"
 )
 _WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)(language_model|text_model)\.")
 
-# From a pattern in a tensor's name to what replaces it. None leaves the tensor unread.
+# From a pattern in a tensor's name to what replaces it, each in turn. None leaves the tensor unread.
 Renames = Mapping[str, str | None]
 
 
@@ -111,8 +111,10 @@ def _entries(file: WeightFile, renamed: Renames) -> Iterator[StoredTensor]:
 
 def _new_name(name: str, renamed: Renames) -> str | None:
     for pattern, new in renamed.items():
-        if re.search(pattern, name):
-            return None if new is None else re.sub(pattern, new, name)
+        if new is not None:
+            name = re.sub(pattern, new, name)
+        elif re.search(pattern, name):
+            return None
     return name
 
 

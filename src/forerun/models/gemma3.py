@@ -70,7 +70,7 @@ def _from_ollama(metadata: Metadata) -> Metadata:
     return replace(metadata, values=implied | values)
 
 
-_LAYER_NAMES = qwen3.LAYER_NAMES | weight_names(
+LAYER_NAMES = qwen3.LAYER_NAMES | weight_names(
     post_attention_norm="post_attention_layernorm",
     ffn_norm="pre_feedforward_layernorm",
     post_ffw_norm="post_feedforward_layernorm",
@@ -97,5 +97,5 @@ ARCHITECTURE = Architecture(
         "attn_logit_softcapping": 0,
         "use_bidirectional_attention": False,
     },
-    gguf={"gemma3": GgufMapping(layer_names=_LAYER_NAMES, config=_gguf_config, restated=_from_ollama)},
+    gguf={"gemma3": GgufMapping(layer_names=LAYER_NAMES, config=_gguf_config, restated=_from_ollama)},
 )

@@ -1,71 +1,60 @@
-"""Granite MoE (IBM, 2024): Llama with mixtures of experts, and four constant scales."""
+"""Granite MoE (IBM, 2024): Granite with mixtures of experts."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from forerun.load.gguf_config import GgufKeys, decoder_config
-from forerun.load.gguf_vocabulary import PRE_TOKENIZERS
-from forerun.models import llama
+from forerun.load.gguf_config import GgufKeys
+from forerun.models import granite, llama
 from forerun.models.architecture import Architecture
-from forerun.models.decoder import Decoder, Layer
-from forerun.models.experts import expert_counts, expert_names, read_experts
-from forerun.models.reader import CheckpointReader
-from forerun.plan.ops import Plan, Tensor
+from forerun.models.decoder import Layer
+from forerun.models.experts import expert_counts, expert_names, read_experts, shared_names
+from forerun.plan.ops import Tensor
 
 _ROUTER, _EXPERTS = "block_sparse_moe.router", "block_sparse_moe.experts"
 
 
-def _plan(reader: CheckpointReader) -> Plan:
+def mixture(layer: Layer, x: Tensor) -> Tensor:
+    """Granite 4 adds a shared MLP, which in its dense models is all there is."""
+    reader, f = layer.model.reader, layer.model.f
+    shared = reader.count("shared_intermediate_size", 0, least=0)
+    if shared and reader.config.get("num_local_experts") == 0:
+        return layer.mlp(x, "shared_mlp", shared)
     (count, active), inner = expert_counts(reader), reader.count("intermediate_size")
-    embedding, attention, residual = (
-        reader.number(f"{name}_multiplier", 1) for name in ("embedding", "attention", "residual")
-    )
-    model = Decoder(reader)
-    f = model.f
-
-    def block(x: Tensor, layer: Layer) -> Tensor:
-        h = layer.attention(layer.qkv(layer.norm(x, "input_layernorm")), scale=attention)
-        x = f.add(x, layer.output(h, "self_attn.o_proj"), residual)
-
-        h = layer.norm(x, "post_attention_layernorm")
-        routes = f.route(layer.linear(h, _ROUTER, count), active, renormalized=True)
-        return f.add(x, f.experts(h, routes, *read_experts(layer, _EXPERTS, count, inner)), residual)
-
-    # The head's input is far narrower than the logits, so the scale goes there.
-    x = f.scale(model.stack(block, embedding), 1 / reader.number("logits_scaling", 1))
-    return f.finish(f.matmul(x, model.head()))
+    routes = f.route(layer.linear(x, _ROUTER, count), active, renormalized=True)
+    routed = f.experts(x, routes, *read_experts(layer, _EXPERTS, count, inner))
+    return layer.mlp(x, "shared_mlp", shared, residual=routed) if shared else routed
 
 
-def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
-    """To llama.cpp, a scale of 0 is none."""
-    config = decoder_config(keys)
+def gguf_config(keys: GgufKeys) -> dict[str, Any]:
+    config = granite.gguf_config(keys)
+    if "num_local_experts" not in config:
+        return config | {"num_local_experts": 0, "shared_intermediate_size": config["intermediate_size"]}
+    shared = keys.count("expert_shared_feed_forward_length")
     return config | {
         "num_experts_per_tok": keys.size("expert_used_count"),
-        "attention_multiplier": keys.number("attention.scale") or config["head_dim"] ** -0.5,
-        "embedding_multiplier": keys.number("embedding_scale") or 1,
-        "residual_multiplier": keys.number("residual_scale") or 1,
-        "logits_scaling": keys.number("logit_scale") or 1,
+        "shared_intermediate_size": shared,
     }
 
 
-_GGUF = replace(
-    llama.GGUF,
-    layer_names=llama.LAYER_NAMES | expert_names(_ROUTER, _EXPERTS),
-    config=_gguf_config,
-    # The files name Refact's, which splits digits off first. Granite's own tokenizer does not.
-    pre_tokenizers={"refact": PRE_TOKENIZERS["gpt-2"]},
-)
+LAYER_NAMES = {
+    **{theirs: ours.replace("mlp.", "shared_mlp.") for theirs, ours in llama.LAYER_NAMES.items()},
+    **shared_names("shared_mlp"),
+    **expert_names(_ROUTER, _EXPERTS),
+}
 
 ARCHITECTURE = Architecture(
     model_type="granitemoe",
-    plan=_plan,
-    defaults={"num_local_experts": 8, "num_experts_per_tok": 2},
+    plan=partial(granite.plan, mlp=mixture),
+    defaults={"num_local_experts": 8, "num_experts_per_tok": 2, "position_embedding_type": "rope"},
     fixed=llama.FIXED,
     renamed={
         r"moe\.input_linear\.weight$": "moe.experts.gate_up_proj",
         r"moe\.output_linear\.weight$": "moe.experts.down_proj",
         r"moe\.router\.layer\.": "moe.router.",
+        r"mlp\.input_linear\.": "mlp.gate_up_proj.",
+        r"mlp\.output_linear\.": "mlp.down_proj.",
     },
     unquantized=(f".{_ROUTER}.weight",),
-    gguf={"granitemoe": _GGUF},
+    gguf={"granitemoe": replace(granite.GGUF, layer_names=LAYER_NAMES, config=gguf_config)},
 )

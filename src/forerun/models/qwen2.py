@@ -27,7 +27,7 @@ ARCHITECTURE = Architecture(
     fixed={"hidden_act": "silu", "partial_rotary_factor": 1},
     gguf={
         "qwen2": GgufMapping(
-            layer_names=llama.LAYER_NAMES | {f"attn_{x}.bias": f"self_attn.{x}_proj.bias" for x in "qkv"},
+            layer_names=llama.LAYER_NAMES | llama.QKV_BIASES,
             pre_tokenizers={"default": PRE_TOKENIZERS["qwen2"]},
         )
     },

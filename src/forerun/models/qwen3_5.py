@@ -1,14 +1,13 @@
 """Qwen3.5's language model: three Gated DeltaNet layers to one of gated attention, and its MTP head."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from forerun import _native
 from forerun.load import Checkpoint
-from forerun.load.derived import reordered, vector
+from forerun.load.derived import reordered
 from forerun.load.gguf_config import GgufKeys, decoder_config
 from forerun.load.gguf_file import Metadata
 from forerun.load.gguf_mapping import GgufMapping, weight_names
@@ -17,29 +16,30 @@ from forerun.models import qwen3
 from forerun.models.architecture import Architecture
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.head import Head
+from forerun.models.mamba2 import decay_rates
 from forerun.models.reader import MOST_PARTS, CheckpointReader
 from forerun.plan.ops import HIDDEN, Activation, Plan, Tensor
 from forerun.plan.passes import expose
 from forerun.plan.shapes import StateGroup
 from forerun.plan.weights import Weight
 
+Sublayer = Callable[[Layer, Tensor], Tensor]  # with its norm and its residual
 
-def _plan(reader: CheckpointReader) -> Plan:
+
+def plan(reader: CheckpointReader, mlp: Sublayer = Layer.swiglu) -> Plan:
     period = reader.count("full_attention_interval", 4)
-    linear = reader.layers_of("linear_attention", lambda number: (number + 1) % period > 0)
-    if all(linear):
-        raise reader.refusal("its layer_types have no full_attention, which forerun needs")
+    linear = reader.recurrent_layers("linear_attention", lambda number: (number + 1) % period > 0)
     state = _state(reader, sum(linear))
     model = _decoder(reader)
 
     def block(x: Tensor, layer: Layer) -> Tensor:
         x = _delta_net(x, layer, state) if linear[layer.number] else _gated_attention(x, layer)
-        return layer.swiglu(x)
+        return mlp(layer, x)
 
     return model.record(block)
 
 
-def _head(reader: CheckpointReader) -> Head:
+def mtp_head(reader: CheckpointReader, mlp: Sublayer = Layer.swiglu) -> Head:
     """One more block of attention, which reads the next token beside the final hidden state."""
     reader.require(mtp_num_hidden_layers=1)
     model = _decoder(reader)
@@ -52,9 +52,9 @@ def _head(reader: CheckpointReader) -> Head:
 
     token = head.norm(f.embed(table), "pre_fc_norm_embedding")
     x = head.output(f.concat(token, head.norm(f.input(HIDDEN, model.width), "pre_fc_norm_hidden")), "fc")
-    x = f.mark("final", head.norm(layer.swiglu(_gated_attention(x, layer)), "norm"))
-    plan = expose(f.finish(f.matmul(x, logits)), ["final"])
-    return Head(plan, plan, ("final",))
+    x = f.mark("final", head.norm(mlp(layer, _gated_attention(x, layer)), "norm"))
+    step = expose(f.finish(f.matmul(x, logits)), ["final"])
+    return Head(step, step, ("final",))
 
 
 def _decoder(reader: CheckpointReader) -> Decoder:
@@ -65,36 +65,31 @@ def _decoder(reader: CheckpointReader) -> Decoder:
 
 def _gated_attention(x: Tensor, layer: Layer) -> Tensor:
     model, f = layer.model, layer.model.f
-    both = layer.weight("self_attn.q_proj.weight", 2 * model.heads * model.head_size, x.width)
+    heads = {"q": 2 * model.heads, "k": model.kv_heads, "v": model.kv_heads}
+    sizes = {f"self_attn.{name}_proj": count * model.head_size for name, count in heads.items()}
+    both, *kv = layer.parts("linear_attn.in_proj_qkv", sizes, x.width)  # GGUF has one name for both
     rows = np.arange(both.rows).reshape(model.heads, 2, -1)  # each head's query, then its gate
 
     h = layer.norm(x, "input_layernorm")
     q, gate = (f.matmul(h, reordered(both, rows[:, half].ravel())) for half in (0, 1))
-    k, v = (layer.linear(h, f"self_attn.{name}_proj", model.kv_heads * model.head_size) for name in "kv")
+    k, v = (f.matmul(h, weight) for weight in kv)
     h = f.gated(layer.attention(layer.qk_norm(q, k, v)), gate, Activation.SIGMOID)
     return layer.output(h, "self_attn.o_proj", residual=x)
 
 
 def _delta_net(x: Tensor, layer: Layer, state: StateGroup) -> Tensor:
     f, h, heads = layer.model.f, layer.norm(x, "input_layernorm"), state.value_heads
-    layer = replace(layer, prefix=layer.prefix + "linear_attn.")
-    kernel = layer.weight("conv1d.weight", state.channels, state.taps)
-    taps = vector(kernel.name, state.channels * state.taps, kernel.floats)
+    layer = layer.within("linear_attn")
+    taps = layer.flat("conv1d.weight", state.channels, state.taps)
 
-    mixed = layer.linear(h, "in_proj_qkv", state.channels)
-    z = layer.linear(h, "in_proj_z", heads * state.value_size)
-    a, b = (layer.linear(h, f"in_proj_{name}", heads) for name in "ab")
-    rates, bias = _rates(layer, heads), layer.weight("dt_bias", heads)
+    sizes = {"in_proj_qkv": state.channels, "in_proj_z": heads * state.value_size}
+    mixed, z = (f.matmul(h, weight) for weight in layer.parts("in_proj_qkvz", sizes, h.width))
+    beta, alpha = layer.parts("in_proj_ba", {"in_proj_b": heads, "in_proj_a": heads}, h.width)
+    a, b = f.matmul(h, alpha), f.matmul(h, beta)
+    rates, bias = decay_rates(layer, heads), layer.weight("dt_bias", heads)
     h = f.delta_net(f.recurrent_layer(state), mixed, taps, a, b, rates, bias, state.value_size)
     h = f.norm(h, layer.weight("norm.weight", state.value_size), layer.model.eps)  # not centred on zero
     return layer.output(f.gated(h, z, Activation.SILU), "out_proj", residual=x)
-
-
-def _rates(layer: Layer, heads: int) -> Weight:
-    if layer.model.reader.format == "gguf":
-        return layer.weight("A", heads)
-    logs = layer.weight("A_log", heads)
-    return vector(logs.name, heads, lambda: -np.array([_native.exp(x) for x in logs.floats().tolist()]))
 
 
 def _state(reader: CheckpointReader, layers: int) -> StateGroup:
@@ -111,7 +106,7 @@ def _state(reader: CheckpointReader, layers: int) -> StateGroup:
     return StateGroup(layers, key_heads, value_heads, key_size, value_size, taps, cyclic=cyclic)
 
 
-def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
+def gguf_config(keys: GgufKeys) -> dict[str, Any]:
     config, value_heads = decoder_config(keys), keys.size("ssm.time_step_rank")
     kinds = keys.layer_types("attention.recurrent_layers", "linear_attention", config["num_hidden_layers"])
     return config | {
@@ -148,7 +143,10 @@ def _regrouped(checkpoint: Checkpoint) -> Checkpoint:
         raise CheckpointReader(checkpoint).refusal(cause)
     if True not in rotated:
         return checkpoint
-    tensors = {name: _grouped(weight, config) for name, weight in checkpoint.tensors.items()}
+    tensors = dict(checkpoint.tensors)
+    for name, weight in checkpoint.tensors.items():
+        if f"{name.partition('.linear_attn.')[0]}.linear_attn.A" in tensors:
+            tensors[name] = _grouped(weight, config)
     return replace(checkpoint, tensors=tensors, config={**config, "cyclic_value_heads": False})
 
 
@@ -156,18 +154,20 @@ def _grouped(weight: Weight, config: Mapping[str, Any]) -> Weight:
     """Puts DeltaNet's value heads back beside their key heads, so that no step has to reorder its output."""
     keys, values = config["linear_num_key_heads"], config["linear_num_value_heads"]
     first, size = 2 * keys * config["linear_key_head_dim"], config["linear_value_head_dim"]
-    match weight.name.partition(".linear_attn.")[2].removesuffix(".weight"):
-        case "in_proj_qkv" | "conv1d":
+    name = weight.name.partition(".linear_attn.")[2].removesuffix(".weight")
+    merged = 2 if name in ("in_proj_qkvz", "in_proj_ba") else 1
+    match name:
+        case "in_proj_qkv" | "in_proj_qkvz" | "conv1d":
             pass
         case "in_proj_z":
             first = 0
-        case "in_proj_a" | "in_proj_b" | "A" | "dt_bias":
+        case "in_proj_a" | "in_proj_b" | "in_proj_ba" | "A" | "dt_bias":
             first, size = 0, 1
         case _:
             return weight
-    if values % keys or not size or weight.shape[0] != first + values * size:
+    if values % keys or not size or weight.shape[0] != first + merged * values * size:
         return weight  # recording the plan refuses it
-    heads = np.arange(first, weight.shape[0]).reshape(-1, keys, size).swapaxes(0, 1)
+    heads = np.arange(first, weight.shape[0]).reshape(merged, -1, keys, size).swapaxes(1, 2)
     return reordered(weight, np.concatenate([np.arange(first), heads.ravel()]))
 
 
@@ -176,13 +176,15 @@ _DELTA_NET = _DECAYS | weight_names(
     post_attention_norm="post_attention_layernorm",
     attn_qkv="linear_attn.in_proj_qkv",
     attn_gate="linear_attn.in_proj_z",
+    attn_qkv_gate="linear_attn.in_proj_qkvz",
+    ssm_beta_alpha="linear_attn.in_proj_ba",
     ssm_alpha="linear_attn.in_proj_a",
     ssm_beta="linear_attn.in_proj_b",
     ssm_conv1d="linear_attn.conv1d",
     ssm_norm="linear_attn.norm",
     ssm_out="linear_attn.out_proj",
 )
-_GGUF = GgufMapping(
+GGUF = GgufMapping(
     layer_names=qwen3.LAYER_NAMES | _DELTA_NET,
     head_names=weight_names(
         eh_proj="fc",
@@ -192,7 +194,7 @@ _GGUF = GgufMapping(
         embed_tokens="embed_tokens",
         shared_head_head="lm_head",
     ),
-    config=_gguf_config,
+    config=gguf_config,
     restated=_from_ollama,
     unpermuted=_regrouped,
     pre_tokenizers={"default": PRE_TOKENIZERS["qwen35"]},
@@ -200,10 +202,10 @@ _GGUF = GgufMapping(
 
 ARCHITECTURE = Architecture(
     model_type="qwen3_5_text",
-    plan=_plan,
+    plan=plan,
     defaults={"head_dim": 256, "partial_rotary_factor": 0.25},
     fixed={"hidden_act": "silu", "attention_bias": False, "attn_output_gate": True},
-    unquantized=(".in_proj_a.weight", ".in_proj_b.weight"),  # the decays
-    gguf={"qwen35": _GGUF},
-    head=_head,
+    unquantized=(".in_proj_a.weight", ".in_proj_b.weight", ".in_proj_ba.weight"),  # the decays
+    gguf={"qwen35": GGUF},
+    head=mtp_head,
 )

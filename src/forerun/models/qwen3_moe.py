@@ -7,7 +7,7 @@ from forerun.load.gguf_config import GgufKeys, decoder_config
 from forerun.models import llama, qwen3
 from forerun.models.architecture import Architecture
 from forerun.models.decoder import Decoder, Layer
-from forerun.models.experts import expert_counts, expert_names, read_experts
+from forerun.models.experts import expert_counts, expert_names, experts_config, read_experts
 from forerun.models.qwen2 import qwen_windows
 from forerun.models.reader import CheckpointReader
 from forerun.plan.ops import Plan, Tensor
@@ -32,9 +32,7 @@ def _plan(reader: CheckpointReader) -> Plan:
 
 
 def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
-    config, active = decoder_config(keys), keys.size("expert_used_count")
-    inner = keys.size("expert_feed_forward_length", config["intermediate_size"] // active)
-    return config | {"num_experts_per_tok": active, "moe_intermediate_size": inner, "norm_topk_prob": True}
+    return decoder_config(keys) | experts_config(keys) | {"norm_topk_prob": True}
 
 
 _LAYER_NAMES = qwen3.LAYER_NAMES | expert_names("mlp.gate", "mlp.experts")

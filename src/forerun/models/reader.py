@@ -1,24 +1,35 @@
 """A checkpoint as an architecture reads it: every setting and shape is checked on the way out."""
 
+import copy
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.load import Checkpoint
+from forerun.load.derived import vector
 from forerun.load.text import printable
 from forerun.plan.weights import GROUP, Weight
 
 MOST_PARTS = 4096  # layers, KV heads or recurrent heads
 _MOST_WIDTH = 1 << 24
+_OLDER_KINDS = {"mamba": "linear_attention", "attention": "full_attention"}  # in layer_types
 
 
 class CheckpointReader:
     def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, Any] | None = None) -> None:
         self.config = {**(defaults or {}), **checkpoint.config}
         self.format = checkpoint.format
+        self.context = checkpoint.context
         self._name = checkpoint.name
         self._tensors = checkpoint.tensors
         self._unused = set(checkpoint.tensors)
+
+    def altered(self, **settings: Any) -> "CheckpointReader":
+        """A reader of the same tensors, with these settings changed."""
+        other = copy.copy(self)
+        other.config = self.config | settings
+        return other
 
     def refusal(self, cause: str) -> ForerunError:
         return ForerunError(f"{self._name}: {cause}")
@@ -37,6 +48,13 @@ class CheckpointReader:
         size = self.count(key, default)
         if size % 16 or size > 512:
             raise self.refusal(f"its head size is {size} ({key}); forerun needs a multiple of 16, up to 512")
+        return size
+
+    def whole_groups(self, key: str) -> int:
+        """A size that is the length of a matrix's rows, where no stored shape shows that."""
+        size = self.count(key)
+        if size % GROUP:
+            raise self.refusal(f"its {key} is {size}; forerun needs a multiple of {GROUP}")
         return size
 
     def counts(self, key: str, within: Mapping[str, Any] | None = None) -> list[int]:
@@ -59,17 +77,33 @@ class CheckpointReader:
     def layers(self) -> int:
         return self.count("num_hidden_layers", most=MOST_PARTS)
 
-    def layers_of(self, kind: str, default: Callable[[int], bool]) -> list[bool]:
-        """Whether each layer is of this kind, and not of full attention."""
-        kinds = self.config.get("layer_types")
-        if kinds is None:
+    def layers_of(
+        self,
+        kind: str,
+        default: Callable[[int], bool],
+        key: str = "layer_types",
+        rest: str = "full_attention",
+    ) -> list[bool]:
+        """Whether each layer is of this kind, and not like the rest."""
+        if self.config.get(key) is None:
             return [default(number) for number in range(self.layers)]
-        if not isinstance(kinds, list) or len(kinds) != self.layers:
-            raise self.refusal(f"its config's layer_types must list {self.layers} layers")
-        for other in kinds:
-            if other not in (kind, "full_attention"):
-                raise self.refusal(f"forerun lacks {other!r} among this architecture's layer_types")
-        return [other == kind for other in kinds]
+        return [other == kind for other in self.kinds(key, kind, rest)]
+
+    def kinds(self, key: str, *known: str) -> list[str]:
+        stated = self.config.get(key)
+        if not isinstance(stated, list) or len(stated) != self.layers:
+            raise self.refusal(f"its config's {key} must list {self.layers} layers")
+        kinds = [_OLDER_KINDS.get(kind, kind) if isinstance(kind, str) else kind for kind in stated]
+        for kind in kinds:
+            if kind not in known:
+                raise self.refusal(f"forerun lacks {kind!r:.40} among this architecture's {key}")
+        return kinds
+
+    def recurrent_layers(self, kind: str, default: Callable[[int], bool]) -> list[bool]:
+        recurrent = self.layers_of(kind, default)
+        if all(recurrent):
+            raise self.refusal("its layer_types have no full_attention, which forerun needs")
+        return recurrent
 
     def windows(self, default: Callable[[int], bool]) -> list[int | None]:
         sliding = self.layers_of("sliding_attention", default)
@@ -85,20 +119,31 @@ class CheckpointReader:
         return name in self._tensors
 
     def weight(self, name: str, *shape: int) -> Weight:
+        weight = self._take(name, shape, lambda stored: stored == shape)
+        if len(shape) == 2 and weight.columns % GROUP:
+            raise self.refusal(f"{name} has {weight.columns} inputs; forerun needs a multiple of {GROUP}")
+        return weight
+
+    def flat(self, name: str, *shape: int) -> Weight:
+        """A small table, such as a convolution's taps, as one vector. The file may hold it so already."""
+        size = math.prod(shape)
+        weight = self._take(name, shape, lambda stored: stored in (shape, (size,)))
+        return vector(name, size, weight.floats)
+
+    def _take(self, name: str, shape: tuple[int, ...], fits: Callable[[tuple[int, ...]], bool]) -> Weight:
         if name not in self._tensors:
             raise self.refusal(f"the tensor {name} is missing; the checkpoint is incomplete")
         weight = self._tensors[name]
-        if weight.shape != shape:
+        if not fits(weight.shape):
             raise self.refusal(f"{name} has the shape {weight.shape}, but the config implies {shape}")
-        if len(shape) == 2 and weight.columns % GROUP and not name.endswith("conv1d.weight"):
-            raise self.refusal(f"{name} has {weight.columns} inputs; forerun needs a multiple of {GROUP}")
         if max(shape) > _MOST_WIDTH:
             raise self.refusal(f"{name} has the shape {shape}; forerun runs up to {_MOST_WIDTH} each way")
         self._unused.discard(name)
         return weight
 
-    def skip(self, name: str) -> None:
-        self._unused.discard(name)
+    def skip(self, *prefixes: str) -> None:
+        """The tensors whose names start so are known not to matter."""
+        self._unused.difference_update([name for name in self._unused if name.startswith(prefixes)])
 
     def refuse_unused(self, among: Callable[[str], bool]) -> None:
         if unused := list(filter(among, self._unused)):

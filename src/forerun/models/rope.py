@@ -12,7 +12,7 @@ from forerun.models.reader import CheckpointReader
 from forerun.plan.ops import Rope
 
 _EXACT = Context(prec=24)
-_KINDS = ("default", "linear", "llama3", "yarn")
+_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 
 @np.errstate(all="ignore")  # what overflows is refused below
@@ -24,19 +24,24 @@ def read_rope(reader: CheckpointReader, head_size: int, key: str = "rope_paramet
         raise reader.refusal(f"forerun lacks the rope scaling {kind!r}; it runs {', '.join(_KINDS)}")
     if rope.get("llama_4_scaling_beta"):
         raise reader.refusal("forerun lacks llama_4_scaling_beta, which scales queries by their position")
-    share = reader.number("partial_rotary_factor", 1)
+    main = key == "rope_parameters"  # the other is for sliding layers, and takes nothing from outside itself
+    share = reader.number("partial_rotary_factor", 1, None if main else rope)
     turned = int(head_size * share + 1e-9)
     if not 0 < turned <= head_size or turned % 2:
         raise reader.refusal(f"its partial_rotary_factor of {share} does not cut a head into pairs")
+    moving = turned // 2
+    if kind == "proportional":  # the pairs are those of a whole head, and the slow ones stand still
+        turned = head_size
 
-    assumed = reader.config.get("rope_theta", 10000.0) if key == "rope_parameters" else 10000.0
+    assumed = reader.config.get("rope_theta", 10000.0) if main else 10000.0
     theta, scale = reader.number("rope_theta", assumed, rope), 1.0
     ratio = _EXACT.power(Decimal(theta), _EXACT.divide(-2, turned))
     frequencies = np.array([float(_EXACT.power(ratio, i)) for i in range(turned // 2)])
+    frequencies[moving:] = 0
 
     # Each scaling stretches slow waves by its factor, keeps fast ones, and blends those between.
-    if kind == "linear":
-        frequencies /= reader.number("factor", within=rope)
+    if kind in ("linear", "proportional"):
+        frequencies /= reader.number("factor", None if kind == "linear" else 1, rope)
     elif kind == "llama3":
         factor, low, high, trained = (
             reader.number(name, within=rope)
@@ -48,8 +53,11 @@ def read_rope(reader: CheckpointReader, head_size: int, key: str = "rope_paramet
     elif kind == "yarn":
         stretch, scale = _yarn(reader, rope, theta, turned)
         frequencies *= stretch
+    elif kind == "longrope":
+        factors, scale = _longrope(reader, rope, turned // 2)
+        frequencies /= factors
 
-    if reader.has("rope_freqs.weight"):  # how GGUF states llama3's scaling
+    if main and reader.has("rope_freqs.weight"):  # how GGUF states llama3's and the proportional scaling
         frequencies /= reader.weight("rope_freqs.weight", turned // 2).floats()
     if not (np.all(np.abs(frequencies) <= 1024) and 0 < scale <= 1024):
         raise reader.refusal("its rope settings give frequencies out of range; the checkpoint is damaged")
@@ -76,14 +84,44 @@ def _yarn(
     low, high = max(low, 0), min(high, turned - 1)
     stretched = np.clip((np.arange(turned // 2) - low) / (high - low or 0.001), 0, 1)
 
-    def sharpening(weight: float) -> float:
-        return 1 + 0.1 * weight * _log(max(factor, 1))
-
-    scale = sharpening(1)
+    scale = sharpening(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         above, below = (reader.number(name, within=rope) for name in ("mscale", "mscale_all_dim"))
-        scale = sharpening(above) / sharpening(below)
+        scale = sharpening(factor, above) / sharpening(factor, below)
     return 1 - stretched + stretched / factor, reader.number("attention_factor", scale, rope)
+
+
+def sharpening(factor: float, weight: float = 1) -> float:
+    """YaRN's scale of q and k."""
+    return 1 + 0.1 * weight * _log(max(factor, 1))
+
+
+def _longrope(
+    reader: CheckpointReader, rope: Mapping[str, Any], pairs: int
+) -> tuple[NDArray[np.floating], float]:
+    """Ding et al., 2024: what divides each frequency, and the scale of q and k.
+
+    transformers changes the factors, and reads the text again, when it outgrows the original context.
+    Here they are chosen once, by the context that is asked for, as in llama.cpp and vLLM.
+    """
+    context, key = reader.count("max_position_embeddings", 4096), "original_max_position_embeddings"
+    trained = reader.count(key, rope.get(key, context), least=2)
+    length = "long" if min(reader.context or context, context) > trained else "short"
+    scale = math.sqrt(1 + _log(max(reader.number("factor", context / trained, rope), 1)) / _log(trained))
+    if reader.format == "gguf":
+        reader.skip("rope_factors_")
+        factors = reader.weight(f"rope_factors_{length}.weight", pairs).floats().tolist()
+    else:
+        factors = rope.get(f"{length}_factor")
+    if not isinstance(factors, list) or len(factors) != pairs:
+        raise reader.refusal(f"its rope's {length}_factor must list {pairs} numbers")
+    checked = [reader.number(f"{length}_factor", x, within={}) for x in factors]
+    return np.array(checked), reader.number("attention_factor", scale, rope)
+
+
+def pairs_in_halves(heads: int, size: int) -> NDArray[np.intp]:
+    """The order of rows that makes a rope of neighbouring pairs into ours, which pairs a head's halves."""
+    return np.arange(heads * size).reshape(heads, size // 2, 2).swapaxes(1, 2).ravel()
 
 
 def _log(x: float) -> float:

@@ -1,0 +1,135 @@
+"""Nemotron-H and Nemotron 3 (NVIDIA, 2025): each layer is one of Mamba-2, attention, an MLP or experts."""
+
+from typing import Any
+
+from forerun.load.gguf_config import GgufKeys, decoder_config
+from forerun.load.gguf_mapping import GgufMapping, weight_names
+from forerun.models import llama
+from forerun.models.architecture import Architecture
+from forerun.models.decoder import Decoder, Layer
+from forerun.models.experts import (
+    biased_routes,
+    expert_counts,
+    expert_names,
+    read_stack,
+    routing_config,
+    shared_names,
+)
+from forerun.models.mamba2 import MambaKeys, mamba2, mamba_names
+from forerun.models.reader import CheckpointReader
+from forerun.plan.ops import Activation, Plan, Tensor
+
+_MAMBA = MambaKeys("n_groups", "mamba_num_heads", "ssm_state_size", "mamba_head_dim", "conv_kernel")
+_KINDS = {"M": "linear_attention", "*": "full_attention", "-": "mlp", "E": "moe"}
+_OLDER_KEYS = {
+    "mamba_n_groups": "n_groups",
+    "mamba_d_conv": "conv_kernel",
+    "attention_head_dim": "head_dim",
+}
+
+
+def _plan(reader: CheckpointReader) -> Plan:
+    reader.config |= {new: reader.config[old] for old, new in _OLDER_KEYS.items() if reader.config.get(old)}
+    kinds, model = _kinds(reader), Decoder(reader, eps="layer_norm_epsilon")
+
+    def block(x: Tensor, layer: Layer) -> Tensor:
+        h, mixer = layer.norm(x, "norm"), layer.within("mixer")
+        match kinds[layer.number]:
+            case "linear_attention":
+                return mamba2(h, mixer, _MAMBA.state(reader), residual=x)
+            case "full_attention":
+                return layer.output(layer.attention(layer.qkv(h), rope=False), "self_attn.o_proj", residual=x)
+            case "mlp":
+                return _mlp(mixer, h, reader.count("intermediate_size"), residual=x)
+        return _mixture(mixer, h, residual=x)
+
+    return model.record(block)
+
+
+def _kinds(reader: CheckpointReader) -> list[str]:
+    """The list of layers also says how many there are."""
+    config, pattern = reader.config, reader.config.get("hybrid_override_pattern")
+    if config.get("layers_block_type") is None and isinstance(pattern, str):
+        config["layers_block_type"] = [_KINDS.get(letter, letter) for letter in pattern]
+    if isinstance(config.get("layers_block_type"), list):
+        config["num_hidden_layers"] = len(config["layers_block_type"])
+    kinds = reader.kinds("layers_block_type", *_KINDS.values())
+    if "full_attention" not in kinds:
+        raise reader.refusal("its layers_block_type has no full_attention, which forerun needs")
+    return kinds
+
+
+def _mlp(module: Layer, x: Tensor, inner: int, residual: Tensor) -> Tensor:
+    h = module.model.f.elementwise(module.linear(x, "up_proj", inner), Activation.RELU2)
+    return module.output(h, "down_proj", residual)
+
+
+def _mixture(mixer: Layer, x: Tensor, residual: Tensor) -> Tensor:
+    """The routed experts may work in a narrower, latent space."""
+    reader, f, experts = mixer.model.reader, mixer.model.f, mixer.within("experts")
+    (count, active), inner = expert_counts(reader, "n_routed_experts"), reader.count("moe_intermediate_size")
+    routes = biased_routes(mixer, mixer.linear(x, "gate", count), active, "gate.e_score_correction_bias")
+    out = _mlp(
+        mixer.within("shared_experts"), x, reader.count("moe_shared_expert_intermediate_size"), residual
+    )
+
+    latent = reader.count("moe_latent_size", 0, least=0)
+    h = mixer.linear(x, "fc1_latent_proj", latent) if latent else x
+    ups = read_stack(experts, "up_proj", count, inner, h.width)
+    h = f.experts(
+        h, routes, (), ups, read_stack(experts, "down_proj", count, h.width, inner), Activation.RELU2
+    )
+    return mixer.output(h, "fc2_latent_proj", out) if latent else f.add(out, h)
+
+
+def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
+    config = decoder_config(keys) | _MAMBA.gguf_config(keys)
+    mlp = "E" if "num_local_experts" in config else "-"
+    sizes = zip(keys.by_layer("attention.head_count_kv"), keys.by_layer("feed_forward_length"), strict=True)
+    pattern = "".join(mlp if inner else "*" if heads else "M" for heads, inner in sizes)
+    config["hybrid_override_pattern"] = pattern[: config["num_hidden_layers"]]
+    if mlp == "E":
+        config |= routing_config(keys) | {"moe_latent_size": keys.count("moe_latent_size")}
+        config["moe_shared_expert_intermediate_size"] = keys.size("expert_shared_feed_forward_length")
+    return config
+
+
+_LAYER_NAMES = {
+    **llama.LAYER_NAMES,
+    **mamba_names("mixer"),
+    **expert_names("mixer.gate", "mixer.experts"),
+    **shared_names("mixer.shared_experts"),
+    **weight_names(attn_norm="norm", ffn_up="mixer.up_proj", ffn_down="mixer.down_proj"),
+    **weight_names(ffn_latent_down="mixer.fc1_latent_proj", ffn_latent_up="mixer.fc2_latent_proj"),
+    "exp_probs_b.bias": "mixer.gate.e_score_correction_bias",
+}
+# With no rope, it does not matter that the converter moves the rows of q and k alike.
+_GGUF = GgufMapping(layer_names=_LAYER_NAMES, config=_gguf_config)
+
+ARCHITECTURE = Architecture(
+    model_type="nemotron_h",
+    plan=_plan,
+    defaults={
+        "head_dim": 128,
+        "layer_norm_epsilon": 1e-5,
+        "n_groups": 8,
+        "conv_kernel": 4,
+        "ssm_state_size": 128,
+        "norm_topk_prob": True,
+        "max_position_embeddings": 4096,
+    },
+    fixed={
+        "mlp_hidden_act": "relu2",
+        "mamba_hidden_act": "silu",
+        "use_conv_bias": True,
+        **dict.fromkeys(("attention_bias", "mlp_bias", "mamba_proj_bias", "use_bias"), False),
+    },
+    renamed={
+        r"^backbone\.": "model.",
+        r"^model\.embeddings?\.": "model.embed_tokens.",
+        r"^model\.norm_f\.": "model.norm.",
+        r"\.mixer\.(?=[qkvo]_proj\.)": ".self_attn.",
+    },
+    unquantized=(".mixer.gate.weight",),
+    gguf={"nemotron_h": _GGUF, "nemotron_h_moe": _GGUF},
+)

@@ -1,0 +1,45 @@
+"""Qwen3.5's and 3.6's mixtures of experts: Qwen3.5, with routed experts and a gated shared one for an MLP."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from forerun.load.gguf_config import GgufKeys
+from forerun.models import qwen3_5
+from forerun.models.decoder import Layer
+from forerun.models.experts import expert_counts, expert_names, experts_config, read_experts, shared_names
+from forerun.plan.ops import Activation, Tensor
+
+
+def _mixture(layer: Layer, x: Tensor) -> Tensor:
+    reader, f = layer.model.reader, layer.model.f
+    (count, active), h = expert_counts(reader), layer.norm(x, "post_attention_layernorm")
+    gate = layer.flat("mlp.shared_expert_gate.weight", 1, h.width)
+    scores, gate_score = layer.linear(h, "mlp.gate", count), f.matmul(h, replace(gate, shape=(1, h.width)))
+    shared = layer.mlp(h, "mlp.shared_expert", reader.count("shared_expert_intermediate_size"))
+    x = f.elementwise(gate_score, Activation.SIGMOID, times=shared, plus=x)
+    experts = read_experts(layer, "mlp.experts", count, reader.count("moe_intermediate_size"))
+    return f.add(x, f.experts(h, f.route(scores, active, renormalized=True), *experts))
+
+
+def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
+    config = qwen3_5.gguf_config(keys) | experts_config(keys)
+    shared = keys.size("expert_shared_feed_forward_length", config["intermediate_size"])
+    return config | {"shared_expert_intermediate_size": shared}
+
+
+_LAYER_NAMES = {
+    **qwen3_5.GGUF.layer_names,
+    **expert_names("mlp.gate", "mlp.experts"),
+    **shared_names("mlp.shared_expert"),
+    "ffn_gate_inp_shexp.weight": "mlp.shared_expert_gate.weight",
+}
+
+ARCHITECTURE = replace(
+    qwen3_5.ARCHITECTURE,
+    model_type="qwen3_5_moe_text",
+    plan=partial(qwen3_5.plan, mlp=_mixture),
+    unquantized=(*qwen3_5.ARCHITECTURE.unquantized, ".mlp.gate.weight", ".shared_expert_gate.weight"),
+    gguf={"qwen35moe": replace(qwen3_5.GGUF, layer_names=_LAYER_NAMES, config=_gguf_config)},
+    head=partial(qwen3_5.mtp_head, mlp=_mixture),
+)
