@@ -21,6 +21,46 @@ _COMMON = {
     "eos_token_id": tiny.EOS,
     "pad_token_id": None,
 }
+_DELTA_NET = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_GRANITE = {
+    "head_dim": 16,
+    "attention_multiplier": 0.4,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+_GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 24,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "tie_word_embeddings": True,
+    "final_logit_softcapping": 5.0,
+}
+_LATENT = {
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 64,
+    "kv_lora_rank": 96,
+    "q_lora_rank": 32,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 9,
+    "num_experts_per_tok": 3,
+    "first_k_dense_replace": 1,
+}
+_LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "head_dim": 16}
+YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 256}
 FAMILIES = {
     "mistral": {"sliding_window": 24},
     "qwen2": {"head_dim": 16},
@@ -31,14 +71,7 @@ FAMILIES = {
         "moe_intermediate_size": 32,
         "norm_topk_prob": True,
     },
-    "qwen3_5_text": {
-        "num_hidden_layers": 4,
-        "layer_types": ["linear_attention", "full_attention"] * 2,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 6,
-        "linear_key_head_dim": 16,
-        "linear_value_head_dim": 32,
-    },
+    "qwen3_5_text": _DELTA_NET,
     "gemma3_text": {
         "num_hidden_layers": 3,
         "sliding_window": 24,
@@ -48,16 +81,75 @@ FAMILIES = {
     },
     "bitnet": {"head_dim": 16, "tie_word_embeddings": True},
     "smollm3": {"num_hidden_layers": 4},  # a GGUF file cannot state another interval than 4
-    "granitemoe": {
-        "head_dim": 16,
+    "granitemoe": _GRANITE | {"intermediate_size": 32, "num_local_experts": 6, "num_experts_per_tok": 2},
+    "granite": _GRANITE,
+    "granitemoehybrid": {
+        **_GRANITE,
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
         "intermediate_size": 32,
-        "num_local_experts": 6,
-        "num_experts_per_tok": 2,
-        "attention_multiplier": 0.4,
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.6,
-        "logits_scaling": 1.5,
+        "shared_intermediate_size": 96,
+        "num_local_experts": 5,
+        "mamba_n_heads": 4,
+        "mamba_d_head": 32,
+        "mamba_d_state": 48,
     },
+    "qwen3_5_moe_text": {
+        **_DELTA_NET,
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 96,
+    },
+    "gemma4_text": {
+        **_GEMMA4,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": tiny.VOCAB_SIZE,
+    },
+    "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gpt_oss": {
+        "intermediate_size": 32,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "sliding_window": 24,
+        "rope_parameters": YARN | {"truncate": False},
+    },
+    "deepseek_v3": {
+        **_LATENT,
+        "n_group": 3,
+        "topk_group": 2,
+        "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "glm4_moe_lite": _LATENT,
+    "lfm2": _LFM2 | {"intermediate_size": 130, "block_multiple_of": 32, "tie_word_embeddings": True},
+    "lfm2_moe": _LFM2 | {"num_dense_layers": 1, "num_experts": 7, "moe_intermediate_size": 32},
+    "nemotron_h": {
+        "num_hidden_layers": 5,
+        "hybrid_override_pattern": "M-*ME",
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 32,
+        "n_groups": 3,
+        "n_routed_experts": 5,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 96,
+        "routed_scaling_factor": 2.5,
+    },
+    "ministral3": {
+        "rope_parameters": {
+            **YARN,
+            "factor": 64.0,
+            "original_max_position_embeddings": 16,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.3,
+        }
+    },
+    "phi3": {"head_dim": 16, "sliding_window": 24},
 }
 HYBRID = "qwen3_5_text"
 
@@ -69,7 +161,7 @@ def build(family, seed=0, **overrides):
 
     config = AutoConfig.for_model(family, **_COMMON | FAMILIES.get(family, {}) | overrides)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
-    return _randomized(model, seed, zero_centred=family in (HYBRID, "gemma3_text"))
+    return _randomized(model, seed, zero_centred=family in (HYBRID, "qwen3_5_moe_text", "gemma3_text"))
 
 
 def build_mtp(model, seed=1):
@@ -77,7 +169,6 @@ def build_mtp(model, seed=1):
     import copy
 
     import torch
-    from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5DecoderLayer, Qwen3_5RMSNorm
 
     config = copy.deepcopy(model.config)
     config.layer_types = ["full_attention"] * config.num_hidden_layers
@@ -87,9 +178,9 @@ def build_mtp(model, seed=1):
         def __init__(self):
             super().__init__()
             self.fc = torch.nn.Linear(2 * width, width, bias=False)
-            self.layers = torch.nn.ModuleList([Qwen3_5DecoderLayer(config, 0)])
+            self.layers = torch.nn.ModuleList([type(model.model.layers[0])(config, 0)])
             for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
-                setattr(self, name, Qwen3_5RMSNorm(width, config.rms_norm_eps))
+                setattr(self, name, type(model.model.norm)(width, config.rms_norm_eps))
 
         def forward(self, tokens, hidden):
             embedded = self.pre_fc_norm_embedding(model.model.embed_tokens(tokens))
@@ -148,13 +239,15 @@ def _randomized(module, seed, zero_centred):
     import torch
 
     rng = np.random.default_rng(seed)
-    for name, parameter in module.named_parameters():
+    for name, parameter in module.state_dict(keep_vars=True).items():
         shape = tuple(parameter.shape)
-        if "norm" in name:
+        if name == "lm_head.weight" and module.config.tie_word_embeddings:
+            continue
+        if "norm" in name or name.endswith(("scale", "scalar")):
             values = rng.uniform(0.5, 1.5, shape) - (zero_centred and "linear_attn" not in name)
         elif name.endswith("A_log"):
             values = rng.uniform(-4, 0, shape)
-        elif len(shape) == 1:
+        elif len(shape) == 1 or name.endswith("_bias"):
             values = rng.normal(0, 0.5, shape)
         else:
             gain = 2.4 if "embed" in name or "lm_head" in name else 1.0

@@ -15,7 +15,6 @@ CAPACITY = Capacity(rows=96, top_k=4)
 TOKENS = np.random.default_rng(5).integers(3, tiny.VOCAB_SIZE, 76).tolist()
 TEXT, GUESS = TOKENS[:20], 11
 PAGES = [1, 0]
-YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 256}
 
 
 def checkpoint_of(model, weights="bf16", target=None):

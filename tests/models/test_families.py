@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import tiny
 import transformers
-from models.replay import YARN, checkpoint_of, replayed, their_logits
+from families import YARN
+from models.replay import checkpoint_of, replayed, their_logits
 
 from forerun import ForerunError
 from forerun.models import record_plan, trained_context

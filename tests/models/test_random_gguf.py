@@ -1,4 +1,5 @@
-import runpy
+import importlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,19 +8,27 @@ from models.replay import checkpoint_of, replayed
 
 from forerun.models import record_head, record_plan
 
-SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "random_gguf.py"))
-SHAPES = {
-    "hybrid": SCRIPT["SHAPES"]["small"],
-    "bitnet": SCRIPT["Shape"]("bitnet-b1.58", 2, 256, 512, 2, 1, 128, 1024, 256, True),
-}
+SMALL = {"width": 256, "inner": 256, "heads": 2, "kv_heads": 1, "head_size": 128, "vocabulary": 1024}
 
 
 @pytest.mark.parametrize(
-    ("shape", "kind"), [("hybrid", "PQ2_0"), ("hybrid", "Q4_0"), ("bitnet", "TQ2_0"), ("bitnet", "Q8_0")]
+    ("name", "kind", "changes"),
+    [
+        ("small", "PQ2_0", {}),
+        ("small", "Q4_0", {}),
+        ("bitnet-2b", "TQ2_0", {"layers": 2}),
+        ("qwen3-30b-a3b", "Q8_0", {"layers": 2, "experts": 9}),
+        ("qwen3.6-35b-a3b", "Q4_K_M", {"layers": 4, "experts": 9, "key_heads": 1, "value_heads": 2}),
+        ("gpt-oss-20b", "MXFP4_MOE", {"layers": 2, "experts": 5}),
+        ("gemma-4-e4b", "Q4_K_M", {"layers": 18}),
+    ],
 )
-def test_a_file_of_random_weights_runs_with_logits_of_a_sane_size(tmp_path, shape, kind):
-    kind = SCRIPT["TYPES"][kind]
-    SCRIPT["write"](SHAPES[shape], kind, kind, str(tmp_path / "m.gguf"), 0)
+def test_a_file_of_random_weights_runs_with_logits_of_a_sane_size(tmp_path, monkeypatch, name, kind, changes):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    script = importlib.import_module("random_gguf")
+    monkeypatch.setattr(script, "_POOL", 4099)
+    shape = replace(script.SHAPES[name], **SMALL | changes)
+    script.write(shape, kind, kind, str(tmp_path / "m.gguf"), 0)
     checkpoint = checkpoint_of(tmp_path / "m.gguf", "auto")
     assert np.std(replayed(record_plan(checkpoint))) == pytest.approx(2, rel=0.2)
-    assert (record_head(checkpoint) is not None) == (shape == "hybrid")
+    assert (record_head(checkpoint) is not None) == bool(shape.key_heads)

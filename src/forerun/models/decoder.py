@@ -118,12 +118,12 @@ class Layer:
         model, own = self.model, self.within("self_attn")
         heads = {"q_proj": model.heads, "k_proj": model.kv_heads, "v_proj": model.kv_heads}
         rows = {name: count * model.head_size for name, count in heads.items()}
-        biases = own._biases("qkv_proj", rows) if bias else [None] * 3
+        biases = own.biases("qkv_proj", rows) if bias else [None] * 3
         pairs = zip(own.parts("qkv_proj", rows, x.width), biases, strict=True)
         q, k, v = (model.f.matmul(x, weight, bias=added) for weight, added in pairs)
         return q, k, v
 
-    def _biases(self, fused: str, sizes: Mapping[str, int]) -> list[Weight]:
+    def biases(self, fused: str, sizes: Mapping[str, int]) -> list[Weight]:
         if not self.has(f"{fused}.bias"):
             return [self.weight(f"{name}.bias", size) for name, size in sizes.items()]
         whole = self.weight(f"{fused}.bias", sum(sizes.values()))

@@ -1,0 +1,29 @@
+"""Files from llama.cpp's converter and quantizer give transformers' logits, and llama.cpp's."""
+
+import converted
+import numpy as np
+import pytest
+from models.replay import checkpoint_of, guessed, replayed
+
+from forerun.models import record_head, record_plan
+
+
+def logits(path):
+    return replayed(record_plan(checkpoint_of(path)))[converted.ROWS]
+
+
+@pytest.mark.parametrize("name", converted.CASES)
+def test_a_converted_file_means_what_its_checkpoint_did(name):
+    ours, theirs = logits(converted.FOLDER / f"{name}.gguf"), np.load(converted.FOLDER / f"{name}.npz")
+    assert np.abs(ours - theirs["transformers"]).max() < 0.03
+    assert np.abs(ours - theirs["llama.cpp"]).max() < 0.05
+
+
+@pytest.mark.parametrize("name", converted.MERGED)
+def test_merged_tensors_give_the_same_bits(name, tmp_path):
+    apart = converted.FOLDER / f"{name}.gguf"
+    together = converted.merged(apart, tmp_path / "m.gguf")
+    assert np.array_equal(logits(together), logits(apart))
+    if name.startswith("qwen3_5"):
+        first, second = (guessed(x, record_head(x)) for x in map(checkpoint_of, (apart, together)))
+        assert np.array_equal(first, second)
