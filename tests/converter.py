@@ -1,4 +1,4 @@
-"""Turns a folder of any architecture into a GGUF file, by the conventions of llama.cpp's converter."""
+"""Our own writer of GGUF files, for tests that edit one. `converted` has files that llama.cpp wrote."""
 
 import json
 import math

@@ -70,7 +70,7 @@ def as_published(config, stated):
 
 
 def convert(checkout, folder, file):
-    """Runs the converter, but with no guess at a tokenizer that it cannot know, and on the config as it is."""
+    """Runs the converter on the config as it is, and spares it from telling which tokenizer ours is."""
     sys.path[:0] = [checkout, f"{checkout}/gguf-py"]
     for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
         del sys.modules[name]

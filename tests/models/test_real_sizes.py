@@ -6,6 +6,7 @@ They are not copies, and may lack keys of the real files. Tensors are names and 
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -14,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from forerun.load.derived import as_matrix
 from forerun.models import open_checkpoint, record_plan, trained_context
 from forerun.plan import ops
+from forerun.plan.shapes import PAGE
 from forerun.plan.weights import QuantType, Weight
 
 
@@ -64,17 +66,24 @@ CONFIGS = {
 }
 
 
+def shapes_alone(folder, model):
+    def one(start, stop):
+        return np.ones((1, 1), np.float32).view(np.uint8)  # a layer's scalar is read with the plan
+
+    tensors = {
+        key: Weight(key, as_matrix(x.shape), QuantType.F32, QuantType.BF16, one)
+        for key, x in model.state_dict().items()
+    }
+    return replace(open_checkpoint(folder), tensors=tensors)
+
+
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_config_of_real_sizes_means_what_it_does_to_transformers(tmp_path, name):
     (tiny.write_folder(tmp_path) / "config.json").write_text(json.dumps(CONFIGS[name]))
     config = AutoConfig.from_pretrained(tmp_path)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
-    tensors = {
-        key: Weight(key, as_matrix(x.shape), QuantType.BF16, QuantType.BF16, None)
-        for key, x in model.named_parameters()
-    }
-    checkpoint = replace(open_checkpoint(tmp_path), tensors=tensors)
+    checkpoint = shapes_alone(tmp_path, model)
     plan = record_plan(checkpoint)
 
     theirs = [layer.self_attn for layer in model.model.layers if hasattr(layer, "self_attn")]
@@ -92,3 +101,22 @@ def test_a_config_of_real_sizes_means_what_it_does_to_transformers(tmp_path, nam
             rotary.inv_freq if hasattr(rotary, "inv_freq") else getattr(rotary, f"{kind}_attention_inv_freq")
         )
         assert rope.frequencies == pytest.approx(expected.numpy(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cache_bytes"),
+    [
+        ("deepseek_v3", {"num_hidden_layers": 4}, 4 * 576 * 2),  # the latent, and not 128 heads of it
+        ("glm4_moe_lite", {"num_hidden_layers": 2}, 2 * 576 * 2),
+        ("gpt_oss", {"num_hidden_layers": 2}, 2 * 8 * 64 * 4),
+        ("gemma4_text", {"num_hidden_layers": 12, "num_kv_shared_layers": 6}, 4 * (5 * 256 + 512) * 4),
+        ("qwen3_5_moe_text", {"num_hidden_layers": 4}, 2 * 256 * 4),
+        ("ministral3", {"num_hidden_layers": 1}, 8 * 128 * 4),
+    ],
+)
+def test_transformers_default_config_which_has_real_sizes_loads(tmp_path, family, changes, cache_bytes):
+    config = AutoConfig.for_model(family, **changes)
+    config.save_pretrained(tiny.write_folder(tmp_path))
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    assert record_plan(shapes_alone(tmp_path, model)).cache.page_bytes == cache_bytes * PAGE

@@ -2,9 +2,11 @@
 
 import json
 import math
+import shutil
 from contextlib import contextmanager
 from functools import cache
 
+import converted
 import converter
 import families
 import pytest
@@ -97,7 +99,10 @@ def folders(tmp_path_factory):
     @cache
     def folder(family):
         path = families.write(family, tmp_path_factory.mktemp(family), mtp=family == families.HYBRID)
-        converter.convert(path, path / "model.gguf", "Q8_0")
+        if family in ("llama", "bitnet", families.HYBRID):
+            converter.convert(path, path / "model.gguf", "Q8_0")
+        else:
+            shutil.copy(converted.FOLDER / f"{family}.gguf", path / "model.gguf")
         (path / "generation_config.json").write_text(json.dumps(GENERATION))
         return path
 

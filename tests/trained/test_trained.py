@@ -11,6 +11,7 @@ from forerun import LLM, SamplingParams
 
 pytestmark = [pytest.mark.timeout(1800)]
 MODELS = ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B"]
+MODELS += ["ibm-granite/granite-3.3-2b-instruct", "ibm-granite/granite-4.0-350m"]
 QUESTION = [
     {"role": "system", "content": "Answer in one sentence. /no_think"},
     {"role": "user", "content": "What is the capital of France?"},

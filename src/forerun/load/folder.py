@@ -95,6 +95,8 @@ def text_config(outer: dict[str, Any], path: Path) -> dict[str, Any]:
             config[key] = outer[key]
     if quantization := config_section(config, "quantization_config", path):
         unpacker(quantization, str(path))  # to refuse what it lacks before the weights are downloaded
+    if isinstance(kinds := config.get("layers_block_type"), list):  # which then stands for their number
+        config["num_hidden_layers"] = len(kinds)
     rope = config_section(config, "rope_parameters", path)
     if "full_attention" in rope:  # it differs by the kind of layer
         config["local_rope_parameters"] = config_section(rope, "sliding_attention", path)

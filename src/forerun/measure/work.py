@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from forerun.plan.ops import Plan
+from forerun.plan.ops import Attention, Plan
 from forerun.plan.shapes import PAGE
 from forerun.plan.weights import QuantType
 
@@ -10,7 +10,8 @@ from forerun.plan.weights import QuantType
 def step_bytes(plan: Plan, depth: float) -> float:
     """What one step reads for a row that sees `depth` positions."""
     state = plan.cache.state.nbytes if plan.cache.state else 0
-    seen = sum(min(depth, group.window or depth) * group.page_bytes for group in plan.cache.paged) / PAGE
+    groups = [plan.cache.paged[op.cache.group] for op in plan.ops_of(Attention)]
+    seen = sum(min(depth, x.window or depth) * (x.page_bytes // x.layers) for x in groups) / PAGE
     return sum(weight.nbytes for weight in plan.matrices) + state + seen
 
 

@@ -47,12 +47,9 @@ def _plan(reader: CheckpointReader) -> Plan:
 
 
 def _kinds(reader: CheckpointReader) -> list[str]:
-    """The list of layers also says how many there are."""
     config, pattern = reader.config, reader.config.get("hybrid_override_pattern")
     if config.get("layers_block_type") is None and isinstance(pattern, str):
         config["layers_block_type"] = [_KINDS.get(letter, letter) for letter in pattern]
-    if isinstance(config.get("layers_block_type"), list):
-        config["num_hidden_layers"] = len(config["layers_block_type"])
     kinds = reader.kinds("layers_block_type", *_KINDS.values())
     if "full_attention" not in kinds:
         raise reader.refusal("its layers_block_type has no full_attention, which forerun needs")
