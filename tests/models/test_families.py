@@ -39,9 +39,10 @@ VARIANTS = [
     ("smollm3", {"no_rope_layer_interval": 2, "tie_word_embeddings": True}),
     ("granitemoe", {"tie_word_embeddings": True}),
     ("granitemoehybrid", {"num_local_experts": 0, "mamba_n_groups": 2, "position_embedding_type": "rope"}),
-    ("gemma4_text", GEMMA_EXPERTS | {"final_logit_softcapping": None}),
+    ("gemma4_text", GEMMA_EXPERTS),
     ("gemma4_text", {"num_kv_shared_layers": 1, "use_double_wide_mlp": False, "attention_k_eq_v": True}),
-    ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "n_shared_experts": 2}),
+    ("deepseek_v3", {"q_lora_rank": None, "n_shared_experts": 2}),
+    ("deepseek_v3", {"rope_interleave": False}),
     (
         "deepseek_v3",
         {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}, "norm_topk_prob": False},

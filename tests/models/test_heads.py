@@ -14,11 +14,17 @@ from forerun.models import open_checkpoint, record_eagle, record_head, record_pl
 
 
 @pytest.mark.parametrize(
-    ("device", "file"), [("cpu", "safetensors"), ("cpu", "gguf"), ("reference", "safetensors")]
+    ("family", "device", "file"),
+    [
+        (families.HYBRID, "cpu", "safetensors"),
+        (families.HYBRID, "cpu", "gguf"),
+        (families.HYBRID, "reference", "safetensors"),
+        ("qwen3_5_moe_text", "cpu", "safetensors"),
+    ],
 )
 @torch.no_grad()
-def test_the_mtp_head_matches_torch_and_shares_the_targets_vocabulary(tmp_path, device, file):
-    model = families.build(families.HYBRID)
+def test_the_mtp_head_matches_torch_and_shares_the_targets_vocabulary(tmp_path, family, device, file):
+    model = families.build(family)
     mtp, tokens = families.build_mtp(model), torch.tensor([[*TEXT, GUESS]])
     hidden = model.model(tokens[:, :-2], use_cache=False).last_hidden_state
     hidden = torch.cat([hidden, mtp(tokens[:, 1:-1], hidden)[:, -1:]], 1)
