@@ -60,6 +60,7 @@ _LATENT = {
     "first_k_dense_replace": 1,
 }
 _LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "head_dim": 16}
+_LFM2 |= {"tie_word_embeddings": True}
 YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 256}
 FAMILIES = {
     "mistral": {"sliding_window": 24},
@@ -125,12 +126,12 @@ FAMILIES = {
         "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
     },
     "glm4_moe_lite": _LATENT,
-    "lfm2": _LFM2 | {"intermediate_size": 130, "block_multiple_of": 32, "tie_word_embeddings": True},
+    "lfm2": _LFM2 | {"intermediate_size": 130, "block_multiple_of": 32},
     "lfm2_moe": _LFM2 | {"num_dense_layers": 1, "num_experts": 7, "moe_intermediate_size": 32},
     "nemotron_h": {
         "num_hidden_layers": 5,
         "hybrid_override_pattern": "M-*ME",
-        "mamba_num_heads": 6,
+        "mamba_num_heads": 12,
         "mamba_head_dim": 16,
         "ssm_state_size": 32,
         "n_groups": 3,

@@ -6,6 +6,7 @@ CHECKOUT is a folder of llama.cpp's source, and PYTHON an interpreter that has l
 """
 
 import json
+import logging
 import multiprocessing
 import runpy
 import subprocess
@@ -56,6 +57,7 @@ def as_published(config, stated):
     if family.startswith("gemma4"):
         config |= {key: stated[key] for key in stated if "global" in key}
         config.setdefault("moe_intermediate_size", None)
+        config["architectures"] = ["Gemma4ForCausalLM"]  # the 12B's own is only known with its pictures
     elif family == "granitemoehybrid":
         config["layer_types"] = ["mamba" if "linear" in x else "attention" for x in config["layer_types"]]
     elif family == "nemotron_h":
@@ -65,7 +67,7 @@ def as_published(config, stated):
     elif family in ("deepseek_v3", "glm4_moe_lite"):
         config |= {"scoring_func": "sigmoid", "num_nextn_predict_layers": 0}
     elif stated.get("mtp"):
-        config["mtp_num_hidden_layers"] = 1
+        config |= {"mtp_num_hidden_layers": 1, "full_attention_interval": 2}
     return config
 
 
@@ -76,15 +78,15 @@ def convert(checkout, folder, file):
         del sys.modules[name]
     from conversion import base
 
-    prepare = base.TextModel.prepare_metadata
+    prepare, config = base.TextModel.prepare_metadata, Path(folder, "config.json").read_text()
 
     def with_our_vocabulary(self, *args, **keywords):
         self.set_vocab, self.get_vocab_base_pre = self._set_vocab_gpt2, lambda tokenizer: "smollm"
         prepare(self, *args, **keywords)
 
     base.TextModel.prepare_metadata = with_our_vocabulary
-    base.ModelBase.load_hparams = staticmethod(lambda *_: json.loads(Path(folder, "config.json").read_text()))
-    base.logger.root.disabled = base.logger.disabled = True
+    base.ModelBase.load_hparams = staticmethod(lambda *_, **__: json.loads(config))
+    logging.disable(logging.WARNING)
     sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", file, "--model-name", "tiny"]
     runpy.run_path(f"{checkout}/convert_hf_to_gguf.py", run_name="__main__")
 
@@ -119,7 +121,8 @@ def write(name, checkout, python, folder):
     if name in MERGED:
         logits["llama.cpp, merged"] = llama_cpp(merged(exact, f"{folder}/merged.gguf"))
     truth = logits.pop("transformers")
-    print(f"{name:20}", *(f"{who}: {np.abs(rows - truth).max():.4f} " for who, rows in logits.items()))
+    gaps = {who: np.abs(rows - truth).max(axis=1) for who, rows in logits.items()}
+    print(f"{name:20}", *(f"{who}: {np.median(x):.4f} to {x.max():.4f} " for who, x in gaps.items()))
 
 
 if __name__ == "__main__":

@@ -8,15 +8,19 @@ from models.replay import checkpoint_of, guessed, replayed
 from forerun.models import record_head, record_plan
 
 
-def logits(path):
-    return replayed(record_plan(checkpoint_of(path)))[converted.ROWS]
+def logits(path, **rope):
+    checkpoint = checkpoint_of(path)
+    checkpoint.config["rope_parameters"].update(rope)
+    return replayed(record_plan(checkpoint))[converted.ROWS]
 
 
 @pytest.mark.parametrize("name", converted.CASES)
 def test_a_converted_file_means_what_its_checkpoint_did(name):
     ours, theirs = logits(converted.FOLDER / f"{name}.gguf"), np.load(converted.FOLDER / f"{name}.npz")
-    assert np.abs(ours - theirs["transformers"]).max() < 0.03
-    assert np.abs(ours - theirs["llama.cpp"]).max() < 0.05
+    assert np.abs(ours - theirs["transformers"]).max() < 0.02
+    if name == "gpt_oss":  # llama.cpp rounds the bounds of YaRN's ramp, which this model's config does not
+        ours = logits(converted.FOLDER / f"{name}.gguf", truncate=True)
+    assert np.abs(ours - theirs["llama.cpp"]).max() < 0.02
 
 
 @pytest.mark.parametrize("name", converted.MERGED)

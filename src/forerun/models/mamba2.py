@@ -60,7 +60,7 @@ def mamba2(x: Tensor, mixer: Layer, state: StateGroup, residual: Tensor | None =
     order = np.concatenate(np.split(np.arange(state.channels), [inner, inner + keys])[::-1])
     taps = reordered(kernel, (order[:, None] * state.taps + np.arange(state.taps)).ravel())
     z, mixed = f.matmul(x, gate), f.matmul(x, reordered(channels, order))
-    a = f.matmul(x, replace(steps, form=steps.stored))  # small and sensitive, so never quantized here
+    a = f.matmul(x, steps if steps.stored.quantized else replace(steps, form=steps.stored))  # sensitive
     rates, bias, skips = decay_rates(mixer, heads), mixer.weight("dt_bias", heads), mixer.flat("D", heads, 1)
     layer = f.recurrent_layer(state)
     h = f.mamba2(layer, mixed, taps, a, rates, bias, reordered(shift, order), skips, state.value_size)
