@@ -10,6 +10,7 @@ import tiny
 from huggingface_hub import constants, errors
 
 from forerun.errors import ForerunError
+from forerun.load.hub_gguf import RepoListing
 from forerun.models import open_checkpoint
 
 
@@ -175,12 +176,143 @@ def test_a_cached_type_needs_no_network_unless_a_part_is_missing(hub, shelf, sna
     assert hub.call_count == 2
 
 
-@pytest.mark.parametrize("tag", ["", ":Q4_K", ":Q2_0", ":Q8_0"])
+@pytest.mark.parametrize("tag", [":Q4_K", ":Q2_0", ":Q8_0"])
 def test_a_tag_that_means_no_one_model_lists_those_on_offer(shelf, tag):
     with pytest.raises(
         ForerunError, match=r"BF16, F16, PQ2_0, Q4_K_M, UD-Q4_K_XL, a-Q8_0.gguf, b-Q8_0.gguf$"
     ):
         open_checkpoint(f"owner/model{tag}")
+
+
+@pytest.fixture
+def publish(hub, tmp_path):
+    """Replaces the repository's files by GGUF files of these names."""
+    folder, remote = tiny.write_folder(tmp_path / "source"), tmp_path / "remote"
+    shutil.rmtree(remote)
+
+    def write(*names, parts=1):
+        for name in names:
+            (remote / name).parent.mkdir(parents=True, exist_ok=True)
+            tiny.write_gguf(folder, remote / f"{name}.gguf", parts=parts)
+
+    return write
+
+
+def downloaded(snapshot):
+    return sorted(file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*.gguf"))
+
+
+@pytest.mark.parametrize("tag", ["", ":Q4_K_M", ":m-Q4_K_M.gguf"])
+@pytest.mark.parametrize("folder", ["", "Q4_K_M/", "m-Q4_K_M/"])
+def test_a_type_that_is_there_whole_and_split_is_taken_whole(publish, snapshot, folder, tag):
+    publish("m-Q4_K_M")
+    publish(f"{folder}m-Q4_K_M", parts=2)
+    open_checkpoint(f"owner/model{tag}")
+    assert downloaded(snapshot) == ["m-Q4_K_M.gguf"]
+
+
+def test_naming_a_part_takes_the_split_copy_which_then_serves_the_type(publish, hub, snapshot):
+    publish("m-Q8_0")
+    publish("m-Q8_0", parts=2)
+    open_checkpoint("owner/model:m-Q8_0-00002-of-00002.gguf")
+    open_checkpoint("owner/model:Q8_0")
+    assert downloaded(snapshot) == ["m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf"]
+    assert hub.call_count == 1
+
+
+def test_files_of_one_name_in_two_folders_are_two_models(publish):
+    publish("base/m-Q8_0", "chat/m-Q8_0")
+    for tag in ("", ":Q8_0"):
+        with pytest.raises(ForerunError, match=r"base/m-Q8_0.gguf, chat/m-Q8_0.gguf$"):
+            open_checkpoint(f"owner/model{tag}")
+    assert open_checkpoint("owner/model:chat/m-Q8_0.gguf").path.parent.name == "chat"
+
+
+@pytest.mark.parametrize(
+    "side",
+    [
+        *(f"{kind}-m-Q4_K_M" for kind in ("mtp", "dflash", "dspark", "eagle3", "mmproj")),
+        *("MTP/m-Q4_K_M-MTP", "MTP/mtp-m-Q4_K_M", "dspark/dspark-m-Q4_K_M", "Q4_K_M/eagle3-m-Q4_K_M"),
+        *("m-DFlash-Q4_K_M", "m-dspark-Q4_K_M"),
+    ],
+)
+def test_a_side_file_is_no_model_unless_it_is_named(publish, snapshot, side):
+    publish("m-Q8_0", side)
+    with pytest.raises(ForerunError, match=r"no GGUF models of the type Q4_K_M; it offers Q8_0$"):
+        open_checkpoint("owner/model:Q4_K_M")
+    assert open_checkpoint("owner/model").path.name == "m-Q8_0.gguf"
+    assert open_checkpoint(f"owner/model:{side}.gguf").path == snapshot / f"{side}.gguf"
+
+
+@pytest.mark.parametrize("name", ["m-MTP-Q8_0", "m-Q8_0-mtp", "smtp-Q8_0", "m-MTP-GGUF/m-Q8_0"])
+def test_a_model_that_is_named_for_its_head_is_a_model(publish, name):
+    publish(name, "m-Q4_0")
+    assert open_checkpoint("owner/model:Q8_0").path.match(f"{name}.gguf")
+
+
+def test_a_type_means_the_plain_model_before_one_that_is_named_for_its_head(publish):
+    publish("m-MTP-Q8_0", "m-Q8_0")
+    assert open_checkpoint("owner/model:Q8_0").path.name == "m-Q8_0.gguf"
+
+
+def test_no_type_means_the_nearest_to_q4_k_m():
+    order = ["Q4_K_M", "UD-Q4_K_M", "Q4_K_S", "UD-Q4_K_XL", "Q4_0", "MXFP4", "IQ4_XS", "Q5_K_M", "Q6_K"]
+    order += ["Q8_0", "Q3_K_M", "Q2_K", "PQ2_0", "IQ1_S", "BF16", "F32", "untyped"]
+    files = [f"m-{kind}.gguf" for kind in order]
+    assert [RepoListing(files[n:]).nearest()[0].name for n in range(len(files))] == files
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {},
+        {"config.json": {"model_type": "novel"}},
+        {"config.json": None},
+        {"config.json": None, "tokenizer.json": None},
+    ],
+    ids=["nothing", "a config that we refuse", "a config", "all but the weights"],
+)
+def test_a_gguf_repository_with_no_type_gives_one_and_says_so_offline_too(
+    publish, hub, snapshot, tmp_path, monkeypatch, caplog, beside
+):
+    publish("m-Q8_0", "m-Q4_K_M", "m-Q2_K")
+    for name, value in beside.items():
+        text = json.dumps(value) if value else (tmp_path / "source" / name).read_text("utf-8")
+        (tmp_path / "remote" / name).write_text(text, "utf-8")
+    assert open_checkpoint("owner/model").format == "gguf"
+    assert downloaded(snapshot) == ["m-Q4_K_M.gguf"]
+    assert "using owner/model:Q4_K_M; owner/model:TYPE takes any of Q2_K, Q4_K_M, Q8_0" in caplog.text
+    open_checkpoint("owner/model:Q8_0")
+    go_offline(hub, monkeypatch)
+    caplog.clear()
+    assert open_checkpoint("owner/model").path.name == "m-Q4_K_M.gguf"
+    assert "using owner/model:Q4_K_M" in caplog.text
+
+
+def test_another_cached_type_stands_in_only_when_offline(publish, hub, snapshot, monkeypatch, caplog):
+    publish("m-Q8_0", "m-Q4_K_M")
+    open_checkpoint("owner/model:Q8_0")
+    assert open_checkpoint("owner/model").path.name == "m-Q4_K_M.gguf"
+    (snapshot / "m-Q4_K_M.gguf").unlink()
+    go_offline(hub, monkeypatch)
+    assert open_checkpoint("owner/model").path.name == "m-Q8_0.gguf"
+    assert "using owner/model:Q8_0, the nearest in the cache" in caplog.text
+
+
+def test_a_repository_with_both_formats_means_its_safetensors(hub, snapshot, tmp_path):
+    tiny.write_gguf(tiny.write_folder(tmp_path / "source"), tmp_path / "remote" / "m-Q4_K_M.gguf")
+    download, hub.side_effect = hub.side_effect, OSError(28, "No space left on device")
+    with pytest.raises(ForerunError, match="cannot download owner/model: "):
+        open_checkpoint("owner/model")
+    hub.side_effect = download
+    open_checkpoint("owner/model:Q4_K_M")
+    assert open_checkpoint("owner/model").format != "gguf"
+
+
+def test_a_repository_with_neither_format_names_what_it_lacks(publish):
+    publish("mmproj-F16")
+    with pytest.raises(ForerunError, match=r"found no config\.json"):
+        open_checkpoint("owner/model")
 
 
 def test_an_eagle_head_needs_no_tokenizer(hub, tmp_path):

@@ -2,12 +2,12 @@
 
 import glob
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from forerun.errors import ForerunError
 from forerun.load.gguf_file import architecture_in
-from forerun.load.hub_gguf import RepoListing
+from forerun.load.hub_gguf import DEFAULT_TYPE, GgufModel, RepoListing
 from forerun.load.safetensors import INDEX, shard_names
 from forerun.load.text import one_line
 
@@ -24,12 +24,31 @@ _OPTIONAL = (
 )
 
 
-def fetch(name: str, required: Callable[[Path], Sequence[str]]) -> Path:
+class HubError(ForerunError):
+    """The hub did not serve what was asked for."""
+
+
+def fetch(name: str, required: Callable[[Path], Sequence[str]], check: Callable[[str], object]) -> Path:
     """The folder that holds a model, downloaded only if the cache lacks part of it.
 
     `required` is given the folder as soon as config.json is there. It lists the other files that the model
     cannot do without, its weights aside, or raises to refuse the model.
+
+    If the repository has no checkpoint to load but has GGUF models, this is the file of the one nearest to
+    the default type, and `check` is as in `fetch_gguf`.
     """
+    try:
+        return _fetch_folder(name, required)
+    except ForerunError as error:
+        # A download that broke off is no reason to start another.
+        listing = None if isinstance(error, HubError) else _listing(name)
+        file = _nearest_cached(name) if listing is None else _fetch_nearest(name, listing, check)
+        if file is None:
+            raise
+        return file
+
+
+def _fetch_folder(name: str, required: Callable[[Path], Sequence[str]]) -> Path:
     cached = _cached(name, required)
     # Another program may have cached only what it needed. Nearly every model has this file, so its
     # absence is worth one question to the hub.
@@ -42,7 +61,7 @@ def fetch(name: str, required: Callable[[Path], Sequence[str]]) -> Path:
     except Exception as error:  # the HTTP library, and so its errors, differ between the client's versions
         if cached:
             return cached
-        raise ForerunError(_explain(name, error)) from error
+        raise HubError(_explain(name, error)) from error
 
 
 def fetch_gguf(name: str, tag: str, check: Callable[[str], object]) -> Path:
@@ -52,7 +71,7 @@ def fetch_gguf(name: str, tag: str, check: Callable[[str], object]) -> Path:
     """
     if cached := _cached_gguf(name, tag, loosely=False):
         return cached
-    from huggingface_hub import list_repo_files, snapshot_download
+    from huggingface_hub import list_repo_files
 
     try:
         listing = RepoListing(list_repo_files(name))
@@ -60,16 +79,60 @@ def fetch_gguf(name: str, tag: str, check: Callable[[str], object]) -> Path:
         if len(found) != 1:
             offer = f"it offers {', '.join(listing.offer())}" if listing.offer() else f"leave out :{tag}"
             raise ForerunError(f"{name} has {len(found) or 'no'} GGUF models of the type {tag}; {offer}")
-        if architecture := _remote_architecture(name, found[0][0]):
-            check(architecture)
-        logger.info("downloading %s:%s", name, tag)
-        return Path(snapshot_download(name, allow_patterns=[glob.escape(x) for x in found[0]]), found[0][0])
+        return _download_gguf(name, tag, found[0], check)
     except ForerunError:
         raise
-    except Exception as error:  # as in `fetch`
+    except Exception as error:  # as in `_fetch_folder`
         if cached := _cached_gguf(name, tag, loosely=True):
             return cached
         raise ForerunError(_explain(f"{name}:{tag}", error)) from error
+
+
+def _listing(name: str) -> RepoListing | None:
+    from huggingface_hub import list_repo_files
+
+    try:
+        return RepoListing(list_repo_files(name))
+    except Exception:  # as in `_fetch_folder`
+        return None
+
+
+def _fetch_nearest(name: str, listing: RepoListing, check: Callable[[str], object]) -> Path | None:
+    if not (found := listing.nearest()):
+        return None
+    offer = ", ".join(listing.offer())
+    if len(found) > 1:
+        raise ForerunError(f"{name} has several GGUF models; name one, as in {name}:TYPE: {offer}")
+    [model] = found
+    tag = model.type or model.name
+    others = f"; {name}:TYPE takes any of {offer}" if len(listing.offer()) > 1 else ""
+    logger.warning("no type was named, so using %s:%s%s", name, tag, others)
+    try:
+        return _cached_gguf(name, model.name, loosely=False) or _download_gguf(name, tag, model, check)
+    except ForerunError:
+        raise
+    except Exception as error:  # as in `_fetch_folder`
+        raise ForerunError(_explain(f"{name}:{tag}", error)) from error
+
+
+def _nearest_cached(name: str) -> Path | None:
+    found = RepoListing({file for _, files in _snapshots(name) for file in files}).nearest()
+    if len(found) != 1 or not (file := _cached_gguf(name, found[0].name, loosely=False)):
+        return None
+    tag = found[0].type or found[0].name
+    logger.warning(
+        "no type was named, so using %s:%s, the nearest in the cache to %s", name, tag, DEFAULT_TYPE
+    )
+    return file
+
+
+def _download_gguf(name: str, tag: str, model: GgufModel, check: Callable[[str], object]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    if architecture := _remote_architecture(name, model.files[0]):
+        check(architecture)
+    logger.info("downloading %s:%s", name, tag)
+    return Path(snapshot_download(name, allow_patterns=[glob.escape(x) for x in model.files]), model.files[0])
 
 
 def _remote_architecture(name: str, file: str) -> str | None:
@@ -90,12 +153,16 @@ def _repository(name: str) -> Path:
     return Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
 
 
-def _cached_gguf(name: str, tag: str, loosely: bool) -> Path | None:
-    """Each type lies in the snapshot that was the newest when it was downloaded."""
+def _snapshots(name: str) -> Iterator[tuple[Path, list[str]]]:
+    """Each with its GGUF files, the newest first. A type lies in the one that was newest at its download."""
     for folder in sorted(_repository(name).glob("snapshots/*"), key=lambda path: -path.stat().st_mtime):
-        files = (file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf") if file.exists())
+        yield folder, [x.relative_to(folder).as_posix() for x in folder.rglob("*.gguf") if x.exists()]
+
+
+def _cached_gguf(name: str, tag: str, loosely: bool) -> Path | None:
+    for folder, files in _snapshots(name):
         if len(found := RepoListing(files).find(tag, loosely)) == 1:
-            return folder / found[0][0]
+            return folder / found[0].files[0]
     return None
 
 
@@ -112,14 +179,12 @@ def _cached(name: str, required: Callable[[Path], Sequence[str]]) -> Path | None
 
 
 def _download(name: str, required: Callable[[Path], Sequence[str]]) -> Path:
-    from huggingface_hub import list_repo_files, snapshot_download
+    from huggingface_hub import snapshot_download
 
     def require(files: Sequence[str]) -> None:
         if missing := [file for file in files if not (folder / file).exists()]:
-            offer = RepoListing(list_repo_files(name)).offer()
-            fix = f"name one of its GGUF types, as in {name}:TYPE: {', '.join(offer)}" if offer else None
             raise ForerunError(
-                f"found no {missing[0]} for {name} on the hub; {fix or 'name a transformers checkpoint'}"
+                f"found no {missing[0]} for {name} on the hub; name a transformers checkpoint or GGUF models"
             )
 
     folder = Path(snapshot_download(name, allow_patterns=["config.json"]))
@@ -132,6 +197,7 @@ def _download(name: str, required: Callable[[Path], Sequence[str]]) -> Path:
     if not all((folder / shard).exists() for shard in shards):
         logger.info("downloading %s", name)
         snapshot_download(name, revision=folder.name, allow_patterns=[glob.escape(shard) for shard in shards])
+    require(shards)
     return folder
 
 

@@ -37,10 +37,12 @@ def open_checkpoint(model: str | os.PathLike[str], target: Checkpoint | None = N
             return _open_folder(Path(path), name, target)
         if os.path.exists(path):
             return _open_gguf(Path(path), name)
+        check = partial(gguf_architecture, model=name)
         if isinstance(model, str) and (tagged := _HUB_GGUF.fullmatch(name)):
-            return _open_gguf(fetch_gguf(tagged[1], tagged[2], partial(gguf_architecture, model=name)), name)
+            return _open_gguf(fetch_gguf(tagged[1], tagged[2], check), name)
         if isinstance(model, str) and _HUB_NAME.fullmatch(name) and not name.lower().endswith(_FILE_SUFFIXES):
-            return _open_folder(fetch(name, partial(_required, name=name, target=target)), name, target)
+            found = fetch(name, partial(_required, name=name, target=target), check)
+            return _open_folder(found, name, target) if found.is_dir() else _open_gguf(found, name)
     except OSError as error:
         raise ForerunError(f"cannot read {error.filename or name}: {error.strerror}") from error
     raise ForerunError(
