@@ -7,6 +7,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from forerun.errors import ForerunError
+from forerun.load.gguf_controls import control_rules
 from forerun.load.gguf_file import Metadata
 from forerun.load.tokenizer import SPACE_MARK, Tokenizer
 
@@ -15,14 +16,6 @@ LLAMA3_BOS = "<|begin_of_text|>"  # by which that vocabulary is known
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
-# A file has room for one id of each kind, so the others that end a turn are known by their spelling.
-_TURN_ENDS = {
-    *("<|im_end|>", "<|endoftext|>", "<|end|>"),
-    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
-    *("<end_of_turn>", "<eos>"),
-}
-_TURN_MARKS = _TURN_ENDS | {"<|im_start|>", "<start_of_turn>"}  # many files give them another type
-
 
 @dataclass(frozen=True)
 class PreTokenizer:
@@ -30,6 +23,7 @@ class PreTokenizer:
 
     pattern: str | None = None  # None is GPT-2's
     single_digits: bool = False
+    isolated: tuple[str, ...] = ()  # patterns whose matches are cut out first, one after the other
     whole_words: bool = False  # a word that is in the vocabulary skips the merges
     composed: bool = False  # NFC
     adds_bos: bool = False  # unless the file says
@@ -50,6 +44,25 @@ _QWEN35 = PreTokenizer(  # a combining mark is part of its word
     rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}",
     composed=True,
 )
+_CL100K = replace(_LLAMA3, whole_words=False, adds_bos=False)
+_TEKKEN = PreTokenizer(
+    rf"{_CASED_WORDS}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}", whole_words=True, adds_bos=True
+)
+_O200K = PreTokenizer(
+    rf"(?:{_CASED_WORDS}){_ENDINGS}?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_SPACES}", whole_words=True
+)
+_CASED_BUT_HAN = _CASED_WORDS.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]")
+_KIMI = PreTokenizer(
+    rf"\p{{Han}}+|(?:{_CASED_BUT_HAN}){_ENDINGS}?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}",
+    whole_words=True,
+)
+_DEEPSEEK3 = PreTokenizer(
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+    isolated=(r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+"),  # then Han and kana
+    adds_bos=True,
+)
+# The converter names a tokenizer by the ids that it gives one text, BOS included. So a vocabulary has
+# another name where its tokenizer adds no BOS.
 PRE_TOKENIZERS = {
     "default": PreTokenizer(),
     "gpt-2": PreTokenizer(),
@@ -62,9 +75,16 @@ PRE_TOKENIZERS = {
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
     "qwen35": _QWEN35,
-    "tekken": PreTokenizer(
-        rf"{_CASED_WORDS}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}", whole_words=True, adds_bos=True
-    ),
+    "tekken": _TEKKEN,
+    "pixtral": replace(_TEKKEN, adds_bos=False),
+    "gpt-4o": _O200K,
+    "dbrx": _CL100K,
+    "granite-docling": PreTokenizer(),
+    "glm4": replace(_LLAMA3, adds_bos=False),
+    "lfm2": _LLAMA3,
+    "deepseek-v3": _DEEPSEEK3,
+    "joyai-llm": replace(_DEEPSEEK3, adds_bos=False),
+    "kimi-k2": _KIMI,
 }
 
 
@@ -75,24 +95,39 @@ def read_tokenizer(metadata: Metadata, own: Mapping[str, PreTokenizer]) -> Token
     kinds = metadata.list_of("tokenizer.ggml.token_type", int) if typed else [_NORMAL] * len(tokens)
     if len(kinds) != len(tokens):
         raise ForerunError(f"{metadata.path} has {len(tokens)} tokens but {len(kinds)} token types")
-    kinds = [_CONTROL if text in _TURN_MARKS else kind for text, kind in zip(tokens, kinds, strict=True)]
     ids = {role: _token_id(metadata, key) for role, key in _ROLES.items()}
     named = {role: tokens[token] for role, token in ids.items() if token is not None}
     # Converters fill the list up to the embedding's height; those ids are no tokens.
     vocabulary = {
         text: token for token, text in enumerate(tokens) if text[:4] != "[PAD" or text != f"[PAD{token}]"
     }
+    rules = control_rules(vocabulary)
+    controls = rules.always_control
+    kinds = [_CONTROL if text in controls else kind for text, kind in zip(tokens, kinds, strict=True)]
 
     model = metadata.need("tokenizer.ggml.model", str)
-    if model == "gpt2":
+    # Ollama's converter gives this name as the pre-tokenizer's.
+    if "gemma4" in (model, metadata.get("tokenizer.ggml.pre", str)):
+        # Early files say that it takes no BOS, and the model's text is nonsense without one.
+        metadata = replace(metadata, values=metadata.values | {"tokenizer.ggml.add_bos_token": True})
+        backend, adds_bos = _pieces(vocabulary, _merges(metadata, vocabulary), kinds, spaced=False), True
+    elif model == "gpt2":
         backend, adds_bos = _byte_level(metadata, vocabulary, own)
     elif model == "llama":
         backend, adds_bos = _sentencepiece(metadata, vocabulary, kinds), True
     else:
-        raise ForerunError(f"{metadata.path}: the tokenizer {model!r} is not supported; use gpt2 or llama")
+        raise ForerunError(
+            f"{metadata.path}: the tokenizer {model!r} is not supported; use gpt2, llama or gemma4"
+        )
     backend.add_tokens(
         [
-            tokenizers.AddedToken(text, special=kinds[token] != _USER_DEFINED, normalized=False)
+            tokenizers.AddedToken(
+                text,
+                special=kinds[token] != _USER_DEFINED,
+                normalized=False,
+                lstrip=rules.lstrip and text not in rules.unstripped,
+                rstrip=rules.rstrip and text not in rules.unstripped,
+            )
             for text, token in vocabulary.items()
             if _UNKNOWN <= kinds[token] <= _USER_DEFINED
         ]
@@ -115,7 +150,8 @@ def end_tokens(metadata: Metadata, tokenizer: Tokenizer) -> frozenset[int]:
         stated |= {
             x for x in metadata.list_of("tokenizer.ggml.eos_token_ids", int) if 0 <= x < tokenizer.size
         }
-    known = {token for text, token in tokenizer.controls.items() if text in _TURN_ENDS}
+    rules = control_rules(set(metadata.need("tokenizer.ggml.tokens", list)))
+    known = {tokenizer.controls.get(text) for text in rules.turn_ends}
     return frozenset(token for token in stated | known if token is not None)
 
 
@@ -125,6 +161,19 @@ def _token_id(metadata: Metadata, key: str) -> int | None:
     if token is None or not 0 <= token < len(metadata.need("tokenizer.ggml.tokens", list)):
         return None
     return token
+
+
+def _merges(metadata: Metadata, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+    merges = []
+    for merge in metadata.list_of("tokenizer.ggml.merges", str):
+        left, _, right = merge.partition(" ")
+        # Checked here because the library can panic on a bad merge.
+        if left not in vocabulary or right not in vocabulary or left + right not in vocabulary:
+            raise ForerunError(
+                f"{metadata.path} is damaged: the merge {merge!r:.40} is not in its vocabulary"
+            )
+        merges.append((left, right))
+    return merges
 
 
 def _byte_level(
@@ -139,22 +188,13 @@ def _byte_level(
         raise ForerunError(
             f"{metadata.path}: the pre-tokenizer {name!r} is not supported; use the original checkpoint"
         )
-    merges = []
-    for merge in metadata.list_of("tokenizer.ggml.merges", str):
-        left, _, right = merge.partition(" ")
-        # Checked here because the library can panic on a bad merge.
-        if left not in vocabulary or right not in vocabulary or left + right not in vocabulary:
-            raise ForerunError(
-                f"{metadata.path} is damaged: the merge {merge!r:.40} is not in its vocabulary"
-            )
-        merges.append((left, right))
-
+    merges = _merges(metadata, vocabulary)
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
     steps: list[pre_tokenizers.PreTokenizer] = []
     if splitting.single_digits:
         steps.append(pre_tokenizers.Digits(individual_digits=True))
-    if splitting.pattern:
-        steps.append(pre_tokenizers.Split(tokenizers.Regex(splitting.pattern), "isolated"))
+    for pattern in filter(None, (*splitting.isolated, splitting.pattern)):
+        steps.append(pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"))
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern))
     backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     if splitting.composed:
@@ -175,10 +215,22 @@ def _sentencepiece(metadata: Metadata, vocabulary: dict[str, int], kinds: list[i
         for cut in range(1, len(piece))
         if piece[:cut] in vocabulary and piece[cut:] in vocabulary
     ]
+    spaced = metadata.get("tokenizer.ggml.add_space_prefix", bool) is not False
+    return _pieces(vocabulary, merges, kinds, spaced)
+
+
+def _pieces(
+    vocabulary: dict[str, int], merges: list[tuple[str, str]], kinds: list[int], spaced: bool
+) -> tokenizers.Tokenizer:
+    """BPE over a text's characters, with no splitting into words.
+
+    Training encoded each stretch of text between control tokens alone, so with `spaced` each starts with a
+    space. None is added to one that has it: templates that write the space themselves mean that one.
+    """
     unknown = next((text for text, token in vocabulary.items() if kinds[token] == _UNKNOWN), None)
     model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     backend = tokenizers.Tokenizer(model)
-    scheme = "never" if metadata.get("tokenizer.ggml.add_space_prefix", bool) is False else "first"
+    scheme = "always" if spaced else "never"
     backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE_MARK, prepend_scheme=scheme, split=False)
     backend.decoder = decoders.Sequence([decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback()])
     return backend

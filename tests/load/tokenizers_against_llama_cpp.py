@@ -1,0 +1,76 @@
+"""Compares our tokenizers with llama.cpp's test cases, and with llama.cpp itself on seeded awkward text.
+
+    python tests/load/tokenizers_against_llama_cpp.py FOLDER [PYTHON]
+
+FOLDER holds files named ggml-vocab-*.gguf, as llama.cpp's `models` does, with or without .inp and .out files.
+PYTHON is an interpreter that has llama-cpp-python. Some differences are meant: docs/models.md lists
+where forerun follows the publisher instead.
+"""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+from forerun.errors import ForerunError
+from forerun.load.gguf_file import read_gguf
+from forerun.load.gguf_vocabulary import read_tokenizer
+
+PEER = """
+import json, sys, llama_cpp
+model = llama_cpp.Llama(sys.argv[1], vocab_only=True, verbose=False)
+texts = json.load(sys.stdin)
+print(json.dumps([model.tokenize(text.encode(), add_bos=False, special=True) for text in texts]))
+"""
+FRAGMENTS = [
+    *("the", "Hello", "getName", "HTTPServer", "I", "'s", "'LL", "don't", "x_y", "1", "23", "4567", "3.14"),
+    *(" ", " ", " ", "  ", "\t", "\n", "\n\n", "\r\n", "\u00a0", "\u3000", "\u2028", "\u200b"),
+    *(".", ",", "!?", "/", "//", "-", "(", "){", "$", "<", "`", "\\", "…", "。", "€", "½", "٣"),
+    *("é", "Über", "Привет", "日本語", "中文", "々", "〇", "かな", "カー", "한국어", "नमस्ते", "ไทยที่", "مرحبا"),
+    *("e\u0301", "🙂", "👩\u200d👧"),
+]
+
+
+def awkward_texts(count, extra=()):
+    draw = random.Random(0)
+    return ["".join(draw.choices([*FRAGMENTS, *extra], k=draw.randint(1, 10))) for _ in range(count)]
+
+
+def published_cases(path):
+    """Texts, and the ids that the publisher's tokenizer gave them."""
+    if not Path(f"{path}.inp").exists():
+        return [], []
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = Path(f"{path}.out").read_text("ascii").splitlines()
+    return texts, [list(map(int, line.split())) for line in lines]
+
+
+def report(label, tokenizer, texts, expected):
+    wrong = [text for text, ids in zip(texts, expected, strict=True) if tokenizer.encode_bare(text) != ids]
+    print(
+        f"{label}: {len(texts) - len(wrong)} of {len(texts)} agree", *map(ascii, sorted(wrong, key=len)[:4])
+    )
+
+
+def main(folder, python=None):
+    for path in sorted(Path(folder).glob("ggml-vocab-*.gguf")):
+        try:
+            tokenizer = read_tokenizer(read_gguf(path)[0], {})
+        except ForerunError as error:
+            print(error)
+            continue
+        texts, expected = published_cases(path)
+        if texts:
+            report(f"{path.name}, its cases", tokenizer, texts, expected)
+        if python:
+            texts += awkward_texts(1000)
+            command = [python, "-c", PEER, path]
+            peer = subprocess.run(
+                command, input=json.dumps(texts), capture_output=True, text=True, check=True
+            )
+            report(f"{path.name}, llama.cpp", tokenizer, texts, json.loads(peer.stdout))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
