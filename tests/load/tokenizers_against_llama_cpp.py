@@ -3,6 +3,7 @@
     python tests/load/tokenizers_against_llama_cpp.py FOLDER [PYTHON]
 
 FOLDER holds files named ggml-vocab-*.gguf, as llama.cpp's `models` does, with or without .inp and .out files.
+A file NAME.gguf.json beside one is the publisher's tokenizer.json, which is compared too.
 PYTHON is an interpreter that has llama-cpp-python. Some differences are meant: docs/models.md lists
 where forerun follows the publisher instead.
 """
@@ -12,6 +13,8 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+
+import tokenizers
 
 from forerun.errors import ForerunError
 from forerun.load.gguf_file import read_gguf
@@ -41,7 +44,8 @@ def published_cases(path):
     """Texts, and the ids that the publisher's tokenizer gave them."""
     if not Path(f"{path}.inp").exists():
         return [], []
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    mark = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(mark).split(mark)
     lines = Path(f"{path}.out").read_text("ascii").splitlines()
     return texts, [list(map(int, line.split())) for line in lines]
 
@@ -63,6 +67,12 @@ def main(folder, python=None):
         texts, expected = published_cases(path)
         if texts:
             report(f"{path.name}, its cases", tokenizer, texts, expected)
+        if Path(f"{path}.json").exists():
+            original = tokenizers.Tokenizer.from_file(f"{path}.json")
+            added = [token.content for _, token in sorted(original.get_added_tokens_decoder().items())]
+            mixed = awkward_texts(3000, added[:5] + added[5:][-15:])
+            expected = [original.encode(text, add_special_tokens=False).ids for text in mixed]
+            report(f"{path.name}, tokenizer.json", tokenizer, mixed, expected)
         if python:
             texts += awkward_texts(1000)
             command = [python, "-c", PEER, path]

@@ -54,7 +54,7 @@ _KNOWN = (
     # GLM ends a turn by starting the next.
     ControlRules(marks=("[gMASK]", "<|observation|>"), ends=("<|user|>", "<|observation|>")),
     # Kimi K2 and Moonlight
-    ControlRules(marks=("<|im_middle|>", "[EOS]"), ends=("[EOS]",)),
+    ControlRules(marks=("<|im_middle|>", "[EOS]"), ends=("[EOS]", "[EOT]")),
     # Nemotron, on Tekken's vocabulary: before its third version, and from then on.
     ControlRules(marks=("<SPECIAL_11>", "<SPECIAL_12>"), ends=("</s>", "<SPECIAL_11>", "<SPECIAL_12>")),
     ControlRules(marks=("<SPECIAL_999>", "<|im_end|>"), ends=("</s>",)),
@@ -62,6 +62,7 @@ _KNOWN = (
     ControlRules(
         marks=("<|placeholder1|>", "<|assistant|>", "<|end|>"),
         ends=("<|assistant|>",),
+        controls=("<|system|>", "<|user|>"),
         rstrip=True,
         unstripped=("<unk>", "<s>", "<|endoftext|>"),
     ),

@@ -152,7 +152,8 @@ def end_tokens(metadata: Metadata, tokenizer: Tokenizer) -> frozenset[int]:
         }
     rules = control_rules(set(metadata.need("tokenizer.ggml.tokens", list)))
     known = {tokenizer.controls.get(text) for text in rules.turn_ends}
-    return frozenset(token for token in stated | known if token is not None)
+    inner = {tokenizer.controls.get(text) for text in rules.not_ends}
+    return frozenset(token for token in (stated - inner) | known if token is not None)
 
 
 def _token_id(metadata: Metadata, key: str) -> int | None:
@@ -224,13 +225,17 @@ def _pieces(
 ) -> tokenizers.Tokenizer:
     """BPE over a text's characters, with no splitting into words.
 
-    Training encoded each stretch of text between control tokens alone, so with `spaced` each starts with a
-    space. None is added to one that has it: templates that write the space themselves mean that one.
+    With `spaced`, a space goes before the text, as in SentencePiece. Training encoded each stretch after a
+    control token alone, so it gets one too, unless it has one: a template that writes it means that space.
     """
     unknown = next((text for text, token in vocabulary.items() if kinds[token] == _UNKNOWN), None)
     model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     backend = tokenizers.Tokenizer(model)
-    scheme = "always" if spaced else "never"
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE_MARK, prepend_scheme=scheme, split=False)
+    backend.normalizer = normalizers.Replace(" ", SPACE_MARK)
+    if spaced:
+        # Metaspace adds its character only where that is missing, and no plain space is left by now.
+        at_start = pre_tokenizers.Metaspace(" ", prepend_scheme="first", split=False)
+        after_controls = pre_tokenizers.Metaspace(SPACE_MARK, prepend_scheme="always", split=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([at_start, after_controls])
     backend.decoder = decoders.Sequence([decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback()])
     return backend

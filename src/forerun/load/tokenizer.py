@@ -18,6 +18,7 @@ _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN1 = {0x100 + n: byte for n, byte in enumerate(_INVISIBLE)}
 _LONG = 8192  # characters
 _TAG = re.compile(r"<\S+>")
+_UNMARKED_ROLES = ("<｜User｜>", "<｜Assistant｜>")  # DeepSeek starts turns with these ordinary tokens
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -35,6 +36,9 @@ class Tokenizer:
                 "SentencePiece is not supported"
             )
         added = backend.get_added_tokens_decoder()
+        if roles := [_matched_early(token) for token in added.values() if token.content in _UNMARKED_ROLES]:
+            backend.add_special_tokens(roles)
+            added = backend.get_added_tokens_decoder()
         self.size: int = size or max(backend.get_vocab_size(False), max(added, default=-1) + 1)
         self.named = dict(named)
         self.controls: Mapping[str, int] = {
