@@ -79,7 +79,7 @@ PRE_TOKENIZERS = {
     "pixtral": replace(_TEKKEN, adds_bos=False),
     "gpt-4o": _O200K,
     "dbrx": _CL100K,
-    "granite-docling": PreTokenizer(),
+    "granite-docling": PreTokenizer(),  # the vocabulary of dbrx, split as GPT-2's
     "glm4": replace(_LLAMA3, adds_bos=False),
     "lfm2": _LLAMA3,
     "deepseek-v3": _DEEPSEEK3,
