@@ -57,11 +57,11 @@ CASES = {family: (family, {}) for family in families.FAMILIES if family != "bitn
         {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32, "sliding_window": None},
     ),
 }
-_MERGES = {
-    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
-    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
-    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
-    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+_QKV = {"attn_qkv": ("attn_q", "attn_k", "attn_v")}
+_MERGES = {  # as llama.cpp loads them, by architecture
+    "qwen35": {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+    | _QKV,
+    "qwen35moe": {"ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps")} | _QKV,
 }
 MERGED = ["mistral", "qwen2", "qwen3_5_text", "qwen3_5_moe_text", "gemma4_text", "gpt_oss", "nemotron_h"]
 
@@ -76,10 +76,10 @@ def merged(source, path):
             writer.add_key_value(key, field.contents(), *field.types)
     tensors = {x.name: (x.data, x.tensor_type) for x in reader.tensors}
     for block in range(reader.fields[f"{architecture}.block_count"].contents()):
-        for whole, parts in _MERGES.items():
+        for whole, parts in _MERGES.get(architecture, _QKV).items():
             for kind, axis in (("weight", -2), ("bias", -1)):
                 names = [f"blk.{block}.{part}.{kind}" for part in parts]
-                if all(name in tensors for name in names) and ("exps" not in whole or "qwen" in architecture):
+                if all(name in tensors for name in names):
                     data, types = zip(*map(tensors.pop, names), strict=True)
                     tensors[f"blk.{block}.{whole}.{kind}"] = np.concatenate(data, axis), types[0]
     assert len(tensors) < len(reader.tensors)

@@ -63,7 +63,7 @@ def as_published(config, stated):
     elif family == "nemotron_h":
         config |= {key: stated[key] for key in ("hybrid_override_pattern", "num_hidden_layers")}
         if "E" not in config["hybrid_override_pattern"]:
-            config = {key: value for key, value in config.items() if "expert" not in key}
+            config = {key: value for key, value in config.items() if "expert" not in key and key != "n_group"}
     elif family in ("deepseek_v3", "glm4_moe_lite"):
         config |= {"scoring_func": "sigmoid", "num_nextn_predict_layers": 0}
     elif stated.get("mtp"):

@@ -86,6 +86,8 @@ PRE_TOKENIZERS = {
     "joyai-llm": replace(_DEEPSEEK3, adds_bos=False),
     "kimi-k2": _KIMI,
 }
+# For families with the vocabulary of dbrx, which some versions of transformers split wrongly in the converter.
+MISNAMED_DBRX = {"granite-docling": _CL100K}
 
 
 def read_tokenizer(metadata: Metadata, own: Mapping[str, PreTokenizer]) -> Tokenizer:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from forerun.load.gguf_config import GgufKeys, decoder_config
-from forerun.load.gguf_vocabulary import PRE_TOKENIZERS
+from forerun.load.gguf_vocabulary import MISNAMED_DBRX, PRE_TOKENIZERS
 from forerun.models import llama
 from forerun.models.architecture import Architecture
 from forerun.models.decoder import Decoder, Layer
@@ -47,8 +47,9 @@ def gguf_config(keys: GgufKeys) -> dict[str, Any]:
     }
 
 
-# The files name Refact's pre-tokenizer, which splits digits off first. Granite's own does not.
-GGUF = replace(llama.GGUF, config=gguf_config, pre_tokenizers={"refact": PRE_TOKENIZERS["gpt-2"]})
+# Granite 3's files name Refact's pre-tokenizer, which splits digits off first. Granite's own does not.
+_PRE_TOKENIZERS = {"refact": PRE_TOKENIZERS["gpt-2"]} | MISNAMED_DBRX
+GGUF = replace(llama.GGUF, config=gguf_config, pre_tokenizers=_PRE_TOKENIZERS)
 
 ARCHITECTURE = Architecture(
     model_type="granite",

@@ -4,6 +4,7 @@ from typing import Any
 
 from forerun.load.gguf_config import GgufKeys, decoder_config
 from forerun.load.gguf_mapping import GgufMapping, weight_names
+from forerun.load.gguf_vocabulary import MISNAMED_DBRX
 from forerun.models import llama
 from forerun.models.architecture import Architecture
 from forerun.models.decoder import Decoder
@@ -40,5 +41,5 @@ ARCHITECTURE = Architecture(
         "original_max_position_embeddings": 4096,
     },
     fixed={"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "lm_head_bias": False},
-    gguf={"phi3": GgufMapping(layer_names=_LAYER_NAMES, config=_gguf_config)},
+    gguf={"phi3": GgufMapping(layer_names=_LAYER_NAMES, config=_gguf_config, pre_tokenizers=MISNAMED_DBRX)},
 )
