@@ -86,7 +86,7 @@ PRE_TOKENIZERS = {
     "joyai-llm": replace(_DEEPSEEK3, adds_bos=False),
     "kimi-k2": _KIMI,
 }
-# For families with the vocabulary of dbrx, which some versions of transformers split wrongly in the converter.
+# For families with the vocabulary of dbrx, which some versions of transformers split wrongly.
 MISNAMED_DBRX = {"granite-docling": _CL100K}
 
 
