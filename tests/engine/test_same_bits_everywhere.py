@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import converted
 import converter
 import families
 import numpy as np
@@ -74,6 +75,12 @@ def test_a_hybrid_with_its_head_keeps_its_bits(options, tmp_path):
     if "weights" not in options:  # its value heads are in another order
         model = converter.convert(model, tmp_path / "m.gguf", "Q8_0")
     check(model, ["auto", "mtp", "window"], **options)
+
+
+@pytest.mark.parametrize("name", ["gemma4_experts", "gpt_oss", "nemotron_h", "qwen3_5_moe_text"])
+def test_a_converted_file_keeps_its_bits_with_a_smaller_cache(name):
+    kv = "f16" if name == "gemma4_experts" else "q8-q4"  # its heads of 16 cannot be quantized
+    check(converted.FOLDER / f"{name}.gguf", ["auto", "window"], kv=kv, recurrent_state="f16")
 
 
 @pytest.fixture(scope="module")

@@ -119,7 +119,7 @@ def _blocks(codes: Bytes, zeros: Bytes, scales: NDArray[Any], form: QuantType) -
     if np.ptp(moves):
         codes = codes + np.repeat(moves.astype("<u8") * 0x0101010101010101, GROUP // 8, axis=1).view(np.uint8)
     elif moves[0, 0]:
-        codes = codes + moves[0, 0]
+        codes = codes + moves.astype(np.uint8)[0, 0]
     fields = [scales.astype("<f2")]
     if form is QuantType.Q5_0:
         fields.append(np.packbits(codes & 16, bitorder="little"))

@@ -55,7 +55,7 @@ def sync_before_spec(roles: Register, flags: Register) -> None:
 
 def sync_cache(roles: Register, write: RopeCache, carried: Iterable[Tensor] = ()) -> None:
     """Both devices cache the sender's new keys and values. The `carried` tensors go in the same message."""
-    _on_both(roles, Share(tuple(dict.fromkeys((write.k, write.v, *carried)))), write)
+    _on_both(roles, Share(tuple(dict.fromkeys(filter(None, (write.k, write.v, *carried))))), write)
 
 
 def speculative_flash_decode(

@@ -25,7 +25,8 @@ def _plan(reader: CheckpointReader) -> Plan:
 
 def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
     """Files of Mistral Small 3 have this architecture too, with neither of the scales."""
-    config = decoder_config(keys) | {"sliding_window": keys.count("attention.sliding_window") or None}
+    config = decoder_config(keys)
+    config["sliding_window"] = keys.count("attention.sliding_window") or None
     config["rope_parameters"] |= {
         "llama_4_scaling_beta": keys.number("attention.temperature_scale"),
         "mscale": 1,

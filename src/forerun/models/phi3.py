@@ -23,7 +23,8 @@ def _plan(reader: CheckpointReader) -> Plan:
 
 
 def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
-    config = decoder_config(keys) | {"sliding_window": keys.count("attention.sliding_window") or None}
+    config = decoder_config(keys)
+    config["sliding_window"] = keys.count("attention.sliding_window") or None
     if scale := keys.number("rope.scaling.attn_factor"):
         config["rope_parameters"] |= {"rope_type": "longrope", "attention_factor": scale}
         config["original_max_position_embeddings"] = keys.size("rope.scaling.original_context_length")

@@ -28,7 +28,7 @@ class Recurrent(Op):
         assert shape is not None
         past, memory = row.before.get(self.layer) or (
             np.zeros((shape.taps - 1, shape.channels), np.float32),  # the convolution's last inputs
-            np.zeros((shape.value_heads, shape.key_size, shape.value_size), np.float32),
+            np.zeros((shape.value_heads, shape.key_size, shape.value_size)),
         )
         recent = np.vstack([past, row[self.mixed]])
         convolved = (wide(recent) * row[self.taps].reshape(-1, shape.taps).T).sum(axis=0)
