@@ -45,6 +45,10 @@ def test_a_sweep_names_what_it_had_no_time_for(seconds, tried):
     )
 
 
+def test_a_latent_cache_is_swept_too():
+    assert sweep(PagedGroup(1, 1, 48, latent=True), 3, 64, 1, 0, silent)[0]
+
+
 def test_prompt_pages_and_decode_pages_are_chosen_apart():
     costs = {"tiled": (1, 1), "0213": (0.5, 1), "0132": (2, 0.6)}
     swept = [

@@ -109,5 +109,6 @@ def _plan(shape: PagedGroup, group: int) -> Plan:
         return recorder.matmul(rows(GROUP), table(width, GROUP, GROUP**-0.5))  # a table holds whole groups
 
     q, k, v = (rows(shape.kv_heads * size * heads) for heads in (group, 1, 1))
-    outputs = [recorder.attention(q, k, v, size, size**-0.5, rope) for _ in range(shape.layers)]
+    values = None if shape.latent else v
+    outputs = [recorder.attention(q, k, values, size, size**-0.5, rope) for _ in range(shape.layers)]
     return replace(recorder.finish(outputs[-1]), cache=CacheShape((shape,)))
