@@ -36,6 +36,11 @@ void bind_parts(nb::module_& m) {
       .value("SIGMOID", Finish::sigmoid);
   nb::class_<Weights>(m, "Weights")
       .def("__init__", [](Weights* self, const std::string& isa) { new (self) Weights(kernels_named(isa)); })
+      .def("set_codebook",
+           [](Weights& self, Form form, const Input<uint8_t>& codes) {
+             self.set_codebook(form, {codes.data(), codes.size()});
+           })
+      .def_prop_ro("size", &Weights::size)
       .def("add", &Weights::add)
       .def("pack", [](Weights& self, int matrix, int first_row, Form stored, const Input<uint8_t>& source) {
         const nb::gil_scoped_release unlocked;

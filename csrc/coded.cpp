@@ -85,6 +85,111 @@ void centred_scales(const uint8_t* low, const uint8_t* high, Block& block) {
   for (int i = 0; i < kCount; ++i) block.sub_scales[i] = int8_t(scales[i] - 32);
 }
 
+uint32_t word_at(const uint8_t* from) { return half_at(from) | uint32_t{half_at(from + 2)} << 16; }
+int8_t odd(int n) { return int8_t(2 * n + 1); }
+
+void odd_scales(const uint8_t* from, int count, Block& block) {
+  for (int i = 0; i < count; ++i) block.sub_scales[i] = odd(from[i / 2] >> i % 2 * 4 & 15);
+}
+
+// The signs of a group's word `word`, from a bit for each weight in order.
+uint32_t spread_signs(uint32_t eight, int word) {
+  const auto bytes = [](uint32_t four) { return four * 0x00204081 & 0x01010101; };
+  return (bytes(eight & 15) | bytes(eight >> 4) << 4) << word;
+}
+
+// An eighth sign makes the count of minuses even.
+uint32_t seven_signs(uint32_t bits, int word) {
+  return spread_signs((bits & 127) | __builtin_parity(bits & 127) << 7, word);
+}
+
+void whole_signs(const uint8_t* from, Block& block) {
+  for (int i = 0; i < 32; ++i) block.signs[i / 4] |= spread_signs(from[i], i % 4);
+}
+
+// In the XXS forms, a word has a group's signs and its sub-scale.
+void signs_and_scale(uint32_t word, int group, Block& block) {
+  for (int i = 0; i < 4; ++i) block.signs[group] |= seven_signs(word >> 7 * i, i);
+  block.sub_scales[group] = odd(word >> 28);
+}
+
+template <int kCount, int kHighBits>
+void split_indices(const uint8_t* low, const uint8_t* high, Block& block) {
+  for (int i = 0, at = 0; i < kCount; ++i, at += kHighBits)
+    block.indices[i] = uint16_t(low[i] | (high[at / 8] >> at % 8 & ((1 << kHighBits) - 1)) << 8);
+}
+
+// In the IQ1 forms, the top bit of an index says which way its trits are moved.
+void read_indices(Form form, const uint8_t* from, Block& block) {
+  std::memset(block.signs, 0, sizeof block.signs);
+  switch (form) {
+    case Form::iq1_s:
+      for (int i = 0; i < 32; ++i) {
+        const Half rest = half_at(from + 34 + i / 4 * 2);
+        block.indices[i] = uint16_t(from[2 + i] | (rest >> i % 4 * 3 & 7) << 8 | rest >> 15 << 11);
+        block.sub_scales[i / 4] = odd(rest >> 12 & 7);
+      }
+      return;
+    case Form::iq1_m:  // its scale is the top nibbles of the sub-scales' words
+      for (int i = 0; i < 2; ++i) block.scale[i] = from[49 + 4 * i] >> 4 | (from[51 + 4 * i] & 0xf0);
+      for (int i = 0; i < 16; ++i) block.sub_scales[i] = odd(half_at(from + 48 + i / 4 * 2) >> i % 4 * 3 & 7);
+      return split_indices<32, 4>(from, from + 32, block);
+    case Form::iq2_xxs:
+      for (int i = 0; i < 32; ++i) block.indices[i] = from[2 + i / 4 * 8 + i % 4];
+      for (int g = 0; g < 8; ++g) signs_and_scale(word_at(from + 6 + 8 * g), g, block);
+      return;
+    case Form::iq2_xs:
+      for (int i = 0; i < 32; ++i) {
+        const Half both = half_at(from + 2 + 2 * i);
+        block.indices[i] = both & 511, block.signs[i / 4] |= seven_signs(both >> 9, i % 4);
+      }
+      return odd_scales(from + 66, 16, block);
+    case Form::iq2_s:
+      split_indices<32, 2>(from + 2, from + 66, block);
+      whole_signs(from + 34, block);
+      return odd_scales(from + 74, 16, block);
+    case Form::iq3_xxs:
+      for (int i = 0; i < 64; ++i) block.indices[i] = from[2 + i];
+      for (int g = 0; g < 8; ++g) signs_and_scale(word_at(from + 66 + 4 * g), g, block);
+      return;
+    default:
+      split_indices<64, 1>(from + 2, from + 66, block);
+      whole_signs(from + 74, block);
+      return odd_scales(from + 106, 8, block);
+  }
+}
+
+// From a block's indices and signs.
+void look_up_codes(int width, const uint32_t* codebook, Block& block) {
+  for (int i = 0; i < kMaxBlock / 8; ++i) {
+    uint64_t word = width == 8 ? codebook[block.indices[i]]
+                               : codebook[block.indices[2 * i]] | codebook[block.indices[2 * i + 1]] << 4;
+    word |= block.signs[i / 4] << (3 - i % 4) & 0x88888888;
+    word = (word | word << 28) & 0x0f0f0f0f0f0f0f0f;
+    std::memcpy(block.codes + 8 * i, &word, 8);
+  }
+}
+
+void pack_indices(const IndexLayout layout, const Block& block, int group, uint8_t* to, size_t width,
+                  size_t output) {
+  uint64_t indices = 0;
+  for (int i = 0; i < layout.count; ++i)
+    indices |= uint64_t{block.indices[group * layout.count + i]} << i * layout.bits;
+  if (layout.first) std::memcpy(to + 4 * output, block.signs + group, 4);
+  for (int byte = layout.first / 8; byte < layout.bytes; ++byte, indices >>= 8)
+    to[layout.place(byte, width, output)] = uint8_t(indices);
+}
+
+void unpack_indices(const IndexLayout layout, Block& block, int group, const uint8_t* from, size_t width,
+                    size_t output) {
+  uint64_t indices = 0;
+  for (int byte = layout.bytes - 1; byte >= layout.first / 8; --byte)
+    indices = indices << 8 | from[layout.place(byte, width, output)];
+  block.signs[group] = layout.first ? word_at(from + 4 * output) : 0;
+  for (int i = 0; i < layout.count; ++i, indices >>= layout.bits)
+    block.indices[group * layout.count + i] = uint16_t(indices & ((1 << layout.bits) - 1));
+}
+
 template <int kBits>
 void pack_group(const uint8_t* codes, uint8_t* to, size_t stride) {
   uint32_t words[kBits] = {};
@@ -100,17 +205,22 @@ void pack_group(const uint8_t* codes, uint8_t* to, size_t stride) {
 }
 
 template <int kBits>
-void pack_row(Form form, const CodedPanel panel, size_t width, size_t output, int first, int columns,
-              const uint8_t* source) {
-  const FormFacts& facts = kForms[int(form)];
+void pack_row(const Matrix& matrix, const CodedPanel panel, size_t width, size_t output, int first,
+              int columns, const uint8_t* source) {
+  const FormFacts& facts = kForms[int(matrix.form)];
   const Coding& coding = panel.coding;
   Block block = {};
   size_t group = panel.first_group + first / kGroup;
   for (int span = first / coding.span, end = span + columns / coding.span; span < end;
        source += facts.block_bytes) {
-    read_block(form, source, block);
-    for (int at = 0; at < facts.block; at += kGroup)
-      pack_group<kBits>(block.codes + at, panel.words(group++) + 4 * output, 4 * width);
+    read_block(matrix.form, matrix.codebook, source, block);
+    for (int at = 0; at < facts.block; at += kGroup) {
+      uint8_t* const words = panel.words(group++);
+      if (is_indexed(coding))
+        pack_indices(IndexLayout(coding.codebook), block, at / kGroup, words, width, output);
+      else
+        pack_group<kBits>(block.codes + at, words + 4 * output, 4 * width);
+    }
     for (int at = 0; at < facts.block; at += coding.span) {
       uint8_t* const header = panel.header(span++);
       if (coding.scale_bytes == 4)
@@ -119,8 +229,13 @@ void pack_row(Form form, const CodedPanel panel, size_t width, size_t output, in
         std::memcpy(header + 2 * output, block.scale, 2);
       else
         header[output] = block.scale[0];
-      for (int s = 0; s < panel.subs; ++s)
-        header[panel.sub_scales + s * width + output] = block.sub_scales[s];
+      uint8_t* const sub_scales = header + panel.sub_scales + output;
+      if (has_codebook(coding)) {
+        for (int s = 0; s < panel.subs; s += 2)
+          sub_scales[s / 2 * width] = uint8_t(block.sub_scales[s] / 2 | block.sub_scales[s + 1] / 2 << 4);
+      } else {
+        for (int s = 0; s < panel.subs; ++s) sub_scales[s * width] = block.sub_scales[s];
+      }
       if (!coding.minima) continue;
       std::memcpy(header + panel.minima + 2 * output, &block.minimum, 2);
       for (int s = 0; s < panel.subs; s += 2)
@@ -131,9 +246,13 @@ void pack_row(Form form, const CodedPanel panel, size_t width, size_t output, in
 
 }  // namespace
 
-void read_block(Form form, const uint8_t* from, Block& block) {
+void read_block(Form form, const uint32_t* codebook, const uint8_t* from, Block& block) {
   uint8_t* const codes = block.codes;
   std::memcpy(block.scale, from, 4);  // where most forms have it
+  if (const Coding& coding = kForms[int(form)].coding; has_codebook(coding)) {
+    read_indices(form, from, block);
+    return look_up_codes(coding.codebook.width, codebook, block);
+  }
   switch (form) {
     case Form::q4_1:
       block.minimum = half_at(from + 2);
@@ -191,7 +310,7 @@ void pack_coded(const Matrix& matrix, Panelling panelling, int row, int first_co
   constexpr decltype(&pack_row<2>) kByBits[] = {pack_row<2>, pack_row<3>, pack_row<4>, pack_row<5>,
                                                 pack_row<6>};
   const CodedPanel panel(matrix, panelling, row / width);
-  kByBits[panel.coding.bits - 2](matrix.form, panel, width, row % width, first_column, columns, source);
+  kByBits[panel.coding.bits - 2](matrix, panel, width, row % width, first_column, columns, source);
 }
 
 void unpack_span(const Matrix& matrix, Panelling panelling, int row, int span, Block& block) {
@@ -200,7 +319,13 @@ void unpack_span(const Matrix& matrix, Panelling panelling, int row, int span, B
   const CodedPanel panel(matrix, panelling, row / width);
   const Coding& coding = panel.coding;
   const int output = row % width;
-  for (int at = 0; at < coding.span; at += 4) {
+  if (is_indexed(coding)) {
+    for (int g = 0, groups = coding.span / kGroup; g < groups; ++g)
+      unpack_indices(IndexLayout(coding.codebook), block, g,
+                     panel.words(panel.first_group + span * groups + g), width, output);
+    look_up_codes(coding.codebook.width, matrix.codebook, block);
+  }
+  for (int at = 0; !is_indexed(coding) && at < coding.span; at += 4) {
     const uint8_t* const words = panel.words(panel.first_group + (span * coding.span + at) / kGroup);
     const Pieces& pieces = kByBits[coding.bits - 2].of[at / 4 % kSteps];
     uint32_t four = 0, word;
@@ -212,8 +337,10 @@ void unpack_span(const Matrix& matrix, Panelling panelling, int row, int span, B
   }
   const uint8_t* const header = panel.header(span);
   std::memcpy(block.scale, header + coding.scale_bytes * output, coding.scale_bytes);
+  const uint8_t* const sub_scales = header + panel.sub_scales + output;
   for (int s = 0; s < panel.subs; ++s)
-    block.sub_scales[s] = int8_t(header[panel.sub_scales + s * width + output]);
+    block.sub_scales[s] = has_codebook(coding) ? odd(sub_scales[s / 2 * width] >> s % 2 * 4 & 15)
+                                               : int8_t(sub_scales[s * width]);
   if (!coding.minima) return;
   block.minimum = half_at(header + panel.minima + 2 * output);
   for (int s = 0; s < panel.subs; s += 2)

@@ -33,15 +33,35 @@ enum class Form {
   ternary_64,
   ternary_128,
   mxfp4,
+  iq1_s,
+  iq1_m,
+  iq2_xxs,
+  iq2_xs,
+  iq2_s,
+  iq3_xxs,
+  iq3_s,
 };
 
 // What a 4-bit code stands for, where the levels are not evenly spaced.
-enum class LevelTable { none, iq4, fp4 };
+enum class LevelTable { none, iq4, fp4, iq1, iq2, iq3_xxs, iq3_s };
 
 inline constexpr int8_t kLevels[][16] = {
     {},
     {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113},
     {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12},
+    {-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7},  // eighths: a trit, and then a step up or down
+    {8, 25, 43, 0, 0, 0, 0, 0, -8, -25, -43},
+    {4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62},
+    {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15},
+};
+
+// Some forms store, for every few weights, an index into a codebook of their 4-bit codes. Their sub-scales
+// are odd numbers up to 31. The codebooks themselves are handed over at run time.
+struct CodebookShape {
+  int index_bits = 0;
+  int width = 0;       // codes in an entry: 4 or 8
+  bool signs = false;  // whether each weight stores its code's top bit beside the index
+  bool kept = true;    // whether memory holds the indices; if not, packing looks them up
 };
 
 // What a coded form, which is any after q4, becomes in memory. A weight is
@@ -56,7 +76,12 @@ struct Coding {
   LevelTable table = LevelTable::none;
   int scale_bytes = 2;  // f32, f16, or an f32's exponent alone
   float unit = 1;       // a power of two, which lets the levels and sub-scales be integers
+  CodebookShape codebook = {};
 };
+
+static constexpr Coding codebook_coding(LevelTable table, int sub, float unit, CodebookShape codebook) {
+  return {.bits = 4, .span = 256, .sub = sub, .table = table, .unit = unit, .codebook = codebook};
+}
 
 struct FormFacts {
   const char* name;  // as Python spells it
@@ -89,10 +114,22 @@ inline constexpr FormFacts kForms[] = {
     {"TERNARY_64", 64, 20, {.bits = 2, .span = 64, .offset = 1, .scale_bytes = 4}},
     {"TERNARY_128", 128, 36, {.bits = 2, .span = 128, .offset = 1, .scale_bytes = 4}},
     {"MXFP4", 32, 17, {.bits = 4, .span = 32, .table = LevelTable::fp4, .scale_bytes = 1, .unit = 0.5f}},
+    {"IQ1_S", 256, 50, codebook_coding(LevelTable::iq1, 32, 0.125f, {12, 8})},
+    {"IQ1_M", 256, 56, codebook_coding(LevelTable::iq1, 16, 0.125f, {12, 8})},
+    {"IQ2_XXS", 256, 66, codebook_coding(LevelTable::iq2, 32, 0.125f, {8, 8, true})},
+    {"IQ2_XS", 256, 74, codebook_coding(LevelTable::iq2, 16, 0.125f, {9, 8, true})},
+    {"IQ2_S", 256, 82, codebook_coding(LevelTable::iq2, 16, 0.125f, {10, 8, true})},
+    {"IQ3_XXS", 256, 98, codebook_coding(LevelTable::iq3_xxs, 32, 0.25f, {8, 4, true})},
+    {"IQ3_S", 256, 110, codebook_coding(LevelTable::iq3_s, 32, 1, {9, 4, true, false})},
 };
 
 // These are static so that no instruction set's copy can stand in for another's.
 static constexpr bool is_coded(Form form) { return kForms[int(form)].coding.bits != 0; }
+
+static constexpr bool has_codebook(const Coding& coding) { return coding.codebook.width != 0; }
+static constexpr bool is_indexed(const Coding& coding) {
+  return has_codebook(coding) && coding.codebook.kept;
+}
 
 // Whether `pack` can make a matrix of this form from rows that are stored so.
 static constexpr bool can_pack(Form stored, Form form) {

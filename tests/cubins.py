@@ -59,6 +59,7 @@ def launches() -> dict[str, KernelLaunch]:
         QuantType.IQ4_XS,
         QuantType.PQ2_0,
         QuantType.MXFP4,
+        QuantType.IQ2_XS,
     ):
         found[f"matmul {form.value}"] = next(_of(plans.product(form, 4096, 4096), "matmul"))
     for form in (QuantType.BF16, QuantType.Q4_K):

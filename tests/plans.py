@@ -47,6 +47,10 @@ def with_scales(blocks, form, scales):
     numbers = np.empty((len(blocks), 1 + (split(blocks[:0], form).minima is not None)))
     numbers[:] = np.reshape(scales, (-1, 1))
     raw = numbers.astype("<f4" if form.name.startswith("TERNARY") else "<f2").view(np.uint8)
+    if form is QuantType.IQ1_M:  # a nibble at the top of each of its last four words
+        blocks = blocks.copy()
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | (raw.view("<u2") >> np.arange(0, 16, 4) & 15) << 4
+        return blocks
     at = _SCALE_AT.get(form, 0)
     return np.hstack([blocks[:, :at], raw, blocks[:, at + raw.shape[1] :]])
 

@@ -18,9 +18,20 @@ constexpr struct Ones {
   return ones;
 }();
 
+// A span's sub-scales as [sub][output], from the nibbles of a form that has a codebook. Each comes kTimes.
+template <int kSubs, int kTimes = 1>
+FORERUN_INLINE void widen_sub_scales(const uint8_t* nibbles, uint8_t* to) {
+  using Row = uint32_t __attribute__((vector_size(kPanel)));
+  FORERUN_UNROLL
+  for (int i = 0; i < kSubs * kTimes; ++i) {
+    const Row pair = load<Row>(nibbles + i / kTimes / 2 * kPanel);
+    store(to + i * kPanel, ((i / kTimes % 2 ? pair >> 3 : pair << 1) & 0x1e1e1e1e) | 0x01010101);
+  }
+}
+
 // Adds the products of a group's steps [first, first + kRun / 4).
-template <class C, int kRows>
-FORERUN_INLINE void add_run(const uint8_t* words, const uint8_t* levels, const CodedGroup* x, int first,
+template <class C, int kRows, class Group>
+FORERUN_INLINE void add_run(const uint8_t* words, const uint8_t* levels, const Group* x, int first,
                             Ints (&sums)[kRows][kVectors]) {
   FORERUN_UNROLL
   for (int i = 0; i < C::kRun / 4; ++i) {
@@ -35,9 +46,9 @@ FORERUN_INLINE void add_run(const uint8_t* words, const uint8_t* levels, const C
   }
 }
 
-template <class C, int kRows>
+template <class C, int kRows, class Group>
 FORERUN_INLINE void add_scaled_group(const uint8_t* words, const PassLevels& levels,
-                                     const uint8_t* sub_scales, const CodedGroup* x,
+                                     const uint8_t* sub_scales, const Group* x,
                                      Ints (&sums)[kRows][kVectors]) {
   FORERUN_UNROLL
   for (int turn = 0; turn < kGroup / C::kRun * C::kPasses; ++turn) {
@@ -64,8 +75,8 @@ FORERUN_INLINE Floats load_scales(const uint8_t* from, int bytes) {
   return bytes == 4 ? load<Floats>(from) : load_half(from);
 }
 
-template <int kRows>
-FORERUN_INLINE void add_span(const uint8_t* scales, int bytes, const CodedGroup* x,
+template <int kRows, class Group>
+FORERUN_INLINE void add_span(const uint8_t* scales, int bytes, const Group* x,
                              const Ints (&sums)[kRows][kVectors], Floats (*totals)[kVectors]) {
   FORERUN_UNROLL
   for (int v = 0; v < kVectors; ++v) {
@@ -109,6 +120,11 @@ template <class C, int kRows>
     for (size_t at = 0; at < (C::kSub ? panel.header_bytes : 1); at += 64)
       ahead.fetch(header, kHeadersAhead + at);
     const uint8_t* sub_scales = panel.subs ? header + panel.sub_scales : kOnes.of;
+    alignas(64) uint8_t widened[kMaxBlock / kGroup * kPanel];
+    if (C::kSub && C::kTable && C::kPasses == 1 && has_codebook(panel.coding)) {
+      widen_sub_scales<kMaxBlock / kGroup>(sub_scales, widened);
+      sub_scales = widened;
+    }
     const CodedGroup* const first = x;
     Ints sums[kRows][kVectors];
     FORERUN_UNROLL

@@ -42,10 +42,11 @@ void decode_coded(const Coding& coding, const Block& block, int count, float* __
 }
 
 // One stored block.
-FORERUN_INLINE void decode_block(Form form, const uint8_t* from, float* __restrict x) {
+FORERUN_INLINE void decode_block(Form form, const uint32_t* codebook, const uint8_t* from,
+                                 float* __restrict x) {
   if (is_coded(form)) {
     Block block;
-    read_block(form, from, block);
+    read_block(form, codebook, from, block);
     decode_coded(kForms[int(form)].coding, block, kForms[int(form)].block, x);
   } else if (form == Form::f32) {
     __builtin_memcpy(x, from, kGroup * sizeof(float));
@@ -113,11 +114,12 @@ void encode_integers(const float* __restrict x, int groups, uint8_t* __restrict 
 }
 
 // At most kMaxBlock columns of one row, from one stored form to another.
-void convert(Form stored, const uint8_t* from, Form form, uint8_t* to, int columns) {
+void convert(Form stored, const uint32_t* codebook, const uint8_t* from, Form form, uint8_t* to,
+             int columns) {
   const FormFacts& facts = kForms[int(stored)];
   alignas(64) float x[kMaxBlock];
   for (int at = 0; at < columns; at += facts.block, from += facts.block_bytes)
-    decode_block(stored, from, x + at);
+    decode_block(stored, codebook, from, x + at);
   if (form == Form::q8) {
     encode_integers<Form::q8>(x, columns / kGroup, to);
   } else if (form == Form::q4) {
@@ -214,14 +216,15 @@ size_t stored_bytes(Form form, int columns) {
   return size_t(columns / kForms[int(form)].block) * kForms[int(form)].block_bytes;
 }
 
-void pack_as_coded(const Matrix& matrix, int first_row, int rows, Form stored, const uint8_t* source) {
+void pack_as_coded(const Matrix& matrix, int first_row, int rows, Form stored, const uint32_t* codebook,
+                   const uint8_t* source) {
   constexpr int kAtOnce = 8 * kMaxBlock;
   uint8_t converted[kAtOnce];
   for (int row = first_row; row < first_row + rows; ++row) {
     for (int first = 0; first < matrix.columns; first += kAtOnce) {
       const int columns = min(kAtOnce, matrix.columns - first);
       for (int at = 0; stored != matrix.form && at < columns; at += kMaxBlock) {
-        convert(stored, source + stored_bytes(stored, at), matrix.form,
+        convert(stored, codebook, source + stored_bytes(stored, at), matrix.form,
                 converted + stored_bytes(matrix.form, at), min(kMaxBlock, columns - at));
       }
       pack_coded(matrix, kPanelling, row, first, columns, stored == matrix.form ? source : converted);
@@ -231,8 +234,9 @@ void pack_as_coded(const Matrix& matrix, int first_row, int rows, Form stored, c
 }
 
 // It goes through a panel in the order of its bytes, so that each cache line is written once.
-void pack(const Matrix& matrix, int first_row, int rows, Form stored, const uint8_t* source) {
-  if (is_coded(matrix.form)) return pack_as_coded(matrix, first_row, rows, stored, source);
+void pack(const Matrix& matrix, int first_row, int rows, Form stored, const uint32_t* codebook,
+          const uint8_t* source) {
+  if (is_coded(matrix.form)) return pack_as_coded(matrix, first_row, rows, stored, codebook, source);
   const size_t row_bytes = stored_bytes(stored, matrix.columns),
                group_bytes = stored_bytes(matrix.form, kGroup);
   alignas(64) uint8_t converted[kPanel][kMaxBlock * sizeof(float) + 64];  // padded, to spread over the cache
@@ -247,7 +251,7 @@ void pack(const Matrix& matrix, int first_row, int rows, Form stored, const uint
         size_t stride = row_bytes;
         if (stored != matrix.form) {
           for (int i = 0; i < count; ++i)
-            convert(stored, from + i * stride, matrix.form, converted[i], columns);
+            convert(stored, codebook, from + i * stride, matrix.form, converted[i], columns);
           from = reinterpret_cast<const uint8_t*>(converted), stride = sizeof converted[0];
         }
         for (int at = column; at < column + columns; at += kGroup, from += group_bytes)
@@ -276,7 +280,7 @@ void unpack_row(const Matrix& matrix, int row, float* out) {
         to += sizeof(Half);
       }
       for (int u = 0; u < panel.kUnits; ++u) copy_unit<F>(to + u * F::kUnit, panel.unit(g, u, row % kPanel));
-      decode_block(matrix.form, group, out + g * kGroup);
+      decode_block(matrix.form, nullptr, group, out + g * kGroup);
     }
   });
 }

@@ -23,6 +23,7 @@ FORERUN_INLINE Ints load_signed(const void* from) {
 FORERUN_INLINE Ints look_up(const uint8_t* table, Ints codes) {
   return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(codes)));
 }
+FORERUN_INLINE Words gather(const uint32_t* table, Words at) { return gather_singly(table, at); }
 FORERUN_INLINE Shorts narrow(Ints a, Ints b) { return Shorts(vuzp1q_s16(int16x8_t(a), int16x8_t(b))); }
 
 // All of x's lanes hold one pair.

@@ -42,6 +42,7 @@ inline Ints look_up(const uint8_t* table, Ints codes) {
   for (uint8_t& byte : bytes) byte = table[byte];
   return load<Ints>(bytes);
 }
+inline Words gather(const uint32_t* table, Words at) { return gather_singly(table, at); }
 inline Shorts narrow(Ints a, Ints b) { return low_halves(a, b); }
 
 inline Ints dot_pairs(Ints sum, Shorts w, Ints x) {

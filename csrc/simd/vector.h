@@ -6,6 +6,7 @@
 //   fma, load_half, store_half, load_bfloat
 //   load_bytes, dot_pairs        signed bytes as 16-bit integers, and exact dot products of pairs of those
 //   load_signed, look_up         signed bytes as lanes; each byte's entry in a table of 16
+//   gather                       each lane's entry in a table of words
 //   narrow                       two vectors whose lanes fit 16 bits, as one
 //   NarrowDot, WideDot           exact dot products of int8 activations with 4-bit and 8-bit weights
 //
@@ -75,6 +76,11 @@ FORERUN_INLINE Shorts widen_bytes(const void* from) {
 FORERUN_INLINE Ints widen_signed(const void* from) {
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   return __builtin_convertvector(load<Bytes>(from), Ints);
+}
+FORERUN_INLINE Words gather_singly(const uint32_t* table, Words at) {
+  Words entries;
+  for (int lane = 0; lane < kLanes; ++lane) entries[lane] = table[at[lane]];
+  return entries;
 }
 FORERUN_INLINE Shorts low_halves(Ints a, Ints b) {
   using Part = int16_t __attribute__((vector_size(2 * kLanes)));

@@ -51,6 +51,7 @@ FORERUN_INLINE Floats load_half(const void* from) {
 FORERUN_INLINE Floats load_bfloat(const void* from) { return Floats(widen(from) << 16); }
 FORERUN_INLINE Shorts load_bytes(const void* from) { return widen_bytes(from); }
 FORERUN_INLINE Ints load_signed(const void* from) { return widen_signed(from); }
+FORERUN_INLINE Words gather(const uint32_t* table, Words at) { return gather_singly(table, at); }
 FORERUN_INLINE void store_half(Half* to, Floats x) {
   for (int i = 0; i < kLanes; ++i) to[i] = _cvtss_sh(x[i], _MM_FROUND_TO_NEAREST_INT);
 }
@@ -63,6 +64,10 @@ FORERUN_INLINE Shorts load_bytes(const void* from) {
   return Shorts(_mm512_cvtepi8_epi16(load<__m256i>(from)));
 }
 FORERUN_INLINE Ints load_signed(const void* from) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
+// A gather waits for what its register held, so that is cleared.
+FORERUN_INLINE Words gather(const uint32_t* table, Words at) {
+  return Words(_mm512_mask_i32gather_epi32(__m512i(pinned(Ints{})), 0xffff, __m512i(at), table, 4));
+}
 FORERUN_INLINE void store_half(Half* to, Floats x) {
   store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
@@ -116,6 +121,11 @@ FORERUN_INLINE Ints shuffle_bytes(Ints x, Ints at) {
 }
 FORERUN_INLINE Ints look_up(const uint8_t* table, Ints codes) {
   return shuffle_bytes(Ints(_mm256_broadcastsi128_si256(load<__m128i>(table))), codes);
+}
+// A gather waits for what its register held, so that is cleared.
+FORERUN_INLINE Words gather(const uint32_t* table, Words at) {
+  return Words(_mm256_mask_i32gather_epi32(__m256i(pinned(Ints{})), reinterpret_cast<const int*>(table),
+                                           __m256i(at), __m256i(splat(-1)), 4));
 }
 FORERUN_INLINE Shorts narrow(Ints a, Ints b) {
   return Shorts(_mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(a), __m256i(b)), 0xd8));

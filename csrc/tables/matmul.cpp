@@ -1,16 +1,20 @@
 // The kernels of weights. Compiled once for each instruction set, with FORERUN_ISA as its name.
-#include "kernels/coded_tile.h"
+#include "kernels/indexed_tile.h"
 #include "kernels/limits.h"
 
 namespace forerun {
 namespace {
 
 void stage(Form form, const float* x, int columns, int row, int rows, void* staged) {
-  if (is_coded(form)) return stage_coded(kForms[int(form)].coding, x, columns, row, rows, staged);
+  const Coding& coding = kForms[int(form)].coding;
+  if (is_indexed(coding)) return stage_indexed(coding, x, columns, row, rows, staged);
+  if (is_coded(form)) return stage_coded(coding, x, columns, row, rows, staged);
   stage_plain(form, x, columns, row, rows, staged);
 }
 
 void matmul(const Product& product, int panel, const void* staged, int rows) {
+  if (is_indexed(kForms[int(product.matrix.form)].coding))
+    return matmul_indexed(product, panel, staged, rows);
   (is_coded(product.matrix.form) ? matmul_coded : matmul_plain)(product, panel, staged, rows);
 }
 

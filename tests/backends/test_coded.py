@@ -20,9 +20,11 @@ from plans import (
     with_scales,
 )
 
+from forerun import _native
 from forerun.plan.weights import QuantType, decode, split, ternary
 
 IN_PACKAGE = [form for form in CODED if form.name in gguf.GGMLQuantizationType.__members__]
+WITH_CODEBOOK = [form for form in CODED if form.codebook]
 
 
 def product(x, matrix):
@@ -106,7 +108,7 @@ def test_matmul_matches_the_reference(form, rows, width, blocks):
     np.testing.assert_allclose(on_every_isa(plan, rows) / scale, expected / scale, atol=3e-6, rtol=0)
 
 
-@pytest.mark.parametrize("form", CODED)
+@pytest.mark.parametrize("form", [form for form in CODED if not form.codebook])
 def test_the_largest_integers_do_not_saturate(form):
     blocks = np.repeat(np.arange(256, dtype=np.uint8)[:, None], form.nbytes(form.block), axis=1)
     if form is QuantType.Q6_K:  # the largest sub-scales, with the largest codes
@@ -118,6 +120,46 @@ def test_the_largest_integers_do_not_saturate(form):
     signs = np.array([[1] * 4, [-1] * 4, [1, -1, 1, -1], [1, 1, -1, -1], [-1, -1, 1, 1]])
     x = 127.0 * np.tile(signs, form.block // 4)
     np.testing.assert_allclose(on_every_isa(product(x, matrix), 5), x @ matrix.floats().T, rtol=1e-6)
+
+
+@pytest.mark.parametrize("form", WITH_CODEBOOK)
+def test_every_entry_of_a_codebook_is_multiplied_exactly(form):
+    """Each row has a twin among the inputs, with its signs, so that its sums are as large as they can be."""
+    raw = np.random.default_rng(6).integers(0, 256, (2048, form.nbytes(256)), np.uint8)
+    raw[:256] = np.arange(256)[:, None]  # so that one entry fills a run
+    raw = with_scales(raw, form, 1)
+    assert len(np.unique(split(raw, form).indices)) == len(form.codebook.entries)
+    values = gguf.dequantize(raw, gguf.GGMLQuantizationType[form.name]).astype(np.float64)
+    x = 127 * np.sign(values[:256])
+    for rows in (1, 256):
+        got = on_every_isa(product(x, stored_weight(raw, form)), rows)
+        assert_same_bits(got, (x[:rows] @ values.T + 0.0).astype(np.float32))
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("form", [QuantType.MXFP4, *WITH_CODEBOOK])
+def test_memory_is_within_a_quarter_of_the_file_and_as_the_budget_counts_it(isa, form):
+    block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[form.name]]
+    weights, count = _native.Weights(isa), 2048 * 2048
+    if form.codebook:
+        weights.set_codebook(_native.Form[form.name], form.codebook.entries.reshape(-1))
+    weights.add(_native.Form[form.name], 2048, 2048)
+    assert weights.size <= 1.25 * count // block * size
+    assert 0 <= weights.size - count * form.bits / 8 < 24 << 10
+
+
+def test_a_codebook_comes_first_whole_and_once():
+    weights, form = _native.Weights(ISAS[0]), _native.Form["IQ2_XXS"]
+    with pytest.raises(ValueError, match="needs its codebook"):
+        weights.add(form, 1, 256)
+    with pytest.raises(ValueError, match="needs its codebook"):
+        weights.pack(weights.add(_native.Form.F32, 1, 256), 0, form, np.zeros(66, np.uint8))
+    with pytest.raises(ValueError, match="an entry for each index"):
+        weights.set_codebook(form, np.zeros(255 * 8, np.uint8))
+    weights.set_codebook(form, np.zeros(256 * 8, np.uint8))
+    for refused in (form, _native.Form.F32):
+        with pytest.raises(ValueError, match="takes no codebook, or has it"):
+            weights.set_codebook(refused, np.zeros(256 * 8, np.uint8))
 
 
 @pytest.mark.parametrize("isa", ISAS)

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 import tiny
-from plans import ISAS, random_weight
+from plans import CODED, ISAS, random_weight
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.load import choose_forms
@@ -17,21 +17,7 @@ from forerun.models import open_checkpoint
 from forerun.plan.weights import QuantType
 
 Type = gguf.GGMLQuantizationType
-NAMES = (
-    "Q4_1",
-    "Q5_0",
-    "Q5_1",
-    "Q2_K",
-    "Q3_K",
-    "Q4_K",
-    "Q5_K",
-    "Q6_K",
-    "IQ4_NL",
-    "IQ4_XS",
-    "TQ1_0",
-    "TQ2_0",
-    "MXFP4",
-)
+NAMES = [form.name for form in CODED if form.name in Type.__members__]
 NUMBERS = {QuantType[name]: Type[name] for name in NAMES} | {
     QuantType.Q2_0: 42,
     QuantType.PQ2_0: 142,
@@ -127,14 +113,14 @@ def test_another_type_is_read_through_q8_with_a_notice(folder, tmp_path):
     rng, values = np.random.default_rng(1), []
 
     def encode(matrix):
-        raw = rng.integers(0, 64, (len(matrix), gguf.GGML_QUANT_SIZES[Type.IQ2_XS][1]), np.uint8)
-        values.append(gguf.dequantize(raw, Type.IQ2_XS))
-        return Type.IQ2_XS, raw
+        raw = rng.integers(0, 64, (len(matrix), 4 * gguf.GGML_QUANT_SIZES[Type.NVFP4][1]), np.uint8)
+        values.append(gguf.dequantize(raw, Type.NVFP4))
+        return Type.NVFP4, raw
 
     path = retyped(folder, tmp_path / "m.gguf", encode)
     first = next(entry.weight("") for entry in read_gguf(path)[1] if len(entry.shape) == 2)
     np.testing.assert_array_equal(first.read(3, 9), gguf.quantize(values[0][3:9], Type.Q8_0))
-    assert "iq2_xs read through q8" in choose_forms(open_checkpoint(path), "auto")[1]
+    assert "nvfp4 read through q8" in choose_forms(open_checkpoint(path), "auto")[1]
 
 
 @pytest.mark.parametrize(("number", "named"), [(Type.Q8_K, "Q8_K"), (Type.I32, "I32"), (201, "201")])

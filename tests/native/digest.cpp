@@ -114,6 +114,11 @@ uint64_t digest_forms(const Kernels& kernels, int threads) {
     for (size_t i = 0; Form(form) == Form::mxfp4 && i < stored.size(); i += kForms[form].block_bytes)
       stored[i] = 112 + stored[i] % 16;
     const auto weights = std::make_shared<Weights>(kernels);
+    if (const CodebookShape shape = kForms[form].coding.codebook; shape.width) {
+      std::vector<uint8_t> codes(shape.width << shape.index_bits);
+      for (uint8_t& code : codes) code = uint8_t(random.below(shape.signs ? 8 : 16));
+      weights->set_codebook(Form(form), codes);
+    }
     const int matrix = weights->add(Form(form), kOutputs, kInputs);
     weights->pack(matrix, 0, Form(form), stored);
     Program program(std::make_shared<Pool>(threads), kRows, weights, {}, nullptr);

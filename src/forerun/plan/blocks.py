@@ -5,6 +5,7 @@ The byte layouts are those of ggml (ggml-common.h); PQ2_0 and PTQ1_0 are those o
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ Floats = NDArray[np.float32]
 
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice E2M1's values
+_IQ1_LEVELS = (-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0)  # eighths: a trit, and a step up or down
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,12 @@ class Blocks:
 
     codes: Bytes
     levels: NDArray[np.int8]  # 2 ** bits of them; consecutive integers, but for the IQ types and MXFP4
-    scales: Floats  # exact in f16, but for the TERNARY forms and MXFP4
+    scales: Floats  # exact in f16, but for the TERNARY forms and MXFP4, and a codebook's divisor
     sub_scales: NDArray[np.int8] | None = None
     minima: Floats | None = None  # exact in f16
     sub_minima: NDArray[np.int8] | None = None
+    indices: NDArray[np.uint16] | None = None  # into the form's codebook, where the codes came from
+    signs: Bytes | None = None  # the top bit of each code, if the codebook does not give it
 
     def floats(self) -> Floats:
         rows, columns = self.codes.shape
@@ -45,17 +49,41 @@ def _times(outer: Floats, inner: NDArray[np.int8] | None) -> Floats:
     return outer if inner is None else np.repeat(outer, inner.shape[1] // outer.shape[1], axis=1) * inner
 
 
-Parts = tuple[NDArray[Any] | None, ...]  # codes, then the fields of Blocks from `scales` on, a block a row
+@dataclass(frozen=True)
+class Codebook:
+    """A table of runs of 4-bit codes, which a form's blocks index. Its sub-scales are odd, up to 31."""
+
+    name: str  # of the type in the gguf package, whose data it is
+    divisor: int  # of the stored scale, so that levels and sub-scales are integers
+    kept: bool = True  # whether memory holds the indices; if not, packing looks them up
+
+    @cached_property
+    def entries(self) -> Bytes:
+        """[indices, 4 or 8]. IQ1's come twice: moved up, and then moved down."""
+        from gguf import quants  # slow to import, and few files need it
+
+        kind = getattr(quants, self.name)
+        kind.init_grid()
+        codes = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)).astype(np.uint8)
+        return np.vstack([codes, codes | np.uint8(8)]) if self.name == "IQ1_S" else codes
+
+
+# A block a row: codes, then the fields of Blocks from `scales` on. With a codebook: indices, signs, scales
+# and sub-scales.
+Parts = tuple[NDArray[Any] | None, ...]
 
 
 @dataclass(frozen=True)
 class Encoding:
     block: int  # weights
     stored_bytes: int  # of a block
-    packed_bytes: int  # of the same weights in memory, where sub-scales are whole bytes and trits two bits
+    packed_bytes: (
+        int  # of the same weights in memory, where sub-scales are bytes or nibbles and trits two bits
+    )
     span: int  # activations that share a scale when they meet these weights
     levels: range | tuple[int, ...]
     parts: Callable[[Bytes], Parts]
+    codebook: Codebook | None = None
 
     def split(self, raw: Bytes) -> Blocks:
         rows, blocks = len(raw), raw.shape[1] // self.stored_bytes
@@ -63,7 +91,14 @@ class Encoding:
             None if part is None else part.reshape(rows, blocks * part.shape[1])
             for part in self.parts(raw.reshape(-1, self.stored_bytes))
         ]
-        return Blocks(parts[0], np.array(self.levels, np.int8), *parts[1:])
+        levels = np.array(self.levels, np.int8)
+        if self.codebook is None:
+            return Blocks(parts[0], levels, *parts[1:])
+        indices, signs, scales, sub_scales = parts
+        codes = self.codebook.entries[indices].reshape(rows, blocks * self.block)
+        if signs is not None:
+            codes = _joined(codes, signs, 3)
+        return Blocks(codes, levels, scales / self.codebook.divisor, sub_scales, indices=indices, signs=signs)
 
 
 def _half(b: Bytes, at: int) -> Floats:
@@ -150,6 +185,79 @@ def _ternary(b: Bytes) -> Parts:
     return _fields(b[:, 4:], 2, 1), b[:, :4].copy().view("<f4")
 
 
+def _bit_fields(b: Bytes, word: str, starts: range, bits: int) -> Bytes:
+    """The fields that start at these bits of each little-endian word."""
+    words = b.copy().view(word)
+    fields = words[..., None] >> np.array(starts, words.dtype) & 2**bits - 1
+    return np.asarray(fields.reshape(len(b), words.shape[1] * len(starts)), np.uint8)
+
+
+def _indices(low: Bytes, high: Bytes | None = None) -> NDArray[np.uint16]:
+    return np.asarray(low if high is None else high.astype(np.uint16) << 8 | low, np.uint16)
+
+
+def _odd(numbers: Bytes) -> NDArray[np.int8]:
+    return np.asarray(2 * numbers + 1, np.int8)
+
+
+def _seven_signs(sevens: Bytes) -> Bytes:
+    """An eighth sign makes the count of minuses even."""
+    signs = _fields(sevens, 1, 1).reshape(*sevens.shape, 8)
+    signs[..., 7] = signs.sum(axis=2) % 2
+    return signs.reshape(len(sevens), 8 * sevens.shape[1])
+
+
+def _iq1_s(b: Bytes) -> Parts:
+    """A group's word has the high bits of its four indices, its sub-scale, and which way its trits move."""
+    high, last = _bit_fields(b[:, 34:], "<u2", range(0, 12, 3), 3), b[:, 35::2] >> 4
+    high = _joined(high, np.repeat(last >> 3, 4, axis=1), 3)
+    return _indices(b[:, 2:34], high), None, _half(b, 0), _odd(last & 7)
+
+
+def _iq1_m(b: Bytes) -> Parts:
+    """Its scale is the top nibbles of the sub-scales' words."""
+    scale = _half(_joined(b[:, 49::4] >> 4, b[:, 51::4] >> 4), 0)
+    sub_scales = _odd(_bit_fields(b[:, 48:], "<u2", range(0, 12, 3), 3))
+    return _indices(b[:, :32], _fields(b[:, 32:48], 4, 1)), None, scale, sub_scales
+
+
+def _xxs(b: Bytes, low: Bytes, words: Bytes) -> Parts:
+    """A group's word has its signs and its sub-scale."""
+    signs = _seven_signs(_bit_fields(words, "<u4", range(0, 28, 7), 7))
+    return _indices(low), signs, _half(b, 0), _odd(words[:, 3::4] >> 4)
+
+
+def _iq2_xxs(b: Bytes) -> Parts:
+    groups = b[:, 2:].reshape(len(b), 8, 2, 4)
+    return _xxs(b, groups[:, :, 0].reshape(len(b), 32), groups[:, :, 1].reshape(len(b), 32))
+
+
+def _iq3_xxs(b: Bytes) -> Parts:
+    return _xxs(b, b[:, 2:66], b[:, 66:])
+
+
+def _iq2_xs(b: Bytes) -> Parts:
+    low, high = b[:, 2:66:2], b[:, 3:66:2]
+    return _indices(low, high & 1), _seven_signs(high >> 1), _half(b, 0), _odd(_fields(b[:, 66:], 4, 1))
+
+
+def _iq2_s(b: Bytes) -> Parts:
+    indices = _indices(b[:, 2:34], _fields(b[:, 66:74], 2, 1))
+    return indices, _fields(b[:, 34:66], 1, 1), _half(b, 0), _odd(_fields(b[:, 74:], 4, 1))
+
+
+def _iq3_s(b: Bytes) -> Parts:
+    indices = _indices(b[:, 2:66], _fields(b[:, 66:74], 1, 1))
+    return indices, _fields(b[:, 74:106], 1, 1), _half(b, 0), _odd(_fields(b[:, 106:], 4, 1))
+
+
+def _signed(*sizes: int) -> tuple[int, ...]:
+    """Levels whose code is a size in three bits, under a sign."""
+    return tuple(sign * size for sign in (1, -1) for size in (*sizes, *[0] * (8 - len(sizes))))
+
+
+_IQ1_CODEBOOK, _IQ2_LEVELS = Codebook("IQ1_S", 8), _signed(8, 25, 43)
+_IQ3_XXS_LEVELS, _IQ3_S_LEVELS = _signed(*range(4, 53, 8), 62), _signed(*range(1, 16, 2))
 _TRITS = range(-1, 3)  # two bits also have room for 2, which Q2_0 allows
 
 ENCODINGS = {
@@ -177,4 +285,11 @@ ENCODINGS = {
     "ternary_64": Encoding(64, 20, 20, 64, _TRITS, _ternary),
     "ternary_128": Encoding(128, 36, 36, 128, _TRITS, _ternary),
     "mxfp4": Encoding(32, 17, 17, 32, _FP4_LEVELS, _mxfp4),
+    "iq1_s": Encoding(256, 50, 54, 256, _IQ1_LEVELS, _iq1_s, _IQ1_CODEBOOK),
+    "iq1_m": Encoding(256, 56, 58, 256, _IQ1_LEVELS, _iq1_m, _IQ1_CODEBOOK),
+    "iq2_xxs": Encoding(256, 66, 70, 256, _IQ2_LEVELS, _iq2_xxs, Codebook("IQ2_XXS", 8)),
+    "iq2_xs": Encoding(256, 74, 82, 256, _IQ2_LEVELS, _iq2_xs, Codebook("IQ2_XS", 8)),
+    "iq2_s": Encoding(256, 82, 82, 256, _IQ2_LEVELS, _iq2_s, Codebook("IQ2_S", 8)),
+    "iq3_xxs": Encoding(256, 98, 102, 256, _IQ3_XXS_LEVELS, _iq3_xxs, Codebook("IQ3_XXS", 4)),
+    "iq3_s": Encoding(256, 110, 134, 256, _IQ3_S_LEVELS, _iq3_s, Codebook("IQ3_S", 1, kept=False)),
 }

@@ -7,7 +7,7 @@ from enum import Enum
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.plan.blocks import ENCODINGS, Blocks
+from forerun.plan.blocks import ENCODINGS, Blocks, Codebook
 
 GROUP = 32  # neighbouring inputs that share a scale
 
@@ -41,6 +41,13 @@ class QuantType(Enum):
     TERNARY_64 = "ternary_64"
     TERNARY_128 = "ternary_128"
     MXFP4 = "mxfp4"
+    IQ1_S = "iq1_s"
+    IQ1_M = "iq1_m"
+    IQ2_XXS = "iq2_xxs"
+    IQ2_XS = "iq2_xs"
+    IQ2_S = "iq2_s"
+    IQ3_XXS = "iq3_xxs"
+    IQ3_S = "iq3_s"
 
     @property
     def quantized(self) -> bool:
@@ -60,6 +67,11 @@ class QuantType(Enum):
     def span(self) -> int:
         """How many activations share a scale when they meet a quantized matrix."""
         return ENCODINGS[self.value].span
+
+    @property
+    def codebook(self) -> Codebook | None:
+        """The table that a block's indices point into, in the forms that have one."""
+        return ENCODINGS[self.value].codebook if self.quantized else None
 
     @property
     def bits(self) -> float:

@@ -12,6 +12,7 @@ from forerun.backends.cuda.backend import CudaBackend
 from forerun.backends.cuda.kernels import attention
 from forerun.backends.cuda.ranking import Ranking
 from forerun.backends.cuda.step import Bucket, bucket_rows
+from forerun.backends.cuda.weights import DeviceWeights
 from forerun.backends.reference import ReferenceBackend
 from forerun.cli import _dispatch
 from forerun.errors import ForerunError
@@ -40,6 +41,9 @@ ALIKE = {
         "tq2_0",
         "q2_0",
         "ptq1_0",
+        "iq1_s",
+        "iq2_xxs",
+        "iq2_s",
     )
 }
 
@@ -64,7 +68,7 @@ def test_the_command_checks_every_op_and_times_it(tmp_path, capsys, monkeypatch)
     found = json.loads(capsys.readouterr().out)
     assert list(found) == ["device", "versions", "bandwidth", "checks", "figures", "left_out"]
     assert list(found["figures"][0]) == ["name", "seconds", "spread", "share", "note"]
-    assert len(found["checks"]) == 16
+    assert len(found["checks"]) == 20
     assert not found["left_out"]
     text = (tmp_path / "report.md").read_text()
     for words in (
@@ -76,6 +80,14 @@ def test_the_command_checks_every_op_and_times_it(tmp_path, capsys, monkeypatch)
         "random",
     ):
         assert words in text
+
+
+@pytest.mark.parametrize("form", [x for x in QuantType if x.codebook or x is QuantType.MXFP4])
+def test_a_matrix_takes_the_memory_that_the_budget_counts(form):
+    device = gpu.Gpu(abstract=True)
+    before, matrix = device.allocated, plans.Random(form).matrix(256, 512)
+    DeviceWeights(device).matrix(matrix)
+    assert device.allocated - before == matrix.nbytes <= 1.25 * form.nbytes(256 * 512)
 
 
 def test_buckets_and_workers():

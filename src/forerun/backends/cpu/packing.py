@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from forerun import _native
 from forerun.plan.ops import Embed, Plan
-from forerun.plan.weights import Weight
+from forerun.plan.weights import QuantType, Weight
 
 _READ_BYTES = 1 << 20  # at a time, so that a piece is packed while it is still in the CPU's cache
 _PACK_BYTES = 16 << 20  # in one thread's task, so that threads seldom fault in the same huge page
@@ -15,10 +15,15 @@ class PackedWeights:
     def __init__(self, isa: str) -> None:
         self.native = _native.Weights(isa)
         self.matrices: dict[Weight, int] = {}
+        self._forms: set[QuantType] = set()  # that it has met
 
     def load(self, plan: Plan, threads: int) -> None:
         """Adds the matrices that it lacks."""
         lacking = [weight for weight in _in_order_of_use(plan) if weight not in self.matrices]
+        for form in {form for weight in lacking for form in (weight.stored, weight.form)} - self._forms:
+            if form.codebook:
+                self.native.set_codebook(_native.Form[form.name], form.codebook.entries.reshape(-1))
+            self._forms.add(form)
         added = {w: self.native.add(_native.Form[w.form.name], w.rows, w.columns) for w in lacking}
         loaders = ThreadPoolExecutor(min(threads, _LOADERS))
         try:

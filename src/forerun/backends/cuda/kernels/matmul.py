@@ -13,19 +13,35 @@ MOST_PARTS = tl.constexpr(8)
 
 
 @kernel()
-def _plane(codes: Value, at: Value, BITS: tl.constexpr) -> Value:
-    """A group's fields of BITS bits, for each output. A byte holds neighbours, the first lowest."""
-    packed = tl.load(codes + at[:, None] * (4 * BITS) + tl.arange(0, 4 * BITS)[None, :])
+def _plane(codes: Value, at: Value, BITS: tl.constexpr, COUNT: tl.constexpr = GROUP) -> Value:
+    """A group's COUNT fields of BITS bits, for each output. A byte holds neighbours, the first lowest."""
+    packed = tl.load(codes + at[:, None] * (COUNT * BITS // 8) + tl.arange(0, COUNT * BITS // 8)[None, :])
     shifts = (tl.arange(0, 8 // BITS) * BITS).to(tl.uint8)
-    return tl.reshape((packed[:, :, None] >> shifts[None, None, :]) & ((1 << BITS) - 1), [at.shape[0], GROUP])
+    return tl.reshape((packed[:, :, None] >> shifts[None, None, :]) & ((1 << BITS) - 1), [at.shape[0], COUNT])
 
 
 @kernel()
 def _numbers(
-    codes: Value, highs: Value, levels: Value, at: Value, lowest: Value, LOW: tl.constexpr, HIGH: tl.constexpr
+    codes: Value,
+    highs: Value,
+    signs: Value,
+    levels: Value,
+    at: Value,
+    lowest: Value,
+    LOW: tl.constexpr,
+    HIGH: tl.constexpr,
+    ENTRY: tl.constexpr,
 ) -> Value:
-    """[outputs, GROUP] as int8, or as the floats that they are."""
-    if LOW >= 8:
+    """[outputs, GROUP] as int8, or as the floats that they are. An index gives ENTRY levels, if any."""
+    if ENTRY > 0:
+        index = _plane(codes, at, LOW, GROUP // ENTRY).to(tl.int32)
+        if HIGH > 0:
+            index |= _plane(highs, at, HIGH, GROUP // ENTRY).to(tl.int32) << LOW
+        entries = tl.load(levels + index[:, :, None] * ENTRY + tl.arange(0, ENTRY)[None, None, :])
+        numbers = tl.reshape(entries, [at.shape[0], GROUP])
+        if signs is not None:
+            numbers = tl.where(_plane(signs, at, 1) != 0, -numbers, numbers)
+    elif LOW >= 8:
         numbers = tl.load(codes + at[:, None] * GROUP + tl.arange(0, GROUP)[None, :])
     else:
         code = _plane(codes, at, LOW)
@@ -38,14 +54,18 @@ def _numbers(
 
 
 @kernel()
-def _factor(outer: Value, inner: Value, outer_at: Value, inner_at: Value) -> Value:
+def _factor(outer: Value, inner: Value, outer_at: Value, sub: Value, padded: Value, output: Value) -> Value:
     if outer.dtype.element_ty == tl.uint8:  # 2 ** (byte - 128), of which the least two are subnormal
         byte = tl.load(outer + outer_at).to(tl.int32)
         factor = tl.where(byte < 2, (byte + 1) << 21, (byte - 1) << 23).to(tl.float32, bitcast=True)
     else:
         factor = tl.load(outer + outer_at).to(tl.float32)
     if inner is not None:
-        factor *= tl.load(inner + inner_at).to(tl.float32)
+        if inner.dtype.element_ty == tl.uint8:  # two to a byte, and a nibble n stands for 2n + 1
+            pair = tl.load(inner + (sub // 2 * padded + output)).to(tl.int32)
+            factor *= ((pair >> (sub % 2 * 4).to(tl.int32) & 15) * 2 + 1).to(tl.float32)
+        else:
+            factor *= tl.load(inner + (sub * padded + output)).to(tl.float32)
     return factor[:, None]
 
 
@@ -68,6 +88,7 @@ def matmul(
     room: Value,
     codes: Value,
     highs: Value,
+    signs: Value,
     levels: Value,
     scales: Value,
     sub_scales: Value,
@@ -79,7 +100,9 @@ def matmul(
     lowest: Value,
     LOW: tl.constexpr,
     HIGH: tl.constexpr,
+    ENTRY: tl.constexpr,
     PIECES: tl.constexpr,
+    DIVISOR: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -115,25 +138,25 @@ def matmul(
         part = tl.full([OUTPUTS, ROWS], 0.0, tl.float32)
         for group in range(start, tl.minimum(start + per_part, end)):
             stacked = tl.cast(before + group, tl.int64)
-            numbers = _numbers(codes, highs, levels, stacked * padded + output, lowest, LOW, HIGH)
+            numbers = _numbers(
+                codes, highs, signs, levels, stacked * padded + output, lowest, LOW, HIGH, ENTRY
+            )
             met = tl.load(inputs + group * GROUP, live[None, :], 0.0)
             if scales is not None:
                 outer_at = tl.cast((before + group) // block, tl.int64) * padded + output
                 for piece in tl.static_range(PIECES):
                     # An integer dot takes no fewer than 32 inputs, so a piece of 16 meets 16 zeros.
                     own = met if PIECES == 1 else tl.where(lane // 16 == piece, met, 0)
-                    inner_at = (stacked * PIECES + piece) * padded + output
+                    sub = stacked * PIECES + piece
                     staged = (source * groups + group) * 2 + piece
-                    step = (
-                        _factor(scales, sub_scales, outer_at, inner_at)
-                        * tl.load(steps + staged, live, 0.0)[None, :]
-                    )
+                    factor = _factor(scales, sub_scales, outer_at, sub, padded, output) * (1 / DIVISOR)
+                    step = factor * tl.load(steps + staged, live, 0.0)[None, :]
                     part = tl.fma(tl.dot(numbers, own, out_dtype=tl.int32).to(tl.float32), step, part)
                     if minima is not None:
                         summed = tl.load(sums + staged, live, 0.0)
                         if PIECES == 1:
                             summed += tl.load(sums + staged + 1, live, 0.0)
-                        part += _factor(minima, sub_minima, outer_at, inner_at) * summed[None, :]
+                        part += _factor(minima, sub_minima, outer_at, sub, padded, output) * summed[None, :]
             elif x.dtype.element_ty == tl.bfloat16:
                 rest = tl.load(inputs + (groups + group) * GROUP, live[None, :], 0.0)
                 part = product(numbers, met, product(numbers, rest, part))
@@ -169,6 +192,7 @@ def embed(
     scale: Value,
     codes: Value,
     highs: Value,
+    signs: Value,
     levels: Value,
     scales: Value,
     sub_scales: Value,
@@ -180,7 +204,9 @@ def embed(
     lowest: Value,
     LOW: tl.constexpr,
     HIGH: tl.constexpr,
+    ENTRY: tl.constexpr,
     PIECES: tl.constexpr,
+    DIVISOR: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """The grid is (rows, groups)."""
@@ -188,13 +214,13 @@ def embed(
     live = row < tl.load(count)
     token, group = tl.load(tokens + row, live, 0), tl.program_id(1).to(tl.int64)
     lane = tl.arange(0, GROUP)[None, :]
-    numbers = widened(_numbers(codes, highs, levels, group * padded + token, lowest, LOW, HIGH))
+    numbers = widened(_numbers(codes, highs, signs, levels, group * padded + token, lowest, LOW, HIGH, ENTRY))
     values = numbers
     if scales is not None:
         for piece in tl.static_range(PIECES):
-            outer_at, inner_at = group // block * padded + token, (group * PIECES + piece) * padded + token
-            own = numbers * _factor(scales, sub_scales, outer_at, inner_at)
+            outer_at, sub = group // block * padded + token, group * PIECES + piece
+            own = numbers * (_factor(scales, sub_scales, outer_at, sub, padded, token) * (1 / DIVISOR))
             if minima is not None:
-                own += _factor(minima, sub_minima, outer_at, inner_at)
+                own += _factor(minima, sub_minima, outer_at, sub, padded, token)
             values = tl.where(lane // (GROUP // PIECES) == piece, own, values)
     tl.store(out + (row[:, None].to(tl.int64) * groups + group) * GROUP + lane, values * scale, live[:, None])

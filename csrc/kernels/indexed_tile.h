@@ -1,0 +1,193 @@
+// The matmul for the forms that keep their codebook indices. Looking those up costs more than multiplying a
+// row, so a span is expanded to its levels once, and then meets many rows while it is in the first cache.
+// The sums are those of the coded tile.
+#pragma once
+
+#include "kernels/coded_tile.h"
+
+namespace forerun {
+namespace {
+
+constexpr int kSpanGroups = kMaxBlock / kGroup;
+constexpr int kTilesAtOnce = 32;  // that share an expansion
+
+// A group's levels as bytes, [step][output][4]. Half of a short sum holds 4 * 62 * 127, and no more.
+struct Expanded {
+  static constexpr int kSub = 16, kRun = NarrowDot::kShort ? 8 : 16, kPasses = 1;
+  static constexpr bool kSeeded = level_offset(kPasses) != 0;
+  static constexpr size_t kGroupBytes = kGroup * kPanel;
+
+  FORERUN_INLINE static Ints weights(const uint8_t* words, int step, const uint8_t*) {
+    return load<Ints>(words + step * 4 * kPanel);
+  }
+};
+
+// These lie [span][tile][group][row], in the order of their use.
+struct IndexedGroup {
+  int8_t x[kGroup];
+  int32_t seeds[kGroup / Expanded::kRun];
+  float scale;  // in a span's first group
+};
+static_assert(sizeof(IndexedGroup) <= kStagedBytes);
+
+void stage_indexed(const Coding& coding, const float* x, int columns, int row, int rows, void* staged) {
+  const Tiling tiling(rows);
+  const int tile = tiling.tile_of(row), first = tiling.first_row(tile), stride = tiling.rows(tile);
+  IndexedGroup* out = static_cast<IndexedGroup*>(staged) + first * kSpanGroups + (row - first);
+  for (const float* end = x + columns; x < end; x += kMaxBlock, out += rows * kSpanGroups) {
+    const float largest = magnitude(x, kMaxBlock), inverse = inverse_scale(largest);
+    out->scale = largest / 127 * coding.unit;
+    for (int g = 0; g < kSpanGroups; ++g) {
+      int32_t integers[kGroup];
+      for (int i = 0; i < kGroup; i += kLanes)
+        store(integers + i, nearest_byte(load<Floats>(x + g * kGroup + i) * inverse));
+      IndexedGroup& group = out[g * stride];
+      for (int i = 0; i < kGroup; ++i) group.x[i] = int8_t(integers[i]);
+      for (int run = 0; run < kGroup / Expanded::kRun; ++run) {
+        int halves[2] = {};  // as a short sum parts them
+        for (int i = 0; i < Expanded::kRun; ++i) halves[i / 2 % 2] -= integers[run * Expanded::kRun + i];
+        group.seeds[run] = NarrowDot::seeds(level_offset(1) * halves[0], level_offset(1) * halves[1]);
+      }
+    }
+  }
+}
+
+// Expands the groups of a panel. It serves every form whose groups lie as kForm's do.
+template <Form kForm>
+struct Expander {
+  static constexpr Coding kCoding = kForms[int(kForm)].coding;
+  static constexpr IndexLayout kLayout{kCoding.codebook};
+  static constexpr size_t kGroupBytes = kLayout.bytes * kPanel;
+
+  // Index i of the outputs of vector v.
+  FORERUN_INLINE static Words index(const uint8_t* group, int v, int i) {
+    const int first = kLayout.first + i * kLayout.bits, end = first + kLayout.bits;
+    Words index = {};
+    FORERUN_UNROLL
+    for (int byte = 0; byte < kLayout.bytes; ++byte) {
+      const bool word = byte < kLayout.bytes / 4 * 4;
+      const int start = 8 * byte, from = max(first, start), to = min(end, start + (word ? 32 : 8));
+      if (from >= to || (word && byte % 4)) continue;
+      const uint8_t* const at = group + kLayout.place(byte, kPanel, v * kLanes);
+      const Words bits = word ? load<Words>(at) : Words(load_signed(at));
+      const uint32_t mask = ((1u << (to - from)) - 1) << (from - first);
+      index |= (first >= start ? bits >> (first - start) : bits << (start - first)) & mask;
+    }
+    return index;
+  }
+
+  FORERUN_INLINE void expand(int span, int g, uint8_t* to) const {
+    const size_t number = panel.first_group + span * kSpanGroups + g;
+    const uint8_t* const group =
+        panel.data + number % kStreams * panel.stream_bytes + number / kStreams * kGroupBytes;
+    for (size_t at = 0; at < kGroupBytes; at += 64) Prefetcher::fetch(group, kPrefetchAhead + at);
+    FORERUN_UNROLL
+    for (int turn = 0; turn < 4 * kVectors; ++turn) {
+      const int word = turn / kVectors, v = turn % kVectors;
+      Words codes = gather(codebook, index(group, v, word * kLayout.count / 4));
+      if constexpr (kLayout.count == 8) codes |= gather(codebook, index(group, v, 2 * word + 1)) << 4;
+      if constexpr (kCoding.codebook.signs)
+        codes |= load<Words>(group + v * sizeof(Words)) << (3 - word) & 0x88888888;
+      for (int half = 0; half < 2; ++half) {
+        store(to + (2 * word + half) * 4 * kPanel + v * sizeof(Ints),
+              look_up(kPassLevels.of[int(kCoding.table)][0], Ints(codes >> 4 * half & 0x0f0f0f0f)));
+      }
+    }
+  }
+
+  const CodedPanel& panel;
+  const uint32_t* codebook;
+};
+
+template <class Visitor>
+FORERUN_INLINE void with_expander(const Matrix& matrix, const CodedPanel& panel, Visitor visit) {
+  switch (matrix.form) {
+    case Form::iq1_s:
+    case Form::iq1_m:
+      return visit(Expander<Form::iq1_m>{panel, matrix.codebook});
+    case Form::iq2_xxs:
+      return visit(Expander<Form::iq2_xxs>{panel, matrix.codebook});
+    case Form::iq2_xs:
+    case Form::iq2_s:
+      return visit(Expander<Form::iq2_s>{panel, matrix.codebook});
+    default:
+      return visit(Expander<Form::iq3_xxs>{panel, matrix.codebook});
+  }
+}
+
+struct SpanScales {
+  FORERUN_INLINE SpanScales(const CodedPanel& panel, int span) : scales(panel.header(span)) {
+    for (size_t at = 0; at < panel.header_bytes; at += 64) Prefetcher::fetch(scales, kHeadersAhead + at);
+    if (panel.subs == kSpanGroups)
+      widen_sub_scales<kSpanGroups, 2>(scales + panel.sub_scales, sub_scales);
+    else
+      widen_sub_scales<2 * kSpanGroups>(scales + panel.sub_scales, sub_scales);
+  }
+
+  alignas(64) uint8_t sub_scales[2 * kSpanGroups * kPanel];
+  const uint8_t* scales;
+};
+
+// `levels(g)` gives the span's group g, expanded.
+template <int kRows, class Levels>
+FORERUN_INLINE void add_expanded(const SpanScales& span, Levels levels, const IndexedGroup* x,
+                                 Floats (*totals)[kVectors]) {
+  Ints sums[kRows][kVectors] = {};
+  FORERUN_ROLLED
+  for (int g = 0; g < kSpanGroups; ++g)
+    add_scaled_group<Expanded>(levels(g), kPassLevels.of[0], span.sub_scales + 2 * g * kPanel, x + g * kRows,
+                               sums);
+  add_span(span.scales, sizeof(Half), x, sums, totals);
+}
+
+// A lone row is multiplied as it is expanded, so that its arithmetic runs beside the gathers.
+template <class E>
+[[gnu::noinline]] void multiply_row(const E expander, const IndexedGroup* x, Floats (*totals)[kVectors]) {
+  alignas(64) uint8_t levels[Expanded::kGroupBytes];
+  for (int span = 0; span < expander.panel.spans; ++span, x += kSpanGroups) {
+    const auto expanded = [&](int g) { return expander.expand(span, g, levels), levels; };
+    add_expanded<1>(SpanScales(expander.panel, span), expanded, x, totals);
+  }
+}
+
+template <class E>
+[[gnu::noinline]] void expand_span(const E expander, int span, uint8_t* __restrict levels) {
+  FORERUN_ROLLED
+  for (int g = 0; g < kSpanGroups; ++g) expander.expand(span, g, levels + g * Expanded::kGroupBytes);
+}
+
+template <int kRows>
+[[gnu::noinline]] void multiply_span(const SpanScales& span, const uint8_t* levels, const IndexedGroup* x,
+                                     Floats (*totals)[kVectors]) {
+  add_expanded<kRows>(span, [&](int g) { return levels + g * Expanded::kGroupBytes; }, x, totals);
+}
+
+void matmul_indexed(const Product& product, int index, const void* staged, int rows) {
+  const CodedPanel panel(product.matrix, kPanelling, index);
+  const auto* const x = static_cast<const IndexedGroup*>(staged);
+  const Tiling tiling(rows);
+  for (int first_tile = 0; first_tile < tiling.tiles; first_tile += kTilesAtOnce) {
+    const int end_tile = min(first_tile + kTilesAtOnce, tiling.tiles);
+    const int first = tiling.first_row(first_tile), count = tiling.first_row(end_tile) - first;
+    Floats totals[kTilesAtOnce * kTileRows][kVectors];
+    __builtin_memset(totals, 0, count * sizeof totals[0]);
+    for (int r = 0; r < count; ++r) fetch_outputs(product, first + r, index * kPanel, kPanel);
+    if (rows == 1) with_expander(product.matrix, panel, [&](auto it) { multiply_row(it, x, totals); });
+    for (int span = 0; rows > 1 && span < panel.spans; ++span) {
+      alignas(64) uint8_t levels[kSpanGroups * Expanded::kGroupBytes];
+      const SpanScales scales(panel, span);
+      with_expander(product.matrix, panel, [&](auto it) { expand_span(it, span, levels); });
+      for (int tile = first_tile; tile < end_tile; ++tile) {
+        const int row = tiling.first_row(tile);
+        with_count<kTileRows>(tiling.rows(tile), [&]<int kRows>() {
+          multiply_span<kRows>(scales, levels, x + (size_t(span) * rows + row) * kSpanGroups,
+                               totals + (row - first));
+        });
+      }
+    }
+    finish(product, first, count, index * kPanel, totals);
+  }
+}
+
+}  // namespace
+}  // namespace forerun
