@@ -1,6 +1,8 @@
 // The stored layouts are those of ggml and of PrismML's fork of it; plan/blocks.py reads the same in NumPy.
 #include "coded.h"
 
+#include <array>
+#include <bit>
 #include <cstring>
 
 namespace forerun {
@@ -53,13 +55,18 @@ void two_bits(const uint8_t* from, int count, uint8_t* codes) {
   }
 }
 
+// A bit to a byte. Each byte of the product keeps its own bit, which a carry moves to the top.
+uint64_t spread_bits(uint8_t bits) {
+  const uint64_t own = bits * uint64_t{0x0101010101010101} & 0x8040201008040201;
+  return (own + 0x7f7f7f7f7f7f7f7f) >> 7 & 0x0101010101010101;
+}
+
 void five_bits(const uint8_t* from, uint8_t* codes) {
   fields<32, 4, 16>(from + 4, codes);
-  for (int i = 0; i < 4; ++i) {  // each byte of the product keeps its own bit, which a carry moves to the top
-    const uint64_t own = from[i] * uint64_t{0x0101010101010101} & 0x8040201008040201;
+  for (int i = 0; i < 4; ++i) {
     uint64_t eight;
     std::memcpy(&eight, codes + 8 * i, 8);
-    eight |= (own + 0x7f7f7f7f7f7f7f7f) >> 3 & 0x1010101010101010;
+    eight |= spread_bits(from[i]) << 4;
     std::memcpy(codes + 8 * i, &eight, 8);
   }
 }
@@ -92,24 +99,12 @@ void odd_scales(const uint8_t* from, int count, Block& block) {
   for (int i = 0; i < count; ++i) block.sub_scales[i] = odd(from[i / 2] >> i % 2 * 4 & 15);
 }
 
-// The signs of a group's word `word`, from a bit for each weight in order.
-uint32_t spread_signs(uint32_t eight, int word) {
-  const auto bytes = [](uint32_t four) { return four * 0x00204081 & 0x01010101; };
-  return (bytes(eight & 15) | bytes(eight >> 4) << 4) << word;
-}
-
 // An eighth sign makes the count of minuses even.
-uint32_t seven_signs(uint32_t bits, int word) {
-  return spread_signs((bits & 127) | __builtin_parity(bits & 127) << 7, word);
-}
-
-void whole_signs(const uint8_t* from, Block& block) {
-  for (int i = 0; i < 32; ++i) block.signs[i / 4] |= spread_signs(from[i], i % 4);
-}
+uint8_t seven_signs(uint32_t bits) { return uint8_t((bits & 127) | __builtin_parity(bits & 127) << 7); }
 
 // In the XXS forms, a word has a group's signs and its sub-scale.
 void signs_and_scale(uint32_t word, int group, Block& block) {
-  for (int i = 0; i < 4; ++i) block.signs[group] |= seven_signs(word >> 7 * i, i);
+  for (int i = 0; i < 4; ++i) block.signs[4 * group + i] = seven_signs(word >> 7 * i);
   block.sub_scales[group] = odd(word >> 28);
 }
 
@@ -121,7 +116,7 @@ void split_indices(const uint8_t* low, const uint8_t* high, Block& block) {
 
 // In the IQ1 forms, the top bit of an index says which way its trits are moved.
 void read_indices(Form form, const uint8_t* from, Block& block) {
-  std::memset(block.signs, 0, sizeof block.signs);
+  std::memcpy(block.scale, from, 2);
   switch (form) {
     case Form::iq1_s:
       for (int i = 0; i < 32; ++i) {
@@ -141,12 +136,12 @@ void read_indices(Form form, const uint8_t* from, Block& block) {
     case Form::iq2_xs:
       for (int i = 0; i < 32; ++i) {
         const Half both = half_at(from + 2 + 2 * i);
-        block.indices[i] = both & 511, block.signs[i / 4] |= seven_signs(both >> 9, i % 4);
+        block.indices[i] = both & 511, block.signs[i] = seven_signs(both >> 9);
       }
       return odd_scales(from + 66, 16, block);
     case Form::iq2_s:
       split_indices<32, 2>(from + 2, from + 66, block);
-      whole_signs(from + 34, block);
+      std::memcpy(block.signs, from + 34, 32);
       return odd_scales(from + 74, 16, block);
     case Form::iq3_xxs:
       for (int i = 0; i < 64; ++i) block.indices[i] = from[2 + i];
@@ -154,40 +149,95 @@ void read_indices(Form form, const uint8_t* from, Block& block) {
       return;
     default:
       split_indices<64, 1>(from + 2, from + 66, block);
-      whole_signs(from + 74, block);
+      std::memcpy(block.signs, from + 74, 32);
       return odd_scales(from + 106, 8, block);
   }
 }
 
 // From a block's indices and signs.
-void look_up_codes(int width, const uint32_t* codebook, Block& block) {
+void look_up_codes(const CodebookShape& shape, const uint16_t* codebook, Block& block) {
   for (int i = 0; i < kMaxBlock / 8; ++i) {
-    uint64_t word = width == 8 ? codebook[block.indices[i]]
-                               : codebook[block.indices[2 * i]] | codebook[block.indices[2 * i + 1]] << 4;
-    word |= block.signs[i / 4] << (3 - i % 4) & 0x88888888;
-    word = (word | word << 28) & 0x0f0f0f0f0f0f0f0f;
-    std::memcpy(block.codes + 8 * i, &word, 8);
+    uint64_t eight;
+    if (shape.width == 8) {
+      eight = codebook[block.indices[i] & ((1 << shape.index_bits) - 1)];
+      eight |= eight >> 4 << 32;
+      eight = (eight & 0x030300000303) | (eight << 14 & 0x0303000003030000);
+    } else {
+      eight = codebook[block.indices[2 * i]] | uint64_t{codebook[block.indices[2 * i + 1]]} << 32;
+      eight = (eight & 0x070700000707) | (eight << 12 & 0x0707000007070000);
+    }
+    const uint8_t signs = shape.signs ? block.signs[i] : 255 * (block.indices[i] >> shape.index_bits);
+    eight |= spread_bits(signs) << 3;
+    std::memcpy(block.codes + 8 * i, &eight, 8);
   }
 }
 
-void pack_indices(const IndexLayout layout, const Block& block, int group, uint8_t* to, size_t width,
-                  size_t output) {
-  uint64_t indices = 0;
-  for (int i = 0; i < layout.count; ++i)
-    indices |= uint64_t{block.indices[group * layout.count + i]} << i * layout.bits;
-  if (layout.first) std::memcpy(to + 4 * output, block.signs + group, 4);
-  for (int byte = layout.first / 8; byte < layout.bytes; ++byte, indices >>= 8)
-    to[layout.place(byte, width, output)] = uint8_t(indices);
+// Between a group's signs in order and as EntryLayout::input has them. Each place is a few bits from its
+// input, so those that move alike are moved together.
+template <int kWidth, bool kPacking>
+uint32_t moved_signs(uint32_t signs) {
+  static constexpr auto kByDistance = [] {
+    std::array<uint32_t, kGroup> masks = {};
+    for (int place = 0; place < kGroup; ++place) {
+      const int input = EntryLayout({8, kWidth}).input(place),
+                bit = place % 4 * 8 + place / 4 % 2 * 4 + EntryLayout::sign_bit(place / 8);
+      masks[(kPacking ? bit - input : input - bit) & 31] |= 1u << (kPacking ? input : bit);
+    }
+    return masks;
+  }();
+  uint32_t moved = 0;
+#pragma GCC unroll 32
+  for (int distance = 0; distance < kGroup; ++distance)
+    moved |= std::rotl(signs & kByDistance[distance], distance);
+  return moved;
 }
 
-void unpack_indices(const IndexLayout layout, Block& block, int group, const uint8_t* from, size_t width,
-                    size_t output) {
-  uint64_t indices = 0;
-  for (int byte = layout.bytes - 1; byte >= layout.first / 8; --byte)
-    indices = indices << 8 | from[layout.place(byte, width, output)];
-  block.signs[group] = layout.first ? word_at(from + 4 * output) : 0;
-  for (int i = 0; i < layout.count; ++i, indices >>= layout.bits)
-    block.indices[group * layout.count + i] = uint16_t(indices & ((1 << layout.bits) - 1));
+// The words of one output, where words lie as [word][output].
+struct Column {
+  uint32_t get(int word) const { return word_at(at + 4 * width * word); }
+  void set(int word, uint32_t value) const { std::memcpy(at + 4 * width * word, &value, 4); }
+
+  uint8_t* at;
+  size_t width;
+};
+
+void pack_indices(const CodedPanel& panel, size_t width, size_t output, int span, const Block& block) {
+  const EntryLayout layout(panel.coding.codebook);
+  const uint16_t* index = block.indices;
+  for (int g = 0; g < kSpanGroups; ++g) {
+    const Column words = {panel.words(panel.first_group + span * kSpanGroups + g) + 4 * output, width};
+    for (int word = 0; word < layout.pairs / 2; ++word, index += 4)
+      words.set(word,
+                (index[0] & 255) | (index[2] & 255) << 8 | (index[1] & 255) << 16 | uint32_t{index[3]} << 24);
+    if (!panel.coding.codebook.signs) continue;
+    const auto moved = layout.width == 8 ? moved_signs<8, true> : moved_signs<4, true>;
+    words.set(layout.words - 1, moved(word_at(block.signs + 4 * g)));
+  }
+  uint32_t highs[4] = {};
+  for (int i = 0; layout.high_bits && i < kMaxBlock / layout.width; ++i) {
+    const int start = layout.high_start(i);
+    highs[start / 32] |= uint32_t{block.indices[i]} >> 8 << start % 32;
+  }
+  const Column words = {panel.header(span) + panel.index_highs + 4 * output, width};
+  for (int word = 0; word < layout.high_bits; ++word) words.set(word, highs[word]);
+}
+
+void unpack_indices(const CodedPanel& panel, size_t width, size_t output, int span, Block& block) {
+  const EntryLayout layout(panel.coding.codebook);
+  const Column highs = {panel.header(span) + panel.index_highs + 4 * output, width};
+  for (int g = 0, i = 0; g < kSpanGroups; ++g) {
+    const Column words = {panel.words(panel.first_group + span * kSpanGroups + g) + 4 * output, width};
+    for (int own = 0; own < 2 * layout.pairs; ++own, ++i) {
+      const int low = own / 4 * 32 + own % 2 * 16 + own / 2 % 2 * 8, high = layout.high_start(i);
+      block.indices[i] = words.get(low / 32) >> low % 32 & 255;
+      if (layout.high_bits)
+        block.indices[i] |= (highs.get(high / 32) >> high % 32 & ((1 << layout.high_bits) - 1)) << 8;
+    }
+    if (!panel.coding.codebook.signs) continue;
+    const auto moved = layout.width == 8 ? moved_signs<8, false> : moved_signs<4, false>;
+    const uint32_t signs = moved(words.get(layout.words - 1));
+    std::memcpy(block.signs + 4 * g, &signs, 4);
+  }
 }
 
 template <int kBits>
@@ -213,13 +263,13 @@ void pack_row(const Matrix& matrix, const CodedPanel panel, size_t width, size_t
   size_t group = panel.first_group + first / kGroup;
   for (int span = first / coding.span, end = span + columns / coding.span; span < end;
        source += facts.block_bytes) {
-    read_block(matrix.form, matrix.codebook, source, block);
-    for (int at = 0; at < facts.block; at += kGroup) {
-      uint8_t* const words = panel.words(group++);
-      if (is_indexed(coding))
-        pack_indices(IndexLayout(coding.codebook), block, at / kGroup, words, width, output);
-      else
-        pack_group<kBits>(block.codes + at, words + 4 * output, 4 * width);
+    if (is_indexed(coding)) {
+      read_indices(matrix.form, source, block);
+      pack_indices(panel, width, output, span, block);
+    } else {
+      read_block(matrix.form, matrix.codebook, source, block);
+      for (int at = 0; at < facts.block; at += kGroup)
+        pack_group<kBits>(block.codes + at, panel.words(group++) + 4 * output, 4 * width);
     }
     for (int at = 0; at < facts.block; at += coding.span) {
       uint8_t* const header = panel.header(span++);
@@ -246,12 +296,12 @@ void pack_row(const Matrix& matrix, const CodedPanel panel, size_t width, size_t
 
 }  // namespace
 
-void read_block(Form form, const uint32_t* codebook, const uint8_t* from, Block& block) {
+void read_block(Form form, const uint16_t* codebook, const uint8_t* from, Block& block) {
   uint8_t* const codes = block.codes;
   std::memcpy(block.scale, from, 4);  // where most forms have it
   if (const Coding& coding = kForms[int(form)].coding; has_codebook(coding)) {
     read_indices(form, from, block);
-    return look_up_codes(coding.codebook.width, codebook, block);
+    return look_up_codes(coding.codebook, codebook, block);
   }
   switch (form) {
     case Form::q4_1:
@@ -320,10 +370,8 @@ void unpack_span(const Matrix& matrix, Panelling panelling, int row, int span, B
   const Coding& coding = panel.coding;
   const int output = row % width;
   if (is_indexed(coding)) {
-    for (int g = 0, groups = coding.span / kGroup; g < groups; ++g)
-      unpack_indices(IndexLayout(coding.codebook), block, g,
-                     panel.words(panel.first_group + span * groups + g), width, output);
-    look_up_codes(coding.codebook.width, matrix.codebook, block);
+    unpack_indices(panel, width, output, span, block);
+    look_up_codes(coding.codebook, matrix.codebook, block);
   }
   for (int at = 0; !is_indexed(coding) && at < coding.span; at += 4) {
     const uint8_t* const words = panel.words(panel.first_group + (span * coding.span + at) / kGroup);

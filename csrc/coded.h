@@ -6,9 +6,8 @@
 // sub-minima as [pair of subs][output][2]. A form with a codebook has sub-scales 2n + 1, and holds the n of
 // two neighbours in a byte.
 //
-// A codebook's entry is a word of 4-bit codes, laid as a group's are; an entry of 4 has the low nibbles
-// alone. An indexed form keeps, in place of a group's codes, a word of signs if it has them, and then its
-// indices end to end: whole words as [word][output], and what is left as [byte][output].
+// An indexed form keeps, in place of a group's codes, the low bytes of its indices and then its signs, if
+// each weight has one. The indices' high bits end the header, as [word][output].
 #pragma once
 
 #include "kernels.h"
@@ -22,7 +21,7 @@ struct Block {
   uint8_t scale[4];  // its first Coding::scale_bytes
   Half minimum;
   uint16_t indices[kMaxBlock / 4];
-  uint32_t signs[kMaxBlock / kGroup];  // bit w of a nibble tops that nibble in the group's word w
+  uint8_t signs[kMaxBlock / 8];  // a bit for each weight, in order
 };
 
 struct Panelling {
@@ -30,15 +29,16 @@ struct Panelling {
   size_t streams;  // of weights; a power of two
 };
 
-void read_block(Form form, const uint32_t* codebook, const uint8_t* stored, Block& block);
+void read_block(Form form, const uint16_t* codebook, const uint8_t* stored, Block& block);
 void pack_coded(const Matrix& matrix, Panelling panelling, int row, int first_column, int columns,
                 const uint8_t* source);
 void unpack_span(const Matrix& matrix, Panelling panelling, int row, int span, Block& block);
 
 namespace {
 
-constexpr size_t kSkew = 17 * 64;   // between streams, so that they do not march through the same cache sets
-constexpr int kSteps = kGroup / 4;  // a step is four codes, one in each byte of a word
+constexpr size_t kSkew = 17 * 64;  // between streams, so that they do not march through the same cache sets
+constexpr int kSpanGroups = kMaxBlock / kGroup;  // in a form that has a codebook
+constexpr int kSteps = kGroup / 4;               // a step is four codes, one in each byte of a word
 
 // A step is the union of its pieces, each `words[word] >> shift & mask`.
 struct Pieces {
@@ -76,22 +76,39 @@ constexpr Steps steps_of(int bits) {
 template <int kBits>
 constexpr Steps kStepsOf = steps_of(kBits);
 
-// How an indexed form's group lies.
-struct IndexLayout {
-  constexpr explicit IndexLayout(const CodebookShape& shape)
-      : count(kGroup / shape.width),
-        bits((shape.index_bits + 1) / 2 * 2),
-        first(shape.signs ? 32 : 0),
-        bytes((first + count * bits) / 8) {}
+// How a form with a codebook lies. An entry is 16 bits, so two that are looked up side by side make a word
+// of codes, of which a step takes two neighbours from each.
+struct EntryLayout {
+  constexpr explicit EntryLayout(const CodebookShape& shape)
+      : width(shape.width),
+        mask(width == 8 ? 3 : 7),
+        pairs(kGroup / 2 / width),
+        words(pairs / 2 + shape.signs),
+        high_bits(shape.index_bits + !shape.signs - 8) {}
 
-  // Of a byte, from the start of a group that has `width` outputs.
-  constexpr size_t place(int byte, size_t width, size_t output) const {
-    return byte < bytes / 4 * 4 ? (byte / 4 * width + output) * 4 + byte % 4 : byte * width + output;
+  // Of an entry's code.
+  constexpr int shift(int code) const { return code % 2 * 8 + code / 2 * (16 / width); }
+
+  // The input of a group that is multiplied in this place, which is 4 * step + byte. Steps 2w and 2w + 1 are
+  // the low and high nibbles of the group's word w. With 2-bit codes, a pair of entries makes two words.
+  constexpr int input(int place) const {
+    const int word = place / 8, nibble = place / 4 % 2, byte = place % 4, fields = width / 4;
+    return (word / fields * 2 + byte / 2) * width + (nibble * fields + word % fields) * 2 + byte % 2;
   }
 
-  int count, bits;  // of the indices; even bits make whole bytes
-  int first;        // the bit at which they start
-  int bytes;
+  // The bit of each nibble of the signs that belongs to a word. It lies where the word's 2-bit codes do not.
+  static constexpr int sign_bit(int word) { return (word % 2 ? 0 : 2) + word / 2; }
+
+  // Where the high bits of a span's index start. The two of a pair lie alike in the two halves of a word, and
+  // the first pair has the top.
+  constexpr int high_start(int index) const {
+    const int above = index / 2 * high_bits;
+    return above / 16 * 32 + index % 2 * 16 + 16 - high_bits - above % 16;
+  }
+
+  int width, mask;   // of an entry, and of its codes
+  int pairs, words;  // of entries in a group, and the words that a group takes for each output
+  int high_bits;     // of an index, with a shared sign; a span's take as many words
 };
 
 // The panel of a coded matrix that has this index.
@@ -103,12 +120,14 @@ struct CodedPanel {
     spans = matrix.columns / coding.span;
     subs = coding.sub ? coding.span / coding.sub : 0;
     first_group = index * groups;
-    group_bytes = (is_indexed(coding) ? IndexLayout(coding.codebook).bytes : 4 * coding.bits) * width;
+    group_bytes = 4 * (is_indexed(coding) ? EntryLayout(coding.codebook).words : coding.bits) * width;
     stream_bytes = (panels * groups + streams - 1) / streams * group_bytes + kSkew;
     minima = coding.scale_bytes * width;
     sub_scales = minima + coding.minima * sizeof(Half) * width;
     sub_minima = sub_scales + (has_codebook(coding) ? subs / 2 : subs) * width;
-    header_bytes = sub_minima + coding.minima * subs * width;
+    index_highs = sub_minima + coding.minima * subs * width;
+    header_bytes =
+        index_highs + (is_indexed(coding) ? 4 * EntryLayout(coding.codebook).high_bits * width : 0);
     first_header = streams * stream_bytes + index * spans * header_bytes;
     matrix_bytes = streams * stream_bytes + panels * spans * header_bytes;
   }
@@ -124,7 +143,7 @@ struct CodedPanel {
   size_t streams;
   int spans, subs;
   size_t first_group, group_bytes, stream_bytes;
-  size_t minima, sub_scales, sub_minima;  // where each starts in a header
+  size_t minima, sub_scales, sub_minima, index_highs;  // where each starts in a header
   size_t first_header, header_bytes, matrix_bytes;
 };
 

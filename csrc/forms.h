@@ -55,13 +55,14 @@ inline constexpr int8_t kLevels[][16] = {
     {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15},
 };
 
-// Some forms store, for every few weights, an index into a codebook of their 4-bit codes. Their sub-scales
-// are odd numbers up to 31. The codebooks themselves are handed over at run time.
+// Some forms store, for every few weights, an index into a codebook. It gives the low bits of their 4-bit
+// codes, and a sign is the top bit. Their sub-scales are odd numbers up to 31. The codebooks themselves are
+// handed over at run time.
 struct CodebookShape {
   int index_bits = 0;
-  int width = 0;       // codes in an entry: 4 or 8
-  bool signs = false;  // whether each weight stores its code's top bit beside the index
-  bool kept = true;    // whether memory holds the indices; if not, packing looks them up
+  int width = 0;      // codes in an entry: 4 or 8
+  bool signs = true;  // whether each weight has its own; if not, an entry's share the bit above its index
+  bool kept = true;   // whether memory holds the indices; if not, packing looks them up
 };
 
 // What a coded form, which is any after q4, becomes in memory. A weight is
@@ -114,12 +115,12 @@ inline constexpr FormFacts kForms[] = {
     {"TERNARY_64", 64, 20, {.bits = 2, .span = 64, .offset = 1, .scale_bytes = 4}},
     {"TERNARY_128", 128, 36, {.bits = 2, .span = 128, .offset = 1, .scale_bytes = 4}},
     {"MXFP4", 32, 17, {.bits = 4, .span = 32, .table = LevelTable::fp4, .scale_bytes = 1, .unit = 0.5f}},
-    {"IQ1_S", 256, 50, codebook_coding(LevelTable::iq1, 32, 0.125f, {12, 8})},
-    {"IQ1_M", 256, 56, codebook_coding(LevelTable::iq1, 16, 0.125f, {12, 8})},
-    {"IQ2_XXS", 256, 66, codebook_coding(LevelTable::iq2, 32, 0.125f, {8, 8, true})},
-    {"IQ2_XS", 256, 74, codebook_coding(LevelTable::iq2, 16, 0.125f, {9, 8, true})},
-    {"IQ2_S", 256, 82, codebook_coding(LevelTable::iq2, 16, 0.125f, {10, 8, true})},
-    {"IQ3_XXS", 256, 98, codebook_coding(LevelTable::iq3_xxs, 32, 0.25f, {8, 4, true})},
+    {"IQ1_S", 256, 50, codebook_coding(LevelTable::iq1, 32, 0.125f, {11, 8, false})},
+    {"IQ1_M", 256, 56, codebook_coding(LevelTable::iq1, 16, 0.125f, {11, 8, false})},
+    {"IQ2_XXS", 256, 66, codebook_coding(LevelTable::iq2, 32, 0.125f, {8, 8})},
+    {"IQ2_XS", 256, 74, codebook_coding(LevelTable::iq2, 16, 0.125f, {9, 8})},
+    {"IQ2_S", 256, 82, codebook_coding(LevelTable::iq2, 16, 0.125f, {10, 8})},
+    {"IQ3_XXS", 256, 98, codebook_coding(LevelTable::iq3_xxs, 32, 0.25f, {8, 4})},
     {"IQ3_S", 256, 110, codebook_coding(LevelTable::iq3_s, 32, 1, {9, 4, true, false})},
 };
 

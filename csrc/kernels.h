@@ -28,7 +28,7 @@ struct Matrix {
   int rows;
   int columns;
   uint8_t* data;
-  const uint32_t* codebook = nullptr;  // if the form has one; coded.h says how an entry lies
+  const uint16_t* codebook = nullptr;  // if the form has one; coded.h says how an entry lies
 };
 
 struct Rows {
@@ -150,7 +150,7 @@ struct Delta {
 struct MatmulKernels {
   int panel;
   size_t (*matrix_bytes)(const Matrix& matrix);
-  void (*pack)(const Matrix& matrix, int first_row, int rows, Form stored, const uint32_t* stored_codebook,
+  void (*pack)(const Matrix& matrix, int first_row, int rows, Form stored, const uint16_t* stored_codebook,
                const uint8_t* source);
   void (*unpack_row)(const Matrix& matrix, int row, float* out);
 

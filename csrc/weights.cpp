@@ -9,13 +9,14 @@ void Weights::set_codebook(Form form, std::span<const uint8_t> codes) {
   require(has_codebook(coding) && !codebooks_[int(form)], "that form takes no codebook, or has it already");
   const size_t width = coding.codebook.width, count = size_t{1} << coding.codebook.index_bits;
   require(codes.size() == count * width, "a codebook has an entry for each index");
-  uint32_t* const entries = reinterpret_cast<uint32_t*>(take(count * sizeof(uint32_t)));
+  uint16_t* const entries = reinterpret_cast<uint16_t*>(take(count * sizeof(uint16_t)));
+  const EntryLayout layout(coding.codebook);
   for (size_t i = 0; i < codes.size(); ++i)
-    entries[i / width] |= (codes[i] & 15u) << (i % 4 * 8 + i % width / 4 * 4);
+    entries[i / width] |= (codes[i] & layout.mask) << layout.shift(i % width);
   codebooks_[int(form)] = entries;
 }
 
-const uint32_t* Weights::codebook(Form form) const {
+const uint16_t* Weights::codebook(Form form) const {
   require(codebooks_[int(form)] || !has_codebook(kForms[int(form)].coding), "that form needs its codebook");
   return codebooks_[int(form)];
 }

@@ -26,12 +26,12 @@ class Weights {
   const Kernels& kernels;
 
  private:
-  const uint32_t* codebook(Form form) const;
+  const uint16_t* codebook(Form form) const;
   uint8_t* take(size_t bytes);
 
   Arena arena_;
   size_t size_ = 0;
-  const uint32_t* codebooks_[std::size(kForms)] = {};
+  const uint16_t* codebooks_[std::size(kForms)] = {};
   std::vector<Matrix> matrices_;
 };
 

@@ -8,7 +8,6 @@
 namespace forerun {
 namespace {
 
-constexpr int kSpanGroups = kMaxBlock / kGroup;
 constexpr int kTilesAtOnce = 32;  // that share an expansion
 
 // A group's levels as bytes, [step][output][4]. Half of a short sum holds 4 * 62 * 127, and no more.
@@ -30,7 +29,8 @@ struct IndexedGroup {
 };
 static_assert(sizeof(IndexedGroup) <= kStagedBytes);
 
-void stage_indexed(const Coding& coding, const float* x, int columns, int row, int rows, void* staged) {
+template <int kWidth>
+void stage_pairs(const Coding& coding, const float* x, int columns, int row, int rows, void* staged) {
   const Tiling tiling(rows);
   const int tile = tiling.tile_of(row), first = tiling.first_row(tile), stride = tiling.rows(tile);
   IndexedGroup* out = static_cast<IndexedGroup*>(staged) + first * kSpanGroups + (row - first);
@@ -42,61 +42,90 @@ void stage_indexed(const Coding& coding, const float* x, int columns, int row, i
       for (int i = 0; i < kGroup; i += kLanes)
         store(integers + i, nearest_byte(load<Floats>(x + g * kGroup + i) * inverse));
       IndexedGroup& group = out[g * stride];
-      for (int i = 0; i < kGroup; ++i) group.x[i] = int8_t(integers[i]);
+      FORERUN_UNROLL
+      for (int i = 0; i < kGroup; ++i) group.x[i] = int8_t(integers[EntryLayout({8, kWidth}).input(i)]);
       for (int run = 0; run < kGroup / Expanded::kRun; ++run) {
         int halves[2] = {};  // as a short sum parts them
-        for (int i = 0; i < Expanded::kRun; ++i) halves[i / 2 % 2] -= integers[run * Expanded::kRun + i];
+        for (int i = 0; i < Expanded::kRun; ++i) halves[i / 2 % 2] -= group.x[run * Expanded::kRun + i];
         group.seeds[run] = NarrowDot::seeds(level_offset(1) * halves[0], level_offset(1) * halves[1]);
       }
     }
   }
 }
 
+void stage_indexed(const Coding& coding, const float* x, int columns, int row, int rows, void* staged) {
+  (coding.codebook.width == 8 ? stage_pairs<8> : stage_pairs<4>)(coding, x, columns, row, rows, staged);
+}
+
 // Expands the groups of a panel. It serves every form whose groups lie as kForm's do.
 template <Form kForm>
 struct Expander {
   static constexpr Coding kCoding = kForms[int(kForm)].coding;
-  static constexpr IndexLayout kLayout{kCoding.codebook};
-  static constexpr size_t kGroupBytes = kLayout.bytes * kPanel;
+  static constexpr CodebookShape kShape = kCoding.codebook;
+  static constexpr EntryLayout kLayout{kShape};
+  static constexpr size_t kGroupBytes = 4 * kLayout.words * kPanel;
+  using Entries = uint16_t[kLayout.pairs][kVectors][2 * kLanes];  // of a group
 
-  // Index i of the outputs of vector v.
-  FORERUN_INLINE static Words index(const uint8_t* group, int v, int i) {
-    const int first = kLayout.first + i * kLayout.bits, end = first + kLayout.bits;
-    Words index = {};
-    FORERUN_UNROLL
-    for (int byte = 0; byte < kLayout.bytes; ++byte) {
-      const bool word = byte < kLayout.bytes / 4 * 4;
-      const int start = 8 * byte, from = max(first, start), to = min(end, start + (word ? 32 : 8));
-      if (from >= to || (word && byte % 4)) continue;
-      const uint8_t* const at = group + kLayout.place(byte, kPanel, v * kLanes);
-      const Words bits = word ? load<Words>(at) : Words(load_signed(at));
-      const uint32_t mask = ((1u << (to - from)) - 1) << (from - first);
-      index |= (first >= start ? bits >> (first - start) : bits << (start - first)) & mask;
+  // A 2-bit code and its sign stay where they lie in a nibble, so each word has a table of its own.
+  static constexpr struct WordLevels {
+    uint8_t of[4][16];
+  } kWordLevels = [] {
+    WordLevels levels = {};
+    for (int word = 0; word < 4; ++word) {
+      for (int n = 0; n < 16; ++n) {
+        const int code = (n >> word % 2 * 2 & 3) | (n >> kLayout.sign_bit(word) & 1) << 3;
+        levels.of[word][n] = kPassLevels.of[int(kCoding.table)][0][kShape.width == 8 ? code : n];
+      }
     }
-    return index;
+    return levels;
+  }();
+
+  FORERUN_INLINE static Halves word_of(const uint8_t* words, int word, int v) {
+    return load<Halves>(words + (word * kVectors + v) * sizeof(Halves));
   }
 
-  FORERUN_INLINE void expand(int span, int g, uint8_t* to) const {
-    const size_t number = panel.first_group + span * kSpanGroups + g;
-    const uint8_t* const group =
-        panel.data + number % kStreams * panel.stream_bytes + number / kStreams * kGroupBytes;
+  FORERUN_INLINE const uint8_t* words(int span, int g) const {
+    const size_t group = panel.first_group + span * kSpanGroups + g;
+    return panel.data + group % kStreams * panel.stream_bytes + group / kStreams * kGroupBytes;
+  }
+
+  // A pair's high bits, at the top.
+  FORERUN_INLINE Halves highs(int span, int g, int pair, int v) const {
+    if (!kLayout.high_bits) return Halves{};
+    const unsigned above = g * kLayout.pairs * kLayout.high_bits;
+    const Halves all = word_of(panel.header(span) + panel.index_highs, above / 16, v);
+    return Halves(Words(all) << above % 16) << pair * kLayout.high_bits;
+  }
+
+  FORERUN_INLINE void find(int span, int g, Entries& entries) const {
+    const uint8_t* const group = words(span, g);
     for (size_t at = 0; at < kGroupBytes; at += 64) Prefetcher::fetch(group, kPrefetchAhead + at);
     FORERUN_UNROLL
+    for (int turn = 0; turn < kLayout.pairs * kVectors; ++turn) {
+      const int pair = turn / kVectors, v = turn % kVectors;
+      look_up_halves<kShape.index_bits>(codebook, word_of(group, pair / 2, v) >> pair % 2 * 8,
+                                        highs(span, g, pair, v) << !kShape.signs, entries[pair][v]);
+    }
+  }
+
+  FORERUN_INLINE void expand(int span, int g, const Entries& entries, uint8_t* __restrict to) const {
+    FORERUN_UNROLL
     for (int turn = 0; turn < 4 * kVectors; ++turn) {
-      const int word = turn / kVectors, v = turn % kVectors;
-      Words codes = gather(codebook, index(group, v, word * kLayout.count / 4));
-      if constexpr (kLayout.count == 8) codes |= gather(codebook, index(group, v, 2 * word + 1)) << 4;
-      if constexpr (kCoding.codebook.signs)
-        codes |= load<Words>(group + v * sizeof(Words)) << (3 - word) & 0x88888888;
-      for (int half = 0; half < 2; ++half) {
-        store(to + (2 * word + half) * 4 * kPanel + v * sizeof(Ints),
-              look_up(kPassLevels.of[int(kCoding.table)][0], Ints(codes >> 4 * half & 0x0f0f0f0f)));
+      const int word = turn / kVectors, v = turn % kVectors, pair = word * kLayout.pairs / 4;
+      Words signs = kShape.signs ? Words(word_of(words(span, g), kLayout.words - 1, v))
+                                 : Words(Shorts(highs(span, g, pair, v)) >> 15);
+      if (kShape.width == 4) signs <<= 3 - kLayout.sign_bit(word);
+      const uint32_t own = kShape.width == 4 ? 0x77777777 : 0x33333333 << word % 2 * 2;
+      const Words codes = ((load<Words>(entries[pair][v]) ^ signs) & own) ^ signs;
+      for (int nibble = 0; nibble < 2; ++nibble) {
+        store(to + (2 * word + nibble) * 4 * kPanel + v * sizeof(Ints),
+              look_up(kWordLevels.of[kShape.width == 8 ? word : 0], Ints(codes >> 4 * nibble & 0x0f0f0f0f)));
       }
     }
   }
 
   const CodedPanel& panel;
-  const uint32_t* codebook;
+  const uint16_t* codebook;
 };
 
 template <class Visitor>
@@ -108,6 +137,7 @@ FORERUN_INLINE void with_expander(const Matrix& matrix, const CodedPanel& panel,
     case Form::iq2_xxs:
       return visit(Expander<Form::iq2_xxs>{panel, matrix.codebook});
     case Form::iq2_xs:
+      return visit(Expander<Form::iq2_xs>{panel, matrix.codebook});
     case Form::iq2_s:
       return visit(Expander<Form::iq2_s>{panel, matrix.codebook});
     default:
@@ -140,20 +170,29 @@ FORERUN_INLINE void add_expanded(const SpanScales& span, Levels levels, const In
   add_span(span.scales, sizeof(Half), x, sums, totals);
 }
 
-// A lone row is multiplied as it is expanded, so that its arithmetic runs beside the gathers.
+// A lone row is multiplied as it is expanded, so that its arithmetic runs beside the lookups.
 template <class E>
 [[gnu::noinline]] void multiply_row(const E expander, const IndexedGroup* x, Floats (*totals)[kVectors]) {
+  alignas(64) typename E::Entries entries;
   alignas(64) uint8_t levels[Expanded::kGroupBytes];
   for (int span = 0; span < expander.panel.spans; ++span, x += kSpanGroups) {
-    const auto expanded = [&](int g) { return expander.expand(span, g, levels), levels; };
+    const auto expanded = [&](int g) {
+      expander.find(span, g, entries);
+      expander.expand(span, g, entries, levels);
+      return levels;
+    };
     add_expanded<1>(SpanScales(expander.panel, span), expanded, x, totals);
   }
 }
 
 template <class E>
 [[gnu::noinline]] void expand_span(const E expander, int span, uint8_t* __restrict levels) {
+  alignas(64) typename E::Entries entries[kSpanGroups];
   FORERUN_ROLLED
-  for (int g = 0; g < kSpanGroups; ++g) expander.expand(span, g, levels + g * Expanded::kGroupBytes);
+  for (int g = 0; g < kSpanGroups; ++g) expander.find(span, g, entries[g]);
+  FORERUN_ROLLED
+  for (int g = 0; g < kSpanGroups; ++g)
+    expander.expand(span, g, entries[g], levels + g * Expanded::kGroupBytes);
 }
 
 template <int kRows>

@@ -42,7 +42,7 @@ void decode_coded(const Coding& coding, const Block& block, int count, float* __
 }
 
 // One stored block.
-FORERUN_INLINE void decode_block(Form form, const uint32_t* codebook, const uint8_t* from,
+FORERUN_INLINE void decode_block(Form form, const uint16_t* codebook, const uint8_t* from,
                                  float* __restrict x) {
   if (is_coded(form)) {
     Block block;
@@ -114,7 +114,7 @@ void encode_integers(const float* __restrict x, int groups, uint8_t* __restrict 
 }
 
 // At most kMaxBlock columns of one row, from one stored form to another.
-void convert(Form stored, const uint32_t* codebook, const uint8_t* from, Form form, uint8_t* to,
+void convert(Form stored, const uint16_t* codebook, const uint8_t* from, Form form, uint8_t* to,
              int columns) {
   const FormFacts& facts = kForms[int(stored)];
   alignas(64) float x[kMaxBlock];
@@ -216,7 +216,7 @@ size_t stored_bytes(Form form, int columns) {
   return size_t(columns / kForms[int(form)].block) * kForms[int(form)].block_bytes;
 }
 
-void pack_as_coded(const Matrix& matrix, int first_row, int rows, Form stored, const uint32_t* codebook,
+void pack_as_coded(const Matrix& matrix, int first_row, int rows, Form stored, const uint16_t* codebook,
                    const uint8_t* source) {
   constexpr int kAtOnce = 8 * kMaxBlock;
   uint8_t converted[kAtOnce];
@@ -234,7 +234,7 @@ void pack_as_coded(const Matrix& matrix, int first_row, int rows, Form stored, c
 }
 
 // It goes through a panel in the order of its bytes, so that each cache line is written once.
-void pack(const Matrix& matrix, int first_row, int rows, Form stored, const uint32_t* codebook,
+void pack(const Matrix& matrix, int first_row, int rows, Form stored, const uint16_t* codebook,
           const uint8_t* source) {
   if (is_coded(matrix.form)) return pack_as_coded(matrix, first_row, rows, stored, codebook, source);
   const size_t row_bytes = stored_bytes(stored, matrix.columns),

@@ -42,7 +42,10 @@ inline Ints look_up(const uint8_t* table, Ints codes) {
   for (uint8_t& byte : bytes) byte = table[byte];
   return load<Ints>(bytes);
 }
-inline Words gather(const uint32_t* table, Words at) { return gather_singly(table, at); }
+template <int kBits>
+inline void look_up_halves(const uint16_t* table, Halves low, Halves high, uint16_t* to) {
+  look_up_singly<kBits>(table, low, high, to);
+}
 inline Shorts narrow(Ints a, Ints b) { return low_halves(a, b); }
 
 inline Ints dot_pairs(Ints sum, Shorts w, Ints x) {

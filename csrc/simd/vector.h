@@ -6,7 +6,8 @@
 //   fma, load_half, store_half, load_bfloat
 //   load_bytes, dot_pairs        signed bytes as 16-bit integers, and exact dot products of pairs of those
 //   load_signed, look_up         signed bytes as lanes; each byte's entry in a table of 16
-//   gather                       each lane's entry in a table of words
+//   look_up_halves               stores entries of a table of 2^kBits; an index is the low byte of a half of
+//                                `low`, under the top bits of that half of `high`
 //   narrow                       two vectors whose lanes fit 16 bits, as one
 //   NarrowDot, WideDot           exact dot products of int8 activations with 4-bit and 8-bit weights
 //
@@ -48,6 +49,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 template <class T>
 FORERUN_INLINE T load(const void* from) {
@@ -66,8 +68,8 @@ FORERUN_INLINE Ints splat(int32_t x) { return x + Ints{}; }
 
 // For sets on which the compiler finds good conversions by itself.
 FORERUN_INLINE Words widen(const void* from) {
-  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
-  return __builtin_convertvector(load<Halves>(from), Words);
+  using Part = uint16_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<Part>(from), Words);
 }
 FORERUN_INLINE Shorts widen_bytes(const void* from) {
   using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
@@ -77,10 +79,19 @@ FORERUN_INLINE Ints widen_signed(const void* from) {
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   return __builtin_convertvector(load<Bytes>(from), Ints);
 }
-FORERUN_INLINE Words gather_singly(const uint32_t* table, Words at) {
-  Words entries;
-  for (int lane = 0; lane < kLanes; ++lane) entries[lane] = table[at[lane]];
-  return entries;
+// On Zen 5 this is as fast as a gather, which takes many times as long on some other CPUs.
+template <int kBits>
+FORERUN_INLINE void look_up_singly(const uint16_t* table, Halves low, Halves high, uint16_t* to) {
+  uint32_t pairs[kLanes];
+  store(pairs, (low & 255) | high >> 8 >> (16 - kBits) << 8);
+  asm("" : "+m"(pairs));  // loading them is faster than taking them from a register
+  FORERUN_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) {
+    uint32_t both = table[pairs[lane] & 0xffff] | uint32_t{table[pairs[lane] >> 16]} << 16;
+    asm("" : "+r"(both));
+    store(to + 2 * lane, both);
+    asm("" : "+m"(to[2 * lane]));
+  }
 }
 FORERUN_INLINE Shorts low_halves(Ints a, Ints b) {
   using Part = int16_t __attribute__((vector_size(2 * kLanes)));

@@ -51,7 +51,10 @@ FORERUN_INLINE Floats load_half(const void* from) {
 FORERUN_INLINE Floats load_bfloat(const void* from) { return Floats(widen(from) << 16); }
 FORERUN_INLINE Shorts load_bytes(const void* from) { return widen_bytes(from); }
 FORERUN_INLINE Ints load_signed(const void* from) { return widen_signed(from); }
-FORERUN_INLINE Words gather(const uint32_t* table, Words at) { return gather_singly(table, at); }
+template <int kBits>
+FORERUN_INLINE void look_up_halves(const uint16_t* table, Halves low, Halves high, uint16_t* to) {
+  look_up_singly<kBits>(table, low, high, to);
+}
 FORERUN_INLINE void store_half(Half* to, Floats x) {
   for (int i = 0; i < kLanes; ++i) to[i] = _cvtss_sh(x[i], _MM_FROUND_TO_NEAREST_INT);
 }
@@ -64,9 +67,26 @@ FORERUN_INLINE Shorts load_bytes(const void* from) {
   return Shorts(_mm512_cvtepi8_epi16(load<__m256i>(from)));
 }
 FORERUN_INLINE Ints load_signed(const void* from) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
-// A gather waits for what its register held, so that is cleared.
-FORERUN_INLINE Words gather(const uint32_t* table, Words at) {
-  return Words(_mm512_mask_i32gather_epi32(__m512i(pinned(Ints{})), 0xffff, __m512i(at), table, 4));
+// A permutation reads 64 entries from two registers, and each further bit chooses between two results. Even
+// with 2048 entries, that is faster than a gather.
+template <int kBits>
+FORERUN_INLINE __m512i permuted(const uint16_t* table, __m512i at, const __mmask32* further) {
+  if constexpr (kBits == 6) {
+    return _mm512_permutex2var_epi16(load<__m512i>(table), at, load<__m512i>(table + 32));
+  } else {
+    return _mm512_mask_blend_epi16(further[kBits - 7], permuted<kBits - 1>(table, at, further),
+                                   permuted<kBits - 1>(table + (1 << (kBits - 1)), at, further));
+  }
+}
+template <int kBits>
+FORERUN_INLINE void look_up_halves(const uint16_t* table, Halves low, Halves high, uint16_t* to) {
+  __mmask32 further[kBits - 6];
+  FORERUN_UNROLL
+  for (int bit = 6; bit < kBits; ++bit) {
+    const __m512i own = _mm512_set1_epi16(int16_t(1 << (bit < 8 ? bit : bit + 16 - kBits)));
+    further[bit - 6] = _mm512_test_epi16_mask(__m512i(bit < 8 ? low : high), own);
+  }
+  store(to, permuted<kBits>(table, __m512i(low), further));
 }
 FORERUN_INLINE void store_half(Half* to, Floats x) {
   store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -122,10 +142,9 @@ FORERUN_INLINE Ints shuffle_bytes(Ints x, Ints at) {
 FORERUN_INLINE Ints look_up(const uint8_t* table, Ints codes) {
   return shuffle_bytes(Ints(_mm256_broadcastsi128_si256(load<__m128i>(table))), codes);
 }
-// A gather waits for what its register held, so that is cleared.
-FORERUN_INLINE Words gather(const uint32_t* table, Words at) {
-  return Words(_mm256_mask_i32gather_epi32(__m256i(pinned(Ints{})), reinterpret_cast<const int*>(table),
-                                           __m256i(at), __m256i(splat(-1)), 4));
+template <int kBits>
+FORERUN_INLINE void look_up_halves(const uint16_t* table, Halves low, Halves high, uint16_t* to) {
+  look_up_singly<kBits>(table, low, high, to);
 }
 FORERUN_INLINE Shorts narrow(Ints a, Ints b) {
   return Shorts(_mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(a), __m256i(b)), 0xd8));

@@ -142,7 +142,7 @@ def test_memory_is_within_a_quarter_of_the_file_and_as_the_budget_counts_it(isa,
     block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[form.name]]
     weights, count = _native.Weights(isa), 2048 * 2048
     if form.codebook:
-        weights.set_codebook(_native.Form[form.name], form.codebook.entries.reshape(-1))
+        weights.set_codebook(_native.Form[form.name], form.codebook.grid.reshape(-1))
     weights.add(_native.Form[form.name], 2048, 2048)
     assert weights.size <= 1.25 * count // block * size
     assert 0 <= weights.size - count * form.bits / 8 < 24 << 10

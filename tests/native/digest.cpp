@@ -136,7 +136,7 @@ uint64_t digest_forms(const Kernels& kernels, int threads) {
     const auto weights = std::make_shared<Weights>(kernels);
     if (const CodebookShape shape = kForms[form].coding.codebook; shape.width) {
       std::vector<uint8_t> codes(shape.width << shape.index_bits);
-      for (uint8_t& code : codes) code = uint8_t(random.below(shape.signs ? 8 : 16));
+      for (uint8_t& code : codes) code = uint8_t(random.below(shape.width == 8 ? 3 : 8));
       weights->set_codebook(Form(form), codes);
     }
     const int matrix = weights->add(Form(form), kOutputs, kInputs);

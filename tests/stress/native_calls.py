@@ -119,7 +119,7 @@ class Case:
     def matrix(self, rows, columns, forms=tuple(Form)):
         form = self.random.choice(forms)
         if codebook := Stored[form.name].codebook:  # refused from the second time on
-            self.call(self.weights.set_codebook, form, codebook.entries.reshape(-1))
+            self.call(self.weights.set_codebook, form, codebook.grid.reshape(-1))
         index = self.call(self.weights.add, form, rows, columns)
         if form.name in ("F16", "BF16", "Q8", "Q4") and self.random.random() < 0.5:
             stored, data = Form.F32, self.floats(rows * columns).view(np.uint8)

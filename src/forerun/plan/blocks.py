@@ -58,14 +58,18 @@ class Codebook:
     kept: bool = True  # whether memory holds the indices; if not, packing looks them up
 
     @cached_property
-    def entries(self) -> Bytes:
-        """[indices, 4 or 8]. IQ1's come twice: moved up, and then moved down."""
+    def grid(self) -> Bytes:
+        """[indices, 4 or 8]: the codes without their signs."""
         from gguf import quants  # slow to import, and few files need it
 
         kind = getattr(quants, self.name)
         kind.init_grid()
-        codes = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)).astype(np.uint8)
-        return np.vstack([codes, codes | np.uint8(8)]) if self.name == "IQ1_S" else codes
+        return np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)).astype(np.uint8)
+
+    @cached_property
+    def entries(self) -> Bytes:
+        """What `Blocks.indices` point at. IQ1's grid comes twice: moved up, and then moved down."""
+        return np.vstack([self.grid, self.grid | np.uint8(8)]) if self.name == "IQ1_S" else self.grid
 
 
 # A block a row: codes, then the fields of Blocks from `scales` on. With a codebook: indices, signs, scales
@@ -77,9 +81,7 @@ Parts = tuple[NDArray[Any] | None, ...]
 class Encoding:
     block: int  # weights
     stored_bytes: int  # of a block
-    packed_bytes: (
-        int  # of the same weights in memory, where sub-scales are bytes or nibbles and trits two bits
-    )
+    packed_bytes: int  # of the same weights in memory, where fields are widened to be quick to read
     span: int  # activations that share a scale when they meet these weights
     levels: range | tuple[int, ...]
     parts: Callable[[Bytes], Parts]
@@ -288,7 +290,7 @@ ENCODINGS = {
     "iq1_s": Encoding(256, 50, 54, 256, _IQ1_LEVELS, _iq1_s, _IQ1_CODEBOOK),
     "iq1_m": Encoding(256, 56, 58, 256, _IQ1_LEVELS, _iq1_m, _IQ1_CODEBOOK),
     "iq2_xxs": Encoding(256, 66, 70, 256, _IQ2_LEVELS, _iq2_xxs, Codebook("IQ2_XXS", 8)),
-    "iq2_xs": Encoding(256, 74, 82, 256, _IQ2_LEVELS, _iq2_xs, Codebook("IQ2_XS", 8)),
+    "iq2_xs": Encoding(256, 74, 78, 256, _IQ2_LEVELS, _iq2_xs, Codebook("IQ2_XS", 8)),
     "iq2_s": Encoding(256, 82, 82, 256, _IQ2_LEVELS, _iq2_s, Codebook("IQ2_S", 8)),
     "iq3_xxs": Encoding(256, 98, 102, 256, _IQ3_XXS_LEVELS, _iq3_xxs, Codebook("IQ3_XXS", 4)),
     "iq3_s": Encoding(256, 110, 134, 256, _IQ3_S_LEVELS, _iq3_s, Codebook("IQ3_S", 1, kept=False)),

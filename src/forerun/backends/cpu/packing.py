@@ -22,7 +22,7 @@ class PackedWeights:
         lacking = [weight for weight in _in_order_of_use(plan) if weight not in self.matrices]
         for form in {form for weight in lacking for form in (weight.stored, weight.form)} - self._forms:
             if form.codebook:
-                self.native.set_codebook(_native.Form[form.name], form.codebook.entries.reshape(-1))
+                self.native.set_codebook(_native.Form[form.name], form.codebook.grid.reshape(-1))
             self._forms.add(form)
         added = {w: self.native.add(_native.Form[w.form.name], w.rows, w.columns) for w in lacking}
         loaders = ThreadPoolExecutor(min(threads, _LOADERS))
