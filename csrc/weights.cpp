@@ -1,5 +1,6 @@
 #include "weights.h"
 
+#include "coded.h"
 #include "require.h"
 
 namespace forerun {

@@ -21,6 +21,10 @@ from plans import (
 )
 
 from forerun import _native
+from forerun.backends.cpu.backend import CpuBackend
+from forerun.plan.batch import Capacity
+from forerun.plan.ops import Activation
+from forerun.plan.shapes import PAGE
 from forerun.plan.weights import QuantType, decode, split, ternary
 
 IN_PACKAGE = [form for form in CODED if form.name in gguf.GGMLQuantizationType.__members__]
@@ -146,6 +150,36 @@ def test_memory_is_within_a_quarter_of_the_file_and_as_the_budget_counts_it(isa,
     weights.add(_native.Form[form.name], 2048, 2048)
     assert weights.size <= 1.25 * count // block * size
     assert 0 <= weights.size - count * form.bits / 8 < 24 << 10
+
+
+@pytest.mark.parametrize(
+    "names", [("IQ2_XS", "IQ2_XS", "IQ3_S"), ("IQ1_S", "IQ3_XXS", "IQ2_S"), ("IQ2_XXS", "IQ1_M", "IQ3_XXS")]
+)
+def test_an_expert_gives_the_bits_of_its_own_matrices(names):
+    """Expert 0 has one row, and expert 1 the others."""
+    rng = np.random.default_rng(7)
+    x, chosen = rng.standard_normal((12, 256)), np.arange(12) != 5
+    x[:, 0], x[:, 1] = ~chosen, chosen
+    gates, ups, downs = (
+        [random_weight(rng, 256, 256, QuantType[name], size=0.1) for _ in range(2)] for name in names
+    )
+    f = recorder()
+    rows = f.embed(weight(x))
+    mixed = f.experts(rows, f.route(f.slice(rows, 0, 2), 1, True), gates, ups, downs, Activation.SILU)
+    dense = [f.matmul(f.gated_matmul(rows, gates[i], ups[i], Activation.SILU), downs[i]) for i in range(2)]
+    found, first, second = np.hsplit(on_every_isa(f.finish(f.concat(mixed, *dense)), 12), 3)
+    assert_same_bits(found.copy(), np.where(chosen[:, None], second, first))
+
+
+def test_more_rows_than_share_one_lookup_have_the_bits_of_fewer(monkeypatch):
+    rng = np.random.default_rng(8)
+    plan = product(rng.standard_normal((7, 512)), random_weight(rng, 20, 512, QuantType.IQ2_XS))
+    tokens = np.arange(300) % 7
+    for isa in ISAS:
+        monkeypatch.setenv("FORERUN_ISA", isa)
+        made = CpuBackend(plan, Capacity(300, 1), threads=1)
+        made.add_pages(300 // PAGE + 1)
+        assert_same_bits(outputs(made, text(tokens)), outputs(made, text(range(7)))[tokens])
 
 
 def test_a_codebook_comes_first_whole_and_once():

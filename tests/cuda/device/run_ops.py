@@ -19,6 +19,8 @@ from forerun.errors import ForerunError
 from forerun.measure.gpu import bench, checks, plans
 from forerun.mesh.rewrite import Speculation, on_one_device
 from forerun.plan.batch import Capacity, Segment
+from forerun.plan.ops import Activation
+from forerun.plan.record import Recorder
 from forerun.plan.shapes import StateGroup
 from forerun.plan.weights import QuantType
 
@@ -88,6 +90,18 @@ def test_a_matrix_takes_the_memory_that_the_budget_counts(form):
     before, matrix = device.allocated, plans.Random(form).matrix(256, 512)
     DeviceWeights(device).matrix(matrix)
     assert device.allocated - before == matrix.nbytes <= 1.25 * form.nbytes(256 * 512)
+
+
+def test_each_expert_reads_its_own_indices_signs_and_scales():
+    f = Recorder()
+    x = f.embed(plans.Random().matrix(plans.TOY.vocabulary, 256), 16.0)
+    roles = [(QuantType.IQ2_XS, 256), (QuantType.IQ1_M, 256), (QuantType.IQ3_XXS, 32)]
+    drawn = [(plans.Random(form), rows) for form, rows in roles]
+    stacks = [[random.matrix(rows, 256) for _ in range(2)] for random, rows in drawn]
+    plan = f.finish(f.experts(x, f.route(f.slice(x, 0, 2), 1, True), *stacks, Activation.SILU))
+    batch = [Segment(list(range(6)), 0, [0], [], 6)]
+    found, expected = (x.run(batch).whole[:6] for x in (made(plan), cases.backend(plan, "reference")))
+    np.testing.assert_allclose(found, expected, atol=2e-3 * np.abs(expected).max())
 
 
 def test_buckets_and_workers():
