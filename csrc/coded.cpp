@@ -2,7 +2,6 @@
 #include "coded.h"
 
 #include <array>
-#include <bit>
 #include <cstring>
 
 namespace forerun {
@@ -172,10 +171,11 @@ void look_up_codes(const CodebookShape& shape, const uint16_t* codebook, Block& 
   }
 }
 
-// Between a group's signs in order and as EntryLayout::input has them. Each place is a few bits from its
-// input, so those that move alike are moved together.
+using Signs = uint32_t __attribute__((vector_size(4 * kSpanGroups)));  // of a span
+
+// Between a group's signs in order and as EntryLayout has them. Those that move as far are moved together.
 template <int kWidth, bool kPacking>
-uint32_t moved_signs(uint32_t signs) {
+Signs moved_signs(Signs signs) {
   static constexpr auto kByDistance = [] {
     std::array<uint32_t, kGroup> masks = {};
     for (int place = 0; place < kGroup; ++place) {
@@ -185,12 +185,16 @@ uint32_t moved_signs(uint32_t signs) {
     }
     return masks;
   }();
-  uint32_t moved = 0;
+  Signs moved = signs & kByDistance[0];
 #pragma GCC unroll 32
-  for (int distance = 0; distance < kGroup; ++distance)
-    moved |= std::rotl(signs & kByDistance[distance], distance);
+  for (int distance = 1; distance < kGroup; ++distance) {
+    const Signs alike = signs & kByDistance[distance];
+    moved |= alike << distance | alike >> (kGroup - distance);
+  }
   return moved;
 }
+
+uint32_t pair_at(const uint16_t* indices) { return indices[0] | uint32_t{indices[1]} << 16; }
 
 // The words of one output, where words lie as [word][output].
 struct Column {
@@ -203,40 +207,45 @@ struct Column {
 
 void pack_indices(const CodedPanel& panel, size_t width, size_t output, int span, const Block& block) {
   const EntryLayout layout(panel.coding.codebook);
+  Signs signs;
+  std::memcpy(&signs, block.signs, sizeof signs);
+  signs = layout.width == 8 ? moved_signs<8, true>(signs) : moved_signs<4, true>(signs);
   const uint16_t* index = block.indices;
   for (int g = 0; g < kSpanGroups; ++g) {
     const Column words = {panel.words(panel.first_group + span * kSpanGroups + g) + 4 * output, width};
     for (int word = 0; word < layout.pairs / 2; ++word, index += 4)
-      words.set(word,
-                (index[0] & 255) | (index[2] & 255) << 8 | (index[1] & 255) << 16 | uint32_t{index[3]} << 24);
-    if (!panel.coding.codebook.signs) continue;
-    const auto moved = layout.width == 8 ? moved_signs<8, true> : moved_signs<4, true>;
-    words.set(layout.words - 1, moved(word_at(block.signs + 4 * g)));
+      words.set(word, (pair_at(index) & 0x00ff00ff) | (pair_at(index + 2) & 0x00ff00ff) << 8);
+    if (layout.words > layout.pairs / 2) words.set(layout.words - 1, signs[g]);
   }
-  uint32_t highs[4] = {};
-  for (int i = 0; layout.high_bits && i < kMaxBlock / layout.width; ++i) {
-    const int start = layout.high_start(i);
-    highs[start / 32] |= uint32_t{block.indices[i]} >> 8 << start % 32;
+  const Column highs = {panel.header(span) + panel.index_highs + 4 * output, width};
+  index = block.indices;
+  for (int word = 0; word < layout.high_bits; ++word) {
+    uint32_t bits = 0;
+    for (int taken = 0; taken < 16; taken += layout.high_bits, index += 2)
+      bits = bits << layout.high_bits | (pair_at(index) >> 8 & 0x00ff00ff);
+    highs.set(word, bits);
   }
-  const Column words = {panel.header(span) + panel.index_highs + 4 * output, width};
-  for (int word = 0; word < layout.high_bits; ++word) words.set(word, highs[word]);
 }
 
 void unpack_indices(const CodedPanel& panel, size_t width, size_t output, int span, Block& block) {
   const EntryLayout layout(panel.coding.codebook);
-  const Column highs = {panel.header(span) + panel.index_highs + 4 * output, width};
-  for (int g = 0, i = 0; g < kSpanGroups; ++g) {
+  Signs signs = {};
+  uint16_t* index = block.indices;
+  for (int g = 0; g < kSpanGroups; ++g) {
     const Column words = {panel.words(panel.first_group + span * kSpanGroups + g) + 4 * output, width};
-    for (int own = 0; own < 2 * layout.pairs; ++own, ++i) {
-      const int low = own / 4 * 32 + own % 2 * 16 + own / 2 % 2 * 8, high = layout.high_start(i);
-      block.indices[i] = words.get(low / 32) >> low % 32 & 255;
-      if (layout.high_bits)
-        block.indices[i] |= (highs.get(high / 32) >> high % 32 & ((1 << layout.high_bits) - 1)) << 8;
+    for (int i = 0; i < 2 * layout.pairs; ++i)
+      *index++ = words.get(i / 4) >> (i % 2 * 16 + i / 2 % 2 * 8) & 255;
+    if (layout.words > layout.pairs / 2) signs[g] = words.get(layout.words - 1);
+  }
+  signs = layout.width == 8 ? moved_signs<8, false>(signs) : moved_signs<4, false>(signs);
+  std::memcpy(block.signs, &signs, sizeof signs);
+  const Column highs = {panel.header(span) + panel.index_highs + 4 * output, width};
+  index = block.indices;
+  for (int word = 0; word < layout.high_bits; ++word) {
+    for (int shift = 16 - layout.high_bits; shift >= 0; shift -= layout.high_bits) {
+      for (const int half : {0, 16})
+        *index++ |= (highs.get(word) >> (half + shift) & ((1 << layout.high_bits) - 1)) << 8;
     }
-    if (!panel.coding.codebook.signs) continue;
-    const auto moved = layout.width == 8 ? moved_signs<8, false> : moved_signs<4, false>;
-    const uint32_t signs = moved(words.get(layout.words - 1));
-    std::memcpy(block.signs + 4 * g, &signs, 4);
   }
 }
 

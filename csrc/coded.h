@@ -7,7 +7,8 @@
 // two neighbours in a byte.
 //
 // An indexed form keeps, in place of a group's codes, the low bytes of its indices and then its signs, if
-// each weight has one. The indices' high bits end the header, as [word][output].
+// each weight has one. The indices' high bits end the header, as [word][output]. Indices go in pairs, which
+// lie alike in the two halves of a word: low bytes from the bottom up, and high bits from the top down.
 #pragma once
 
 #include "kernels.h"
@@ -98,13 +99,6 @@ struct EntryLayout {
 
   // The bit of each nibble of the signs that belongs to a word. It lies where the word's 2-bit codes do not.
   static constexpr int sign_bit(int word) { return (word % 2 ? 0 : 2) + word / 2; }
-
-  // Where the high bits of a span's index start. The two of a pair lie alike in the two halves of a word, and
-  // the first pair has the top.
-  constexpr int high_start(int index) const {
-    const int above = index / 2 * high_bits;
-    return above / 16 * 32 + index % 2 * 16 + 16 - high_bits - above % 16;
-  }
 
   int width, mask;   // of an entry, and of its codes
   int pairs, words;  // of entries in a group, and the words that a group takes for each output

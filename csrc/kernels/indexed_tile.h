@@ -42,8 +42,11 @@ void stage_pairs(const Coding& coding, const float* x, int columns, int row, int
       for (int i = 0; i < kGroup; i += kLanes)
         store(integers + i, nearest_byte(load<Floats>(x + g * kGroup + i) * inverse));
       IndexedGroup& group = out[g * stride];
+      int8_t bytes[kGroup];
+      for (int i = 0; i < kGroup; ++i) bytes[i] = int8_t(integers[i]);
       FORERUN_UNROLL
-      for (int i = 0; i < kGroup; ++i) group.x[i] = int8_t(integers[EntryLayout({8, kWidth}).input(i)]);
+      for (int i = 0; i < kGroup; i += 2)
+        store(group.x + i, load<int16_t>(bytes + EntryLayout({8, kWidth}).input(i)));
       for (int run = 0; run < kGroup / Expanded::kRun; ++run) {
         int halves[2] = {};  // as a short sum parts them
         for (int i = 0; i < Expanded::kRun; ++i) halves[i / 2 % 2] -= group.x[run * Expanded::kRun + i];
@@ -64,7 +67,8 @@ struct Expander {
   static constexpr CodebookShape kShape = kCoding.codebook;
   static constexpr EntryLayout kLayout{kShape};
   static constexpr size_t kGroupBytes = 4 * kLayout.words * kPanel;
-  using Entries = uint16_t[kLayout.pairs][kVectors][2 * kLanes];  // of a group
+  static constexpr int kAtOnce = Indices<kShape.index_bits>::kSetAhead ? kSpanGroups : 1;  // groups to read
+  using GroupIndices = Indices<kShape.index_bits>[kLayout.pairs][kVectors];
 
   // A 2-bit code and its sign stay where they lie in a nibble, so each word has a table of its own.
   static constexpr struct WordLevels {
@@ -97,29 +101,38 @@ struct Expander {
     return Halves(Words(all) << above % 16) << pair * kLayout.high_bits;
   }
 
-  FORERUN_INLINE void find(int span, int g, Entries& entries) const {
+  FORERUN_INLINE void read(int span, int g, GroupIndices& indices) const {
     const uint8_t* const group = words(span, g);
     for (size_t at = 0; at < kGroupBytes; at += 64) Prefetcher::fetch(group, kPrefetchAhead + at);
     FORERUN_UNROLL
     for (int turn = 0; turn < kLayout.pairs * kVectors; ++turn) {
       const int pair = turn / kVectors, v = turn % kVectors;
-      look_up_halves<kShape.index_bits>(codebook, word_of(group, pair / 2, v) >> pair % 2 * 8,
-                                        highs(span, g, pair, v) << !kShape.signs, entries[pair][v]);
+      indices[pair][v].set(word_of(group, pair / 2, v) >> pair % 2 * 8, highs(span, g, pair, v)
+                                                                            << !kShape.signs);
     }
   }
 
-  FORERUN_INLINE void expand(int span, int g, const Entries& entries, uint8_t* __restrict to) const {
+  // A span's groups must come in order.
+  FORERUN_INLINE void expand(int span, int g, GroupIndices (&ready)[kAtOnce], uint8_t* __restrict to) const {
+    if (g % kAtOnce == 0) {
+      FORERUN_ROLLED
+      for (int i = 0; i < kAtOnce; ++i) read(span, g + i, ready[i]);
+    }
+    const GroupIndices& indices = ready[g % kAtOnce];
     FORERUN_UNROLL
-    for (int turn = 0; turn < 4 * kVectors; ++turn) {
-      const int word = turn / kVectors, v = turn % kVectors, pair = word * kLayout.pairs / 4;
-      Words signs = kShape.signs ? Words(word_of(words(span, g), kLayout.words - 1, v))
-                                 : Words(Shorts(highs(span, g, pair, v)) >> 15);
-      if (kShape.width == 4) signs <<= 3 - kLayout.sign_bit(word);
-      const uint32_t own = kShape.width == 4 ? 0x77777777 : 0x33333333 << word % 2 * 2;
-      const Words codes = ((load<Words>(entries[pair][v]) ^ signs) & own) ^ signs;
-      for (int nibble = 0; nibble < 2; ++nibble) {
-        store(to + (2 * word + nibble) * 4 * kPanel + v * sizeof(Ints),
-              look_up(kWordLevels.of[kShape.width == 8 ? word : 0], Ints(codes >> 4 * nibble & 0x0f0f0f0f)));
+    for (int turn = 0; turn < kLayout.pairs * kVectors; ++turn) {
+      const int pair = turn / kVectors, v = turn % kVectors, fields = kShape.width / 4;
+      const Words entries = Words(indices[pair][v].entries(codebook));
+      const Words signs = kShape.signs ? Words(word_of(words(span, g), kLayout.words - 1, v))
+                                       : Words(Shorts(highs(span, g, pair, v)) >> 15);
+      FORERUN_UNROLL
+      for (int step = 2 * pair * fields; step < 2 * (pair + 1) * fields; ++step) {
+        const int word = step / 2;
+        const uint32_t own = fields == 1 ? 0x77777777 : 0x33333333 << word % 2 * 2;
+        const Words beside = fields == 1 ? signs << (3 - kLayout.sign_bit(word)) : signs;
+        const Words codes = ((entries ^ beside) & own) ^ beside;
+        store(to + step * 4 * kPanel + v * sizeof(Ints),
+              look_up(kWordLevels.of[fields == 1 ? 0 : word], Ints(codes >> step % 2 * 4 & 0x0f0f0f0f)));
       }
     }
   }
@@ -173,26 +186,19 @@ FORERUN_INLINE void add_expanded(const SpanScales& span, Levels levels, const In
 // A lone row is multiplied as it is expanded, so that its arithmetic runs beside the lookups.
 template <class E>
 [[gnu::noinline]] void multiply_row(const E expander, const IndexedGroup* x, Floats (*totals)[kVectors]) {
-  alignas(64) typename E::Entries entries;
+  typename E::GroupIndices indices[E::kAtOnce];
   alignas(64) uint8_t levels[Expanded::kGroupBytes];
   for (int span = 0; span < expander.panel.spans; ++span, x += kSpanGroups) {
-    const auto expanded = [&](int g) {
-      expander.find(span, g, entries);
-      expander.expand(span, g, entries, levels);
-      return levels;
-    };
+    const auto expanded = [&](int g) { return expander.expand(span, g, indices, levels), levels; };
     add_expanded<1>(SpanScales(expander.panel, span), expanded, x, totals);
   }
 }
 
 template <class E>
 [[gnu::noinline]] void expand_span(const E expander, int span, uint8_t* __restrict levels) {
-  alignas(64) typename E::Entries entries[kSpanGroups];
+  typename E::GroupIndices indices[E::kAtOnce];
   FORERUN_ROLLED
-  for (int g = 0; g < kSpanGroups; ++g) expander.find(span, g, entries[g]);
-  FORERUN_ROLLED
-  for (int g = 0; g < kSpanGroups; ++g)
-    expander.expand(span, g, entries[g], levels + g * Expanded::kGroupBytes);
+  for (int g = 0; g < kSpanGroups; ++g) expander.expand(span, g, indices, levels + g * Expanded::kGroupBytes);
 }
 
 template <int kRows>

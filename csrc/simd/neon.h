@@ -23,10 +23,6 @@ FORERUN_INLINE Ints load_signed(const void* from) {
 FORERUN_INLINE Ints look_up(const uint8_t* table, Ints codes) {
   return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(codes)));
 }
-template <int kBits>
-FORERUN_INLINE void look_up_halves(const uint16_t* table, Halves low, Halves high, uint16_t* to) {
-  look_up_singly<kBits>(table, low, high, to);
-}
 FORERUN_INLINE Shorts narrow(Ints a, Ints b) { return Shorts(vuzp1q_s16(int16x8_t(a), int16x8_t(b))); }
 
 // All of x's lanes hold one pair.
@@ -42,6 +38,9 @@ struct NarrowDot : ByteDot {
 };
 
 using WideDot = NarrowDot;
+
+template <int kBits>
+using Indices = SingleIndices<kBits>;
 
 }  // namespace
 }  // namespace forerun

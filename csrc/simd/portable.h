@@ -42,10 +42,6 @@ inline Ints look_up(const uint8_t* table, Ints codes) {
   for (uint8_t& byte : bytes) byte = table[byte];
   return load<Ints>(bytes);
 }
-template <int kBits>
-inline void look_up_halves(const uint16_t* table, Halves low, Halves high, uint16_t* to) {
-  look_up_singly<kBits>(table, low, high, to);
-}
 inline Shorts narrow(Ints a, Ints b) { return low_halves(a, b); }
 
 inline Ints dot_pairs(Ints sum, Shorts w, Ints x) {
@@ -62,6 +58,9 @@ struct NarrowDot : ByteDot {
 };
 
 using WideDot = NarrowDot;
+
+template <int kBits>
+using Indices = SingleIndices<kBits>;
 
 }  // namespace
 }  // namespace forerun

@@ -6,8 +6,7 @@
 //   fma, load_half, store_half, load_bfloat
 //   load_bytes, dot_pairs        signed bytes as 16-bit integers, and exact dot products of pairs of those
 //   load_signed, look_up         signed bytes as lanes; each byte's entry in a table of 16
-//   look_up_halves               stores entries of a table of 2^kBits; an index is the low byte of a half of
-//                                `low`, under the top bits of that half of `high`
+//   Indices                      a vector of indices into a table of 2^kBits halves, as SingleIndices is
 //   narrow                       two vectors whose lanes fit 16 bits, as one
 //   NarrowDot, WideDot           exact dot products of int8 activations with 4-bit and 8-bit weights
 //
@@ -79,25 +78,32 @@ FORERUN_INLINE Ints widen_signed(const void* from) {
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   return __builtin_convertvector(load<Bytes>(from), Ints);
 }
-// On Zen 5 this is as fast as a gather, which takes many times as long on some other CPUs.
-template <int kBits>
-FORERUN_INLINE void look_up_singly(const uint16_t* table, Halves low, Halves high, uint16_t* to) {
-  uint32_t pairs[kLanes];
-  store(pairs, (low & 255) | high >> 8 >> (16 - kBits) << 8);
-  asm("" : "+m"(pairs));  // loading them is faster than taking them from a register
-  FORERUN_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) {
-    uint32_t both = table[pairs[lane] & 0xffff] | uint32_t{table[pairs[lane] >> 16]} << 16;
-    asm("" : "+r"(both));
-    store(to + 2 * lane, both);
-    asm("" : "+m"(to[2 * lane]));
-  }
-}
 FORERUN_INLINE Shorts low_halves(Ints a, Ints b) {
   using Part = int16_t __attribute__((vector_size(2 * kLanes)));
   const Part parts[] = {__builtin_convertvector(a, Part), __builtin_convertvector(b, Part)};
   return load<Shorts>(parts);
 }
+
+// Indices that are read one by one. Reading what a vector has just written is slow, so they are set well
+// ahead.
+template <int kBits>
+struct SingleIndices {
+  static constexpr bool kSetAhead = true;
+
+  // Each is the low byte of a half of `low`, under the top bits of that half of `high`.
+  FORERUN_INLINE void set(Halves low, Halves high) {
+    store(at, (low & 255) | high >> 8 >> (16 - kBits) << 8);
+  }
+
+  FORERUN_INLINE Halves entries(const uint16_t* table) const {
+    Halves found = {};
+    FORERUN_UNROLL
+    for (int i = 0; i < 2 * kLanes; ++i) found[i] = table[at[i]];
+    return found;
+  }
+
+  uint16_t at[2 * kLanes];
+};
 
 // A dot product whose lanes each take 4 bytes of weights and 4 of activations, and sum in 32 bits.
 struct ByteDot {

@@ -52,9 +52,7 @@ FORERUN_INLINE Floats load_bfloat(const void* from) { return Floats(widen(from) 
 FORERUN_INLINE Shorts load_bytes(const void* from) { return widen_bytes(from); }
 FORERUN_INLINE Ints load_signed(const void* from) { return widen_signed(from); }
 template <int kBits>
-FORERUN_INLINE void look_up_halves(const uint16_t* table, Halves low, Halves high, uint16_t* to) {
-  look_up_singly<kBits>(table, low, high, to);
-}
+using Indices = SingleIndices<kBits>;
 FORERUN_INLINE void store_half(Half* to, Floats x) {
   for (int i = 0; i < kLanes; ++i) to[i] = _cvtss_sh(x[i], _MM_FROUND_TO_NEAREST_INT);
 }
@@ -67,30 +65,38 @@ FORERUN_INLINE Shorts load_bytes(const void* from) {
   return Shorts(_mm512_cvtepi8_epi16(load<__m256i>(from)));
 }
 FORERUN_INLINE Ints load_signed(const void* from) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
-// A permutation reads 64 entries from two registers, and each further bit chooses between two results. Even
-// with 2048 entries, that is faster than a gather.
-template <int kBits>
-FORERUN_INLINE __m512i permuted(const uint16_t* table, __m512i at, const __mmask32* further) {
-  if constexpr (kBits == 6) {
-    return _mm512_permutex2var_epi16(load<__m512i>(table), at, load<__m512i>(table + 32));
-  } else {
-    return _mm512_mask_blend_epi16(further[kBits - 7], permuted<kBits - 1>(table, at, further),
-                                   permuted<kBits - 1>(table + (1 << (kBits - 1)), at, further));
-  }
-}
-template <int kBits>
-FORERUN_INLINE void look_up_halves(const uint16_t* table, Halves low, Halves high, uint16_t* to) {
-  __mmask32 further[kBits - 6];
-  FORERUN_UNROLL
-  for (int bit = 6; bit < kBits; ++bit) {
-    const __m512i own = _mm512_set1_epi16(int16_t(1 << (bit < 8 ? bit : bit + 16 - kBits)));
-    further[bit - 6] = _mm512_test_epi16_mask(__m512i(bit < 8 ? low : high), own);
-  }
-  store(to, permuted<kBits>(table, __m512i(low), further));
-}
 FORERUN_INLINE void store_half(Half* to, Floats x) {
   store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
+
+// A permutation reads 64 entries from two registers, and each further bit chooses between two results. On
+// Zen 5, a gather is as fast only at 2048 entries.
+template <int kBits>
+struct Indices {
+  static constexpr bool kSetAhead = false;
+
+  FORERUN_INLINE void set(Halves low, Halves high) {
+    at = __m512i(low);
+    FORERUN_UNROLL
+    for (int bit = 6; bit < kBits; ++bit) {
+      const __m512i own = _mm512_set1_epi16(int16_t(1 << (bit < 8 ? bit : bit + 16 - kBits)));
+      further[bit - 6] = _mm512_test_epi16_mask(__m512i(bit < 8 ? low : high), own);
+    }
+  }
+
+  template <int kUsed = kBits>
+  FORERUN_INLINE Halves entries(const uint16_t* table) const {
+    if constexpr (kUsed == 6) {
+      return Halves(_mm512_permutex2var_epi16(load<__m512i>(table), at, load<__m512i>(table + 32)));
+    } else {
+      const Halves low = entries<kUsed - 1>(table), high = entries<kUsed - 1>(table + (1 << (kUsed - 1)));
+      return Halves(_mm512_mask_blend_epi16(further[kUsed - 7], __m512i(low), __m512i(high)));
+    }
+  }
+
+  __m512i at;
+  __mmask32 further[kBits - 6];
+};
 #endif
 
 FORERUN_INLINE Ints shuffle_bytes(Ints x, Ints at) {
@@ -142,13 +148,26 @@ FORERUN_INLINE Ints shuffle_bytes(Ints x, Ints at) {
 FORERUN_INLINE Ints look_up(const uint8_t* table, Ints codes) {
   return shuffle_bytes(Ints(_mm256_broadcastsi128_si256(load<__m128i>(table))), codes);
 }
-template <int kBits>
-FORERUN_INLINE void look_up_halves(const uint16_t* table, Halves low, Halves high, uint16_t* to) {
-  look_up_singly<kBits>(table, low, high, to);
-}
 FORERUN_INLINE Shorts narrow(Ints a, Ints b) {
   return Shorts(_mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(a), __m256i(b)), 0xd8));
 }
+
+// Even on Zen 5 a gather is slower, and on some CPUs it takes many times as long.
+template <int kBits>
+struct Indices : SingleIndices<kBits> {
+  FORERUN_INLINE Halves entries(const uint16_t* table) const {
+    using Eight = uint16_t __attribute__((vector_size(16)));
+    Eight parts[2];
+    FORERUN_UNROLL
+    for (int i = 0; i < 16; ++i) {
+      Eight& part = parts[i / 8];
+      if (i % 8 == 0) part = Eight{};
+      part[i % 8] = table[this->at[i]];
+      asm("" : "+x"(part));  // so that each is inserted straight from memory
+    }
+    return Halves(_mm256_set_m128i(__m128i(parts[1]), __m128i(parts[0])));
+  }
+};
 
 #ifdef FORERUN_AVXVNNI
 FORERUN_INLINE Ints dot_unsigned(Ints sum, Ints w, Ints x) {
