@@ -69,7 +69,9 @@ def launches() -> dict[str, KernelLaunch]:
         QuantType.IQ4_XS,
         QuantType.PQ2_0,
         QuantType.MXFP4,
+        QuantType.IQ1_M,
         QuantType.IQ2_XS,
+        QuantType.IQ3_XXS,
     ):
         found[f"matmul {form.value}"] = next(_of(plans.product(form, 4096, 4096), "matmul"))
     for form in (QuantType.BF16, QuantType.Q4_K):

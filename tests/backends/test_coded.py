@@ -161,7 +161,7 @@ def test_an_expert_gives_the_bits_of_its_own_matrices(names):
     x, chosen = rng.standard_normal((12, 256)), np.arange(12) != 5
     x[:, 0], x[:, 1] = ~chosen, chosen
     gates, ups, downs = (
-        [random_weight(rng, 256, 256, QuantType[name], size=0.1) for _ in range(2)] for name in names
+        tuple(random_weight(rng, 256, 256, QuantType[name], size=0.1) for _ in range(2)) for name in names
     )
     f = recorder()
     rows = f.embed(weight(x))

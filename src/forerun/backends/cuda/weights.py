@@ -146,9 +146,9 @@ def _one_block(form: QuantType) -> dict[str, NDArray[Any]]:
 
 
 def _planes(form: QuantType) -> tuple[int, int]:
-    """A code's bits, as a power of two and the rest; or an index's, as a byte and an even rest."""
+    """A code's bits, as a power of two and the rest; or an index's, as a byte and the rest."""
     if (entries := _kept_entries(form)) is not None:
-        return 8, len(entries).bit_length() // 2 * 2 - 8
+        return 8, len(entries).bit_length() - 9
     bits = len(_levels(form)).bit_length() - 1 if form.quantized else 8 * form.nbytes(1)
     low = 1 << bits.bit_length() - 1
     return low, bits - low
@@ -161,17 +161,17 @@ def _packed(raw: NDArray[np.uint8], form: QuantType) -> dict[str, NDArray[Any]]:
         return {"codes": raw.view(_FLOATS[form]).reshape(rows, -1, GROUP).swapaxes(0, 1)}
     blocks, (low, high) = split(raw, form), _planes(form)
 
-    def by_group(values: NDArray[Any]) -> NDArray[Any]:
-        return values.reshape(rows, blocks.codes.shape[1] // GROUP, -1).swapaxes(0, 1)
+    def by_group(values: NDArray[Any], together: int = 1) -> NDArray[Any]:
+        return values.reshape(rows, blocks.codes.shape[1] // GROUP // together, -1).swapaxes(0, 1)
 
     if blocks.indices is None or _kept_entries(form) is None:
         codes = by_group(blocks.codes)
         arrays = {"codes": (codes ^ np.uint8(128)).view(np.int8) if low == 8 else _fields(codes, low)}
     else:
-        codes = by_group(blocks.indices)
-        arrays = {"codes": codes.astype(np.uint8)}
+        arrays = {"codes": by_group(blocks.indices).astype(np.uint8)}
         if blocks.signs is not None:
             arrays["signs"] = _fields(by_group(blocks.signs), 1)
+        codes = by_group(blocks.indices, 2 if high == 1 else 1)  # so that their high bits fill a byte
     if high:
         arrays["highs"] = _fields((codes >> low).astype(np.uint8, copy=False), high)
     return arrays | {name: x.T[..., None] for name, x in _factors(blocks, form).items() if x is not None}

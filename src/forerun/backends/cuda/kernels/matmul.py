@@ -26,16 +26,23 @@ def _numbers(
     highs: Value,
     signs: Value,
     levels: Value,
-    at: Value,
+    group: Value,
+    padded: Value,
+    output: Value,
     lowest: Value,
     LOW: tl.constexpr,
     HIGH: tl.constexpr,
     ENTRY: tl.constexpr,
 ) -> Value:
     """[outputs, GROUP] as int8, or as the floats that they are. An index gives ENTRY levels, if any."""
+    at = group * padded + output
     if ENTRY > 0:
         index = _plane(codes, at, LOW, GROUP // ENTRY).to(tl.int32)
-        if HIGH > 0:
+        if HIGH == 1:  # two groups share a byte
+            both = tl.load(highs + (group // 2 * padded + output)).to(tl.int32)
+            shifts = (group % 2 * 4).to(tl.int32) + tl.arange(0, 4)
+            index |= (both[:, None] >> shifts[None, :] & 1) << LOW
+        elif HIGH > 0:
             index |= _plane(highs, at, HIGH, GROUP // ENTRY).to(tl.int32) << LOW
         entries = tl.load(levels + index[:, :, None] * ENTRY + tl.arange(0, ENTRY)[None, None, :])
         numbers = tl.reshape(entries, [at.shape[0], GROUP])
@@ -141,9 +148,7 @@ def matmul(
         part = tl.full([OUTPUTS, ROWS], 0.0, tl.float32)
         for group in range(start, tl.minimum(start + per_part, end)):
             stacked = tl.cast(before + group, tl.int64)
-            numbers = _numbers(
-                codes, highs, signs, levels, stacked * padded + output, lowest, LOW, HIGH, ENTRY
-            )
+            numbers = _numbers(codes, highs, signs, levels, stacked, padded, output, lowest, LOW, HIGH, ENTRY)
             met = tl.load(inputs + group * GROUP, live[None, :], 0.0)
             if scales is not None:
                 outer_at = tl.cast((before + group) // block, tl.int64) * padded + output
@@ -224,7 +229,7 @@ def embed(
     live = row < tl.load(count)
     token, group = tl.load(tokens + row, live, 0), tl.program_id(1).to(tl.int64)
     lane = tl.arange(0, GROUP)[None, :]
-    numbers = widened(_numbers(codes, highs, signs, levels, group * padded + token, lowest, LOW, HIGH, ENTRY))
+    numbers = widened(_numbers(codes, highs, signs, levels, group, padded, token, lowest, LOW, HIGH, ENTRY))
     values = numbers
     if scales is not None:
         for piece in tl.static_range(PIECES):
