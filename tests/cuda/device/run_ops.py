@@ -95,9 +95,8 @@ def test_a_matrix_takes_the_memory_that_the_budget_counts(form):
 def test_each_expert_reads_its_own_indices_signs_and_scales():
     f = Recorder()
     x = f.embed(plans.Random().matrix(plans.TOY.vocabulary, 256), 16.0)
-    roles = [(QuantType.IQ2_XS, 256), (QuantType.IQ1_M, 256), (QuantType.IQ3_XXS, 32)]
-    drawn = [(plans.Random(form), rows) for form, rows in roles]
-    stacks = [(random.matrix(rows, 256), random.matrix(rows, 256)) for random, rows in drawn]
+    roles = (plans.Random(QuantType[name]) for name in ("IQ2_XS", "IQ1_M", "IQ3_XXS"))
+    stacks = [(random.matrix(256, 256), random.matrix(256, 256)) for random in roles]
     plan = f.finish(f.experts(x, f.route(f.slice(x, 0, 2), 1, True), *stacks, Activation.SILU))
     batch = [Segment(list(range(6)), 0, [0], [], 6)]
     found, expected = (x.run(batch).whole[:6] for x in (made(plan), cases.backend(plan, "reference")))
