@@ -3,7 +3,12 @@
 //
 // A group of 32 codes is `bits` words for each output, as [word][output], and groups are dealt in turn to
 // the streams. One more has a header for each span: scales, minima, sub-scales as [sub][output], and
-// sub-minima as [pair of subs][output][2].
+// sub-minima as [pair of subs][output][2]. A form with a codebook has sub-scales 2n + 1, and holds the n of
+// two neighbours in a byte.
+//
+// An indexed form keeps, in place of a group's codes, the low bytes of its indices and then its signs, if
+// each weight has one. The indices' high bits end the header, as [word][output]. Indices go in pairs, which
+// lie alike in the two halves of a word: low bytes from the bottom up, and high bits from the top down.
 #pragma once
 
 #include "kernels.h"
@@ -16,6 +21,8 @@ struct Block {
   int8_t sub_scales[16], sub_minima[16];
   uint8_t scale[4];  // its first Coding::scale_bytes
   Half minimum;
+  uint16_t indices[kMaxBlock / 4];
+  uint8_t signs[kMaxBlock / 8];  // a bit for each weight, in order
 };
 
 struct Panelling {
@@ -23,15 +30,16 @@ struct Panelling {
   size_t streams;  // of weights; a power of two
 };
 
-void read_block(Form form, const uint8_t* stored, Block& block);
+void read_block(Form form, const uint16_t* codebook, const uint8_t* stored, Block& block);
 void pack_coded(const Matrix& matrix, Panelling panelling, int row, int first_column, int columns,
                 const uint8_t* source);
 void unpack_span(const Matrix& matrix, Panelling panelling, int row, int span, Block& block);
 
 namespace {
 
-constexpr size_t kSkew = 17 * 64;   // between streams, so that they do not march through the same cache sets
-constexpr int kSteps = kGroup / 4;  // a step is four codes, one in each byte of a word
+constexpr size_t kSkew = 17 * 64;  // between streams, so that they do not march through the same cache sets
+constexpr int kSpanGroups = kMaxBlock / kGroup;  // in a form that has a codebook
+constexpr int kSteps = kGroup / 4;               // a step is four codes, one in each byte of a word
 
 // A step is the union of its pieces, each `words[word] >> shift & mask`.
 struct Pieces {
@@ -69,6 +77,34 @@ constexpr Steps steps_of(int bits) {
 template <int kBits>
 constexpr Steps kStepsOf = steps_of(kBits);
 
+// How a form with a codebook lies. An entry is 16 bits, so two that are looked up side by side make a word
+// of codes, of which a step takes two neighbours from each.
+struct EntryLayout {
+  constexpr explicit EntryLayout(const CodebookShape& shape)
+      : width(shape.width),
+        mask(width == 8 ? 3 : 7),
+        pairs(kGroup / 2 / width),
+        words(pairs / 2 + shape.signs),
+        high_bits(shape.index_bits + !shape.signs - 8) {}
+
+  // Of an entry's code.
+  constexpr int shift(int code) const { return code % 2 * 8 + code / 2 * (16 / width); }
+
+  // The input of a group that is multiplied in this place, which is 4 * step + byte. Steps 2w and 2w + 1 are
+  // the low and high nibbles of the group's word w. With 2-bit codes, a pair of entries makes two words.
+  constexpr int input(int place) const {
+    const int word = place / 8, nibble = place / 4 % 2, byte = place % 4, fields = width / 4;
+    return (word / fields * 2 + byte / 2) * width + (nibble * fields + word % fields) * 2 + byte % 2;
+  }
+
+  // The bit of each nibble of the signs that belongs to a word. It lies where the word's 2-bit codes do not.
+  static constexpr int sign_bit(int word) { return (word % 2 ? 0 : 2) + word / 2; }
+
+  int width, mask;   // of an entry, and of its codes
+  int pairs, words;  // of entries in a group, and the words that a group takes for each output
+  int high_bits;     // of an index, with a shared sign; a span's take as many words
+};
+
 // The panel of a coded matrix that has this index.
 struct CodedPanel {
   CodedPanel(const Matrix& matrix, Panelling panelling, size_t index)
@@ -78,12 +114,14 @@ struct CodedPanel {
     spans = matrix.columns / coding.span;
     subs = coding.sub ? coding.span / coding.sub : 0;
     first_group = index * groups;
-    group_bytes = 4 * coding.bits * width;
+    group_bytes = 4 * (is_indexed(coding) ? EntryLayout(coding.codebook).words : coding.bits) * width;
     stream_bytes = (panels * groups + streams - 1) / streams * group_bytes + kSkew;
     minima = coding.scale_bytes * width;
     sub_scales = minima + coding.minima * sizeof(Half) * width;
-    sub_minima = sub_scales + subs * width;
-    header_bytes = sub_minima + coding.minima * subs * width;
+    sub_minima = sub_scales + (has_codebook(coding) ? subs / 2 : subs) * width;
+    index_highs = sub_minima + coding.minima * subs * width;
+    header_bytes =
+        index_highs + (is_indexed(coding) ? 4 * EntryLayout(coding.codebook).high_bits * width : 0);
     first_header = streams * stream_bytes + index * spans * header_bytes;
     matrix_bytes = streams * stream_bytes + panels * spans * header_bytes;
   }
@@ -99,7 +137,7 @@ struct CodedPanel {
   size_t streams;
   int spans, subs;
   size_t first_group, group_bytes, stream_bytes;
-  size_t minima, sub_scales, sub_minima;  // where each starts in a header
+  size_t minima, sub_scales, sub_minima, index_highs;  // where each starts in a header
   size_t first_header, header_bytes, matrix_bytes;
 };
 

@@ -59,5 +59,8 @@ struct NarrowDot : ByteDot {
 
 using WideDot = NarrowDot;
 
+template <int kBits>
+using Indices = SingleIndices<kBits>;
+
 }  // namespace
 }  // namespace forerun

@@ -6,6 +6,7 @@
 //   fma, load_half, store_half, load_bfloat
 //   load_bytes, dot_pairs        signed bytes as 16-bit integers, and exact dot products of pairs of those
 //   load_signed, look_up         signed bytes as lanes; each byte's entry in a table of 16
+//   Indices                      a vector of indices into a table of 2^kBits halves, as SingleIndices is
 //   narrow                       two vectors whose lanes fit 16 bits, as one
 //   NarrowDot, WideDot           exact dot products of int8 activations with 4-bit and 8-bit weights
 //
@@ -47,6 +48,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 template <class T>
 FORERUN_INLINE T load(const void* from) {
@@ -65,8 +67,8 @@ FORERUN_INLINE Ints splat(int32_t x) { return x + Ints{}; }
 
 // For sets on which the compiler finds good conversions by itself.
 FORERUN_INLINE Words widen(const void* from) {
-  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
-  return __builtin_convertvector(load<Halves>(from), Words);
+  using Part = uint16_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<Part>(from), Words);
 }
 FORERUN_INLINE Shorts widen_bytes(const void* from) {
   using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
@@ -81,6 +83,27 @@ FORERUN_INLINE Shorts low_halves(Ints a, Ints b) {
   const Part parts[] = {__builtin_convertvector(a, Part), __builtin_convertvector(b, Part)};
   return load<Shorts>(parts);
 }
+
+// Indices that are read one by one. Reading what a vector has just written is slow, so they are set well
+// ahead.
+template <int kBits>
+struct SingleIndices {
+  static constexpr bool kSetAhead = true;
+
+  // Each is the low byte of a half of `low`, under the top bits of that half of `high`.
+  FORERUN_INLINE void set(Halves low, Halves high) {
+    store(at, (low & 255) | high >> 8 >> (16 - kBits) << 8);
+  }
+
+  FORERUN_INLINE Halves entries(const uint16_t* table) const {
+    Halves found = {};
+    FORERUN_UNROLL
+    for (int i = 0; i < 2 * kLanes; ++i) found[i] = table[at[i]];
+    return found;
+  }
+
+  uint16_t at[2 * kLanes];
+};
 
 // A dot product whose lanes each take 4 bytes of weights and 4 of activations, and sum in 32 bits.
 struct ByteDot {

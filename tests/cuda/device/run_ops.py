@@ -12,12 +12,15 @@ from forerun.backends.cuda.backend import CudaBackend
 from forerun.backends.cuda.kernels import attention
 from forerun.backends.cuda.ranking import Ranking
 from forerun.backends.cuda.step import Bucket, bucket_rows
+from forerun.backends.cuda.weights import DeviceWeights
 from forerun.backends.reference import ReferenceBackend
 from forerun.cli import _dispatch
 from forerun.errors import ForerunError
 from forerun.measure.gpu import bench, checks, plans
 from forerun.mesh.rewrite import Speculation, on_one_device
 from forerun.plan.batch import Capacity, Segment
+from forerun.plan.ops import Activation
+from forerun.plan.record import Recorder
 from forerun.plan.shapes import StateGroup
 from forerun.plan.weights import QuantType
 
@@ -40,6 +43,9 @@ ALIKE = {
         "tq2_0",
         "q2_0",
         "ptq1_0",
+        "iq1_s",
+        "iq2_xxs",
+        "iq2_s",
     )
 }
 
@@ -64,7 +70,7 @@ def test_the_command_checks_every_op_and_times_it(tmp_path, capsys, monkeypatch)
     found = json.loads(capsys.readouterr().out)
     assert list(found) == ["device", "versions", "bandwidth", "checks", "figures", "left_out"]
     assert list(found["figures"][0]) == ["name", "seconds", "spread", "share", "note"]
-    assert len(found["checks"]) == 21
+    assert len(found["checks"]) == 25
     assert not found["left_out"]
     text = (tmp_path / "report.md").read_text()
     for words in (
@@ -76,6 +82,25 @@ def test_the_command_checks_every_op_and_times_it(tmp_path, capsys, monkeypatch)
         "random",
     ):
         assert words in text
+
+
+@pytest.mark.parametrize("form", [x for x in QuantType if x.codebook or x is QuantType.MXFP4])
+def test_a_matrix_takes_the_memory_that_the_budget_counts(form):
+    device = gpu.Gpu(abstract=True)
+    before, matrix = device.allocated, plans.Random(form).matrix(256, 512)
+    DeviceWeights(device).matrix(matrix)
+    assert device.allocated - before == matrix.nbytes <= 1.25 * form.nbytes(256 * 512)
+
+
+def test_each_expert_reads_its_own_indices_signs_and_scales():
+    f = Recorder()
+    x = f.embed(plans.Random().matrix(plans.TOY.vocabulary, 256), 16.0)
+    roles = (plans.Random(QuantType[name]) for name in ("IQ2_XS", "IQ1_M", "IQ3_XXS"))
+    stacks = [(random.matrix(256, 256), random.matrix(256, 256)) for random in roles]
+    plan = f.finish(f.experts(x, f.route(f.slice(x, 0, 2), 1, True), *stacks, Activation.SILU))
+    batch = [Segment(list(range(6)), 0, [0], [], 6)]
+    found, expected = (x.run(batch).whole[:6] for x in (made(plan), cases.backend(plan, "reference")))
+    np.testing.assert_allclose(found, expected, atol=2e-3 * np.abs(expected).max())
 
 
 def test_buckets_and_workers():
