@@ -30,8 +30,8 @@ FORERUN_INLINE void widen_sub_scales(const uint8_t* nibbles, uint8_t* to) {
 }
 
 // Adds the products of a group's steps [first, first + kRun / 4).
-template <class C, int kRows, class Group>
-FORERUN_INLINE void add_run(const uint8_t* words, const uint8_t* levels, const Group* x, int first,
+template <class C, int kRows>
+FORERUN_INLINE void add_run(const uint8_t* words, const uint8_t* levels, const CodedGroup* x, int first,
                             Ints (&sums)[kRows][kVectors]) {
   FORERUN_UNROLL
   for (int i = 0; i < C::kRun / 4; ++i) {
@@ -46,9 +46,9 @@ FORERUN_INLINE void add_run(const uint8_t* words, const uint8_t* levels, const G
   }
 }
 
-template <class C, int kRows, class Group>
+template <class C, int kRows>
 FORERUN_INLINE void add_scaled_group(const uint8_t* words, const PassLevels& levels,
-                                     const uint8_t* sub_scales, const Group* x,
+                                     const uint8_t* sub_scales, const CodedGroup* x,
                                      Ints (&sums)[kRows][kVectors]) {
   FORERUN_UNROLL
   for (int turn = 0; turn < kGroup / C::kRun * C::kPasses; ++turn) {

@@ -10,27 +10,22 @@ namespace {
 
 constexpr int kTilesAtOnce = 32;  // that share an expansion
 
-// A group's levels as bytes, [step][output][4]. Half of a short sum holds 4 * 62 * 127, and no more.
-struct Expanded {
-  static constexpr int kSub = 16, kRun = NarrowDot::kShort ? 8 : 16, kPasses = 1;
-  static constexpr bool kSeeded = level_offset(kPasses) != 0;
-  static constexpr size_t kGroupBytes = kGroup * kPanel;
+constexpr size_t kExpandedBytes = kGroup * kPanel;  // a group's levels, as [step][output][4]
 
-  FORERUN_INLINE static Ints weights(const uint8_t* words, int step, const uint8_t*) {
-    return load<Ints>(words + step * 4 * kPanel);
-  }
-};
+// The inputs that are added before a sub-scale multiplies them. Half of a short sum holds 4 * 62 * 127.
+constexpr int kRun = NarrowDot::kShort ? 8 : 16, kRunSteps = kRun / 4;
 
 // These lie [span][tile][group][row], in the order of their use.
 struct IndexedGroup {
   int8_t x[kGroup];
-  int32_t seeds[kGroup / Expanded::kRun];
+  int32_t seeds[kGroup / kRun];
   float scale;  // in a span's first group
 };
 static_assert(sizeof(IndexedGroup) <= kStagedBytes);
 
+// A group's inputs go in the order in which entries of this width give their codes.
 template <int kWidth>
-void stage_pairs(const Coding& coding, const float* x, int columns, int row, int rows, void* staged) {
+void stage_for_entries(const Coding& coding, const float* x, int columns, int row, int rows, void* staged) {
   const Tiling tiling(rows);
   const int tile = tiling.tile_of(row), first = tiling.first_row(tile), stride = tiling.rows(tile);
   IndexedGroup* out = static_cast<IndexedGroup*>(staged) + first * kSpanGroups + (row - first);
@@ -47,9 +42,9 @@ void stage_pairs(const Coding& coding, const float* x, int columns, int row, int
       FORERUN_UNROLL
       for (int i = 0; i < kGroup; i += 2)
         store(group.x + i, load<int16_t>(bytes + EntryLayout({8, kWidth}).input(i)));
-      for (int run = 0; run < kGroup / Expanded::kRun; ++run) {
+      for (int run = 0; run < kGroup / kRun; ++run) {
         int halves[2] = {};  // as a short sum parts them
-        for (int i = 0; i < Expanded::kRun; ++i) halves[i / 2 % 2] -= group.x[run * Expanded::kRun + i];
+        for (int i = 0; i < kRun; ++i) halves[i / 2 % 2] -= group.x[run * kRun + i];
         group.seeds[run] = NarrowDot::seeds(level_offset(1) * halves[0], level_offset(1) * halves[1]);
       }
     }
@@ -57,7 +52,8 @@ void stage_pairs(const Coding& coding, const float* x, int columns, int row, int
 }
 
 void stage_indexed(const Coding& coding, const float* x, int columns, int row, int rows, void* staged) {
-  (coding.codebook.width == 8 ? stage_pairs<8> : stage_pairs<4>)(coding, x, columns, row, rows, staged);
+  (coding.codebook.width == 8 ? stage_for_entries<8> : stage_for_entries<4>)(coding, x, columns, row, rows,
+                                                                             staged);
 }
 
 // Expands the groups of a panel. It serves every form whose groups lie as kForm's do.
@@ -107,8 +103,8 @@ struct Expander {
     FORERUN_UNROLL
     for (int turn = 0; turn < kLayout.pairs * kVectors; ++turn) {
       const int pair = turn / kVectors, v = turn % kVectors;
-      indices[pair][v].set(word_of(group, pair / 2, v) >> pair % 2 * 8, highs(span, g, pair, v)
-                                                                            << !kShape.signs);
+      const Halves high = highs(span, g, pair, v) << !kShape.signs;  // past a shared sign
+      indices[pair][v].set(word_of(group, pair / 2, v) >> pair % 2 * 8, high);
     }
   }
 
@@ -130,7 +126,7 @@ struct Expander {
         const int word = step / 2;
         const uint32_t own = fields == 1 ? 0x77777777 : 0x33333333 << word % 2 * 2;
         const Words beside = fields == 1 ? signs << (3 - kLayout.sign_bit(word)) : signs;
-        const Words codes = ((entries ^ beside) & own) ^ beside;
+        const Words codes = ((entries ^ beside) & own) ^ beside;  // `own` from one, the rest from the other
         store(to + step * 4 * kPanel + v * sizeof(Ints),
               look_up(kWordLevels.of[fields == 1 ? 0 : word], Ints(codes >> step % 2 * 4 & 0x0f0f0f0f)));
       }
@@ -171,15 +167,42 @@ struct SpanScales {
   const uint8_t* scales;
 };
 
+// Each row is finished before the next starts, so that its partial sums take few registers.
+template <int kRows>
+FORERUN_INLINE void add_expanded_run(const uint8_t* levels, const uint8_t* sub_scales, const IndexedGroup* x,
+                                     int run, Ints (&sums)[kRows][kVectors]) {
+  Ints factors[kVectors], weights[kRunSteps][kVectors];
+  FORERUN_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    factors[v] = NarrowDot::factors(load_signed(sub_scales + run * kRun / 16 * kPanel + v * kLanes));
+    for (int i = 0; i < kRunSteps; ++i)
+      weights[i][v] = load<Ints>(levels + (run * kRunSteps + i) * 4 * kPanel + v * sizeof(Ints));
+  }
+  FORERUN_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    Ints parts[kVectors];
+    for (int v = 0; v < kVectors; ++v) parts[v] = level_offset(1) ? splat(x[r].seeds[run]) : Ints{};
+    FORERUN_UNROLL
+    for (int i = 0; i < kRunSteps; ++i) {
+      const Ints inputs = splat(load<int32_t>(x[r].x + run * kRun + 4 * i));
+      for (int v = 0; v < kVectors; ++v) parts[v] = NarrowDot::add(parts[v], weights[i][v], inputs);
+    }
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = NarrowDot::add_scaled(sums[r][v], parts[v], factors[v]);
+  }
+}
+
 // `levels(g)` gives the span's group g, expanded.
 template <int kRows, class Levels>
 FORERUN_INLINE void add_expanded(const SpanScales& span, Levels levels, const IndexedGroup* x,
                                  Floats (*totals)[kVectors]) {
   Ints sums[kRows][kVectors] = {};
   FORERUN_ROLLED
-  for (int g = 0; g < kSpanGroups; ++g)
-    add_scaled_group<Expanded>(levels(g), kPassLevels.of[0], span.sub_scales + 2 * g * kPanel, x + g * kRows,
-                               sums);
+  for (int g = 0; g < kSpanGroups; ++g) {
+    const uint8_t* const group = levels(g);
+    FORERUN_UNROLL
+    for (int run = 0; run < kGroup / kRun; ++run)
+      add_expanded_run(group, span.sub_scales + 2 * g * kPanel, x + g * kRows, run, sums);
+  }
   add_span(span.scales, sizeof(Half), x, sums, totals);
 }
 
@@ -187,7 +210,7 @@ FORERUN_INLINE void add_expanded(const SpanScales& span, Levels levels, const In
 template <class E>
 [[gnu::noinline]] void multiply_row(const E expander, const IndexedGroup* x, Floats (*totals)[kVectors]) {
   typename E::GroupIndices indices[E::kAtOnce];
-  alignas(64) uint8_t levels[Expanded::kGroupBytes];
+  alignas(64) uint8_t levels[kExpandedBytes];
   for (int span = 0; span < expander.panel.spans; ++span, x += kSpanGroups) {
     const auto expanded = [&](int g) { return expander.expand(span, g, indices, levels), levels; };
     add_expanded<1>(SpanScales(expander.panel, span), expanded, x, totals);
@@ -198,13 +221,13 @@ template <class E>
 [[gnu::noinline]] void expand_span(const E expander, int span, uint8_t* __restrict levels) {
   typename E::GroupIndices indices[E::kAtOnce];
   FORERUN_ROLLED
-  for (int g = 0; g < kSpanGroups; ++g) expander.expand(span, g, indices, levels + g * Expanded::kGroupBytes);
+  for (int g = 0; g < kSpanGroups; ++g) expander.expand(span, g, indices, levels + g * kExpandedBytes);
 }
 
 template <int kRows>
 [[gnu::noinline]] void multiply_span(const SpanScales& span, const uint8_t* levels, const IndexedGroup* x,
                                      Floats (*totals)[kVectors]) {
-  add_expanded<kRows>(span, [&](int g) { return levels + g * Expanded::kGroupBytes; }, x, totals);
+  add_expanded<kRows>(span, [&](int g) { return levels + g * kExpandedBytes; }, x, totals);
 }
 
 void matmul_indexed(const Product& product, int index, const void* staged, int rows) {
@@ -219,7 +242,7 @@ void matmul_indexed(const Product& product, int index, const void* staged, int r
     for (int r = 0; r < count; ++r) fetch_outputs(product, first + r, index * kPanel, kPanel);
     if (rows == 1) with_expander(product.matrix, panel, [&](auto it) { multiply_row(it, x, totals); });
     for (int span = 0; rows > 1 && span < panel.spans; ++span) {
-      alignas(64) uint8_t levels[kSpanGroups * Expanded::kGroupBytes];
+      alignas(64) uint8_t levels[kSpanGroups * kExpandedBytes];
       const SpanScales scales(panel, span);
       with_expander(product.matrix, panel, [&](auto it) { expand_span(it, span, levels); });
       for (int tile = first_tile; tile < end_tile; ++tile) {
