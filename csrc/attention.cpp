@@ -19,7 +19,8 @@ AttentionOps::AttentionOps(const Kernels& kernels, Pool& pool, const Groups& gro
       pool_(pool),
       groups_(groups),
       step_(step),
-      scratch_(arena_.take<Scratch>(pool.threads())) {}
+      scratch_(arena_.take<Scratch>(pool.threads())),
+      listed_(pool.threads()) {}
 
 Scan& AttentionOps::scan_for(Scan::Key key) {
   const auto found = std::ranges::find(scans_, key, &Scan::key);
@@ -35,6 +36,14 @@ void AttentionOps::begin_step() {
 
 AttentionOps::QueryOrder AttentionOps::query_order(Rows q, size_t size, bool selected) const {
   return schedule.heads_outermost ? QueryOrder{size, rows_of(selected) * size} : QueryOrder{q.stride, size};
+}
+
+float* AttentionOps::room_for_partials(size_t floats) {
+  if (floats > partial_room_) {
+    partials_ = arena_.take<float>(2 * floats);
+    partial_room_ = 2 * floats;
+  }
+  return partials_;
 }
 
 void AttentionOps::rope_cache(Rows out, Rows q, Rows k, Rows v, const Turns& turns, int group, CacheLayer at,
@@ -91,10 +100,7 @@ void AttentionOps::attend(Rows out, Rows q, Scan& scan, int layer, float scale, 
     for (const Scan::Output& it : scan.outputs)
       counts.tiles += int64_t{it.heads} * ((it.end - 1) / kPage + 1 - it.first / kPage);
   }
-  if (scan.partials * partial_size > partial_room_) {
-    partials_ = arena_.take<float>(2 * scan.partials * partial_size);
-    partial_room_ = 2 * scan.partials * partial_size;
-  }
+  float* const partials = room_for_partials(scan.partials * partial_size);
   const int group = scan.key.group;
   const QueryOrder order = query_order(q, size, scan.key.selected);
   const auto describe = [&](const Scan::Piece& piece, Query* queries) -> Attention {
@@ -130,7 +136,7 @@ void AttentionOps::attend(Rows out, Rows q, Scan& scan, int layer, float scale, 
             .first_span = mask.prefix ? 0 : piece.first_span,
             .end_span = piece.end_span,
             .role = piece.role,
-            .partials = partials_ + piece.partials * partial_size};
+            .partials = partials + piece.partials * partial_size};
   };
   pool_.run(int(scan.shares.size()) - 1, [&](int share, int thread) {
     Query queries[kMaxQueries];

@@ -1,4 +1,4 @@
-// The two ops that touch the cache: writing a step's keys and values, and attending to them.
+// The ops that touch the cache: writing a step's keys and values, picking among them, and attending to them.
 #pragma once
 
 #include <deque>
@@ -26,6 +26,14 @@ struct CacheLayer {
   int group, layer;
 };
 
+// For each row, the numbers of the blocks of positions that it sees, as forerun.plan.ops.Indexer gives them.
+struct Picks : Rows {
+  int count;  // the most blocks
+  int block;  // positions in one
+
+  bool hold_all(const Step::Row& row) const { return (row.position + 1) / block <= count; }
+};
+
 class AttentionOps {
  public:
   AttentionOps(const Kernels& kernels, Pool& pool, const Groups& groups, const Step& step);
@@ -39,6 +47,9 @@ class AttentionOps {
   void rope_cache(Rows out, Rows q, Rows k, Rows v, const Turns& turns, int group, CacheLayer at,
                   bool selected) const;
   void attend(Rows out, Rows q, Scan& scan, int layer, float scale, const float* sinks);
+  // These two are in sparse.cpp.
+  void pick(Picks out, Rows q, int heads, CacheLayer at);
+  void attend_picked(Rows out, Rows q, Picks picks, Scan& scan, int layer, float scale);
 
   Schedule schedule;
   AttentionCounts counts;
@@ -50,6 +61,9 @@ class AttentionOps {
 
   size_t rows_of(bool selected) const { return selected ? step_.selected.size() : step_.rows.size(); }
   QueryOrder query_order(Rows q, size_t size, bool selected) const;
+  float* room_for_partials(size_t floats);
+  const Step::Sequence& sequence_of(int row) const;
+  int slot_at(int row, int position) const;
 
   const Kernels& kernels_;
   Pool& pool_;
@@ -60,6 +74,8 @@ class AttentionOps {
   std::deque<Scan> scans_;
   float* partials_ = nullptr;
   size_t partial_room_ = 0;
+  std::vector<float> index_scores_;       // [row in hand][slot]
+  std::vector<std::vector<int>> listed_;  // [thread]: blocks, or slots
 };
 
 }  // namespace forerun

@@ -43,7 +43,8 @@ void bind_parts(nb::module_& m) {
       .value("GELU", Finish::gelu)
       .value("RELU2", Finish::relu2)
       .value("SIGMOID", Finish::sigmoid)
-      .value("CLAMPED_SWIGLU", Finish::clamped_swiglu);
+      .value("CLAMPED_SWIGLU", Finish::clamped_swiglu)
+      .value("ROOT_SIGMOID", Finish::root_sigmoid);
   nb::enum_<Recurrence::Rule>(m, "Rule")
       .value("ShortConvolution", Recurrence::Rule::short_convolution)
       .value("DeltaNet", Recurrence::Rule::delta_net)
@@ -76,6 +77,7 @@ void bind_instructions(nb::class_<Program>& program) {
       .def("add_constant", [](Program& self, const Input<float>& values,
                               bool selected) { return self.add_constant(copied(values), selected); })
       .def("add_rope", &Program::add_rope)
+      .def("add_state_group", &Program::add_state_group)
       .def("embed", &Program::embed)
       .def("input", &Program::input)
       .def("norm",
@@ -120,13 +122,21 @@ void bind_instructions(nb::class_<Program>& program) {
              self.attention(out, q, {at.first, at.second}, scale, {window.value_or(INT32_MAX), prefix, spans},
                             copied(sinks));
            })
-      .def("recurrent",
-           [](Program& self, int out, const std::vector<int>& inputs, Recurrence::Rule rule, int layer,
-              const std::vector<Input<float>>& weights) {
-             auto own = copied(weights);
-             own.resize(5);
-             self.recurrent(out, inputs, {rule, layer, own[0], own[1], own[2], own[3], own[4]});
+      .def("indexer", [](Program& self, int out, int q, Pair at,
+                         int block) { self.indexer(out, q, {at.first, at.second}, block); })
+      .def("sparse_attention",
+           [](Program& self, int out, int q, int picks, Pair at, float scale, int block) {
+             self.sparse_attention(out, q, picks, {at.first, at.second}, scale, block);
            })
+      .def(
+          "recurrent",
+          [](Program& self, int out, const std::vector<int>& inputs, Recurrence::Rule rule, int layer,
+             const std::vector<Input<float>>& weights, int group) {
+            auto own = copied(weights);
+            own.resize(5);
+            self.recurrent(out, inputs, {rule, layer, own[0], own[1], own[2], own[3], own[4]}, group);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg() = 0)
       .def("select", &Program::select)
       .def("softmax", [](Program& self, int logits, int count) {
         self.softmax(logits, count);

@@ -18,7 +18,7 @@ inline constexpr int kMaxHeld = 256;      // queries of all the heads in an outp
 inline constexpr int kMaxPanel = 32;      // outputs; a row of activations is padded to this
 inline constexpr int kChunk = 64;         // logits that share an entry of `maxima`
 inline constexpr int kStateColumns = 16;  // value dimensions that lie together in a recurrent state
-inline constexpr int kMaxTaps = 8;
+inline constexpr int kMaxTaps = 16;
 
 using Half = uint16_t;
 
@@ -46,6 +46,7 @@ enum class Finish {
   relu2,
   sigmoid,
   clamped_swiglu,
+  root_sigmoid,
 };
 
 struct Product {
@@ -169,6 +170,8 @@ struct CacheKernels {
   void (*attend)(const Attention& piece, Scratch& scratch);
   // The fix-up: folds an output tile's partials, `end_span - first_span` for each query, into its output.
   void (*close)(const Attention& output);
+  // For each of a tile's f16 keys, the sum of its positive products with `count` queries in the scratch.
+  void (*index)(const Tile& tile, int size, int count, Scratch& scratch, float* scores);
 };
 
 struct RowKernels {

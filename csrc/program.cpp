@@ -31,7 +31,6 @@ Program::Program(std::shared_ptr<Pool> pool, int most_rows, std::shared_ptr<Weig
     : pool_(present(std::move(pool))),
       weights_(present(std::move(weights))),
       groups_(std::move(groups)),
-      states_(std::move(states)),
       kernels_(weights_->kernels),
       limits_{most_rows},
       attention_(kernels_, *pool_, groups_, step_),
@@ -39,7 +38,12 @@ Program::Program(std::shared_ptr<Pool> pool, int most_rows, std::shared_ptr<Weig
   require(most_rows > 0 && most_rows <= 8192, "a program has 1 to 8192 rows");
   for (const auto& group : groups_)
     require(&present(group)->kernels == &kernels_, "weights and cache must be for one instruction set");
-  if (states_) recurrence_.emplace(kernels_, *pool_, *states_, most_rows);
+  if (states) add_state_group(std::move(states));
+}
+
+void Program::add_state_group(std::shared_ptr<States> states) {
+  states_.push_back(present(std::move(states)));
+  recurrences_.emplace_back(kernels_, *pool_, *states_.back(), most_rows());
 }
 
 int Program::add_buffer(int width, bool selected) {
@@ -188,6 +192,38 @@ void Program::attention(int out_index, int q_index, CacheLayer at, float scale, 
   });
 }
 
+Picks Program::picks_in(int index, int block, CacheLayer at) const {
+  const Buffer picks = buffer(index);
+  require(!picks.selected && picks.stride && cache(at.group).window == INT32_MAX,
+          "blocks are picked for every row, from a group that keeps every position");
+  require(block > 0 && (picks.width + int64_t{1}) * block <= 1 << 24, "the picked blocks are out of range");
+  return {picks, picks.width, block};
+}
+
+void Program::indexer(int out_index, int q_index, CacheLayer at, int block) {
+  const Buffer q = buffer(q_index);
+  const Cache& keys = cache(at.group);
+  const Picks out = picks_in(out_index, block, at);
+  const int heads = q.width / keys.shape.size;
+  require(keys.shape.latent && keys.kv_heads == 1 && at.layer >= 0 && at.layer < keys.layers,
+          "an indexer reads a layer of a latent group with one head");
+  require(
+      q.width % keys.shape.size == 0 && heads <= kMaxQueries && !q.selected && q.stride && q.data != out.data,
+      "an indexer has up to 48 heads of queries for every row");
+  append([=, this] { attention_.pick(out, q, heads, at); });
+}
+
+void Program::sparse_attention(int out_index, int q_index, int picks_index, CacheLayer at, float scale,
+                               int block) {
+  const Buffer out = buffer(out_index), q = buffer(q_index);
+  const Picks picks = picks_in(picks_index, block, at);
+  const int group = group_of(out, q, at);
+  require(group <= kMaxQueries && !q.selected && out.data != picks.data,
+          "sparse attention has up to 48 queries for each KV head of every row");
+  Scan* const scan = &attention_.scan_for({at.group, group, {}, false});
+  append([=, this] { attention_.attend_picked(out, q, picks, *scan, at.layer, scale); });
+}
+
 void Program::route(int out_index, int scores_index, Router router) {
   const Buffer out = buffer(out_index), scores = buffer(scores_index);
   require(out.width % 2 == 0 && out.width / 2 <= scores.width && out.selected == scores.selected &&
@@ -228,9 +264,10 @@ void Program::experts(int out_index, int x_index, int routes_index,
   append([=, this] { experts_.run(mixture, rows_of(x), out, x, routes); });
 }
 
-void Program::recurrent(int out_index, const std::vector<int>& inputs, Recurrence::Layer layer) {
+void Program::recurrent(int out_index, const std::vector<int>& inputs, Recurrence::Layer layer, int group) {
   using enum Recurrence::Rule;
-  const StateShape shape = states().shape;
+  require(size_t(group) < states().size(), "no such group of states");
+  const StateShape shape = states_[group]->shape;
   require(inputs.size() == (layer.rule == delta_net ? 3
                             : layer.rule == mamba2  ? 2
                                                     : 1),
@@ -242,8 +279,8 @@ void Program::recurrent(int out_index, const std::vector<int>& inputs, Recurrenc
               out.width == shape.value_heads * shape.value_size && !out.selected && !mixed.selected &&
               !a.selected && out.data != mixed.data,
           "a recurrent layer needs every row, in the shape of its state");
-  const int index = recurrence_->add_layer(std::move(layer));
-  append([=, this] { recurrence_->run(index, out, mixed, a, b); });
+  const int index = recurrences_[group].add_layer(std::move(layer));
+  append([=, this] { recurrences_[group].run(index, out, mixed, a, b); });
 }
 
 void Program::softmax(int logits_index, int k) {
@@ -284,25 +321,26 @@ void Program::copy_slots(int group, const Cache& from, std::span<const int64_t> 
   cache(group).copy_slots(from, sources, targets, *pool_);
 }
 
-States& Program::states() const {
-  require(states_ != nullptr, "this model has no recurrent state");
-  return *states_;
+const std::vector<std::shared_ptr<States>>& Program::states() const {
+  require(!states_.empty(), "this model has no recurrent state");
+  return states_;
 }
 
 void Program::add_states(int count) {
   const auto claim = pool_->claim();
-  states().add(count);
+  // Should memory run out halfway, a group that is left with spare states is none the worse.
+  for (const auto& group : states()) group->add(count);
 }
 
 void Program::copy_state(int source, int target) {
   const auto claim = pool_->claim();
-  states().copy(source, target, *pool_);
+  for (const auto& group : states()) group->copy(source, target, *pool_);
 }
 
 void Program::accept(int state, std::span<const int> nodes) {
   const auto claim = pool_->claim();
-  states().check(state);
-  recurrence_->accept(state, nodes);
+  for (const auto& group : states()) group->check(state);
+  for (Recurrence& recurrence : recurrences_) recurrence.accept(state, nodes);
 }
 
 void Program::trace(bool on) {
@@ -313,7 +351,7 @@ void Program::trace(bool on) {
 void Program::run(std::span<const Segment> batch) {
   const auto claim = pool_->claim();
   step_.prepare(batch, groups_, limits_);
-  if (recurrence_) recurrence_->begin_step(batch);
+  for (Recurrence& recurrence : recurrences_) recurrence.begin_step(batch);
   attention_.begin_step();
   for (const Rope& rope : ropes_) {
     const size_t half = rope.frequencies.size();

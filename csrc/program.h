@@ -1,6 +1,7 @@
 // A compiled plan: instructions over numbered buffers and matrices, replayed in one call for each batch.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -62,6 +63,8 @@ class Program {
   // A buffer whose every row is these values.
   int add_constant(std::span<const float> values, bool selected);
   int add_rope(std::vector<double> frequencies, double scale, double growth = 0, int period = 1);
+  // One more group of states, of another shape. The constructor's is the first.
+  void add_state_group(std::shared_ptr<States> states);
 
   // Each of these checks its shapes and appends one instruction, which forerun.plan.ops describes.
   void embed(int out, int table, float scale);
@@ -80,12 +83,15 @@ class Program {
   void rope_cache(int out, int q, const std::vector<int>& written, CacheLayer at, int rope);
   // `q` is what rope_cache wrote.
   void attention(int out, int q, CacheLayer at, float scale, Mask mask, std::vector<float> sinks = {});
+  void indexer(int out, int q, CacheLayer at, int block);
+  // `picks` is what an indexer wrote.
+  void sparse_attention(int out, int q, int picks, CacheLayer at, float scale, int block);
   void route(int out, int scores, Router router);
   // The stacks are the matrices of the gates, if any, the ups and the downs. All or none have biases.
   void experts(int out, int x, int routes, const std::vector<std::vector<int>>& stacks,
                std::vector<std::vector<float>> biases, Finish function);
   // The inputs are `mixed`, and then as many of `a` and `b` as the layer's rule reads.
-  void recurrent(int out, const std::vector<int>& inputs, Recurrence::Layer layer);
+  void recurrent(int out, const std::vector<int>& inputs, Recurrence::Layer layer, int group = 0);
   void select(int out, int x);
   void softmax(int logits, int k);
 
@@ -141,13 +147,14 @@ class Program {
   int group_of(const Buffer& out, const Buffer& q, CacheLayer at) const;
   static void check_norm(const Norm& norm, int width);
   void normalize(const Norm& norm, const float* x, int width, float* out) const;
-  States& states() const;
+  Picks picks_in(int index, int block, CacheLayer at) const;
+  const std::vector<std::shared_ptr<States>>& states() const;
   Cache& cache(int group) const;
 
   const std::shared_ptr<Pool> pool_;
   const std::shared_ptr<Weights> weights_;
   const Groups groups_;
-  const std::shared_ptr<States> states_;
+  std::vector<std::shared_ptr<States>> states_;
   const Kernels& kernels_;
   Step::Limits limits_;
   Arena activations_;
@@ -159,11 +166,11 @@ class Program {
   Step step_;
   AttentionOps attention_;
   Experts experts_;
-  std::optional<Recurrence> recurrence_;
-  int staged_width_ = 0;         // the widest input of any matmul
-  uint8_t* staged_ = nullptr;    // a matmul's input, as its form reads it
-  float* normed_ = nullptr;      // [thread][staged_width_]
-  std::vector<Ranker> rankers_;  // [thread]
+  std::deque<Recurrence> recurrences_;  // one for each group of states
+  int staged_width_ = 0;                // the widest input of any matmul
+  uint8_t* staged_ = nullptr;           // a matmul's input, as its form reads it
+  float* normed_ = nullptr;             // [thread][staged_width_]
+  std::vector<Ranker> rankers_;         // [thread]
   Results results_;
 
   bool tracing_ = false;

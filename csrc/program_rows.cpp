@@ -62,11 +62,12 @@ void Program::elementwise(int out_index, int x_index, Finish how, float constant
   const Buffer times = times_index ? buffer_like(*times_index, out) : Buffer{};  // whose every row is null
   const Buffer plus = plus_index ? buffer_like(*plus_index, out) : Buffer{};
   const bool spreads = x.width != out.width;
-  require(x.selected == out.selected &&
-              (!spreads || (x.width == 1 && times.data && out.data != times.data && out.data != plus.data)),
-          "this op keeps its input's shape, or spreads one number over a buffer of its own");
+  const int run = out.width / x.width;
+  require(x.selected == out.selected && (!spreads || (out.width % x.width == 0 && times.data &&
+                                                      out.data != times.data && out.data != plus.data)),
+          "this op keeps its input's shape, or spreads each number over a run of a buffer of its own");
   for_rows(x, [=, this](int row) {
-    if (spreads) std::fill_n(out.row(row), out.width, *x.row(row));
+    for (int i = 0; spreads && i < x.width; ++i) std::fill_n(out.row(row) + i * run, run, x.row(row)[i]);
     kernels_.elementwise(how, constant, (spreads ? out : x).row(row), times.row(row), plus.row(row),
                          out.width, out.row(row));
   });

@@ -13,7 +13,7 @@ States::States(StateShape shape) : shape(shape) {
   for (const int size : {shape.key_size, shape.value_size})
     require(shape.value_size > 0 && size >= 0 && size <= kMaxHeadSize && size % 16 == 0,
             "a recurrent head's size must be a multiple of 16, up to 576");
-  require(shape.taps > 0 && shape.taps <= kMaxTaps, "a convolution has 1 to 8 taps");
+  require(shape.taps > 0 && shape.taps <= kMaxTaps, "a convolution has 1 to 16 taps");
   require(shape.form == Form::f32 || shape.form == Form::f16, "a recurrent state is f32 or f16");
   past_bytes_ = (shape.taps - 1) * shape.channels() * sizeof(float);
   layer_bytes_ = past_bytes_ + shape.value_heads * (shape.value_size / kStateColumns) * shape.block_bytes();

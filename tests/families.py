@@ -29,6 +29,29 @@ _DELTA_NET = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 32,
 }
+_QWEN4 = {
+    **_DELTA_NET,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "hc_count": 3,
+    "hc_lowrank": 32,
+    "indexer_n_heads": 11,  # so many seldom all score a block as 0, and torch breaks a tie in no fixed way
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 12,
+    "indexer_compress_ratio": 4,
+}
+_QWEN4_EXPERTS = _QWEN4 | {
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 96,
+    "ple_embed_dim": 192,
+    "heads_per_ngram": 3,
+    "ngram_vocab_size_base": 50,
+    "make_ngram_vocab_size_divisible_by": 10,
+    "split_ngram_parts": 3,
+}
 _GRANITE = {
     "head_dim": 16,
     "attention_multiplier": 0.4,
@@ -104,6 +127,16 @@ FAMILIES = {
         "moe_intermediate_size": 32,
         "shared_expert_intermediate_size": 96,
     },
+    "qwen4_exp_text": {
+        **_QWEN4_EXPERTS,
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+        "ple_layer_ids": [2],
+        "output_gate_type": "sigmoid",
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1000.0, "partial_rotary_factor": 0.5},
+    },
+    "qwen4_moe_text": _QWEN4_EXPERTS | {"ple_layer_ids": [1], "ngram_size": 2, "norm_topk_prob": False},
+    "qwen4_text": _QWEN4 | {"indexer_compress_ratio": 3},
     "gemma4_text": {
         **_GEMMA4,
         "num_kv_shared_layers": 2,
@@ -162,7 +195,7 @@ def build(family, seed=0, **overrides):
 
     config = AutoConfig.for_model(family, **_COMMON | FAMILIES.get(family, {}) | overrides)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
-    return _randomized(model, seed, zero_centred=family in (HYBRID, "qwen3_5_moe_text", "gemma3_text"))
+    return _randomized(model, seed, zero_centred=family.startswith(("qwen3_5", "qwen4", "gemma3")))
 
 
 def build_mtp(model, seed=1):
@@ -243,6 +276,8 @@ def _randomized(module, seed, zero_centred):
     for name, parameter in module.state_dict(keep_vars=True).items():
         shape = tuple(parameter.shape)
         if name == "lm_head.weight" and module.config.tie_word_embeddings:
+            continue
+        if not parameter.is_floating_point():  # a hash's constants
             continue
         if "norm" in name or name.endswith(("scale", "scalar")):
             values = rng.uniform(0.5, 1.5, shape) - (zero_centred and "linear_attn" not in name)

@@ -311,5 +311,16 @@ void close(const Attention& output) {
   write_outputs(output, output.partials);
 }
 
+void index_tile(const Tile& tile, int size, int count, Scratch& scratch, float* scores) {
+  using Keys = Stored<Floating<Form::f16>, kKeys>;
+  const uint8_t* const keys = load_side<Keys>(tile, tile, size, scratch.loaded[kKeys]);
+  score<Keys>(scratch.queries, count, keys, size, scratch.scores, {});
+  for (int i = 0; i < kPage; i += kLanes) {
+    Floats sum = {};
+    for (int q = 0; q < count; ++q) sum += max(Floats{}, load<Floats>(scratch.scores[q] + i));  // keeps a NaN
+    store(scores + i, sum);
+  }
+}
+
 }  // namespace
 }  // namespace forerun

@@ -26,6 +26,12 @@ inline Floats combined(Finish how, Floats other, Floats y, float constant = 1) {
     case Finish::clamped_swiglu:  // in this order, min and max keep a NaN
       other = min(splat(7.0f), other), y = max(splat(-7.0f), min(splat(7.0f), y));
       return other / (1.0f + exp(other * -1.702f)) * (y + 1.0f);
+    case Finish::root_sigmoid:
+      for (int i = 0; i < kLanes; ++i) {
+        const float x = other[i], root = __builtin_sqrtf(max(1e-6f, __builtin_fabsf(x)));
+        other[i] = x == 0 ? 0 : __builtin_copysignf(root, x);
+      }
+      [[fallthrough]];
     default:
       return y / (1.0f + exp(-other));
   }

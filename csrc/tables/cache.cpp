@@ -8,6 +8,7 @@ extern const CacheKernels cache = {
     .copy_slot = copy_slot,
     .attend = attend,
     .close = close,
+    .index = index_tile,
 };
 
 }  // namespace forerun::tables::FORERUN_ISA

@@ -66,6 +66,8 @@ def as_published(config, stated):
             config = {key: value for key, value in config.items() if "expert" not in key and key != "n_group"}
     elif family in ("deepseek_v3", "glm4_moe_lite"):
         config |= {"scoring_func": "sigmoid", "num_nextn_predict_layers": 0}
+    elif family == "qwen4_exp_text":
+        config["layer_types"] = stated["layer_types"]
     elif stated.get("mtp"):
         config |= {"mtp_num_hidden_layers": 1, "full_attention_interval": 2}
     return config

@@ -1,6 +1,6 @@
 """Runs each op's own reference, one row at a time. The other backends are tested against it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from forerun.plan.ops import LOGITS, Plan, Row
 from forerun.plan.shapes import PAGE, addresses
 from forerun.plan.weights import Weight, decode, encode
 
-_State = dict[int, Any]  # by layer; one that is missing has seen no text
+_State = dict[Hashable, Any]  # by layer; one that is missing has seen no text
 
 
 class ReferenceBackend:

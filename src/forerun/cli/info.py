@@ -72,7 +72,7 @@ def _model(name: str, options: Options) -> dict[str, Any]:
         "weights_stored_bytes": sum(w.rows * w.stored.nbytes(w.columns) for w in plan.weights),
         "weights_loaded_bytes": plan.weight_bytes,
         "cache_per_token_bytes": cache.page_bytes // PAGE,
-        "recurrent_state_bytes": cache.state.nbytes if cache.state else 0,
+        "recurrent_state_bytes": cache.state_bytes,
         "chat_template": template_source(checkpoint, options.chat_template) is not None,
         "end_tokens": {
             token: tokenizer.token_bytes(token).decode(errors="replace")

@@ -27,6 +27,12 @@ def vector(name: str, size: int, values: Callable[[], NDArray[np.floating]]) -> 
     return Weight(name, (size,), QuantType.F32, QuantType.F32, lambda start, stop: raw()[start:stop])
 
 
+def matrix(name: str, values: NDArray[np.floating]) -> Weight:
+    """A small matrix of constants."""
+    raw = np.ascontiguousarray(values, "<f4").view(np.uint8)
+    return Weight(name, values.shape, QuantType.F32, QuantType.F32, lambda start, stop: raw[start:stop])
+
+
 def row_range(weight: Weight, first: int, count: int) -> Weight:
     def read(start: int, stop: int) -> NDArray[np.uint8]:
         check_rows(weight.name, count, start, stop)

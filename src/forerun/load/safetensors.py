@@ -25,6 +25,7 @@ _NOT_TEXT = re.compile(
     r"|(model\.)?embed_(vision|audio)\.|.*\.inv_freq$"
 )
 _WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)(language_model|text_model)\.")
+_MOST_CONSTANTS = 4096
 
 # From a pattern in a tensor's name to what replaces it, each in turn. None leaves the tensor unread.
 Renames = Mapping[str, str | None]
@@ -77,6 +78,23 @@ def read_tensors(
             raise ForerunError(f"{folder} holds a second copy of {name!r}; download it again")
         tensors[name] = replace(weight, name=name)
     return tensors
+
+
+def read_constants(folder: Path, pattern: str) -> dict[str, list[int]]:
+    """The short lists of integers whose names match, which floats would not hold exactly."""
+    constants = {}
+    for shard in shard_names(folder):
+        for tensor in _entries(WeightFile(folder / shard), {}):
+            if re.search(pattern, tensor.name):
+                if (
+                    tensor.dtype != "I64"
+                    or len(tensor.shape) != 1
+                    or not 0 < tensor.shape[0] <= _MOST_CONSTANTS
+                ):
+                    raise tensor.file.damaged(f"{tensor.name!r} is not a short list of 64-bit integers")
+                tensor.check_size()
+                constants[tensor.name] = tensor.read().ravel().tolist()
+    return constants
 
 
 def _missing(folder: Path, shard: str) -> ForerunError:

@@ -9,10 +9,9 @@ from forerun.plan.weights import QuantType
 
 def step_bytes(plan: Plan, depth: float) -> float:
     """What one step reads for a row that sees `depth` positions."""
-    state = plan.cache.state.nbytes if plan.cache.state else 0
     groups = [plan.cache.paged[op.cache.group] for op in plan.ops_of(Attention)]
     seen = sum(min(depth, x.window or depth) * (x.page_bytes // x.layers) for x in groups) / PAGE
-    return sum(weight.nbytes for weight in plan.matrices) + state + seen
+    return sum(weight.nbytes for weight in plan.matrices) + plan.cache.state_bytes + seen
 
 
 def prefill_multiply_adds(plan: Plan, tokens: int) -> int:

@@ -32,6 +32,7 @@ class Architecture:
     # Settings that `plan` implements in one way only. A config that sets one otherwise is refused.
     fixed: Mapping[str, Any] = field(default_factory=dict)
     renamed: Renames = field(default_factory=dict)  # from safetensors files' names to those that `plan` reads
+    constants: str | None = None  # a pattern for the tensors of integers that join the config, by their names
     unquantized: tuple[str, ...] = ()  # how the names of its small, sensitive matrices end
     gguf: Mapping[str, GgufMapping] = field(default_factory=dict)  # by general.architecture
     head: Callable[[CheckpointReader], Head] | None = None  # for multi-token prediction

@@ -98,11 +98,11 @@ class Layer:
             row_range(whole, end - count, count) for count, end in zip(rows, accumulate(rows), strict=True)
         ]
 
-    def norm(self, x: Tensor, name: str, size: int | None = None) -> Tensor:
+    def norm(self, x: Tensor, name: str, size: int | None = None, groups: int = 1) -> Tensor:
         stored = gain = self.weight(f"{name}.weight", size or x.width)
         if self.model.adds_one:
             gain = vector(stored.name, stored.columns, lambda: stored.floats() + 1)
-        return self.model.f.norm(x, gain, self.model.eps)
+        return self.model.f.norm(x, gain, self.model.eps, groups)
 
     def linear(self, x: Tensor, name: str, outputs: int, bias: bool = False) -> Tensor:
         weight = self.weight(f"{name}.weight", outputs, x.width)

@@ -12,6 +12,7 @@ from forerun.load.folder import open_folder, read_config
 from forerun.load.gguf import gguf_checkpoint
 from forerun.load.gguf_file import read_gguf
 from forerun.load.hub import fetch, fetch_gguf
+from forerun.load.safetensors import read_constants
 from forerun.models.eagle3 import is_eagle, open_eagle
 from forerun.models.registry import architecture_of, gguf_architecture
 
@@ -63,8 +64,12 @@ def _open_folder(folder: Path, name: str, target: Checkpoint | None) -> Checkpoi
     if is_eagle(folder):
         return open_eagle(folder, name, _target_of_head(name, target))
     architecture = architecture_of(read_config(folder, name), name)
-    checkpoint = open_folder(folder, name, architecture.renamed, as_draft=target is not None)
-    return replace(checkpoint, unquantized=architecture.unquantized)
+    renamed, constants = dict(architecture.renamed), architecture.constants
+    if constants:
+        renamed[constants] = None
+    checkpoint = open_folder(folder, name, renamed, as_draft=target is not None)
+    config = {**checkpoint.config, **(read_constants(folder, constants) if constants else {})}
+    return replace(checkpoint, config=config, unquantized=architecture.unquantized)
 
 
 def _open_gguf(path: Path, name: str) -> Checkpoint:

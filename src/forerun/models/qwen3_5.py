@@ -27,14 +27,15 @@ Sublayer = Callable[[Layer, Tensor], Tensor]  # with its norm and its residual
 
 
 def plan(reader: CheckpointReader, mlp: Sublayer = Layer.swiglu) -> Plan:
-    period = reader.count("full_attention_interval", 4)
-    linear = reader.recurrent_layers("linear_attention", lambda number: (number + 1) % period > 0)
-    state = _state(reader, sum(linear))
+    linear = linear_layers(reader)
+    state = state_shape(reader, sum(linear))
     model = _decoder(reader)
 
     def block(x: Tensor, layer: Layer) -> Tensor:
-        x = _delta_net(x, layer, state) if linear[layer.number] else _gated_attention(x, layer)
-        return mlp(layer, x)
+        h = layer.norm(x, "input_layernorm")
+        return mlp(
+            layer, delta_net(h, layer, state, x) if linear[layer.number] else gated_attention(h, layer, x)
+        )
 
     return model.record(block)
 
@@ -52,7 +53,8 @@ def mtp_head(reader: CheckpointReader, mlp: Sublayer = Layer.swiglu) -> Head:
 
     token = head.norm(f.embed(table), "pre_fc_norm_embedding")
     x = head.output(f.concat(token, head.norm(f.input(HIDDEN, model.width), "pre_fc_norm_hidden")), "fc")
-    x = f.mark("final", head.norm(mlp(layer, _gated_attention(x, layer)), "norm"))
+    x = gated_attention(layer.norm(x, "input_layernorm"), layer, x)
+    x = f.mark("final", head.norm(mlp(layer, x), "norm"))
     step = expose(f.finish(f.matmul(x, logits)), ["final"])
     return Head(step, step, ("final",))
 
@@ -63,22 +65,33 @@ def _decoder(reader: CheckpointReader) -> Decoder:
     return Decoder(reader, zero_centred=True)
 
 
-def _gated_attention(x: Tensor, layer: Layer) -> Tensor:
+def linear_layers(reader: CheckpointReader) -> list[bool]:
+    period = reader.count("full_attention_interval", 4)
+    return reader.recurrent_layers("linear_attention", lambda number: (number + 1) % period > 0)
+
+
+def gated_attention(
+    h: Tensor,
+    layer: Layer,
+    residual: Tensor | None,
+    attend: Callable[[Layer, tuple[Tensor, Tensor, Tensor]], Tensor] = Layer.attention,
+) -> Tensor:
     model, f = layer.model, layer.model.f
     heads = {"q": 2 * model.heads, "k": model.kv_heads, "v": model.kv_heads}
     sizes = {f"self_attn.{name}_proj": count * model.head_size for name, count in heads.items()}
-    both, *kv = layer.parts("linear_attn.in_proj_qkv", sizes, x.width)  # GGUF has one name for both
+    both, *kv = layer.parts("linear_attn.in_proj_qkv", sizes, h.width)  # GGUF has one name for both
     rows = np.arange(both.rows).reshape(model.heads, 2, -1)  # each head's query, then its gate
 
-    h = layer.norm(x, "input_layernorm")
     q, gate = (f.matmul(h, reordered(both, rows[:, half].ravel())) for half in (0, 1))
     k, v = (f.matmul(h, weight) for weight in kv)
-    h = f.gated(layer.attention(layer.qk_norm(q, k, v)), gate, Activation.SIGMOID)
-    return layer.output(h, "self_attn.o_proj", residual=x)
+    h = f.gated(attend(layer, layer.qk_norm(q, k, v)), gate, Activation.SIGMOID)
+    return layer.output(h, "self_attn.o_proj", residual)
 
 
-def _delta_net(x: Tensor, layer: Layer, state: StateGroup) -> Tensor:
-    f, h, heads = layer.model.f, layer.norm(x, "input_layernorm"), state.value_heads
+def delta_net(
+    h: Tensor, layer: Layer, state: StateGroup, residual: Tensor | None, gate: Activation = Activation.SILU
+) -> Tensor:
+    f, heads = layer.model.f, state.value_heads
     layer = layer.within("linear_attn")
     taps = layer.flat("conv1d.weight", state.channels, state.taps)
 
@@ -89,10 +102,10 @@ def _delta_net(x: Tensor, layer: Layer, state: StateGroup) -> Tensor:
     rates, bias = decay_rates(layer, heads), layer.weight("dt_bias", heads)
     h = f.delta_net(f.recurrent_layer(state), mixed, taps, a, b, rates, bias, state.value_size)
     h = f.norm(h, layer.weight("norm.weight", state.value_size), layer.model.eps)  # not centred on zero
-    return layer.output(f.gated(h, z, Activation.SILU), "out_proj", residual=x)
+    return layer.output(f.gated(h, z, gate), "out_proj", residual)
 
 
-def _state(reader: CheckpointReader, layers: int) -> StateGroup:
+def state_shape(reader: CheckpointReader, layers: int) -> StateGroup:
     key_heads, value_heads = (
         reader.count(f"linear_num_{side}_heads", most=MOST_PARTS) for side in ("key", "value")
     )

@@ -12,23 +12,27 @@ from forerun.plan.ops import Activation, Tensor
 
 
 def _mixture(layer: Layer, x: Tensor) -> Tensor:
+    return mixture(layer.norm(x, "post_attention_layernorm"), layer, x)
+
+
+def mixture(h: Tensor, layer: Layer, residual: Tensor | None, renormalized: bool = True) -> Tensor:
     reader, f = layer.model.reader, layer.model.f
-    (count, active), h = expert_counts(reader), layer.norm(x, "post_attention_layernorm")
+    count, active = expert_counts(reader)
     gate = layer.flat("mlp.shared_expert_gate.weight", 1, h.width)
     scores, gate_score = layer.linear(h, "mlp.gate", count), f.matmul(h, replace(gate, shape=(1, h.width)))
     shared = layer.mlp(h, "mlp.shared_expert", reader.count("shared_expert_intermediate_size"))
-    x = f.elementwise(gate_score, Activation.SIGMOID, times=shared, plus=x)
+    x = f.elementwise(gate_score, Activation.SIGMOID, times=shared, plus=residual)
     experts = read_experts(layer, "mlp.experts", count, reader.count("moe_intermediate_size"))
-    return f.add(x, f.experts(h, f.route(scores, active, renormalized=True), *experts))
+    return f.add(x, f.experts(h, f.route(scores, active, renormalized), *experts))
 
 
-def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
+def gguf_config(keys: GgufKeys) -> dict[str, Any]:
     config = qwen3_5.gguf_config(keys) | experts_config(keys)
     shared = keys.size("expert_shared_feed_forward_length", config["intermediate_size"])
     return config | {"shared_expert_intermediate_size": shared}
 
 
-_LAYER_NAMES = {
+LAYER_NAMES = {
     **qwen3_5.GGUF.layer_names,
     **expert_names("mlp.gate", "mlp.experts"),
     **shared_names("mlp.shared_expert"),
@@ -40,6 +44,6 @@ ARCHITECTURE = replace(
     model_type="qwen3_5_moe_text",
     plan=partial(qwen3_5.plan, mlp=_mixture),
     unquantized=(*qwen3_5.ARCHITECTURE.unquantized, ".mlp.gate.weight", ".shared_expert_gate.weight"),
-    gguf={"qwen35moe": replace(qwen3_5.GGUF, layer_names=_LAYER_NAMES, config=_gguf_config)},
+    gguf={"qwen35moe": replace(qwen3_5.GGUF, layer_names=LAYER_NAMES, config=gguf_config)},
     head=partial(qwen3_5.mtp_head, mlp=_mixture),
 )

@@ -130,6 +130,10 @@ class CheckpointReader:
         weight = self._take(name, shape, lambda stored: stored in (shape, (size,)))
         return vector(name, size, weight.floats)
 
+    def unloaded(self, name: str, columns: int) -> Weight:
+        """A table that stays in its file, and so may have any number of rows."""
+        return self._take(name, (1, columns), lambda stored: stored[1:] == (columns,))
+
     def _take(self, name: str, shape: tuple[int, ...], fits: Callable[[tuple[int, ...]], bool]) -> Weight:
         if name not in self._tensors:
             raise self.refusal(f"the tensor {name} is missing; the checkpoint is incomplete")

@@ -12,6 +12,7 @@ from forerun.models.reader import CheckpointReader
 from forerun.plan.ops import Rope
 
 _EXACT = Context(prec=24)
+_TERMS = 80  # enough for angles up to 16 radians
 _KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 
@@ -62,6 +63,18 @@ def read_rope(reader: CheckpointReader, head_size: int, key: str = "rope_paramet
     if not (np.all(np.abs(frequencies) <= 1024) and 0 < scale <= 1024):
         raise reader.refusal("its rope settings give frequencies out of range; the checkpoint is damaged")
     return Rope(frequencies, scale)
+
+
+def turning(rope: Rope, size: int, positions: int) -> NDArray[np.float64]:
+    """The matrix that moves a head of this size by a few positions, without the rope's scale."""
+    half, out = len(rope.frequencies), np.eye(size)
+    for i, angle in enumerate(positions * rope.frequencies):
+        terms = [1.0]  # of exp's series, which the sine and the cosine share out
+        for n in range(1, _TERMS):
+            terms.append(terms[-1] * angle / n)
+        cos, sin = (math.fsum(terms[n::4]) - math.fsum(terms[n + 2 :: 4]) for n in (0, 1))
+        out[np.ix_([i, half + i], [i, half + i])] = [[cos, -sin], [sin, cos]]
+    return out
 
 
 def _yarn(

@@ -1,9 +1,10 @@
 """Records a model's function, once, as a plan."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
-from typing import Concatenate, ParamSpec
+from typing import Concatenate, ParamSpec, TypeVar
 
 from forerun.plan import ops
 from forerun.plan.ops import CAUSAL, LOGITS, Activation, CacheLayer, Mask, Op, Plan, Rope, Tensor
@@ -12,6 +13,7 @@ from forerun.plan.shapes import CacheShape, PagedGroup, StateGroup
 from forerun.plan.weights import Weight
 
 _P = ParamSpec("_P")
+_Shape = TypeVar("_Shape", PagedGroup, StateGroup)
 
 
 def _records(op: Callable[_P, Op]) -> Callable[Concatenate["Recorder", _P], Tensor]:
@@ -32,9 +34,11 @@ class Recorder:
         self._marks: dict[str, Tensor] = {}
         self._paged: dict[PagedGroup, int] = {}  # one layer's shape, and how many have it
         self._state: StateGroup | None = None
+        self._convolutions: dict[StateGroup, int] = {}  # as `_paged`
 
     embed = _records(ops.Embed)
     input = _records(ops.Input)
+    ngram_embed = _records(ops.NgramEmbed)
     norm = _records(ops.Norm)
     layer_norm = _records(ops.LayerNorm)
     elementwise = _records(ops.Elementwise)
@@ -87,11 +91,29 @@ class Recorder:
         """Without `v`, the keys are latents, and serve as the values too."""
         window = None if mask.prefix else mask.window
         shape = PagedGroup(1, k.width // head_size, head_size, window, latent=v is None)
-        layer = self._paged.get(shape, 0)
-        self._paged[shape] = layer + 1
-        cache = CacheLayer(list(self._paged).index(shape), layer)
+        cache = CacheLayer(*_one_more(self._paged, shape))
         turned = self.append(ops.RopeCache(q, k, v, cache, rope))
         return self.append(ops.Attention(turned, cache, scale, mask, sinks))
+
+    def sparse_attention(
+        self,
+        qkv: tuple[Tensor, Tensor, Tensor],
+        index: tuple[Tensor, Tensor],
+        head_size: int,
+        rope: Rope,
+        block: int,
+        count: int,
+    ) -> Tensor:
+        """Attention to the `count` blocks that an Indexer picks with the queries and the key in `index`."""
+        shapes = (
+            PagedGroup(1, qkv[1].width // head_size, head_size),
+            PagedGroup(1, 1, index[1].width, latent=True, index=True),
+        )
+        cache, keys = (CacheLayer(*_one_more(self._paged, shape)) for shape in shapes)
+        turned = self.append(ops.RopeCache(*qkv, cache, rope))
+        asking = self.append(ops.RopeCache(*index, None, keys, rope))
+        picks = self.append(ops.Indexer(asking, keys, block, count))
+        return self.append(ops.Attention(turned, cache, 1 / math.sqrt(head_size), picks=picks, block=block))
 
     def attention_like(self, earlier: Tensor, q: Tensor) -> Tensor:
         """The attention that gave `earlier`, for other queries. It adds nothing to the cache."""
@@ -107,6 +129,13 @@ class Recorder:
         self._state = replace(state, layers=layer + 1)
         return layer
 
+    def convolution(self, x: Tensor, taps: Weight) -> Tensor:
+        """A ShortConvolution of any shape, in a plan that has recurrent layers of its own."""
+        size = math.gcd(x.width, 256)
+        shape = StateGroup(1, 1, x.width // size, 0, size, taps.columns // x.width)
+        group, layer = _one_more(self._convolutions, shape)
+        return self.append(ops.ShortConvolution(layer, x, taps, group=1 + group))
+
     def mark(self, name: str, x: Tensor) -> Tensor:
         """Names a tensor that `expose` can hand to another plan."""
         self._marks[name] = x
@@ -119,4 +148,12 @@ class Recorder:
     def finish(self, logits: Tensor | None = None, **outputs: Tensor) -> Plan:
         paged = tuple(replace(shape, layers=count) for shape, count in self._paged.items())
         outputs |= {LOGITS: logits} if logits else {}
-        return narrowed(Plan(tuple(self._ops), outputs, CacheShape(paged, self._state), self._marks))
+        convolutions = tuple(replace(shape, layers=count) for shape, count in self._convolutions.items())
+        cache = CacheShape(paged, self._state, convolutions)
+        return narrowed(Plan(tuple(self._ops), outputs, cache, self._marks))
+
+
+def _one_more(groups: dict[_Shape, int], shape: _Shape) -> tuple[int, int]:
+    """Counts a layer of this shape, and gives the numbers of its group and of itself."""
+    groups[shape] = groups.get(shape, 0) + 1
+    return list(groups).index(shape), groups[shape] - 1

@@ -30,6 +30,7 @@ class PagedGroup:
     keys: QuantType = QuantType.F16
     values: QuantType = QuantType.F16
     latent: bool = False  # as in MLA, a position's key is also its value, and is held once
+    index: bool = False  # an indexer's latents, which stay in f16 whatever the other groups' type
 
     @property
     def page_bytes(self) -> int:
@@ -38,7 +39,7 @@ class PagedGroup:
 
     @property
     def quantizable(self) -> bool:
-        return self.head_size % GROUP == 0 and not self.latent
+        return self.index or (self.head_size % GROUP == 0 and not self.latent)
 
     def stored_as(self, kv: str) -> "PagedGroup":
         keys, values = map(QuantType, pair(kv))
@@ -46,7 +47,7 @@ class PagedGroup:
             cause = f"needs a head size that is a multiple of {GROUP}, not {self.head_size}"
             cause = "cannot hold this model's latent cache (MLA)" if self.latent else cause
             raise ForerunError(f"kv={kv} {cause}; the one valid type for it is f16")
-        return replace(self, keys=keys, values=values)
+        return self if self.index else replace(self, keys=keys, values=values)
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,22 @@ class CacheShape:
 
     paged: tuple[PagedGroup, ...] = ()
     state: StateGroup | None = None
+    convolutions: tuple[StateGroup, ...] = ()  # beside `state`, those of other shapes
+
+    @property
+    def states(self) -> tuple[StateGroup, ...]:
+        """A sequence's state has a part in each. Ops name one by its place here."""
+        return (self.state, *self.convolutions) if self.state else ()
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one sequence."""
+        return sum(group.nbytes for group in self.states)
 
     @property
     def layers(self) -> int:
         """Those with attention."""
-        return sum(group.layers for group in self.paged)
+        return sum(group.layers for group in self.paged if not group.index)
 
     @property
     def page_bytes(self) -> int:
@@ -99,4 +111,4 @@ class CacheShape:
 
     def stored_as(self, kv: str, state: str = "f32") -> "CacheShape":
         paged = tuple(group.stored_as(kv) for group in self.paged)
-        return CacheShape(paged, self.state and replace(self.state, form=QuantType(state)))
+        return replace(self, paged=paged, state=self.state and replace(self.state, form=QuantType(state)))

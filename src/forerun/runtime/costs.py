@@ -48,14 +48,14 @@ class CostCurve:
         )
         # For layers that are alike: the most positions that a row sees, and a position's bytes and work.
         self._reaches: list[tuple[float, float, float]] = []
-        alike = Counter((op.cache.group, op.mask, op.out.width) for op in plan.ops_of(Attention))
-        for (number, mask, width), layers in alike.items():
-            group, reach = plan.cache.paged[number], mask.window + mask.prefix if mask.window else math.inf
+        alike = Counter((op.cache.group, op.reach, op.out.width) for op in plan.ops_of(Attention))
+        for (number, reach, width), layers in alike.items():
+            group = plan.cache.paged[number]
             read = layers * group.page_bytes / PAGE / group.layers
             self._reaches.append((reach, read, layers * _ATTENTION * 2 * width))
         self._state_bytes = 0
         if state := plan.cache.state:
-            self._state_bytes = 2 * state.nbytes  # read, and written back
+            self._state_bytes = 2 * plan.cache.state_bytes  # read, and written back
             self._row_work += (
                 _RECURRENCE * state.layers * state.value_heads * state.key_size * state.value_size
             )

@@ -27,8 +27,9 @@ class Placement:
         shape = self.plan.cache
         activations = cuda_activation_bytes if self.options.device == "cuda" else activation_bytes
         windowed = sum(group.page_bytes for group in shape.paged if group.window)
-        state = shape.state.nbytes if shape.state else 0
-        return Footprint(activations(self.plan, self.capacity), shape.page_bytes - windowed, windowed, state)
+        return Footprint(
+            activations(self.plan, self.capacity), shape.page_bytes - windowed, windowed, shape.state_bytes
+        )
 
     def backend(self, threads: int, compute: str, limits: CacheLimits) -> tuple[Backend, CacheLimits]:
         """The backend, and how much of the budget's cache it can hold."""

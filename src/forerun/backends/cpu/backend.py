@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from forerun import _native
 from forerun.backends.cpu.compiler import CpuCompiler
 from forerun.backends.cpu.packing import PackedWeights
+from forerun.backends.ngrams import NgramFeed
 from forerun.errors import ForerunError
 from forerun.options import Switches
 from forerun.plan.batch import NO_LOGITS, Batch, Capacity, Outputs
@@ -44,12 +45,17 @@ class CpuBackend:
         self.groups: list[_native.Cache] = (
             cache_of.groups if cache_of else [_new_group(self.isa, group) for group in plan.cache.paged]
         )
-        self.states: _native.States | None = cache_of.states if cache_of else _new_states(plan.cache.state)
+        self.states: list[_native.States] = (
+            cache_of.states if cache_of else [*map(_new_states, plan.cache.states)]
+        )
+        self.ngrams: NgramFeed = NgramFeed(plan, cache_of.ngrams if cache_of else None)
         self._settings: tuple[str, Switches] | None = None
         self._inputs = [op.name for op in plan.ops_of(Input)]
         self.weights.load(plan, threads)
 
-        program = _native.Program(self.pool, capacity.rows, self.weights.native, self.groups, self.states)
+        program = _native.Program(self.pool, capacity.rows, self.weights.native, self.groups, None)
+        for states in self.states:
+            program.add_state_group(states)
         self._program, self._compiled = program, CpuCompiler(plan, program, self.weights.matrices)
         buffers = {name: self._compiled.buffer[x] for name, x in plan.outputs.items()}
         ranked = NO_LOGITS
@@ -71,7 +77,7 @@ class CpuBackend:
 
     def run(self, batch: Batch) -> Outputs:
         segments = []
-        for x in batch:
+        for x in self.ngrams.fed(batch):
             if x.inputs.keys() != set(self._inputs):
                 raise ValueError("a segment's inputs must match the plan")
             inputs = [x.inputs[name] for name in self._inputs]
@@ -105,9 +111,11 @@ class CpuBackend:
 
     def copy_state(self, source: int, target: int) -> None:
         self._program.copy_state(source, target)
+        self.ngrams.copy_state(source, target)
 
     def accept(self, state: int, nodes: list[int]) -> None:
         self._program.accept(state, nodes)
+        self.ngrams.accept(state, nodes)
 
     def trace(self, on: bool) -> None:
         self._program.trace(on)
@@ -126,8 +134,6 @@ def _new_group(isa: str, x: PagedGroup) -> _native.Cache:
     return _native.Cache(isa, x.layers, x.kv_heads, x.head_size, keys, values, x.window, x.latent)
 
 
-def _new_states(x: StateGroup | None) -> _native.States | None:
-    if x is None:
-        return None
+def _new_states(x: StateGroup) -> _native.States:
     sizes = x.layers, x.key_heads, x.value_heads, x.key_size, x.value_size, x.taps
     return _native.States(*sizes, _native.Form[x.form.name], x.cyclic)

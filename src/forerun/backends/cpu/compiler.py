@@ -76,12 +76,16 @@ class CpuCompiler:
                 program.experts(out, x[0], x[1], stacks, [*map(_values, op.biases)], Finish[op.function.name])
             case ops.RopeCache():
                 program.rope_cache(out, x[0], x[1:], op.cache, self._rope(op.rope))
+            case ops.Indexer():
+                program.indexer(out, x[0], op.cache, op.block)
+            case ops.Attention() if op.picks:
+                program.sparse_attention(out, x[0], x[1], op.cache, op.scale, op.block)
             case ops.Attention():
                 mask = op.mask.window, op.mask.prefix, op.mask.spans
                 program.attention(out, x[0], op.cache, op.scale, mask, _values(op.sinks))
             case ops.Recurrent():
                 rule = _native.Rule[type(op).__name__]
-                program.recurrent(out, x, rule, op.layer, [*map(_values, op.weights())])
+                program.recurrent(out, x, rule, op.layer, [*map(_values, op.weights())], op.group)
             case MeshOp():
                 lower_mesh_op(op, self.mesh, out, x)
             case _:
@@ -125,8 +129,7 @@ def activation_bytes(plan: Plan, capacity: Capacity) -> int:
     _, shapes = _buffers_of(fuse(plan), plan)
     staged = max((weight.columns for weight in plan.matrices), default=0)
     chosen = max((3 * op.active * max(op.ups[0].shape) for op in plan.ops_of(ops.Experts)), default=0)
-    state = plan.cache.state
-    logged = state.channels * (capacity.rows + state.layers * MAX_GUESSES) if state else 0
+    logged = sum(x.channels * (capacity.rows + x.layers * MAX_GUESSES) for x in plan.cache.states)
     return 4 * (capacity.rows * (sum(shape.width for shape in shapes) + staged + chosen) + logged)
 
 

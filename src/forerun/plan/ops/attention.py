@@ -1,5 +1,6 @@
-"""The two ops of attention: one writes a row's key and value to the cache, and the other reads the cache."""
+"""The ops of attention: one writes a row's key and value to the cache, and the others read the cache."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -87,8 +88,36 @@ class RopeCache(Op):
 
 
 @dataclass(frozen=True)
+class Indexer(Op):
+    """Picks the `count` blocks of `block` positions that sparse attention sees, among those that are whole.
+
+    A block's key lies at its last position. Its score is the sum of that key's positive products with the
+    heads of q. A tie goes to the earlier block. It gives the blocks' numbers in rising order, and then -1.
+    """
+
+    q: Tensor  # from RopeCache
+    cache: CacheLayer
+    block: int
+    count: int
+    every_row = True
+
+    def width(self) -> int:
+        return self.count
+
+    def reference(self, row: Row) -> NDArray[Any]:
+        group, layer = self.cache
+        keys = row.slots[group][row.paths[group][self.block - 1 :: self.block], layer, 0, 0]
+        scores = np.maximum(wide(row[self.q]).reshape(-1, keys.shape[1]) @ keys.T, 0).sum(axis=0)
+        best = np.argsort(-np.where(np.isnan(scores), np.inf, scores), kind="stable")[: self.count]
+        return np.pad(np.sort(best), (0, self.count - len(best)), constant_values=-1)
+
+
+@dataclass(frozen=True)
 class Attention(Op):
-    """Each row attends to the positions of its own path that the mask lets it see."""
+    """Each row attends to the positions of its own path that the mask lets it see.
+
+    With `picks` there is no mask. A row sees those blocks, and what follows the last whole one.
+    """
 
     q: Tensor
     cache: CacheLayer
@@ -96,15 +125,30 @@ class Attention(Op):
     mask: Mask = CAUSAL
     sinks: Weight | None = None  # for each head, the score of one more position, whose value is zero
     shared: bool = False  # an earlier layer has written what it reads
+    picks: Tensor | None = None  # from an Indexer
+    block: int = 1
 
     @property
     def every_row(self) -> bool:
         return not self.shared
 
+    @property
+    def reach(self) -> float:
+        """About the most positions that a row sees."""
+        if self.picks:
+            return self.picks.width * self.block
+        return self.mask.window + self.mask.prefix if self.mask.window else math.inf
+
+    def _seen(self, row: Row) -> list[int]:
+        if not self.picks:
+            return self.mask.seen(row.position, row.span)
+        end, starts = row.position + 1, [int(x) * self.block for x in row[self.picks] if x >= 0]
+        return [*(x + i for x in starts for i in range(self.block)), *range(end - end % self.block, end)]
+
     def reference(self, row: Row) -> NDArray[Any]:
         group, layer = self.cache
         shape, path = row.cache.paged[group], row.paths[group]
-        seen = row.slots[group][[path[i] for i in self.mask.seen(row.position, row.span)], layer]
+        seen = row.slots[group][[path[i] for i in self._seen(row)], layer]
         q = row[self.q].reshape(shape.kv_heads, -1, shape.head_size)
         met = quantize(hadamard(q)) if shape.keys.quantized else wide(q)
         scores = met @ seen[:, 0].transpose(1, 2, 0) * self.scale

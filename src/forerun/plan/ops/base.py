@@ -1,6 +1,6 @@
 """What every op is, and the plan that lists them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -37,8 +37,8 @@ class Row:
     cache: CacheShape
     slots: list[Floats]  # by group: [slot, layer, side, KV head, dimension]
     paths: list[list[int]]  # by group: the slot of each position, up to the span's end
-    before: dict[int, Any]  # by recurrent layer: the state that the text before it left
-    after: dict[int, Any] = field(default_factory=dict)
+    before: dict[Hashable, Any]  # by recurrent layer: the state that the text before it left
+    after: dict[Hashable, Any] = field(default_factory=dict)
     values: dict[Tensor, Floats] = field(default_factory=dict)
 
     def __getitem__(self, x: Tensor | Weight) -> Floats:

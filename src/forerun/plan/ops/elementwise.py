@@ -23,6 +23,7 @@ class Activation(Enum):
     RELU2 = "relu2"
     SIGMOID = "sigmoid"
     CLAMPED_SWIGLU = "clamped_swiglu"  # gpt-oss's, which also bounds what it gates, and adds 1 to that
+    ROOT_SIGMOID = "root_sigmoid"  # the sigmoid of a square root that keeps the sign
 
     def of(
         self, x: NDArray[Any], constant: float = 1.0, times: NDArray[Any] | float = 1.0
@@ -40,12 +41,13 @@ _MEANINGS: dict[Activation, Callable[[NDArray[np.float64], float], NDArray[np.fl
     Activation.RELU2: lambda x, c: np.maximum(x, 0) ** 2,
     Activation.SIGMOID: lambda x, c: 1 / (1 + np.exp(-x)),
     Activation.CLAMPED_SWIGLU: lambda x, c: (y := np.minimum(x, SWIGLU_LIMIT)) / (1 + np.exp(-1.702 * y)),
+    Activation.ROOT_SIGMOID: lambda x, c: 1 / (1 + np.exp(-np.sign(x) * np.sqrt(np.maximum(abs(x), 1e-6)))),
 }
 
 
 @dataclass(frozen=True)
 class Elementwise(Op):
-    """function(x, constant) * times + plus. Beside `times`, x may be one number a row."""
+    """function(x, constant) * times + plus. Beside `times`, x may have one number for each run of it."""
 
     x: Tensor
     function: Activation = Activation.SCALE
@@ -57,5 +59,6 @@ class Elementwise(Op):
         return (self.times or self.x).width
 
     def reference(self, row: Row) -> NDArray[Any]:
-        out = self.function.of(row[self.x], self.constant, row[self.times] if self.times else 1)
+        x = np.repeat(row[self.x], self.out.width // self.x.width)
+        out = self.function.of(x, self.constant, row[self.times] if self.times else 1)
         return out.astype(np.float32) + row[self.plus] if self.plus else out

@@ -1,6 +1,6 @@
 """The ops that advance a sequence's recurrent state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,24 +16,24 @@ _Wide = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Recurrent(Op):
-    """A layer of the state group. Each kind starts with a causal convolution of every channel by itself."""
+    """A layer of a state group. Each kind starts with a causal convolution of every channel by itself."""
 
     layer: int
     mixed: Tensor
     taps: Weight  # [channels * taps] as one vector; a channel's last tap meets the row itself
+    group: int = field(default=0, kw_only=True)
     every_row = True
 
     def reference(self, row: Row) -> NDArray[Any]:
-        shape = row.cache.state
-        assert shape is not None
-        past, memory = row.before.get(self.layer) or (
+        shape, key = row.cache.states[self.group], (self.group, self.layer)
+        past, memory = row.before.get(key) or (
             np.zeros((shape.taps - 1, shape.channels), np.float32),  # the convolution's last inputs
             np.zeros((shape.value_heads, shape.key_size, shape.value_size), np.float32),
         )
         recent = np.vstack([past, row[self.mixed]])
         convolved = (wide(recent) * row[self.taps].reshape(-1, shape.taps).T).sum(axis=0)
         out, memory = self._advance(row, shape, convolved, memory)
-        row.after[self.layer] = recent[1:], memory
+        row.after[key] = recent[1:], memory
         return out
 
     def _advance(self, row: Row, shape: StateGroup, convolved: _Wide, memory: _Wide) -> tuple[_Wide, _Wide]:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from forerun.options import MAX_GUESSES
 from forerun.plan.batch import Segment
-from forerun.plan.ops import Attention, Plan
+from forerun.plan.ops import Attention, Indexer, Plan
 from forerun.runtime.costs import CostCurve
 from forerun.runtime.runner import Runner
 from forerun.speculate.drafters.model_proposer import GUESSING, Asked, ModelProposer
@@ -16,10 +16,11 @@ _MOST_SHARE = 0.55  # of a plain step, which a pass may cost: beyond it, a chain
 
 def windowed(plan: Plan, size: int) -> Plan:
     ops = (
-        replace(op, mask=replace(op.mask, window=size, prefix=size))
+        replace(op, mask=replace(op.mask, window=size, prefix=size), picks=None)
         if isinstance(op, Attention) and not op.mask.window
         else op
         for op in plan.ops
+        if not isinstance(op, Indexer)
     )
     return replace(plan, ops=tuple(ops))
 
