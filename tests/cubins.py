@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
@@ -20,7 +21,8 @@ from forerun.measure.gpu import plans
 from forerun.mesh.rewrite import Speculation, on_two_devices
 from forerun.plan.batch import Capacity
 from forerun.plan.mesh_ops import MeshOp
-from forerun.plan.ops import Mamba2, Plan, ShortConvolution
+from forerun.plan.ops import Mamba2, Plan, Rope, ShortConvolution
+from forerun.plan.record import Recorder
 from forerun.plan.shapes import StateGroup
 from forerun.plan.weights import QuantType
 
@@ -78,8 +80,19 @@ def launches() -> dict[str, KernelLaunch]:
     found |= {f"{name} latent": next(_of(latent, name)) for name in ("attend", "fix_up")}
     *_, found["rope_cache shared"] = _of(latent, "rope_cache")
     found["attend 512"] = next(_of(plans.attention(_WIDEST_HEADS, "f16"), "attend"))
+    for kv, suffix in (("f16", ""), ("q8-q4", " q8-q4")):
+        found["attend_picked" + suffix] = next(_of(_sparse(kv), "attend_picked"))
+    found |= {name: next(_of(_sparse("f16"), name)) for name in ("score_blocks", "pick_blocks")}
     wide = plans.attention(_WIDE_HEADS, "q8-q4")
     return found | {f"{name} q8-q4": next(_of(wide, name)) for name in ("rope_cache", "attend", "fix_up")}
+
+
+def _sparse(kv: str) -> Plan:
+    """Qwen3.8-Flash-Next's attention."""
+    f = Recorder()
+    q, k, v, *index = (f.input(f"{i}", width) for i, width in enumerate((24 * 256, 512, 512, 4 * 128, 128)))
+    plan = f.finish(f.sparse_attention((q, k, v), (index[0], index[1]), 256, Rope(np.ones(32)), 4, 512))
+    return replace(plan, cache=plan.cache.stored_as(kv))
 
 
 def _of(plan: Plan, name: str | None = None, rows: int = 16) -> Iterator[KernelLaunch]:

@@ -103,6 +103,18 @@ def attention_plan(rng, kv_heads, group, head_size, kv="f16", window=None, spans
     return replace(plan, ops=tuple(ops), cache=CacheShape((replace(plan.cache.paged[0], layers=2),)))
 
 
+def sparse_plan(rng, kv_heads, group, head_size, block, count, kv="f16"):
+    """It also gives its picks. The indexer reads small integers, so scores are exact and often tie."""
+    f = recorder(head_size, kv)
+    widths = (heads * head_size for heads in (kv_heads * group, kv_heads, kv_heads))
+    qkv = tuple(f.embed(weight(rng.standard_normal((TOKENS, width)))) for width in widths)
+    signs = [rng.integers(-1, 2, (TOKENS, heads, 32)) for heads in (3, 1)]
+    signs[0][:, :, 0] = 1  # each head's largest, by which a GPU divides it
+    index = tuple(f.embed(weight(x.reshape(TOKENS, -1))) for x in signs)
+    out = f.sparse_attention(qkv, index, head_size, Rope(np.zeros(4)), block, count)
+    return f.finish(out, picks=f._ops[-2].out)
+
+
 def random_tree(rng, nodes):
     return [int(rng.integers(-1, node)) if rng.random() < 0.4 else node - 1 for node in range(nodes)]
 

@@ -54,6 +54,7 @@ def test_each_gate_alone_and_after_a_matmul(normal, function):
         (Activation.GELU, lambda x: torch.nn.functional.gelu(x, approximate="tanh")),
         (Activation.RELU2, lambda x: x.relu() ** 2),
         (Activation.SIGMOID, torch.sigmoid),
+        (Activation.ROOT_SIGMOID, lambda x: (x.abs().clamp_min(1e-6).sqrt() * x.sign()).sigmoid()),
     ],
 )
 def test_an_elementwise_function_is_torchs_alone_and_with_a_factor_and_a_term(normal, function, theirs):

@@ -14,6 +14,7 @@ FOLDER = Path(__file__).parent
 ROWS = [0, 20, 40, 69, 70, 71, 73, 75]  # of both chunks of prefill, decoding, the tree, and what follows it
 
 _SQUARE = {"linear_key_head_dim": 32, "mtp": True}  # llama.cpp's state is square
+_NGRAMS = {"linear_key_head_dim": 32, "ple_embed_dim": 64, "heads_per_ngram": 2}  # as wide as the model
 _LINEAR = {
     "full_attention": {"rope_type": "linear", "factor": 8.0},
     "sliding_attention": {"rope_type": "default"},
@@ -37,14 +38,14 @@ LONGROPE = {
     "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
     "long_factor": [1.0, 2.0, 3.0, 5.0, 8.0, 13.0],
 }
-_UNCONVERTED = ("bitnet", "qwen4_moe_text", "qwen4_text")
+_UNCONVERTED = ("bitnet", "qwen4_moe_text", "qwen4_text")  # the converter lacks the last two
 # A name, its family, and what differs from that family's usual config.
 CASES = {family: (family, {}) for family in families.FAMILIES if family not in _UNCONVERTED} | {
     "mistral": ("mistral", {"sliding_window": None}),  # the converter drops it
     "qwen3": ("qwen3", {"rope_parameters": YARN | {"attn_factor": 0.8782488562869419}}),  # as R1-0528's
     "qwen3_5_text": ("qwen3_5_text", _SQUARE),
     "qwen3_5_moe_text": ("qwen3_5_moe_text", _SQUARE),
-    "qwen4_exp_text": ("qwen4_exp_text", {"linear_key_head_dim": 32}),
+    "qwen4_exp_text": ("qwen4_exp_text", _NGRAMS),
     "gemma3_text": ("gemma3_text", {"rope_parameters": _LINEAR, "sliding_window_pattern": 6}),
     "gemma4_experts": ("gemma4_text", GEMMA_EXPERTS),
     "granite4_dense": ("granitemoehybrid", _NO_EXPERTS),

@@ -90,6 +90,8 @@ def convert(checkout, folder, file):
     base.ModelBase.load_hparams = staticmethod(lambda *_, **__: json.loads(config))
     logging.disable(logging.WARNING)
     sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", file, "--model-name", "tiny"]
+    if "qwen4" in Path(folder, "config.json").read_text():  # or it insists on a head
+        sys.argv.append("--no-mtp")
     runpy.run_path(f"{checkout}/convert_hf_to_gguf.py", run_name="__main__")
 
 

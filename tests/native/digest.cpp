@@ -73,6 +73,12 @@ void build(Program& program, Weights& weights, const Model& model, Random& rando
         program.add_rope(frequencies(head / (2 + 2 * layer)), 1 + 0.1 * layer, 0.1 * layer, 90));
     program.attention(q, turned, {0, layer}, 0.1f, {layer ? 150 : INT32_MAX, layer * (head - 32), !layer},
                       random.floats(layer * kWidth / head, 3));
+    if (model.latent && layer) {  // its latents serve as an indexer's keys too
+      const int picks = buffer(40);
+      program.indexer(picks, turned, {0, layer}, 3);
+      program.elementwise(x, q, Finish::scale, 1, {}, x);
+      program.sparse_attention(q, turned, picks, {0, layer}, 0.1f, 3);
+    }
     program.matmul(q, {}, {{x, matrix(kWidth, kWidth), Finish::add, x}});
     program.matmul(x, norm,
                    {{inner, matrix(kInner, kWidth), Finish::store, 0},
@@ -96,6 +102,8 @@ void build(Program& program, Weights& weights, const Model& model, Random& rando
                      random.floats(mamba * channels, 1),
                      random.floats(mamba * 4, 1)});
   program.elementwise(q, x, Finish::sigmoid, 1, q, {});
+  program.elementwise(turned, a, Finish::root_sigmoid, 1, q, x);
+  program.elementwise(q, turned, Finish::scale, 1, {}, q);
   program.hadamard(turned, q, 64, {}, false);
   program.elementwise(x, turned, Finish::softcap, 3, {}, x);
   program.concat(turned, {{x, 64, kWidth - 64}, {q, 3, 64}});

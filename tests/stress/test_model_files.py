@@ -16,7 +16,8 @@ from stress.mutation import answered_or_refused, fuzz, mutated
 
 from forerun import LLM, ForerunError, SamplingParams
 
-FAMILIES = ["llama", *families.FAMILIES]
+# Qwen4's other two have no GGUF file, and the same code.
+FAMILIES = ["llama", *(x for x in families.FAMILIES if x not in ("qwen4_moe_text", "qwen4_text"))]
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "beta_fast": 32}

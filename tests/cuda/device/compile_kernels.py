@@ -14,11 +14,12 @@ def test_every_kernel_is_listed():
         ranking,
         recurrent,
         rows,
+        sparse,
     )
 
     defined = {
         name
-        for module in (attention, cache, experts, matmul, mesh, ranking, recurrent, rows)
+        for module in (attention, cache, experts, matmul, mesh, ranking, recurrent, rows, sparse)
         for name, value in vars(module).items()
         if hasattr(value, "fn")
         and value.fn.__module__ == module.__name__

@@ -94,3 +94,17 @@ def test_a_sliding_window_that_has_left_its_first_page(tmp_path):
 def test_a_mixture(tmp_path):
     model = families.write("qwen3_moe", tmp_path, num_hidden_layers=1)
     assert_near_the_cpu(model, load(model, weights="bf16").generate(PROMPT, PARAMS), weights="bf16")
+
+
+def test_streams_ngrams_and_sparse_attention(tmp_path):
+    layers = {
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "ple_layer_ids": [1],
+    }
+    sizes = {"indexer_budget": 4, "indexer_compress_ratio": 2, "num_key_value_heads": 1}
+    model, params = (
+        families.write("qwen4_exp_text", tmp_path, **layers, **sizes),
+        replace(PARAMS, max_tokens=2),
+    )
+    assert_near_the_cpu(model, load(model, weights="bf16").generate(PROMPT, params), weights="bf16")

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from plans import TOKENS, assert_same_bits, outputs, recorder, text, weight
+from plans import TOKENS, assert_same_bits, outputs, recorder, sparse_plan, text, weight
 
 from forerun.backends.cuda import trial
 from forerun.backends.cuda.backend import CudaBackend
@@ -12,7 +12,7 @@ from forerun.backends.reference import ReferenceBackend
 from forerun.mesh.rewrite import HITS, Speculation, on_one_device
 from forerun.plan.batch import Capacity, Segment
 from forerun.plan.ops import Activation, Attention, CacheLayer, Mask, RopeCache
-from forerun.plan.shapes import PAGE, addresses
+from forerun.plan.shapes import PAGE, StateGroup, addresses
 from forerun.plan.weights import QuantType
 
 CAPACITY = Capacity(160, 4)
@@ -186,3 +186,31 @@ def test_the_trial_reaches_each_shape_of_cache():
     plan = two_groups(head=True)
     assert [op.cache.group for op in trial._first_layers(plan).ops_of(Attention)] == [0, 1]
     assert trial.fault(plan, 64, 1) is None
+
+
+@pytest.mark.parametrize(("kv", "layout"), [("f16", "tiled"), ("q8-q4", "0132")])
+def test_sparse_attention_picks_as_the_reference_does_in_a_text_and_in_a_tree(kv, layout):
+    rng, found = np.random.default_rng(0), []
+    plan, tokens = sparse_plan(rng, 2, 3, 32, 3, 12, kv), rng.integers(0, TOKENS, 68).tolist()
+    for backend in both(plan):
+        backend.add_pages(3, layout)
+        backend.run([text(tokens[:62], 0, [1, 0])._replace(logits=0)])
+        tree = Segment([7, *tokens[62:]], 62, [1, 0], [-1, -1, 1, 2, 3, 4, 5], 7)
+        for batch in ([text(tokens[:4], 0, [2]), tree], [text(tokens[62:], 62, [1, 0])]):
+            out, rows = backend.run(batch), sum(len(x.tokens) for x in batch)
+            found.append(np.hstack([out.whole[:rows], out.named["picks"][:rows]]))
+    in_tree, in_text, truth, _ = found
+    assert_same_bits(in_tree[5:], in_text)
+    np.testing.assert_allclose(in_tree, truth, atol=0.02)
+
+
+def test_a_long_convolution_beside_a_recurrent_layer_follows_a_tree():
+    f, found = recorder(), []
+    x = f.embed(weight(noise(TOKENS, 32)))
+    x = f.short_convolution(f.recurrent_layer(StateGroup(1, 1, 1, 0, 32, 2)), x, weight(noise(64)))
+    for backend in both(f.finish(f.convolution(f.concat(x, x), weight(noise(64 * 13))))):
+        backend.add_states(1)
+        backend.run([Segment(list(range(17)), 0, [], [-1, -1, 1], 0, 0)])
+        backend.accept(0, [1, 2])
+        found.append(outputs(backend, Segment([5, 6], 16, [], [], 2, 0)))
+    np.testing.assert_allclose(*found, atol=1e-4)

@@ -11,6 +11,7 @@ from forerun.backends.cuda.graphs import Replayer
 from forerun.backends.cuda.mesh import MeshReplayer
 from forerun.backends.cuda.step import Bucket
 from forerun.backends.cuda.weights import DeviceWeights
+from forerun.backends.ngrams import NgramFeed
 from forerun.options import Switches
 from forerun.plan.batch import NO_LOGITS, Batch, Capacity, Outputs
 from forerun.plan.mesh_ops import MeshOp
@@ -30,6 +31,7 @@ class CudaBackend:
         """It packs only what `weights_of` lacks. Backends that share a cache must share their `gpu`."""
         self.gpu = gpu or Gpu()
         self._settings: tuple[str, Switches] | None = None
+        self.ngrams: NgramFeed = NgramFeed(plan, cache_of.ngrams if cache_of else None)
         named = {name: x for name, x in plan.outputs.items() if name != LOGITS}
         with self.gpu.working():
             self.weights: DeviceWeights = weights_of.weights if weights_of else DeviceWeights(self.gpu)
@@ -62,9 +64,11 @@ class CudaBackend:
     def run(self, batch: Batch) -> Outputs:
         program, step = self.program, self.program.step
         with self.gpu.working():
-            bucket = step.prepare(batch)
-            if program.recurrence:
-                program.recurrence.prepare(batch)
+            bucket = step.prepare(self.ngrams.fed(batch))
+            for recurrence in program.recurrences.values():
+                recurrence.prepare(batch)
+            if program.sparse:
+                program.sparse.prepare(batch)
             if step.rows:
                 self.replayer.run(bucket)
             if program.ranking:
@@ -110,12 +114,15 @@ class CudaBackend:
     def copy_state(self, source: int, target: int) -> None:
         with self.gpu.working():
             self.cache.state(target).copy_(self.cache.state(source))
+        self.ngrams.copy_state(source, target)
 
     def accept(self, state: int, nodes: list[int]) -> None:
-        if self.program.recurrence is None:
+        if not self.program.recurrences:
             raise ValueError("this model has no recurrent state")
         with self.gpu.working():
-            self.program.recurrence.accept(state, nodes)
+            for recurrence in self.program.recurrences.values():
+                recurrence.accept(state, nodes)
+        self.ngrams.accept(state, nodes)
 
     def trace(self, on: bool) -> None:
         self.replayer.tracing = on

@@ -34,7 +34,7 @@ class DeviceCache:
     def add_states(self, count: int) -> None:
         if self.shape.state is None or count <= 0:
             raise ValueError("this model has no recurrent state")
-        self.states += self.gpu.zeros(count * self.shape.state.nbytes, torch.uint8).view(count, -1).unbind()
+        self.states += self.gpu.zeros(count * self.shape.state_bytes, torch.uint8).view(count, -1).unbind()
 
     def state(self, number: int) -> torch.Tensor:
         require(0 <= number < len(self.states), "a state is out of range")

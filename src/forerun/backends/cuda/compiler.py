@@ -18,6 +18,7 @@ from forerun.backends.cuda.kernels.shared import FINISHES
 from forerun.backends.cuda.products import Products, staging
 from forerun.backends.cuda.ranking import Ranking
 from forerun.backends.cuda.recurrence import Recurrence
+from forerun.backends.cuda.sparse import SparseAttention
 from forerun.backends.cuda.step import Bucket, Count, Step
 from forerun.backends.cuda.weights import DeviceWeights
 from forerun.backends.fusion import Fused, Product, fuse, heads_of, parts_of
@@ -50,8 +51,12 @@ class CudaProgram:
         self.buffer = {tensor: buffers[place] for tensor, place in places.items()}
 
         self._products, self.attention = Products(gpu, weights, plan, step.room), PagedAttention(step)
-        state, layers = plan.cache.state, plan.ops_of(ops.Recurrent)
-        self.recurrence = Recurrence(cache, state, step.room, layers) if state and layers else None
+        layers, indexers = plan.ops_of(ops.Recurrent), plan.ops_of(ops.Indexer)
+        self.recurrences = {
+            group: Recurrence(cache, group, step.room, [op for op in layers if op.group == group])
+            for group in sorted({op.group for op in layers})
+        }
+        self.sparse = SparseAttention(step, indexers) if indexers else None
         logits, k = plan.outputs.get(LOGITS), min(capacity.top_k, plan.vocabulary)
         self.ranking = Ranking(gpu, self.buffer[logits], capacity.rows, logits.width, k) if logits else None
         self._unsigned = {
@@ -64,9 +69,10 @@ class CudaProgram:
     @property
     def version(self) -> tuple[object, ...]:
         """It changes with the schedule, and when something has moved whose address a launch holds."""
-        step, recurrence, attention = self.step, self.recurrence, self.attention
+        step, attention = self.step, self.attention
         moved = [x.version for x in step.cache.groups], [x.moves for x in step.visits + step.moves]
-        return *moved, recurrence and recurrence.version, attention.heads_outermost, attention.switches
+        grown = [x.version for x in self.recurrences.values()], self.sparse and self.sparse.version
+        return *moved, *grown, attention.heads_outermost, attention.switches
 
     def written(self, x: Tensor) -> torch.Tensor:
         """The step's rows of a tensor, end to end."""
@@ -162,15 +168,20 @@ class CudaProgram:
                 return self._products.mixture(op, [out, *x], size, count)
             case ops.RopeCache():
                 return [self.attention.write(op, [out, *x], size, count)]
+            case ops.Indexer():
+                assert self.sparse is not None
+                return self.sparse.pick(op, out, x[0], size, count)
+            case ops.Attention() if op.picks:
+                assert self.sparse is not None
+                return [self.sparse.attend(op, [out, *x], size, count)]
             case ops.Attention():
                 return self.attention.attend(
                     op, out, x[0], vector(op.sinks) if op.sinks else None, bucket, counts
                 )
             case ops.Recurrent():
-                assert self.recurrence is not None
                 held: dict[object, torch.Tensor] = {each: vector(each) for each in op.weights()}
                 held.update(zip(op.inputs(), x, strict=True))
-                return self.recurrence.launches(op, out, held, bucket, counts)
+                return self.recurrences[op.group].launches(op, out, held, bucket, counts)
         raise NotImplementedError(f"the CUDA backend lacks {type(op).__name__}")
 
     def _product(self, op: Product, size: int, count: torch.Tensor) -> list[KernelLaunch]:

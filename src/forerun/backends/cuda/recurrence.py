@@ -13,7 +13,6 @@ from forerun.backends.cuda.step import Bucket, Count
 from forerun.options import MAX_GUESSES
 from forerun.plan import ops
 from forerun.plan.batch import Batch
-from forerun.plan.shapes import StateGroup
 from forerun.plan.weights import QuantType
 
 _Step = tuple[int, int, int]
@@ -26,8 +25,10 @@ _OPERANDS = ("mixed", "a", "b", "taps", "rates", "bias", "shift", "skips")  # as
 
 
 class Recurrence:
-    def __init__(self, cache: DeviceCache, shape: StateGroup, rows: int, layers: list[ops.Recurrent]) -> None:
-        require(1 <= shape.taps <= 8, "a convolution has 1 to 8 taps")
+    def __init__(self, cache: DeviceCache, group: int, rows: int, layers: list[ops.Recurrent]) -> None:
+        shape = cache.shape.states[group]
+        require(1 <= shape.taps <= 16, "a convolution has 1 to 16 taps")
+        self._offset = sum(x.nbytes for x in cache.shape.states[:group])  # of its part of a state
         self._cache, self._gpu, self._shape, self._rows = cache, cache.gpu, shape, rows
         self._rules = {op.layer: _RULES[type(op)] for op in layers}
         self._entry = divide_up(2 * shape.channels + 3 * shape.value_heads, 16) * 16
@@ -64,7 +65,7 @@ class Recurrence:
                     met.append(before[met[-1]] if met[-1] >= 0 else met[-1] - 1)
                 lineage.append([number, entry, *(x + first if x >= 0 else x for x in reversed(met))])
             steps = [(entries[row], first + row, anew) for row, anew in _walk(before, trunk)]
-            address = self._cache.state(segment.state).data_ptr()
+            address = self._cache.state(segment.state).data_ptr() + self._offset
             runs.append([address, not segment.start, len(walk), len(steps), trunk])
             walk += steps
             trees[segment.state] = nodes, list(parents)
@@ -102,7 +103,7 @@ class Recurrence:
         return [convolve, *self._advance(out, tables, programs, range(layer, layer + 1))]
 
     def accept(self, state: int, nodes: list[int]) -> None:
-        address = self._cache.state(state).data_ptr()
+        address = self._cache.state(state).data_ptr() + self._offset
         if not nodes:
             return
         require(state in self._trees, "that state has no tree to accept from")

@@ -50,7 +50,7 @@ class Step:
         self.cache, self.capacity, self.room = cache, rows, divide_up(rows, 16) * 16
         self._vocabulary = min((op.table.rows for op in plan.ops_of(ops.Embed)), default=1 << 31)
         self._widths = {op.name: op.size for op in plan.ops_of(ops.Input)}
-        views = dict.fromkeys(view_of(op, plan.cache) for op in plan.ops_of(ops.Attention))
+        views = dict.fromkeys(view_of(op, plan.cache) for op in plan.ops_of(ops.Attention) if not op.picks)
         self.views = {view: Count.BLOCKS + 4 * i for i, view in enumerate(views)}  # its count of blocks
 
         fields: dict[Hashable, int] = {"tokens": 1, "selected": 1}  # numbers a row

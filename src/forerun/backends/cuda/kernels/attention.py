@@ -81,7 +81,7 @@ def _place(block: Value, head: Value, query: Value, kv_heads: Value, group: Valu
 
 
 @kernel()
-def _narrowed(first_part: Value, inside: Value, PARTS: tl.constexpr) -> tuple[list[Value], Value]:
+def narrowed(first_part: Value, inside: Value, PARTS: tl.constexpr) -> tuple[list[Value], Value]:
     """The queries' parts in f16, and each query's size. It is divided by that, so that any query fits."""
     WIDE: tl.constexpr = inside.shape[1]
     size = tl.full([inside.shape[0], 1], 1e-30, tl.float32)
@@ -141,7 +141,7 @@ def attend(
         shared_end = tl.load(shared_ends + row, live, 0)
 
         inside = live[:, None] & (lane < SIZE)
-        narrow, size = _narrowed(q + _place(block, head, query, kv_heads, group) * SIZE + lane, inside, PARTS)
+        narrow, size = narrowed(q + _place(block, head, query, kv_heads, group) * SIZE + lane, inside, PARTS)
         factor, stored = size * scale, head // repeats
         slot = (piece * kv_heads + head) * QUERIES + query
 

@@ -52,6 +52,43 @@ def read_tile(
     else:
         at = _words(plane, layer, offset, head, word)
     words = tl.load(at) if SIZE % WIDE == 0 else tl.load(at, word < SIZE * BITS // 16, 0)
+    return _decoded(words, plane, layer, offset, head, FIRST, BITS, SIZE)
+
+
+@kernel()
+def read_slots(
+    planes: Value,
+    layer: Value,
+    offsets: Value,
+    head: Value,
+    BITS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDE: tl.constexpr,
+    DENSE: tl.constexpr,
+) -> Value:
+    """As `read_tile`, of positions that each have a page of their own."""
+    word = tl.arange(0, WIDE * BITS // 16)[None, :]
+    if DENSE:
+        at = tl.multiple_of(_words(planes, layer, offsets, head, 0), 16)[:, None] + word
+    else:
+        at = _words(planes[:, None], layer, offsets[:, None], head, word)
+    words = tl.load(at) if SIZE % WIDE == 0 else tl.load(at, word < SIZE * BITS // 16, 0)
+    return _decoded(words, planes[:, None], layer, offsets[:, None], head, 0, BITS, SIZE)
+
+
+@kernel()
+def _decoded(
+    words: Value,
+    plane: Value,
+    layer: Value,
+    offset: Value,
+    head: Value,
+    FIRST: tl.constexpr,
+    BITS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> Value:
+    ROWS: tl.constexpr = words.shape[0]
+    WIDE: tl.constexpr = words.shape[1] * 16 // BITS
     if BITS == 16:
         tile = words.to(tl.float16, bitcast=True)
     else:
@@ -61,8 +98,8 @@ def read_tile(
         integers = (codes | 0x6400).to(tl.float16, bitcast=True) - (1024.0 + (1 << (BITS - 1)))
         group = FIRST // GROUP + tl.arange(0, WIDE // GROUP)[None, :]
         scales = tl.load(_words(plane + 2 * PLANE, layer, offset, head, group), group < SIZE // GROUP, 0)
-        groups = tl.reshape(integers, [PAGE, WIDE // GROUP, GROUP])
-        tile = tl.reshape(groups * scales.to(tl.float16, bitcast=True)[:, :, None], [PAGE, WIDE])
+        groups = tl.reshape(integers, [ROWS, WIDE // GROUP, GROUP])
+        tile = tl.reshape(groups * scales.to(tl.float16, bitcast=True)[:, :, None], [ROWS, WIDE])
     return tile
 
 

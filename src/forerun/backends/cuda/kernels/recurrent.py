@@ -174,7 +174,8 @@ def remember(
 ) -> None:
     """Moves the convolution's past on to the end of the trunk. The grid is (channels, runs, layers)."""
     layer = first_layer + tl.program_id(2)
-    channel, back = tl.program_id(0) * WIDE + tl.arange(0, WIDE)[None, :], tl.arange(0, 8)[:, None]
+    channel = tl.program_id(0) * WIDE + tl.arange(0, WIDE)[None, :]
+    back = tl.arange(0, 8 if TAPS <= 9 else 16)[:, None]
     for each in range(tl.program_id(1), tl.load(count), tl.num_programs(1)):
         run = runs + each * RUN
         past = (tl.load(run) + layer.to(tl.int64) * LAYER_BYTES).to(tl.pointer_type(tl.float32))

@@ -13,7 +13,18 @@ from forerun.plan.ops import elementwise
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 PAGE, GROUP = tl.constexpr(shapes.PAGE), tl.constexpr(weights.GROUP)
 # `finished` takes an index of these, and `activated` one of those that name an Activation.
-FINISHES = ("store", "add", "silu", "gelu", "sigmoid", "relu2", "softcap", "scale", "clamped_swiglu")
+FINISHES = (
+    "store",
+    "add",
+    "silu",
+    "gelu",
+    "sigmoid",
+    "relu2",
+    "softcap",
+    "scale",
+    "clamped_swiglu",
+    "root_sigmoid",
+)
 _LIMIT = tl.constexpr(elementwise.SWIGLU_LIMIT)
 
 
@@ -104,6 +115,9 @@ def activated(how: Value, x: Value, constant: Value, times: Value) -> Value:
         y = constant * tl.where(tl.abs(u) < 0.05, u - u * u * u * (1 / 3), 1 - 2 / (1 + tl.exp(2 * u)))
     elif how == 7:
         y = x * constant
+    elif how == 9:
+        root = tl.sqrt(tl.where(tl.abs(x) < 1e-6, 1e-6, tl.abs(x)))
+        y = 1 / (1 + tl.exp(tl.where(x == 0, 0.0, tl.where(x < 0, root, -root))))
     else:
         y = tl.where(x > _LIMIT, _LIMIT, x)
         y /= 1 + tl.exp(-1.702 * y)
