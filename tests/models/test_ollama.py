@@ -1,13 +1,17 @@
 """GGUF files with the keys and tensor names that Ollama's own converter writes."""
 
+import converted
 import converter
 import families
+import gguf
 import numpy as np
 import pytest
 import tiny
 from models.replay import checkpoint_of, replayed, their_logits
 
+from forerun.load.gguf_vocabulary import PRE_TOKENIZERS
 from forerun.models import record_head, record_plan
+from forerun.models.registry import gguf_architecture
 
 
 def as_gemma3(tensors, metadata):
@@ -50,3 +54,80 @@ def test_what_gemmas_files_misstate_is_known_by_their_depth(tiny_folder, tmp_pat
     file = tiny.write_gguf(tiny_folder, tmp_path / "m", architecture="gemma3", metadata=metadata)
     rope = checkpoint_of(file).config["rope_parameters"]
     assert (rope["rope_theta"], rope.get("factor")) == (1e6, factor)
+
+
+def rewritten(source, path, kind, keys, names):
+    """The file under the architecture `kind`, with `keys` set or dropped, and parts of `names` replaced."""
+    reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(path, kind)
+    prefix = f"{reader.fields['general.architecture'].contents()}."
+    for key, field in reader.fields.items():
+        own = key.removeprefix(prefix)
+        if not key.startswith(("GGUF.", "general.architecture")) and own not in keys:
+            writer.add_key_value(key if own == key else f"{kind}.{own}", field.contents(), *field.types)
+    for key, value in keys.items():
+        if isinstance(value, tuple):  # it takes that key's value
+            value = reader.fields[prefix + value[0]].contents()
+        if value is not None:
+            name = key if key.startswith("tokenizer.") else f"{kind}.{key}"
+            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+    for tensor in reader.tensors:
+        name = tensor.name
+        for old, new in names.items():
+            name = name.replace(old, new)
+        writer.add_tensor(name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.add_tensor("model.vision_tower.std_bias", np.zeros(8, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+UNSIZED = {"expert_feed_forward_length": None}
+MISTRAL = {"rope.scaling_beta": ("attention.temperature_scale",), "attention.temperature_scale": None}
+MISTRAL |= {f"rope.scaling.yarn_{key}": None for key in ("beta_fast", "beta_slow", "log_multiplier")}
+YARN = {"rope.scaling.beta_fast": 32.0, "rope.scaling.beta_slow": 1.0}
+YARN |= {"rope.scaling.mscale": 1.0, "rope.scaling.mscale_all_dim": ("rope.scaling.yarn_log_multiplier",)}
+LATENT = {f"attention.{x}_length": (f"attention.{x}_length_mla",) for x in ("key", "value")}
+LATENT |= {f"attention.{x}_length_mla": (f"attention.{x}_length",) for x in ("key", "value")}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "keys", "names"),
+    [
+        ("qwen3_5_moe_text", "qwen35moe", {"feed_forward_length": 0}, {}),
+        ("gemma4_experts", "gemma4", UNSIZED, {"ffn_down_exps.scale": "ffn_gate_inp.per_expert_scale"}),
+        (
+            "gpt_oss",
+            "gptoss",
+            UNSIZED | {"rope.scaling.type": None},
+            {"attn_output": "attn_out", "sinks.weight": "sinks", "post_attention_norm": "ffn_norm"},
+        ),
+        ("glm4_moe_lite", "glm4moelite", LATENT, {}),
+        ("lfm2", "lfm2", {"feed_forward_length": 12288}, {"token_embd_norm": "output_norm"}),
+        (
+            "nemotron_h",
+            "nemotron_h_omni",
+            {"moe_latent_size": None},
+            {"latent_down": "latent_in", "latent_up": "latent_out"},
+        ),
+        ("ministral3", "mistral3", MISTRAL | YARN, {}),
+    ],
+)
+def test_its_form_of_a_converted_file_gives_the_same_bits(tmp_path, name, kind, keys, names):
+    source = converted.FOLDER / f"{name}.gguf"
+    ours, theirs = map(checkpoint_of, (rewritten(source, tmp_path / "m", kind, keys, names), source))
+    assert np.array_equal(replayed(record_plan(ours)), replayed(record_plan(theirs)))
+
+
+def test_ministrals_first_files_imply_their_yarn(tmp_path):
+    keys = MISTRAL | {"rope.scaling.type": None, "rope.scaling.factor": None}
+    keys |= {"context_length": 262144, "rope.scaling.original_context_length": 16384}
+    file = rewritten(converted.FOLDER / "ministral3.gguf", tmp_path / "m", "mistral3", keys, {})
+    rope = checkpoint_of(file).config["rope_parameters"]
+    assert (rope["rope_type"], rope["factor"], rope["mscale"], rope["mscale_all_dim"]) == ("yarn", 16, 1, 1)
+
+
+@pytest.mark.parametrize(("kind", "pre"), [("gptoss", "gpt-4o"), ("lfm2", "lfm2"), ("nemotron_h", "pixtral")])
+def test_a_file_that_names_no_pre_tokenizer_splits_as_its_family(kind, pre):
+    assert gguf_architecture(kind, "").gguf[kind].pre_tokenizers["default"] == PRE_TOKENIZERS[pre]

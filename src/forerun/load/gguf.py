@@ -21,7 +21,7 @@ def gguf_checkpoint(
     name: str, metadata: Metadata, entries: list[TensorInfo], mapping: GgufMapping
 ) -> Checkpoint:
     metadata = mapping.restated(metadata) if mapping.restated else metadata
-    keys = GgufKeys(metadata, metadata.need("general.architecture", str))
+    keys = GgufKeys(metadata, metadata.need("general.architecture", str), entries)
     config = mapping.config(keys)
     keys.refuse_unread()
     layers, head_layers = config["num_hidden_layers"], config.get("mtp_num_hidden_layers", 0)

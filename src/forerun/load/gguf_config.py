@@ -2,10 +2,11 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from forerun.errors import ForerunError
-from forerun.load.gguf_file import Metadata
+from forerun.load.gguf_file import Metadata, TensorInfo
 from forerun.load.text import printable
 
 # Keys that change the arithmetic, each with the values that leave it alone.
@@ -39,8 +40,9 @@ _log = logging.getLogger("forerun")
 class GgufKeys:
     """The keys under the architecture's name. It notes which of them were read."""
 
-    def __init__(self, metadata: Metadata, architecture: str) -> None:
+    def __init__(self, metadata: Metadata, architecture: str, tensors: Sequence[TensorInfo]) -> None:
         self.metadata = metadata
+        self._tensors = tensors
         self._prefix = f"{architecture}."
         self._read: set[str] = set()
 
@@ -63,6 +65,11 @@ class GgufKeys:
         if value <= 0:
             raise ForerunError(f"{self.metadata.path}: {name!r} must be positive, not {value}")
         return value
+
+    def rows_of(self, module: str) -> int:
+        """The outputs of the first block's matrix of this name, or 0. For files that misstate a size."""
+        shapes = (x.shape for x in self._tensors if x.name.endswith(f".{module}.weight"))
+        return next((shape[-2] for shape in shapes if len(shape) > 1), 0)
 
     def by_layer(self, key: str, default: int = 0) -> list[int]:
         """The key's value for each block, whether it states one for all or lists them."""
@@ -98,9 +105,10 @@ def decoder_config(keys: GgufKeys) -> dict[str, Any]:
     """What the keys that all decoders have say. Where a file is silent, llama.cpp's code decides."""
     hidden, heads = keys.size("embedding_length"), keys.size("attention.head_count")
     head_dim, experts = keys.size("attention.key_length", hidden // heads), keys.count("expert_count")
+    no_mlp = experts and not keys.raw("feed_forward_length")  # Ollama's converter then writes 0
     config: dict[str, Any] = {
         "hidden_size": hidden,
-        "intermediate_size": keys.largest("feed_forward_length", 1 if experts else None),
+        "intermediate_size": 1 if no_mlp else keys.largest("feed_forward_length"),
         "num_hidden_layers": keys.size("block_count") - keys.count("nextn_predict_layers"),
         "num_attention_heads": heads,
         "num_key_value_heads": keys.largest("attention.head_count_kv", heads),

@@ -24,7 +24,8 @@ _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _FLOAT32, _STRING, _ARRAY = 6, 8, 9
 _MAX_ITEMS = 1 << 22  # in any list; the largest vocabularies have a tenth as many merges
 _CONTESTED = 40  # forks number their own types from here
-_UNREAD = ("v.", "a.", "mm.", "mtp.")  # vision, audio, their projectors, and Ollama's form of a head
+# Vision, audio, their projectors, and Ollama's form of a head.
+_UNREAD = ("v.", "model.vision_tower.", "a.", "mm.", "mtp.")
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)?", re.DOTALL)
 _LENGTH = struct.Struct("<Q")
 

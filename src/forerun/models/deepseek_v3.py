@@ -71,6 +71,7 @@ _LAYER_NAMES = {
     **shared_names("mlp.shared_experts"),
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
 }
+GGUF = GgufMapping(layer_names=_LAYER_NAMES, config=_gguf_config)
 
 ARCHITECTURE = Architecture(
     model_type="deepseek_v3",
@@ -87,5 +88,5 @@ ARCHITECTURE = Architecture(
     },
     fixed=llama.FIXED | {"moe_layer_freq": 1},
     unquantized=(".mlp.gate.weight",),
-    gguf={"deepseek2": GgufMapping(layer_names=_LAYER_NAMES, config=_gguf_config)},
+    gguf={"deepseek2": GGUF},
 )

@@ -75,9 +75,9 @@ def shared_names(module: str) -> dict[str, str]:
 
 
 def experts_config(keys: GgufKeys) -> dict[str, Any]:
-    active = keys.size("expert_used_count")
-    inner = keys.size("expert_feed_forward_length", max(keys.largest("feed_forward_length", 1) // active, 1))
-    return {"num_experts_per_tok": active, "moe_intermediate_size": inner}
+    stored = keys.rows_of("ffn_up_exps") or keys.rows_of("ffn_gate_up_exps") // 2
+    inner = keys.size("expert_feed_forward_length", stored or None)
+    return {"num_experts_per_tok": keys.size("expert_used_count"), "moe_intermediate_size": inner}
 
 
 def routing_config(keys: GgufKeys) -> dict[str, Any]:

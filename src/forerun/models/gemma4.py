@@ -200,6 +200,7 @@ _GGUF = GgufMapping(
         ),
         "ffn_gate_inp.scale": "router.scale",
         "ffn_down_exps.scale": "router.per_expert_scale",
+        "ffn_gate_inp.per_expert_scale": "router.per_expert_scale",  # Ollama's name
         "layer_output_scale.weight": "layer_scalar",
     },
     outer_names=weight_names(

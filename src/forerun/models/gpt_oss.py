@@ -1,12 +1,15 @@
 """gpt-oss (OpenAI, 2025): experts with biases and a clamped SwiGLU, and attention with sinks."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from forerun.load.derived import rearranged, reordered, row_range
 from forerun.load.gguf_config import GgufKeys, decoder_config
+from forerun.load.gguf_file import Metadata
 from forerun.load.gguf_mapping import GgufMapping, bias_names, weight_names
+from forerun.load.gguf_vocabulary import PRE_TOKENIZERS
 from forerun.models import llama
 from forerun.models.architecture import Architecture
 from forerun.models.decoder import Decoder, Layer
@@ -82,6 +85,11 @@ def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
     }
 
 
+def _from_ollama(metadata: Metadata) -> Metadata:
+    """Its files give YaRN's factor without naming YaRN."""
+    return replace(metadata, values={"gptoss.rope.scaling.type": "yarn"} | metadata.values)
+
+
 _LAYER_NAMES = {
     **llama.LAYER_NAMES,
     **llama.QKV_BIASES,
@@ -91,6 +99,14 @@ _LAYER_NAMES = {
     **{f"ffn_{x}_exps.bias": f"mlp.experts.{x}_proj_bias" for x in ("gate", "up", "down")},
     "attn_sinks.weight": "self_attn.sinks",
 }
+_OLLAMA_NAMES = {
+    **weight_names(attn_out="self_attn.o_proj"),
+    **bias_names(attn_out="self_attn.o_proj"),
+    "attn_sinks": "self_attn.sinks",
+}
+_GGUF = GgufMapping(
+    layer_names=_LAYER_NAMES, config=_gguf_config, pre_tokenizers={"default": PRE_TOKENIZERS["gpt-4o"]}
+)
 
 ARCHITECTURE = Architecture(
     model_type="gpt_oss",
@@ -105,5 +121,8 @@ ARCHITECTURE = Architecture(
     },
     fixed={"attention_bias": True, "swiglu_alpha": 1.702, "swiglu_limit": 7.0, "partial_rotary_factor": 1},
     unquantized=(".mlp.router.weight",),
-    gguf={"gpt-oss": GgufMapping(layer_names=_LAYER_NAMES, config=_gguf_config)},
+    gguf={
+        "gpt-oss": _GGUF,
+        "gptoss": replace(_GGUF, layer_names=_LAYER_NAMES | _OLLAMA_NAMES, restated=_from_ollama),
+    },
 )

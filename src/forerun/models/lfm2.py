@@ -5,6 +5,7 @@ from typing import Any
 
 from forerun.load.gguf_config import GgufKeys, decoder_config
 from forerun.load.gguf_mapping import GgufMapping, weight_names
+from forerun.load.gguf_vocabulary import PRE_TOKENIZERS
 from forerun.models import qwen3
 from forerun.models.architecture import Architecture
 from forerun.models.decoder import Decoder, Layer
@@ -49,7 +50,10 @@ def _convolve(x: Tensor, layer: Layer) -> Tensor:
 
 
 def gguf_config(keys: GgufKeys) -> dict[str, Any]:
-    return decoder_config(keys) | {
+    config = decoder_config(keys)
+    return config | {
+        # Ollama's first files state it as it was before block_auto_adjust_ff_dim.
+        "intermediate_size": keys.rows_of("ffn_gate") or config["intermediate_size"],
         "layer_types": ["full_attention" if x else "conv" for x in keys.by_layer("attention.head_count_kv")],
         "conv_L_cache": keys.size("shortconv.l_cache"),
         "block_auto_adjust_ff_dim": False,
@@ -62,6 +66,7 @@ GGUF = GgufMapping(
     layer_names=qwen3.LAYER_NAMES | weight_names(**_CONVOLUTION),
     outer_names=weight_names(token_embd_norm="model.norm"),
     config=gguf_config,
+    pre_tokenizers={"default": PRE_TOKENIZERS["lfm2"]},
 )
 
 ARCHITECTURE = Architecture(

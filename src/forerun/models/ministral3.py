@@ -4,12 +4,20 @@ from dataclasses import replace
 from typing import Any
 
 from forerun.load.gguf_config import GgufKeys, decoder_config
+from forerun.load.gguf_file import Metadata
 from forerun.load.gguf_vocabulary import PRE_TOKENIZERS
 from forerun.models import llama
 from forerun.models.architecture import Architecture
 from forerun.models.decoder import Decoder
 from forerun.models.reader import CheckpointReader
 from forerun.plan.ops import Plan
+
+_OLLAMA_KEYS = {  # and llama.cpp's
+    "mistral3.rope.scaling.beta_fast": "mistral3.rope.scaling.yarn_beta_fast",
+    "mistral3.rope.scaling.beta_slow": "mistral3.rope.scaling.yarn_beta_slow",
+    "mistral3.rope.scaling.mscale_all_dim": "mistral3.rope.scaling.yarn_log_multiplier",
+    "mistral3.rope.scaling_beta": "mistral3.attention.temperature_scale",
+}
 
 
 def _plan(reader: CheckpointReader) -> Plan:
@@ -29,13 +37,29 @@ def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
     config["sliding_window"] = keys.count("attention.sliding_window") or None
     config["rope_parameters"] |= {
         "llama_4_scaling_beta": keys.number("attention.temperature_scale"),
-        "mscale": 1,
+        "mscale": keys.number("rope.scaling.mscale") or 1,
         "mscale_all_dim": keys.number("rope.scaling.yarn_log_multiplier"),
     }
     return config
 
 
-_GGUF = replace(llama.GGUF, config=_gguf_config, pre_tokenizers={"default": PRE_TOKENIZERS["tekken"]})
+def _from_ollama(metadata: Metadata) -> Metadata:
+    """Its first files state YaRN's original length alone. The models stretch it to their whole context."""
+    values = {_OLLAMA_KEYS.get(key, key): value for key, value in metadata.values.items()}
+    original = metadata.get("mistral3.rope.scaling.original_context_length", int)
+    if original and "mistral3.rope.scaling_beta" in metadata.values:
+        factor = metadata.need("mistral3.context_length", int) / original
+        implied = {"type": "yarn", "factor": factor, "yarn_log_multiplier": 1.0}
+        values = {f"mistral3.rope.scaling.{key}": value for key, value in implied.items()} | values
+    return replace(metadata, values=values)
+
+
+_GGUF = replace(
+    llama.GGUF,
+    config=_gguf_config,
+    restated=_from_ollama,
+    pre_tokenizers={"default": PRE_TOKENIZERS["tekken"]},
+)
 
 ARCHITECTURE = Architecture(
     model_type="ministral3",

@@ -4,6 +4,7 @@ from typing import Any
 
 from forerun.load.gguf_config import GgufKeys, decoder_config
 from forerun.load.gguf_mapping import GgufMapping, weight_names
+from forerun.load.gguf_vocabulary import PRE_TOKENIZERS
 from forerun.models import llama
 from forerun.models.architecture import Architecture
 from forerun.models.decoder import Decoder, Layer
@@ -86,7 +87,8 @@ def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
     pattern = "".join(mlp if inner else "*" if heads else "M" for heads, inner in sizes)
     config["hybrid_override_pattern"] = pattern[: config["num_hidden_layers"]]
     if mlp == "E":
-        config |= routing_config(keys) | {"moe_latent_size": keys.count("moe_latent_size")}
+        latent = keys.count("moe_latent_size") or keys.rows_of("ffn_latent_in")
+        config |= routing_config(keys) | {"moe_latent_size": latent}
         config["moe_shared_expert_intermediate_size"] = keys.size("expert_shared_feed_forward_length")
     return config
 
@@ -98,10 +100,13 @@ _LAYER_NAMES = {
     **shared_names("mixer.shared_experts"),
     **weight_names(attn_norm="norm", ffn_up="mixer.up_proj", ffn_down="mixer.down_proj"),
     **weight_names(ffn_latent_down="mixer.fc1_latent_proj", ffn_latent_up="mixer.fc2_latent_proj"),
+    **weight_names(ffn_latent_in="mixer.fc1_latent_proj", ffn_latent_out="mixer.fc2_latent_proj"),  # Ollama's
     "exp_probs_b.bias": "mixer.gate.e_score_correction_bias",
 }
 # With no rope, it does not matter that the converter moves the rows of q and k alike.
-_GGUF = GgufMapping(layer_names=_LAYER_NAMES, config=_gguf_config)
+_GGUF = GgufMapping(
+    layer_names=_LAYER_NAMES, config=_gguf_config, pre_tokenizers={"default": PRE_TOKENIZERS["pixtral"]}
+)
 
 ARCHITECTURE = Architecture(
     model_type="nemotron_h",
@@ -128,5 +133,5 @@ ARCHITECTURE = Architecture(
         r"\.mixer\.(?=[qkvo]_proj\.)": ".self_attn.",
     },
     unquantized=(".mixer.gate.weight",),
-    gguf={"nemotron_h": _GGUF, "nemotron_h_moe": _GGUF},
+    gguf=dict.fromkeys(("nemotron_h", "nemotron_h_moe", "nemotron_h_omni"), _GGUF),  # the last is Ollama's
 )
