@@ -92,6 +92,14 @@ def test_an_architecture_that_we_lack_is_refused_when_only_its_config_has_come(h
     assert ([file.name for file in snapshot.iterdir()], hub.call_count) == (["config.json"], 1)
 
 
+def test_a_quantization_in_nvidias_own_file_is_refused_before_the_weights(hub, snapshot, tmp_path):
+    stated = {"quantization": {"quant_algo": "NVFP4"}}
+    (tmp_path / "remote" / "hf_quant_config.json").write_text(json.dumps(stated))
+    with pytest.raises(ForerunError, match="quant_algo='NVFP4'"):
+        open_checkpoint("owner/model")
+    assert not list(snapshot.glob("*.safetensors"))
+
+
 def test_a_gguf_architecture_that_we_lack_is_refused_from_the_files_first_bytes(hub, shelf, tmp_path):
     tiny.write_gguf(tmp_path / "source", tmp_path / "remote" / "m-Q6_K.gguf", architecture="novel")
     with pytest.raises(ForerunError, match="owner/model:Q6_K has the architecture 'novel'"):

@@ -207,6 +207,23 @@ def test_fp8_takes_each_publishers_scales_and_drops_those_of_activations(
     assert_reads(found["new"], finegrained_fp8.Fp8Dequantize(None)._dequantize_one(codes, scales))
 
 
+def test_the_shards_of_an_fp8_table_share_one_scale(tmp_path):
+    shards = {f"table.shard_{i}.weight": eight_bit_floats(7, 160) for i in range(2)}
+    found = opened(tmp_path, shards | {"table.weight_scale": torch.full((1,), 0.25).bfloat16()}, FP8)
+    assert found.keys() == shards.keys()
+    for name, codes in shards.items():
+        assert_reads(found[name], codes.float() / 4)
+
+
+def test_nvidias_own_file_stands_for_a_quantization_config(tmp_path):
+    folder, name = tiny.write_folder(tmp_path), "model.layers.0.mlp.up_proj.weight"
+    tensors = load_file(folder / "model.safetensors")
+    codes = eight_bit_floats(*tensors[name].shape)
+    save_file(tensors | {name: codes, f"{name}_scale": torch.tensor(0.5)}, folder / "model.safetensors")
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    assert_reads(open_checkpoint(folder).tensors[name], codes.float() / 2)
+
+
 def mxfp4_tensors():
     rng = np.random.default_rng(0)
     return {

@@ -15,6 +15,8 @@ from forerun.load.text import one_line, read_file, read_json
 from forerun.load.tokenizer import Tokenizer, without_merges
 from forerun.plan.weights import Weight, decode
 
+MODELOPT = "hf_quant_config.json"  # NVIDIA's checkpoints may have this in place of a quantization_config
+
 _SAMPLING = {
     "temperature": "temperature",
     "top_k": "top_k",
@@ -33,7 +35,10 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
         inside = sorted(folder.glob("*.gguf"))
         fix = f"name the file itself, such as {inside[0]}" if inside else "give a model's folder"
         raise ForerunError(f"{name} has no config.json; {fix}")
-    return text_config(read_json(path), path)
+    config = read_json(path)
+    if not config.get("quantization_config") and (folder / MODELOPT).exists():
+        config["quantization_config"] = read_json(folder / MODELOPT) | {"quant_method": "modelopt"}
+    return text_config(config, path)
 
 
 def open_folder(folder: Path, name: str, renamed: Renames, as_draft: bool = False) -> Checkpoint:

@@ -1,6 +1,7 @@
 """Matrices of 8-bit floats (E4M3) with a scale for the whole, for each row or for each block."""
 
 import math
+import re
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cache
@@ -17,6 +18,7 @@ from forerun.plan.weights import QuantType, Weight
 Block = tuple[int, int]  # the rows and the columns that share a scale
 
 _EXPONENTS = ("F8_E8M0", "U8")  # scales that are powers of two
+_SHARD = re.compile(r"\.shard_\d+\.weight$")
 
 
 def _e4m3() -> NDArray[np.float32]:
@@ -41,6 +43,7 @@ def _decoded(raw: NDArray[np.uint8]) -> NDArray[np.float32]:
 
 def fp8_weights(table: TensorTable, blocks: Collection[Block]) -> list[Weight]:
     """Every FP8 matrix, as float32. `blocks` are the sizes that the config states."""
+    _share_scales(table)
     weights = []
     for name in [name for name, tensor in table.left.items() if tensor.dtype.startswith("F8_E")]:
         if name not in table.left or name.endswith(("_scale", "_scale_inv", "_zero_point")):
@@ -57,6 +60,14 @@ def fp8_weights(table: TensorTable, blocks: Collection[Block]) -> list[Weight]:
                 raise ForerunError(f"{table.source}: forerun lacks FP8 with zero points, as {name!r} has")
         weights.append(_scaled(matrix, *_grid(matrix, scales, blocks)))
     return weights
+
+
+def _share_scales(table: TensorTable) -> None:
+    """A table that is cut into shards, as Qwen's of n-grams is, may have one scale for them all."""
+    shards = (name for name, x in table.left.items() if x.dtype == "F8_E4M3" and _SHARD.search(name))
+    wholes = {name: _SHARD.sub(".weight_scale", name) for name in shards}
+    scales = {whole: table.left.pop(whole) for whole in set(wholes.values()) if whole in table.left}
+    table.left |= {f"{name}_scale": scales[whole] for name, whole in wholes.items() if whole in scales}
 
 
 def _grid(

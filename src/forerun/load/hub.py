@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from forerun.errors import ForerunError
+from forerun.load.folder import MODELOPT
 from forerun.load.gguf_file import architecture_in
 from forerun.load.hub_gguf import DEFAULT_TYPE, GgufModel, RepoListing
 from forerun.load.safetensors import INDEX, shard_names
@@ -20,6 +21,7 @@ _OPTIONAL = (
     "generation_config.json",
     "chat_template.jinja",
     "chat_template.json",
+    MODELOPT,
     INDEX,
 )
 
@@ -192,6 +194,8 @@ def _download(name: str, required: Callable[[Path], Sequence[str]]) -> Path:
     files = required(folder)
     snapshot_download(name, revision=folder.name, allow_patterns=[*files, *_OPTIONAL])
     require(files)
+    if (folder / MODELOPT).exists():
+        required(folder)  # which may refuse its quantization
     # Weights come last, so a snapshot that has them has everything.
     shards = shard_names(folder)
     if not all((folder / shard).exists() for shard in shards):
