@@ -11,7 +11,9 @@ import tiny
 from models.replay import TOKENS, backend_of, checkpoint_of, replayed, their_logits
 
 from forerun import ForerunError
-from forerun.models import record_plan
+from forerun.load.gguf_config import GgufKeys
+from forerun.load.gguf_file import read_gguf
+from forerun.models import qwen4_exp, record_plan
 from forerun.plan.batch import Segment
 
 FAMILY = "qwen4_exp_text"
@@ -45,6 +47,23 @@ def test_the_table_stays_in_its_file(saved):
         tables = {x for x in checkpoint.tensors if "ngram_embedding" in x or "per_layer_token" in x}
         assert tables
         assert not tables & {weight.name for weight in record_plan(checkpoint).weights}
+
+
+@pytest.mark.parametrize("kind", ["full_attention", "indexed_attention", "qwen_sparse_attention"])
+def test_a_sparse_layer_goes_by_each_name_that_transformers_has_saved(saved, kind):
+    checkpoint = checkpoint_of(saved[1])
+    checkpoint.config["layer_types"][2] = kind
+    assert len(record_plan(checkpoint).cache.paged) == 2
+
+
+def test_a_file_whose_ratios_are_all_zero_has_the_published_models():
+    metadata, tensors = read_gguf(converted.FOLDER / f"{FAMILY}.gguf")
+    metadata.values.update(
+        {"qwen4exp.attention.compress_ratios": [0] * 3, "qwen4exp.full_attention_interval": 3}
+    )
+    config = qwen4_exp.ARCHITECTURE.gguf["qwen4exp"].config(GgufKeys(metadata, "qwen4exp", tensors))
+    assert config["layer_types"] == ["linear_attention", "linear_attention", "full_attention"]
+    assert config["indexer_compress_ratio"] == 4
 
 
 def test_a_quantized_cache_leaves_the_indexers_keys_in_f16(saved):

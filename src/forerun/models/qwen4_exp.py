@@ -25,6 +25,8 @@ from forerun.plan.ops import Activation, NgramTable, Plan, Tensor
 
 _MOST_TAPS = 16  # of a convolution, with the gaps of its dilation
 _MOST_HEADS = 48  # that read one key
+_SPARSE_KINDS = ("indexed_attention", "qwen_sparse_attention")  # transformers saves either
+_PUBLISHED_RATIO = 4
 _GGUF_TABLE = "per_layer_token_embd.weight"
 _CONSTANTS = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")
 
@@ -34,10 +36,8 @@ def _mixture(h: Tensor, layer: Layer) -> Tensor:
 
 
 def plan(reader: CheckpointReader, mlp: Callable[[Tensor, Layer], Tensor] = _mixture) -> Plan:
-    if isinstance(kinds := reader.config.get("layer_types"), list):  # transformers has renamed them
-        reader = reader.altered(
-            layer_types=["full_attention" if x == "indexed_attention" else x for x in kinds]
-        )
+    if isinstance(kinds := reader.config.get("layer_types"), list):
+        reader = reader.altered(layer_types=["full_attention" if x in _SPARSE_KINDS else x for x in kinds])
     linear = qwen3_5.linear_layers(reader)
     if not any(linear):
         raise reader.refusal("its layer_types have no linear_attention, which forerun needs")
@@ -153,6 +153,9 @@ def _ngram_table(own: Layer, width: int, length: int) -> NgramTable:
 def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
     config, path = qwen3_5_moe.gguf_config(keys), keys.metadata.path
     ratios = keys.by_layer("attention.compress_ratios")[: config["num_hidden_layers"]]
+    if not any(ratios):  # as in some published files
+        period = config["full_attention_interval"]
+        ratios = [0 if (number + 1) % period else _PUBLISHED_RATIO for number in range(len(ratios))]
     if len(set(ratios) - {0}) != 1:
         raise ForerunError(
             f"{path}: forerun needs one of attention.compress_ratios for all layers of attention"
