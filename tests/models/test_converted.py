@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 from models.replay import checkpoint_of, guessed, replayed
 
-from forerun.models import record_head, record_plan
+from forerun.load.gguf_config import GgufKeys
+from forerun.load.gguf_file import read_gguf
+from forerun.models import deepseek_v3, record_head, record_plan
 
 
 def logits(path, **rope):
@@ -31,3 +33,13 @@ def test_merged_tensors_give_the_same_bits(name, tmp_path):
     if name.startswith("qwen3_5"):
         first, second = (guessed(x, record_head(x)) for x in map(checkpoint_of, (apart, together)))
         assert np.array_equal(first, second)
+
+
+@pytest.mark.parametrize(("experts", "groups"), [(256, (8, 4)), (384, (1, 1))])
+def test_deepseek_v3s_first_files_route_by_its_groups(experts, groups):
+    metadata, tensors = read_gguf(converted.FOLDER / "deepseek_v3.gguf")
+    values = metadata.values
+    del values["deepseek2.expert_group_count"], values["deepseek2.expert_group_used_count"]
+    values |= {"deepseek2.expert_count": experts, "tokenizer.ggml.tokens": [""] * 129280}
+    config = deepseek_v3.GGUF.config(GgufKeys(metadata, "deepseek2", tensors))
+    assert (config["n_group"], config["topk_group"]) == groups

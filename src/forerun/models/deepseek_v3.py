@@ -21,6 +21,7 @@ from forerun.models.reader import MOST_PARTS, CheckpointReader
 from forerun.plan.ops import Plan, Tensor
 
 _GLM_VOCABULARY = 154880
+_V3_SIZES = (129280, 256)  # its vocabulary and its experts
 
 
 def _plan(reader: CheckpointReader) -> Plan:
@@ -61,6 +62,8 @@ def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
         "scoring_func": {1: "softmax", 2: "sigmoid"}.get(scoring, scoring),
     }
     routing = routing_config(keys) if "num_local_experts" in config else {}
+    if (config["vocab_size"], keys.count("expert_count")) == _V3_SIZES and not keys.raw("expert_group_count"):
+        routing |= {"n_group": 8, "topk_group": 4}  # as it was trained; its first files had no keys for that
     return config | latent_config(keys, config) | routing | own
 
 
