@@ -271,7 +271,7 @@ REFUSED = {
     "nemotron_h": [
         ({"time_step_limit": [0.0, 0.1]}, "time_step_limit"),
         ({"mlp_hidden_act": "silu"}, "mlp_hidden_act"),
-        ({"n_groups": 4}, "4 groups"),
+        ({"n_groups": 5}, "5 groups"),
         ({"layers_block_type": ["mamba"]}, "no full_attention"),
     ],
     "phi3": [({"rope_parameters": LONGROPE | {"short_factor": [1.0]}}, "short_factor must list 6")],
