@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -12,7 +13,7 @@ import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forerun.errors import ForerunError
+from forerun import LLM, ForerunError, SamplingParams
 from forerun.load import choose_forms
 from forerun.models import open_checkpoint
 from forerun.plan.weights import QuantType
@@ -162,6 +163,18 @@ def test_end_tokens_and_sampling_defaults_come_from_gguf_metadata(folder):
     checkpoint = open_checkpoint(tiny.write_gguf(folder, folder / "m.gguf", metadata=stated))
     assert checkpoint.end_tokens == {0, tiny.EOS, 9, 11}
     assert checkpoint.sampling_defaults == {"temperature": 0.6, "top_k": 20}
+
+
+@pytest.mark.parametrize("form", ["folder", "gguf"])
+def test_suppressed_tokens_are_written_only_if_logit_bias_names_them(tmp_path, form):
+    banned = [*range(10, 200), 10**6]
+    model = tiny.write_folder(tmp_path, generation_config={"suppress_tokens": banned})
+    if form == "gguf":
+        model = tiny.write_gguf(model, model / "m.gguf", metadata={"tokenizer.ggml.suppress_tokens": banned})
+    params = SamplingParams(max_tokens=60, temperature=5, seed=1, ignore_eos=True)
+    with LLM(model) as llm:
+        assert not {*llm.generate([5], params).tokens} & {*banned}
+        assert 20 in llm.generate([5], replace(params, logit_bias={20: 100})).tokens
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,7 @@ GENERAL_KEYS = {
 }
 VOCABULARY_KEYS = {"add_bos_token": True, "add_eos_token": True, "add_space_prefix": False}
 VOCABULARY_KEYS |= {"eos_token_ids": [0, 2], "eot_token_id": 0, "unknown_token_id": 0, "pre": "tekken"}
+VOCABULARY_KEYS |= {"suppress_tokens": [7, 8]}
 
 
 @pytest.fixture(scope="module")

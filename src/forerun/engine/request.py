@@ -1,7 +1,8 @@
 """A request, checked and made ready on the caller's thread."""
 
+import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 from forerun.load import Checkpoint
@@ -60,6 +61,7 @@ class Intake:
         self.prefilter, self._context = prefilter, context
         self._tokenizer, self._end_tokens = checkpoint.tokenizer, checkpoint.end_tokens
         self._defaults = checkpoint.sampling_defaults
+        self._banned = {token: -math.inf for token in checkpoint.suppressed if 0 <= token < vocabulary}
         self._lexicon = Lexicon(checkpoint, vocabulary)
         self._grammars = Grammars(self._lexicon)
         self._tags = lru_cache(16)(partial(Tags, lexicon=self._lexicon))
@@ -67,6 +69,9 @@ class Intake:
     def request(self, prompt: list[int], params: SamplingParams | None, extras: Extras) -> GenerationRequest:
         tokenizer, vocabulary = self._tokenizer, self._lexicon.size
         params = complete(SamplingParams() if params is None else params, self._defaults, vocabulary)
+        if self._banned:
+            biases = {**self._banned, **(params.logit_bias or {})}
+            params = complete(replace(params, logit_bias=biases), {}, vocabulary)
         prediction = tokenizer.encode_quoted(tokenizer.quote(params.prediction)) if params.prediction else []
         ends = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._end_tokens)}
         # A control token adds no text, so a stop string that spells one could never match.

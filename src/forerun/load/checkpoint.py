@@ -21,6 +21,7 @@ class Checkpoint:
     chat_template: str | None
     end_tokens: frozenset[int]
     sampling_defaults: Mapping[str, float | int]  # only those that the checkpoint states
+    suppressed: tuple[int, ...] = ()  # tokens that it must never write
     format: Literal["safetensors", "gguf"] = "safetensors"
     rotation: Rotation | None = field(default=None, repr=False)
     path: Path | None = None  # of a GGUF file

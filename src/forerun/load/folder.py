@@ -50,8 +50,8 @@ def open_folder(folder: Path, name: str, renamed: Renames, as_draft: bool = Fals
     settings = _optional_json(folder / "special_tokens_map.json")
     settings |= _optional_json(folder / "tokenizer_config.json")
     tokenizer = _tokenizer(folder / "tokenizer.json", settings, as_draft)
-    ends = {*_end_ids(outer, config_path), *_end_ids(config, config_path), tokenizer.named_id("eos_token")}
-    ends.update(_end_ids(generation, generation_path))
+    ends = {*_ids(outer, config_path), *_ids(config, config_path), tokenizer.named_id("eos_token")}
+    ends.update(_ids(generation, generation_path))
     return Checkpoint(
         name=name,
         config=config,
@@ -60,6 +60,7 @@ def open_folder(folder: Path, name: str, renamed: Renames, as_draft: bool = Fals
         chat_template=_template(folder, settings),
         end_tokens=frozenset(token for token in ends if token is not None and token >= 0),
         sampling_defaults=_sampling_defaults(generation, generation_path),
+        suppressed=tuple(_ids(generation, generation_path, "suppress_tokens")),
     )
 
 
@@ -121,11 +122,11 @@ def text_config(outer: dict[str, Any], path: Path) -> dict[str, Any]:
     return config | {"rope_parameters": rope}
 
 
-def _end_ids(config: dict[str, Any], path: Path) -> list[int]:
-    stated = config.get("eos_token_id")
+def _ids(config: dict[str, Any], path: Path, key: str = "eos_token_id") -> list[int]:
+    stated = config.get(key)
     ids = [] if stated is None else stated if isinstance(stated, list) else [stated]
     if not all(type(token) is int for token in ids):
-        raise ForerunError(f"{path}: eos_token_id must be an integer or a list of integers")
+        raise ForerunError(f"{path}: {key} must be an integer or a list of integers")
     return ids
 
 

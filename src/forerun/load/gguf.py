@@ -14,6 +14,7 @@ from forerun.load.rotation import read_rotation
 from forerun.load.ternary import I2_S, i2_s
 from forerun.plan.weights import Weight
 
+_SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repeat_penalty"}
 
 
@@ -46,6 +47,7 @@ def gguf_checkpoint(
         chat_template=metadata.get("tokenizer.chat_template", str) or None,
         end_tokens=end_tokens(metadata, tokenizer),
         sampling_defaults=_sampling_defaults(metadata),
+        suppressed=tuple(metadata.list_of(_SUPPRESSED, int) if metadata.get(_SUPPRESSED, list) else ()),
         format="gguf",
         rotation=read_rotation(metadata, tensors, rename),
     )
