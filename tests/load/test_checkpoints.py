@@ -173,8 +173,8 @@ def test_suppressed_tokens_are_written_only_if_logit_bias_names_them(tmp_path, f
         model = tiny.write_gguf(model, model / "m.gguf", metadata={"tokenizer.ggml.suppress_tokens": banned})
     params = SamplingParams(max_tokens=60, temperature=5, seed=1, ignore_eos=True)
     with LLM(model) as llm:
-        assert not {*llm.generate([5], params).tokens} & {*banned}
-        assert 20 in llm.generate([5], replace(params, logit_bias={20: 100})).tokens
+        assert not {*llm.generate([5], params).token_ids} & {*banned}
+        assert 20 in llm.generate([5], replace(params, logit_bias={20: 100})).token_ids
 
 
 @pytest.mark.parametrize(
