@@ -14,6 +14,7 @@ from converted import GEMMA_EXPERTS, LONGROPE
 from families import YARN
 from models.replay import TOKENS, checkpoint_of, replayed, their_logits
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from transformers.models.gemma4 import modeling_gemma4
 
 from forerun import LLM, ForerunError
 from forerun.models import record_plan, trained_context
@@ -69,7 +70,16 @@ def test_logits_match_transformers_through_prefill_decode_and_rollback(tmp_path,
 
 
 @pytest.mark.parametrize(("family", "config"), VARIANTS)
-def test_settings_that_change_the_arithmetic_match_transformers(tmp_path, family, config):
+def test_settings_that_change_the_arithmetic_match_transformers(tmp_path, monkeypatch, family, config):
+    # Gemma 4 does not scale its scores, so the cache's rounding shows. Give transformers the same.
+    attend = modeling_gemma4.eager_attention_forward
+    monkeypatch.setattr(
+        modeling_gemma4,
+        "eager_attention_forward",
+        lambda own, q, k, v, *more, **named: attend(
+            own, q, k.half().float(), v.half().float(), *more, **named
+        ),
+    )
     model = families.build(family, **config)
     assert distance(model, families.save(model, tmp_path)) < 0.02
 

@@ -1,9 +1,8 @@
-import importlib
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
+import random_gguf
 from models.replay import checkpoint_of, replayed
 
 from forerun.models import record_head, record_plan
@@ -24,11 +23,9 @@ SMALL = {"width": 256, "inner": 256, "heads": 2, "kv_heads": 1, "head_size": 128
     ],
 )
 def test_a_file_of_random_weights_runs_with_logits_of_a_sane_size(tmp_path, monkeypatch, name, kind, changes):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
-    script = importlib.import_module("random_gguf")
-    monkeypatch.setattr(script, "_POOL", 4099)
-    shape = replace(script.SHAPES[name], **SMALL | changes)
-    script.write(shape, kind, kind, str(tmp_path / "m.gguf"), 0)
+    monkeypatch.setattr(random_gguf, "_POOL", 4099)
+    shape = replace(random_gguf.SHAPES[name], **SMALL | changes)
+    random_gguf.write(shape, kind, kind, str(tmp_path / "m.gguf"), 0)
     checkpoint = checkpoint_of(tmp_path / "m.gguf", "auto")
     assert np.std(replayed(record_plan(checkpoint))) == pytest.approx(2, rel=0.2)
     assert (record_head(checkpoint) is not None) == bool(shape.key_heads)

@@ -1,13 +1,12 @@
 """A draft model reads the right text, in its own cache, and gives its pages back."""
 
 import json
-import runpy
 import threading
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
+import random_gguf
 import tiny
 from engine.rig import bits, draft_runners, pages_in_use, settle, text, watch, with_pages
 
@@ -160,9 +159,8 @@ def test_a_cancelled_request_gives_the_drafts_pages_back(tiny_folder, leaving):
 
 @pytest.mark.parametrize(("kind", "form"), [("PQ2_0", "pq2_0"), ("Q8_0", "q4")])
 def test_a_draft_is_never_larger_than_as_stored_and_keeps_its_rotation(tmp_path, kind, form):
-    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "random_gguf.py"))
-    file, kind = str(tmp_path / "m.gguf"), script["TYPES"][kind]
-    script["write"](script["SHAPES"]["small"], kind, kind, file, 0)
+    file = str(tmp_path / "m.gguf")
+    random_gguf.write(random_gguf.SHAPES["small"], kind, kind, file, 0)
     llm = LLM(file, threads=1, draft="self", draft_rows=2, draft_branches=1)
     assert draft_runners(llm)[0].plan.matrices[-1].form.value == form
     stats = llm.generate(text(5), replace(GREEDY, max_tokens=16)).stats

@@ -21,7 +21,7 @@ def hub(monkeypatch, caplog, kin_folder):
     """Stands in for the hub: it serves the tiny draft as the sibling, and lists what it was asked for."""
     asked = []
 
-    def fetch(name, required):
+    def fetch(name, *_):
         asked.append(name)
         if name != tiny.REAL:
             raise ForerunError(f"{name} is neither a path here nor a model on the hub")
@@ -98,7 +98,7 @@ def test_a_named_draft_takes_the_siblings_place(tiny_folder, hub, large, order):
 
 
 def test_auto_does_without_the_sibling_when_offline(tiny_folder, hub, large, monkeypatch, caplog):
-    def offline(name, required):
+    def offline(*_):
         raise ForerunError("the hub did not serve it")
 
     monkeypatch.setattr(locate, "fetch", offline)

@@ -131,8 +131,8 @@ class Case:
 
     def build(self):
         call, random = self.call, self.random
-        size, kv_heads = random.choice([(16, 2), (32, 4), (64, 1), (128, 2)])
-        forms = random.choices([Form.F16, Form.Q8, Form.Q4] if size > 16 else [Form.F16], k=2)
+        size, kv_heads = random.choice([(16, 2), (32, 4), (64, 1), (128, 1), (128, 2)])
+        forms = random.choices([Form.F16, Form.F16, Form.Q8, Form.Q4] if size > 16 else [Form.F16], k=2)
         self.state = random.choice([None, (1, 2, 4, 32, 64, 4, random.choice([Form.F16, Form.F32]), False)])
         self.weights = call(native.Weights, self.isa)
         window, latent = random.choice([None, None, 100]), forms == [Form.F16] * 2 and random.random() < 0.5
@@ -168,6 +168,10 @@ class Case:
             call(program.rope_cache, turned, q, [k] * (2 - latent), (0, layer), rope)
             mask = random.choice([None, 5, 100]), random.choice([0, 4]), random.random() < 0.5
             call(program.attention, q, turned, (0, layer), 0.1, mask, self.floats(layer * WIDTH // size))
+        if latent and kv_heads == 1:
+            picks = buffer(3)
+            call(program.indexer, picks, turned, (0, 1), 4)
+            call(program.sparse_attention, q, turned, picks, (0, 1), 0.1, 4)
         call(self.mesh.choose, both, q, x, buffer(2), 0.1, 1)
         small = [Form.F32, Form.BF16, Form.Q8, Form.Q4, Form.Q5_1]
         shapes = [(32, WIDTH)] * random.choice([1, 2]) + [(WIDTH, 32)]
@@ -180,6 +184,8 @@ class Case:
             mixed, weights = buffer(384), [self.floats(n) for n in (384 * 4, 4, 4, 384, 4)]
             call(program.recurrent, q, [mixed, few, few], native.Rule.DeltaNet, 0, weights[:3])
             call(program.recurrent, q, [mixed, few], native.Rule.Mamba2, 0, weights)
+            call(program.add_state_group, call(native.States, *self.state))
+            call(program.recurrent, q, [mixed, few], native.Rule.Mamba2, 0, weights, 1)
             call(program.add_states, 3)
         call(program.norm, q, x, norm)
         call(program.select, last, q)
