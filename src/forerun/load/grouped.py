@@ -123,7 +123,7 @@ def _blocks(codes: Bytes, zeros: Bytes, scales: NDArray[Any], form: QuantType) -
     fields = [scales.astype("<f2")]
     if form is QuantType.Q5_0:
         fields.append(np.packbits(codes & 16, bitorder="little"))
-        codes = codes & 15
+        codes = codes & np.uint8(15)
     return join_fields(scales.size, [*fields, codes if form is QuantType.Q8 else nibbles(codes)])
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
+Small = NDArray[Any]  # bytes that were shifted or masked, which NumPy's stubs take for wider integers
 
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice E2M1's values
@@ -64,7 +65,7 @@ class Codebook:
 
         kind = getattr(quants, self.name)
         kind.init_grid()
-        return np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)).astype(np.uint8)
+        return np.asarray(np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)), np.uint8)
 
     @cached_property
     def entries(self) -> Bytes:
@@ -120,7 +121,7 @@ def _trits(b: Bytes, count: int) -> Bytes:
     return (moved.astype(np.uint16) * 3 >> 8).astype(np.uint8)
 
 
-def _joined(low: Bytes, high: Bytes, shift: int = 4) -> Bytes:
+def _joined(low: Small, high: Small, shift: int = 4) -> Bytes:
     return np.asarray(low | high << np.uint8(shift), np.uint8)
 
 
@@ -194,15 +195,15 @@ def _bit_fields(b: Bytes, word: str, starts: range, bits: int) -> Bytes:
     return np.asarray(fields.reshape(len(b), words.shape[1] * len(starts)), np.uint8)
 
 
-def _indices(low: Bytes, high: Bytes | None = None) -> NDArray[np.uint16]:
+def _indices(low: Small, high: Small | None = None) -> NDArray[np.uint16]:
     return np.asarray(low if high is None else high.astype(np.uint16) << 8 | low, np.uint16)
 
 
-def _odd(numbers: Bytes) -> NDArray[np.int8]:
+def _odd(numbers: Small) -> NDArray[np.int8]:
     return np.asarray(2 * numbers + 1, np.int8)
 
 
-def _seven_signs(sevens: Bytes) -> Bytes:
+def _seven_signs(sevens: Small) -> Bytes:
     """An eighth sign makes the count of minuses even."""
     signs = _fields(sevens, 1, 1).reshape(*sevens.shape, 8)
     signs[..., 7] = signs.sum(axis=2) % 2

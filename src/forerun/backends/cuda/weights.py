@@ -186,7 +186,7 @@ def _factors(blocks: Blocks, form: QuantType) -> dict[str, NDArray[Any] | None]:
         scales = (scales * _divisor(form)).astype(np.float16)
     sub_scales: NDArray[Any] | None = blocks.sub_scales
     if form.codebook and sub_scales is not None:
-        sub_scales = _fields(sub_scales.view(np.uint8) >> 1, 4)
+        sub_scales = _fields(sub_scales.view(np.uint8) >> np.uint8(1), 4)
     minima = None if blocks.minima is None else blocks.minima.astype(np.float16)
     return {"scales": scales, "sub_scales": sub_scales, "minima": minima, "sub_minima": blocks.sub_minima}
 
