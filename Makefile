@@ -28,7 +28,7 @@ test: $(TESTED)
 test-all: $(TESTED)
 	$(PYTEST) -n auto --durations 15 --ignore tests/package --ignore tests/trained
 
-# Downloads 9 GB of models, and needs 16 GB of memory.
+# Downloads 15 GB of models, and needs 16 GB of memory.
 test-trained: $(TESTED)
 	$(BIN)/pytest -s tests/trained
 
