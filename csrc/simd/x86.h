@@ -192,10 +192,11 @@ FORERUN_INLINE Ints short_pairs(Shorts w, Shorts x) {
 FORERUN_INLINE Ints dot_pairs(Ints sum, Shorts w, Ints x) { return pinned(sum + short_pairs(w, Shorts(x))); }
 
 // A whole group fits 16 bits: each half of a lane adds 16 products of at most 15 * 127, and the seed that
-// removes the weights' offset leaves the low half within 32 * 8 * 127.
+// removes the weights' offset leaves the low half within 32 * 8 * 127. Coded forms may wrap on the way to a
+// sum that fits, so the halves are added unsigned.
 struct NarrowDot : ByteDot {
   static int32_t seed(int32_t start) { return start & 0xffff; }
-  static Ints add(Ints sum, Ints w, Ints x) { return pinned(Ints(Shorts(sum) + byte_pairs(w, x))); }
+  static Ints add(Ints sum, Ints w, Ints x) { return pinned(Ints(Halves(sum) + Halves(byte_pairs(w, x)))); }
   static Ints finish(Ints sum) { return short_pairs(Shorts(sum), Shorts{} + 1); }
 
   static constexpr bool kShort = true;
