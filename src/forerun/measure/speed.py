@@ -1,7 +1,6 @@
 """The benchmark of one sequence: its sections, in an order in which none disturbs another."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 
 from forerun.engine import Engine
@@ -180,5 +179,5 @@ def _context_needed(settings: SpeedSettings, context: int) -> int:
 
 def _file_bytes(checkpoint: Checkpoint) -> int:
     """The file's size, or that of the stored tensors where there are several files."""
-    stored = sum(replace(weight, form=weight.stored).nbytes for weight in checkpoint.tensors.values())
+    stored = sum(x.stored.nbytes(x.rows * x.columns) for x in checkpoint.tensors.values())
     return max(stored, checkpoint.path.stat().st_size if checkpoint.path else 0)
