@@ -69,7 +69,7 @@ def _model(name: str, options: Options) -> dict[str, Any]:
         "context": trained_context(checkpoint),
         "weights": weights,
         "tensors": dict(Counter(weight.form.value for weight in plan.weights).most_common()),
-        "weights_stored_bytes": sum(w.rows * w.stored.nbytes(w.columns) for w in plan.weights),
+        "weights_stored_bytes": sum(w.stored_bytes for w in plan.weights),
         "weights_loaded_bytes": plan.weight_bytes,
         "cache_per_token_bytes": cache.page_bytes // PAGE,
         "recurrent_state_bytes": cache.state_bytes,

@@ -179,5 +179,5 @@ def _context_needed(settings: SpeedSettings, context: int) -> int:
 
 def _file_bytes(checkpoint: Checkpoint) -> int:
     """The file's size, or that of the stored tensors where there are several files."""
-    stored = sum(x.stored.nbytes(x.rows * x.columns) for x in checkpoint.tensors.values())
+    stored = sum(weight.stored_bytes for weight in checkpoint.tensors.values())
     return max(stored, checkpoint.path.stat().st_size if checkpoint.path else 0)

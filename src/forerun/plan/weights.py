@@ -110,6 +110,11 @@ class Weight:
         """The memory that it takes once packed."""
         return self.rows * int(self.columns * self.form.bits) // 8
 
+    @property
+    def stored_bytes(self) -> int:
+        """Its size as `read` returns it, before packing."""
+        return self.rows * self.stored.nbytes(self.columns)
+
     def floats(self) -> NDArray[np.float32]:
         """The stored values, whole."""
         return decode(self.read(0, self.rows), self.stored).reshape(self.shape)
