@@ -10,7 +10,7 @@ import torch
 from models.replay import GUESS, TEXT, checkpoint_of, guessed
 
 from forerun import ForerunError
-from forerun.models import open_checkpoint, record_eagle, record_head, record_plan
+from forerun.models import open_checkpoint, record_head, record_plan, record_side_head
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_an_eagle_head_matches_torch(tmp_path, device, norm_before_residual):
     expected = eagle_block(w, embedded[1:], x, norm_before_residual)[1].numpy()
 
     target = checkpoint_of(families.save(model, tmp_path / "target"))
-    head = record_eagle(checkpoint_of(folder, target=target), target)
+    head = record_side_head(checkpoint_of(folder, target=target), target)
     assert np.abs(guessed(target, head, device) - expected).max() < 0.02
     assert head.ids.tolist() == (w["d2t"] + torch.arange(128)).tolist()
     assert target.tensors["model.embed_tokens.weight"] in head.plan.weights
@@ -106,7 +106,7 @@ def test_an_eagle_head_matches_torch(tmp_path, device, norm_before_residual):
 def test_an_eagle_head_that_does_not_fit_is_refused(tmp_path, tiny_folder, settings, cause):
     target = open_checkpoint(tiny_folder)
     with pytest.raises(ForerunError, match=cause):
-        record_eagle(open_checkpoint(families.write_eagle(tmp_path, **settings), target), target)
+        record_side_head(open_checkpoint(families.write_eagle(tmp_path, **settings), target), target)
 
 
 def test_an_eagle_head_is_no_model(tmp_path):
@@ -125,7 +125,7 @@ def test_each_format_of_eagle_head_names_its_layers_its_own_way(tmp_path, tiny_f
         "eagle_aux_hidden_state_layer_ids": None,
         "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0] * 3},
     }
-    head = record_eagle(open_checkpoint(families.write_eagle(tmp_path, **by_outputs), target), target)
+    head = record_side_head(open_checkpoint(families.write_eagle(tmp_path, **by_outputs), target), target)
     assert head.reads == ("layer 1",) * 3
 
     layer = json.loads((families.write_eagle(tmp_path, edit=renamed) / "config.json").read_text())
@@ -136,6 +136,6 @@ def test_each_format_of_eagle_head_names_its_layers_its_own_way(tmp_path, tiny_f
         "transformer_layer_config": layer,
     }
     (tmp_path / "config.json").write_text(json.dumps(outer))
-    head = record_eagle(open_checkpoint(tmp_path, target), target)
+    head = record_side_head(open_checkpoint(tmp_path, target), target)
     assert head.reads == ("layer 0", "layer 1", "layer 1")
     assert not set(head.plan.weights) & set(target.tensors.values())

@@ -7,7 +7,7 @@ import pytest
 from models.replay import checkpoint_of, guessed, replayed
 
 from forerun import ForerunError
-from forerun.models import record_eagle, record_head, record_plan
+from forerun.models import record_head, record_plan, record_side_head
 from forerun.plan import ops
 
 BLOCK = 32
@@ -67,7 +67,7 @@ def test_a_folded_embedding_may_be_the_head(tmp_path):
 def test_an_eagle_head_reads_a_folded_targets_embedding(folder, tmp_path):
     head = families.write_eagle(tmp_path / "head")
     plain, turned = (
-        guessed(target, record_eagle(checkpoint_of(head, target=target), target))
+        guessed(target, record_side_head(checkpoint_of(head, target=target), target))
         for target in (checkpoint_of(folder), folded(folder, tmp_path))
     )
     assert np.abs(plain - turned).max() < 0.01

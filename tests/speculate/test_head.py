@@ -11,7 +11,7 @@ from engine.rig import Listener, bits, core_of, pages_in_use, settle, text, watc
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.backends.cpu import CpuBackend
 from forerun.load import choose_forms
-from forerun.models import open_checkpoint, record_eagle, record_head, record_plan
+from forerun.models import open_checkpoint, record_head, record_plan, record_side_head
 from forerun.plan.batch import Capacity, Segment
 from forerun.plan.passes import expose
 from forerun.speculate.drafters.head import HeadProposer
@@ -84,7 +84,7 @@ def fresh_reader(folder, eagle):
     """Gives the head's best logits after a text and a path of guesses, with nothing kept between calls."""
     checkpoint = choose_forms(open_checkpoint(folder), "q8")[0]
     if eagle:
-        head = record_eagle(choose_forms(open_checkpoint(eagle, checkpoint), "q8")[0], checkpoint)
+        head = record_side_head(choose_forms(open_checkpoint(eagle, checkpoint), "q8")[0], checkpoint)
     else:
         head = record_head(checkpoint)
     capacity, pages = Capacity(256, 24), [0, 1, 2, 3]

@@ -12,7 +12,7 @@ from forerun.load.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
 from forerun.load.quantization import unpacker
 from forerun.load.safetensors import Renames, read_tensors
 from forerun.load.text import one_line, read_file, read_json
-from forerun.load.tokenizer import Tokenizer, without_merges
+from forerun.load.tokenizer import Tokenizer
 from forerun.plan.weights import Weight, decode
 
 MODELOPT = "hf_quant_config.json"  # NVIDIA's checkpoints may have this in place of a quantization_config
@@ -41,7 +41,7 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
     return text_config(config, path)
 
 
-def open_folder(folder: Path, name: str, renamed: Renames, as_draft: bool = False) -> Checkpoint:
+def open_folder(folder: Path, name: str, renamed: Renames) -> Checkpoint:
     config_path, generation_path = folder / "config.json", folder / "generation_config.json"
     outer, config = read_json(config_path), read_config(folder, name)
     tensors = read_tensors(folder, renamed, config.get("quantization_config"))
@@ -49,7 +49,7 @@ def open_folder(folder: Path, name: str, renamed: Renames, as_draft: bool = Fals
     generation = _optional_json(generation_path)
     settings = _optional_json(folder / "special_tokens_map.json")
     settings |= _optional_json(folder / "tokenizer_config.json")
-    tokenizer = _tokenizer(folder / "tokenizer.json", settings, as_draft)
+    tokenizer = _tokenizer(folder / "tokenizer.json", settings)
     ends = {*_ids(outer, config_path), *_ids(config, config_path), tokenizer.named_id("eos_token")}
     ends.update(_ids(generation, generation_path))
     return Checkpoint(
@@ -144,12 +144,12 @@ def _sampling_defaults(generation: dict[str, Any], path: Path) -> dict[str, floa
     return defaults
 
 
-def _tokenizer(path: Path, settings: dict[str, Any], as_draft: bool) -> Tokenizer:
+def _tokenizer(path: Path, settings: dict[str, Any]) -> Tokenizer:
     if not path.exists():
         raise ForerunError(f"{path} is missing; save the tokenizer with transformers, which writes it")
     text = read_file(path)
     try:
-        backend = (without_merges(text) if as_draft else None) or tokenizers.Tokenizer.from_str(text)
+        backend = tokenizers.Tokenizer.from_str(text)
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # the library raises nothing narrower, and its panics are no Exception

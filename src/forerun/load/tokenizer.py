@@ -137,20 +137,6 @@ class Tokenizer:
         return piece.replace(SPACE_MARK, " ").encode()
 
 
-def without_merges(text: str) -> tokenizers.Tokenizer | None:
-    """A tokenizer.json that only has to spell ids, as a draft's does: its merges take most of the time.
-
-    The library writes them last. None if cutting them off loses more.
-    """
-    try:
-        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(
-            text[: text.rindex('"merges":')] + '"merges":[]}}'
-        )
-    except Exception:  # the library raises nothing narrower
-        return None
-    return backend if backend.decoder is not None and backend.get_added_tokens_decoder() else None
-
-
 def _matched_early(token: tokenizers.AddedToken) -> tokenizers.AddedToken:
     edges = {"single_word": token.single_word, "lstrip": token.lstrip, "rstrip": token.rstrip}
     return tokenizers.AddedToken(token.content, **edges, normalized=False, special=True)

@@ -6,17 +6,14 @@ Every plan marks "final", the normed last hidden state, and "layer N", the resid
 from dataclasses import replace
 
 from forerun.load import Checkpoint
-from forerun.load.checkpoint import EMBEDDING
 from forerun.load.gguf_mapping import HEAD
-from forerun.models.eagle3 import eagle3
 from forerun.models.head import Head
 from forerun.models.locate import open_checkpoint
-from forerun.models.reader import CheckpointReader
-from forerun.models.registry import architecture_of
+from forerun.models.registry import architecture_of, head_formats
 from forerun.models.rotation import rotated
 from forerun.plan.ops import Plan
 
-__all__ = ["Head", "open_checkpoint", "record_eagle", "record_head", "record_plan", "trained_context"]
+__all__ = ["Head", "open_checkpoint", "record_head", "record_plan", "record_side_head", "trained_context"]
 
 
 def record_plan(checkpoint: Checkpoint) -> Plan:
@@ -39,15 +36,10 @@ def record_head(checkpoint: Checkpoint) -> Head | None:
     return replace(head, plan=plan, deeper=plan)
 
 
-def record_eagle(checkpoint: Checkpoint, target: Checkpoint) -> Head:
-    reader = CheckpointReader(checkpoint)
-    head = eagle3(reader, CheckpointReader(target))
-    reader.refuse_unused(lambda name: True)
-    if target.rotation and "embed_tokens.weight" not in checkpoint.tensors:
-        # Its own matrices may have the target's names, and are not rotated.
-        table = replace(target, rotation=replace(target.rotation, names=target.rotation.names & {EMBEDDING}))
-        return replace(head, plan=rotated(head.plan, table), deeper=rotated(head.deeper, table))
-    return head
+def record_side_head(checkpoint: Checkpoint, target: Checkpoint) -> Head | None:
+    """The head that a draft's checkpoint holds for this target. None if it is a whole model."""
+    kind = head_formats().get(checkpoint.config.get("model_type", ""))
+    return kind.record(checkpoint, target) if kind else None
 
 
 def trained_context(checkpoint: Checkpoint) -> int:

@@ -1,6 +1,9 @@
 """EAGLE-3 (Li et al., 2025): one Llama block that guesses from three of its target's layers."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,19 +13,19 @@ from forerun.load.folder import config_section, text_config
 from forerun.load.safetensors import read_tensors
 from forerun.load.text import read_json
 from forerun.models.decoder import Decoder, Layer
-from forerun.models.head import Head
+from forerun.models.head import Head, HeadFormat
 from forerun.models.reader import CheckpointReader
+from forerun.models.rotation import rotated
 from forerun.plan.ops import HIDDEN, Plan
 from forerun.plan.passes import expose
 
 
-def is_eagle(folder: Path) -> bool:
+def _recognises(config: Mapping[str, Any]) -> bool:
     """The first published heads call themselves LlamaForCausalLM, and only their own vocabulary tells."""
-    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     return "draft_vocab_size" in config or "eagle3" in str(config.get("architectures")).lower()
 
 
-def open_eagle(folder: Path, name: str, target: Checkpoint) -> Checkpoint:
+def _open(folder: Path, name: str, target: Checkpoint) -> Checkpoint:
     """A head's checkpoint, which has no tokenizer but its target's."""
     path = folder / "config.json"
     outer = read_json(path)
@@ -30,6 +33,17 @@ def open_eagle(folder: Path, name: str, target: Checkpoint) -> Checkpoint:
     tensors = read_tensors(folder, {"^t2d$": None}, integers=["d2t"])  # the two say the same
     config = config | {"model_type": "eagle3"}
     return Checkpoint(name, config, tensors, target.tokenizer, None, frozenset(), {})
+
+
+def _record(checkpoint: Checkpoint, target: Checkpoint) -> Head:
+    reader = CheckpointReader(checkpoint)
+    head = eagle3(reader, CheckpointReader(target))
+    reader.refuse_unused(lambda name: True)
+    if target.rotation and "embed_tokens.weight" not in checkpoint.tensors:
+        # Its own matrices may have the target's names, and are not rotated.
+        table = replace(target, rotation=replace(target.rotation, names=target.rotation.names & {EMBEDDING}))
+        return replace(head, plan=rotated(head.plan, table), deeper=rotated(head.deeper, table))
+    return head
 
 
 def eagle3(reader: CheckpointReader, target: CheckpointReader) -> Head:
@@ -63,7 +77,7 @@ def eagle3(reader: CheckpointReader, target: CheckpointReader) -> Head:
         return expose(f.finish(top.linear(top.norm(x, "norm"), "lm_head", guessed)), ["next"])
 
     ids = _ids(reader, guessed, target.count("vocab_size"))
-    return Head(record(True), record(False), tuple(f"layer {number}" for number in layers), ids)
+    return Head(record(True), record(False), tuple(f"layer {number}" for number in layers), ids, "eagle")
 
 
 def _layers(reader: CheckpointReader, target: CheckpointReader) -> list[int]:
@@ -80,3 +94,8 @@ def _ids(reader: CheckpointReader, guessed: int, vocabulary: int) -> NDArray[np.
     if not np.all((ids >= 0) & (ids < vocabulary)):
         raise reader.refusal(f"its d2t names tokens outside the target's vocabulary of {vocabulary}")
     return ids.astype(np.int32)
+
+
+HEAD_FORMAT = HeadFormat(
+    model_type="eagle3", title="an EAGLE-3 head", recognises=_recognises, open=_open, record=_record
+)

@@ -1,10 +1,14 @@
 """A small model that guesses ahead from the hidden states of another, its target."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.load import Checkpoint
 from forerun.plan.ops import Plan
 
 
@@ -19,3 +23,15 @@ class Head:
     deeper: Plan  # its input HIDDEN is what a plan of the head exposed; it may be `plan` itself
     reads: tuple[str, ...]  # marks of the target
     ids: NDArray[np.int32] | None = None  # the token that each logit stands for, if not its own number
+    kind: str = "mtp"  # which says how it drafts, and names its guesses
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadFormat:
+    """A kind of head that is published apart. A module of this package defines it as HEAD_FORMAT."""
+
+    model_type: str  # that `open` gives to the checkpoint's config
+    title: str  # for messages, as in "an EAGLE-3 head"
+    recognises: Callable[[Mapping[str, Any]], bool]  # a config.json
+    open: Callable[[Path, str, Checkpoint], Checkpoint]  # from its folder, its name and its target
+    record: Callable[[Checkpoint, Checkpoint], Head]  # from what `open` gave, and the target

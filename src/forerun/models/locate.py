@@ -13,8 +13,9 @@ from forerun.load.gguf import gguf_checkpoint
 from forerun.load.gguf_file import read_gguf
 from forerun.load.hub import fetch, fetch_gguf
 from forerun.load.safetensors import read_constants
-from forerun.models.eagle3 import is_eagle, open_eagle
-from forerun.models.registry import architecture_of, gguf_architecture
+from forerun.load.text import read_json
+from forerun.models.head import HeadFormat
+from forerun.models.registry import architecture_of, gguf_architecture, head_formats
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _HUB_GGUF = re.compile(r"(\w[\w.-]*/\w[\w.-]*):(\w[\w./-]*)", re.ASCII)
@@ -24,8 +25,7 @@ _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json", ".pt", ".pth")
 def open_checkpoint(model: str | os.PathLike[str], target: Checkpoint | None = None) -> Checkpoint:
     """Describe a hub model, a folder of safetensors or a GGUF file. No weight is read.
 
-    As a draft for `target` it may be an EAGLE-3 head, whose model_type is then "eagle3". A draft's
-    tokenizer spells ids, and may be unable to encode.
+    As a draft for `target` it may be a head, which then has its `HeadFormat`'s model_type.
     """
     if not isinstance(model, str | os.PathLike):
         raise ForerunError(f"a model is a hub name, a folder or a GGUF file, not {model!r}")
@@ -53,21 +53,21 @@ def open_checkpoint(model: str | os.PathLike[str], target: Checkpoint | None = N
 
 def _required(folder: Path, name: str, target: Checkpoint | None) -> list[str]:
     """The files that a model needs beside its config and weights. A model that we lack is refused here."""
-    if is_eagle(folder):
-        _target_of_head(name, target)
+    if kind := _head_format(folder):
+        _target_of_head(name, kind, target)
         return []
     architecture_of(read_config(folder, name), name)
     return ["tokenizer.json"]
 
 
 def _open_folder(folder: Path, name: str, target: Checkpoint | None) -> Checkpoint:
-    if is_eagle(folder):
-        return open_eagle(folder, name, _target_of_head(name, target))
+    if kind := _head_format(folder):
+        return kind.open(folder, name, _target_of_head(name, kind, target))
     architecture = architecture_of(read_config(folder, name), name)
     renamed, constants = dict(architecture.renamed), architecture.constants
     if constants:
         renamed[constants] = None
-    checkpoint = open_folder(folder, name, renamed, as_draft=target is not None)
+    checkpoint = open_folder(folder, name, renamed)
     config = {**checkpoint.config, **(read_constants(folder, constants) if constants else {})}
     return replace(checkpoint, config=config, unquantized=architecture.unquantized)
 
@@ -81,7 +81,12 @@ def _open_gguf(path: Path, name: str) -> Checkpoint:
     return replace(checkpoint, config=config, path=path, unquantized=architecture.unquantized)
 
 
-def _target_of_head(name: str, target: Checkpoint | None) -> Checkpoint:
+def _head_format(folder: Path) -> HeadFormat | None:
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    return next((kind for kind in head_formats().values() if kind.recognises(config)), None)
+
+
+def _target_of_head(name: str, kind: HeadFormat, target: Checkpoint | None) -> Checkpoint:
     if target is None:
-        raise ForerunError(f"{name} is an EAGLE-3 head, not a model; give it as the draft of its target")
+        raise ForerunError(f"{name} is {kind.title}, not a model; give it as the draft of its target")
     return target

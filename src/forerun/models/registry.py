@@ -9,14 +9,24 @@ from typing import Any
 from forerun import models
 from forerun.errors import ForerunError
 from forerun.models.architecture import Architecture
+from forerun.models.head import HeadFormat
 
 
 @cache
 def architectures() -> dict[str, Architecture]:
     """Every family, by its model_type."""
+    return _defined("ARCHITECTURE")
+
+
+@cache
+def head_formats() -> dict[str, HeadFormat]:
+    return _defined("HEAD_FORMAT")
+
+
+def _defined(name: str) -> dict[str, Any]:
     listed = pkgutil.iter_modules(models.__path__, "forerun.models.")
-    modules = (importlib.import_module(module.name) for module in listed)
-    return {x.ARCHITECTURE.model_type: x.ARCHITECTURE for x in modules if hasattr(x, "ARCHITECTURE")}
+    found = (getattr(importlib.import_module(module.name), name, None) for module in listed)
+    return {x.model_type: x for x in found if x}
 
 
 def architecture_of(config: Mapping[str, Any], model: str) -> Architecture:

@@ -10,24 +10,23 @@ from forerun import models
 from forerun.errors import ForerunError
 from forerun.load import Checkpoint
 from forerun.models import open_checkpoint
+from forerun.models.registry import head_formats
 from forerun.options import Options
 from forerun.plan.ops import Embed, Plan
-from forerun.plan.passes import expose
 from forerun.plan.shapes import pages_for
 from forerun.runtime.loading import cache_limits
 from forerun.runtime.pinned_costs import pin_costs
 from forerun.runtime.runner import Model, Runner
 from forerun.speculate.draft_models import as_draft, shrunk, sibling_of
+from forerun.speculate.drafters import assistant, block, head
 from forerun.speculate.drafters.base import Proposer
 from forerun.speculate.drafters.custom import Custom, Drafter
 from forerun.speculate.drafters.grammar import Forced
-from forerun.speculate.drafters.head import HeadProposer
 from forerun.speculate.drafters.lookup import Lookup
 from forerun.speculate.drafters.model import DraftModel
-from forerun.speculate.drafters.model_proposer import DRAFT_TOP_K, GUESSING
+from forerun.speculate.drafters.model_proposer import GUESSING
 from forerun.speculate.drafters.recycle import Recycle
 from forerun.speculate.drafters.windowed import Windowed, windowed
-from forerun.speculate.head_cache import HeadCache
 from forerun.speculate.speculator import Speculator
 
 _log = logging.getLogger("forerun")
@@ -39,8 +38,12 @@ _ROOMY = 4096  # tokens of context that a draft which nobody asked for must leav
 _SAMPLED = 61
 
 
+_HEADS = {"mtp": head, "eagle": head, "assistant": assistant, "dflash": block, "dspark": block}
+
+
 class _Draft(NamedTuple):
-    model: Model
+    name: str
+    model: Model | None = None
     head: models.Head | None = None
 
 
@@ -64,24 +67,23 @@ class DraftSetup:
         )
         if useful and _roomy(_models(with_window, drafts), options):
             target = with_window
+        self._windowed, self._plain = target is with_window, sum(not x.head for x in drafts.values())
         self.models = _models(target, drafts)
         self._options, self._names, self._drafts, self._vouched = options, names, drafts, not asked
 
     def speculator(self, target: Runner, *others: Runner) -> Speculator | None:
-        options, names, runners = self._options, self._names, dict(zip(self._drafts, others, strict=True))
+        options, names, runners, left = self._options, self._names, {}, list(others)
         proposers = built_in_proposers(names, options.verify)
         proposers += [Custom(name, target.plan.vocabulary) for name in names if isinstance(name, Drafter)]
-        for label, (model, head) in self._drafts.items():
-            own = runners[label]
-            if head:
-                # Under specinfer a guess decides the text, so it must not depend on what was cached.
-                cache = HeadCache(own, whole_pages=options.verify == "specinfer" and not own.cache.recurrent)
-                target.cache.pool.observer = cache
-                target.readers.append(cache.follow)
-                proposers.append(HeadProposer(label, own, head, cache))
+        for label, draft in self._drafts.items():
+            if draft.head:
+                made = _HEADS[draft.head.kind].proposer(draft.head, [target, *others[self._plain :]], options)
             else:
-                proposers.append(DraftModel(label, own, _readable(model.plan), self._vouched))
-        if self.models[0].companions:
+                own = left.pop(0)
+                made = DraftModel(label, own, _readable(own.plan), self._vouched)
+            proposers.append(made)
+            runners[label] = made.runner
+        if self._windowed:
             proposers.append(Windowed(target, options.attention_window, unasked="window" not in names))
         if options.draft_costs is not None:
             pin_costs(options.draft_costs, {"target": target, **runners})
@@ -120,25 +122,27 @@ def _models(target: Model, drafts: dict[str, _Draft]) -> list[Model]:
     heads = {label: draft.head for label, draft in drafts.items() if draft.head}
     if len(heads) > 1:
         raise ForerunError(f"draft names {len(heads)} heads ({', '.join(heads)}); give one")
-    for head in heads.values():
-        target = replace(target, plan=expose(target.plan, head.reads))
-    return [target, *(draft.model for draft in drafts.values())]
+    own: list[Model] = []
+    for draft in drafts.values():
+        if draft.head:
+            target, *own = _HEADS[draft.head.kind].models(draft.name, draft.head, target)
+    return [target, *(x.model for x in drafts.values() if x.model), *own]
 
 
 def _asked(names: list[Any], checkpoint: Checkpoint, target: Model, options: Options) -> dict[str, _Draft]:
     drafts: dict[str, _Draft] = {}
     for name in names:
         if name == "self":
-            drafts["self"] = _Draft(as_draft(checkpoint, target, options.draft_weights))
+            drafts["self"] = _Draft("self", as_draft(checkpoint, target, options.draft_weights))
         elif name == "mtp":
             if (head := models.record_head(checkpoint)) is None:
                 raise ForerunError(
                     "draft=mtp needs a model with a multi-token-prediction head, and this one has none"
                 )
-            drafts["mtp"] = _head(checkpoint.name, head, target)
+            drafts["mtp"] = _Draft(checkpoint.name, head=head)
         elif isinstance(name, str | os.PathLike) and name not in ("auto", "window", *INSTANT):
             draft = _named(name, checkpoint, target, options)
-            label = "eagle" if draft.head else "model"
+            label = draft.head.kind if draft.head else "model"
             drafts[f"{label} {len(drafts) + 1}" if label in drafts else label] = draft
     return drafts
 
@@ -148,7 +152,7 @@ def _unasked(checkpoint: Checkpoint, target: Model, options: Options) -> dict[st
     name = "the model's MTP head"
     try:
         if head := models.record_head(checkpoint):
-            drafts = {"mtp": _head(checkpoint.name, head, target)}
+            drafts = {"mtp": _Draft(checkpoint.name, head=head)}
         elif options.device != "reference" and (sibling := sibling_of(checkpoint, target)):
             name = sibling
             drafts = {"model": _named(name, checkpoint, target, options, _SAMPLED)}
@@ -180,10 +184,9 @@ def _named(
         draft = open_checkpoint(name, checkpoint)
     except ForerunError as error:
         raise ForerunError(f"the draft is not {_WORDS} or self, and as a model: {error}") from error
-    if draft.config.get("model_type") == "eagle3":
-        return _head(
-            draft.name, models.record_eagle(shrunk(draft, options.draft_weights), checkpoint), target
-        )
+    if draft.config.get("model_type") in head_formats():
+        made = models.record_side_head(shrunk(draft, options.draft_weights), checkpoint)
+        return _Draft(draft.name, head=made)
     ours, theirs = checkpoint.tokenizer, draft.tokenizer
     ids = range(0, max(ours.size, theirs.size), stride)
     if any(ours.token_bytes(i) != theirs.token_bytes(i) for i in ids):
@@ -191,19 +194,7 @@ def _named(
             f"the draft {draft.name} has another tokenizer than {checkpoint.name}; "
             "pick a model of the same family"
         )
-    return _Draft(as_draft(draft, target, options.draft_weights))
-
-
-def _head(name: str, head: models.Head, target: Model) -> _Draft:
-    if (readable := _readable(head.plan)) < target.plan.vocabulary:
-        raise ForerunError(
-            f"the head {name} reads {readable} tokens, and {target.name} has {target.plan.vocabulary}; "
-            "pick a head that was made for it"
-        )
-    deeper = () if head.deeper is head.plan else ((head.deeper, GUESSING),)
-    return _Draft(
-        Model(name, head.plan, target.context, DRAFT_TOP_K, own_pages=False, companions=deeper), head
-    )
+    return _Draft(draft.name, as_draft(draft, target, options.draft_weights))
 
 
 def _readable(plan: Plan) -> int:

@@ -1,17 +1,21 @@
 """A head as the drafter: one layer that reads the target's hidden states, as MTP and EAGLE-3 do."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.errors import ForerunError
 from forerun.models import Head
-from forerun.options import MAX_GUESSES
+from forerun.options import MAX_GUESSES, Options
 from forerun.plan.batch import Segment
-from forerun.plan.ops import HIDDEN
-from forerun.runtime.runner import Runner
+from forerun.plan.ops import HIDDEN, Embed
+from forerun.plan.passes import expose
+from forerun.runtime.runner import Model, Runner
 from forerun.speculate.drafters.model_proposer import (
     CATCH_UP,
+    DRAFT_TOP_K,
     GUESSING,
     Answer,
     Asked,
@@ -83,3 +87,24 @@ class HeadProposer(ModelProposer):
         hidden = np.stack([self._hidden[node.parent] for node in nodes if node.parent])
         tokens = asked.tokens[-len(nodes) :]
         return Segment(tokens, start, context.table.pages, asked.parents, len(nodes), inputs={HIDDEN: hidden})
+
+
+def models(name: str, head: Head, target: Model) -> list[Model]:
+    """The target, which now gives back the hidden states that the head reads, and the head."""
+    if (readable := min(op.table.rows for op in head.plan.ops_of(Embed))) < target.plan.vocabulary:
+        raise ForerunError(
+            f"the head {name} reads {readable} tokens, and {target.name} has {target.plan.vocabulary}; "
+            "pick a head that was made for it"
+        )
+    deeper = () if head.deeper is head.plan else ((head.deeper, GUESSING),)
+    own = Model(name, head.plan, target.context, DRAFT_TOP_K, own_pages=False, companions=deeper)
+    return [replace(target, plan=expose(target.plan, head.reads)), own]
+
+
+def proposer(head: Head, runners: list[Runner], options: Options) -> ModelProposer:
+    target, own = runners
+    # Under specinfer a guess decides the text, so it must not depend on what was cached.
+    cache = HeadCache(own, whole_pages=options.verify == "specinfer" and not own.cache.recurrent)
+    target.cache.pool.observer = cache
+    target.readers.append(cache.follow)
+    return HeadProposer(head.kind, own, head, cache)
