@@ -1,12 +1,11 @@
 """A drafting head's keys and values, stored under the target's page numbers, so prefix reuse covers both.
 
-The head's row for a token reads that token and the target's hidden state of the one before. So a slot depends
-on the text up to it and on no more, as the target's does. Rows wait for the head's next pass, since a pass
-for each would slow plain decoding, but never once another sequence can read their slots.
+A slot depends on the text up to it and on no more, as the target's does. Rows wait for the head's next pass,
+since a pass for each would slow plain decoding, but never once another sequence can read their slots.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,20 +25,29 @@ _log = logging.getLogger("forerun")
 class _Backlog:
     start: int  # the first slot that is not written yet; the tokens reach the table's end
     tokens: list[int]
-    hidden: NDArray[np.float32]  # one for each token, and one for the token to come
+    hidden: NDArray[np.float32]  # one for each token and, if shifted, one for the token to come
+
+    def take(self, most: int, pages: list[int]) -> Segment:
+        count = min(most, len(self.tokens))
+        rows = Segment(self.tokens[:count], self.start, pages, [], 0, inputs={HIDDEN: self.hidden[:count]})
+        self.start += count
+        self.tokens, self.hidden = self.tokens[count:], self.hidden[count:].copy()
+        return rows
 
 
 class HeadCache(CacheObserver):
-    """With `whole_pages`, a guess never depends on what was cached."""
+    """The head's row for a token reads the target's hidden state of that token, as in DFlash."""
 
-    def __init__(self, head: Runner, whole_pages: bool) -> None:
+    def __init__(self, head: Runner) -> None:
         self.backend = head.backend
-        self.whole_pages = whole_pages
         self.stopped = False
         self._most_rows = head.capacity.rows
         self._pages = 0
         self._backlogs: dict[PageTable, _Backlog] = {}
-        self._ends: dict[int, NDArray[np.float32]] = {}  # the last hidden state of a page, or of a checkpoint
+
+    def attach(self, target: Runner) -> None:
+        target.cache.pool.observer = self
+        target.readers.append(self.follow)
 
     def growing(self, size: int, count: int, layout: str) -> None:
         if not self.stopped and self._pages == size:  # it is ahead if the target's slab was refused before
@@ -51,17 +59,78 @@ class HeadCache(CacheObserver):
         if self.stopped:
             return
         table, tokens, hidden = kept.table, kept.tokens, kept.outputs.named[HIDDEN][kept.rows]
-        # Nothing comes before a text, and the middle of a page leaves no hidden state: one row does without.
-        backlog = self._backlogs.get(table) or _Backlog(table.length, [], np.zeros_like(hidden[:1]))
+        backlog = self._backlogs.get(table) or _Backlog(table.length, [], self._opening(hidden))
         self._backlogs[table] = backlog
         backlog.tokens += tokens
         backlog.hidden = np.concatenate([backlog.hidden, hidden])
-        filled = range(table.length // PAGE, (table.length + len(tokens)) // PAGE)
-        if self.whole_pages:
-            for page in filled:
-                self._ends[table.pages[page]] = hidden[(page + 1) * PAGE - 1 - table.length][None].copy()
-        if filled or table.length < table.prompt:
-            self._write(table, backlog)
+        if table.length % PAGE + len(tokens) >= PAGE or table.length < table.prompt:
+            self.write([table])
+
+    def sharing(self, node: PageNode) -> None:
+        self.write([table for table in self._backlogs if node in table.nodes[-1:]])
+
+    def copied(self, sources: list[int], targets: list[int]) -> None:
+        self._guarded(lambda: self.backend.copy_slots(sources, targets))
+
+    def leaving(self, table: PageTable) -> None:
+        self.write([table])
+        self._backlogs.pop(table, None)
+
+    def write(self, tables: Iterable[PageTable]) -> None:
+        """Runs the rows that wait, in as few passes as hold them."""
+
+        def run() -> None:
+            batch: list[Segment] = []
+            free = self._most_rows
+            for table in tables:
+                while (backlog := self._backlogs.get(table)) and backlog.tokens:
+                    batch.append(backlog.take(free, table.pages))
+                    free -= len(batch[-1].tokens)
+                    if not free:
+                        self.backend.run(batch)
+                        batch, free = [], self._most_rows
+            if batch:
+                self.backend.run(batch)
+
+        self._guarded(run)
+
+    def stop(self) -> None:
+        """For good: the head is never ready again, and costs no more passes."""
+        self.stopped = True
+        self._backlogs.clear()
+
+    def _opening(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The hidden states that a new backlog starts with, ahead of these."""
+        return hidden[:0]
+
+    def _guarded(self, work: Callable[[], None]) -> None:
+        """It runs in the midst of the target's bookkeeping, which a drafter's fault must not cut short."""
+        if not self.stopped:
+            try:
+                work()
+            except Exception as error:
+                self.stop()
+                _log.warning("the drafting head failed with %r; going on without it", error)
+
+
+class ShiftedHeadCache(HeadCache):
+    """The head's row for a token reads the hidden state of the one before, as in MTP and EAGLE-3.
+
+    With `whole_pages`, a guess never depends on what was cached.
+    """
+
+    def __init__(self, head: Runner, whole_pages: bool) -> None:
+        super().__init__(head)
+        self.whole_pages = whole_pages
+        self._ends: dict[int, NDArray[np.float32]] = {}  # the last hidden state of a page, or of a checkpoint
+
+    def follow(self, kept: KeptRows) -> None:
+        if self.whole_pages and not self.stopped:
+            table, hidden = kept.table, kept.outputs.named[HIDDEN]
+            for page in range(table.length // PAGE, (table.length + len(kept.tokens)) // PAGE):
+                last = kept.rows[(page + 1) * PAGE - 1 - table.length]
+                self._ends[table.pages[page]] = hidden[[last]]
+        super().follow(kept)
 
     def checkpointed(self, table: PageTable, state: int) -> None:
         self._ends.pop(state, None)
@@ -71,14 +140,6 @@ class HeadCache(CacheObserver):
     def resumed(self, table: PageTable, end: int) -> None:
         if end in self._ends:
             self._backlogs[table] = _Backlog(table.length, [], self._ends[end])
-
-    def sharing(self, node: PageNode) -> None:
-        for table, backlog in list(self._backlogs.items()):
-            if node in table.nodes[-1:]:
-                self._write(table, backlog)
-
-    def copied(self, sources: list[int], targets: list[int]) -> None:
-        self._guarded(lambda: self.backend.copy_slots(sources, targets))
 
     def behind(self, table: PageTable) -> int | None:
         """Rows that wait, or None if the target's last hidden state is not at hand."""
@@ -93,34 +154,10 @@ class HeadCache(CacheObserver):
             [*backlog.tokens, token], backlog.start, table.pages, [], 1, inputs={HIDDEN: backlog.hidden}
         )
 
-    def leaving(self, table: PageTable) -> None:
-        if backlog := self._backlogs.pop(table, None):
-            self._write(table, backlog)
-
     def stop(self) -> None:
-        """For good: the head is never ready again, and costs no more passes."""
-        self.stopped = True
-        self._backlogs.clear()
+        super().stop()
         self._ends.clear()
 
-    def _write(self, table: PageTable, backlog: _Backlog) -> None:
-        def run() -> None:
-            while tokens := backlog.tokens[: self._most_rows]:
-                count = len(tokens)
-                hidden = backlog.hidden[:count]
-                self.backend.run(
-                    [Segment(tokens, backlog.start, table.pages, [], 0, inputs={HIDDEN: hidden})]
-                )
-                backlog.start += count
-                backlog.tokens, backlog.hidden = backlog.tokens[count:], backlog.hidden[count:].copy()
-
-        self._guarded(run)
-
-    def _guarded(self, work: Callable[[], None]) -> None:
-        """It runs in the midst of the target's bookkeeping, which a drafter's fault must not cut short."""
-        if not self.stopped:
-            try:
-                work()
-            except Exception as error:
-                self.stop()
-                _log.warning("the drafting head failed with %r; going on without it", error)
+    def _opening(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Nothing comes before a text, and the middle of a page leaves no state: one row does without."""
+        return np.zeros_like(hidden[:1])

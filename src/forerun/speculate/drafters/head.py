@@ -22,7 +22,7 @@ from forerun.speculate.drafters.model_proposer import (
     ModelProposer,
     answers,
 )
-from forerun.speculate.head_cache import HeadCache
+from forerun.speculate.head_cache import ShiftedHeadCache
 from forerun.speculate.tree import ROOT, DraftContext, Node
 
 
@@ -32,7 +32,7 @@ class HeadProposer(ModelProposer):
     vouched = True
     promise = 0.7
 
-    def __init__(self, name: str, runner: Runner, plans: Head, cache: HeadCache) -> None:
+    def __init__(self, name: str, runner: Runner, plans: Head, cache: ShiftedHeadCache) -> None:
         self.name = name
         self.runner = runner
         self._cache = cache
@@ -104,7 +104,6 @@ def models(name: str, head: Head, target: Model) -> list[Model]:
 def proposer(head: Head, runners: list[Runner], options: Options) -> ModelProposer:
     target, own = runners
     # Under specinfer a guess decides the text, so it must not depend on what was cached.
-    cache = HeadCache(own, whole_pages=options.verify == "specinfer" and not own.cache.recurrent)
-    target.cache.pool.observer = cache
-    target.readers.append(cache.follow)
+    cache = ShiftedHeadCache(own, whole_pages=options.verify == "specinfer" and not own.cache.recurrent)
+    cache.attach(target)
     return HeadProposer(head.kind, own, head, cache)
