@@ -10,6 +10,7 @@ import tiny
 from huggingface_hub import constants, errors
 
 from forerun.errors import ForerunError
+from forerun.load.hub import HubError
 from forerun.load.hub_gguf import RepoListing
 from forerun.models import open_checkpoint
 
@@ -333,3 +334,52 @@ def test_an_eagle_head_needs_no_tokenizer(hub, tmp_path):
     hub.reset_mock()
     assert open_checkpoint("owner/model", target).tokenizer is target.tokenizer
     hub.assert_not_called()
+
+
+def answered(status):
+    return errors.HfHubHTTPError(str(status), response=Mock(headers={}, status_code=status))
+
+
+def caused(error, cause):
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize("tag", ["", ":Q4_K_M"])
+@pytest.mark.parametrize(
+    ("error", "denied"),
+    [
+        (errors.GatedRepoError("gated", response=Mock(headers={})), True),
+        (errors.RepositoryNotFoundError("absent", response=Mock(headers={})), True),
+        (answered(403), True),
+        (caused(errors.LocalEntryNotFoundError("absent"), answered(404)), True),
+        (caused(errors.LocalEntryNotFoundError("absent"), answered(503)), False),
+        (answered(429), False),
+        (TimeoutError("stalled"), False),
+    ],
+)
+def test_a_refusal_is_told_from_a_fault_of_the_network(hub, shelf, tag, error, denied):
+    hub.side_effect = error
+    with pytest.raises(HubError) as raised:
+        open_checkpoint(f"owner/model{tag}")
+    assert raised.value.denied is denied
+
+
+def open_only_from_the_cache(name, hub):
+    asked = (hub, huggingface_hub.list_repo_files, huggingface_hub.HfFileSystem.open)
+    with pytest.raises(HubError, match=f"{name} is not in the cache") as raised:
+        open_checkpoint(name, cached_only=True)
+    assert not raised.value.denied and not any(x.called for x in asked)
+    names, calls = open_checkpoint(name).tensors.keys(), [x.call_count for x in asked]
+    assert open_checkpoint(name, cached_only=True).tensors.keys() == names
+    assert [x.call_count for x in asked] == calls
+
+
+def test_a_folder_can_be_asked_of_the_cache_alone(hub, tmp_path):
+    (tmp_path / "remote" / "tokenizer_config.json").unlink()  # whose absence is otherwise asked about
+    open_only_from_the_cache("owner/model", hub)
+
+
+@pytest.mark.parametrize("tag", ["", ":Q4_K_M", ":Q4_K_XL", ":b-Q8_0.gguf"])
+def test_a_gguf_file_can_be_asked_of_the_cache_alone(hub, shelf, tag):
+    open_only_from_the_cache(f"owner/model{tag}", hub)

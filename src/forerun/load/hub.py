@@ -15,6 +15,7 @@ from forerun.load.text import one_line
 logger = logging.getLogger("forerun")
 
 _GGUF_START = 1 << 14  # bytes
+_REFUSALS = (401, 403, 404)
 _OPTIONAL = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -27,7 +28,28 @@ _OPTIONAL = (
 
 
 class HubError(ForerunError):
-    """The hub did not serve what was asked for."""
+    """The hub did not serve what was asked for.
+
+    It is `denied` if the hub said no, as for a gated or missing repository, so that asking again is no use.
+    """
+
+    def __init__(self, message: str, denied: bool = False) -> None:
+        super().__init__(message)
+        self.denied = denied
+
+
+def cached(name: str, required: Callable[[Path], Sequence[str]]) -> Path:
+    """As `fetch`, from the cache alone."""
+    if found := _cached_folder(name, required) or _nearest_cached(name):
+        return found
+    raise HubError(f"{name} is not in the cache")
+
+
+def cached_gguf(name: str, tag: str) -> Path:
+    """As `fetch_gguf`, from the cache alone."""
+    if found := _cached_gguf(name, tag, loosely=False) or _cached_gguf(name, tag, loosely=True):
+        return found
+    raise HubError(f"{name}:{tag} is not in the cache")
 
 
 def fetch(name: str, required: Callable[[Path], Sequence[str]], check: Callable[[str], object]) -> Path:
@@ -51,19 +73,19 @@ def fetch(name: str, required: Callable[[Path], Sequence[str]], check: Callable[
 
 
 def _fetch_folder(name: str, required: Callable[[Path], Sequence[str]]) -> Path:
-    cached = _cached(name, required)
+    folder = _cached_folder(name, required)
     # Another program may have cached only what it needed. Nearly every model has this file, so its
     # absence is worth one question to the hub.
-    if cached and ((cached / "tokenizer_config.json").exists() or not required(cached)):
-        return cached
+    if folder and ((folder / "tokenizer_config.json").exists() or not required(folder)):
+        return folder
     try:
         return _download(name, required)
     except ForerunError:
         raise
     except Exception as error:  # the HTTP library, and so its errors, differ between the client's versions
-        if cached:
-            return cached
-        raise HubError(_explain(name, error)) from error
+        if folder:
+            return folder
+        raise _failure(name, error) from error
 
 
 def fetch_gguf(name: str, tag: str, check: Callable[[str], object]) -> Path:
@@ -71,8 +93,8 @@ def fetch_gguf(name: str, tag: str, check: Callable[[str], object]) -> Path:
 
     `check` is given the file's architecture before the download, and raises to refuse it.
     """
-    if cached := _cached_gguf(name, tag, loosely=False):
-        return cached
+    if file := _cached_gguf(name, tag, loosely=False):
+        return file
     from huggingface_hub import list_repo_files
 
     try:
@@ -80,14 +102,15 @@ def fetch_gguf(name: str, tag: str, check: Callable[[str], object]) -> Path:
         found = listing.find(tag) or listing.find(tag, loosely=True)
         if len(found) != 1:
             offer = f"it offers {', '.join(listing.offer())}" if listing.offer() else f"leave out :{tag}"
-            raise ForerunError(f"{name} has {len(found) or 'no'} GGUF models of the type {tag}; {offer}")
+            count = len(found) or "no"
+            raise HubError(f"{name} has {count} GGUF models of the type {tag}; {offer}", denied=True)
         return _download_gguf(name, tag, found[0], check)
     except ForerunError:
         raise
     except Exception as error:  # as in `_fetch_folder`
-        if cached := _cached_gguf(name, tag, loosely=True):
-            return cached
-        raise ForerunError(_explain(f"{name}:{tag}", error)) from error
+        if file := _cached_gguf(name, tag, loosely=True):
+            return file
+        raise _failure(f"{name}:{tag}", error) from error
 
 
 def _listing(name: str) -> RepoListing | None:
@@ -114,7 +137,7 @@ def _fetch_nearest(name: str, listing: RepoListing, check: Callable[[str], objec
     except ForerunError:
         raise
     except Exception as error:  # as in `_fetch_folder`
-        raise ForerunError(_explain(f"{name}:{tag}", error)) from error
+        raise _failure(f"{name}:{tag}", error) from error
 
 
 def _nearest_cached(name: str) -> Path | None:
@@ -168,7 +191,7 @@ def _cached_gguf(name: str, tag: str, loosely: bool) -> Path | None:
     return None
 
 
-def _cached(name: str, required: Callable[[Path], Sequence[str]]) -> Path | None:
+def _cached_folder(name: str, required: Callable[[Path], Sequence[str]]) -> Path | None:
     repository = _repository(name)
     try:
         folder = repository / "snapshots" / (repository / "refs" / "main").read_text("ascii").strip()
@@ -203,6 +226,16 @@ def _download(name: str, required: Callable[[Path], Sequence[str]]) -> Path:
         snapshot_download(name, revision=folder.name, allow_patterns=[glob.escape(shard) for shard in shards])
     require(shards)
     return folder
+
+
+def _failure(name: str, error: Exception) -> HubError:
+    from huggingface_hub import errors
+
+    refusals = errors.RepositoryNotFoundError | errors.HFValidationError  # the first includes a gated one
+    # The client reports some refusals as a file that the cache lacks, with the hub's answer as the cause.
+    answers = (getattr(x, "response", None) for x in (error, error.__cause__))
+    refused = any(getattr(answer, "status_code", None) in _REFUSALS for answer in answers)
+    return HubError(_explain(name, error), denied=refused or isinstance(error, refusals))
 
 
 def _explain(name: str, error: Exception) -> str:

@@ -1,7 +1,7 @@
 """A small model that guesses ahead from the hidden states of another, its target."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.load import Checkpoint
+from forerun.load.gguf_file import Metadata, TensorInfo
 from forerun.plan.ops import Plan
+
+# Opens a head's GGUF file from its name, its metadata, its tensors and its target.
+GgufOpener = Callable[[str, Metadata, list[TensorInfo], Checkpoint], Checkpoint]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,3 +39,4 @@ class HeadFormat:
     recognises: Callable[[Mapping[str, Any]], bool]  # a config.json
     open: Callable[[Path, str, Checkpoint], Checkpoint]  # from its folder, its name and its target
     record: Callable[[Checkpoint, Checkpoint], Head]  # from what `open` gave, and the target
+    gguf: Mapping[str, GgufOpener] = field(default_factory=dict)  # by general.architecture

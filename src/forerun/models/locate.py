@@ -11,7 +11,7 @@ from forerun.load import Checkpoint
 from forerun.load.folder import open_folder, read_config
 from forerun.load.gguf import gguf_checkpoint
 from forerun.load.gguf_file import read_gguf
-from forerun.load.hub import fetch, fetch_gguf
+from forerun.load.hub import cached, cached_gguf, fetch, fetch_gguf
 from forerun.load.safetensors import read_constants
 from forerun.load.text import read_json
 from forerun.models.head import HeadFormat
@@ -22,10 +22,13 @@ _HUB_GGUF = re.compile(r"(\w[\w.-]*/\w[\w.-]*):(\w[\w./-]*)", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json", ".pt", ".pth")
 
 
-def open_checkpoint(model: str | os.PathLike[str], target: Checkpoint | None = None) -> Checkpoint:
+def open_checkpoint(
+    model: str | os.PathLike[str], target: Checkpoint | None = None, cached_only: bool = False
+) -> Checkpoint:
     """Describe a hub model, a folder of safetensors or a GGUF file. No weight is read.
 
     As a draft for `target` it may be a head, which then has its `HeadFormat`'s model_type.
+    With `cached_only` the network is never used, and a hub name that the cache lacks raises HubError.
     """
     if not isinstance(model, str | os.PathLike):
         raise ForerunError(f"a model is a hub name, a folder or a GGUF file, not {model!r}")
@@ -37,13 +40,16 @@ def open_checkpoint(model: str | os.PathLike[str], target: Checkpoint | None = N
         if os.path.isdir(path):
             return _open_folder(Path(path), name, target)
         if os.path.exists(path):
-            return _open_gguf(Path(path), name)
-        check = partial(gguf_architecture, model=name)
+            return _open_gguf(Path(path), name, target)
+        check = partial(_check_gguf, name=name, target=target)
         if isinstance(model, str) and (tagged := _HUB_GGUF.fullmatch(name)):
-            return _open_gguf(fetch_gguf(tagged[1], tagged[2], check), name)
+            repository, tag = tagged.groups()
+            found = cached_gguf(repository, tag) if cached_only else fetch_gguf(repository, tag, check)
+            return _open_gguf(found, name, target)
         if isinstance(model, str) and _HUB_NAME.fullmatch(name) and not name.lower().endswith(_FILE_SUFFIXES):
-            found = fetch(name, partial(_required, name=name, target=target), check)
-            return _open_folder(found, name, target) if found.is_dir() else _open_gguf(found, name)
+            required = partial(_required, name=name, target=target)
+            found = cached(name, required) if cached_only else fetch(name, required, check)
+            return _open_folder(found, name, target) if found.is_dir() else _open_gguf(found, name, target)
     except OSError as error:
         raise ForerunError(f"cannot read {error.filename or name}: {error.strerror}") from error
     raise ForerunError(
@@ -72,9 +78,20 @@ def _open_folder(folder: Path, name: str, target: Checkpoint | None) -> Checkpoi
     return replace(checkpoint, config=config, unquantized=architecture.unquantized)
 
 
-def _open_gguf(path: Path, name: str) -> Checkpoint:
+def _check_gguf(kind: str, name: str, target: Checkpoint | None) -> None:
+    """Refuses a file by its architecture, before it is downloaded."""
+    if head := _gguf_head_format(kind):
+        _target_of_head(name, head, target)
+    else:
+        gguf_architecture(kind, name)
+
+
+def _open_gguf(path: Path, name: str, target: Checkpoint | None) -> Checkpoint:
     metadata, entries = read_gguf(path)
     kind = metadata.need("general.architecture", str)
+    if head := _gguf_head_format(kind):
+        opened = head.gguf[kind](name, metadata, entries, _target_of_head(name, head, target))
+        return replace(opened, path=path)
     architecture = gguf_architecture(kind, name)
     checkpoint = gguf_checkpoint(name, metadata, entries, architecture.gguf[kind])
     config = {"model_type": architecture.model_type, **checkpoint.config}
@@ -84,6 +101,10 @@ def _open_gguf(path: Path, name: str) -> Checkpoint:
 def _head_format(folder: Path) -> HeadFormat | None:
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     return next((kind for kind in head_formats().values() if kind.recognises(config)), None)
+
+
+def _gguf_head_format(architecture: str) -> HeadFormat | None:
+    return next((kind for kind in head_formats().values() if architecture in kind.gguf), None)
 
 
 def _target_of_head(name: str, kind: HeadFormat, target: Checkpoint | None) -> Checkpoint:
