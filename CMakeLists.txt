@@ -47,7 +47,8 @@ endif()
 add_library(core STATIC
   csrc/arena.cpp csrc/attention.cpp csrc/cache.cpp csrc/coded.cpp csrc/draw.cpp csrc/exact.cpp csrc/experts.cpp
   csrc/isa.cpp csrc/link.cpp csrc/mesh.cpp csrc/pool.cpp csrc/probe.cpp csrc/program.cpp csrc/program_rows.cpp
-  csrc/ranking.cpp csrc/recurrence.cpp csrc/scan.cpp csrc/sparse.cpp csrc/states.cpp csrc/step.cpp csrc/weights.cpp)
+  csrc/ranking.cpp csrc/recurrence.cpp csrc/scan.cpp csrc/sparse.cpp csrc/states.cpp csrc/step.cpp
+  csrc/suffixes.cpp csrc/weights.cpp)
 target_include_directories(core PUBLIC csrc)
 target_compile_options(core PRIVATE ${own_options} ${hurry})
 target_link_libraries(core PUBLIC Threads::Threads)

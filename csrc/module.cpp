@@ -8,6 +8,7 @@
 #include "probe.h"
 #include "ranking.h"
 #include "require.h"
+#include "suffixes.h"
 
 using namespace forerun;
 
@@ -83,6 +84,12 @@ NB_MODULE(_native, m) {
       .def("read", &Probe::read, Unlocked())
       .def("multiply", &Probe::multiply, Unlocked())
       .def("multiply_pairs", &Probe::multiply_pairs, Unlocked());
+  using Tokens = const std::vector<int32_t>&;
+  nb::class_<SuffixIndex>(m, "SuffixIndex")
+      .def(nb::init<int>())
+      .def("add", [](SuffixIndex& self, Tokens text) { self.add(text); })
+      .def("successors",
+           [](SuffixIndex& self, Tokens text, size_t count) { return self.successors(text, count); });
   bind_program(m);
   bind_mesh(m);
   bind_sampling(m);

@@ -141,8 +141,8 @@ class Options:
     draft: Any = option(
         "auto",
         list[str],
-        "Who guesses tokens: auto (the default), off, lookup, recycle, grammar, mtp, window, self, a model "
-        "or an EAGLE-3 head.",
+        "Who guesses tokens: auto (the default), off, lookup, suffix, recycle, grammar, mtp, window, self, "
+        "any smaller model, or a head that was trained for this one.",
     )
     verify: str = option(
         "coupled",

@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 from server.rig import Server
 
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.chat import sandbox
+from forerun.load import sandbox
 
 BRIEF = SamplingParams(max_tokens=4, seed=1, logprobs=0)
 HI = [said("user", "Hi")]

@@ -9,10 +9,9 @@ from huggingface_hub import snapshot_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forerun.chat import sandbox
 from forerun.chat.template import ChatTemplate, chat_template
 from forerun.errors import ForerunError
-from forerun.load import read_text
+from forerun.load import read_text, sandbox
 from forerun.models import open_checkpoint
 
 AWKWARD = [

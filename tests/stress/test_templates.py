@@ -5,8 +5,8 @@ import pytest
 from stress.mutation import answered_or_refused, fuzz
 
 from forerun import ForerunError
-from forerun.chat import sandbox
 from forerun.chat.template import ChatTemplate
+from forerun.load import sandbox
 from forerun.models import open_checkpoint
 
 # Each is within the limit, and the product of any two is far past it.

@@ -67,6 +67,11 @@ class PrefixCache:
         own = max(pages_for(len(tokens)) - len(table.pages) - len(shared), 0)
         return np.array([own, *(window.missing(table, len(tokens), shared, own) for window in self.windows)])
 
+    def held(self, tokens: list[int]) -> int:
+        """How many of the first tokens the tree has pages for."""
+        full, _, count = self._match(PageTable(), tokens, len(tokens))
+        return len(full) * PAGE + count
+
     def adopt(self, table: PageTable, tokens: list[int], reusable: int) -> None:
         """Extends the table over as much of `tokens[:reusable]` as the tree already holds."""
         if table.length >= self.exact_length(table):

@@ -11,7 +11,7 @@ from forerun.load.text import one_line
 from forerun.load.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from forerun.chat.sandbox import Render
+    from forerun.load.sandbox import Render
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -46,7 +46,7 @@ class ChatTemplate:
 
     @cached_property
     def _compiled(self) -> "Render":
-        from forerun.chat.sandbox import compile_template  # a raw prompt never pays for importing Jinja
+        from forerun.load.sandbox import compile_template  # a raw prompt never pays for importing Jinja
 
         try:
             return compile_template(self.source)

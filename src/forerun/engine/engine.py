@@ -61,6 +61,7 @@ class Engine:
 
         most_running = speculator.most_sequences if speculator else MAX_SEQUENCES
         scheduler = Scheduler(runner.cache, options.prefill_chunk, most_running, runner.costs)
+        self._late = speculator.late if speculator else None
         self._driver = Driver(EngineCore(runner, scheduler, speculator))
         self._intake = Intake(checkpoint, self.vocabulary, self.context, options.switches.prefilter)
         _log.info("%s: weights in %s", self.name, self.weights)
@@ -128,6 +129,14 @@ class Engine:
         with self.paused() as core:
             core.scheduler.most_running = min(core.scheduler.most_running, most)
 
+    def wait_for_draft(self) -> None:
+        """Until the draft that `auto` loads on the side has joined, or has been given up."""
+        if self._late:
+            self._late.wait()
+            with self.paused() as core:
+                if core.speculator:
+                    core.speculator.welcome()
+
     def paused(self) -> AbstractContextManager[EngineCore]:
         """The runner, the scheduler and the speculator, between two steps, for benchmarks that time them."""
         return self._driver.paused()
@@ -143,6 +152,8 @@ class Engine:
         """Fails every request, now and later, and frees the model's memory, threads and processes."""
         self._driver.close(ForerunError(f"{self.name} has been closed; load it again"))
         self._intake.close()
+        if self._late:
+            self._late.stop()
         gc.collect()  # the runner's parts refer to each other
 
     def _request(self, prompt: Prompt, params: SamplingParams | None, extras: Extras) -> GenerationRequest:

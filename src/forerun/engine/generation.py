@@ -77,7 +77,13 @@ class Generation(Sequence):
         if self._first_token is None:
             self._first_token = perf_counter()
             self.context = DraftContext(
-                self.tokens, self.table, self.sampler, len(self.tokens), self.limit, request.prediction
+                self.tokens,
+                self.table,
+                self.sampler,
+                len(self.tokens),
+                self.limit,
+                request.prediction,
+                self.use_cache,
             )
         self.tokens.append(token)
         self.sampler.observe(token)

@@ -99,9 +99,13 @@ class Tokenizer:
         """The id of "bos_token", "eos_token" and the like."""
         return self._backend.token_to_id(self.named[role]) if role in self.named else None
 
+    def spellings(self) -> list[bytes]:
+        """Every token's bytes, by its id."""
+        return [self._bytes.get(token) or self._spell(token) for token in range(self.size)]
+
     def fingerprint(self) -> str:
         """Equal for two tokenizers whose ids all mean the same bytes."""
-        table = [self._bytes.get(token) or self._spell(token) for token in range(self.size)]
+        table = self.spellings()
         while table and not table[-1]:
             table.pop()
         return hashlib.sha256(b"".join(len(data).to_bytes(4, "little") + data for data in table)).hexdigest()

@@ -5,15 +5,28 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from forerun.plan.ops import Attention, Plan
+import numpy as np
+
+from forerun.plan.ops import Attention, Experts, Plan
 from forerun.plan.shapes import PAGE
 
 _OVERHEAD = 2e-4  # seconds of Python around a pass
 _ATTENTION = 3  # attention multiplies floats, at about this many times the cost of a matmul's integers
 _RECURRENCE = 3 * _ATTENTION  # a row fades, corrects and reads each number of a state
-_MOST_IF_FAULTED = 1.2  # times the expected time. Fresh memory can stall a pass, but only once.
+_MOST_ROWS = 1024  # beyond this many, rows add no experts worth counting
+
+# The filter's state is the logs of the two prices, then of a factor for each small count of rows.
+_COUNTS = 16
 _NOISE = 0.1**2  # variance of the log of one step's time
-_DRIFT_TOGETHER, _DRIFT_APART = 0.02**2, 0.005**2  # of the log of the two prices, each step
+_KEPT = np.array([1, 1, *[0.998] * _COUNTS])  # each step, so that a count which is not tried is forgiven
+_PRIOR = np.zeros((_COUNTS + 2, _COUNTS + 2))
+_PRIOR[:2, :2] = np.eye(2)
+_PRIOR[2:, 2:] = 0.08**2 * 0.7 ** abs(
+    np.arange(_COUNTS) - np.arange(_COUNTS)[:, None]
+)  # neighbours are alike
+_FADING = np.outer(_KEPT, _KEPT)
+_DRIFT = _PRIOR * (1 - _FADING)
+_DRIFT[:2, :2] = 0.02**2 + 0.005**2 * np.eye(2)  # a busy host moves both prices together
 
 
 class Load(NamedTuple):
@@ -21,6 +34,7 @@ class Load(NamedTuple):
 
     read: float  # bytes
     work: float  # multiply-adds
+    rows: int = 0
 
 
 class Prices(NamedTuple):
@@ -33,15 +47,15 @@ class Prices(NamedTuple):
 class CostCurve:
     """Reading and arithmetic overlap, so a step takes about the longer of the two: their 4-norm fits well.
 
-    Only the two prices are unknown, and a Kalman filter on their logarithms follows them. That one curve
-    serves any number of rows, at any depth, in any batch.
+    That serves any number of rows, at any depth, in any batch. Where trees are, a kernel's tiles may give the
+    curve steps, so each small count of rows has a factor too. One Kalman filter follows prices and factors.
     """
 
     def __init__(self, plan: Plan) -> None:
         self.prices = Prices()
         self.pinned = False
-        self.stalled = 0.0  # seconds so far that are put down to page faults
-        self._weight_bytes = sum(weight.nbytes for weight in plan.matrices)
+        self.clocked = self.priced = 0.0  # seconds in all passes so far: by the clock, and by the curve
+        self._weight_bytes = _weight_bytes(plan)
         self._row_work, self._logits_work = (
             sum(w.rows * w.columns for op in plan.ops if op.out.selected == selected for w in op.matrices())
             for selected in (False, True)
@@ -59,23 +73,64 @@ class CostCurve:
             self._row_work += (
                 _RECURRENCE * state.layers * state.value_heads * state.key_size * state.value_size
             )
-        self._variance = (1.0, 0.0, 1.0)  # of the read price, between the two, of the work price
+        self._logs, self._variance = np.zeros(_COUNTS), _PRIOR
+        self._factors = [1.0] * _COUNTS
 
     def load(self, segments: Iterable[tuple[int, int, int]]) -> Load:
         """For segments given as (positions before, rows, rows with logits)."""
-        read, work = float(self._weight_bytes), 0.0
+        read, work, total = 0.0, 0.0, 0
         for start, rows, logits in segments:
+            total += rows
             read += self._state_bytes
             for reach, each, _ in self._reaches:
                 read += each * min(start, reach)
             work += (
                 rows * (self._row_work + self._attention_work(start + rows / 2)) + logits * self._logits_work
             )
-        return Load(read, work)
+        return Load(read + self._weights_for(total), work, total)
 
-    def row_work(self, depth: int) -> float:
-        """What one more row with logits adds."""
-        return self._row_work + self._logits_work + self._attention_work(depth)
+    def more(self, load: Load, rows: int, depth: int) -> Load:
+        """With this many more rows that want logits. In a mixture they read more experts."""
+        total = load.rows + rows
+        read = load.read + self._weights_for(total) - self._weights_for(load.rows)
+        each = self._row_work + self._logits_work + self._attention_work(depth)
+        return Load(read, load.work + rows * each, total)
+
+    def seconds(self, read: float, work: float, rows: int = 0) -> float:
+        reading, working = read * self.prices.read, work * self.prices.work
+        reading, working = reading * reading, working * working  # no pow or hypot: their rounding varies
+        factor = self._factors[rows - 1] if 0 < rows <= _COUNTS else 1
+        return _OVERHEAD + factor * math.sqrt(math.sqrt(reading * reading + working * working))
+
+    def observe(self, load: Load, seconds: float) -> None:
+        if not self.pinned and seconds > 0:
+            self._update(load, seconds)
+        self.clocked += seconds
+        self.priced += self.seconds(*load)
+
+    def _update(self, load: Load, seconds: float) -> None:
+        reading, working = (load.read * self.prices.read) ** 4, (load.work * self.prices.work) ** 4
+        slopes = np.zeros(_COUNTS + 2)  # of log time, against the state
+        slopes[:2] = reading / (reading + working), working / (reading + working)
+        error = math.log(seconds) - math.log(reading + working) / 4
+        if 0 < load.rows <= _COUNTS:
+            slopes[load.rows + 1] = 1
+            error -= self._logs[load.rows - 1]
+        self._variance = self._variance * _FADING + _DRIFT
+        pulls = self._variance.dot(slopes)
+        spread = float(pulls.dot(slopes)) + _NOISE
+        # The system only ever slows a step. One that it seems to have stalled leaves us no surer.
+        if error > (limit := 2 * math.sqrt(spread)):
+            error = limit / 2
+        else:
+            self._variance -= pulls[:, None] * (pulls / spread)
+        moves = pulls * (error / spread)
+        self.prices = Prices(self.prices.read * math.exp(moves[0]), self.prices.work * math.exp(moves[1]))
+        self._logs = self._logs * _KEPT[2:] + moves[2:]
+        self._factors = np.exp(self._logs).tolist()
+
+    def _weights_for(self, rows: int) -> float:
+        return self._weight_bytes[min(rows, len(self._weight_bytes) - 1)]
 
     def _attention_work(self, depth: float) -> float:
         work = 0.0
@@ -83,32 +138,15 @@ class CostCurve:
             work += each * min(depth, reach)
         return work
 
-    def seconds(self, read: float, work: float) -> float:
-        reading, working = read * self.prices.read, work * self.prices.work
-        reading, working = reading * reading, working * working  # no pow or hypot: their rounding varies
-        return _OVERHEAD + math.sqrt(math.sqrt(reading * reading + working * working))
 
-    def observe(self, load: Load, seconds: float, faulted: bool = False) -> None:
-        if self.pinned or seconds <= 0:
-            return
-        if faulted and seconds > (most := _MOST_IF_FAULTED * self.seconds(*load)):
-            self.stalled += seconds - most
-            seconds = most
-        reading, working = (load.read * self.prices.read) ** 4, (load.work * self.prices.work) ** 4
-        share = reading / (reading + working)  # the slope of log time against the log of the read price
-        a, ab, b = self._variance
-        a, b = (x + _DRIFT_TOGETHER + _DRIFT_APART for x in (a, b))
-        ab += _DRIFT_TOGETHER
-        pull_a, pull_b = a * share + ab * (1 - share), ab * share + b * (1 - share)
-        spread = pull_a * share + pull_b * (1 - share) + _NOISE
-        # A step that the system interrupted counts as no more than two deviations.
-        limit = 2 * math.sqrt(spread)
-        error = max(min(math.log(seconds) - math.log(reading + working) / 4, limit), -limit) / spread
-        self.prices = Prices(
-            self.prices.read * math.exp(pull_a * error), self.prices.work * math.exp(pull_b * error)
-        )
-        self._variance = (
-            a - pull_a * pull_a / spread,
-            ab - pull_a * pull_b / spread,
-            b - pull_b * pull_b / spread,
-        )
+def _weight_bytes(plan: Plan) -> list[float]:
+    """By the count of rows. A row is taken to pick its experts at random, and each is read once."""
+    mixtures: Counter[float] = Counter()  # a row's bytes, by the share of the experts that it leaves alone
+    for op in plan.ops_of(Experts):
+        mixtures[1 - op.active / len(op.ups)] += sum(weight.nbytes for weight in op.matrices())
+    totals = [float(sum(weight.nbytes for weight in plan.matrices))] * 2
+    added: dict[float, float] = dict(mixtures)
+    while added and len(totals) <= _MOST_ROWS:
+        added = {left: size * left for left, size in added.items()}
+        totals.append(totals[-1] + math.fsum(added.values()))
+    return totals

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from forerun.backends.cpu import CpuBackend
 from forerun.cache.hybrid import HybridCache
 from forerun.cache.layouts import page_pool
 from forerun.cache.pools import StatePool
@@ -56,13 +57,37 @@ def load_runners(models: Sequence[Model], options: Options) -> list[Runner]:
     return runners
 
 
-def cache_limits(models: Sequence[Model], options: Options) -> CacheLimits:
-    """What the budget holds beside the models' weights and activations."""
+def load_beside(runner: Runner, target: Model, model: Model, options: Options) -> Runner:
+    """One more model, in the memory that the target has reserved. On a CPU the target may run meanwhile."""
+    first = runner.backend
+    options = replace(options, device="cpu" if isinstance(first, CpuBackend) else "cuda")
+    place = _placements([target, model], options)[1]
+    size = place.footprint()
+    size = size._replace(fixed=size.fixed + place.plan.weight_bytes)
+    context, own = min(runner.context, model.context), replace(options, context=None)
+    limits = divide(target.reserved, [size], _most_windowed(place), context, model.name, own)
+    layouts = chosen_layouts(place.plan, options, runner.threads)
+    if isinstance(first, CpuBackend):  # it shares the threads and nothing else
+        backend: Backend = (made := CpuBackend(place.plan, place.capacity, runner.threads, first.pool))
+        made.configure(layouts.compute, options.switches)
+    else:
+        backend = place.beside(first, layouts.compute)
+    cache, held = _cache(place, backend, layouts, limits, context), min(context, limits.pages * PAGE)
+    costs = CostCurve(place.plan)
+    costs.prices = runner.costs.prices
+    return Runner(place.plan, backend, cache, costs, place.capacity, held, runner.threads, False, layouts)
+
+
+def memory_budget(options: Options) -> int:
     on_gpu = free_gpu_memory(options)
     free = free_memory() if on_gpu is None else on_gpu
     budget = int(free * _FREE_SHARE) if options.memory is None else parse_size(options.memory)
-    if on_gpu is not None:  # a card has no swap, and `memory` may have been meant for the host
-        budget = min(budget, int(on_gpu * _FREE_SHARE))
+    # A card has no swap, and `memory` may have been meant for the host.
+    return budget if on_gpu is None else min(budget, int(on_gpu * _FREE_SHARE))
+
+
+def cache_limits(models: Sequence[Model], options: Options) -> CacheLimits:
+    """What the budget holds beside the models' weights and activations."""
     sizes, counted, window = [], set[Weight](), 0
     for model, place in zip(models, _placements(models, options), strict=True):
         size = place.footprint()
@@ -71,12 +96,19 @@ def cache_limits(models: Sequence[Model], options: Options) -> CacheLimits:
         counted |= weights
         extra = sum(x.nbytes for x in weights) + sum(x.footprint().fixed for x in companions)
         if model.own_pages:
-            held = [most_held(x.window, place.capacity.rows) for x in place.plan.cache.paged if x.window]
-            window = max([window, *held])
+            window = max(window, _most_windowed(place))
         else:
             size = size._replace(page=size.page + size.window_page, window_page=0)
-        sizes.append(size._replace(fixed=size.fixed + extra))
-    return divide(budget, sizes, window, options.context or models[0].context, models[0].name, options)
+        sizes.append(size._replace(fixed=size.fixed + extra + model.reserved))
+    context = options.context or models[0].context
+    return divide(memory_budget(options), sizes, window, context, models[0].name, options)
+
+
+def _most_windowed(place: Placement) -> int:
+    """The pages that one sequence holds in a sliding-window group."""
+    return max(
+        (most_held(x.window, place.capacity.rows) for x in place.plan.cache.paged if x.window), default=0
+    )
 
 
 def _cache(

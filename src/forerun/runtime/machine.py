@@ -3,7 +3,6 @@
 import os
 import platform
 import re
-import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -32,12 +31,6 @@ def free_memory(root: Path = _ROOT) -> int:
                 used = sum(_entry(group / "memory.stat", key) for key in _UNRECLAIMABLE)
                 free = min(free, max(int(limit) - used, 0))
     return free
-
-
-def page_faults() -> int:
-    """Of this process so far."""
-    usage = resource.getrusage(resource.RUSAGE_SELF)
-    return usage.ru_minflt + usage.ru_majflt
 
 
 def cpu_name() -> str:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import cast
 
@@ -19,8 +19,12 @@ _VERSION = 1
 _KEYS = ("seconds_per_byte", "seconds_per_multiply")
 
 
-def pin_costs(path: str | os.PathLike[str], runners: Mapping[str, Runner]) -> None:
-    """Pins each runner to the prices under its name. A missing file is measured and written first."""
+def pin_costs(path: str | os.PathLike[str], runners: Mapping[str, Runner], optional: Container[str]) -> None:
+    """Pins each runner to the prices under its name. A missing file is measured and written first.
+
+    One that is `optional` takes the target's prices if the file has none for it: `auto` may find a draft
+    today that it did not when the file was written.
+    """
     path = Path(os.path.expanduser(path))
     try:
         if not path.exists():
@@ -28,7 +32,7 @@ def pin_costs(path: str | os.PathLike[str], runners: Mapping[str, Runner]) -> No
         text = read_text(path.read_bytes(), str(path))
     except OSError as error:
         raise ForerunError(f"cannot use {path} for draft_costs: {error.strerror}") from error
-    for runner, prices in zip(runners.values(), _parse(text, list(runners), path), strict=True):
+    for runner, prices in zip(runners.values(), _parse(text, list(runners), optional, path), strict=True):
         runner.costs.prices, runner.costs.pinned = prices, True
 
 
@@ -49,7 +53,7 @@ def _write(path: Path, prices: Mapping[str, Prices]) -> None:
     write_atomically(path, json.dumps({"version": _VERSION, "models": models}, indent=2) + "\n")
 
 
-def _parse(text: str, names: list[str], path: Path) -> list[Prices]:
+def _parse(text: str, names: list[str], optional: Container[str], path: Path) -> list[Prices]:
     def refusal(cause: str) -> ForerunError:
         return ForerunError(
             f"{path} {cause}; name a file that does not exist, and costs are measured into it"
@@ -64,7 +68,7 @@ def _parse(text: str, names: list[str], path: Path) -> list[Prices]:
         raise refusal("is not a file of draft costs") from error
     found = []
     for name in names:
-        entry = models.get(name)
+        entry = models.get(name, models.get("target") if name in optional else None)
         pair = [entry.get(key) for key in _KEYS] if isinstance(entry, dict) else [None]
         if not all(type(price) is float and 1e-20 < price < 1 for price in pair):
             raise refusal(f"has no usable prices for {name!r}")

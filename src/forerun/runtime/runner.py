@@ -12,7 +12,6 @@ from forerun.plan.batch import Backend, Batch, Capacity, Outputs, Segment
 from forerun.plan.layout import Layouts
 from forerun.plan.ops import Plan
 from forerun.runtime.costs import CostCurve
-from forerun.runtime.machine import page_faults
 
 MAX_SEQUENCES = 64  # that run at once; more wait their turn
 TOP_K = 64  # candidates a row: room for the usual top_k of 40 or 50, and for a few that penalties push out
@@ -28,6 +27,7 @@ class Model:
     top_k: int = TOP_K
     own_pages: bool = True  # or it follows the first model's page numbers, and has no prefix tree
     companions: tuple[tuple[Plan, Capacity], ...] = ()  # for the budget to hold; see `Runner.companion`
+    reserved: int = 0  # bytes of the budget that it leaves for a model which `load_beside` will load
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Model":
@@ -95,9 +95,9 @@ class Runner:
         return replace(self, plan=plan, backend=backend, capacity=capacity, readers=[])
 
     def run(self, batch: Batch) -> Outputs:
-        started, faults = perf_counter(), page_faults()
+        started = perf_counter()
         outputs = self.backend.run(batch)
         seconds = perf_counter() - started
         load = self.costs.load([(x.start, len(x.tokens), x.logits) for x in batch])
-        self.costs.observe(load, seconds, faulted=page_faults() != faults)
+        self.costs.observe(load, seconds)
         return outputs

@@ -51,7 +51,7 @@ class Builder:
 
     def build(self, roots: list[Node], cost: StepCost) -> list[Node]:
         """The guesses to verify, likeliest first."""
-        schedulers = [scheduler for scheduler in self.schedulers if scheduler.enlist(roots)]
+        schedulers = [scheduler for scheduler in self.schedulers if scheduler.enlisted]
         # A tree of fixed size starts with its likely nodes. Filled at once, it would be grown mostly from
         # weak guesses that the model's first answers then throw away.
         for least in _STAGES if self._shape.rows and schedulers else (0.0,):
@@ -62,7 +62,10 @@ class Builder:
                 open_nodes = [node for node in roots + chosen if node.ranked is not None]
                 if not any(scheduler.consult(open_nodes, bar, pricing) for scheduler in schedulers):
                     break
-        return chosen
+        if self._shape.rows:
+            return chosen
+        certain = sum(node.value == 1 for node in chosen[:_MOST_CERTAIN])
+        return chosen[: max(cost.best_count([node.value for node in chosen]), certain)]
 
     def certain(self, roots: list[Node]) -> list[Node]:
         """Only the guesses that cannot be wrong, for a step in which no others would pay."""
@@ -111,7 +114,7 @@ class Builder:
         for root in roots:
             consider(root, 0)
         while len(chosen) < MAX_GUESSES:
-            if len(prices) == len(chosen):  # rows get dearer, so the first that does not pay is the last
+            if len(prices) == len(chosen):
                 prices.append(max(cost.price(len(chosen)), _LEAST_VALUE))
             certain = heap and -heap[0][0] == 1 and len(chosen) < _MOST_CERTAIN
             if not certain and (not heap or -heap[0][0] <= prices[len(chosen)]):

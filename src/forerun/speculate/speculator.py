@@ -12,6 +12,7 @@ from forerun.runtime.runner import MAX_SEQUENCES, Runner
 from forerun.speculate.budget import Budget, StepCost
 from forerun.speculate.builder import Builder, TreeShape
 from forerun.speculate.drafters.base import Proposer
+from forerun.speculate.late import LateDraft
 from forerun.speculate.sampled_trees import Filled, SampledTrees
 from forerun.speculate.tree import NO_DRAFT, ROOT, DraftContext, DraftTree, Node, flatten
 
@@ -33,6 +34,7 @@ class ScheduledRows(Protocol):
 class Speculator:
     def __init__(self, runner: Runner, proposers: list[Proposer], options: Options) -> None:
         self.proposers = proposers
+        self.late: LateDraft | None = None
         self._runner = runner
         self._shape = TreeShape(
             options.draft_rows,
@@ -40,14 +42,27 @@ class Speculator:
             options.draft_branches or MAX_GUESSES,
             options.draft_split,
         )
-        self._budget = Budget(runner.costs, any(proposer.vouched for proposer in proposers))
-        self._builder = Builder(proposers, self._shape, coupled=options.verify == "coupled")
-        self._sampled = SampledTrees(proposers, self._shape) if options.verify == "specinfer" else None
+        self._verify = options.verify
+        self._budget = Budget(runner.costs)
+        self._lineup()
         self._contexts: set[DraftContext] = set()
         self._batch: list[DraftContext | None] = []
         self._cost: StepCost | None = None
         self._rows: dict[DraftContext, list[Node]] = {}  # in this step: the root, then its guesses
         self._seconds = 0.0
+
+    def welcome(self) -> None:
+        """Between steps: takes in the late draft, if it has come."""
+        if self.late and (proposer := self.late.take()):
+            self.proposers.append(proposer)
+            self._lineup()
+
+    def _lineup(self) -> None:
+        proposers = self.proposers
+        self._builder = Builder(proposers, self._shape, coupled=self._verify == "coupled")
+        self._sampled = SampledTrees(proposers, self._shape) if self._verify == "specinfer" else None
+        if any(proposer.vouched for proposer in proposers):
+            self._budget.vouch()
 
     @property
     def most_sequences(self) -> int:
@@ -58,6 +73,7 @@ class Speculator:
 
     def draft(self, work: Sequence[ScheduledRows]) -> list[DraftTree]:
         """A tree for each item, with the pages for its rows reserved."""
+        self.welcome()
         started = perf_counter()
         contexts = self._batch = [item.context for item in work]
         decoding = [context for context in contexts if context]
@@ -67,14 +83,14 @@ class Speculator:
             return [NO_DRAFT] * len(work)
         load = self._runner.costs.load([item.extent for item in work])
         cost = self._cost = self._budget.step_cost(load, [context.table.length for context in decoding])
-        resting = not (self._sampled or self._shape.rows or self._budget.allows(cost))
+        resting = self._budget.resting and not (self._sampled or self._shape.rows)
         roots = {x: Node(x) for x in decoding if not resting or x.sampler.constraint}
         chosen = self._builder.certain(list(roots.values())) if resting else []
         if resting and not chosen:
             return [NO_DRAFT] * len(work)
 
         for scheduler in self._builder.schedulers:
-            scheduler.begin_step(cost, alone=len(work) == 1)
+            scheduler.begin_step(list(roots.values()), alone=len(work) == 1)
         filled: Filled = {}
         if self._sampled:
             chosen, filled = self._sampled.build(list(roots.values()))
@@ -116,15 +132,18 @@ class Speculator:
             proposer.forget()
 
     def stop(self) -> None:
+        if self.late:
+            self.late.stop()
         for proposer in self.proposers:
             proposer.stop()
 
     def _own_seconds(self, learning: float) -> float:
-        """What this step's drafting cost. Reading a prompt counts only where it passed its own limit."""
-        schedulers = self._builder.schedulers
-        if self._runner.costs.pinned:
-            return _PINNED_PYTHON + fsum(x.spent + x.overread for x in schedulers)
-        return self._seconds + learning + sum(x.overread - x.reading_seconds - x.stalled for x in schedulers)
+        schedulers, python = self._builder.schedulers, _PINNED_PYTHON
+        if not self._runner.costs.pinned:
+            python = self._budget.python_seconds(
+                self._seconds + learning - sum(x.clocked for x in schedulers)
+            )
+        return python + fsum(x.charged for x in schedulers)
 
     def _track(self, decoding: list[DraftContext]) -> None:
         present = set(decoding)

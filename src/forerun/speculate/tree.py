@@ -22,6 +22,7 @@ class DraftContext:
     prompt_length: int
     limit: int  # the most tokens that it will ever hold
     prediction: list[int]
+    shares: bool = True  # whether it may use, and add to, the memory of other requests' text
 
 
 class Proposal(NamedTuple):

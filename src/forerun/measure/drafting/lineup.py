@@ -1,6 +1,5 @@
 """forerun's arms in the benchmark of drafting. They share one loaded target, and differ in who guesses."""
 
-import logging
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,19 +15,18 @@ from forerun.measure import conditions
 from forerun.measure.arm import Trial, TrialAnswer, TrialRequest, greedy
 from forerun.measure.internals import keep_only, watched
 from forerun.measure.rounds import Finding
-from forerun.models import open_checkpoint, record_head
+from forerun.models import open_checkpoint
 from forerun.options import Options
 from forerun.runtime.runner import MAX_SEQUENCES, Model, Runner
 from forerun.sampling.params import SamplingParams
-from forerun.speculate.draft_models import sibling_of
 from forerun.speculate.drafters.base import Proposer
-from forerun.speculate.drafters.head import HeadProposer
+from forerun.speculate.drafters.foreign import ForeignDraft
 from forerun.speculate.drafters.model import DraftModel
+from forerun.speculate.drafters.model_proposer import ModelProposer
 from forerun.speculate.drafters.windowed import Windowed
-from forerun.speculate.setup import INSTANT, built_in_proposers
+from forerun.speculate.setup import INSTANT, DraftSetup, built_in_proposers
 from forerun.speculate.speculator import Speculator
 
-_log = logging.getLogger("forerun")
 OFF = "off"
 _MODELLESS = (*INSTANT, "window")
 
@@ -60,17 +58,19 @@ def drafter_sets(options: Options, drafters: Sequence[str] | None) -> dict[str, 
 
 class Lineup:
     def __init__(self, model: str, options: Options, entries: Mapping[str, DraftingArm]) -> None:
-        entries = _with_sibling_named(model, options, entries)
+        entries = _with_auto_named(model, options, entries)
         names = list(dict.fromkeys(name for entry in entries.values() for name in entry.drafters))
         self.engine = Engine(model, replace(options, draft=names or OFF))
+        self.engine.wait_for_draft()
         self._entries, self._passes = entries, list[_Pass]()
 
         with self.engine.paused() as core:
             self._runner = core.runner = self._timed(core.runner, of_target=True)
             loaded = core.speculator.proposers if core.speculator else []
-        models = [proposer for proposer in loaded if isinstance(proposer, DraftModel | HeadProposer)]
+        models = [x for x in loaded if isinstance(x, ModelProposer) and not isinstance(x, Windowed)]
         for draft in models:
-            draft.runner = self._timed(draft.runner)
+            own = draft.model if isinstance(draft, ForeignDraft) else draft
+            own.runner = self._timed(own.runner)
         # Each name brings one model, in order. auto brings its own only where no other name does.
         owners = [name for name in names if name not in ("auto", *_MODELLESS)] or ["auto"]
         by_name = dict(zip(owners, models, strict=True)) if models else {}
@@ -124,7 +124,7 @@ class Lineup:
         if entry.options.attention_speculation is not None:
             names.discard("auto")
         own_models = [model for name, model in models.items() if name in names]
-        has_head = any(isinstance(model, HeadProposer) for model in own_models)
+        has_head = any(not isinstance(model, DraftModel | ForeignDraft) for model in own_models)
         useful = "auto" in names and not (has_head or entry.like_specinfer or verify == "specinfer")
         if "window" in names or useful:
             windowed = Windowed(self._runner, entry.options.attention_window, "window" not in names)
@@ -147,25 +147,18 @@ class Lineup:
         return ", ".join([*parts, f"temperature {entry.temperature:g}"])
 
 
-def _with_sibling_named(
+def _with_auto_named(
     model: str, options: Options, entries: Mapping[str, DraftingArm]
 ) -> Mapping[str, DraftingArm]:
-    """auto loads no sibling or head beside a draft model that was asked for, even another arm's."""
+    """auto loads no draft beside a model or head that was asked for, even another arm's."""
     modelless = [arm for arm, entry in entries.items() if {*entry.drafters} <= {"auto", *_MODELLESS}]
     needy = [arm for arm in modelless if "auto" in entries[arm].drafters]
-    if not needy or len(modelless) == len(entries) or options.device == "reference":
+    if not needy or len(modelless) == len(entries):
         return entries
     checkpoint = open_checkpoint(model)
-    sibling = "mtp" if record_head(checkpoint) else sibling_of(checkpoint, Model.of(checkpoint))
-    if sibling is None or options.attention_speculation is not None:
-        return entries
-    try:
-        if sibling != "mtp":
-            open_checkpoint(sibling)
-    except ForerunError as error:
-        _log.info("auto drafts without %s: %s", sibling, error)
-        return entries
-    return {**entries, **{x: replace(entries[x], drafters=(*entries[x].drafters, sibling)) for x in needy}}
+    setup = DraftSetup(checkpoint, Model.of(checkpoint), replace(options, draft="auto"), patient=True)
+    found = [os.fspath(draft.name) for draft in setup.drafts]
+    return {**entries, **{x: replace(entries[x], drafters=(*entries[x].drafters, *found)) for x in needy}}
 
 
 def _params(request: TrialRequest) -> SamplingParams:

@@ -25,18 +25,21 @@ class _Reading:
 
 
 class DraftModel(ModelProposer):
-    def __init__(self, name: str, runner: Runner, vocabulary: int, vouched: bool = False) -> None:
+    def __init__(self, name: str, runner: Runner, vocabulary: int) -> None:
         self.name = name
         self.runner = runner
-        self.vouched = vouched
         self._vocabulary = vocabulary  # ids that it can read; the target may have more, as padding
         self._readings: dict[DraftContext, _Reading] = {}
 
-    def unread(self, root: Node) -> int | None:
-        reading = self._readings.get(root.context)
-        if reading is None:
-            return None
-        return 0 if reading.asked.slots else root.length - reading.skipped - reading.table.length
+    def uncached(self, root: Node) -> int:
+        reading, runner = self._readings.get(root.context), self.runner
+        if root.length >= runner.context:
+            return (
+                0 if reading and root.length - reading.skipped >= runner.context // 2 else runner.context // 2
+            )
+        if reading and not reading.skipped:
+            return root.length - reading.table.length
+        return root.length - runner.cache.held(root.context.tokens)
 
     def catch_up(self, root: Node, window: int, most: int = CATCH_UP) -> bool:
         """Reads all but the last few tokens, of at most about `window`. False if it is not yet ready.
@@ -56,7 +59,7 @@ class DraftModel(ModelProposer):
                 PageTable(prompt=max(context.prompt_length - skipped, 0)), skipped
             )
         text = context.tokens[:_SINKS] + context.tokens[_SINKS + reading.skipped :]
-        if max(text[reading.table.length :]) >= self._vocabulary:
+        if max(text[reading.table.length :], default=0) >= self._vocabulary:
             text = [token if token < self._vocabulary else 0 for token in text]
         reading.text, table = text, reading.table
         if len(text) - table.length > _INLINE:

@@ -32,13 +32,14 @@ class Asked:
     def add(self, node: Node, token: int) -> None:
         self.slots[node] = len(self.tokens)
         self.tokens.append(token)
-        self.parents.append(self.slots[node.parent] if node.parent else ROOT)
+        self.parents.append(self.slots.get(node.parent, ROOT) if node.parent else ROOT)
 
 
 class ModelProposer(Proposer, ABC):
     runner: Runner
     trust = ((1, 0), (0.75, -0.6))
     promise = 0.5  # how often it is first taken to be right where the instant drafters are not
+    block = 1  # places that one pass guesses
     tokens_read = 0  # in catching up
 
     def suits(self, context: DraftContext) -> bool:
@@ -49,9 +50,17 @@ class ModelProposer(Proposer, ABC):
         """Whether the next pass could take this node."""
         return True
 
-    def unread(self, root: Node) -> int | None:
-        """Tokens that its next pass has to read first, or None if it has not begun on this sequence."""
+    def rows(self, node: Node) -> int:
+        """What asking about this node adds to a pass. With none, the answer is at hand already."""
         return 1
+
+    def uncached(self, root: Node) -> int:
+        """Tokens that it would have to read, to have seen the whole text."""
+        return 0
+
+    def revised(self) -> Iterator[Answer]:
+        """Earlier answers of this step that the last `ask` has changed."""
+        return iter(())
 
     def catch_up(self, root: Node, window: int, most: int = CATCH_UP) -> bool:
         """Reads what it must before it is asked about this root. False if it is not yet ready."""
