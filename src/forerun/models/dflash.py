@@ -125,15 +125,11 @@ def _rest_of_gemma(x: Tensor, attended: Tensor, layer: Layer) -> Tensor:
 
 
 def _is_gemma(reader: CheckpointReader) -> bool:
-    """DeepSpec's heads for Gemma 4 have its global layers. All others have Qwen3's, whatever the target."""
-    return "gemma4dspark" in str(reader.config.get("architectures")).lower()
+    return bool(reader.config.get(dflash_files.GEMMA))
 
 
 def _decoder(reader: CheckpointReader) -> Decoder:
-    if _is_gemma(reader) and reader.config.get("attention_k_eq_v"):
-        reader = reader.altered(num_key_value_heads=reader.count("num_global_key_value_heads"))
-    key = "global_head_dim" if _is_gemma(reader) else "head_dim"
-    return Decoder(reader.altered(is_causal=None), head_size=key)
+    return Decoder(reader.altered(is_causal=None))  # which the masks follow
 
 
 def _masks(reader: CheckpointReader) -> list[Mask]:
@@ -153,7 +149,7 @@ def _refuse_variants(reader: CheckpointReader) -> None:
     if _is_gemma(reader):
         reader.require(hidden_activation="gelu_pytorch_tanh", use_double_wide_mlp=False)
         reader.require(enable_moe_block=False, hidden_size_per_layer_input=0)
-    elif reader.format != "gguf":  # engines differ on whether these heads turn a part of a head only
+    else:  # transformers' Qwen3 ignores a partial rope, and other engines follow it
         reader.require(hidden_act="silu", partial_rotary_factor=1)
 
 
@@ -162,7 +158,7 @@ def _target_layers(reader: CheckpointReader, target: CheckpointReader) -> list[i
     depth, own = reader.count("num_target_layers", target.layers), reader.layers
     layers = reader.counts("target_layers")
     if not layers:
-        reader.count("num_target_layers")
+        depth = reader.count("num_target_layers")  # which only the configs with that default state
         spread = (round(1 + i * (depth - 4) / (own - 1)) if own > 1 else depth // 2 for i in range(own))
         layers = [number + 1 for number in spread]
     width, vocabulary = target.count("hidden_size"), target.count("vocab_size")
@@ -208,4 +204,5 @@ HEAD_FORMAT = HeadFormat(
     recognises=dflash_files.recognises,
     open=dflash_files.open_folder,
     record=_record,
+    gguf={dflash_files.MODEL_TYPE: dflash_files.open_gguf},
 )

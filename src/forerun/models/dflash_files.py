@@ -6,6 +6,7 @@ the head reads, and `sample_from_anchor` says whether the block's first row gues
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,11 @@ from forerun.load.gguf_file import Metadata, TensorInfo
 from forerun.load.gguf_mapping import GgufMapping, bias_names, weight_names
 from forerun.load.safetensors import read_tensors
 from forerun.load.text import printable, read_json
-from forerun.models import qwen3
+from forerun.models import gemma4, qwen3
 from forerun.plan.weights import Weight
 
 MODEL_TYPE = "dflash"
+GEMMA = "gemma_blocks"  # a key, set for DeepSpec's heads for Gemma 4. All others have Qwen3's blocks.
 # What z-lab's `dflash_config` may hold. Forks add settings there, and each changes the arithmetic.
 _NESTED = {"target_layer_ids", "num_target_layers", "mask_token_id", "block_size", "sample_from_anchor"}
 _NESTED |= {"causal", "input_embedding_scale", "output_multiplier", "final_logit_softcapping"}
@@ -36,6 +38,7 @@ _GGUF_NAMES = GgufMapping(
     | weight_names(conf_proj="confidence_head.proj", **{"enc.output_norm": "hidden_norm"})
     | bias_names(conf_proj="confidence_head.proj"),
 )
+_GEMMA_NAMES = replace(_GGUF_NAMES, layer_names=gemma4.ARCHITECTURE.gguf["gemma4"].layer_names)
 _GGUF_INTEGERS = {26: "<i4", 27: "<i8"}
 
 
@@ -78,8 +81,10 @@ def _flat(outer: dict[str, Any], path: Path, name: str) -> dict[str, Any]:
         raise ForerunError(
             f"{name}: forerun lacks dflash_config's {printable(unknown[0])}={nested[unknown[0]]!r:.40}"
         )
-    anchored = "dspark" in str(outer.get("architectures")).lower()
-    config = {"block_size": 16, "sample_from_anchor": anchored} | text_config(outer, path) | nested
+    names = str(outer.get("architectures")).lower()
+    config = {"block_size": 16, "sample_from_anchor": "dspark" in names} | text_config(outer, path) | nested
+    if "gemma4dspark" in names:
+        config |= _gemma(config, path)
     if config.get("is_causal") is None:
         config["is_causal"] = nested.get("causal")
     outputs = config.get("target_layer_ids")
@@ -88,13 +93,29 @@ def _flat(outer: dict[str, Any], path: Path, name: str) -> dict[str, Any]:
     return config | {"target_layers": outputs}
 
 
-def open_gguf(metadata: Metadata, entries: list[TensorInfo], name: str, target: Checkpoint) -> Checkpoint:
+def _gemma(config: dict[str, Any], path: Path) -> dict[str, Any]:
+    """All its layers are Gemma 4's global ones. Newer configs list their sizes layer by layer."""
+    listed = list(config_section(config, "per_layer_config", path).values())
+    if not listed:
+        heads = "num_global_key_value_heads" if config.get("attention_k_eq_v") else "num_key_value_heads"
+        return {
+            GEMMA: True,
+            "head_dim": config.get("global_head_dim"),
+            "num_key_value_heads": config.get(heads),
+        }
+    alike = isinstance(listed[0], dict) and listed.count(listed[0]) == len(listed)
+    return {GEMMA: True} | ({**listed[0], "per_layer_config": None} if alike else {})
+
+
+def open_gguf(name: str, metadata: Metadata, entries: list[TensorInfo], target: Checkpoint) -> Checkpoint:
     """llama.cpp calls both kinds "dflash". Only DSpark's converter writes the key `sample_from_anchor`."""
     keys, tensors = GgufKeys(metadata, MODEL_TYPE, entries), dict[str, Weight]()
     config = decoder_config(keys)
-    layers = config["num_hidden_layers"]
+    layers, gemma = config["num_hidden_layers"], any("post_ffw_norm" in x.name for x in entries)
     for entry in entries:
-        own = _GGUF_NAMES.tensor_name(entry.name, layers, 0).removeprefix("model.")
+        own = (
+            (_GEMMA_NAMES if gemma else _GGUF_NAMES).tensor_name(entry.name, layers, 0).removeprefix("model.")
+        )
         tensors[own] = _offsets(entry) if own == "d2t" else entry.weight(own)
     markov, anchored = tensors.get("markov_head.markov_w1.weight"), keys.raw("sample_from_anchor")
     config |= {
@@ -113,9 +134,12 @@ def open_gguf(metadata: Metadata, entries: list[TensorInfo], name: str, target: 
         "output_multiplier": keys.number("logit_scale") or None,
         "final_logit_softcapping": keys.number("final_logit_softcapping"),
         "attention_value_scale": keys.number("attention.value_scale"),
+        "hidden_activation" if gemma else "hidden_act": keys.raw("hidden_activation"),
         "conv_kernel_size": keys.count("conv_kernel_size"),
         "hc_mult": keys.count("hyper_connection.count"),
     }
+    if gemma and keys.number("attention.scale") == 1:
+        config |= {GEMMA: True, "attention_k_eq_v": not keys.rows_of("attn_v")}
     keys.refuse_unread()
     return Checkpoint(name, config, tensors, target.tokenizer, None, frozenset(), {}, format="gguf")
 
