@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import block_heads
+import converter
 import families
 import numpy as np
 import pytest
@@ -91,13 +92,14 @@ def test_copies_of_the_targets_tables_take_no_memory_unless_the_mask_token_was_t
         LM_HEAD: model.lm_head.weight,
     }
 
-    def shared():
+    def shared(folder):
         head, target = head_of(block_heads.write(tmp_path, case, block_heads.weights(case) | copies), folder)
         return {weight.name for weight in set(head.plan.weights) & set(target.tensors.values())}
 
-    assert shared() == {EMBEDDING, LM_HEAD}
+    assert shared(folder) == {EMBEDDING, LM_HEAD}
+    assert shared(converter.convert(folder, tmp_path / "target.gguf", "Q8_0")) == {EMBEDDING, LM_HEAD}
     copies["embed_tokens.weight"][MASK] += 0.1
-    assert shared() == {LM_HEAD}
+    assert shared(folder) == {LM_HEAD}
 
 
 @pytest.mark.parametrize("name", ["z-lab", "speculators, few tokens"])
