@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +71,16 @@ def write_folder(path, *, seed=0, dtype="bf16", shards=1, generation_config=None
         if document is not None:
             (path / name).write_text(json.dumps(document), encoding="utf-8")
     write_tokenizer(path)
+    return path
+
+
+def renumbered(folder, path):
+    """A copy of a checkpoint whose tokenizer is another: it has swapped two letters' ids."""
+    file = Path(shutil.copytree(folder, path, dirs_exist_ok=True), "tokenizer.json")
+    saved = json.loads(file.read_text(encoding="utf-8"))
+    ids = saved["model"]["vocab"]
+    ids["q"], ids["z"] = ids["z"], ids["q"]
+    file.write_text(json.dumps(saved), encoding="utf-8")
     return path
 
 

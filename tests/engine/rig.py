@@ -10,6 +10,7 @@ from forerun import LLM
 from forerun.engine.generation import Generation
 from forerun.engine.request import Extras
 from forerun.runtime import loading, memory
+from forerun.speculate.drafters.foreign import ForeignDraft
 from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.tree import NO_DRAFT, ROOT, DraftTree
 
@@ -52,7 +53,11 @@ def with_pages(model, pages, states=12, window_pages=None, **options):
 
 def draft_runners(llm):
     speculator = core_of(llm).speculator
-    return [x.runner for x in speculator.proposers if isinstance(x, DraftModel)] if speculator else []
+    return (
+        [x.runner for x in speculator.proposers if isinstance(x, DraftModel | ForeignDraft)]
+        if speculator
+        else []
+    )
 
 
 def watch(llm, before=lambda step: None):

@@ -180,6 +180,8 @@ def hostile_drafts(case, how):
     "self coupled rows together",
     "self naive budget squeezed",
     "kin+twin coupled budget together",
+    "foreign coupled rows squeezed",
+    "foreign+suffix naive budget together",
     "user coupled rows squeezed",
     "user naive budget cold",
     "grammar coupled budget cold",
@@ -191,6 +193,8 @@ def hostile_drafts(case, how):
 def drafting(case, setting):
     names, verify, sizing, how = setting.split()
     known = {"kin": case.kin, "twin": case.model, "user": Knowing(case.texts)}
+    if "foreign" in names:
+        known["foreign"] = tiny.renumbered(case.kin, case.costs.parent / "foreign")
     llm = with_pages(
         case.model,
         10 if how == "squeezed" else 100,

@@ -4,18 +4,15 @@ import itertools
 import json
 import os
 import random
-from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from engine.rig import core_of, draft_runners, pages_in_use, text
 
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.plan.batch import Segment
 from forerun.runtime import runner
 from forerun.runtime.costs import CostCurve, Prices
-from forerun.speculate import model_scheduler, speculator
+from forerun.speculate import speculator
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "draft-costs-v1.json"
 PARAMS = SamplingParams(max_tokens=80, temperature=1.0, seed=1, ignore_eos=True)
@@ -41,16 +38,12 @@ def test_the_curve_learns_a_machine_through_noise_and_stalls(llm, truth):
     assert [curve.seconds(*x) for x in loads] == pytest.approx([machine.seconds(*x) for x in loads], rel=0.1)
 
 
-def test_a_pass_that_stalls_on_fresh_memory_hardly_moves_the_prices(llm, monkeypatch):
-    ticks = itertools.count()
-    monkeypatch.setattr("forerun.runtime.runner.perf_counter", lambda: next(ticks) * 10.0)
-    monkeypatch.setattr("forerun.runtime.runner.page_faults", itertools.count().__next__)
-    costs = CostCurve(core_of(llm).runner.plan)
-    load, backend = costs.load([(0, 10**4, 0)]), SimpleNamespace(run=lambda batch: None)
-    expected = costs.seconds(*load)
-    replace(core_of(llm).runner, costs=costs, backend=backend).run([Segment([0] * 10**4, 0, [], [], 0)])
-    assert costs.stalled == pytest.approx(10 - 1.2 * expected)
-    assert expected < costs.seconds(*load) < 1.3 * expected
+def test_a_stall_hardly_moves_the_prices(llm):
+    curve = CostCurve(core_of(llm).runner.plan)
+    load = curve.load([(0, 10**4, 0)])
+    for seconds in [0.05] * 30 + [10]:
+        curve.observe(load, seconds)
+    assert 0.05 < curve.seconds(*load) < 0.053
 
 
 def test_a_missing_file_is_measured_and_then_only_read(tiny_folder, tmp_path):
@@ -97,8 +90,8 @@ def test_pinned_drafting_repeats_whatever_the_clock(tiny_folder, monkeypatch):
         return [(x.stats.drafted, x.guessed_by) for x in outputs]
 
     usual, slow_clock = drafting(), itertools.count(step=7.0)
-    for module in (runner, speculator, model_scheduler):
-        monkeypatch.setattr(module, "perf_counter", slow_clock.__next__, raising=False)
+    for module in (runner, speculator):
+        monkeypatch.setattr(module, "perf_counter", slow_clock.__next__)
     assert drafting() == usual
     assert usual[0][0] > 0
 

@@ -1,6 +1,5 @@
 """A draft model reads the right text, in its own cache, and gives its pages back."""
 
-import json
 import threading
 from dataclasses import replace
 
@@ -10,8 +9,7 @@ import random_gguf
 import tiny
 from engine.rig import bits, draft_runners, pages_in_use, settle, text, watch, with_pages
 
-from forerun import LLM, ForerunError, SamplingParams
-from forerun.models import open_checkpoint
+from forerun import LLM, SamplingParams
 from forerun.plan.batch import Segment
 from forerun.speculate.drafters.model import DraftModel
 
@@ -93,30 +91,6 @@ def test_vocabularies_may_differ_by_padding(tiny_folder, tmp_path, padded):
     assert bits(output) == bits(LLM(target, threads=1, draft="off").generate(prompt, SEEDED))
     assert output.guessed_by.count("model") > 20
     assert (max(output.token_ids) >= tiny.VOCAB_SIZE) == (padded == "target")
-
-
-@pytest.mark.parametrize("last", ["model", "decoder", "added_tokens"])
-def test_a_draft_skips_its_merges_and_spells_as_ever(tiny_folder, tmp_path, last):
-    file = tiny.write_folder(tmp_path) / "tokenizer.json"
-    saved = json.loads(file.read_text())
-    saved[last] = saved.pop(last)
-    file.write_text(json.dumps(saved))
-    target = open_checkpoint(tiny_folder)
-    whole, draft = target.tokenizer, open_checkpoint(tmp_path, target).tokenizer
-    assert draft.fingerprint() == whole.fingerprint()
-    assert (draft._backend.to_str() == whole._backend.to_str()) == (last != "model")
-
-
-def test_a_draft_with_another_tokenizer_is_refused_naming_both(tiny_folder, tmp_path):
-    file = tiny.write_folder(tmp_path) / "tokenizer.json"
-    saved = json.loads(file.read_text(encoding="utf-8"))
-    ids = saved["model"]["vocab"]
-    ids["a"], ids["b"] = ids["b"], ids["a"]
-    file.write_text(json.dumps(saved), encoding="utf-8")
-    with pytest.raises(ForerunError, match="another tokenizer") as refusal:
-        LLM(tiny_folder, draft=tmp_path)
-    assert str(tmp_path) in str(refusal.value)
-    assert str(tiny_folder) in str(refusal.value)
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "BF16"])

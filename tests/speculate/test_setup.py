@@ -28,6 +28,7 @@ def hub(monkeypatch, caplog, kin_folder):
         return kin_folder
 
     monkeypatch.setattr(locate, "fetch", fetch)
+    monkeypatch.setattr(locate, "cached", fetch)
     caplog.set_level(logging.INFO, "forerun")
     return asked
 
@@ -39,7 +40,9 @@ def large(monkeypatch):
 
 
 def test_auto_drafts_with_a_large_models_sibling_and_says_so(tiny_folder, hub, large, caplog):
-    output = LLM(tiny_folder, threads=1, draft_rows=4).generate(text(20), PARAMS)
+    llm = LLM(tiny_folder, threads=1, draft_rows=4)
+    llm._engine.wait_for_draft()
+    output = llm.generate(text(20), PARAMS)
     assert hub == [tiny.REAL]
     assert f"drafting with {tiny.REAL}" in caplog.text
     assert "model" in output.guessed_by
@@ -80,12 +83,6 @@ def test_auto_seeks_no_sibling_for_a_small_model(tiny_folder, hub):
     assert (draft_runners(LLM(tiny_folder)), hub) == ([], [])
 
 
-def test_auto_seeks_no_sibling_for_an_unknown_family(tmp_path, hub, large, monkeypatch):
-    monkeypatch.setattr(tiny, "CONTROLS", [*tiny.CONTROLS[:2], "</s>"])
-    monkeypatch.setattr(tiny, "TOKENS", tiny.CONTROLS + tiny.TOKENS[3:])
-    assert (draft_runners(LLM(tiny.write_folder(tmp_path))), hub) == ([], [])
-
-
 @pytest.mark.parametrize("options", [{"draft": "off"}, {"draft": "lookup"}, {"draft_rows": 0}])
 def test_only_auto_seeks_a_sibling(tiny_folder, hub, large, options):
     assert (draft_runners(LLM(tiny_folder, **options)), hub) == ([], [])
@@ -97,41 +94,39 @@ def test_a_named_draft_takes_the_siblings_place(tiny_folder, hub, large, order):
     assert (len(draft_runners(llm)), hub) == (1, [])
 
 
-def test_auto_does_without_the_sibling_when_offline(tiny_folder, hub, large, monkeypatch, caplog):
-    def offline(*_):
-        raise ForerunError("the hub did not serve it")
-
-    monkeypatch.setattr(locate, "fetch", offline)
-    llm = LLM(tiny_folder, threads=1, draft_rows=4)
-    assert f"drafting without {tiny.REAL}: the hub did not serve it" in caplog.text
-    assert llm.generate(text(20) * 2, PARAMS).stats.drafted > 0
-
-
-def test_auto_does_without_a_sibling_of_another_vocabulary(tmp_path, hub, large, monkeypatch, caplog):
-    monkeypatch.setattr(tiny, "TOKENS", tiny.CONTROLS + tiny.TOKENS[:2:-1])
-    assert draft_runners(LLM(tiny.write_folder(tmp_path))) == []
-    assert "has another tokenizer" in caplog.text
-
-
 @pytest.mark.parametrize(("pages", "drafts"), [(15, 0), (16, 1)])
 def test_the_sibling_never_shortens_a_modest_context(
-    tiny_folder, kin_folder, hub, large, caplog, pages, drafts
+    tiny_folder, hub, large, monkeypatch, caplog, pages, drafts
 ):
-    llm = LLM(tiny_folder, memory=with_pages(tiny_folder, pages, draft=kin_folder)._engine.options.memory)
+    monkeypatch.setattr("forerun.speculate.setup.allowance", lambda *_: 10**7)
+    llm = LLM(tiny_folder, memory=with_pages(tiny_folder, pages)._engine.options.memory + 10**7)
+    llm._engine.wait_for_draft()
     assert (llm.context, len(draft_runners(llm))) == (1024, drafts)
-    assert ("memory is short" in caplog.text) == (not drafts)
+    assert caplog.text.count("memory is short") == 1 - drafts
 
 
-def test_a_named_draft_that_does_not_fit_is_refused(tiny_folder):
-    with pytest.raises(ForerunError, match="and its draft needs"):
-        LLM(tiny_folder, draft="self", memory=with_pages(tiny_folder, 2)._engine.options.memory)
+def test_a_named_draft_that_does_not_fit_is_dropped_with_one_warning(tiny_folder, caplog):
+    llm = LLM(tiny_folder, draft="self", memory=with_pages(tiny_folder, 2)._engine.options.memory)
+    assert (draft_runners(llm), llm.context) == ([], 128)
+    [warning] = caplog.records
+    assert "and its draft needs" in warning.getMessage()
+
+
+def test_a_draft_model_that_fails_is_dropped_and_the_others_go_on(llm, tiny_folder, monkeypatch, caplog):
+    drafted = LLM(tiny_folder, threads=1, draft=["self", "lookup"], draft_rows=4)
+    monkeypatch.setattr(draft_runners(drafted)[0].backend, "run", lambda _: 1 / 0)
+    for prompt in (text(20) * 2, text(20, 1) * 2):
+        output = drafted.generate(prompt, PARAMS)
+        assert output.token_ids == llm.generate(prompt, PARAMS).token_ids
+        assert set(output.stats.drafted_by) == {"lookup"}
+    assert len(caplog.records) == 1
 
 
 @pytest.mark.parametrize(
     ("draft", "message"),
     [
         *((x, "draft must be auto, off") for x in (None, True, 3, b"auto", {"auto"}, [["auto"]], Knowing)),
-        ("lokup", "not auto, off, lookup, recycle, grammar, mtp, window or self.*lokup"),
+        ("lokup", "not auto, off, lookup, suffix, recycle, grammar, mtp, window or self.*lokup"),
         ("absent.gguf", "absent.gguf: no such file"),
         ("", "name is empty"),
         ("mtp", "multi-token-prediction head"),

@@ -1,13 +1,13 @@
 """Files of prompts: JSON Lines as Spec-Bench and MT-Bench write them."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from forerun.chat import Chat
+from forerun.chat.template import plain_messages
 from forerun.engine import Engine
 from forerun.errors import ForerunError
 from forerun.load.text import parse_json, read_file
@@ -23,6 +23,8 @@ class Prompt:
     prediction: str | None = None
     line: int = 0
     json_schema: dict[str, Any] | None = None
+    conversation: tuple[dict[str, Any], ...] = ()  # of a recorded one, all that came before this answer
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 def encode_prompts(engine: Engine, prompts: Iterable[Prompt]) -> list[list[int]]:
@@ -30,9 +32,11 @@ def encode_prompts(engine: Engine, prompts: Iterable[Prompt]) -> list[list[int]]
     chat, encoded = Chat(engine), []
     for prompt in prompts:
         try:
-            messages = [{"role": "user", "content": prompt.text}]
+            messages = prompt.conversation or [{"role": "user", "content": prompt.text}]
             encoded.append(
-                engine.encode(prompt.text) if engine.chat_template is None else chat.encode(messages)
+                engine.encode(prompt.text)
+                if engine.chat_template is None
+                else chat.encode(messages, prompt.chat_template_kwargs)
             )
         except ForerunError as error:
             raise ForerunError(f"line {prompt.line} of the prompts: {error}") from error
@@ -49,17 +53,23 @@ def chosen_prompts(settings: DraftingSettings | FirstTokenSettings) -> list[Prom
     for name in wanted:
         if name not in tasks:
             raise ForerunError(f"{settings.prompts} has no task {name!r}; it has {', '.join(tasks)}")
-    seen: Counter[str] = Counter()
+    seen: dict[str, set[int]] = {task: set() for task in tasks}  # lines
     chosen = []
     for prompt in prompts:
-        seen[prompt.task] += 1
-        if prompt.task in (wanted or tasks) and seen[prompt.task] <= (settings.per_task or len(prompts)):
+        seen[prompt.task].add(prompt.line)
+        if prompt.task in (wanted or tasks) and len(seen[prompt.task]) <= (settings.per_task or len(prompts)):
             chosen.append(prompt)
     return chosen
 
 
 def read_prompts(name: str) -> list[Prompt]:
-    return [prompt for prompt, _ in read_entries(name)]
+    """A recorded conversation gives one for each of its answers."""
+    prompts = []
+    for prompt, _ in read_entries(name):
+        whole = prompt.conversation
+        answers = [i for i, message in enumerate(whole) if i and message["role"] == "assistant"]
+        prompts += [replace(prompt, conversation=whole[:i]) for i in answers] or [prompt]
+    return prompts
 
 
 def read_entries(name: str) -> list[tuple[Prompt, dict[str, Any]]]:
@@ -80,14 +90,20 @@ def read_plain(name: str | Path) -> str:
 def _parse(line: str, name: str, number: int) -> tuple[Prompt, dict[str, Any]]:
     where = f"line {number} of {name}"
     entry = parse_json(line, where)
-    turns = entry.get("turns")
+    try:
+        messages = tuple(plain_messages(entry["messages"])) if "messages" in entry else ()
+    except ForerunError as error:
+        raise ForerunError(f"{where}: {error}") from error
+    turns = entry.get("turns") or [x["content"] for x in messages if x["role"] == "user"]
     text = turns[0] if isinstance(turns, list) and turns else entry.get("prompt")
     if not isinstance(text, str) or not text.strip():
         raise ForerunError(f'{where} has no prompt; give "turns": ["text"] or "prompt": "text"')
     for key in ("category", "prediction"):
         if not isinstance(entry.get(key), str | None):
             raise ForerunError(f"{where}: {key} must be text, not {entry[key]!r:.80}")
-    if not isinstance(schema := entry.get("json_schema"), dict | None):
-        raise ForerunError(f"{where}: json_schema must be an object, not {schema!r:.80}")
+    for key in ("json_schema", "chat_template_kwargs"):
+        if not isinstance(entry.get(key), dict | None):
+            raise ForerunError(f"{where}: {key} must be an object, not {entry[key]!r:.80}")
+    schema, variables = entry.get("json_schema"), entry.get("chat_template_kwargs")
     task = (entry.get("category") or "").strip() or "other"
-    return Prompt(task, text, entry.get("prediction"), number, schema), entry
+    return Prompt(task, text, entry.get("prediction"), number, schema, messages, variables), entry

@@ -20,8 +20,8 @@ _COUNTS = 16
 _NOISE = 0.1**2  # variance of the log of one step's time
 _KEPT = np.array([1, 1, *[0.998] * _COUNTS])  # each step, so that a count which is not tried is forgiven
 _PRIOR = np.zeros((_COUNTS + 2, _COUNTS + 2))
-_PRIOR[:2, :2] = np.eye(2)
-_PRIOR[2:, 2:] = 0.08**2 * 0.7 ** abs(
+_PRIOR[:2, :2] = 3**2 + 0.5 * np.eye(2)  # a machine may be far faster or slower, but mostly at both
+_PRIOR[2:, 2:] = 0.15**2 * 0.7 ** abs(
     np.arange(_COUNTS) - np.arange(_COUNTS)[:, None]
 )  # neighbours are alike
 _FADING = np.outer(_KEPT, _KEPT)

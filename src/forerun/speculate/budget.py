@@ -11,6 +11,7 @@ _ALLOWANCE = 0.008  # of plain decoding's time, which drafting may lose
 _GRANT = 1.5  # plain steps' time to start with, so that a few early misses stop nothing
 _MOST_SAVED = 12  # plain steps' time that a good run may lay by for a bad one
 _MEMORY = 0.95  # of the speed-up's running sums, each step
+_UNCHECKED = 256  # drafted steps in a row, after which a plain one shows what they are set against
 _AHEAD = 4  # rows over which the price of a step in the curve may be spread
 
 
@@ -20,6 +21,7 @@ class StepCost:
 
     costs: CostCurve
     load: Load  # with no guesses
+    plain: Load  # nor any prompt
     depth: int  # of its sequences, on average
     rate: float  # tokens a second
     plain_token: float  # seconds that a token takes undrafted
@@ -62,11 +64,12 @@ class Budget:
         self._costs = costs
         self._balance = _GRANT  # in plain steps
         self._plain, self._taken = 1.0, 1.0  # running sums of undrafted and of actual time, in plain steps
+        self._drafted, self._most_drafted = 0, 1  # steps since the last plain one
         self._python = deque([0.0] * 2, maxlen=5)  # seconds in the latest drafted steps
 
     @property
     def resting(self) -> bool:
-        return self._balance < 0
+        return self._balance < 0 or (self._drafted >= self._most_drafted and not self._costs.pinned)
 
     def vouch(self) -> None:
         """For a drafter that is known to suit the target, so that its early misses are only bad luck."""
@@ -75,10 +78,11 @@ class Budget:
     def step_cost(self, load: Load, depths: list[int]) -> StepCost:
         """For a batch of this load in which sequences at these depths are decoding."""
         costs = self._costs
-        step = costs.seconds(*costs.load([(depth, 1, 1) for depth in depths]))
+        plain = costs.load([(depth, 1, 1) for depth in depths])
+        step = costs.seconds(*plain)
         rate = max(self._plain / self._taken, 1) * len(depths) / step
         return StepCost(
-            costs, load, sum(depths) // len(depths), rate, step / len(depths), self._balance * step
+            costs, load, plain, sum(depths) // len(depths), rate, step / len(depths), self._balance * step
         )
 
     def python_seconds(self, clocked: float) -> float:
@@ -87,8 +91,13 @@ class Budget:
         return median_low(self._python)
 
     def settle(self, cost: StepCost, sequences: int, rows: int, accepted: int, draft_seconds: float) -> None:
+        if not rows and self._drafted >= self._most_drafted:
+            self._most_drafted = min(4 * self._most_drafted, _UNCHECKED)
+        self._drafted = self._drafted + 1 if rows else 0
         saved = accepted / sequences
-        spent = (cost.seconds(rows) - cost.seconds(0) + draft_seconds) / (cost.plain_token * sequences)
+        costs, load = cost.costs, cost.load  # the curve has learnt from this very step
+        added = max(costs.seconds(*costs.more(load, rows, cost.depth)) - costs.seconds(*load), 0)
+        spent = (added + draft_seconds) / costs.seconds(*cost.plain)
         self._balance = min(self._balance + saved - spent + _ALLOWANCE, _MOST_SAVED)
         self._plain = self._plain * _MEMORY + 1 + saved
         self._taken = self._taken * _MEMORY + 1 + spent

@@ -28,6 +28,8 @@ def run(model: str, options: Options, settings: DraftingSettings, progress: Prog
     prompts, rounds = chosen_prompts(settings), settings.rounds or 1
     entries, references = (_verify_arms if settings.compare_verify else _drafter_arms)(options, settings)
     at_once = min(settings.concurrency or _usual_batch(entries, settings), len(prompts))
+    if at_once > 1 and len({x.line for x in prompts}) < len(prompts):
+        raise ForerunError("the turns of a recorded conversation run one at a time; give --concurrency 1")
     peers = Peers(settings.peer, model, options, drafting=True)
     progress("loading")
     lineup = Lineup(model, options, entries)
@@ -51,12 +53,14 @@ def run(model: str, options: Options, settings: DraftingSettings, progress: Prog
             for prompt, tokens in zip(prompts, encoded, strict=True)
         ]
 
-    def heat(requests: Sequence[TrialRequest], seed: int, number: int) -> dict[str, Trial]:
+    def heat(
+        requests: Sequence[TrialRequest], seed: int, number: int, goes_on: bool = False
+    ) -> dict[str, Trial]:
         requests = [replace(request, seed=seed) for request in requests]
         arms: dict[str, Callable[[], Trial]] = {}
         for arm, entry in entries.items():
             own = [replace(request, temperature=entry.temperature) for request in requests]
-            arms[arm] = partial(lineup.answer, arm, own)
+            arms[arm] = partial(lineup.answer, arm, own, goes_on)
         for arm, peer in running.items():
             arms[arm] = partial(peer.answer, requests[0], peers.lookups[arm])
         # So no arm's decoding shares a step with a prefill.
@@ -74,7 +78,8 @@ def run(model: str, options: Options, settings: DraftingSettings, progress: Prog
             for start in range(0, len(prompts), at_once):
                 progress(f"round {number + 1} of {rounds}: prompt {start + 1} of {len(prompts)}")
                 batch = list(range(start, min(start + at_once, len(prompts))))
-                trials = heat([requests[i] for i in batch], settings.seed + number, len(heats))
+                goes_on = [x.line for x in prompts[start + 1 : start + 2]] == [prompts[start].line]
+                trials = heat([requests[i] for i in batch], settings.seed + number, len(heats), goes_on)
                 heats.append(Heat(round=number, prompts=batch, trials=trials))
         described = [peer.describe() for peer in dict.fromkeys(running.values())]
 

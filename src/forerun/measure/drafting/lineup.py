@@ -80,8 +80,9 @@ class Lineup:
         ran = conditions.of_model(model, self.engine, rounds)
         return ran.plus(arms={arm: self._describe(arm) for arm in self._entries})
 
-    def answer(self, arm: str, requests: Sequence[TrialRequest]) -> Trial:
-        with self._cold(arm):
+    def answer(self, arm: str, requests: Sequence[TrialRequest], goes_on: bool = False) -> Trial:
+        """If the conversation `goes_on`, the arm's drafters remember it for their next turn."""
+        with self._cold(arm, goes_on):
             outputs = self.engine.generate_many([x.tokens for x in requests], [_params(x) for x in requests])
             ended = perf_counter()
         first, *passes = self._passes or [_Pass(True, ended, ended)]  # none if the prompt fills the context
@@ -103,7 +104,7 @@ class Lineup:
             return min([perf_counter() - started for _ in self.engine.stream(prompt, greedy(4))])
 
     @contextmanager
-    def _cold(self, arm: str) -> Iterator[None]:
+    def _cold(self, arm: str, goes_on: bool = False) -> Iterator[None]:
         """Drafters forget as their turn ends: a draft model's pages would otherwise serve the next arm."""
         speculator = self._speculators[arm]
         with self.engine.paused() as core:
@@ -113,7 +114,11 @@ class Lineup:
         yield
         with self.engine.paused() as core:
             core.speculator = None
-            if speculator:
+            if speculator and goes_on:
+                others = [x for name, x in self._speculators.items() if x and name != arm]
+                for shared in {x for other in others for x in other.proposers} & {*speculator.proposers}:
+                    shared.forget()
+            elif speculator:
                 speculator.forget()
 
     def _timed(self, runner: Runner, of_target: bool = False) -> Runner:

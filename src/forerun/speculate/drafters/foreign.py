@@ -65,8 +65,8 @@ class Bridge:
         """The draft's tokens that more text would hardly change, and the bytes after them."""
         tokens, spell = self.their_tokens(data), self.theirs.spell
         count = max(len(tokens) - 1, 0)
-        while count > max(len(tokens) - _MOST_OPEN, 0) and _ONE_WORD.match(
-            spell(tokens[count - 1])[-1:] + spell(tokens[count])[:1]
+        while count > max(len(tokens) - _MOST_OPEN, 0) and _one_word(
+            *map(spell, tokens[count - 1 : count + 1])
         ):
             count -= 1
         return tokens[:count], self.theirs.join(tokens[count:])
@@ -94,10 +94,12 @@ class ForeignDraft(ModelProposer):
 
     def ask(self, nodes: list[Node]) -> Iterator[Answer]:
         wanted: dict[Node, _Shadow] = {}
+        tips: dict[Node, Node] = {}
         for node in nodes:
             shadow = self._shadows[node.context]
             base, rest = self._place(shadow, node)
-            wanted |= dict.fromkeys(_unheard(_descend(base, self._bridge.their_tokens(rest)), shadow), shadow)
+            tips[node] = _descend(base, self._bridge.their_tokens(rest))
+            wanted |= dict.fromkeys(_unheard(tips[node], shadow), shadow)
         for own, ids, values in self.model.ask(list(wanted)):
             odds = _native.odds(values, 1).tolist()
             total = sum(odds)
@@ -105,9 +107,9 @@ class ForeignDraft(ModelProposer):
             wanted[own].heard[own] = {token: x / total for token, x in pairs if x > _LEAST_ODDS}
         for node in nodes:
             shadow = self._shadows[node.context]
-            if offer := self._offer(shadow, node):
-                shadow.offers[node] = offer
-                yield _answer(node, offer)
+            if tips[node] in shadow.heard:
+                shadow.offers[node] = self._offer(shadow, node)
+                yield _answer(node, shadow.offers[node])
 
     def revised(self) -> Iterator[Answer]:
         while self._revised:
@@ -178,10 +180,10 @@ class ForeignDraft(ModelProposer):
             yield None if token in bridge.their_ends else spell(token), reached * chance, True
 
     def _offer(self, shadow: _Shadow, node: Node) -> dict[int, float]:
-        """The chance of each next token. What would lengthen the node's own token goes to its parent."""
+        """The chance of each next token. What would lengthen the node's own token goes to an ancestor."""
         ours, word = self._bridge.ours, [node]
-        while word[0].parent and b"\x80" <= ours.spell(word[0].token)[:1] < b"\xc0":  # inside a character
-            word.insert(0, word[0].parent)
+        while (before := word[0].parent) and _one_word(ours.spell(before.token), ours.spell(word[0].token)):
+            word.insert(0, before)
         written = tuple(x.token for x in word)
         data = ours.join(written)
         joinable, spaced = ours.split(data) == written, data[-1:].isspace()
@@ -216,6 +218,10 @@ class ForeignDraft(ModelProposer):
                 if tokens[i] < self._bridge.vocabulary:
                     offer[tokens[i]] = offer.get(tokens[i], 0) + share
                 return
+
+
+def _one_word(left: bytes, right: bytes) -> bool:
+    return bool(_ONE_WORD.match(left[-1:] + right[:1]))
 
 
 def _descend(node: Node, tokens: tuple[int, ...]) -> Node:
