@@ -199,11 +199,15 @@ def build(family, seed=0, **overrides):
 
 
 def build_mtp(model, seed=1):
-    """Qwen3.5's head as a torch module: `mtp(next_tokens, hidden)` gives the normed state, a row a token."""
+    """The head as a torch module: `mtp(next_tokens, hidden)` gives its own state, a row a token."""
     import copy
 
+    import mtp_heads
     import torch
 
+    if not model.config.model_type.startswith("qwen3_5"):
+        head = mtp_heads.PublishedMtp(model)
+        return _randomized(head, seed, zero_centred=model.config.model_type.startswith("qwen4"))
     config = copy.deepcopy(model.config)
     config.layer_types = ["full_attention"] * config.num_hidden_layers
     width = config.hidden_size
@@ -215,6 +219,15 @@ def build_mtp(model, seed=1):
             self.layers = torch.nn.ModuleList([type(model.model.layers[0])(config, 0)])
             for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
                 setattr(self, name, type(model.model.norm)(width, config.rms_norm_eps))
+
+        def stored(self):
+            return {f"mtp.{name}": value for name, value in self.state_dict().items()}
+
+        def read(self, tokens):
+            return model.model(tokens, use_cache=False).last_hidden_state
+
+        def logits(self, state):
+            return model.lm_head(state)
 
         def forward(self, tokens, hidden):
             embedded = self.pre_fc_norm_embedding(model.model.embed_tokens(tokens))
@@ -228,13 +241,17 @@ def build_mtp(model, seed=1):
 
 
 def save(model, path, mtp=None, **settings):
+    from safetensors.torch import load_file, save_file
     from transformers.utils import logging
 
     logging.disable_progress_bar()
     model.save_pretrained(path, **settings)
     if mtp is not None:
-        head = {f"mtp.{name}": value.numpy() for name, value in mtp.state_dict().items()}
-        tiny.write_safetensors(Path(path, "model.safetensors"), dict(tiny.read_tensors(path)) | head, "f32")
+        file = Path(path, "model.safetensors")
+        head = {name: value.clone() for name, value in mtp.stored().items()}
+        save_file(
+            {name: value.clone() for name, value in load_file(file).items()} | head, file, {"format": "pt"}
+        )
     tiny.write_tokenizer(Path(path))
     return Path(path)
 
@@ -260,6 +277,10 @@ def write_eagle(path, *, seed=2, guessed=128, edit=None, **overrides):
     shapes |= {f"{block}self_attn.{x}_proj": (rows, 128) for x, rows in (("q", 64), ("k", 32), ("v", 32))}
     tensors |= {f"{name}.weight": rng.normal(0, shape[1] ** -0.5, shape) for name, shape in shapes.items()}
     tensors[f"{block}hidden_norm.weight"] = rng.uniform(0.5, 1.5, 64)
+    norms = {"input_norm": 192} if config.get("norm_before_fc") else {}
+    norms |= {f"fc_norm.{number}": 64 for number in range(3) if config.get("fc_norm")}
+    norms |= {f"{block}self_attn.{x}_norm": 16 for x in "qk" if config["model_type"] == "qwen3"}
+    tensors |= {f"{name}.weight": rng.uniform(0.5, 1.5, size) for name, size in norms.items()}
     tensors["d2t"] = np.sort(rng.permutation(tiny.VOCAB_SIZE)[:guessed]) - np.arange(guessed)
     if edit:
         edit(tensors)

@@ -60,6 +60,9 @@ CASES = {family: (family, {}) for family in families.FAMILIES if family not in _
         {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32, "sliding_window": None},
     ),
 }
+HEADS = FOLDER / "heads"  # side files for some of these models, by `write_heads.py`
+MTP_FILES = ["glm4_moe_lite", "nemotron_h", "qwen3_5_moe_text", "qwen4_exp_text"]
+EAGLE = {"norm_before_fc": True, "norm_before_residual": True}
 _QKV = {"attn_qkv": ("attn_q", "attn_k", "attn_v")}
 _MERGES = {  # as llama.cpp loads them, by architecture
     "qwen35": {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
@@ -73,10 +76,6 @@ def merged(source, path):
     """The same model with the tensors that newer converters merge, by default or when asked."""
     reader = gguf.GGUFReader(source)
     architecture = reader.fields["general.architecture"].contents()
-    writer = gguf.GGUFWriter(path, architecture)
-    for key, field in reader.fields.items():
-        if not key.startswith("GGUF.") and key != "general.architecture":
-            writer.add_key_value(key, field.contents(), *field.types)
     tensors = {x.name: (x.data, x.tensor_type) for x in reader.tensors}
     for block in range(reader.fields[f"{architecture}.block_count"].contents()):
         for whole, parts in _MERGES.get(architecture, _QKV).items():
@@ -86,6 +85,21 @@ def merged(source, path):
                     data, types = zip(*map(tensors.pop, names), strict=True)
                     tensors[f"blk.{block}.{whole}.{kind}"] = np.concatenate(data, axis), types[0]
     assert len(tensors) < len(reader.tensors)
+    return _written(path, reader.fields, tensors)
+
+
+def with_its_head(name, path):
+    """A model and its MTP side file as one, as the converter writes them by default."""
+    model, head = gguf.GGUFReader(FOLDER / f"{name}.gguf"), gguf.GGUFReader(HEADS / f"mtp-{name}.gguf")
+    tensors = {x.name: (x.data, x.tensor_type) for x in (*head.tensors, *model.tensors)}
+    return _written(path, model.fields | head.fields, tensors)
+
+
+def _written(path, fields, tensors):
+    writer = gguf.GGUFWriter(path, fields["general.architecture"].contents())
+    for key, field in fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture":
+            writer.add_key_value(key, field.contents(), *field.types)
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()

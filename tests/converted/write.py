@@ -73,7 +73,7 @@ def as_published(config, stated):
     return config
 
 
-def convert(checkout, folder, file):
+def convert(checkout, folder, file, *flags):
     """Runs the converter on the config as it is, and spares it from telling which tokenizer ours is."""
     sys.path[:0] = [checkout, f"{checkout}/gguf-py"]
     for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
@@ -89,8 +89,8 @@ def convert(checkout, folder, file):
     base.TextModel.prepare_metadata = with_our_vocabulary
     base.ModelBase.load_hparams = staticmethod(lambda *_, **__: json.loads(config))
     logging.disable(logging.WARNING)
-    sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", file, "--model-name", "tiny"]
-    if "qwen4" in Path(folder, "config.json").read_text():  # or it insists on a head
+    sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", file, "--model-name", "tiny", *flags]
+    if "qwen4" in config and "mtp_num_hidden_layers" not in config:  # or it insists on a head
         sys.argv.append("--no-mtp")
     runpy.run_path(f"{checkout}/convert_hf_to_gguf.py", run_name="__main__")
 

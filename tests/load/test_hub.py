@@ -369,7 +369,8 @@ def open_only_from_the_cache(name, hub):
     asked = (hub, huggingface_hub.list_repo_files, huggingface_hub.HfFileSystem.open)
     with pytest.raises(HubError, match=f"{name} is not in the cache") as raised:
         open_checkpoint(name, cached_only=True)
-    assert not raised.value.denied and not any(x.called for x in asked)
+    assert not raised.value.denied
+    assert not any(x.called for x in asked)
     names, calls = open_checkpoint(name).tensors.keys(), [x.call_count for x in asked]
     assert open_checkpoint(name, cached_only=True).tensors.keys() == names
     assert [x.call_count for x in asked] == calls

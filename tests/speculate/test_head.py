@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import eagle_head
 import families
 import numpy as np
 import pytest
+import tiny
 import torch
 from engine.rig import Listener, bits, core_of, pages_in_use, settle, text, watch, with_pages, write_costs
 
@@ -29,29 +31,40 @@ def toy(a, b, length):
     return [FIRST + x for x in letters]
 
 
+TEXTS = torch.tensor([toy(a, b, 10) for a in range(LETTERS) for b in range(LETTERS) if a or b])
+
+
+def train(parameters, logits, steps=50):
+    """`logits()` gives the target's for each token, then its head's from the second on, and so on deeper."""
+    optimizer = torch.optim.Adam(parameters, 6e-3)
+    for _ in range(steps):
+        loss = sum(
+            torch.nn.functional.cross_entropy(x[:, 1:].mT, TEXTS[:, depth + 2 :])
+            for depth, x in enumerate(logits())
+        )
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+
+def mtp_logits(model, mtp):
+    states = [mtp.read(TEXTS[:, :-1])]
+    for depth in (1, 2):
+        states.append(mtp(TEXTS[:, depth:-1], states[-1][:, :-1]))
+    return [model.lm_head(states[0]), *map(mtp.logits, states[1:])]
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """A hybrid and its head, trained together. The head also learns to go on from its own hidden state."""
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     model = families.build(families.HYBRID, linear_num_value_heads=2, **layers)
     mtp = families.build_mtp(model)
-    tokens = torch.tensor([toy(a, b, 10) for a in range(LETTERS) for b in range(LETTERS) if a or b])
     with torch.no_grad():  # so that it leans on the convolution, which works at any depth
         for attention in (model.model.layers[1].self_attn, mtp.layers[0].self_attn):
             attention.o_proj.weight.zero_().requires_grad_(False)
         model.model.layers[0].linear_attn.A_log.fill_(1)
-    optimizer = torch.optim.Adam([*model.parameters(), *mtp.parameters()], 6e-3)
-    for _ in range(50):
-        states = [model.model(tokens[:, :-1], use_cache=False).last_hidden_state]
-        for depth in (1, 2):
-            states.append(mtp(tokens[:, depth:-1], states[-1][:, :-1]))
-        loss = sum(
-            torch.nn.functional.cross_entropy(model.lm_head(x[:, 1:]).mT, tokens[:, depth + 2 :])
-            for depth, x in enumerate(states)
-        )
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+    train([*model.parameters(), *mtp.parameters()], lambda: mtp_logits(model, mtp))
     return families.save(model, tmp_path_factory.mktemp("trained"), mtp)
 
 
@@ -72,6 +85,51 @@ def test_a_trained_head_is_nearly_always_right_and_changes_no_bit(trained, verif
         assert outputs[-1].stats.cached_tokens == 129 * warm
         for output in outputs:
             assert output.stats.accepted_by["mtp"] >= 0.9 * output.stats.drafted > 30
+
+
+def test_a_trained_head_in_nemotrons_form_gives_three_tokens_a_step(tmp_path):
+    model = families.build("nemotron_h", num_hidden_layers=3, hybrid_override_pattern="M*E", chunk_size=9)
+    mtp = families.build_mtp(model)
+    with torch.no_grad():  # as in `trained`
+        for attention in (model.model.layers[1].mixer, mtp.layer.mtp_block[0].mixer):
+            attention.o_proj.weight.zero_().requires_grad_(False)
+        model.model.layers[0].mixer.A_log.fill_(3)
+    train([*model.parameters(), *mtp.parameters()], lambda: mtp_logits(model, mtp))
+    assert tokens_a_step(families.save(model, tmp_path, mtp), "mtp") > 2.7
+
+
+def test_an_eagle_head_trained_with_the_speculators_defaults_gives_three_tokens_a_step(tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
+    model, settings = families.build("lfm2", **layers), eagle_head.SPECULATORS
+    folder = families.write_eagle(tmp_path / "head", guessed=tiny.VOCAB_SIZE, **settings)
+    w = {name: torch.tensor(x, requires_grad=True) for name, x in tiny.read_tensors(folder) if name != "d2t"}
+    with torch.no_grad():  # as in `trained`
+        for output in (
+            model.model.layers[1].self_attn.out_proj.weight,
+            w["midlayer.self_attn.o_proj.weight"],
+        ):
+            output.zero_().requires_grad_(False)
+
+    def logits():
+        target = model(TEXTS[:, :-1], use_cache=False, output_hidden_states=True)
+        x, rows = eagle_head.fused(w, [target.hidden_states[n] for n in (0, 1, 1)]), [target.logits]
+        for depth in (1, 2):
+            x, own = eagle_head.block(w, settings, model.model.embed_tokens(TEXTS[:, depth:-1]), x[:, :-1])
+            rows.append(own)
+        return rows
+
+    train([*model.parameters(), *w.values()], logits)
+    tiny.write_safetensors(folder / "model.safetensors", {name: x.detach().numpy() for name, x in w.items()})
+    assert tokens_a_step(families.save(model, tmp_path / "model"), folder) > 2.7
+
+
+def tokens_a_step(model, head):
+    """With two guesses in a row, so at most three."""
+    llm, prompt = LLM(model, threads=1, draft=head, draft_rows=2, draft_branches=1), toy(1, 3, 6)
+    output = llm.generate(prompt, GREEDY)
+    assert output.token_ids == toy(1, 3, 66)[6:]
+    assert bits(output) == bits(LLM(model, threads=1, draft="off").generate(prompt, GREEDY))
+    return len(output.token_ids) / output.stats.steps
 
 
 def test_auto_takes_the_head_and_the_budget_uses_it(trained, tmp_path):
@@ -110,10 +168,11 @@ def fresh_reader(folder, eagle):
     return read
 
 
-@pytest.mark.parametrize("kind", ["mtp", "eagle"])
+@pytest.mark.parametrize("kind", ["mtp", "eagle", "sliding eagle"])
 def test_a_heads_logits_are_those_of_a_fresh_reading(kind, random_hybrid, tiny_folder, tmp_path, monkeypatch):
     """Across chunks, batches, page edges, accepted branches, and steps in which it was not asked."""
-    eagle = families.write_eagle(tmp_path) if kind == "eagle" else None
+    settings = eagle_head.SPECULATORS if kind == "sliding eagle" else {}
+    eagle = families.write_eagle(tmp_path, **settings) if kind != "mtp" else None
     folder, ask, answers = tiny_folder if eagle else random_hybrid, HeadProposer.ask, []
 
     def recorded(self, nodes):

@@ -12,6 +12,7 @@ from forerun.load.gguf_mapping import GgufMapping
 from forerun.load.gguf_vocabulary import end_tokens, read_tokenizer
 from forerun.load.rotation import read_rotation
 from forerun.load.ternary import I2_S, i2_s
+from forerun.load.tokenizer import Tokenizer
 from forerun.plan.weights import Weight
 
 _SUPPRESSED = "tokenizer.ggml.suppress_tokens"
@@ -19,8 +20,13 @@ _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty
 
 
 def gguf_checkpoint(
-    name: str, metadata: Metadata, entries: list[TensorInfo], mapping: GgufMapping
+    name: str,
+    metadata: Metadata,
+    entries: list[TensorInfo],
+    mapping: GgufMapping,
+    tokenizer: Tokenizer | None = None,
 ) -> Checkpoint:
+    """A head is given its target's `tokenizer`, which saves building the same one again."""
     metadata = mapping.restated(metadata) if mapping.restated else metadata
     keys = GgufKeys(metadata, metadata.need("general.architecture", str), entries)
     config = mapping.config(keys)
@@ -38,14 +44,15 @@ def gguf_checkpoint(
         config["vocab_size"] = tensors[EMBEDDING].rows
     config["tie_word_embeddings"] = LM_HEAD not in tensors
 
-    tokenizer = read_tokenizer(metadata, mapping.pre_tokenizers)
+    lent = tokenizer is not None
+    tokenizer = tokenizer or read_tokenizer(metadata, mapping.pre_tokenizers)
     checkpoint = Checkpoint(
         name=name,
         config=config,
         tensors=tensors,
         tokenizer=tokenizer,
         chat_template=metadata.get("tokenizer.chat_template", str) or None,
-        end_tokens=end_tokens(metadata, tokenizer),
+        end_tokens=frozenset() if lent else end_tokens(metadata, tokenizer),
         sampling_defaults=_sampling_defaults(metadata),
         suppressed=tuple(metadata.list_of(_SUPPRESSED, int) if metadata.get(_SUPPRESSED, list) else ()),
         format="gguf",

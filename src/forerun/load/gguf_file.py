@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
 from forerun.load.gguf_types import FORMS, tensor
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _FLOAT32, _STRING, _ARRAY = 6, 8, 9
+_INTEGERS = {26: "<i4", 27: "<i8"}  # types of tensors
 _MAX_ITEMS = 1 << 22  # in any list; the largest vocabularies have a tenth as many merges
 _CONTESTED = 40  # forks number their own types from here
 # Vision, audio, their projectors, and Ollama's form of a head.
@@ -70,6 +72,13 @@ class TensorInfo:
 
     def weight(self, name: str) -> Weight:
         return replace(tensor(self.file, self.name, self.shape, self.type, self.offset), name=name)
+
+    def integers(self) -> NDArray[np.int64]:
+        if self.type not in _INTEGERS or len(self.shape) != 1 or not 0 < self.shape[0] <= _MAX_ITEMS:
+            raise self.file.damaged(f"{self.name!r} is not a list of integers")
+        kind = np.dtype(_INTEGERS[self.type])
+        self.file.require(self.offset + self.shape[0] * kind.itemsize)
+        return self.file.read(self.offset, self.shape[0] * kind.itemsize).view(kind).astype(np.int64)
 
 
 def read_gguf(path: Path) -> tuple[Metadata, list[TensorInfo]]:

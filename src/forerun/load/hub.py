@@ -113,12 +113,24 @@ def fetch_gguf(name: str, tag: str, check: Callable[[str], object]) -> Path:
         raise _failure(f"{name}:{tag}", error) from error
 
 
-def _listing(name: str) -> RepoListing | None:
+def repository_files(name: str) -> list[str]:
     from huggingface_hub import list_repo_files
 
     try:
-        return RepoListing(list_repo_files(name))
-    except Exception:  # as in `_fetch_folder`
+        return list_repo_files(name)
+    except Exception as error:  # as in `_fetch_folder`
+        raise _failure(name, error) from error
+
+
+def snapshots(name: str) -> list[Path]:
+    """A repository's folders in the cache, the newest first."""
+    return sorted(_repository(name).glob("snapshots/*"), key=lambda path: -path.stat().st_mtime)
+
+
+def _listing(name: str) -> RepoListing | None:
+    try:
+        return RepoListing(repository_files(name))
+    except HubError:
         return None
 
 
@@ -180,7 +192,7 @@ def _repository(name: str) -> Path:
 
 def _snapshots(name: str) -> Iterator[tuple[Path, list[str]]]:
     """Each with its GGUF files, the newest first. A type lies in the one that was newest at its download."""
-    for folder in sorted(_repository(name).glob("snapshots/*"), key=lambda path: -path.stat().st_mtime):
+    for folder in snapshots(name):
         yield folder, [x.relative_to(folder).as_posix() for x in folder.rglob("*.gguf") if x.exists()]
 
 

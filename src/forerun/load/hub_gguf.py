@@ -9,13 +9,14 @@ from pathlib import PurePosixPath
 DEFAULT_TYPE = "Q4_K_M"
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
-_TYPE = re.compile(
+GGUF_TYPE = re.compile(
     r"(?<![A-Z0-9])(UD-)?((?:[IPT]|PT)?Q\d(?:_[A-Z0-9]{1,3})*|B?FP?(?:16|32)|MXFP4(?:_MOE)?|I2_S)\b"
 )
-# Projectors, calibration data, and drafters that have their kind as a prefix or as a folder.
-_SIDE_FILE = re.compile(
-    r"mmproj[^/]*$|imatrix\.gguf$|(^|/)imatrix[^/]*$|(^|/)(mtp|dflash|dspark|eagle3)(/|[-_][^/]*$)", re.I
-)
+ACCESSORY = re.compile(
+    r"mmproj[^/]*$|imatrix\.gguf$|(^|/)imatrix[^/]*$", re.I
+)  # projectors, calibration data
+# Those, and drafters that have their kind as a prefix or as a folder.
+_SIDE_FILE = re.compile(rf"{ACCESSORY.pattern}|(^|/)(mtp|dflash|dspark|eagle3)(/|[-_][^/]*$)", re.I)
 # Further on in a name, these words mark a drafter only beside models that lack them.
 _DRAFTER = re.compile(r"[-_.](dflash|dspark|eagle3)[-_.][^/]*$", re.I)
 _WITH_HEAD = re.compile(r"[-_.]mtp[-_.][^/]*$", re.I)  # usually a whole model that has kept its head
@@ -37,14 +38,14 @@ class GgufModel:
 
     @property
     def type(self) -> str | None:
-        found = [match[0] for match in _TYPE.finditer(self.name.upper())]
+        found = [match[0] for match in GGUF_TYPE.finditer(self.name.upper())]
         return found[-1] if found else None
 
     @property
     def identity(self) -> tuple[str, ...]:
         """The same for a model's whole and split copies, though the parts have a folder of their own."""
         *folders, file = self.name.upper().split("/")
-        return (*(x for x in folders if x != "SPLIT" and not _TYPE.search(x)), file)
+        return (*(x for x in folders if x != "SPLIT" and not GGUF_TYPE.search(x)), file)
 
 
 class RepoListing:
@@ -58,8 +59,10 @@ class RepoListing:
                 count = int(split[1]) if (split := _PART.search(file)) else 1
                 parts.setdefault((count, _PART.sub("", file)), []).append(file)
         # In order of their number of parts, so that a whole file comes before its split copy.
-        self._all = [GgufModel(tuple(own)) for (count, _), own in sorted(parts.items()) if len(own) == count]
-        models = _distinct(x for x in self._all if not _SIDE_FILE.search(x.name))
+        self.everything = [
+            GgufModel(tuple(own)) for (count, _), own in sorted(parts.items()) if len(own) == count
+        ]
+        models = _distinct(x for x in self.everything if not _SIDE_FILE.search(x.name))
         self._models = _without(_DRAFTER, models)
 
     def find(self, tag: str, loosely: bool = False) -> list[GgufModel]:
@@ -67,16 +70,16 @@ class RepoListing:
         wanted = tag.upper()
         if wanted.endswith(".GGUF"):
             return (
-                [x for x in self._all if wanted in map(str.upper, x.files)]
-                or _distinct(x for x in self._all if _names(wanted, *x.files))
-                or _distinct(x for x in self._all if _names(wanted, x.name))
+                [x for x in self.everything if wanted in map(str.upper, x.files)]
+                or _distinct(x for x in self.everything if _names(wanted, *x.files))
+                or _distinct(x for x in self.everything if _names(wanted, x.name))
             )
         types = (wanted, f"UD-{wanted}") if loosely else (wanted,)
         return _without(_WITH_HEAD, [x for x in self._models if x.type in types])
 
     def nearest(self) -> list[GgufModel]:
         """Each model of the type that is nearest to the default."""
-        best = min((x.type for x in self._models), key=_distance, default=None)
+        best = min((x.type for x in self._models), key=distance, default=None)
         return _without(_WITH_HEAD, [x for x in self._models if x.type == best])
 
     def offer(self) -> list[str]:
@@ -102,7 +105,7 @@ def _without(mark: re.Pattern[str], models: list[GgufModel]) -> list[GgufModel]:
     return [x for x in models if not mark.search(x.name)] or models
 
 
-def _distance(kind: str | None) -> tuple[int, bool, int, bool, str]:
+def distance(kind: str | None) -> tuple[int, bool, int, bool, str]:
     """Orders types from the default outwards. At equal bits, the IQ types are the slower ones."""
 
     def place(item: str, order: tuple[str, ...]) -> int:

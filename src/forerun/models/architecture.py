@@ -21,6 +21,14 @@ class PublishedDraft:
     marker: tuple[str, int]  # a control token and its id, which tell the vocabulary
 
 
+@dataclass(frozen=True)
+class PublishedHead:
+    """A head on the hub. Tuned models share their base's shapes, so only a name tells whom it suits."""
+
+    name: str
+    target: str  # the hub name of the model that it was trained for
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     """One family. A module of this package defines it as ARCHITECTURE, and is found by that name."""
@@ -36,6 +44,8 @@ class Architecture:
     unquantized: tuple[str, ...] = ()  # how the names of its small, sensitive matrices end
     gguf: Mapping[str, GgufMapping] = field(default_factory=dict)  # by general.architecture
     head: Callable[[CheckpointReader], Head] | None = None  # for multi-token prediction
+    head_is_next_layer: bool = False  # whether safetensors files number the head on from the layers
+    heads: tuple[PublishedHead, ...] = ()  # the best first
     drafts: tuple[PublishedDraft, ...] = ()
 
     def reader(self, checkpoint: Checkpoint) -> CheckpointReader:

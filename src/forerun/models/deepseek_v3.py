@@ -4,7 +4,7 @@ from typing import Any
 
 from forerun.load.gguf_config import GgufKeys, decoder_config
 from forerun.load.gguf_mapping import GgufMapping
-from forerun.models import llama
+from forerun.models import llama, mtp
 from forerun.models.architecture import Architecture
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.experts import (
@@ -16,6 +16,7 @@ from forerun.models.experts import (
     routing_config,
     shared_names,
 )
+from forerun.models.head import Head
 from forerun.models.mla import LATENT_NAMES, latent_attention, latent_config
 from forerun.models.reader import MOST_PARTS, CheckpointReader
 from forerun.plan.ops import Plan, Tensor
@@ -28,13 +29,20 @@ def _plan(reader: CheckpointReader) -> Plan:
     first = reader.count("first_k_dense_replace", least=0)
     dense = reader.layers_of("dense", lambda number: number < first, "mlp_layer_types", "sparse")
     predicting = reader.count("num_nextn_predict_layers", 1, least=0, most=MOST_PARTS)
-    reader.skip(*(f"model.layers.{reader.layers + number}." for number in range(predicting)))
+    reader.skip(*(f"model.layers.{reader.layers + number}." for number in range(1, predicting)))
 
     def block(x: Tensor, layer: Layer) -> Tensor:
         x = latent_attention(layer.norm(x, "input_layernorm"), layer, residual=x)
         return layer.swiglu(x) if dense[layer.number] else _mixture(x, layer)
 
     return Decoder(reader, head_size="qk_rope_head_dim").record(block)
+
+
+def _head(reader: CheckpointReader) -> Head:
+    def block(x: Tensor, layer: Layer) -> Tensor:
+        return _mixture(latent_attention(layer.norm(x, "input_layernorm"), layer, residual=x), layer)
+
+    return mtp.mtp_head(Decoder(reader, head_size="qk_rope_head_dim"), block, copies=True)
 
 
 def _mixture(x: Tensor, layer: Layer) -> Tensor:
@@ -74,7 +82,7 @@ _LAYER_NAMES = {
     **shared_names("mlp.shared_experts"),
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
 }
-GGUF = GgufMapping(layer_names=_LAYER_NAMES, config=_gguf_config)
+GGUF = GgufMapping(layer_names=_LAYER_NAMES, head_names=mtp.GGUF_NAMES, config=_gguf_config)
 
 ARCHITECTURE = Architecture(
     model_type="deepseek_v3",
@@ -90,6 +98,14 @@ ARCHITECTURE = Architecture(
         "max_position_embeddings": 4096,
     },
     fixed=llama.FIXED | {"moe_layer_freq": 1},
+    renamed={
+        **mtp.RENAMED,
+        r"^mtp\.layers\.0\.shared_head\.norm\.": "mtp.norm.",
+        r"^mtp\.layers\.0\.shared_head\.head\.": "mtp.lm_head.",
+        r"^mtp\.layers\.0\.embed_tokens\.": "mtp.embed_tokens.",
+    },
     unquantized=(".mlp.gate.weight",),
     gguf={"deepseek2": GGUF},
+    head=_head,
+    head_is_next_layer=True,
 )

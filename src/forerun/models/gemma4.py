@@ -15,7 +15,7 @@ from forerun.load.derived import vector
 from forerun.load.gguf_config import GgufKeys, decoder_config
 from forerun.load.gguf_mapping import GgufMapping, weight_names
 from forerun.models import gemma3
-from forerun.models.architecture import Architecture
+from forerun.models.architecture import Architecture, PublishedHead
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.experts import expert_counts, expert_names, experts_config, read_experts
 from forerun.models.reader import CheckpointReader
@@ -227,4 +227,11 @@ ARCHITECTURE = Architecture(
     fixed={"hidden_activation": "gelu_pytorch_tanh", "attention_bias": False},
     unquantized=(".router.proj.weight",),
     gguf={"gemma4": _GGUF},
+    heads=(
+        PublishedHead("google/gemma-4-E2B-it-assistant", "google/gemma-4-E2B-it"),
+        PublishedHead("google/gemma-4-E4B-it-assistant", "google/gemma-4-E4B-it"),
+        PublishedHead("google/gemma-4-12B-it-assistant", "google/gemma-4-12B-it"),
+        PublishedHead("google/gemma-4-26B-A4B-it-assistant", "google/gemma-4-26B-A4B-it"),
+        PublishedHead("google/gemma-4-31B-it-assistant", "google/gemma-4-31B-it"),
+    ),
 )

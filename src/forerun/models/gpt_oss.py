@@ -11,7 +11,7 @@ from forerun.load.gguf_file import Metadata
 from forerun.load.gguf_mapping import GgufMapping, bias_names, weight_names
 from forerun.load.gguf_vocabulary import PRE_TOKENIZERS
 from forerun.models import llama
-from forerun.models.architecture import Architecture
+from forerun.models.architecture import Architecture, PublishedHead
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.experts import (
     Stack,
@@ -125,4 +125,10 @@ ARCHITECTURE = Architecture(
         "gpt-oss": _GGUF,
         "gptoss": replace(_GGUF, layer_names=_LAYER_NAMES | _OLLAMA_NAMES, restated=_from_ollama),
     },
+    heads=(
+        PublishedHead("z-lab/gpt-oss-20b-DFlash", "openai/gpt-oss-20b"),
+        PublishedHead("z-lab/gpt-oss-120b-DFlash", "openai/gpt-oss-120b"),
+        PublishedHead("RedHatAI/gpt-oss-20b-speculator.eagle3", "openai/gpt-oss-20b"),
+        PublishedHead("RedHatAI/gpt-oss-120b-speculator.eagle3", "openai/gpt-oss-120b"),
+    ),
 )

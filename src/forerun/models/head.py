@@ -36,7 +36,7 @@ class HeadFormat:
 
     model_type: str  # that `open` gives to the checkpoint's config
     title: str  # for messages, as in "an EAGLE-3 head"
-    recognises: Callable[[Mapping[str, Any]], bool]  # a config.json
-    open: Callable[[Path, str, Checkpoint], Checkpoint]  # from its folder, its name and its target
+    recognises: Callable[[Mapping[str, Any]], bool] = lambda config: False  # a config.json
+    open: Callable[[Path, str, Checkpoint], Checkpoint] | None = None  # from its folder, name and target
     record: Callable[[Checkpoint, Checkpoint], Head]  # from what `open` gave, and the target
     gguf: Mapping[str, GgufOpener] = field(default_factory=dict)  # by general.architecture

@@ -9,7 +9,7 @@ from forerun.load import Checkpoint
 from forerun.load.derived import reordered
 from forerun.load.gguf_config import GgufKeys, decoder_config
 from forerun.load.gguf_mapping import GgufMapping, bias_names, weight_names
-from forerun.models.architecture import Architecture, PublishedDraft
+from forerun.models.architecture import Architecture, PublishedDraft, PublishedHead
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.reader import CheckpointReader
 from forerun.models.rope import pairs_in_halves
@@ -72,5 +72,12 @@ ARCHITECTURE = Architecture(
     drafts=(
         PublishedDraft("HuggingFaceTB/SmolLM2-135M-Instruct", 135e6, ("<|im_end|>", 2)),
         PublishedDraft("meta-llama/Llama-3.2-1B-Instruct", 1.24e9, ("<|eot_id|>", 128009)),
+    ),
+    heads=(
+        PublishedHead("z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat", "meta-llama/Llama-3.1-8B-Instruct"),
+        PublishedHead("RedHatAI/Llama-3.1-8B-Instruct-speculator.eagle3", "meta-llama/Llama-3.1-8B-Instruct"),
+        PublishedHead(
+            "RedHatAI/Llama-3.3-70B-Instruct-speculator.eagle3", "meta-llama/Llama-3.3-70B-Instruct"
+        ),
     ),
 )

@@ -14,6 +14,7 @@ from forerun.load.gguf_file import read_gguf
 from forerun.load.hub import cached, cached_gguf, fetch, fetch_gguf
 from forerun.load.safetensors import read_constants
 from forerun.load.text import read_json
+from forerun.models import mtp, mtp_file
 from forerun.models.head import HeadFormat
 from forerun.models.registry import architecture_of, gguf_architecture, head_formats
 
@@ -59,7 +60,7 @@ def open_checkpoint(
 
 def _required(folder: Path, name: str, target: Checkpoint | None) -> list[str]:
     """The files that a model needs beside its config and weights. A model that we lack is refused here."""
-    if kind := _head_format(folder):
+    if kind := head_format_of(folder):
         _target_of_head(name, kind, target)
         return []
     architecture_of(read_config(folder, name), name)
@@ -67,10 +68,17 @@ def _required(folder: Path, name: str, target: Checkpoint | None) -> list[str]:
 
 
 def _open_folder(folder: Path, name: str, target: Checkpoint | None) -> Checkpoint:
-    if kind := _head_format(folder):
+    if (kind := head_format_of(folder)) and kind.open:
         return kind.open(folder, name, _target_of_head(name, kind, target))
-    architecture = architecture_of(read_config(folder, name), name)
+    stated = read_config(folder, name)
+    architecture, layers = architecture_of(stated, name), stated.get("num_hidden_layers")
     renamed, constants = dict(architecture.renamed), architecture.constants
+    if (
+        architecture.head_is_next_layer
+        and type(layers) is int
+        and stated.get("num_nextn_predict_layers") != 0
+    ):
+        renamed = {rf"^model\.layers\.{layers}\.": mtp.BLOCK, **renamed}
     if constants:
         renamed[constants] = None
     checkpoint = open_folder(folder, name, renamed)
@@ -93,12 +101,15 @@ def _open_gguf(path: Path, name: str, target: Checkpoint | None) -> Checkpoint:
         opened = head.gguf[kind](name, metadata, entries, _target_of_head(name, head, target))
         return replace(opened, path=path)
     architecture = gguf_architecture(kind, name)
-    checkpoint = gguf_checkpoint(name, metadata, entries, architecture.gguf[kind])
+    apart = mtp_file.holds_only_a_head(entries)
+    tokenizer = _target_of_head(name, mtp_file.HEAD_FORMAT, target).tokenizer if apart else None
+    checkpoint = gguf_checkpoint(name, metadata, entries, architecture.gguf[kind], tokenizer)
     config = {"model_type": architecture.model_type, **checkpoint.config}
-    return replace(checkpoint, config=config, path=path, unquantized=architecture.unquantized)
+    checkpoint = replace(checkpoint, config=config, path=path, unquantized=architecture.unquantized)
+    return mtp_file.as_head(checkpoint) if apart else checkpoint
 
 
-def _head_format(folder: Path) -> HeadFormat | None:
+def head_format_of(folder: Path) -> HeadFormat | None:
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     return next((kind for kind in head_formats().values() if kind.recognises(config)), None)
 

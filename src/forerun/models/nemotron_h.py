@@ -5,7 +5,7 @@ from typing import Any
 from forerun.load.gguf_config import GgufKeys, decoder_config
 from forerun.load.gguf_mapping import GgufMapping, weight_names
 from forerun.load.gguf_vocabulary import PRE_TOKENIZERS
-from forerun.models import llama
+from forerun.models import llama, mtp
 from forerun.models.architecture import Architecture
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.experts import (
@@ -16,6 +16,7 @@ from forerun.models.experts import (
     routing_config,
     shared_names,
 )
+from forerun.models.head import Head
 from forerun.models.mamba2 import MambaKeys, mamba2, mamba_names
 from forerun.models.reader import CheckpointReader
 from forerun.plan.ops import Activation, Plan, Tensor
@@ -30,8 +31,7 @@ _OLDER_KEYS = {
 
 
 def _plan(reader: CheckpointReader) -> Plan:
-    reader.config |= {new: reader.config[old] for old, new in _OLDER_KEYS.items() if reader.config.get(old)}
-    kinds, model = _kinds(reader), Decoder(reader, eps="layer_norm_epsilon")
+    kinds, model = _kinds(reader), _decoder(reader)
 
     def block(x: Tensor, layer: Layer) -> Tensor:
         h, mixer = layer.norm(x, "norm"), layer.within("mixer")
@@ -39,12 +39,34 @@ def _plan(reader: CheckpointReader) -> Plan:
             case "linear_attention":
                 return mamba2(h, mixer, _MAMBA.state(reader), residual=x)
             case "full_attention":
-                return layer.output(layer.attention(layer.qkv(h), rope=False), "self_attn.o_proj", residual=x)
+                return _attention(layer, h, residual=x)
             case "mlp":
                 return _mlp(mixer, h, reader.count("intermediate_size"), residual=x)
         return _mixture(mixer, h, residual=x)
 
     return model.record(block)
+
+
+def _head(reader: CheckpointReader) -> Head:
+    """Two layers, attention and then experts, which a GGUF file holds as one.
+
+    Its last norm is an RMSNorm, as in vLLM. llama.cpp takes a LayerNorm there.
+    """
+    reader.require(mtp_hybrid_override_pattern="*E")
+
+    def block(x: Tensor, layer: Layer) -> Tensor:
+        x = _attention(layer, layer.norm(x, "norm"), residual=x)
+        if reader.format == "gguf":
+            return _mixture(layer.within("mixer"), layer.norm(x, "post_attention_layernorm"), residual=x)
+        second = Layer(layer.model, "mtp.layers.1.")
+        return _mixture(second.within("mixer"), second.norm(x, "norm"), residual=x)
+
+    return mtp.mtp_head(_decoder(reader), block)
+
+
+def _decoder(reader: CheckpointReader) -> Decoder:
+    reader.config |= {new: reader.config[old] for old, new in _OLDER_KEYS.items() if reader.config.get(old)}
+    return Decoder(reader, eps="layer_norm_epsilon")
 
 
 def _kinds(reader: CheckpointReader) -> list[str]:
@@ -55,6 +77,10 @@ def _kinds(reader: CheckpointReader) -> list[str]:
     if "full_attention" not in kinds:
         raise reader.refusal("its layers_block_type has no full_attention, which forerun needs")
     return kinds
+
+
+def _attention(layer: Layer, h: Tensor, residual: Tensor) -> Tensor:
+    return layer.output(layer.attention(layer.qkv(h), rope=False), "self_attn.o_proj", residual)
 
 
 def _mlp(module: Layer, x: Tensor, inner: int, residual: Tensor) -> Tensor:
@@ -101,11 +127,15 @@ _LAYER_NAMES = {
     **weight_names(attn_norm="norm", ffn_up="mixer.up_proj", ffn_down="mixer.down_proj"),
     **weight_names(ffn_latent_down="mixer.fc1_latent_proj", ffn_latent_up="mixer.fc2_latent_proj"),
     **weight_names(ffn_latent_in="mixer.fc1_latent_proj", ffn_latent_out="mixer.fc2_latent_proj"),  # Ollama's
+    **weight_names(post_attention_norm="post_attention_layernorm"),  # the head's
     "exp_probs_b.bias": "mixer.gate.e_score_correction_bias",
 }
 # With no rope, it does not matter that the converter moves the rows of q and k alike.
 _GGUF = GgufMapping(
-    layer_names=_LAYER_NAMES, config=_gguf_config, pre_tokenizers={"default": PRE_TOKENIZERS["pixtral"]}
+    layer_names=_LAYER_NAMES,
+    head_names=mtp.GGUF_NAMES,
+    config=_gguf_config,
+    pre_tokenizers={"default": PRE_TOKENIZERS["pixtral"]},
 )
 
 ARCHITECTURE = Architecture(
@@ -131,7 +161,10 @@ ARCHITECTURE = Architecture(
         r"^model\.embeddings?\.": "model.embed_tokens.",
         r"^model\.norm_f\.": "model.norm.",
         r"\.mixer\.(?=[qkvo]_proj\.)": ".self_attn.",
+        r"^mtp\.layers\.1\.final_layernorm\.": "mtp.norm.",
+        **mtp.RENAMED,
     },
     unquantized=(".mixer.gate.weight",),
     gguf=dict.fromkeys(("nemotron_h", "nemotron_h_moe", "nemotron_h_omni"), _GGUF),  # the last is Ollama's
+    head=_head,
 )

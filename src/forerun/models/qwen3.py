@@ -3,7 +3,7 @@
 from forerun.load.gguf_mapping import GgufMapping, weight_names
 from forerun.load.gguf_vocabulary import PRE_TOKENIZERS
 from forerun.models import llama
-from forerun.models.architecture import Architecture, PublishedDraft
+from forerun.models.architecture import Architecture, PublishedDraft, PublishedHead
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.qwen2 import qwen_windows
 from forerun.models.reader import CheckpointReader
@@ -30,4 +30,14 @@ ARCHITECTURE = Architecture(
     fixed=llama.FIXED,
     gguf={"qwen3": GGUF},
     drafts=(PublishedDraft("Qwen/Qwen3-0.6B", 596e6, ("<|im_end|>", 151645)),),
+    heads=(
+        PublishedHead("deepseek-ai/dspark_qwen3_4b_block7", "Qwen/Qwen3-4B"),
+        PublishedHead("deepseek-ai/dspark_qwen3_8b_block7", "Qwen/Qwen3-8B"),
+        PublishedHead("deepseek-ai/dspark_qwen3_14b_block7", "Qwen/Qwen3-14B"),
+        PublishedHead("z-lab/Qwen3-4B-DFlash-b16", "Qwen/Qwen3-4B"),
+        PublishedHead("z-lab/Qwen3-8B-DFlash-b16", "Qwen/Qwen3-8B"),
+        PublishedHead("RedHatAI/Qwen3-8B-speculator.eagle3", "Qwen/Qwen3-8B"),
+        PublishedHead("RedHatAI/Qwen3-14B-speculator.eagle3", "Qwen/Qwen3-14B"),
+        PublishedHead("RedHatAI/Qwen3-32B-speculator.eagle3", "Qwen/Qwen3-32B"),
+    ),
 )

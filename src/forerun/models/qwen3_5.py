@@ -12,14 +12,13 @@ from forerun.load.gguf_config import GgufKeys, decoder_config
 from forerun.load.gguf_file import Metadata
 from forerun.load.gguf_mapping import GgufMapping, weight_names
 from forerun.load.gguf_vocabulary import PRE_TOKENIZERS
-from forerun.models import qwen3
-from forerun.models.architecture import Architecture
+from forerun.models import mtp, qwen3
+from forerun.models.architecture import Architecture, PublishedHead
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.head import Head
 from forerun.models.mamba2 import decay_rates
 from forerun.models.reader import MOST_PARTS, CheckpointReader
-from forerun.plan.ops import HIDDEN, Activation, Plan, Tensor
-from forerun.plan.passes import expose
+from forerun.plan.ops import Activation, Plan, Tensor
 from forerun.plan.shapes import StateGroup
 from forerun.plan.weights import Weight
 
@@ -41,22 +40,12 @@ def plan(reader: CheckpointReader, mlp: Sublayer = Layer.swiglu) -> Plan:
 
 
 def mtp_head(reader: CheckpointReader, mlp: Sublayer = Layer.swiglu) -> Head:
-    """One more block of attention, which reads the next token beside the final hidden state."""
     reader.require(mtp_num_hidden_layers=1)
-    model = _decoder(reader)
-    f, head, layer = model.f, Layer(model, "mtp."), Layer(model, "mtp.layers.0.")
-    table, logits = model.table(), model.head()
-    if reader.has("mtp.embed_tokens.weight"):
-        table = head.weight("embed_tokens.weight", *table.shape)
-    if reader.has("mtp.lm_head.weight"):
-        logits = head.weight("lm_head.weight", *logits.shape)
 
-    token = head.norm(f.embed(table), "pre_fc_norm_embedding")
-    x = head.output(f.concat(token, head.norm(f.input(HIDDEN, model.width), "pre_fc_norm_hidden")), "fc")
-    x = gated_attention(layer.norm(x, "input_layernorm"), layer, x)
-    x = f.mark("final", head.norm(mlp(layer, x), "norm"))
-    step = expose(f.finish(f.matmul(x, logits)), ["final"])
-    return Head(step, step, ("final",))
+    def block(x: Tensor, layer: Layer) -> Tensor:
+        return mlp(layer, gated_attention(layer.norm(x, "input_layernorm"), layer, x))
+
+    return mtp.mtp_head(_decoder(reader), block)
 
 
 def _decoder(reader: CheckpointReader) -> Decoder:
@@ -199,14 +188,7 @@ _DELTA_NET = _DECAYS | weight_names(
 )
 GGUF = GgufMapping(
     layer_names=qwen3.LAYER_NAMES | _DELTA_NET,
-    head_names=weight_names(
-        eh_proj="fc",
-        enorm="pre_fc_norm_embedding",
-        hnorm="pre_fc_norm_hidden",
-        shared_head_norm="norm",
-        embed_tokens="embed_tokens",
-        shared_head_head="lm_head",
-    ),
+    head_names=mtp.GGUF_NAMES,
     config=gguf_config,
     restated=_from_ollama,
     unpermuted=_regrouped,
@@ -221,4 +203,10 @@ ARCHITECTURE = Architecture(
     unquantized=(".in_proj_a.weight", ".in_proj_b.weight", ".in_proj_ba.weight"),  # the decays
     gguf={"qwen35": GGUF},
     head=mtp_head,
+    heads=(
+        PublishedHead("z-lab/Qwen3.5-4B-DFlash", "Qwen/Qwen3.5-4B"),
+        PublishedHead("z-lab/Qwen3.5-9B-DFlash", "Qwen/Qwen3.5-9B"),
+        PublishedHead("z-lab/Qwen3.5-27B-DFlash", "Qwen/Qwen3.5-27B"),
+        PublishedHead("z-lab/Qwen3.6-27B-DFlash", "Qwen/Qwen3.6-27B"),
+    ),
 )

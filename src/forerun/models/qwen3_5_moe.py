@@ -6,6 +6,7 @@ from typing import Any
 
 from forerun.load.gguf_config import GgufKeys
 from forerun.models import qwen3_5
+from forerun.models.architecture import PublishedHead
 from forerun.models.decoder import Layer
 from forerun.models.experts import expert_counts, expert_names, experts_config, read_experts, shared_names
 from forerun.plan.ops import Activation, Tensor
@@ -46,4 +47,10 @@ ARCHITECTURE = replace(
     unquantized=(*qwen3_5.ARCHITECTURE.unquantized, ".mlp.gate.weight", ".shared_expert_gate.weight"),
     gguf={"qwen35moe": replace(qwen3_5.GGUF, layer_names=LAYER_NAMES, config=gguf_config)},
     head=partial(qwen3_5.mtp_head, mlp=_mixture),
+    heads=(
+        PublishedHead("RedHatAI/Qwen3.6-35B-A3B-speculator.dspark", "Qwen/Qwen3.6-35B-A3B"),
+        PublishedHead("z-lab/Qwen3.6-35B-A3B-DFlash", "Qwen/Qwen3.6-35B-A3B"),
+        PublishedHead("z-lab/Qwen3.5-35B-A3B-DFlash", "Qwen/Qwen3.5-35B-A3B"),
+        PublishedHead("z-lab/Qwen3.5-122B-A10B-DFlash", "Qwen/Qwen3.5-122B-A10B"),
+    ),
 )

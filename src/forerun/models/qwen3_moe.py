@@ -5,7 +5,7 @@ from typing import Any
 
 from forerun.load.gguf_config import GgufKeys, decoder_config
 from forerun.models import llama, qwen3
-from forerun.models.architecture import Architecture
+from forerun.models.architecture import Architecture, PublishedHead
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.experts import expert_counts, expert_names, experts_config, read_experts
 from forerun.models.qwen2 import qwen_windows
@@ -44,4 +44,18 @@ ARCHITECTURE = Architecture(
     fixed=llama.FIXED,
     unquantized=(".mlp.gate.weight",),
     gguf={"qwen3moe": replace(qwen3.GGUF, layer_names=_LAYER_NAMES, config=_gguf_config)},
+    heads=(
+        PublishedHead("z-lab/Qwen3-Coder-30B-A3B-DFlash", "Qwen/Qwen3-Coder-30B-A3B-Instruct"),
+        PublishedHead("RedHatAI/Qwen3-30B-A3B-speculator.dflash", "Qwen/Qwen3-30B-A3B"),
+        PublishedHead(
+            "RedHatAI/Qwen3-30B-A3B-Instruct-2507-speculator.dflash", "Qwen/Qwen3-30B-A3B-Instruct-2507"
+        ),
+        PublishedHead(
+            "RedHatAI/Qwen3-30B-A3B-Instruct-2507-speculator.eagle3", "Qwen/Qwen3-30B-A3B-Instruct-2507"
+        ),
+        PublishedHead("RedHatAI/Qwen3-235B-A22B-speculator.eagle3", "Qwen/Qwen3-235B-A22B"),
+        PublishedHead(
+            "RedHatAI/Qwen3-235B-A22B-Instruct-2507-speculator.eagle3", "Qwen/Qwen3-235B-A22B-Instruct-2507"
+        ),
+    ),
 )

@@ -17,11 +17,13 @@ from forerun.errors import ForerunError
 from forerun.load.derived import matrix, vector
 from forerun.load.gguf_config import GgufKeys
 from forerun.load.gguf_mapping import weight_names
-from forerun.models import qwen3_5, qwen3_5_moe
+from forerun.models import mtp, qwen3_5, qwen3_5_moe
 from forerun.models.decoder import Decoder, Layer
+from forerun.models.head import Head
 from forerun.models.reader import CheckpointReader
 from forerun.models.rope import turning
-from forerun.plan.ops import Activation, NgramTable, Plan, Tensor
+from forerun.plan.ops import HIDDEN, Activation, NgramTable, Plan, Tensor
+from forerun.plan.passes import expose
 
 _MOST_TAPS = 16  # of a convolution, with the gaps of its dilation
 _MOST_HEADS = 48  # that read one key
@@ -30,12 +32,14 @@ _PUBLISHED_RATIO = 4
 _GGUF_TABLE = "per_layer_token_embd.weight"
 _CONSTANTS = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")
 
+Sublayer = Callable[[Tensor, Layer], Tensor]
+
 
 def _mixture(h: Tensor, layer: Layer) -> Tensor:
     return qwen3_5_moe.mixture(h, layer, None, bool(layer.model.reader.config["norm_topk_prob"]))
 
 
-def plan(reader: CheckpointReader, mlp: Callable[[Tensor, Layer], Tensor] = _mixture) -> Plan:
+def plan(reader: CheckpointReader, mlp: Sublayer = _mixture) -> Plan:
     if isinstance(kinds := reader.config.get("layer_types"), list):
         reader = reader.altered(layer_types=["full_attention" if x in _SPARSE_KINDS else x for x in kinds])
     linear = qwen3_5.linear_layers(reader)
@@ -58,12 +62,48 @@ def plan(reader: CheckpointReader, mlp: Callable[[Tensor, Layer], Tensor] = _mix
         layer = Layer(model, f"model.layers.{number}.", number)
         if number + 1 in reader.counts("ple_layer_ids"):
             x = f.add(x, _ngram_features(x, layer.within("ple"), streams))
-        for name, sublayer in (("attn", mixer), ("mlp", mlp)):
-            h, gates = _read_streams(x, layer.within(f"{name}_hyper_connection"), streams)
-            added = f.concat(*[f.scale(sublayer(h, layer), 2)] * streams)
-            x = f.elementwise(f.scale(gates[0], 1 / streams), Activation.SIGMOID, times=added, plus=x)
-    h, _ = _read_streams(x, Layer(model, "model.hyper_connection_mixer."), streams, gated=False)
-    return f.finish(f.matmul(f.mark("final", h), model.head()))
+        x = _block(x, layer, mixer, mlp)
+    return _finish(x, Layer(model, "model."))
+
+
+def mtp_head(reader: CheckpointReader, mlp: Sublayer = _mixture) -> Head:
+    """It reads the streams, and adds the next token to each.
+
+    It attends to every position, as the published head does up to `indexer_budget` of them. An indexer
+    would need a recurrent state, and a head has none.
+    """
+    reader.require(mtp_num_hidden_layers=1)
+    reader.skip(f"{mtp.BLOCK}self_attn.indexer.")
+    model, streams = Decoder(reader, zero_centred=True), reader.count("hc_count", least=2, most=64)
+    f, own, width = model.f, Layer(model, "mtp."), model.width
+    token = own.norm(f.embed(model.table()), "pre_fc_norm_embedding")
+    hidden = own.norm(f.input(HIDDEN, streams * width), "pre_fc_norm_hidden", groups=streams)
+    parts = [f.slice(hidden, start, start + width) for start in range(0, hidden.width, width)]
+    if own.has("fc.weight"):  # llama.cpp's converter joins the two matrices
+        parts = [own.output(f.concat(token, part), "fc") for part in parts]
+    else:
+        token = own.output(token, "fc_embedding")
+        parts = [own.output(part, "fc_hidden", token) for part in parts]
+    x = _block(
+        f.concat(*parts), Layer(model, mtp.BLOCK), partial(qwen3_5.gated_attention, residual=None), mlp
+    )
+    step = expose(_finish(x, own), ["streams"])
+    return Head(step, step, ("streams",))
+
+
+def _block(x: Tensor, layer: Layer, mixer: Sublayer, mlp: Sublayer) -> Tensor:
+    f, streams = layer.model.f, x.width // layer.model.width
+    for name, sublayer in (("attn", mixer), ("mlp", mlp)):
+        h, gates = _read_streams(x, layer.within(f"{name}_hyper_connection"), streams)
+        added = f.concat(*[f.scale(sublayer(h, layer), 2)] * streams)
+        x = f.elementwise(f.scale(gates[0], 1 / streams), Activation.SIGMOID, times=added, plus=x)
+    return x
+
+
+def _finish(x: Tensor, top: Layer) -> Plan:
+    f, streams = top.model.f, x.width // top.model.width
+    h, _ = _read_streams(f.mark("streams", x), top.within("hyper_connection_mixer"), streams, gated=False)
+    return f.finish(f.matmul(f.mark("final", h), top.model.head()))
 
 
 def _read_streams(x: Tensor, own: Layer, streams: int, gated: bool = True) -> tuple[Tensor, list[Tensor]]:
@@ -212,6 +252,7 @@ _GGUF = replace(
     qwen3_5.GGUF,
     layer_names=_LAYER_NAMES,
     outer_names=_connection_names("output_hc", "model.hyper_connection_mixer"),
+    head_names=mtp.GGUF_NAMES | _connection_names("hc_head", "hyper_connection_mixer"),
     config=_gguf_config,
 )
 
@@ -233,5 +274,6 @@ ARCHITECTURE = replace(
     constants=rf"\.ple_embedding\.({'|'.join(_CONSTANTS)})$",
     unquantized=(*qwen3_5_moe.ARCHITECTURE.unquantized, ".block_inject_weight.weight", ".shard"),
     gguf={"qwen4exp": _GGUF},
-    head=None,
+    head=mtp_head,
+    heads=(),
 )

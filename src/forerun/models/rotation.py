@@ -8,6 +8,14 @@ from forerun.plan import ops
 from forerun.plan.ops import Op, Plan, Tensor
 
 
+def rotated_where_shared(plan: Plan, checkpoint: Checkpoint) -> Plan:
+    """For a plan with weights of two checkpoints, whose names may be alike. Only this one's are rotated."""
+    if checkpoint.rotation is None:
+        return plan
+    names = checkpoint.rotation.names & {x.name for x in plan.weights if x is checkpoint.tensors.get(x.name)}
+    return rotated(plan, replace(checkpoint, rotation=replace(checkpoint.rotation, names=names)))
+
+
 def rotated(plan: Plan, checkpoint: Checkpoint) -> Plan:
     """A rotation keeps dot products, so a matrix's input turns as its rows did. A table's row turns back."""
     rotation = checkpoint.rotation
