@@ -124,20 +124,17 @@ def _recognises(config: Mapping[str, Any]) -> bool:
 
 
 def _open(folder: Path, name: str, target: Checkpoint) -> Checkpoint:
-    width = read_json(folder / "config.json").get("backbone_hidden_size")
-    config = read_config(folder, name) | {"model_type": _MODEL_TYPE, "backbone_hidden_size": width}
+    config, width = read_config(folder, name), read_json(folder / "config.json").get("backbone_hidden_size")
+    config.update(model_type=_MODEL_TYPE, backbone_hidden_size=width)
     tensors = read_tensors(folder, {r"^masked_embedding\.": None}, config.get("quantization_config"))
     return Checkpoint(name, config, tensors, target.tokenizer, None, frozenset(), {})
 
 
 def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
     config = _GEMMA4_GGUF.config(keys)
-    first = config["per_layer_config"].get("0", {})  # a sliding layer, whose sizes a config.json states
-    return (
-        config
-        | first
-        | {"model_type": _MODEL_TYPE, "backbone_hidden_size": keys.size("embedding_length_out")}
-    )
+    config.update(config["per_layer_config"].get("0", {}))  # a sliding layer's sizes, as in a config.json
+    config.update(model_type=_MODEL_TYPE, backbone_hidden_size=keys.size("embedding_length_out"))
+    return config
 
 
 def _open_gguf(name: str, metadata: Metadata, entries: list[TensorInfo], target: Checkpoint) -> Checkpoint:
