@@ -91,7 +91,7 @@ def test_a_side_file_is_no_model(file, title):
     [
         ("cpu", {}),
         ("reference", {}),
-        ("cpu", {"norm_before_residual": True}),
+        ("cpu", {"norm_before_residual": True, "layer_types": ["sliding_attention", "full_attention"] * 4}),
         ("cpu", eagle_head.SPECULATORS),
         ("cpu", {"fc_norm": True, "model_type": "qwen3", "hidden_act": "gelu_pytorch_tanh"}),
     ],

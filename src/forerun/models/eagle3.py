@@ -89,7 +89,7 @@ def eagle3(reader: CheckpointReader, target: CheckpointReader) -> Head:
     block = "midlayer." if reader.has("midlayer.hidden_norm.weight") else "layers.0."
     if not reader.has(f"{block}hidden_norm.weight"):
         raise reader.refusal("it has no hidden_norm, so it is not an EAGLE-3 head")
-    [window] = reader.windows(lambda number: bool(reader.config.get("use_sliding_window")))
+    window = _window(reader)
     function = Activation.GELU if reader.config.get("hidden_act") == _GELU else Activation.SILU
     seen, vocabulary = target.count("hidden_size"), reader.count("vocab_size")
     width, guessed = reader.count("hidden_size"), reader.count("draft_vocab_size", vocabulary)
@@ -135,6 +135,14 @@ def _fused(x: Tensor, top: Layer, seen: int) -> Tensor:
         parts = (f.slice(x, start, start + seen) for start in range(0, x.width, seen))
         x = f.concat(*(top.norm(part, f"fc_norm.{number}") for number, part in enumerate(parts)))
     return top.output(x, "fc")
+
+
+def _window(reader: CheckpointReader) -> int | None:
+    """A config that was made from its target's may still list all of that one's layers."""
+    kinds, slides = reader.config.get("layer_types"), reader.config.get("use_sliding_window")
+    if isinstance(kinds, list) and len(kinds) == 1:
+        slides = kinds == ["sliding_attention"]
+    return reader.count("sliding_window") if slides else None
 
 
 def _nested(config: Mapping[str, Any]) -> Mapping[str, Any]:
