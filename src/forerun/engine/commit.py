@@ -37,9 +37,10 @@ def _store(rows: SequenceRows, accepted: list[int], runner: Runner) -> None:
     tokens = sequence.tokens[table.length : tree + len(accepted)]
     if accepted:
         cache.gather(table, tree, [tree + node for node in accepted])
+    last = rows.first_logits + rows.work.wanted + (accepted[-1] if accepted else -1)
     for read in runner.readers:
         answered = len(accepted) + 1 if rows.work.wanted else 0
-        read(KeptRows(table, tokens, rows.logits, rows.kept(accepted), answered, sequence.stats))
+        read(KeptRows(table, tokens, rows.logits, rows.kept(accepted), answered, sequence.stats, last))
     cache.advance(table, tokens)
     if cache.recurrent and table.length in sequence.boundaries:
         cache.checkpoint(table)

@@ -77,7 +77,7 @@ class Logits:
 class Outputs(Logits):
     """All that a step gives. A plan without logits gives them a width of 0."""
 
-    # The plan's other outputs, [rows, width]. They have all rows of the batch, and may be longer than it.
+    # The plan's other outputs, [rows, width]. They have all rows or the selected ones, and may be longer.
     named: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
 
 

@@ -43,6 +43,7 @@ class KeptRows(NamedTuple):
     rows: list[int]  # in the batch, one for each token
     answered: int  # how many of the last rows led to a new token
     stats: Any  # the request's
+    last_logits: int  # if any was answered, the last row's place among those with logits
 
 
 @dataclass(frozen=True)

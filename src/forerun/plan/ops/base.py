@@ -101,7 +101,7 @@ class Plan:
     """A model's forward pass. A plan need have neither a cache nor logits."""
 
     ops: tuple[Op, ...]
-    outputs: Mapping[str, Tensor]  # all but LOGITS come back for every row
+    outputs: Mapping[str, Tensor]  # each comes back for every row, unless it is `selected`
     cache: CacheShape
     marks: Mapping[str, Tensor] = field(default_factory=dict)  # what another plan may ask to see
 

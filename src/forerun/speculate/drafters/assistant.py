@@ -13,7 +13,6 @@ from forerun.models import Head
 from forerun.options import Options
 from forerun.plan.batch import Segment
 from forerun.plan.ops import HIDDEN
-from forerun.plan.passes import expose
 from forerun.plan.shapes import PAGE
 from forerun.runtime.costs import CostCurve
 from forerun.runtime.runner import KeptRows, Model, Runner
@@ -28,7 +27,10 @@ class LastStates(CacheObserver):
         self.of: dict[PageTable, NDArray[np.float32]] = {}
 
     def follow(self, kept: KeptRows) -> None:
-        self.of[kept.table] = kept.outputs.named[HIDDEN][kept.rows[-1]].copy()
+        if kept.answered:
+            self.of[kept.table] = kept.outputs.named[HIDDEN][kept.last_logits].copy()
+        else:
+            self.leaving(kept.table)
 
     def leaving(self, table: PageTable) -> None:
         self.of.pop(table, None)
@@ -76,7 +78,8 @@ def models(name: str, head: Head, target: Model) -> list[Model]:
     for window in (group.window for group in target.plan.cache.paged if group.window):
         if window % PAGE == 1:  # only then may the last cached row see a page that has been freed
             raise ForerunError(f"the assistant {name} cannot read a sliding window of {window} tokens")
-    plan = expose(target.plan, head.reads)
+    # Only for rows with logits, so that a prompt's others still skip the layers that share a cache.
+    plan = replace(target.plan, outputs={**target.plan.outputs, HIDDEN: target.plan.marks[head.reads[0]]})
     return [replace(target, plan=plan, companions=(*target.companions, (head.plan, GUESSING)))]
 
 
