@@ -5,6 +5,7 @@
 #include "draw.h"
 #include "exact.h"
 #include "isa.h"
+#include "kalman.h"
 #include "probe.h"
 #include "ranking.h"
 #include "require.h"
@@ -84,6 +85,10 @@ NB_MODULE(_native, m) {
       .def("read", &Probe::read, Unlocked())
       .def("multiply", &Probe::multiply, Unlocked())
       .def("multiply_pairs", &Probe::multiply_pairs, Unlocked());
+  using Square = std::vector<Kalman::Vector>;
+  nb::class_<Kalman>(m, "Kalman")
+      .def(nb::init<Square, Kalman::Vector, Square, double>())
+      .def("update", &Kalman::update);
   using Tokens = const std::vector<int32_t>&;
   nb::class_<SuffixIndex>(m, "SuffixIndex")
       .def(nb::init<int>())

@@ -2,10 +2,16 @@
 // the vector's width nor on which rows share a tile. kernels/coded_tile.h has the tile of the coded forms.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/tiling.h"
 
 namespace forerun {
 namespace {
+
+// While reading the weights takes longer than the arithmetic, one tile that spills its totals beats two.
+template <class F>
+constexpr int kLoneTile = std::is_same_v<F, Q8> && kStreams == 1 ? 12 : kTileRows;
 
 template <class F>
 FORERUN_INLINE void stage_group(const float* x, Staged<typename F::Input>& out) {
@@ -30,7 +36,7 @@ FORERUN_INLINE void stage_group(const float* x, Staged<typename F::Input>& out) 
 void stage_plain(Form form, const float* x, int columns, int row, int rows, void* staged) {
   with_form(form, [&]<class F>(F) {
     static_assert(sizeof(Staged<typename F::Input>) <= kStagedBytes);
-    const Tiling tiling(rows);
+    const Tiling tiling(rows, kLoneTile<F>);
     const size_t groups = columns / kGroup;
     const int tile = tiling.tile_of(row), first = tiling.first_row(tile), stride = tiling.rows(tile);
     auto* out = static_cast<Staged<typename F::Input>*>(staged) + first * groups + (row - first);
@@ -89,12 +95,13 @@ template <class F, int kRows>
 void matmul_plain(const Product& product, int index, const void* staged, int rows) {
   with_form(product.matrix.form, [&]<class F>(F) {
     const Panel<F> panel(product.matrix, index);
-    for_tiles(product, index, rows, panel.groups * panel.kSliceBytes,
-              [&](int first, int count, Prefetcher ahead, Floats(*totals)[kVectors]) {
-                const auto* x = static_cast<const Staged<typename F::Input>*>(staged) + first * panel.groups;
-                with_count<kTileRows>(count,
-                                      [&]<int kRows>() { multiply_tile<F, kRows>(panel, x, ahead, totals); });
-              });
+    for_tiles<kLoneTile<F>>(
+        product, index, rows, panel.groups * panel.kSliceBytes,
+        [&](int first, int count, Prefetcher ahead, Floats(*totals)[kVectors]) {
+          const auto* x = static_cast<const Staged<typename F::Input>*>(staged) + first * panel.groups;
+          with_count<kLoneTile<F>>(count,
+                                   [&]<int kRows>() { multiply_tile<F, kRows>(panel, x, ahead, totals); });
+        });
   });
 }
 

@@ -10,8 +10,10 @@ namespace {
 // Rows are dealt evenly into tiles; the first `longer` of them have one more. Staged activations lie
 // [tile][group][row], so a tile reads one stream.
 struct Tiling {
-  explicit Tiling(int rows)
-      : tiles((rows + kTileRows - 1) / kTileRows), size(rows / tiles), longer(rows % tiles) {}
+  explicit Tiling(int rows, int lone = kTileRows)  // up to `lone` rows are one tile
+      : tiles(rows <= lone ? 1 : (rows + kTileRows - 1) / kTileRows),
+        size(rows / tiles),
+        longer(rows % tiles) {}
   int first_row(int tile) const { return tile * size + min(tile, longer); }
   int rows(int tile) const { return size + (tile < longer); }
   int tile_of(int row) const { return row < longer * (size + 1) ? row / (size + 1) : (row - longer) / size; }
@@ -43,16 +45,16 @@ FORERUN_INLINE void with_count(int count, Visitor visit) {
 }
 
 // `bytes` is the panel's size in each stream.
-template <class Multiply>
+template <int kLone = kTileRows, class Multiply>
 FORERUN_INLINE void for_tiles(const Product& product, size_t panel, int rows, size_t bytes,
                               Multiply multiply) {
-  const Tiling tiling(rows);
+  const Tiling tiling(rows, kLone);
   const size_t hop = (64 + tiling.tiles - 1) / tiling.tiles, share = bytes / tiling.tiles;
   // The first tile reads the whole panel, so the other tiles' shares must have arrived before it starts.
   const size_t lead = (tiling.tiles - 1) * share + kPrefetchAhead;
   for (int tile = 0; tile < tiling.tiles; ++tile) {
     const int first = tiling.first_row(tile), count = tiling.rows(tile);
-    Floats totals[kTileRows][kVectors];
+    Floats totals[kLone][kVectors];
     for (int r = 0; r < count; ++r) fetch_outputs(product, first + r, panel * kPanel, kPanel);
     multiply(first, count, Prefetcher{lead + tile * share, hop}, totals);
     finish(product, first, count, panel * kPanel, totals);

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -48,7 +49,7 @@ def test_each_arm_has_only_its_own_drafters_and_gives_the_text_of_off(model, pro
         "off": "plain decoding",
         "lookup+recycle": "lookup + recycle",
         "self": "self",
-        "auto": "lookup + recycle + grammar + window",
+        "auto": "lookup + recycle + grammar + suffix + window",
     }
     rows = overall(report)
     assert (rows["off"].drafted, rows["off"].tokens_a_step.value) == (0, 1)
@@ -57,10 +58,25 @@ def test_each_arm_has_only_its_own_drafters_and_gives_the_text_of_off(model, pro
 
 
 def test_auto_keeps_its_sibling_beside_the_draft_model_of_another_arm(model, prompts, monkeypatch):
-    monkeypatch.setattr("forerun.measure.drafting.lineup.sibling_of", lambda checkpoint, target: model)
+    sibling = SimpleNamespace(name=model, parameters=1)
+    monkeypatch.setattr("forerun.speculate.setup.published_for", lambda *_, **__: [sibling])
     arms = run(model, prompts, drafters=["self", "auto"]).setting.arms
-    assert arms["auto"].startswith("lookup + recycle + grammar + model")
+    assert arms["auto"].startswith("lookup + recycle + grammar + suffix + model")
     assert arms["self"].startswith("self,")
+
+
+def test_drafters_remember_within_a_recorded_conversation_and_not_beyond(model, tmp_path, starts):
+    roles = ["user", "assistant", "user", "assistant"]
+    line = json.dumps({"messages": [{"role": x, "content": f"hello {x}"} for x in roles]})
+    (tmp_path / "lines").write_text(f"{line}\n{line}\n{line}")
+    report = run(model, str(tmp_path / "lines"), drafters=["self"], per_task=2)
+    [first, second, *again] = [(x.line, x.tokens) for x in report.prompts]
+    assert first[1] < second[1]
+    assert again == [(2, first[1]), (2, second[1])]
+    _, draft = starts.values()
+    assert len(draft) == 1 + 2  # the warm-up, and each conversation once
+    with pytest.raises(ForerunError, match="one at a time"):
+        run(model, str(tmp_path / "lines"), concurrency=2)
 
 
 def test_the_order_of_arms_rotates_from_prompt_to_prompt(model, prompts):
@@ -96,8 +112,8 @@ def test_verifiers_are_compared_with_one_drafter_and_a_chain_of_three(model, pro
 def test_changed_text_is_reported_and_fails_the_command(model, prompts, monkeypatch, capsys):
     original = Lineup.answer
 
-    def faulty(lineup, arm, requests):
-        trial = original(lineup, arm, requests)
+    def faulty(lineup, arm, *rest):
+        trial = original(lineup, arm, *rest)
         return trial if arm == "off" else replace(trial, answers=[replace(trial.answers[0], token_ids=[])])
 
     monkeypatch.setattr(Lineup, "answer", faulty)

@@ -2,7 +2,10 @@
 
 import json
 import random
+import re
+from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +14,7 @@ import tiny
 from engine.rig import bits, core_of, draft_runners, pages_in_use, settle, text, with_pages
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from forerun import LLM, SamplingParams
 from forerun.models import open_checkpoint
@@ -31,32 +34,42 @@ TEXTS = {
 LLAMA_3 = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
-def trained(kind, size):
-    """Merges from the texts themselves. With few of them, words and characters stay in pieces."""
-    corpus, alphabet = [*TEXTS.values()] * 3, pre_tokenizers.ByteLevel.alphabet()
+def trained(kind, merges):
+    """BPE on the texts themselves. With few merges, words and characters stay in pieces.
+
+    The library's trainer breaks ties differently in each run.
+    """
+    corpus = [x for whole in TEXTS.values() for x in re.split(r"<\|\w+\|>", whole)]
     if kind == "sentencepiece":
-        tokenizer = Tokenizer(models.BPE(byte_fallback=True))
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
-        spare = [f"<0x{n:02X}>" for n in range(256)]
-        trainer = trainers.BpeTrainer(
-            vocab_size=size, special_tokens=tiny.CONTROLS + spare, limit_alphabet=45
+        cut, letters = pre_tokenizers.Metaspace(), sorted({*"".join(corpus), *"▁Say:"} - {*" 🚢船"})
+        alphabet = [*(f"<0x{n:02X}>" for n in range(256)), *letters]
+    else:
+        first = (
+            pre_tokenizers.Split(Regex(LLAMA_3), "isolated")
+            if kind == "llama"
+            else pre_tokenizers.Digits(True)
         )
-        tokenizer.train_from_iterator(corpus, trainer)
-        saved = json.loads(tokenizer.to_str())
-        saved |= {"added_tokens": saved["added_tokens"][:3], "pre_tokenizer": None}
-        tokenizer = Tokenizer.from_str(json.dumps(saved))
+        cut = pre_tokenizers.Sequence([first, pre_tokenizers.ByteLevel(False, use_regex=kind != "llama")])
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    words, learnt = [list(word) for x in corpus for word, _ in cut.pre_tokenize_str(x)], []
+    known = dict.fromkeys([*tiny.CONTROLS, *alphabet])
+    while len(learnt) < merges and (
+        pairs := Counter(x for w in words for x in pairwise(w) if {*x} <= {*known})
+    ):
+        [(pair, _)] = pairs.most_common(1)
+        learnt.append(pair)
+        known["".join(pair)] = None
+        for word in words:
+            for i in reversed(range(len(word) - 1)):
+                if tuple(word[i : i + 2]) == pair:
+                    word[i : i + 2] = ["".join(pair)]
+    tokenizer = Tokenizer(models.BPE({x: n for n, x in enumerate(known)}, learnt, byte_fallback=True))
+    if kind == "sentencepiece":
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
         tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
-        return tokenizer
-    tokenizer = Tokenizer(models.BPE())
-    cut = pre_tokenizers.Split(Regex(LLAMA_3), "isolated") if kind == "llama" else pre_tokenizers.Digits(True)
-    bytewise = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind != "llama")
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.Sequence([cut, bytewise]),
-        decoders.ByteLevel(),
-    )
-    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=tiny.CONTROLS, initial_alphabet=alphabet)
-    tokenizer.train_from_iterator(corpus, trainer)
+    else:
+        tokenizer.pre_tokenizer, tokenizer.decoder = cut, decoders.ByteLevel()
+    tokenizer.add_special_tokens(tiny.CONTROLS)
     return tokenizer
 
 
@@ -64,7 +77,7 @@ def trained(kind, size):
 def folders(tmp_path_factory):
     made = {}
     for kind in ("llama", "gpt", "sentencepiece"):
-        for fineness, size in (("coarse", 480), ("fine", 330)):
+        for fineness, size in (("coarse", 220), ("fine", 40)):
             tokenizer, path = trained(kind, size), tmp_path_factory.mktemp(kind)
             made[f"{fineness} {kind}"] = tiny.write_folder(path, vocab_size=tokenizer.get_vocab_size())
             tokenizer.save(str(path / "tokenizer.json"))

@@ -26,7 +26,7 @@ from forerun.models.decoder import Decoder, Layer
 from forerun.models.head import Head, HeadFormat
 from forerun.models.reader import CheckpointReader
 from forerun.models.rope import read_rope, turning
-from forerun.models.rotation import rotated
+from forerun.models.rotation import rotated_where_shared
 from forerun.plan.ops import HIDDEN, Activation, Attention, CacheLayer, Mask, Plan, Rope, RopeCache, Tensor
 from forerun.plan.shapes import PagedGroup
 
@@ -61,8 +61,7 @@ def _record(checkpoint: Checkpoint, target: Checkpoint) -> Head:
         f.finish(f.matmul(x, replace(stored, name=LM_HEAD)), **{HIDDEN: hidden}), cache=served.cache
     )
     reader.refuse_unused(lambda name: name != EMBEDDING)
-    if rotation := target.rotation:
-        plan = rotated(plan, replace(target, rotation=replace(rotation, names=rotation.names & {EMBEDDING})))
+    plan = rotated_where_shared(plan, target)
     return Head(plan, plan, ("final",), kind="assistant")
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from forerun._native import Kalman
 from forerun.plan.ops import Attention, Experts, Plan
 from forerun.plan.shapes import PAGE
 
@@ -18,15 +19,8 @@ _MOST_ROWS = 1024  # beyond this many, rows add no experts worth counting
 # The filter's state is the logs of the two prices, then of a factor for each small count of rows.
 _COUNTS = 16
 _NOISE = 0.1**2  # variance of the log of one step's time
-_KEPT = np.array([1, 1, *[0.998] * _COUNTS])  # each step, so that a count which is not tried is forgiven
-_PRIOR = np.zeros((_COUNTS + 2, _COUNTS + 2))
-_PRIOR[:2, :2] = 3**2 + 0.5 * np.eye(2)  # a machine may be far faster or slower, but mostly at both
-_PRIOR[2:, 2:] = 0.15**2 * 0.7 ** abs(
-    np.arange(_COUNTS) - np.arange(_COUNTS)[:, None]
-)  # neighbours are alike
-_FADING = np.outer(_KEPT, _KEPT)
-_DRIFT = _PRIOR * (1 - _FADING)
-_DRIFT[:2, :2] = 0.02**2 + 0.005**2 * np.eye(2)  # a busy host moves both prices together
+_FACTOR = 0.15**2  # variance of the log of a factor
+_KEPT = 0.998  # of that log, each step, so that a count which is not tried is forgiven
 
 
 class Load(NamedTuple):
@@ -73,8 +67,7 @@ class CostCurve:
             self._row_work += (
                 _RECURRENCE * state.layers * state.value_heads * state.key_size * state.value_size
             )
-        self._logs, self._variance = np.zeros(_COUNTS), _PRIOR
-        self._factors = [1.0] * _COUNTS
+        self._filter, self._state = _new_filter(), [0.0] * (2 + _COUNTS)
 
     def load(self, segments: Iterable[tuple[int, int, int]]) -> Load:
         """For segments given as (positions before, rows, rows with logits)."""
@@ -99,7 +92,7 @@ class CostCurve:
     def seconds(self, read: float, work: float, rows: int = 0) -> float:
         reading, working = read * self.prices.read, work * self.prices.work
         reading, working = reading * reading, working * working  # no pow or hypot: their rounding varies
-        factor = self._factors[rows - 1] if 0 < rows <= _COUNTS else 1
+        factor = math.exp(self._state[rows + 1]) if 0 < rows <= _COUNTS else 1
         return _OVERHEAD + factor * math.sqrt(math.sqrt(reading * reading + working * working))
 
     def observe(self, load: Load, seconds: float) -> None:
@@ -110,24 +103,18 @@ class CostCurve:
 
     def _update(self, load: Load, seconds: float) -> None:
         reading, working = (load.read * self.prices.read) ** 4, (load.work * self.prices.work) ** 4
-        slopes = np.zeros(_COUNTS + 2)  # of log time, against the state
-        slopes[:2] = reading / (reading + working), working / (reading + working)
-        error = math.log(seconds) - math.log(reading + working) / 4
+        slopes = [
+            reading / (reading + working),
+            working / (reading + working),
+            *[0.0] * _COUNTS,
+        ]  # of log time
+        error, before = math.log(seconds) - math.log(reading + working) / 4, self._state
         if 0 < load.rows <= _COUNTS:
             slopes[load.rows + 1] = 1
-            error -= self._logs[load.rows - 1]
-        self._variance = self._variance * _FADING + _DRIFT
-        pulls = self._variance.dot(slopes)
-        spread = float(pulls.dot(slopes)) + _NOISE
-        # The system only ever slows a step. One that it seems to have stalled leaves us no surer.
-        if error > (limit := 2 * math.sqrt(spread)):
-            error = limit / 2
-        else:
-            self._variance -= pulls[:, None] * (pulls / spread)
-        moves = pulls * (error / spread)
-        self.prices = Prices(self.prices.read * math.exp(moves[0]), self.prices.work * math.exp(moves[1]))
-        self._logs = self._logs * _KEPT[2:] + moves[2:]
-        self._factors = np.exp(self._logs).tolist()
+            error -= before[load.rows + 1]
+        after = self._state = self._filter.update(slopes, error)
+        read, work = self.prices
+        self.prices = Prices(read * math.exp(after[0] - before[0]), work * math.exp(after[1] - before[1]))
 
     def _weights_for(self, rows: int) -> float:
         return self._weight_bytes[min(rows, len(self._weight_bytes) - 1)]
@@ -137,6 +124,16 @@ class CostCurve:
         for reach, _, each in self._reaches:
             work += each * min(depth, reach)
         return work
+
+
+def _new_filter() -> Kalman:
+    counts, kept = np.arange(_COUNTS), np.array([1, 1, *[_KEPT] * _COUNTS])
+    prior = np.zeros((len(kept), len(kept)))
+    prior[:2, :2] = 3**2 + 0.5 * np.eye(2)  # a machine may be far faster or slower, but mostly at both
+    prior[2:, 2:] = _FACTOR * 0.7 ** abs(counts - counts[:, None])  # neighbours are alike
+    drift = prior * (1 - np.outer(kept, kept))
+    drift[:2, :2] = 0.04**2 + 0.005**2 * np.eye(2)  # a busy host, too, moves both prices together
+    return Kalman(prior.tolist(), kept.tolist(), drift.tolist(), _NOISE)
 
 
 def _weight_bytes(plan: Plan) -> list[float]:

@@ -27,15 +27,13 @@ class Splitter:
 class _Encoding:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._fragments = {  # single bytes, and the other tokens that are not whole characters
-            data: token
-            for token, data in enumerate(tokenizer.spellings())
-            if len(data) == 1 or (not data.isascii() and _STRAY.search(_text(data)))
-        }
+        self._ids = {data: token for token, data in enumerate(tokenizer.spellings()) if data}
 
     def __call__(self, data: bytes) -> tuple[int, ...]:
+        if data in self._ids:
+            return (self._ids[data],)
         tokens: list[int] = []
-        for i, run in enumerate(_STRAY.split(_text(data))):
+        for i, run in enumerate(_STRAY.split(data.decode(errors="surrogateescape"))):
             if run:
                 tokens += self._longest(run.encode(errors="surrogateescape")) if i % 2 else self._encode(run)
         return tuple(tokens)
@@ -51,8 +49,8 @@ class _Encoding:
     def _longest(self, data: bytes) -> list[int]:
         tokens, start = [], 0
         while start < len(data):
-            piece = next((x for n in (3, 2, 1) if (x := data[start : start + n]) in self._fragments), b"")
-            tokens += [self._fragments[piece]] if piece else []
+            piece = next((x for n in (3, 2, 1) if (x := data[start : start + n]) in self._ids), b"")
+            tokens += [self._ids[piece]] if piece else []
             start += len(piece) or 1
         return tokens
 
@@ -98,7 +96,3 @@ def _between(checkpoint: Checkpoint, *turns: tuple[str, str]) -> list[str]:
         return []
     joints = re.split("|".join(text for _, text in turns), rendered)
     return joints if len(joints) == len(turns) + 1 else []
-
-
-def _text(data: bytes) -> str:
-    return data.decode(errors="surrogateescape")

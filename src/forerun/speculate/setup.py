@@ -116,8 +116,8 @@ class DraftSetup:
             if own := record_head(checkpoint):
                 return _Draft(name, own)
             for path in heads_beside(checkpoint):
-                if (draft := self._named(path)).label == "mtp":
-                    return draft
+                if (side := self._named(path)).label == "mtp":
+                    return side
             raise ForerunError(
                 "draft=mtp needs a model with a multi-token-prediction head, and this one has none"
             )
@@ -174,13 +174,13 @@ class DraftSetup:
     def _local_heads(self) -> Iterator[tuple[str | os.PathLike[str], Checkpoint | None]]:
         yield "mtp", None
         if self._options.verify != "specinfer":
-            for name in (*heads_beside(self._checkpoint), *listed_heads(self._checkpoint)):
+            for name in (*map(str, heads_beside(self._checkpoint)), *listed_heads(self._checkpoint)):
                 try:
                     yield name, open_checkpoint(name, self._checkpoint, cached_only=True)
                 except HubError:
                     continue
                 except ForerunError as error:
-                    dropped(os.fspath(name), error)
+                    dropped(name, error)
 
     def _first(self, found: Iterator[tuple[str | os.PathLike[str], Checkpoint | None]]) -> _Draft | None:
         for name, checkpoint in found:

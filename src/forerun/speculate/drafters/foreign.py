@@ -22,7 +22,9 @@ from forerun.speculate.tree import DraftContext, Node
 
 _LEAST_ODDS = 0.004  # of a candidate, against the draft's best
 _MOST_OPEN = 4  # tokens of one word that stay out of the draft's trunk
-_ONE_WORD = re.compile(rb"[A-Za-z\x80-\xff]{2}|\s\s")  # two bytes that a longer token may yet join
+_ONE_WORD = re.compile(
+    rb"[A-Za-z\x80-\xff]{2}| [\x80-\xff]|\s\s"
+)  # two bytes that a longer token may yet join
 
 
 class _Place(NamedTuple):
@@ -189,6 +191,7 @@ class ForeignDraft(ModelProposer):
         joinable, spaced = ours.split(data) == written, data[-1:].isspace()
         offer: dict[int, float] = {}
         joined: list[tuple[tuple[int, ...], float]] = []
+        after: tuple[int, ...]
         for more, odds, fresh in self._continuations(shadow, node):
             if more is None:
                 after = () if self._bridge.our_end is None else (self._bridge.our_end,)

@@ -44,9 +44,6 @@ class HeadProposer(ModelProposer):
     def can_ask(self, node: Node) -> bool:
         return node.parent is None or node.parent in self._hidden
 
-    def unread(self, root: Node) -> int | None:
-        return (self._cache.behind(root.context.table) or 0) + 1
-
     def catch_up(self, root: Node, window: int, most: int = CATCH_UP) -> bool:
         return self._cache.behind(root.context.table) is not None
 
