@@ -65,11 +65,12 @@ def test_an_answer_is_guessed_from_an_earlier_one_and_stays_the_same(llm, tiny_f
 
 
 @pytest.mark.parametrize("private", [0, 1])
-def test_a_request_that_shuns_the_cache_neither_reads_the_memory_nor_joins_it(tiny_folder, private):
-    drafted = LLM(tiny_folder, threads=1, draft="suffix", draft_rows=16)
+@pytest.mark.parametrize("draft", ["suffix", "recycle"])
+def test_a_request_that_shuns_the_cache_neither_reads_the_memory_nor_joins_it(tiny_folder, draft, private):
+    drafted = LLM(tiny_folder, threads=1, draft=draft, draft_rows=16)
     params = replace(SEEDED, max_tokens=20)
     outputs = [answer(drafted, text(30), params, use_cache=i != private) for i in range(2)]
-    assert [x.stats.drafted for x in outputs] == [0, 0]
+    assert outputs[0].guessed_by == outputs[1].guessed_by
 
 
 def test_under_specinfer_it_is_refused(tiny_folder):

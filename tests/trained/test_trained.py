@@ -48,3 +48,21 @@ def test_a_chat_is_rendered_as_transformers_does_and_answered_alike_with_and_wit
     assert ("Paris" in plain.text, plain.finish_reason) == (True, "stop")
     assert drafted.logprobs == plain.logprobs
     assert drafted.stats.drafted > 0
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.3-2b-instruct"])
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_the_general_draft_guesses_a_model_of_another_tokenizer_and_changes_no_bit(name, temperature):
+    question = [
+        QUESTION[0] | {"content": "/no_think"},
+        {"role": "user", "content": "Explain 12 * 345 in steps."},
+    ]
+    params = SamplingParams(max_tokens=64, temperature=temperature, seed=1, logprobs=0)
+    with LLM(name, draft="off") as llm:
+        plain = llm.chat(question, params)
+    with LLM(name, draft_rows=6) as llm:
+        llm._engine.wait_for_draft()
+        drafted = llm.chat(question, params)
+    print(f"{name}: {len(drafted.token_ids) / drafted.stats.steps:.2f} tokens a step")
+    assert drafted.logprobs == plain.logprobs
+    assert drafted.stats.accepted_by["model"] > len(drafted.token_ids) / 4

@@ -24,7 +24,7 @@ _OWN_METAVARS = {
     **dict.fromkeys(("draft_costs", "prompts", "plot", "trace", "report", "gate", "gpu"), "FILE"),
 }
 # What a shell offers for an option that takes a model too. Where no word fits, it offers files.
-_SUGGESTED = {"draft": ("auto", "off", "lookup", "recycle", "grammar", "mtp", "window", "self")}
+_SUGGESTED = {"draft": ("auto", "off", "lookup", "suffix", "recycle", "grammar", "mtp", "window", "self")}
 
 
 def with_flags(

@@ -25,7 +25,14 @@ if TYPE_CHECKING:
 
 _Messages = list[dict[str, str]]
 _PROMPT_HELP = "The prompt, or - for standard input. Default: standard input, or a chat on a terminal."
-_COLOUR_OF = {"lookup": "green", "recycle": "yellow", "model": "cyan", "self": "blue", "window": "blue"}
+_COLOUR_OF = {
+    "lookup": "green",
+    "suffix": "green",
+    "recycle": "yellow",
+    "model": "cyan",
+    "self": "blue",
+    "window": "blue",
+}
 
 
 def run(

@@ -28,6 +28,7 @@ def _serve() -> None:
     seconds = {"load_seconds": loaded - started, "prompt_seconds": perf_counter() - loaded}
     _answer(**seconds, loaded=after_loading, held=holding())
     for line in sys.stdin:
+        engine.wait_for_draft()
         work, arm = json.loads(line), OwnArm(engine)
         arm.prefill(work["prefill"])
         arm.decode(setup["prompt"], work["steps"])

@@ -55,6 +55,7 @@ class _ServingArms:
                 ask(self._client(target), TimedChat.of("Hello.", 1))
         if any(target.place == LIBRARY for target in targets):
             self._engine = Engine(model, options)
+            self._engine.wait_for_draft()
             self._chat = Chat(self._engine)
 
     def throughput(self, clients: int, tokens: int) -> list[Finding]:

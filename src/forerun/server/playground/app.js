@@ -58,7 +58,8 @@ async function fill(answer, request, speculate) {
 
 async function takeTurn(comparing) {
   const content = message.value;
-  const request = requestFor(content);
+  // Drafters that remember an earlier answer would make a comparison unfair.
+  const request = { ...requestFor(content), ...(comparing && { cache_prompt: false }) };
   const reply = comparing ? new Comparison(request.seed) : new Answer(request.seed);
   const answer = comparing ? reply.on : reply;
   const turn = element("article", "", element("div", "question", content), reply.view);
@@ -69,7 +70,6 @@ async function takeTurn(comparing) {
   showError(null);
   setRunning(new AbortController());
   try {
-    // On runs first: a drafter that had seen the answer would make the comparison unfair.
     await fill(answer, request, comparing || byId("speculate").checked);
     if (comparing) await fill(reply.off, request, false);
   } catch (error) {

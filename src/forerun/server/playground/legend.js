@@ -5,6 +5,7 @@ import { byId, element } from "./dom.js";
 const GUESSERS = new Map([
   [null, { style: "nobody", label: "Nobody", how: "Drawn by the model, in a step of its own" }],
   ["lookup", { style: "lookup", label: "Lookup", how: "Found earlier in the text" }],
+  ["suffix", { style: "lookup", label: "Memory", how: "Found in an earlier request" }],
   ["recycle", { style: "recycle", label: "Recycle", how: "Ranked high after this token before" }],
   ["model", { style: "model", label: "Draft model", how: "Written by a smaller model" }],
   ["self", { style: "self", label: "Self", how: "Written by a coarser copy of the model" }],

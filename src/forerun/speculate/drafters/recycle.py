@@ -31,7 +31,7 @@ class Recycle(InstantProposer):
         self._memories: dict[DraftContext | None, _Successors] = defaultdict(dict)
 
     def propose(self, node: Node) -> Proposal | None:
-        successors = self._memories[None if self._shared else node.context]
+        successors = self._memory(node.context)
         for key, share in (((node.before, node.token), _PAIR), (node.token, _SINGLE)):
             if found := successors.get(key):
                 tokens, chances = likeliest_draws(node, *found, self._coupled)
@@ -39,7 +39,7 @@ class Recycle(InstantProposer):
         return None
 
     def learn(self, root: Node, rows: list[Node], logits: Logits, first_row: int) -> None:
-        successors = self._memories[None if self._shared else root.context]
+        successors = self._memory(root.context)
         if len(successors) > _MOST_ENTRIES:
             for key in list(successors)[: _MOST_ENTRIES // 2]:
                 del successors[key]
@@ -53,3 +53,6 @@ class Recycle(InstantProposer):
 
     def forget(self) -> None:
         self._memories.clear()
+
+    def _memory(self, context: DraftContext) -> _Successors:
+        return self._memories[None if self._shared and context.shares else context]
