@@ -227,6 +227,19 @@ def test_under_specinfer_a_seed_repeats_with_a_foreign_draft(renumbered):
     assert alone.stats.accepted > 25
 
 
+def test_under_specinfer_a_finer_draft_gives_one_text_cold_and_warm(folders):
+    llm = LLM(folders["coarse llama"], threads=1, draft=folders["fine gpt"], verify="specinfer")
+    cold, warm = (llm.generate(TEXTS["words"] * 2, SEEDED) for _ in range(2))
+    assert (bits(cold), cold.stats.drafted) == (bits(warm), warm.stats.drafted)
+
+
+def test_a_prompt_is_not_remembered_among_the_short_runs(folders):
+    splitter = Splitter(open_checkpoint(folders["fine gpt"]).tokenizer)
+    for data in (b" moored", TEXTS["words"].encode()):
+        splitter.split(data)
+    assert splitter._remembered.cache_info().currsize == 1
+
+
 HEADERS = (
     "<s>{% for m in messages %}<|head|>{{ m.role }}<|/head|>\n\n{{ m.content }}<|eot|>{% endfor %}"
     "{{ '<|head|>assistant<|/head|>\\n\\n' }}"

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import logging
+import os
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -72,6 +74,8 @@ def hub(kin_folder, tmp_path, monkeypatch, caplog):
     for name, value in own.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", own["HF_HUB_CACHE"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])  # not every entry is a string
     monkeypatch.setattr(download.platformdirs, "user_cache_path", lambda _: tmp_path / "notes")
     monkeypatch.setattr(draft_models, "_LEAST_RATIO", 1e-5)
     caplog.set_level(logging.INFO, "forerun")
@@ -172,3 +176,20 @@ def test_closing_waits_for_no_download_and_nothing_is_loaded_after_it(tiny_folde
     coming.wait()
     assert hub.asked
     assert coming.take() is None
+
+
+def test_offline_nothing_is_started_and_nobody_is_warned(tiny_folder, hub, monkeypatch, caplog):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(download.subprocess, "run", lambda *_, **__: pytest.fail("it was started"))
+    assert (draft_runners(started(tiny_folder)), warnings(caplog)) == ([], [])
+    assert "HF_HUB_OFFLINE is set" in caplog.text
+
+
+def test_a_fork_does_not_wait_for_its_parents_load(tiny_folder, hub, monkeypatch):
+    coming = core_of(started(tiny_folder)).speculator.late
+    with coming._loading, monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: 1)
+        stopping = threading.Thread(target=coming.stop, daemon=True)
+        stopping.start()
+        stopping.join(30)
+        assert not stopping.is_alive()

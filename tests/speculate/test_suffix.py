@@ -69,7 +69,7 @@ def test_an_answer_is_guessed_from_an_earlier_one_and_stays_the_same(llm, tiny_f
 def test_a_request_that_shuns_the_cache_neither_reads_the_memory_nor_joins_it(tiny_folder, draft, private):
     drafted = LLM(tiny_folder, threads=1, draft=draft, draft_rows=16)
     params = replace(SEEDED, max_tokens=20)
-    outputs = [answer(drafted, text(30), params, use_cache=i != private) for i in range(2)]
+    outputs = [answer(drafted, text(30), params, use_cache=i != private, choices=2) for i in range(2)]
     assert outputs[0].guessed_by == outputs[1].guessed_by
 
 

@@ -83,7 +83,7 @@ class Generation(Sequence):
                 len(self.tokens),
                 self.limit,
                 request.prediction,
-                self.use_cache,
+                request.extras.use_cache,
             )
         self.tokens.append(token)
         self.sampler.observe(token)

@@ -26,33 +26,43 @@ _RETRY = 24 * 3600  # seconds before the hub is asked again for what it refused 
 _REFUSED = 3  # the exit status for that
 
 
-class RefusedLatelyError(ForerunError):
-    """The hub was not asked. The user has been told why before."""
+class NotAskedError(ForerunError):
+    """The hub was not asked, for a reason that the user knows of."""
 
 
 def download_model(name: str) -> None:
     """Into the hub's cache."""
-    _run("model", name, f"downloading {name} to draft with; answers do not wait for it")
+    _run("model", name, f"downloading {name} to draft with")
 
 
 def download_head(target: str) -> str:
     """The name of the best head that is published for this model, which is then in the hub's cache."""
-    return _run("head", target)
+    return _run("head", target, f"downloading a head for {target}, if one is published")
 
 
-def _run(kind: str, name: str, notice: str = "") -> str:
+def _run(kind: str, name: str, notice: str) -> str:
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        raise NotAskedError("it is not in the cache, and HF_HUB_OFFLINE is set")
+    if getattr(sys, "frozen", False) or not sys.executable:
+        raise NotAskedError("it is not in the cache, and this program has no Python to download it with")
     note = Path(platformdirs.user_cache_path("forerun"), "refused", f"{kind}-{quote(name, safe='')[-200:]}")
     with suppress(OSError):
         if 0 <= time.time() - note.stat().st_mtime < _RETRY:
-            raise RefusedLatelyError("the hub did not serve it within the last day")
-    if notice:
-        _log.info(notice)
-    # -P is newer than our oldest Python. Either way, the user's folder must not be searched for modules.
-    start = f"import sys; sys.path[:] = {[x for x in sys.path if x]!r}; from {__name__} import _main; _main()"
+            raise NotAskedError("the hub did not serve it within the last day")
+    _log.info(notice)
+    path = [x for x in sys.path if x and isinstance(x, str)]  # ours, and not the folder that we run in
+    start = f"import sys; sys.path[:] = {path!r}; from {__name__} import _main; _main()"
     command = [sys.executable, "-c", start, kind, name, str(_DEADLINE), str(note)]
     try:
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, check=False
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            check=False,
+            start_new_session=True,  # Ctrl-C is meant for an answer
         )
     except OSError as error:
         raise ForerunError(f"its download could not start: {error.strerror}") from error

@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ from forerun.models import open_checkpoint
 from forerun.options import Options
 from forerun.runtime.loading import load_beside
 from forerun.runtime.runner import Model, Runner
-from forerun.speculate.download import RefusedLatelyError, download_head, download_model
+from forerun.speculate.download import NotAskedError, download_head, download_model
 from forerun.speculate.draft_models import SmallModel
 from forerun.speculate.drafters.base import Proposer
 
@@ -32,7 +33,7 @@ def obtainable(names: Sequence[str], target: Checkpoint) -> Iterator[Checkpoint]
             except HubError:
                 download_model(name)
                 yield open_checkpoint(name, target, cached_only=True)
-        except RefusedLatelyError as error:
+        except NotAskedError as error:
             _log.info("drafting without %s: %s", name, error)
         except ForerunError as error:
             dropped(name, error)
@@ -61,7 +62,7 @@ class LateDraft:
         self._names, self._checkpoint, self._target, self._options = names, checkpoint, target, options
         self._runner = weakref.ref(runner)  # a download must not keep the target in memory
         self._loading, self._stopped = threading.Lock(), False
-        self._settled = threading.Event()
+        self._settled, self._process = threading.Event(), os.getpid()
         self._ready: Callable[[], Proposer | None] | None = None
         _LOADERS.add(self)
         with suppress(RuntimeError):
@@ -81,8 +82,9 @@ class LateDraft:
 
     def stop(self) -> None:
         """Waits for a load that is under way, and for no download."""
-        with self._loading:
-            self._stopped, self._ready = True, None
+        if os.getpid() == self._process:  # a fork has the lock as it was, and not the thread
+            with self._loading:
+                self._stopped, self._ready = True, None
 
     def _run(self, seek_head: bool) -> None:
         try:

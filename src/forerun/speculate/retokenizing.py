@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from forerun.load import Checkpoint, Tokenizer
 
-_REMEMBERED = 1 << 14  # short runs of bytes
+_REMEMBERED, _SHORT = 1 << 14, 64  # runs, of up to this many bytes
 _STRAY = re.compile("([\udc80-\udcff]+)")  # bytes that are no UTF-8, as surrogateescape shows them
 _NO_THOUGHT = re.compile(rb"<think>\s*</think>\s*")  # how templates turn reasoning off
 _SYSTEM, _FIRST, _ANSWER, _SECOND = (f"probe{x}probe" for x in "abcd")
@@ -18,7 +18,11 @@ class Splitter:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.spell = tokenizer.token_bytes
-        self.split = lru_cache(_REMEMBERED)(_Encoding(tokenizer))
+        self._encoding = _Encoding(tokenizer)
+        self._remembered = lru_cache(_REMEMBERED)(self._encoding)
+
+    def split(self, data: bytes) -> tuple[int, ...]:
+        return self._remembered(data) if len(data) <= _SHORT else self._encoding(data)
 
     def join(self, tokens: Iterable[int]) -> bytes:
         return b"".join(map(self.spell, tokens))

@@ -90,7 +90,9 @@ class ForeignDraft(ModelProposer):
 
     def catch_up(self, root: Node, window: int, most: int = CATCH_UP) -> bool:
         own = self._root(root)
-        ready = self.model.catch_up(own, own.length if window >= root.length else window, most)
+        # Both are counts of the target's tokens. The whole text is another count of the draft's.
+        window, most = (max(x, own.length) if x >= root.length else x for x in (window, most))
+        ready = self.model.catch_up(own, window, most)
         self.tokens_read = self.model.tokens_read
         return ready
 
