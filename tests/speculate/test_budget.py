@@ -115,6 +115,19 @@ def test_a_good_drafter_gets_most_of_what_the_best_chain_would(
     assert gained > 0.75 * best_chain(shape, 0.8)
 
 
+def test_stalls_that_fall_in_drafting_do_not_put_it_to_rest(monkeypatch, tiny_folder, texts):
+    class Stalled(Guesser):
+        calls = 0
+
+        def guess(self, tokens):
+            self.calls += 1
+            self.machine.now += 100 * STEP * (self.calls % 100 == 5)
+            return super().guess(tokens)
+
+    gained = speedup(monkeypatch, tiny_folder, Stalled(texts, 0.8, 0.8, STEP / 500), "a sharp knee")
+    assert gained > 0.75 * best_chain("a sharp knee", 0.8)
+
+
 def test_a_row_of_a_mixture_is_priced_by_the_experts_that_it_adds(tmp_path):
     llm = LLM(families.write("granitemoe", tmp_path), threads=1, draft="off")
     plan, rng = core_of(llm).runner.plan, random.Random(0)
