@@ -37,7 +37,7 @@ class Asked:
 
 class ModelProposer(Proposer, ABC):
     runner: Runner
-    trust = ((1, 0), (0.75, -0.6))
+    trust = ((1, 0), (0.75, -0.1))
     promise = 0.5  # how often it is first taken to be right where the instant drafters are not
     block = 1  # places that one pass guesses
     tokens_read = 0  # in catching up
