@@ -113,7 +113,7 @@ def test_an_assistants_logits_are_transformers_wherever_it_is_asked(pair, untrai
     """Across chunks, batches, freed pages, accepted branches, and steps in which it was not asked."""
     monkeypatch.setattr(AssistantProposer, "suits", lambda self, context: not 66 < len(context.tokens) < 72)
     options = {"weights": "bf16", "draft_rows": 9, "prefill_chunk": 40}
-    monkeypatch.setattr("forerun.speculate.setup.shrunk", lambda checkpoint, weights: checkpoint)
+    monkeypatch.setattr("forerun.speculate.finder.shrunk", lambda checkpoint, weights: checkpoint)
     llm = LLM(untrained[0], threads=1, draft=[untrained[1], "recycle"], **options)
     outputs = llm.generate_many([text(1), text(60, 1), text(129, 2), text(128, 3)], NARROW)
     assert sum(x.stats.accepted for x in outputs) > 5

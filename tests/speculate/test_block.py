@@ -126,7 +126,7 @@ def test_a_heads_answers_are_those_of_torch_on_the_whole_text(pair, tmp_path, he
     """Across chunks, batches, page edges, branches, cached prefixes, and steps in which it was not asked."""
     (model, folder), case, w = pair, CASES[name], block_heads.weights(CASES[name])
     monkeypatch.setattr(BlockProposer, "suits", lambda self, context: not 70 < len(context.tokens) < 90)
-    monkeypatch.setattr("forerun.speculate.setup.shrunk", lambda checkpoint, weights: checkpoint)
+    monkeypatch.setattr("forerun.speculate.finder.shrunk", lambda checkpoint, weights: checkpoint)
     draft, options = [block_heads.write(tmp_path, case), "recycle"], {"threads": 1, "weights": "bf16"}
     llm = LLM(folder, draft=draft, draft_rows=20, prefill_chunk=40, **options)
     params = replace(SEEDED, max_tokens=40, logit_bias=dict.fromkeys(range(70, 74), 20.0))
