@@ -45,7 +45,7 @@ def check(model, drafts, **options):
     assert same(outputs := run(crowded))
     assert outputs[-1].stats.cached_tokens == 121
 
-    tight = with_pages(model, 3, 4, threads=1, draft=drafts, draft_rows=4, attention_window=8, **options)
+    tight = with_pages(model, 3, 4, threads=1, draft=drafts, draft_rows=3, attention_window=8, **options)
     assert same(outputs := run(tight))
     assert any(x.stats.preemptions for x in outputs)
     assert any(x.stats.accepted for x in outputs)
