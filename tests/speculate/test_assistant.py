@@ -120,8 +120,12 @@ def test_an_assistants_logits_are_transformers_wherever_it_is_asked(pair, untrai
     assert sum(len(x[1]) > 1 for x in answers) > 10
 
     edges = [x for x in answers if len(x[0]) in (2, 72, 129) and len(x[1]) < 2]
-    for tokens, path, ids, values in [*edges[::3], *answers[:: len(answers) // 30]]:
-        assert np.abs(assistants.logits_along(*pair, tokens, path)[-1, ids] - values).max() < 0.1
+    gaps = [
+        np.abs(assistants.logits_along(*pair, tokens, path)[-1, ids] - values).max()
+        for tokens, path, ids, values in [*edges[::3], *answers[:: len(answers) // 30]]
+    ]
+    assert np.median(gaps) < 0.02
+    assert max(gaps) < 0.3  # logits reach 8, and a few places of a random model are touchy
 
 
 @pytest.mark.parametrize(

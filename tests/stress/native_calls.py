@@ -110,6 +110,16 @@ class Case:
         call(native.gumbel_argmax, values, self.random.choice([ids, None]), 1.0, 3, errs=0.7)
         call(native.likeliest, values, ids, 1.0, 3, 1.0, 4, errs=0.7)
 
+    def draft(self):
+        call, square = self.call, [[1.0, 0.0], [0.0, 1.0]]
+        if index := call(native.SuffixIndex, self.random.choice([8, 8, 10, -1, 40]), errs=0):
+            for _ in range(4):
+                text = self.random.choices(range(4), k=self.random.choice([0, 1, 17, 40, 600]))
+                call(index.add, text, errs=0.3)
+                call(index.successors, text[:-1], 3, errs=0.3)
+        if kalman := call(native.Kalman, square, [1.0, 0.5], square, 0.1, errs=0.5):
+            call(kalman.update, [1.0, 1.0], 0.2, errs=0.7)
+
     def probe(self):
         size = self.random.choice([-1, 0, 2**40 + 1, 4 << 20, 4 << 20])
         if probe := self.call(native.Probe, self.isa, native.Pool(1), size, errs=0):
@@ -256,6 +266,7 @@ class Case:
         if self.program:
             for _ in range(6):
                 self.step()
+        self.draft()
         self.program = self.mesh = self.cache = self.weights = None
         return [view[:ROWS].tobytes() for view in self.views if view is not None]
 

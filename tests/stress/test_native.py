@@ -16,12 +16,14 @@ TIMED_LOOPS = {"multiply", "multiply_pairs"}
 def functions():
     classes = [
         _native.Cache,
+        _native.Kalman,
         _native.LocalLink,
         _native.MeshOps,
         _native.Pool,
         _native.Probe,
         _native.Program,
         _native.States,
+        _native.SuffixIndex,
         _native.Weights,
     ]
     names = {name for owner in (_native, *classes) for name in vars(owner) if not name.startswith("_")}
