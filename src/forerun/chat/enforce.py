@@ -7,10 +7,17 @@ from functools import lru_cache
 
 from forerun.chat.conversation import Conversation, Tool
 from forerun.chat.dialects.dialect import Demands, Dialect
-from forerun.chat.dialects.schemas import ANY_OBJECT, TOO_LARGE, Schema, Unenforceable, as_arguments, loosened
 from forerun.errors import ForerunError
 from forerun.sampling.grammar import MAX_GRAMMAR, lark_fault
 from forerun.sampling.params import SamplingParams
+from forerun.sampling.schemas.reading import (
+    ANY_OBJECT,
+    TOO_LARGE,
+    Schema,
+    Unenforceable,
+    as_arguments,
+    loosened,
+)
 
 _compiler_fault = lru_cache(maxsize=16)(lark_fault)
 

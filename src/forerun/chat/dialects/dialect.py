@@ -6,8 +6,8 @@ from typing import Protocol
 
 from forerun.chat.conversation import Conversation, Tool
 from forerun.chat.cursor import Cursor, Waiting
-from forerun.chat.dialects.schemas import Schema
 from forerun.chat.transcript import Transcript
+from forerun.sampling.schemas.reading import Schema
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from forerun.chat.conversation import Tool
 from forerun.chat.cursor import Cursor, Sink, Waiting
 from forerun.chat.dialects.dialect import Demands
-from forerun.chat.dialects.lark import ANY, escaped, json_rule, literal
-from forerun.chat.dialects.schemas import Schema, moved
 from forerun.chat.dialects.tagged import Tagged
 from forerun.chat.transcript import Transcript
+from forerun.sampling.schemas.lark import ANY, escaped, json_rule, literal
+from forerun.sampling.schemas.reading import Schema, moved
 
 _PYTHON_TAG = "<|python_tag|>"
 _NAME = re.compile(r'[^"\s<]*')

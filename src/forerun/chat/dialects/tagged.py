@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from forerun.chat.conversation import Tool
 from forerun.chat.cursor import Cursor, Waiting
 from forerun.chat.dialects.dialect import Demands
-from forerun.chat.dialects.lark import ANY, escaped, literal, without
-from forerun.chat.dialects.schemas import Schema
 from forerun.chat.transcript import Transcript
 from forerun.sampling.grammar import lark_json
+from forerun.sampling.schemas.lark import ANY, escaped, literal, without
+from forerun.sampling.schemas.reading import Schema
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 

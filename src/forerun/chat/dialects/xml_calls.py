@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from forerun.chat.conversation import Tool
 from forerun.chat.cursor import Cursor, Sink, Waiting
-from forerun.chat.dialects.lark import literal
-from forerun.chat.dialects.schemas import Schema, kind_of, kinds, members
 from forerun.chat.dialects.tagged import Tagged
 from forerun.chat.dialects.xml_grammar import END, NAME, parameter_rules
 from forerun.chat.transcript import Transcript, json_text, json_value
+from forerun.sampling.schemas.lark import literal
+from forerun.sampling.schemas.reading import Schema, kind_of, kinds, members
 
 # A closing tag ends a value only where the call goes on. Anywhere else it is part of the value.
 _ENDS = tuple(f"{newline}{END}\n<{after}" for newline in ("\n", "") for after in ("parameter=", "/function>"))

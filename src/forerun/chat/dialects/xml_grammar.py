@@ -4,8 +4,9 @@ import json
 import re
 from typing import Any
 
-from forerun.chat.dialects.lark import ANY, escaped, json_rule, literal, without
-from forerun.chat.dialects.schemas import (
+from forerun.sampling.grammar import MAX_GRAMMAR
+from forerun.sampling.schemas.lark import ANY, escaped, json_rule, literal, without
+from forerun.sampling.schemas.reading import (
     TOO_LARGE,
     Schema,
     Unenforceable,
@@ -15,7 +16,6 @@ from forerun.chat.dialects.schemas import (
     members,
     moved,
 )
-from forerun.sampling.grammar import MAX_GRAMMAR
 
 END = "</parameter>"
 NAME = re.compile(r"[^<>\n]*")

@@ -3,7 +3,7 @@
 import json
 import re
 
-from forerun.chat.dialects.schemas import Schema
+from forerun.sampling.schemas.reading import Schema
 
 ANY = "(?s:.*)"
 # As templates write JSON. The next turn's prompt then repeats the call's tokens, and they are in the cache.

@@ -1,0 +1,1 @@
+"""JSON Schemas: reading them, easing them, and writing grammars for their values."""
