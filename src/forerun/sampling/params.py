@@ -74,6 +74,9 @@ class SamplingParams:
     prediction: str | None = option(None, str, "Text that the answer may repeat, to draft from.")
     json_mode: bool = option(False, bool, "Answer with one JSON object.")
     json_schema: Mapping[str, Any] | None = option(None, dict, "Answer with JSON that fits this schema.")
+    strict_schema: bool = option(
+        True, bool, "Refuse a schema that cannot be enforced in full; otherwise enforce what can be."
+    )
     regex: str | None = option(None, str, "Answer with text that this regular expression matches whole.")
     grammar: str | None = option(None, str, "Answer with text that this GBNF or Lark grammar allows.")
 

@@ -1,0 +1,101 @@
+"""Lark rules for a set of members that may come in any order.
+
+They are llguidance's parametric rules, whose one parameter of 64 bits remembers what has been written:
+a bit for each member, the required ones first, and then the counters that are needed.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_BITS = 64
+_TALLY = 16  # bits that count the required members for which no bit is left
+
+
+class Member(NamedTuple):
+    expression: str  # in Lark
+    required: bool
+
+
+def member_rules(
+    rule: str,
+    members: Sequence[Member],
+    separator: str = "",
+    others: str = "",
+    *,
+    least: int = 0,
+    most: int | None = None,
+    strict: bool = False,
+) -> str:
+    """Each member at most once, among any number of `others`. The caller sees that the counts can be met.
+
+    An optional member that gets no bit may repeat. Required ones that get none are only counted,
+    so `strict` holds them to their order.
+    """
+    required = [member.expression for member in members if member.required]
+    optional = [member.expression for member in members if not member.required]
+    fewest = max(least - len(required), 0)
+    room = None if most is None or (most >= len(members) and not others) else most - len(required)
+    if room == 0:
+        optional, others, room = [], "", None
+    top = _BITS - (room or fewest).bit_length()
+    count = f"[{top}:{_BITS}]"  # of the members that are not required
+    flags = top if len(required) <= top else top - _TALLY
+    tally = f"[{flags}:{top}]"
+    flagged, late = (required + optional)[:flags], required[flags:]
+    loose = " | ".join(filter(None, [*(required + optional)[max(flags, len(required)) :], others]))
+    rules = [f"{rule}_x: {loose}"] if loose else []
+    if not flagged and top == _BITS:
+        return "\n".join(
+            [f"{rule}: " + (f'{rule}_x ({separator} {rule}_x)* | ""' if loose else '""'), *rules]
+        )
+
+    has_room = f"lt({count}, {room})" if room else ""
+    complete = _all(
+        f"is_ones([0:{len(required) - len(late)}])" if required else "",
+        f"eq({tally}, {len(late)})" if late else "",
+    )
+    counted = f"{rule}_c" if top < _BITS else f"{rule}_m"
+    steps = [
+        _when(f"{member} {rule}_m::set_bit({n})", f"bit_clear({n})")
+        if n < len(required)
+        else _when(f"{member} {counted}::set_bit({n})", _all(f"bit_clear({n})", has_room))
+        for n, member in enumerate(flagged)
+    ]
+    steps += [
+        _when(
+            f"{member} {rule}_m::incr({tally})",
+            f"eq({tally}, {n})" if strict else f"lt({tally}, {len(late)})",
+        )
+        for n, member in enumerate(late)
+    ]
+    # Right recursion costs the parser an item for each member written, so what may repeat is a loop.
+    looped = bool(loose) and top == _BITS
+    if loose and not looped:
+        steps.append(_when(f"{rule}_x {counted}::_", has_room))
+    if top < _BITS and (loose or len(flagged) > len(required)):
+        rules.append(f"{counted}::_ : {rule}_m::incr({count})")
+    # A separator must leave something to write.
+    unwritten = "" if loose and not looped else f"not(is_ones([0:{len(flagged)}]))"
+    more = _all(unwritten, has_room)
+    if more and complete:
+        more = f"or(not({complete}), {more})"
+    ending = _when('""', _all(complete, f"ge({count}, {fewest})" if fewest else ""))
+    onward = f"{ending} | {_when(f'{separator} {rule}_n::_', more)}"
+    starts = [
+        f"{rule}_n::0x0",
+        *[f"{rule}_x {rule}_m::0x0"] * looped,
+        *['""'] * (not required and not fewest),
+    ]
+    if looped:
+        rules.append(f"{rule}_e::_ : {onward}")
+        onward = f"({separator} {rule}_x)* {rule}_e::_"
+    rules += [f"{rule}_n::_ : {' | '.join(steps)}", f"{rule}_m::_ : {onward}"]
+    return "\n".join([f"{rule}: {' | '.join(starts)}", *rules])
+
+
+def _all(first: str, second: str) -> str:
+    return f"and({first}, {second})" if first and second else first or second
+
+
+def _when(expression: str, condition: str) -> str:
+    return f"{expression} %if {condition}" if condition else expression
