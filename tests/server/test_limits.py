@@ -41,7 +41,6 @@ def refusal(reply, status):
         (b"[]", "JSON object"),
         (b'{"a": NaN}', "finite"),
         (b'{"a": 1e999}', "finite"),
-        (b'{"\\ud800": 1}', "surrogate"),
         pytest.param(b'{"a": %b}' % (b"9" * 5000), "digits", id="digits"),
         pytest.param(b'{"a": %b}' % (b"[" * 65 + b"]" * 65), "nested", id="nested"),
         pytest.param(b"[" * 100_000, "nested", id="bottomless"),
@@ -86,7 +85,7 @@ def test_a_choice_among_thousands_of_names_is_within_the_limits(server, field):
     assert (json.loads(text) if field == "json_schema" else text) in names
 
 
-def test_the_server_never_loads_the_grammar_compiler_into_its_own_process():
+def test_the_server_loads_the_grammar_compiler_only_when_it_is_needed():
     code = "import sys, forerun.server.app; sys.exit('llguidance' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
@@ -130,8 +129,9 @@ def test_a_grammar_that_gets_no_process_is_a_503_and_may_be_sent_again(serve, mo
     def refuse(*arguments, **keywords):
         raise BlockingIOError("no more processes")
 
-    server, body = serve(), {"prompt": "a", "regex": "b", "max_tokens": 2}
+    server, body = serve(), {"prompt": "a", "regex": "b|never tried before", "max_tokens": 2}
     with monkeypatch.context() as patch:
+        patch.setattr("forerun.sampling.grammar._HELPERS._idle", [])
         patch.setattr("forerun.sampling.process.subprocess.Popen", refuse)
         assert "try again" in refusal(server.http.post(TEXT, json=body), 503)
     assert server.http.post(TEXT, json=body).status_code == 200

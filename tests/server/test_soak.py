@@ -102,7 +102,7 @@ def test_2000_mixed_requests_with_a_third_cancelled_leave_nothing_behind(url):
     outcomes, rounds = Counter(), []
     with httpx.Client(base_url=url, trust_env=False, timeout=120) as client, ThreadPoolExecutor(12) as pool:
         expected = client.post("/v1/completions", json=PROBE).json()["choices"]
-        # A socket stays for each of the four grammars, and for the two processes that compile and check them.
+        # Two pipes may stay for each of the three processes that try grammars.
         descriptors = read_metrics(client)["process_open_fds"] + 6
         for first in range(0, ROUNDS * EACH, EACH):
             outcomes.update(pool.map(play, [client.base_url.port] * EACH, range(first, first + EACH)))

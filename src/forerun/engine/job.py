@@ -12,7 +12,7 @@ from forerun.engine.generation import Echoing, Generation, Warming
 from forerun.engine.request import GenerationRequest
 from forerun.engine.results import Piece
 from forerun.engine.sequence import Event, Sequence
-from forerun.errors import ForerunError, GrammarError
+from forerun.errors import ForerunError, GrammarError, UnavailableError
 from forerun.runtime.runner import MAX_SEQUENCES
 
 Unstarted = Callable[[Callable[[Event], None]], Sequence]  # given where to deliver its events
@@ -78,7 +78,7 @@ def wait(driver: Driver, requests: list[Unstarted]) -> Generator[tuple[int, Even
                 continue
             if isinstance(event, Exception):
                 which = f"prompt {index}: " if len(requests) > 1 else ""
-                kind = GrammarError if isinstance(event, GrammarError) else ForerunError
+                kind = type(event) if isinstance(event, GrammarError | UnavailableError) else ForerunError
                 raise kind(f"{which}{event}") from event.__cause__
             if not isinstance(event, Piece) or event.output:
                 del live[index]

@@ -1,44 +1,70 @@
-"""From a request's schema, regex or grammar to a process that holds it compiled."""
+"""From a request's schema, regex or grammar to a parser: a helper tries it, and this process compiles it."""
 
 import json
-import os
 import threading
+import weakref
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any
 
-from forerun.errors import ForerunError, GrammarError
+from forerun.errors import ForerunError, GrammarError, UnavailableError
 from forerun.sampling.lexicon import Lexicon
 from forerun.sampling.params import SamplingParams
-from forerun.sampling.process import Process, unavailable
+from forerun.sampling.parser import STACK, State, new_parser, on_deep_stack, state_of, token_trie
+from forerun.sampling.process import HelperPool, Verdict
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 MAX_GRAMMAR = 256_000  # characters
-MEMORY = 1 << 30  # bytes of address space for each process
-_COMPILING = 5.0  # seconds of CPU time
+MAX_LARK = 2_000_000  # in an `OwnLark`
 _BLANKS = r" |\n{1,2}[ \t]{0,32}"  # between two parts of JSON: enough to indent, and too few to run away in
-_KEPT = 16  # compiled grammars; a batch, or an agent's turns, bring the same one again and again
+_KEPT = 64  # compiled grammars; a batch, or an agent's turns, bring the same one again and again
+_HELPERS = HelperPool()
 
 
-class State(NamedTuple):
-    """A place in a grammar."""
+class OwnLark(str):
+    """A grammar that forerun wrote from schemas, which have been held to limits of their own."""
 
-    bits: bytes  # one for each token, set if it may come next
-    accepting: bool  # the text may end
-    stopped: bool  # and must
-    error: str  # why there are no bits
+    __slots__ = ()
+
+
+class Compiled:
+    """A parser at the start of a grammar. All its copies share one lexer, which learns as they go.
+
+    So a second request is quicker than the first; but once the lexer meets a limit, it fails for them all.
+    """
+
+    def __init__(self, parser: "LLMatcher", vocabulary: int, shared: bool) -> None:
+        self.parser, self.start = parser, state_of(parser)
+        self.vocabulary = vocabulary
+        self.shared = shared  # between requests, or with guesses
+        self.spoilt = False
+
+    def check(self) -> bool:
+        """Finds out whether it is spoilt. The lexer's error comes before that of a wrong token."""
+        probe = self.parser.deep_copy()
+        probe.consume_token(0)
+        self.spoilt = probe.get_error().startswith("lexer error")
+        return self.spoilt
 
 
 class Grammar:
-    """What all requests with one source share. It holds a process only while it is among the latest."""
+    """What all requests with one source share. It stays compiled only while it is among the latest."""
 
     start: State
 
     def __init__(self, kind: str, text: str) -> None:
         self.kind, self.text = kind, text
-        self.lock = threading.Lock()  # held while it compiles
-        self.process: Process | None = None
+        self.lock = threading.Lock()  # held while it is tried and compiled; never by the engine's thread
+        self.source = ""  # as llguidance takes it, once a helper has found it safe
+        self.compiled: Compiled | None = None
         self.refusal = ""  # for those who waited at the lock
+
+    @property
+    def usable(self) -> Compiled | None:
+        compiled = self.compiled
+        return None if compiled is None or compiled.spoilt else compiled
 
 
 def lark_json(schema: Mapping[str, Any]) -> str:
@@ -47,116 +73,99 @@ def lark_json(schema: Mapping[str, Any]) -> str:
 
 
 def lark_fault(lark: str) -> str:
-    """Why it cannot be compiled for any model, in one line; or nothing. Past a limit, it raises."""
-    fault: str = _compiling("grammar", _WITHOUT_TOKENS.fork(), "validate", lark)
-    return fault
+    """Why an `OwnLark` cannot be compiled for any model, in one line; or nothing. Past a limit, it raises."""
+    verdict = _judge("grammar", str.__str__(lark), True)
+    return verdict.cause or verdict.fault
 
 
 class Grammars:
     """Compiles for one model, on any thread."""
 
     def __init__(self, lexicon: Lexicon) -> None:
-        self._origin = _Origin(lexicon)
+        self._lexicon = lexicon
+        self._trie: LLTokenizer | None = None
+        self._building = threading.Lock()  # the trie, once
         self._lock = threading.Lock()  # guards the two fields below
-        self._known: WeakValueDictionary[tuple[str, str], Grammar] = WeakValueDictionary()
-        self._kept: list[Grammar] = []  # the least recently used first
+        self._known: weakref.WeakValueDictionary[tuple[str, str], Grammar] = weakref.WeakValueDictionary()
+        self._kept: dict[Grammar, None] = {}  # the least recently used first
+        self._closed = False
+        self._rest = weakref.finalize(self, _HELPERS.rest)
 
     def compile(self, params: SamplingParams) -> Grammar | None:
         if (source := _source(params)) is None:
             return None
         kind, text = source
-        if len(text) > MAX_GRAMMAR:
+        if len(text) > (most := MAX_LARK if isinstance(text, OwnLark) else MAX_GRAMMAR):
             raise GrammarError(
-                f"the {kind} has {len(text)} characters, and the limit is {MAX_GRAMMAR}; send a smaller one"
+                f"the {kind} has {len(text)} characters, and the limit is {most}; send a smaller one"
             )
         with self._lock:
-            grammar = self._known.setdefault(source, Grammar(kind, str.__str__(text)))
-        self.process(grammar)
+            grammar = self._known.setdefault(source, Grammar(kind, text))
+        self.compiled(grammar)
         return grammar
 
-    def process(self, grammar: Grammar) -> Process:
-        """One that holds it at its start. It is shared, so move only forks of it."""
+    def compiled(self, grammar: Grammar) -> Compiled:
+        """It may wait for a helper, so it is not for the engine's thread."""
         with grammar.lock:
             if grammar.refusal:
                 raise GrammarError(grammar.refusal)
-            process = grammar.process = grammar.process or self._compiled(grammar)
-            with self._lock:
-                self._kept = [*(x for x in self._kept if x is not grammar), grammar]
-                if len(self._kept) > _KEPT:
-                    self._kept.pop(0).process = None
-        return process
+            try:
+                grammar.source = grammar.source or _proven(grammar.kind, grammar.text)
+                return self.renew(grammar, shared=True)
+            except GrammarError as error:
+                grammar.refusal = str(error)
+                with self._lock:
+                    self._known.pop((grammar.kind, grammar.text), None)  # a later request tries afresh
+                raise
+
+    def renew(self, grammar: Grammar, shared: bool) -> Compiled:
+        """A copy that is not spoilt, of a grammar that has been found safe."""
+        if not shared:
+            return self._build(grammar, shared)
+        compiled = grammar.usable or self._build(grammar, shared)
+        with self._lock:
+            grammar.compiled, grammar.start = compiled, compiled.start
+            self._kept.pop(grammar, None)
+            self._kept[grammar] = None
+            if len(self._kept) > _KEPT:
+                del self._kept[oldest := next(iter(self._kept))]
+                oldest.compiled = None
+        return compiled
 
     def close(self) -> None:
-        """Ends every process, for good."""
-        self._origin.close()
-        self._kept = []
-
-    def _compiled(self, grammar: Grammar) -> Process:
-        process = self._origin.fork()
-        try:
-            grammar.start = State(*_compiling(grammar.kind, process, "compile", grammar.kind, grammar.text))
-        except GrammarError as error:
-            grammar.refusal = str(error)
-            with self._lock:
-                self._known.pop((grammar.kind, grammar.text), None)  # a later request tries afresh
-            raise
-        return process
-
-
-class _Origin:
-    """The process that others are forked from. It starts at the first need, and again if it is lost."""
-
-    def __init__(self, lexicon: Lexicon | None) -> None:
-        self._lexicon = lexicon
-        self._lock = threading.Lock()
-        self._process: Process | None = None
-        self._owner = 0
-        self._closed = False
-
-    def fork(self) -> Process:
+        """Frees what it has compiled, for good, and ends the helpers that are idle."""
         with self._lock:
+            self._closed, self._kept, self._trie = True, {}, None
+        self._rest()
+
+    def _build(self, grammar: Grammar, shared: bool) -> Compiled:
+        lexicon = self._lexicon
+        with self._building:
             if self._closed:
                 raise ForerunError("the model has been closed; load it again")
-            if self._process and self._owner == os.getpid():
-                with suppress(OSError):
-                    return self._process.fork()
-            try:
-                self._process, self._owner = self._start(), os.getpid()
-                return self._process.fork()
-            except OSError as error:
-                raise unavailable(error) from error
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            if self._process:
-                self._process.close()
-            self._process = None
-
-    def _start(self) -> Process:
-        lexicon = self._lexicon
-        process = Process.start(lexicon.spell if lexicon else lambda text: [])
-        if lexicon:
-            process.call("load", lexicon.spellings, sorted(lexicon.special))
-        process.call("limit_memory", MEMORY)
-        return process
+            trie = self._trie = self._trie or token_trie(lexicon.spellings, lexicon.special, lexicon.spell)
+        try:  # with more stack than was enough for the helper
+            parser = on_deep_stack(partial(new_parser, trie, grammar.source), STACK * 3 // 2)
+        except RuntimeError as error:
+            raise UnavailableError(
+                f"could not start a thread for the grammar ({error}); try again"
+            ) from error
+        compiled = Compiled(parser.result(), lexicon.size, shared)
+        if compiled.start.error:
+            raise GrammarError(f"the {grammar.kind} cannot be used: {compiled.start.error}")
+        return compiled
 
 
-_WITHOUT_TOKENS = _Origin(None)
+@lru_cache(_KEPT)
+def _judge(kind: str, text: str, own: bool) -> Verdict:
+    return _HELPERS.judge(kind, text, own)
 
 
-def _compiling(kind: str, process: Process, method: str, *arguments: str) -> Any:
-    try:
-        process.call("limit_time", _COMPILING, 0)
-        return process.call(method, *arguments)
-    except BaseException as error:
-        process.close()  # the error's traceback would keep it open
-        if not isinstance(error, OSError):
-            raise
-    raise GrammarError(
-        f"the {kind} cannot be compiled: it crashed, or took over {_COMPILING:g} s of CPU time "
-        f"or {MEMORY >> 20} MiB; simplify it"
-    )
+def _proven(kind: str, text: str) -> str:
+    verdict = _judge(kind, str.__str__(text), isinstance(text, OwnLark))
+    if verdict.fault:
+        raise GrammarError(verdict.fault)
+    return verdict.source
 
 
 def _source(params: SamplingParams) -> tuple[str, str] | None:

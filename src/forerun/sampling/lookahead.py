@@ -1,13 +1,17 @@
 """A second matcher, which follows guesses and comes back. If it fails, drafting only loses its hints."""
 
-from llguidance import LLMatcher
+from typing import TYPE_CHECKING
 
 from forerun.cache.table import shared_length
 
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
 
 class GrammarLookahead:
-    def __init__(self, grammar: LLMatcher) -> None:
-        self._matcher = grammar.deep_copy()
+    def __init__(self, parser: "LLMatcher", vocabulary: int) -> None:
+        self._matcher = parser.deep_copy()
+        self._vocabulary = vocabulary  # a draft model may be padded further
         self._behind: list[int] = []  # tokens of the answer that the matcher has yet to take for good
         self._guesses: list[int] = []  # those that it has taken, and may have to give back
 
@@ -27,9 +31,9 @@ class GrammarLookahead:
     def forced(self) -> list[int]:
         return [] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
 
-    def allows(self, tokens: list[int | None], vocabulary: int) -> list[bool]:
+    def allows(self, tokens: list[int | None]) -> list[bool]:
         """None stands for the end. A complete grammar takes nothing: it ends the text with no end token."""
-        matcher = self._matcher
+        matcher, vocabulary = self._matcher, self._vocabulary
         if matcher.is_stopped():
             return [False] * len(tokens)
         return [

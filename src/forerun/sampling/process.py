@@ -1,111 +1,144 @@
-"""Calls into the processes that run llguidance, which cannot be interrupted and may crash.
-
-Each process has one socket, answers one call at a time, and ends when that socket closes.
-"""
+"""The helper processes that try each new grammar, since compiling cannot be interrupted and may crash."""
 
 import marshal
 import os
 import signal
-import socket
 import subprocess
 import sys
+import threading
 import weakref
-from array import array
-from collections.abc import Callable
+from collections import deque
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from forerun.errors import GrammarError, UnavailableError
 
+MOST_HELPERS = 3
+PAST_LIMIT = 24  # a helper's exit status
+_SECONDS = 5.0  # of CPU time, for one grammar
+_MEMORY = 1 << 30  # bytes of address space
+_PATIENCE = 120.0  # seconds, for a helper that has been suspended; one that runs meets its own limit first
 _MAIN = "import sys; sys.path[:] = sys.argv[1:]; from forerun.sampling.worker import main; main()"
-_HEADER = 4  # bytes, which give a message's length
-_PATIENCE = 120  # seconds, for a process that has been suspended; one that runs meets its own limit first
-
-Spell = Callable[[str], list[int]]
+# The statuses of a helper that its grammar ended: by a limit, or by a crash on POSIX or on Windows.
+_CRASHES = {PAST_LIMIT, -signal.SIGABRT, -signal.SIGSEGV, -signal.SIGILL, 0xC00000FD, 0xC0000409}
 
 
-class Process:
-    """Any thread may fork it, and one at a time may call it. Both raise OSError once it has ended."""
+class Verdict(NamedTuple):
+    """What a helper found, within its limits."""
 
-    def __init__(self, link: socket.socket, spell: Spell, root: "Process | None" = None) -> None:
-        self._link, self._spell = link, spell
-        self._root = root  # kept alive, since its end is the end of all its descendants
-        link.settimeout(_PATIENCE)
-        self.close: Callable[[], object] = weakref.finalize(self, link.close)
+    source: str = ""  # the grammar as llguidance takes it, if it is safe to compile
+    fault: str = ""  # or why it is refused
+    cause: str = ""  # the same without the lines of its text, if it could be read
 
-    @classmethod
-    def start(cls, spell: Spell) -> "Process":
-        """A new interpreter. A session of its own keeps it from the signals that are meant for ours."""
-        ours, theirs = socket.socketpair()
-        process = cls(ours, spell)
-        with theirs:
-            child = subprocess.Popen(
-                [sys.executable, "-c", _MAIN, *map(str, sys.path)],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
+
+class HelperPool:
+    """Starts helpers as they are needed. Any thread but the engine's may use it."""
+
+    def __init__(self) -> None:
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)  # a fork must not speak to its parent's helpers
+
+    def judge(self, kind: str, text: str, own: bool) -> Verdict:
+        """Raises GrammarError if it passes a limit, and UnavailableError for a fault that is not its own."""
+        with self._places:
+            helper = self._take()
+            try:
+                verdict = Verdict(*helper.call((kind, text, own, _SECONDS, _MEMORY)))
+            except BaseException as error:
+                status = helper.close()
+                if not isinstance(error, OSError):
+                    raise
+            else:
+                self._idle.append(helper)
+                return verdict
+        if status in _CRASHES:
+            raise GrammarError(
+                f"the {kind} cannot be compiled: it crashed, or took over {_SECONDS:g} s of CPU time "
+                f"or {_MEMORY >> 20} MiB; simplify it"
             )
-        process.close = weakref.finalize(process, _end, child, os.getpid())  # and so ends its forks too
-        process._reply()
-        return process
+        ending = f"gave no answer in {_PATIENCE:g} s" if helper.stalled else _ending(status or 0)
+        raise UnavailableError(f"the process that checks the {kind} {ending}; try again")
 
-    def fork(self) -> "Process":
-        """A copy, with all that this one has built."""
-        ours, theirs = socket.socketpair()
-        process = Process(ours, self._spell, self._root or self)
-        with theirs:
-            send(self._link, ("fork", ()), theirs)
-        process._reply()
-        return process
+    def rest(self) -> None:
+        """Ends those that are idle. It takes no lock, so a finalizer may call it."""
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        """Runs a method of its `Worker`."""
-        send(self._link, (method, arguments))
-        return self._reply()
+    def _take(self) -> "_Helper":
+        with suppress(IndexError):
+            while not (helper := self._idle.pop()).alive():
+                helper.close()
+            return helper
+        try:
+            return _Helper()
+        except OSError as error:
+            raise UnavailableError(
+                f"could not start a process for the grammar ({error}); try again"
+            ) from error
 
-    def _reply(self) -> Any:
-        while True:
-            (kind, value), _ = receive(self._link)
-            if kind == "refusal":
-                raise GrammarError(value)
-            if kind != "spell":
-                return value
-            send(self._link, self._spell(value))
+    def _reset(self) -> None:
+        self._places = threading.Semaphore(MOST_HELPERS)
+        self._idle: deque[_Helper] = deque()
 
 
-def unavailable(error: Exception) -> UnavailableError:
-    return UnavailableError(f"could not start a process for the grammar ({error}); try again")
+class _Helper:
+    """A new interpreter, which answers one call at a time and ends when its input closes."""
+
+    def __init__(self) -> None:
+        self.stalled = False
+        self._child = subprocess.Popen(
+            [sys.executable, "-c", _MAIN, *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # out of reach of the signals that are meant for ours
+        )
+        self.close = weakref.finalize(self, _end, self._child, os.getpid())
+        try:
+            self.call(None)
+        except BaseException:
+            self.close()
+            raise
+
+    def alive(self) -> bool:
+        return self._child.poll() is None
+
+    def call(self, request: Any) -> Any:
+        """None only waits for its greeting. Raises OSError if it ends, or has to be ended, first."""
+        child, timer = self._child, threading.Timer(_PATIENCE, self._give_up)
+        assert child.stdin is not None
+        assert child.stdout is not None
+        timer.daemon = True
+        try:
+            timer.start()
+            if request is not None:
+                child.stdin.write(marshal.dumps(request))
+                child.stdin.flush()
+            return marshal.load(child.stdout)
+        except EOFError:
+            child.wait()  # for its own status
+            raise ConnectionError("it has ended") from None
+        except RuntimeError as error:  # no thread for the timer
+            raise BlockingIOError(str(error)) from error
+        finally:
+            timer.cancel()
+
+    def _give_up(self) -> None:
+        self.stalled = True
+        self._child.kill()
 
 
-def send(link: socket.socket, message: Any, attached: socket.socket | None = None) -> None:
-    """A short message goes in one piece, so those of several threads never mix."""
-    body = marshal.dumps(message)
-    data = len(body).to_bytes(_HEADER, "little") + body
-    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [attached.fileno()]))] if attached else []
-    quietly = getattr(socket, "MSG_NOSIGNAL", 0)
-    if (sent := link.sendmsg([data], rights, quietly)) < len(data):
-        link.sendall(data[sent:], quietly)
-
-
-def receive(link: socket.socket) -> tuple[Any, list[int]]:
-    """A message, and the descriptors attached to it."""
-    header, attached, _, _ = socket.recv_fds(link, _HEADER, 1)
-    size = int.from_bytes(header + _read(link, _HEADER - len(header)), "little")
-    return marshal.loads(_read(link, size)), attached
-
-
-def _read(link: socket.socket, size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        if not (part := link.recv(size - len(data))):
-            raise ConnectionError("it has ended")
-        data += part
-    return data
-
-
-def _end(child: "subprocess.Popen[bytes]", owner: int) -> None:
+def _end(child: "subprocess.Popen[bytes]", owner: int) -> int | None:
     if os.getpid() == owner:
-        with suppress(OSError):
-            os.killpg(child.pid, signal.SIGKILL)
+        with suppress(OSError), child:
+            child.kill()
         child.wait()
+    return child.poll()
+
+
+def _ending(status: int) -> str:
+    with suppress(ValueError):
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"ended with status {status}"
