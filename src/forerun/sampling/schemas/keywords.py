@@ -59,7 +59,7 @@ def cleaned(schema: Schema, ease: Callable[[str], None]) -> dict[str, Any]:
         elif word in _WELL_FORMED and _WELL_FORMED[word](value):
             kept[word] = value
         elif word in _WELL_FORMED:
-            ease(f"{word}, whose value {schema.get(word)!r:.60} is not valid")
+            ease(f"{word} ({schema.get(word)!r:.60} is not a valid value)")
     if "const" in node:
         constant = {"enum": [node["const"]]}
         kept |= {"allOf": [*kept.get("allOf", ()), constant]} if "enum" in kept else constant

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 _BITS = 64
 _TALLY = 16  # bits that count the required members for which no bit is left
+_NOTHING = '("" | "")'  # llguidance panics at an alternative that only changes the parameter
 
 
 class Member(NamedTuple):
@@ -43,54 +44,50 @@ def member_rules(
     tally = f"[{flags}:{top}]"
     flagged, late = (required + optional)[:flags], required[flags:]
     loose = " | ".join(filter(None, [*(required + optional)[max(flags, len(required)) :], others]))
+    # `_n` is the next member, `_x` one that may repeat, and `_m`, `_c` and `_e` what follows a member.
     rules = [f"{rule}_x: {loose}"] if loose else []
+    # Right recursion costs the parser an item for each member written, so where it can be, `_x` is a loop.
+    looped = bool(loose) and top == _BITS
     if not flagged and top == _BITS:
-        return "\n".join(
-            [f"{rule}: " + (f'{rule}_x ({separator} {rule}_x)* | ""' if loose else '""'), *rules]
-        )
-
-    has_room = f"lt({count}, {room})" if room else ""
+        return "\n".join([f'{rule}: ""' + f" | {rule}_x ({separator} {rule}_x)*" * looped, *rules])
     complete = _all(
         f"is_ones([0:{len(required) - len(late)}])" if required else "",
         f"eq({tally}, {len(late)})" if late else "",
     )
-    counted = f"{rule}_c" if top < _BITS else f"{rule}_m"
+
+    def onward(uncounted: int) -> str:
+        """The end, or a separator if something is left to write after it."""
+        more = _all(
+            "" if loose and not looped else f"not(is_ones([0:{len(flagged)}]))",
+            f"lt({count}, {room - uncounted})" if room else "",
+        )
+        enough = _all(complete, f"ge({count}, {fewest - uncounted})" if fewest else "")
+        step = f"{separator or _NOTHING} {rule}_n::incr({count})" if uncounted else f"{separator} {rule}_n::_"
+        more = f"or(not({complete}), {more})" if more and complete else more
+        return " | ".join([_when('""', enough), _when(step, more)])
+
+    has_room = f"lt({count}, {room})" if room else ""
+    after = f"{rule}_c" if top < _BITS else f"{rule}_m"
     steps = [
         _when(f"{member} {rule}_m::set_bit({n})", f"bit_clear({n})")
         if n < len(required)
-        else _when(f"{member} {counted}::set_bit({n})", _all(f"bit_clear({n})", has_room))
+        else _when(f"{member} {after}::set_bit({n})", _all(f"bit_clear({n})", has_room))
         for n, member in enumerate(flagged)
     ]
-    steps += [
-        _when(
-            f"{member} {rule}_m::incr({tally})",
-            f"eq({tally}, {n})" if strict else f"lt({tally}, {len(late)})",
-        )
-        for n, member in enumerate(late)
-    ]
-    # Right recursion costs the parser an item for each member written, so what may repeat is a loop.
-    looped = bool(loose) and top == _BITS
-    if loose and not looped:
-        steps.append(_when(f"{rule}_x {counted}::_", has_room))
-    if top < _BITS and (loose or len(flagged) > len(required)):
-        rules.append(f"{counted}::_ : {rule}_m::incr({count})")
-    # A separator must leave something to write.
-    unwritten = "" if loose and not looped else f"not(is_ones([0:{len(flagged)}]))"
-    more = _all(unwritten, has_room)
-    if more and complete:
-        more = f"or(not({complete}), {more})"
-    ending = _when('""', _all(complete, f"ge({count}, {fewest})" if fewest else ""))
-    onward = f"{ending} | {_when(f'{separator} {rule}_n::_', more)}"
-    starts = [
-        f"{rule}_n::0x0",
-        *[f"{rule}_x {rule}_m::0x0"] * looped,
-        *['""'] * (not required and not fewest),
-    ]
+    for n, member in enumerate(late):
+        due = f"eq({tally}, {n})" if strict else f"lt({tally}, {len(late)})"
+        steps.append(_when(f"{member} {rule}_m::incr({tally})", due))
+    starts = [f"{rule}_n::0x0"] + ['""'] * (not required and not fewest)
     if looped:
-        rules.append(f"{rule}_e::_ : {onward}")
-        onward = f"({separator} {rule}_x)* {rule}_e::_"
-    rules += [f"{rule}_n::_ : {' | '.join(steps)}", f"{rule}_m::_ : {onward}"]
-    return "\n".join([f"{rule}: {' | '.join(starts)}", *rules])
+        starts.append(f"{rule}_x {rule}_m::0x0")
+        rules += [f"{rule}_m::_ : ({separator} {rule}_x)* {rule}_e::_", f"{rule}_e::_ : {onward(0)}"]
+    else:
+        steps += [_when(f"{rule}_x {after}::_", has_room)] * bool(loose)
+        rules.append(f"{rule}_m::_ : {onward(0)}")
+    if top < _BITS:
+        # One step changes one field. A rule that only counted would be empty, and llguidance would skip it.
+        rules.append(f"{rule}_c::_ : {onward(1)}")
+    return "\n".join([f"{rule}: {' | '.join(starts)}", f"{rule}_n::_ : {' | '.join(steps)}", *rules])
 
 
 def _all(first: str, second: str) -> str:

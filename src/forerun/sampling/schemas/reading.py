@@ -18,6 +18,8 @@ _SHAPE |= {"$ref", "$defs", "definitions"}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minItems", "maxItems"}
 _BOUNDS |= {"minLength", "maxLength", "allOf", "prefixItems"}
 _NOTES = {"description", "title", "default", "examples", "$comment", "$schema", "x-guidance"}
+_OPEN_ENDED = {"additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref", "if"}
+_OPEN_ENDED |= {"dependencies", "dependentSchemas", "unevaluatedProperties", "propertyNames"}
 _MOST_BRANCHES = 256  # references can make a small schema branch without end
 
 
@@ -39,8 +41,7 @@ def loosened(schema: Schema) -> Iterator[Schema]:
 def as_arguments(schema: Schema | None) -> Schema:
     """An object. One that lists its properties gets no others unless it says so, or a model invents some."""
     top: dict[str, Any] = {"properties": {}} if schema is None else _mapped(schema, _without_notes)
-    open_ended = {"additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref"} & set(top)
-    if "properties" in top and not open_ended:
+    if "properties" in top and not _OPEN_ENDED & set(top):
         listed = members(top)
         if set(listed["required"]) <= set(listed["properties"]):
             top["additionalProperties"] = False

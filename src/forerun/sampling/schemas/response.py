@@ -14,12 +14,20 @@ from pydantic_core import SchemaError
 
 from forerun.errors import GrammarError
 from forerun.sampling.schemas.reading import Schema, Unenforceable
-from forerun.sampling.schemas.shapes import MAX_WIDTH, Shapes
+from forerun.sampling.schemas.shapes import Shapes
 from forerun.sampling.schemas.syntax import JSON
-from forerun.sampling.schemas.values import TOO_WIDE, Check, RuleWriter
+from forerun.sampling.schemas.values import UNSUPPORTED, Check, RuleWriter
+from forerun.sampling.schemas.widths import MAX_WIDTH, TOO_WIDE, Widths
 
 MAX_SCHEMA = 256_000  # characters
 _BLANKS = r" |\n{1,2}[ \t]{0,32}"  # between two parts of JSON: enough to indent, and too few to run away in
+# Without this, a model that has begun to write \u00e9 is forced into a control character.
+_ESCAPES = {"json_allow_general_unicode_escapes": True}
+_STYLES = (
+    _ESCAPES | {"whitespace_pattern": _BLANKS},
+    _ESCAPES | {"whitespace_pattern": _BLANKS, "whitespace_flexible": True},
+    _ESCAPES | {"whitespace_flexible": False},
+)
 _log = logging.getLogger("forerun")
 
 
@@ -40,29 +48,37 @@ def response_rules(rule: str, schema: Schema, strict: bool, check: Check) -> str
 def _own_rules(rule: str, text: str, strict: bool, check: Check) -> str:
     """Nothing, if llguidance's will do."""
     schema = json.loads(text)
+    narrow = True
     with suppress(Unenforceable, RecursionError, SchemaError):  # llguidance may still manage
-        if Shapes(schema, lambda what: None).width((schema,)) > MAX_WIDTH:
-            raise GrammarError(f"the schema cannot be used: {TOO_WIDE}; simplify it")
-    fault = check(f"start: %json {text}")
+        narrow = Widths(Shapes(schema, lambda what: None), ordered=True).of((schema,)) <= MAX_WIDTH
+    style = schema["x-guidance"]
+    if style not in _STYLES:  # its own options are for llguidance alone
+        if not narrow:
+            raise _refusal(TOO_WIDE)
+        return ""
+    fault = check(f"start: %json {text}") if narrow else TOO_WIDE
     if not fault and '"patternProperties"' not in text:
         return ""
-    space = schema["x-guidance"].get("whitespace_pattern")
-    syntax = replace(JSON, space=f"(?:{_BLANKS})?" if space else "")
+    syntax = replace(JSON, space=f"(?:{_BLANKS})?" if "whitespace_pattern" in style else "")
     writer = RuleWriter(rule, schema, syntax, check, strict)
     try:
         rules = writer.write(schema)
     except Unenforceable as error:
-        if not fault:
+        if not fault or "Unsatisfiable" in fault:  # llguidance says which bounds conflict
             return ""
-        advice = "simplify it, or make it not strict" if strict else "simplify it"
-        raise GrammarError(f"the schema cannot be used: {error}; {advice}") from error
+        raise _refusal(str(error), strict and str(error).startswith(UNSUPPORTED)) from error
     # llguidance allows a comma even where the patterns leave no key to follow it.
     if not fault and not writer.spent_patterns:
         return ""
-    if writer.eased:
-        words = dict.fromkeys(what.split("'")[0].split(",")[0].split(":")[0].strip() for what in writer.eased)
-        _log.warning("a response schema that is not strict was eased, leaving out: %s", "; ".join(words))
+    if TOO_WIDE in writer.eased:
+        raise _refusal(TOO_WIDE)
+    if words := dict.fromkeys(what.partition(" (")[0] for what in writer.eased):
+        _log.warning("a response schema is not strict, so this is not enforced in it: %s", ", ".join(words))
     return rules
+
+
+def _refusal(cause: str, easable: bool = False) -> GrammarError:
+    return GrammarError(f"the schema cannot be used: {cause}; simplify it" + ", or turn strict off" * easable)
 
 
 def _schema_text(schema: Schema) -> str:
@@ -71,8 +87,7 @@ def _schema_text(schema: Schema) -> str:
         raise GrammarError(f"the schema's x-guidance must be an object, not {own!r:.80}")
     style = own if own.get("whitespace_flexible") is False else {"whitespace_pattern": _BLANKS, **own}
     try:
-        # Without this, a model that has begun to write \u00e9 is forced into a control character.
-        whole = {**schema, "x-guidance": {"json_allow_general_unicode_escapes": True, **style}}
+        whole = {**schema, "x-guidance": {**_ESCAPES, **style}}
         text = json.dumps(whole, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     except RecursionError as error:
         raise GrammarError("the schema is nested too deeply; flatten it") from error

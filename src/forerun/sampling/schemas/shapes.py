@@ -17,7 +17,6 @@ from forerun.sampling.schemas.strings import FORMATS, Limits
 Parts = tuple[Any, ...]  # schemas that one value must all fit
 _Nodes = tuple[Schema, ...]  # the same, cleaned, and with no choice left among them
 
-MAX_WIDTH = 8_000  # properties and alternatives that may be open at one place in a value
 _MOST_PRODUCT = 1_024  # alternatives that several lists of them may multiply to
 _MOST_STEPS = 400_000  # references can make a small schema endless work
 _APPLIED = {"$ref", "allOf", "anyOf", "oneOf"}
@@ -84,7 +83,7 @@ class Shape:
 
 
 class Shapes:
-    """Reads the schemas within one root. `ease` hears of each keyword that is left out."""
+    """Reads the schemas within one root. `ease` hears of each keyword that is left out: "word (why)"."""
 
     def __init__(self, root: Schema, ease: Callable[[str], None], exclusive: bool = False) -> None:
         self._references = References(root)
@@ -93,7 +92,6 @@ class Shapes:
         self._expanded: dict[int, tuple[Any, list[_Nodes]]] = {}  # the schema is held, so its id is its own
         self._constants: dict[int, Schema] = {}
         self._known: dict[frozenset[int], list[Shape]] = {}
-        self._widths: dict[frozenset[int], int] = {}
         self._unproven: list[list[Any]] = []
         self._steps = 0
 
@@ -102,39 +100,19 @@ class Shapes:
         return frozenset(id(self._expand(part)) for part in parts if part is not True)
 
     def of(self, parts: Parts) -> list[Shape]:
-        """None, if no value fits."""
+        """The shapes that fit them all."""
         self.spend(1 + len(parts))
         if (key := self.key(parts)) not in self._known:
             choices = self._product([self._expand(part) for part in parts])
             self._known[key] = [shape for nodes in choices for shape in self._shapes(nodes)]
         return self._known[key]
 
-    def width(self, parts: Parts) -> int:
-        """A bound on how many properties and alternatives the parser has open at once, at any depth."""
-        if (key := self.key(parts)) not in self._widths:
-            self._widths[key] = own = 0
-            places: dict[str | int | None, dict[frozenset[int], Parts]] = {}
-            for shape in self.of(parts):
-                inner: dict[str | int | None, Parts] = {}
-                if shape.kind == "object":
-                    inner = {name: shape.member(name) for name in shape.names}
-                    inner |= {source: shape.matched([source]) for source in shape.key_patterns}
-                    inner[None] = shape.matched([])
-                elif shape.kind == "array":
-                    inner = {n: shape.item(n) for n in range(shape.prefix + 1)}
-                own += len(inner) if shape.kind == "object" else shape.kind == "array"
-                self.spend(len(inner) * len(shape.nodes))
-                for place, child in inner.items():
-                    places.setdefault(place, {})[self.key(child)] = child
-            self._widths[key] = max([own, *(sum(map(self.width, x.values())) for x in places.values())])
-        return self._widths[key]
-
     def prove_exclusive(self) -> None:
         """A oneOf is read as an anyOf, which is the same only if no value fits two alternatives."""
         while self._unproven:
             choices = [self.of(parts) for parts in self._unproven.pop()]
             if not all(self._disjoint(*pair, depth=3) for pair in combinations(choices, 2)):
-                self._ease("oneOf, whose alternatives may overlap")
+                self._ease("oneOf (its alternatives may overlap)")
 
     def spend(self, steps: int) -> None:
         self._steps += steps
@@ -149,10 +127,10 @@ class Shapes:
         self._expanded[id(schema)] = schema, [] if schema is False else [()]  # a loop of references ends here
         node = cleaned(schema, self._ease) if isinstance(schema, Mapping) else {}
         own = {word: value for word, value in node.items() if word not in _APPLIED}
-        factors = [[(own,)]] if own else []
+        factors: list[list[_Nodes]] = [[(own,)]] if own else []
         if "$ref" in node:
             if (target := self._references.target(schema)) is None:
-                self._ease(f"the $ref {node['$ref']!r:.80}, which leads nowhere in the schema")
+                self._ease(f"$ref ({node['$ref']!r:.80} is not in the schema, and forerun does not fetch)")
             else:
                 factors.append(self._expand(target))
         factors += map(self._expand, node.get("allOf", ()))
@@ -173,7 +151,7 @@ class Shapes:
         found: list[_Nodes] = [()]
         for factor in factors:
             if min(len(found), len(factor)) > 1 and len(found) * len(factor) > _MOST_PRODUCT:
-                self._ease(f"anyOf or oneOf, whose alternatives multiply to over {_MOST_PRODUCT}")
+                self._ease(f"anyOf or oneOf (its alternatives multiply to over {_MOST_PRODUCT})")
                 continue
             self.spend(len(factor) * sum(1 + len(nodes) // 8 for nodes in found))
             joined = (tuple({id(x): x for x in left + right}.values()) for left in found for right in factor)

@@ -1,11 +1,12 @@
 """Lark terminals for strings and keys, in each way of quoting them."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from forerun.sampling.schemas.lark import ANY, escaped, literal, without
+from forerun.sampling.schemas.lark import ANY, escaped, literal
 from forerun.sampling.schemas.patterns import ANY_CHARACTER, Pattern, matches
 
 _HEX = "[0-9a-fA-F]"
@@ -62,7 +63,7 @@ class Quoting:
     quote: str = ""
     python: bool = False  # it has Python's escapes too
     marker: str = ""  # stands at both ends, in place of quotes
-    end: str = ""  # text that follows, and so cannot be held
+    end: str = ""  # a regex for what follows it, and so cannot be in it
     banned: str = ""  # the inside of a class of characters that cannot be written
 
     def constants(self, texts: Iterable[str]) -> list[str]:
@@ -74,7 +75,7 @@ class Quoting:
                 if self.quote != '"':
                     bodies = [x.replace('\\"', '"').replace(self.quote, f"\\{self.quote}") for x in bodies]
             else:
-                bodies = [] if self.end and self.end in text else [text]
+                bodies = [] if self.end and re.search(self.end, text) else [text]
             edge = self.quote or self.marker
             found += [literal(edge + x + edge) for x in bodies if x == x.encode(errors="replace").decode()]
         return list(dict.fromkeys(found))
@@ -88,7 +89,7 @@ class Quoting:
         else:
             parts = [f"/{self._character()}{span}/"]
         if self.end:
-            parts.append(without(self.end))
+            parts.append(f"~/{ANY}(?:{self.end}){ANY}/")
         edge = self.quote or self.marker
         body = " & ".join(parts)
         whole = f"{literal(edge)} ({body}) {literal(edge)}" if edge else body

@@ -45,6 +45,7 @@ class Tags:
     before_key: str
     after_key: str
     after_value: str
-    end: str | int  # text, or a control token
+    end: str | int  # a regex, or a control token
     separator: str = ""
     banned: str = "<>\n"  # in a key
+    padded: bool = False  # a newline before a string, and one after it, are no part of it

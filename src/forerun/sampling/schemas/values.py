@@ -18,16 +18,17 @@ from forerun.sampling.schemas.lark import ANY, escaped, literal
 from forerun.sampling.schemas.members import Member, member_rules
 from forerun.sampling.schemas.patterns import Pattern
 from forerun.sampling.schemas.reading import TOO_LARGE, Schema, Unenforceable
-from forerun.sampling.schemas.shapes import MAX_WIDTH, Parts, Shape, Shapes
+from forerun.sampling.schemas.shapes import Parts, Shape, Shapes
 from forerun.sampling.schemas.strings import FORMATS, Limits, Quoting
-from forerun.sampling.schemas.syntax import JSON, Syntax, Tags
+from forerun.sampling.schemas.syntax import JSON, PYTHON, Syntax, Tags
+from forerun.sampling.schemas.widths import TOO_WIDE, Widths
 
 Check = Callable[[str], str]  # why a Lark grammar cannot be compiled or allows no text; or nothing
 
-TOO_WIDE = f"it has over {MAX_WIDTH} properties and alternatives open at one place"
+UNSUPPORTED = "this is not supported"
 _MOST_TEXT = 1_500_000  # characters of rules
 _MOST_CHECKS = 400  # each is a trip to the compiler's process
-_MOST_KEY_CLASSES = 24  # that patternProperties may divide an object's keys into
+_MOST_KEY_CLASSES = 12  # that patternProperties may divide an object's keys into
 _INTEGER = r"-?(0|[1-9][0-9]*)"
 _NUMBER = rf"{_INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]+)?"
 _NOT_IN_BARE_KEY = r"\s" + escaped("\"'{}[]()<>,:=")
@@ -70,6 +71,7 @@ class RuleWriter:
     def __init__(self, rule: str, root: Schema, syntax: Syntax, check: Check, strict: bool) -> None:
         self._rule, self._syntax, self._check, self._strict = rule, syntax, check, strict
         self._shapes = Shapes(root, self._ease, exclusive=strict)
+        self._widths = Widths(self._shapes)
         self._patterned = True  # whether patterns are enforced
         self._checks = 0
         self._start()
@@ -80,7 +82,7 @@ class RuleWriter:
         try:
             text = self._written(schema, outer)
             if self._risky and (fault := self._check(f"start: {self._rule}\n{text}")):
-                self._ease(f"its patterns together: {fault}")
+                self._ease(f"pattern ({fault})")
                 self._patterned = False
                 self._start()
                 text = self._written(schema, outer)
@@ -98,13 +100,12 @@ class RuleWriter:
         self._risky = False
 
     def _written(self, schema: Schema, outer: Syntax | Tags | None) -> str:
-        if self._shapes.width((schema,)) > MAX_WIDTH:
-            raise Unenforceable(TOO_WIDE)
-        shapes = self._shapes.of((schema,))
         if outer is None:
             body = self._value((schema,))
         else:
-            body = self._either([self._object(x, outer) for x in shapes if x.kind == "object"])
+            body = self._either(
+                [self._object(x, outer) for x in self._narrow((schema,)) if x.kind == "object"]
+            )
         if not body:
             raise Unenforceable("no value fits it")
         self._shapes.prove_exclusive()
@@ -112,7 +113,7 @@ class RuleWriter:
 
     def _ease(self, what: str) -> None:
         if self._strict:
-            raise Unenforceable(f"a grammar cannot enforce {what}")
+            raise Unenforceable(f"{UNSUPPORTED}: {what}")
         self.eased[what] = None
 
     def _add(self, line: str) -> None:
@@ -152,17 +153,28 @@ class RuleWriter:
                 known = self._values[key] = self._fresh()
             return known
         self._values[key] = None
-        body = self._choice(self._shapes.of(parts))
+        body = self._choice(self._narrow(parts))
         if name := self._values[key]:
             if not body:
-                self._ease("a recursive schema that no value fits")
+                self._ease("$ref (it leads to a recursive schema that no value fits)")
             self._add(f"{name}: {body or self._value(())}")
         self._values[key] = name or body
         return name or body
 
+    def _narrow(self, parts: Parts) -> list[Shape]:
+        """The shapes, or any array and any object in place of too many."""
+        shapes = self._shapes.of(parts)
+        if not self._widths.is_at_fault(parts):
+            return shapes
+        if self._strict:
+            raise Unenforceable(TOO_WIDE)
+        self._ease(TOO_WIDE)
+        kinds = [kind for kind in ("array", "object") if any(x.kind == kind for x in shapes)]
+        return [x for x in shapes if x.kind not in kinds] + [Shape(kind, ()) for kind in kinds]
+
     def _choice(self, shapes: Sequence[Shape]) -> str:
         # Scalars share one terminal, which costs the parser one item however many there are.
-        words = [word for shape in shapes for word in self._words(shape)]
+        words = [word for shape in shapes for word in _words(shape, self._syntax)]
         choices = [
             self._either(words, terminal=True),
             self._string([x for x in shapes if x.kind == "string"]),
@@ -175,18 +187,6 @@ class RuleWriter:
             elif shape.kind == "number" and shape.values is None:
                 choices.append(self._number(shape))
         return self._either(choices)
-
-    def _words(self, shape: Shape) -> list[str]:
-        """The literals for null, true, false and listed numbers."""
-        syntax, values = self._syntax, shape.values
-        words: Sequence[str] = ()
-        if shape.kind == "null":
-            words = syntax.null
-        elif shape.kind == "boolean":
-            words = [word for x in values or (True, False) for word in (syntax.true if x else syntax.false)]
-        elif shape.kind == "number" and values:
-            words = [*map(json.dumps, values), *(str(int(x)) for x in values if x == int(x))]
-        return list(map(literal, words))
 
     def _number(self, shape: Shape) -> str:
         stated = [{word: x} for word in (*BOUNDS, "multipleOf") for x in shape.stated(word)]
@@ -205,13 +205,13 @@ class RuleWriter:
                 return "" if fault is None else self._define(body)
             # The least likely to matter goes first: a step, and then the farthest bound.
             stated.sort(key=lambda one: ("multipleOf" in one, *(abs(Fraction(x)) for x in one.values())))
-            self._ease(f"{next(iter(stated.pop()))}: {fault}")
+            self._ease(f"{next(iter(stated.pop()))} ({fault})")
         return self._define(f"/{_INTEGER if shape.whole else _NUMBER}/", terminal=True)
 
     def _quotings(self) -> list[Quoting]:
         syntax = self._syntax
         if syntax.marker:
-            return [Quoting(marker=syntax.marker if syntax.marker_token is None else "", end=syntax.marker)]
+            return [Quoting(marker=syntax.marker * (syntax.marker_token is None), end=escaped(syntax.marker))]
         return [Quoting(quote, python="'" in syntax.quotes) for quote in syntax.quotes]
 
     def _marked(self, terminal: str) -> str:
@@ -225,12 +225,12 @@ class RuleWriter:
     def _limits(self, shape: Shape) -> Limits:
         for name in shape.stated("format"):
             if name not in FORMATS:
-                self._ease(f"the format {name!r:.60}")
+                self._ease(f"format ({name!r:.60})")
         for source, pattern in zip(
             dict.fromkeys(shape.stated("pattern")), shape.limits.patterns, strict=False
         ):
             if not pattern.exact:
-                self._ease(f"all of the pattern {source!r:.60}")
+                self._ease(f"pattern (a part of {source!r:.60})")
         return shape.limits if self._patterned else replace(shape.limits, patterns=())
 
     def _texts(self, shape: Shape, quoting: Quoting) -> list[str]:
@@ -248,7 +248,7 @@ class RuleWriter:
                 return []
             if not fault:
                 break
-            self._ease(f"a string's pattern, format and length together: {fault}")
+            self._ease(f"pattern, format and length together ({fault})")
             sized = limits.least or limits.most is not None
             limits = Limits(patterns=limits.patterns if sized else limits.patterns[:-1])
         return [self._define(quoting.terminal(limits), terminal=True)]
@@ -369,7 +369,7 @@ class RuleWriter:
             return
         for source, pattern in patterns.items():
             if not pattern.exact:
-                self._ease(f"all of the pattern {source!r:.60}")
+                self._ease(f"pattern (a part of {source!r:.60})")
         classes: list[tuple[tuple[str, ...], tuple[str, ...]]] = [((), ())]
         try:
             if not patterns and any(x.patterns or x.most is not None for x in free) and not occurs((), ()):
@@ -381,7 +381,7 @@ class RuleWriter:
                     raise Unenforceable("they divide the keys in too many ways")
         except Unenforceable as error:
             # Any key may then have the value of any pattern.
-            self._ease(f"the patterns of an object's keys: {error}")
+            self._ease(f"patternProperties or propertyNames ({error})")
             free = [Limits(x.least) for x in free]
             spelled = self._define(key((), ()), terminal=True)
             yield from filter(
@@ -403,20 +403,34 @@ class RuleWriter:
 
     def _tagged(self, parts: Parts, tags: Tags) -> str:
         """A value and its end. A string has no quotes, so where any string will do, any text will."""
-        shapes = self._shapes.of(parts)
-        end = literal(tags.end) if isinstance(tags.end, str) else f"<[{tags.end}]>"
+        shapes, space = self._narrow(parts), self._syntax.space
         strings = [x for x in shapes if x.kind == "string"]
+        ending = tags.end if isinstance(tags.end, str) else ""
+        token = "" if ending else f"<[{tags.end}]>"
         if any(x.values is None and self._limits(x) == Limits() for x in strings):
             text, rest = f"/{ANY}/", ""
         else:
-            quoting = Quoting(end=tags.end if isinstance(tags.end, str) else "")
-            texts = [x for shape in strings for x in self._texts(shape, quoting)]
-            text = self._either(texts + [x for shape in shapes for x in self._words(shape)], terminal=True)
+            text = self._either([x for y in strings for x in self._texts(y, Quoting(end=ending))], True)
+            if text and tags.padded:  # a newline at an edge is read as markup wherever it can be
+                text = rf'"\n" {text} "\n" | "\n"? ({text} & ~/\n{ANY}|{ANY}\n/) "\n"?'
+            words = " | ".join(x for shape in shapes for x in _words(shape, self._syntax, PYTHON))
+            text = self._either([text, words and f"/{space}/ ({words}) /{space}/"], terminal=True)
             rest = self._choice(
                 [x for x in shapes if x.kind in ("number", "array", "object") and not x.values]
             )
-        if text and isinstance(tags.end, str):
-            text = self._define(f"{text} {end}", options="[lazy]")
-        elif text:
-            text = f"{text} {end}"
-        return self._either([text, rest and f"{rest} {end}"])
+        if text:
+            text = f"{text} {token}" if token else self._define(f"{text} /{ending}/", options="[lazy]")
+        return self._either([text, rest and f"/{space}/ {rest} /{space}(?:{ending})/ {token}"])
+
+
+def _words(shape: Shape, *syntaxes: Syntax) -> list[str]:
+    """The literals for null, true, false and listed numbers."""
+    values, words = shape.values, []
+    if shape.kind == "null":
+        words = [word for syntax in syntaxes for word in syntax.null]
+    elif shape.kind == "boolean":
+        truths = values or [True, False]
+        words = [word for syntax in syntaxes for x in truths for word in (syntax.true if x else syntax.false)]
+    elif shape.kind == "number" and values:
+        words = [*map(json.dumps, values), *(str(int(x)) for x in values if x == int(x))]
+    return list(map(literal, dict.fromkeys(words)))
