@@ -1,6 +1,5 @@
 """From a request's schema, regex or grammar to a parser: a helper tries it, and this process compiles it."""
 
-import json
 import threading
 import weakref
 from collections.abc import Mapping
@@ -12,13 +11,14 @@ from forerun.sampling.lexicon import Lexicon
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.parser import STACK, State, new_parser, on_deep_stack, state_of, token_trie
 from forerun.sampling.process import HelperPool, Verdict
+from forerun.sampling.schemas.reading import ANY_OBJECT
+from forerun.sampling.schemas.response import response_rules, response_source
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 MAX_GRAMMAR = 256_000  # characters
 MAX_LARK = 2_000_000  # in an `OwnLark`
-_BLANKS = r" |\n{1,2}[ \t]{0,32}"  # between two parts of JSON: enough to indent, and too few to run away in
 _KEPT = 64  # compiled grammars; a batch, or an agent's turns, bring the same one again and again
 _HELPERS = HelperPool()
 
@@ -69,7 +69,7 @@ class Grammar:
 
 def lark_json(schema: Mapping[str, Any]) -> str:
     """The right side of a Lark rule that matches the schema."""
-    return f"%json {_schema_text(schema)}"
+    return response_rules("answer", schema, True, lark_fault).removeprefix("answer: ")
 
 
 def lark_fault(lark: str) -> str:
@@ -170,24 +170,9 @@ def _proven(kind: str, text: str) -> str:
 
 def _source(params: SamplingParams) -> tuple[str, str] | None:
     if params.json_mode or params.json_schema is not None:
-        return "schema", _schema_text(
-            {"type": "object"} if params.json_schema is None else params.json_schema
-        )
+        schema = ANY_OBJECT if params.json_schema is None else params.json_schema
+        kind, text = response_source(schema, params.strict_schema, lark_fault)
+        return kind, OwnLark(text) if kind == "grammar" else text
     if params.regex is not None:
         return "regex", params.regex
     return None if params.grammar is None else ("grammar", params.grammar)
-
-
-def _schema_text(schema: Mapping[str, Any]) -> str:
-    own = schema.get("x-guidance", {})
-    if not isinstance(own, Mapping):
-        raise GrammarError(f"the schema's x-guidance must be an object, not {own!r:.80}")
-    style = own if own.get("whitespace_flexible") is False else {"whitespace_pattern": _BLANKS, **own}
-    try:
-        # Without this, a model that has begun to write \u00e9 is forced into a control character.
-        whole = {**schema, "x-guidance": {"json_allow_general_unicode_escapes": True, **style}}
-        return json.dumps(whole, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-    except RecursionError as error:
-        raise GrammarError("the schema is nested too deeply; flatten it") from error
-    except (TypeError, ValueError) as error:
-        raise GrammarError(f"the schema is not JSON: {error}") from error
