@@ -9,6 +9,7 @@ class ContextOverflowError(ForerunError):
     """A prompt that the context cannot hold."""
 
     tokens = context = 0  # in the prompt, and the most that there may be
+    estimated = False  # `tokens` goes by the prompt's start, which alone is too long
 
 
 class GrammarError(ForerunError):
@@ -21,6 +22,15 @@ class RunawayTemplateError(ForerunError):
 
 class UnavailableError(ForerunError):
     """The system refused something that it may grant later."""
+
+
+def context_overflow(
+    tokens: int, context: int, estimated: bool = False, remedy: str = "shorten it"
+) -> ContextOverflowError:
+    count = f"{tokens} tokens (estimated from its start)" if estimated else f"{tokens} tokens"
+    error = ContextOverflowError(f"the prompt has {count}, and the context holds {context}; {remedy}")
+    error.tokens, error.context, error.estimated = tokens, context, estimated
+    return error
 
 
 def missing_extra(use: str, package: str, extra: str) -> ForerunError:

@@ -133,7 +133,7 @@ class Options:
     )
     prefill_chunk: int = option(128, int, "Prompt tokens to run in one step.", low=1, high=4096)
     chat_template: str | None = option(
-        None, str, "A Jinja chat template, or a file that holds one, in place of the model's."
+        None, str, "A Jinja chat template, a file that holds one, or chatml, in place of the model's."
     )
     chat_template_kwargs: Mapping[str, Any] | None = option(
         None, dict, "Extra variables for the chat template."

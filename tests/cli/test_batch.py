@@ -112,7 +112,6 @@ def test_a_bad_line_is_an_error_record_and_the_rest_are_answered(files):
         b'{"prompt": ': "JSON",
         b"[1]": "one object",
         b'{"prompt": "caf\xe9"}': "UTF-8",
-        b'{"prompt": "\\ud83d"}': "surrogate",
         b'{"prompt": "a", "temperature": NaN}': "nan",
         b"[" * 100_000: "nest",
         b'{"prompt": "a", "temperature": -1}': "temperature",
@@ -125,7 +124,7 @@ def test_a_bad_line_is_an_error_record_and_the_rest_are_answered(files):
         b'{"url": "/v1/completions"}': "body",
     }
     files.write(*prompts(1), *bad, "last")
-    with pytest.raises(ForerunError, match="14 of 16 requests failed"):
+    with pytest.raises(ForerunError, match="13 of 15 requests failed"):
         files.run()
     first, *failures, last = files.records()
     assert (first["error"], last["error"]) == (None, None)
@@ -133,7 +132,7 @@ def test_a_bad_line_is_an_error_record_and_the_rest_are_answered(files):
         assert record["error"]["message"].startswith(f"line {line}: ")
         assert cause in record["error"]["message"]
         assert record["custom_id"] is None
-    files.refused("14 of 16 requests failed")
+    files.refused("13 of 15 requests failed")
 
 
 def test_after_sigkill_the_same_command_loses_and_doubles_nothing(files, start, forerun):

@@ -163,11 +163,11 @@ def test_stored_truncation_and_padding_are_ignored(tokenizer, tmp_path):
     assert open_checkpoint(tmp_path).tokenizer.encode("0123456789") == tokenizer.encode("0123456789")
 
 
-def test_a_lone_surrogate_is_refused(tokenizer):
+def test_a_lone_surrogate_is_refused_in_a_raw_prompt_and_replaced_in_a_message(tokenizer):
     with pytest.raises(ForerunError, match=r"U\+D83D"):
         tokenizer.encode("a\ud83d")
-    with pytest.raises(ForerunError, match=r"U\+D83D"):
-        ChatTemplate(tiny.TEMPLATE, tokenizer).encode(user("a\ud83d"))
+    ids = ChatTemplate("{{ messages[0].content }}", tokenizer).encode(user("\ufeffa\ud83d \ud83c\udf0a"))
+    assert text_of(tokenizer, ids) == "\ufeffa\ufffd 🌊"
 
 
 @pytest.mark.parametrize(

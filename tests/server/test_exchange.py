@@ -153,8 +153,8 @@ def test_a_stalled_reader_harms_no_other_and_is_dropped(serve, stream):
         {"grammar": "root ::= missing"},
         {"grammar": "root ::= root"},
         {"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}},
-        {"json_schema": {"$ref": "#/nowhere"}},
-        {"json_schema": {"$ref": "#"}},
+        {"json_schema": {"$ref": "#/nowhere"}, "strict_schema": True},
+        {"json_schema": {"$ref": "#"}, "strict_schema": True},
         {"regex": "a", "logit_bias": {str(tiny.TOKENS.index("a")): False}},
         {"prompt": "word " * 200_000},
     ],
@@ -181,7 +181,7 @@ def test_bulky_requests_hold_up_only_each_other(serve, monkeypatch):
     server, reading, release = serve(), threading.Event(), threading.Event()
     real = server.service.tokenizer.encode
 
-    def encode(text):
+    def encode(text, limit):
         if len(text) > 1000:
             reading.set()
             release.wait(120)
@@ -222,7 +222,7 @@ def test_a_dead_engine_fails_its_requests_and_its_health(serve):
 
 
 def test_a_fault_of_ours_is_a_500_and_one_line_in_the_log(serve, monkeypatch):
-    def encode(text):
+    def encode(text, limit):
         raise KeyError(text)
 
     server, lines = serve(), []

@@ -9,6 +9,8 @@ from forerun.errors import ForerunError
 
 # Templates write a name into JSON and XML without escaping it.
 _NAME = re.compile(r"[\w.:/@+-]{1,256}")
+_MEDIA = re.compile("image|screenshot|audio|video|file|document")  # in the type of a part
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")  # from the least
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ class Tool:
         return {"type": "function", "function": function}
 
 
+def effort_level(name: str | None) -> str | None:
+    """The level that a client means. Names such as "default" and "auto" leave it to the template."""
+    return "minimal" if name == "none" else name if name in EFFORTS else None
+
+
 def tool_call(call_id: str, name: str, arguments: str | Mapping[str, Any]) -> dict[str, Any]:
     """A call in the shape of OpenAI's chat."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
@@ -45,6 +52,16 @@ def tool_result(call_id: str, content: str) -> dict[str, Any]:
     return {"role": "tool", "tool_call_id": call_id, "content": content}
 
 
+def left_out(part: object) -> str | None:
+    """The note that stands for a picture, a sound or a file in a tool's result. Any other part has none.
+
+    An agent cannot take back what a tool returned, so a refusal would end its whole task.
+    """
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    found = _MEDIA.search(kind) if isinstance(kind, str) else None
+    return f"[{found[0]} left out: this model reads only text]" if found else None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
     messages: Sequence[Mapping[str, Any]]  # in the shape of OpenAI's chat
@@ -53,6 +70,7 @@ class Conversation:
     tool_name: str | None = None  # the answer is one call of this tool
     parallel_calls: bool = True
     thinking: bool | None = None  # None leaves it to the template
+    effort: str | None = None  # how much to reason, as the client named it: one of EFFORTS
     continue_final: bool | None = None  # None continues a final assistant message that has no calls
     other_roles: bool = False  # a message may have any role that the template shows
     variables: Mapping[str, Any] | None = None

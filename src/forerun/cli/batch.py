@@ -70,6 +70,12 @@ def batch(
                 asyncio.run(work.run(service, defaults, parallel, report))
         elif options.devices == "torchrun":
             Engine(model, options)  # rank 1 leaves only once it has met rank 0
+    if tally.put_off:
+        others = f", and {tally.failed:,} have error records" if tally.failed else ""
+        raise ForerunError(
+            f"{tally.put_off:,} of {tally.total:,} requests met a passing fault ({tally.first_put_off})"
+            f"{others}; the same command tries them again, and adds them to {target}"
+        )
     if tally.failed:
         example = f" ({tally.first_failure})" if tally.first_failure else ""
         raise ForerunError(

@@ -23,6 +23,7 @@ _OWN_METAVARS = {
     "kv_layout": "LAYOUT",
     **dict.fromkeys(("draft_costs", "prompts", "plot", "trace", "report", "gate", "gpu"), "FILE"),
 }
+_ALIASES = {"chat_template": ("--chat-template-file",)}  # as llama-server has it
 # What a shell offers for an option that takes a model too. Where no word fits, it offers files.
 _SUGGESTED = {"draft": ("auto", "off", "lookup", "suffix", "recycle", "grammar", "mtp", "window", "self")}
 
@@ -68,7 +69,9 @@ def _flag(item: Field[Any]) -> Parameter:
         metavar, text = _METAVARS[get_args(kind)[0]], f"{text} Repeatable."
     if kind is bool and item.default is not False:
         name += f"/--no-{name[2:]}"
-    option = typer.Option(name, help=text, metavar=_OWN_METAVARS.get(item.name, metavar))
+    option = typer.Option(
+        *_ALIASES.get(item.name, ()), name, help=text, metavar=_OWN_METAVARS.get(item.name, metavar)
+    )
     if words := spec.choices or _SUGGESTED.get(item.name):
         option.autocompletion = lambda: words
     default = item.default if spec.kind in (int, float, str, bool) else None

@@ -210,6 +210,11 @@ def _read_line() -> str | None:
 
 
 def _message(role: str, content: str) -> dict[str, str]:
+    """Bytes of another encoding arrive as lone surrogates, which the chat layer would replace."""
+    try:
+        content.encode()
+    except UnicodeEncodeError:
+        raise ForerunError(f"the {role} message is not valid UTF-8; set the terminal to that") from None
     return {"role": role, "content": content}
 
 

@@ -3,7 +3,7 @@
 import gc
 import logging
 import os
-from collections.abc import Generator, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
@@ -17,8 +17,9 @@ from forerun.engine.results import Output, Piece, Status
 from forerun.engine.scheduler import Scheduler
 from forerun.engine.scoring import Scoring
 from forerun.engine.step import EngineCore
-from forerun.errors import ContextOverflowError, ForerunError
+from forerun.errors import ContextOverflowError, ForerunError, context_overflow
 from forerun.load import choose_forms, template_source
+from forerun.load.template import end_tokens
 from forerun.models import open_checkpoint
 from forerun.options import Options, Spec, Switches
 from forerun.runtime.loading import load_runners
@@ -39,7 +40,8 @@ class Engine:
 
     def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
         checkpoint, weights = choose_forms(open_checkpoint(model), options.weights)
-        checkpoint = replace(checkpoint, context=options.context)
+        ends = end_tokens(checkpoint, options.chat_template)
+        checkpoint = replace(checkpoint, context=options.context, end_tokens=ends)
         self.options = options
         self.name = checkpoint.name
         self.path = checkpoint.path  # of a GGUF file
@@ -48,6 +50,9 @@ class Engine:
         self.end_tokens = checkpoint.end_tokens
         self.sampling_defaults = checkpoint.sampling_defaults
         self.chat_template = template_source(checkpoint, options.chat_template)  # Jinja, or None
+        self.response_template = (
+            checkpoint.response_template if self.chat_template == checkpoint.chat_template else None
+        )
         try:
             drafting = DraftSetup(checkpoint, Model.of(checkpoint), options)
             runner, *others = load_runners(drafting.models, options)
@@ -77,8 +82,8 @@ class Engine:
     def encode(self, prompt: Prompt) -> list[int]:
         """Text or ids, as ids that the model knows and the context holds."""
         if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(prompt)
-        elif (
+            return self.encode_with(partial(self.tokenizer.encode, prompt))
+        if (
             isinstance(prompt, bytes | Mapping | Set)
             or not isinstance(prompt, Iterable)
             or getattr(prompt, "ndim", 1) != 1
@@ -88,14 +93,16 @@ class Engine:
         if not tokens:
             raise ForerunError("the prompt is empty; give at least one token")
         if len(tokens) > self.context:
-            remedy = " or raise memory" if self.short_of_memory else ""
-            error = ContextOverflowError(
-                f"the prompt has {len(tokens)} tokens, and the context holds {self.context}; "
-                f"shorten it{remedy}"
-            )
-            error.tokens, error.context = len(tokens), self.context
-            raise error
+            raise self._overflow(len(tokens))
         return tokens
+
+    def encode_with(self, tokenize: Callable[[int], Sequence[int]]) -> list[int]:
+        """As `encode`. `tokenize` is given the context's size, and may refuse a text that is far over it."""
+        try:
+            tokens = tokenize(self.context)
+        except ContextOverflowError as error:
+            raise self._overflow(error.tokens, error.estimated) from None
+        return self.encode(tokens)
 
     def prepare(self, prompt: Prompt, params: SamplingParams | None, extras: Extras) -> EngineJob:
         """A request whose events will arrive by callback. This does all that is slow, on any thread."""
@@ -155,6 +162,10 @@ class Engine:
         if self._late:
             self._late.stop()
         gc.collect()  # the runner's parts refer to each other
+
+    def _overflow(self, tokens: int, estimated: bool = False) -> ContextOverflowError:
+        remedy = "shorten it or raise memory" if self.short_of_memory else "shorten it"
+        return context_overflow(tokens, self.context, estimated, remedy)
 
     def _request(self, prompt: Prompt, params: SamplingParams | None, extras: Extras) -> GenerationRequest:
         self._driver.check_open()  # a fork must not speak to its parent's grammars

@@ -73,6 +73,8 @@ class Generation(Sequence):
     def commit(self, draw: Draw, logits: Logits) -> None:
         token, request = draw.token, self._request
         if self._logprobs is not None:
+            if not request.extras.keep_logprobs:
+                self._logprobs.clear()
             self._logprobs.append(self.sampler.logprob(logits, draw.row, token))
         if self._first_token is None:
             self._first_token = perf_counter()
@@ -127,7 +129,7 @@ class Generation(Sequence):
             finish_reason=reason,
             stopped_by=cause,
             seed=self.sampler.params.seed or 0,
-            logprobs=self._logprobs,
+            logprobs=self._logprobs if self._request.extras.keep_logprobs else None,
             guessed_by=self._guessed_by,
             stats=self.stats,
         )

@@ -16,12 +16,15 @@ from forerun.sampling.params import SamplingParams, complete
 from forerun.sampling.sampler import Sampler
 from forerun.sampling.thinking import Tags, Thinking
 
+_CHARACTERS_PER_TOKEN = 6  # more than prose or code has
+
 
 @dataclass(frozen=True, kw_only=True)
 class Extras:
     """What a server may ask for, beyond `SamplingParams`."""
 
     stream: bool = False
+    keep_logprobs: bool = True  # for the output; without this, only a stream's pieces have them
     choices: int = option(1, int, "Answers, each with noise of its own.", low=1)
     prompt_logprobs: int | None = option(None, int, "Score the prompt, with this many top tokens.", low=0)
     use_cache: bool = True
@@ -72,7 +75,9 @@ class Intake:
         if self._banned:
             biases = {**self._banned, **(params.logit_bias or {})}
             params = complete(replace(params, logit_bias=biases), {}, vocabulary)
-        prediction = tokenizer.encode_quoted(tokenizer.quote(params.prediction)) if params.prediction else []
+        # The engine searches it in every step, and no answer could use more. The text is the same.
+        predicted = (params.prediction or "")[: _CHARACTERS_PER_TOKEN * self._context]
+        prediction = tokenizer.encode_quoted(tokenizer.quote(predicted)) if predicted else []
         ends = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._end_tokens)}
         # A control token adds no text, so a stop string that spells one could never match.
         ends.update(tokenizer.controls[stop] for stop in params.stop or () if stop in tokenizer.controls)

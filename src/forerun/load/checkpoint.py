@@ -22,6 +22,7 @@ class Checkpoint:
     end_tokens: frozenset[int]
     sampling_defaults: Mapping[str, float | int]  # only those that the checkpoint states
     suppressed: tuple[int, ...] = ()  # tokens that it must never write
+    response_template: Mapping[str, Any] | None = None  # how transformers parses its answers
     format: Literal["safetensors", "gguf"] = "safetensors"
     rotation: Rotation | None = field(default=None, repr=False)
     path: Path | None = None  # of a GGUF file

@@ -11,6 +11,7 @@ from forerun.errors import ForerunError
 from forerun.load.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
 from forerun.load.quantization import unpacker
 from forerun.load.safetensors import Renames, read_tensors
+from forerun.load.template import stated_template
 from forerun.load.text import one_line, read_file, read_json
 from forerun.load.tokenizer import Tokenizer
 from forerun.plan.weights import Weight, decode
@@ -58,6 +59,7 @@ def open_folder(folder: Path, name: str, renamed: Renames) -> Checkpoint:
         tensors=tensors,
         tokenizer=tokenizer,
         chat_template=_template(folder, settings),
+        response_template=stated if isinstance(stated := settings.get("response_template"), dict) else None,
         end_tokens=frozenset(token for token in ends if token is not None and token >= 0),
         sampling_defaults=_sampling_defaults(generation, generation_path),
         suppressed=tuple(_ids(generation, generation_path, "suppress_tokens")),
@@ -193,12 +195,4 @@ def _template(folder: Path, settings: dict[str, Any]) -> str | None:
     stated = settings.get("chat_template") or _optional_json(folder / "chat_template.json").get(
         "chat_template"
     )
-    if isinstance(stated, list):
-        stated = {
-            str(entry.get("name")): entry.get("template") for entry in stated if isinstance(entry, dict)
-        }
-    if isinstance(stated, dict):
-        stated = stated.get("default", next(iter(stated.values()), None))
-    if stated is not None and not isinstance(stated, str):
-        raise ForerunError(f"{folder}: chat_template must be a string or a list of named templates")
-    return stated or None
+    return stated_template(stated, folder)

@@ -7,6 +7,9 @@ time for the text to split and merge exactly as any other.
 
 import re
 from collections.abc import Collection
+from functools import cached_property
+from itertools import groupby
+from os.path import commonprefix
 
 from forerun.errors import ForerunError
 
@@ -20,9 +23,8 @@ _ESCAPED_STAND_IN = re.compile(r"\\u2e0e\\u(a[0-4][0-9a-f]{2})")
 class Quoting:
     def __init__(self, spellings: Collection[str], tags: Collection[str] = ()) -> None:
         """`tags` are tokens such as <tool_call> that start with "<", and are not control tokens."""
-        self._tags = re.compile(f"<(?={'|'.join(re.escape(tag[1:]) for tag in tags)})") if tags else None
-        self._spellings = frozenset(spellings)
-        self._lengths = sorted({len(spelling) for spelling in spellings})
+        self._spellings, self._tags = sorted(spellings), sorted(tags)
+        self._longest = max(map(len, spellings), default=0)
         # The mark comes last, so that undoing the stand-ins in order never makes a new one.
         openers = [*sorted({spelling[0] for spelling in (*spellings, *tags)} - {_MARK}), _MARK]
         if len(openers) > _MOST_OPENERS:
@@ -39,26 +41,47 @@ class Quoting:
 
     def quote(self, text: str, tags: bool) -> str:
         """Text in which the tokenizer finds no control token, nor with `tags` a tag."""
+        if not self._openers.search(text):
+            return text
+        # The start of a spelling, which the next string that a template writes could finish.
         end = len(text.rstrip())
-
-        def swap(match: re.Match[str]) -> str:
-            opener, at = match[0], match.start()
-            if opener == _MARK or any(text[at : at + length] in self._spellings for length in self._lengths):
-                return self.stand_ins[opener]
-            # The start of a spelling, which the next string that a template writes could finish.
-            if 0 < end - at < max(self._lengths, default=0) and not opener.isalnum():
-                tail = text[at:end]
-                if any(spelling.startswith(tail) for spelling in self._spellings):
-                    return self.stand_ins[opener]
-            return opener
-
-        quoted = self._openers.sub(swap, text)
-        return self._tags.sub(self.stand_ins["<"], quoted) if tags and self._tags else quoted
+        last = self._openers.finditer(text, max(end - self._longest + 1, 0), end)
+        begun = [x.start() for x in last if not x[0].isalnum() and self._begins(text[x.start() : end])]
+        places = {*begun, *(match.start() for match in self._spelled.finditer(text))}
+        pieces: list[str] = []
+        done = 0
+        for at in sorted(places):
+            pieces += text[done:at], self.stand_ins[text[at]]
+            done = at + 1
+        quoted = "".join([*pieces, text[done:]])
+        return self._tagged.sub(self.stand_ins["<"], quoted) if tags and self._tags else quoted
 
     def unquote(self, text: str) -> str:
         for opener, stand_in in self.stand_ins.items():
             text = text.replace(stand_in, opener)
         return text
+
+    def _begins(self, tail: str) -> bool:
+        return any(spelling.startswith(tail) for spelling in self._spellings)
+
+    @cached_property
+    def _spelled(self) -> re.Pattern[str]:
+        """Matches the first character of each spelling, and the mark."""
+        groups = groupby(sorted([*self._spellings, _MARK]), lambda spelling: spelling[0])
+        return re.compile("|".join(f"{re.escape(c)}(?={_any_of([x[1:] for x in xs])})" for c, xs in groups))
+
+    @cached_property
+    def _tagged(self) -> re.Pattern[str]:
+        return re.compile(f"<(?={_any_of([tag[1:] for tag in self._tags])})")
+
+
+def _any_of(texts: list[str], depth: int = 16) -> str:
+    """A pattern for sorted texts, as a trie, so that a thousand cost little more to try than one."""
+    shared = commonprefix(texts)  # noqa: RUF071 (these are no paths)
+    if shared == texts[0]:  # the others only go on from it
+        return re.escape(shared)
+    groups = groupby((text[len(shared) :] for text in texts), lambda rest: rest[0] if depth else rest)
+    return f"{re.escape(shared)}(?:{'|'.join(_any_of(list(rests), depth - 1) for _, rests in groups)})"
 
 
 def keep_stand_ins(ascii_json: str) -> str:

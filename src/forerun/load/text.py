@@ -19,6 +19,13 @@ def read_text(data: bytes, name: str) -> str:
         ) from error
 
 
+def well_formed(text: str) -> str:
+    """With U+FFFD for each lone surrogate, which is what remains of an emoji that JavaScript cut in half."""
+    return (
+        text if text.isascii() else text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    )
+
+
 def read_file(path: Path) -> str:
     try:
         data = path.read_bytes()

@@ -8,15 +8,16 @@ import tokenizers
 from tokenizers import normalizers
 
 from forerun.errors import ForerunError
+from forerun.load.long_text import encode_in_windows, refuse_if_far_over
 from forerun.load.quoting import Quoting
-from forerun.load.text import one_line
+from forerun.load.text import one_line, well_formed
 
 SPACE_MARK = "\u2581"  # SentencePiece's spelling of a space
 
 # Byte-level BPE spells a visible Latin-1 byte as itself, and the others in order from U+0100.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN1 = {0x100 + n: byte for n, byte in enumerate(_INVISIBLE)}
-_LONG = 8192  # characters
+_LONG, _VERY_LONG = 8192, 1 << 19  # characters
 _TAG = re.compile(r"<\S+>")
 _UNMARKED_ROLES = ("<｜User｜>", "<｜Assistant｜>")  # DeepSeek starts turns with these ordinary tokens
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -62,28 +63,38 @@ class Tokenizer:
         backend.normalizer = normalizers.Sequence([*steps, *own])
         self._backend = backend
 
-    def encode(self, text: str) -> list[int]:
-        """A raw prompt: control tokens in it are parsed, and BOS is added if the model wants it."""
-        encoding = self._encode(self._quoting.verbatim(text), add_special_tokens=True)
+    def encode(self, text: str, limit: int | None = None) -> list[int]:
+        """A raw prompt: control tokens in it are parsed, and BOS is added if the model wants it.
+
+        A text far over `limit` tokens raises `ContextOverflowError`, after work in proportion to the limit.
+        """
+        text = self._quoting.verbatim(text)
+        if limit is not None:
+            refuse_if_far_over(self._encode, text, limit)
+        encoding = self._encode(text, add_special_tokens=True)
         ids: list[int] = encoding.ids
         if len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[:2] == [1, 0]:
             return ids[1:]  # the text has its own BOS
         return ids
 
-    def encode_bare(self, text: str) -> list[int]:
+    def encode_bare(self, text: str, limit: int | None = None) -> list[int]:
         """As `encode`, with nothing added."""
-        return self.encode_quoted(self._quoting.verbatim(text))
+        return self.encode_quoted(self._quoting.verbatim(text), limit)
 
     def quote(self, text: str, tags: bool = False) -> str:
         """Mark text so that `encode_quoted` makes no control token of it, nor with `tags` an added tag."""
-        return self._quoting.quote(text, tags)
+        return self._quoting.quote(well_formed(text), tags)
 
     def unquote(self, text: str) -> str:
         return self._quoting.unquote(text)
 
-    def encode_quoted(self, text: str) -> list[int]:
+    def encode_quoted(self, text: str, limit: int | None = None) -> list[int]:
         """A template's output, with quoted text in it. Nothing is added."""
-        return list(self._encode(text, add_special_tokens=False).ids)
+        if limit is not None:
+            refuse_if_far_over(self._encode, text, limit)
+        elif len(text) > _VERY_LONG:
+            return encode_in_windows(self._encode, text)
+        return list(self._encode(text).ids)
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the text, which may be part of a character. Padding ids add nothing."""
@@ -110,7 +121,7 @@ class Tokenizer:
             table.pop()
         return hashlib.sha256(b"".join(len(data).to_bytes(4, "little") + data for data in table)).hexdigest()
 
-    def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+    def _encode(self, text: str, add_special_tokens: bool = False) -> tokenizers.Encoding:
         try:
             text.encode()
         except UnicodeEncodeError as error:

@@ -1,20 +1,20 @@
 """How a protocol plugs in: a body becomes a request, and a writer spells the events."""
 
-import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, get_type_hints
 
 from forerun.server.errors import ApiError, as_api_error
 from forerun.server.job import Job
+from forerun.server.lazy_json import BlockEncoder
 from forerun.server.parsing import Body, check_json, parse_body
 from forerun.server.request import Answer, Delta
 from forerun.server.run import Run
 from forerun.server.service import Service
 
-_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+_ENCODER = BlockEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 _IMPOSSIBLE = -9999.0  # OpenAI's log-probability for a token that cannot occur
 # Some clients split a stream at these, as `str.splitlines` does.
 _LINE_BREAKS = {"\x85": "\\u0085", "\u2028": "\\u2028", "\u2029": "\\u2029"}
@@ -73,7 +73,7 @@ class Endpoint:
 
 
 async def answer(service: Service, endpoint: Endpoint, body: Any) -> Any:
-    """The JSON reply to a POST, with no HTTP. It is never streamed, and any failure is an `ApiError`."""
+    """The reply to a POST, with no HTTP, for a `BlockEncoder`. Any failure is an `ApiError`."""
     if isinstance(body, dict):
         body = {name: value for name, value in body.items() if name != "stream"}
     try:
@@ -93,11 +93,16 @@ async def whole(service: Service, writer: Writer, run: Run) -> Any:
 
 
 def encoded(value: Any) -> bytes:
-    text = _encode(value)
-    if not text.isascii():
-        for character, escape in _LINE_BREAKS.items():
-            text = text.replace(character, escape)
-    return text.encode(errors="replace")
+    return b"".join([data for data, _ in encoded_blocks(value)])
+
+
+def encoded_blocks(value: Any) -> Iterator[tuple[bytes, bool]]:
+    """Each says whether it is the last."""
+    for text, last in _ENCODER.blocks(value):
+        if not text.isascii():
+            for character, escape in _LINE_BREAKS.items():
+                text = text.replace(character, escape)
+        yield text.encode(errors="replace"), last
 
 
 def sse(data: Any, event: str | None = None) -> bytes:

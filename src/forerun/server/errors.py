@@ -1,11 +1,13 @@
 """Errors with an HTTP status. Each protocol gives them its own shape."""
 
+import errno
 import logging
 import traceback
 
-from forerun.errors import ContextOverflowError, ForerunError, UnavailableError
+from forerun.errors import ContextOverflowError, ForerunError, UnavailableError, context_overflow
 
 _log = logging.getLogger("forerun.server")
+_SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)
 _LONGEST = 600  # characters: a message may quote the request
 
 
@@ -20,21 +22,25 @@ class ApiError(ForerunError):
 class Overflow(ApiError):
     """Agents know it by each provider's wording, and then shorten their history."""
 
-    def __init__(self, prompt_tokens: int, context: int, param: str | None = None) -> None:
-        message = f"the prompt has {prompt_tokens} tokens, and the context holds {context}; shorten it"
+    def __init__(self, error: ContextOverflowError, param: str | None = None) -> None:
+        message = str(
+            context_overflow(error.tokens, error.context, error.estimated)
+        )  # with a client's remedy
         super().__init__(400, message, param, "context_length_exceeded")
-        self.prompt_tokens, self.context = prompt_tokens, context
+        self.prompt_tokens, self.context = error.tokens, error.context
 
 
 def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, ContextOverflowError):
-        return Overflow(error.tokens, error.context)
+        return Overflow(error)
     if isinstance(error, ForerunError):
         return ApiError(503 if isinstance(error, UnavailableError) else 400, str(error))
     if isinstance(error, MemoryError):
         return ApiError(503, "the server is out of memory; try again later")
+    if isinstance(error, OSError) and error.errno in _SHORTAGES:
+        return ApiError(503, f"the system refused the server a resource ({error.strerror}); try again later")
     # One line of ASCII, since the error may quote a user's text.
     frames = traceback.extract_tb(error.__traceback__, limit=-1)
     place = f"{frames[0].filename}:{frames[0].lineno}" if frames else "an unknown place"

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from forerun.server.endpoint import Endpoint, PendingReply, encoded, whole
+from forerun.server.endpoint import Endpoint, PendingReply, encoded, encoded_blocks, whole
 from forerun.server.errors import ApiError, as_api_error
 from forerun.server.limits import ServerLimits
 from forerun.server.parsing import parse_json
@@ -51,7 +51,7 @@ class Exchange(Response):
                     service.offload(lambda: self._handle(data), len(data)), _hang_up(receive)
                 )
             if isinstance(result, PendingReply):
-                with service.running(result.job) as run:
+                with service.running(result.job, result.stream) as run:
                     reply = self._stream(result, run) if result.stream else self._whole(result, run)
                     await _first(reply, _hang_up(receive), self._watch(result))
             elif result is not None:
@@ -89,8 +89,10 @@ class Exchange(Response):
         await self._write(ending, _EVENTS, last=True)
 
     async def _whole(self, reply: PendingReply, run: Run) -> None:
-        value = await whole(self._service, reply.writer, run)
-        await self._write(await self._service.offload(lambda: encoded(value)), _JSON, last=True)
+        blocks, last = encoded_blocks(await whole(self._service, reply.writer, run)), False
+        while not last:
+            data, last = await self._service.offload(blocks.__next__)
+            await self._write(data, _JSON, last)
 
     async def _watch(self, reply: PendingReply) -> None:
         """Breaks each long silence."""

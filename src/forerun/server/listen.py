@@ -5,6 +5,7 @@ import errno
 import ipaddress
 import logging
 import socket
+from functools import partial
 from time import monotonic
 from types import FrameType
 from typing import Any
@@ -13,11 +14,16 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from forerun.errors import ForerunError
+from forerun.server.acceptor import Acceptor
 from forerun.server.service import Service
 
 _log = logging.getLogger("forerun.server")
 _LAST_WORDS = 2  # seconds for the answers that a drain has cut short to say so
 _KEEP_ALIVE = 75  # seconds; longer than clients keep a connection, or they would reuse one as it closes
+_IDLE = 1  # seconds without a request, after which a connection gives way to one that is waiting
+_FULL = (
+    b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nretry-after: 1\r\ncontent-length: 0\r\n\r\n"
+)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -65,12 +71,17 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._service, self._drain = service, drain
         self._hurried = False
+        self._acceptors: list[Acceptor] = []
         self._stalls: dict[tuple[Any, Any, int], float] = {}  # since when each has been as it is
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        # Only now, so that whoever waits for this line may send a signal at once.
+        await super().startup([])
+        state = self.server_state
+        kind: Any = self.config.http_protocol_class
+        protocol = partial(kind, config=self.config, server_state=state, app_state=self.lifespan.state)
         for listener in sockets or ():
+            self._acceptors.append(Acceptor(listener, protocol, state.connections, self._evict_idle))
+            # Only now, so that whoever waits for this line may send a signal at once.
             _log.info("serving %s at %s", self._service.name, url_of(listener))
 
     async def on_tick(self, counter: int) -> bool:
@@ -88,10 +99,23 @@ class Server(uvicorn.Server):
                 if now - since > self._service.limits.patience + (_KEEP_ALIVE if cycle and not unsent else 0):
                     connection.transport.abort()
 
+    def _evict_idle(self) -> bool:
+        """Closes the connection that has been idle longest. A request on its way there meets a 503."""
+        for (connection, cycle, unsent), since in sorted(self._stalls.items(), key=lambda item: item[1]):
+            if monotonic() - since < _IDLE:
+                break
+            if not unsent and connection.cycle is cycle and not connection.transport.is_closing():
+                connection.transport.write(_FULL)
+                connection.transport.abort()
+                return True
+        return False
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._hurried, self.should_exit = self.should_exit, True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for acceptor in self._acceptors:
+            acceptor.close()
         if self._service.load:
             _log.info("finishing the answers in progress; a second signal cuts them short")
         deadline = asyncio.ensure_future(self._cut_short())

@@ -2,10 +2,20 @@
 
 import json
 import math
+import re
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
+from forerun.load.text import well_formed
 from forerun.server.errors import ApiError
 from forerun.server.limits import ServerLimits, at_most
 
@@ -15,6 +25,7 @@ ListOf = Annotated[list[_T], Field(fail_fast=True)]  # one wrong item is enough 
 Refusals = dict[str, tuple[Any, ...]]
 
 _LARGEST_INTEGER = 10**38
+_PREAMBLE = re.compile("^(Input should be|Value error,) ")
 
 
 class Body(BaseModel):
@@ -62,18 +73,24 @@ def parse_json(data: bytes, limits: ServerLimits) -> Any:
 
 
 def check_json(value: Any, limits: ServerLimits) -> None:
-    """Refuses what JSON's grammar or Python's reader lets through, and later code could not bear."""
+    """Refuses what JSON's grammar or Python's reader lets through, and later code could not bear.
+
+    Lone surrogates, in names and in values, become U+FFFD in place.
+    """
     level, count = [value], 0
     for _ in range(limits.nesting + 1):
         count += len(level)
         at_most(count, limits.values, "the count of values in the body")
         below: list[Any] = []
         for item in level:
-            if isinstance(item, str):
-                _check_text(item)
-            elif isinstance(item, list):
+            if isinstance(item, list):
+                item[:] = map(_mended, item)
                 below += item
             elif isinstance(item, dict):
+                pairs = [(well_formed(name), _mended(x)) for name, x in item.items()]
+                if pairs != list(item.items()):  # a batch's requests share their flags' values
+                    item.clear()
+                    item.update(pairs)
                 below += (*item, *item.values())
             elif isinstance(item, int) and abs(item) >= _LARGEST_INTEGER:
                 raise _too_large()
@@ -99,7 +116,7 @@ def parse_body(kind: type[_B], value: Any) -> _B:
         name = "".join(f"[{x}]" if isinstance(x, int) else f".{x:.80}" for x in path).removeprefix(".")
         if fault["type"] == "missing":
             raise ApiError(400, f"{name} is required", name, "missing_required_parameter") from None
-        wanted = dict.fromkeys(x["msg"].removeprefix("Input should be ") for at, x in faults if at == path)
+        wanted = dict.fromkeys(_PREAMBLE.sub("", x["msg"]) for at, x in faults if at == path)
         verb = " should be" if fault["msg"].startswith("Input should be ") else ":"
         message = f"{name or 'the body'}{verb} {', or '.join(wanted)}"
         raise ApiError(400, message, name or None, "invalid_value") from None
@@ -115,12 +132,22 @@ def _path(value: Any, location: tuple[int | str, ...], missing: bool) -> list[in
     return [*path, location[-1]] if missing else path
 
 
-def _check_text(text: str) -> None:
+def _mended(value: Any) -> Any:
+    return well_formed(value) if isinstance(value, str) else value
+
+
+def _schema_of_text(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
     try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        found = f"U+{ord(text[error.start]):04X}"
-        raise ApiError(400, f"the body holds a lone surrogate, {found}; send valid Unicode") from None
+        schema = json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"the text is not valid JSON ({error})") from None
+    check_json(schema, ServerLimits())
+    return schema
+
+
+Schema = Annotated[Json, BeforeValidator(_schema_of_text)]  # vLLM's clients may send it as a string
 
 
 def _too_deep(limits: ServerLimits) -> ApiError:

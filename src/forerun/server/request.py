@@ -1,10 +1,11 @@
 """The one request type that every protocol makes, and the events that come back."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from forerun import chat
-from forerun.chat import CallEnd, Conversation, Reply
+from forerun.chat import Conversation, Reply
 from forerun.engine.results import Output, Stats
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import TokenLogprob
@@ -25,6 +26,21 @@ class Request:
     cache_prompt: bool = True
 
 
+class PackedLogprob:
+    """A `TokenLogprob` in an eighth of the memory, for a reply that waits to be written."""
+
+    __slots__ = ("_ids", "_values", "logprob", "token_id")
+
+    def __init__(self, entry: TokenLogprob) -> None:
+        self.token_id, self.logprob = entry.token_id, entry.logprob
+        self._ids, self._values = array("i", list(entry.top)), array("d", list(entry.top.values()))
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        """Token ids and their log-probabilities, likeliest first."""
+        return list(zip(self._ids, self._values, strict=True))
+
+
 @dataclass(frozen=True, slots=True)
 class Delta:
     """One token, however many were accepted together, so that a stream does not depend on drafting."""
@@ -32,9 +48,9 @@ class Delta:
     index: int
     parts: list[Part]  # none while a character, a tag or a possible stop string is unfinished
     token_ids: list[int]  # empty only if the whole answer is
-    logprobs: list[TokenLogprob] | None
+    logprobs: list[PackedLogprob] | None
     guessed_by: list[str | None]
-    prompt_logprobs: list[TokenLogprob] | None = None  # on the first; from the prompt's second token on
+    prompt_logprobs: list[PackedLogprob] | None = None  # on the first; from the prompt's second token on
     stats: Stats | None = None  # on the first; only the prompt's counts are final
     answer: "Answer | None" = None  # on the last
 
@@ -42,9 +58,14 @@ class Delta:
 @dataclass(frozen=True, kw_only=True)
 class Answer(Reply):
     index: int
-    deltas: list[Delta]
+    deltas: list[Delta]  # none in a stream, which keeps nothing that it has sent
     output: Output
     reasoning_tokens: int
+    cut_call: bool  # a call was begun and not completed
+
+    @property
+    def logprobs(self) -> list[PackedLogprob]:
+        return [entry for delta in self.deltas for entry in delta.logprobs or ()]
 
     @property
     def parts(self) -> list[Part]:
@@ -53,11 +74,8 @@ class Answer(Reply):
     @property
     def finish_reason(self) -> str:
         reason = self.output.finish_reason
-        if reason != "stop" or not self.calls:
-            return reason
         # A stream has carried the start of a call that a stop string cut, and no client should run that.
-        whole = all(part.complete for part in self.parts if isinstance(part, CallEnd))
-        return "tool_calls" if whole else reason
+        return "tool_calls" if reason == "stop" and self.calls and not self.cut_call else reason
 
     @property
     def stop(self) -> str | None:

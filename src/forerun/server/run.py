@@ -3,36 +3,39 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
 
-from forerun.chat import Reply, Text
+from forerun.chat import CallEnd, Reply, Text
 from forerun.engine.results import Echo, Piece
 from forerun.engine.sequence import Event
-from forerun.errors import ForerunError, GrammarError
-from forerun.sampling.sampler import TokenLogprob
+from forerun.errors import ForerunError, GrammarError, UnavailableError
 from forerun.server.errors import ApiError
 from forerun.server.job import Job
 from forerun.server.metrics import Metrics
-from forerun.server.request import Answer, Delta, Part
+from forerun.server.request import Answer, Delta, PackedLogprob, Part
 
 _BURST = 64  # deltas at a time, so that one request's backlog does not hold the loop
+_Logprobs = list[PackedLogprob] | None
 
 
 class Run:
     """The engine never waits for a reader. A backlog is at most the answers themselves."""
 
-    def __init__(self, job: Job, metrics: Metrics) -> None:
-        self._job, self._metrics = job, metrics
+    def __init__(self, job: Job, metrics: Metrics, stream: bool) -> None:
+        self._job, self._metrics, self._stream = job, metrics, stream
         self._loop = asyncio.get_running_loop()
-        self._inbox: deque[tuple[int, Event, float]] = deque()  # with the answer's index, and the time
+        self._inbox: deque[tuple[int, Event, _Logprobs, float]] = deque()  # by answer, with the time
         self._ready = asyncio.Event()
         self._roused = False  # a wake-up is on its way, so a block of tokens costs only one
-        self._echoes: dict[int, list[TokenLogprob]] = {}
+        self._echoes: dict[int, _Logprobs] = {}
         turns = [turn for turn in job.turns for _ in range(job.request.n)]
         self._readers = [turn.reader() if turn else None for turn in turns]
         self._deltas: list[list[Delta]] = [[] for _ in turns]
+        self._begun: set[int] = set()
+        self._cut_calls: set[int] = set()
         self._times = [perf_counter()] * job.count  # of each answer's latest token
         self._answers: dict[int, Answer] = {}
         self._failed = False
@@ -72,48 +75,68 @@ class Run:
 
     def _deliver(self, first: int, choice: int, event: Event) -> None:
         """On the engine's thread."""
-        self._inbox.append((first + choice, event, perf_counter()))
+        packed = None
+        if isinstance(event, Piece | Echo) and event.logprobs is not None:
+            packed, event = [PackedLogprob(entry) for entry in event.logprobs], replace(event, logprobs=[])
+        self._inbox.append((first + choice, event, packed, perf_counter()))
         if not self._roused:
             self._roused = True
-            self._loop.call_soon_threadsafe(self._ready.set)
+            with suppress(RuntimeError):  # the step under way at an exit outlives the event loop
+                self._loop.call_soon_threadsafe(self._ready.set)
 
     def _take(self) -> list[Delta]:
         deltas: list[Delta] = []
         while self._inbox and len(deltas) < _BURST:
             if deltas and isinstance(self._inbox[0][1], Exception):
                 break  # the tokens before a failure still go out
-            index, event, time = self._inbox.popleft()
+            index, event, logprobs, time = self._inbox.popleft()
             if isinstance(event, Piece):
-                deltas.append(self._delta(index, event, time))
+                deltas.append(self._delta(index, event, logprobs, time))
             elif isinstance(event, Echo):
-                self._echoes[index // self._job.request.n] = event.logprobs
+                self._echoes[index // self._job.request.n] = logprobs
             elif isinstance(event, Exception):
                 self._failed = True
-                status = 400 if isinstance(event, GrammarError) else 500
+                status = (
+                    503
+                    if isinstance(event, UnavailableError)
+                    else 400
+                    if isinstance(event, GrammarError)
+                    else 500
+                )
                 raise ApiError(getattr(event, "status", status), str(event))
         return deltas
 
-    def _delta(self, index: int, piece: Piece, time: float) -> Delta:
-        reader, earlier, output = self._readers[index], self._deltas[index], piece.output
+    def _delta(self, index: int, piece: Piece, logprobs: _Logprobs, time: float) -> Delta:
+        reader, first, output = self._readers[index], index not in self._begun, piece.output
+        self._begun.add(index)
         prompt, choice = divmod(index, self._job.request.n)
         parts: list[Part] = reader.feed(piece.text) if reader else [Text(piece.text)] if piece.text else []
         if reader and output:
             parts = parts + reader.close(cut=output.finish_reason == "length")
-        delta = Delta(index, parts, piece.token_ids, piece.logprobs, piece.guessed_by)
-        if not earlier:
+        if any(isinstance(part, CallEnd) and not part.complete for part in parts):
+            self._cut_calls.add(index)
+        delta = Delta(index, parts, piece.token_ids, logprobs, piece.guessed_by)
+        if first:
             stats = self._job.work[prompt].stats
             delta = replace(delta, prompt_logprobs=self._echoes.get(prompt), stats=stats)
             if not choice:
                 self._metrics.prompt(stats)
         if piece.token_ids:
-            self._metrics.token(time - self._times[index], first=not earlier)
+            self._metrics.token(time - self._times[index], first=first)
         self._times[index] = time
-        earlier.append(delta)
+        if not self._stream:
+            self._deltas[index].append(delta)
         if output is None:
             return delta
         reply = reader.reply() if reader else Reply(output.text, "", [])
-        thought = self._job.work[prompt].thinking_tokens(choice)
-        answer = Answer(**vars(reply), index=index, deltas=earlier, output=output, reasoning_tokens=thought)
+        answer = Answer(
+            **vars(reply),
+            index=index,
+            deltas=self._deltas[index],
+            output=output,
+            reasoning_tokens=self._job.work[prompt].thinking_tokens(choice),
+            cut_call=index in self._cut_calls,
+        )
         self._answers[index] = answer
         self._metrics.finished(answer.finish_reason, output.stats)
         return replace(delta, answer=answer)

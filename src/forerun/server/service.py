@@ -1,6 +1,7 @@
 """A model as every protocol sees it, with no HTTP."""
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from forerun.chat import Chat, ChatFormat, Conversation, Turn
 from forerun.engine import Engine
 from forerun.engine.request import Extras
 from forerun.errors import ContextOverflowError
-from forerun.sampling.params import check_tokens
+from forerun.sampling.params import SamplingParams
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.job import Job, check_limits
 from forerun.server.limits import ServerLimits, at_most
@@ -22,12 +23,12 @@ from forerun.server.request import Prompt, Request
 from forerun.server.run import Run
 
 _T = TypeVar("_T")
-_CHARACTERS_PER_TOKEN = 6  # more than prose or code has
-_BULKY = 256_000  # bytes of body
+# Threads, by the most bytes of body that each lane takes. Large requests then hold up only each other.
+_LANES = {16_000: 8, 256_000: 4, math.inf: 1}
 
 
 class Service:
-    """`prepare`, `encode` and `format` block, and any thread may call them. The rest is the event loop's."""
+    """`prepare`, `count` and `format` block, and any thread may call them. The rest is the event loop's."""
 
     def __init__(self, engine: Engine, name: str, limits: ServerLimits | None = None) -> None:
         self.engine, self.name, self.limits = engine, name, limits or ServerLimits()
@@ -40,9 +41,7 @@ class Service:
         self._format = Chat(engine).format
         self._runs: set[Run] = set()
         self._closed: ApiError | None = None
-        # Bulky requests have a lane of their own, so that they hold up only each other.
-        self._quick = ThreadPoolExecutor(8, "forerun-request")
-        self._bulky = ThreadPoolExecutor(1, "forerun-bulky-request")
+        self._lanes = {most: ThreadPoolExecutor(n, "forerun-request") for most, n in _LANES.items()}
 
     @property
     def failure(self) -> ApiError | None:
@@ -55,27 +54,16 @@ class Service:
             raise ApiError(400, f"{self.name} has no chat template; start the server with --chat-template")
         return self._format
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        """Whether or not the context holds it."""
-        if isinstance(prompt, Conversation):
-            return self.format.encode(prompt)
-        if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt)
-        return check_tokens("the prompt", prompt, self.vocabulary)
+    def count(self, conversation: Conversation) -> int:
+        """Its tokens, whether or not the context holds them."""
+        return len(self.format.encode(conversation))
 
     def prepare(self, request: Request) -> Job:
         if not request.prompts:
             raise ApiError(400, "the prompt is empty; give at least one token", "prompt")
         check_limits(request, self.limits)
-        if prediction := request.params.prediction:
-            # The engine searches it in every step, and no answer could use more. The text is the same.
-            kept = prediction[: _CHARACTERS_PER_TOKEN * self.context]
-            request = replace(request, params=replace(request.params, prediction=kept))
-        turns = [
-            self.format.prepare(x, request.params) if isinstance(x, Conversation) else None
-            for x in request.prompts
-        ]
-        prompts = [self._fitting(prompt, turn) for prompt, turn in zip(request.prompts, turns, strict=True)]
+        fitted = [self._fitting(prompt, request.params) for prompt in request.prompts]
+        prompts, turns = [tokens for tokens, _ in fitted], [turn for _, turn in fitted]
         if request.echo and request.params.logprobs is not None:
             entries = sum(map(len, prompts)) * request.n * (request.params.logprobs + 1)
             at_most(entries, self.limits.echoed, "the count of echoed log-probabilities", "echo")
@@ -86,7 +74,7 @@ class Service:
         return Job(request, prompts, turns, work)
 
     async def offload(self, call: Callable[[], _T], size: int = 0) -> _T:
-        lane = self._bulky if size > _BULKY else self._quick
+        lane = next(lane for most, lane in self._lanes.items() if size <= most)
         return await asyncio.get_running_loop().run_in_executor(lane, call)
 
     @contextmanager
@@ -102,12 +90,12 @@ class Service:
             self.load -= count
 
     @contextmanager
-    def running(self, job: Job) -> Iterator[Run]:
+    def running(self, job: Job, stream: bool = False) -> Iterator[Run]:
         """Starts the job. Leaving cancels whatever is unfinished."""
         if failure := self.failure:
             raise failure
         with self.admitted(job.count):
-            run = Run(job, self.metrics)
+            run = Run(job, self.metrics, stream)
             self._runs.add(run)
             try:
                 run.start()
@@ -122,12 +110,14 @@ class Service:
         for run in self._runs:
             run.fail(self._closed)
 
-    def _fitting(self, prompt: Prompt, turn: Turn | None) -> list[int]:
-        tokens = turn.tokens if turn else self.encode(prompt)
+    def _fitting(self, prompt: Prompt, params: SamplingParams) -> tuple[list[int], Turn | None]:
         try:
-            return self.engine.encode(tokens)
+            if not isinstance(prompt, Conversation):
+                return self.engine.encode(prompt), None
+            turn = self.format.prepare(prompt, params)
+            return self.engine.encode(turn.tokens), turn
         except ContextOverflowError as error:
-            raise Overflow(error.tokens, error.context, "messages" if turn else "prompt") from None
+            raise Overflow(error, "messages" if isinstance(prompt, Conversation) else "prompt") from None
 
 
 def model_name(model: str) -> str:
@@ -140,6 +130,7 @@ def _extras(request: Request, turn: Turn | None) -> Extras:
     thinking = turn.thinking if turn else None
     return Extras(
         stream=True,
+        keep_logprobs=False,
         choices=request.n,
         prompt_logprobs=request.params.logprobs if request.echo else None,
         use_cache=request.cache_prompt,

@@ -41,6 +41,9 @@ def request_of(line: dict[str, Any], defaults: Defaults) -> tuple[str, dict[str,
         given.add("json_schema")
     given = given.union(*(group for group in _GROUPS if group & given))
     flags = {name: value for name, value in _spelled(defaults.flags(), path).items() if name not in given}
+    strict = flags.pop("strict_schema", True)  # of the flag's schema; a line's own is as on the server
+    if "json_schema" in flags and "strict_schema" not in given:
+        flags["strict_schema"] = strict
     if not enveloped and "max_tokens" not in given:
         flags.setdefault("max_tokens", -1)  # only OpenAI's format has its default of 16 for a completion
     return path, {"model": defaults.model, **body, **flags}

@@ -94,6 +94,8 @@ class Requests:
             except UnicodeError as error:
                 cause = f"{self.name} is not valid {encoding.upper()} text; save it as UTF-8"
                 raise ForerunError(cause) from error
+            except OSError as error:
+                raise ForerunError(f"cannot read {self.name}: {error.strerror}") from error
 
     def _entry(self, index: int, line: int, text: str) -> InputLine:
         custom_id = None
@@ -137,7 +139,11 @@ def open_requests(path: str) -> Iterator[Requests]:
         except OSError as error:
             raise ForerunError(f"cannot read {path}: {error.strerror}") from error
         if not file.seekable():  # a pipe can be read only once
-            pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(pipe, file)
-            file.flush()
+            try:
+                pipe, file = file, stack.enter_context(tempfile.TemporaryFile(buffering=0))
+                with open(file.fileno(), "wb", closefd=False) as copy:
+                    shutil.copyfileobj(pipe, copy)
+            except OSError as error:
+                cause = f"cannot copy {name} to {tempfile.tempdir or 'a temporary file'}: {error.strerror}"
+                raise ForerunError(f"{cause}; make room, or set TMPDIR") from error
         yield Requests(file, name)

@@ -7,16 +7,18 @@ import shutil
 import tempfile
 import time
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any
 
 from forerun.errors import ForerunError
 from forerun.server.batch.requests import InputLine, Key, key_of
+from forerun.server.lazy_json import BlockEncoder
 
 VERSION = 1
 _START = b'{"forerun": '  # of every record, so that a torn one can be told from another program's text
 _SYNC_SECONDS = 1.0
+_ENCODER = BlockEncoder(allow_nan=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +40,7 @@ class Results:
         self._synced = time.monotonic()
 
     def close(self) -> None:
-        with self._file:
+        with self._writing(), self._file:
             if not self._existed and not os.fstat(self._file.fileno()).st_size:
                 with suppress(OSError):
                     os.unlink(self._path)
@@ -50,25 +52,38 @@ class Results:
 
     def resume(self, without: Collection[Key]) -> None:
         """After `read`: takes out a torn last line and these records."""
-        if without:
-            self._rewrite(without)
-        elif self._end < os.fstat(self._file.fileno()).st_size:
-            self._file.truncate(self._end)
-        elif self._end and os.pread(self._file.fileno(), 1, self._end - 1) != b"\n":
-            self._write(b"\n")
+        with self._writing():
+            if without:
+                self._rewrite(without)
+            elif self._end < os.fstat(self._file.fileno()).st_size:
+                self._file.truncate(self._end)
+            elif self._end and os.pread(self._file.fileno(), 1, self._end - 1) != b"\n":
+                self._write(b"\n")
 
     def append(self, entry: InputLine, outcome: dict[str, Any]) -> None:
         mark = {"version": VERSION, "request": entry.digest, "settings": self._settings}
         record = {"forerun": mark, "index": entry.index, "custom_id": entry.custom_id, **outcome}
-        self._write(json.dumps(record, allow_nan=False).encode() + b"\n")
-        if time.monotonic() - self._synced > _SYNC_SECONDS:
-            os.fsync(self._file.fileno())
-            self._synced = time.monotonic()
+        with self._writing():
+            start = os.fstat(self._file.fileno()).st_size
+            try:
+                for text, last in _ENCODER.blocks(record):
+                    self._write(text.encode() + b"\n" * last)
+            except OSError:
+                with suppress(OSError):  # or a record that finds room again would follow the torn one
+                    self._file.truncate(start)
+                raise
+            if time.monotonic() - self._synced > _SYNC_SECONDS:
+                os.fsync(self._file.fileno())
+                self._synced = time.monotonic()
 
     def _write(self, data: bytes) -> None:
+        while data:
+            data = data[os.write(self._file.fileno(), data) :]
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            while data:
-                data = data[os.write(self._file.fileno(), data) :]
+            yield
         except OSError as error:
             cause = f"cannot write {self.name}: {error.strerror}; the same command goes on from here"
             raise ForerunError(cause) from error

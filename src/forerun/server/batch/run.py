@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, UnavailableError
 from forerun.server.batch.bodies import CHAT, COMPLETIONS, Defaults, request_of
 from forerun.server.batch.requests import InputLine, Key, Requests, open_requests
 from forerun.server.batch.results import Results
@@ -24,6 +24,8 @@ class Tally:
     ended: int = 0  # in this run
     failed: int = 0  # of both
     first_failure: str | None = None  # in this run
+    put_off: int = 0  # met a passing fault, and have no record
+    first_put_off: str | None = None
 
     @property
     def left(self) -> int:
@@ -63,7 +65,13 @@ class Batch:
 
         async def work() -> None:
             for entry in waiting:
-                outcome = await _outcome(service, entry, defaults)
+                try:
+                    outcome = await _outcome(service, entry, defaults)
+                except UnavailableError as error:
+                    self.tally.put_off += 1
+                    place = f"line {entry.line} of {self._requests.name}"
+                    self.tally.first_put_off = self.tally.first_put_off or f"{place}: {error}"
+                    continue
                 self._results.append(entry, outcome)
                 self.tally.ended += 1
                 if outcome["error"]:
@@ -80,9 +88,6 @@ class Batch:
                 worker.cancel()
             await asyncio.gather(*workers, return_exceptions=True)
             waiting.close()
-            # The step that is under way still reports to this loop, so the loop has to outlive it.
-            while not service.failure and service.engine.status().running:
-                await asyncio.sleep(0.01)
         self._requests.check_unchanged()
 
     def _mismatch(self, cause: str) -> ForerunError:
@@ -105,7 +110,7 @@ def open_batch(source: str, target: str, settings: str, retry_failed: bool) -> I
 
 
 async def _outcome(service: Service, entry: InputLine, defaults: Defaults) -> dict[str, Any]:
-    """The record's fields that OpenAI's format has, and the answer's text."""
+    """The record's fields that OpenAI's format has, and the answer's text. A passing fault has none."""
     name, path = f"batch_req_{entry.digest}_{entry.index}", CHAT
     try:
         if isinstance(entry.request, ApiError):
@@ -116,6 +121,8 @@ async def _outcome(service: Service, entry: InputLine, defaults: Defaults) -> di
         if service.failure:  # no fault of this request, so it gets no record and the next run takes it
             raise ForerunError(f"{error}; the same command goes on from here") from error
         fault: ApiError = as_api_error(error)
+        if fault.status == 503:
+            raise UnavailableError(fault.message) from error
         response = {"status_code": fault.status, "request_id": name, "body": BY_PATH[path].errors(fault)}
         cause = {
             "code": fault.code or ("server_error" if fault.status >= 500 else "invalid_request"),

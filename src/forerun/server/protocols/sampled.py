@@ -9,7 +9,7 @@ from pydantic import Field, StrictBool, StrictInt
 from forerun.errors import ForerunError
 from forerun.sampling.params import SamplingParams
 from forerun.server.errors import ApiError
-from forerun.server.parsing import Body, Json, ListOf, Refusals, aliased
+from forerun.server.parsing import Body, Json, ListOf, Refusals, Schema, aliased
 from forerun.server.protocols.samplers import only_listed
 from forerun.server.request import Prompt, Request
 
@@ -18,7 +18,8 @@ _Bias = StrictBool | float  # false bans the token
 CHAT_ONLY: Refusals = {"n": (1,), "response_format": ({"type": "text"},)}
 _AS_GIVEN = (
     *("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"),
-    *("repeat_last_n", "stop_token_ids", "ignore_eos", "post_sampling_probs", "json_schema"),
+    *("repeat_last_n", "stop_token_ids", "ignore_eos", "post_sampling_probs"),
+    *("json_schema", "strict_schema"),
 )
 
 
@@ -71,7 +72,8 @@ class Sampled(Body):
     stop_token_ids: ListOf[StrictInt] | None = None
     ignore_eos: bool = False
     post_sampling_probs: bool = False
-    json_schema: Json | None = aliased(None, "json_schema", "guided_json")
+    json_schema: Schema | None = aliased(None, "json_schema", "guided_json")
+    strict_schema: bool = Field(False, description="Refuse a `json_schema` that cannot be enforced in full.")
     regex: str | None = aliased(None, "regex", "guided_regex")
     grammar: str | None = aliased(None, "grammar", "guided_grammar")
     speculate: bool = Field(True, description="False turns drafting off. The text is the same.")
@@ -99,8 +101,11 @@ class Sampled(Body):
             "regex": self.regex or None,
             "grammar": self.grammar or None,
         }
+        given |= more
+        if given["json_schema"] is not None:
+            given.pop("json_mode", None)  # clients ask for `json_object`, and give its shape in another field
         try:
-            return SamplingParams(**given | more)
+            return SamplingParams(**given)
         except ForerunError as error:
             named = str(error).partition(" ")[0]
-            raise ApiError(400, str(error), named if named in given | more else None) from None
+            raise ApiError(400, str(error), named if named in given else None) from None

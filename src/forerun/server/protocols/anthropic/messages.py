@@ -4,6 +4,7 @@ from collections.abc import Iterator, Set
 from typing import Any
 
 from forerun.chat import Tool, tool_call, tool_result
+from forerun.chat.conversation import left_out
 from forerun.server.errors import ApiError
 from forerun.server.messages import joined, without_billing
 from forerun.server.parsing import Json
@@ -74,7 +75,7 @@ class _Blocks:
         for block, where in blocks:
             match block:
                 case {"type": "tool_result", "tool_use_id": str(call)}:
-                    result = self._texts(block.get("content") or "", f"{where}.content")
+                    result = self._texts(block.get("content") or "", f"{where}.content", in_result=True)
                     yield tool_result(call, f"Error: {result}" if block.get("is_error") else result)
                 case _:
                     texts.append(self._text(block, where))
@@ -97,10 +98,10 @@ class _Blocks:
         extras = {"reasoning_content": joined(thoughts), "tool_calls": calls}
         yield {"role": "assistant", "content": joined(texts)} | {k: v for k, v in extras.items() if v}
 
-    def _texts(self, content: Any, where: str) -> str:
-        return joined([self._text(*placed) for placed in _placed(content, where)])
+    def _texts(self, content: Any, where: str, in_result: bool = False) -> str:
+        return joined([self._text(*placed, in_result) for placed in _placed(content, where)])
 
-    def _text(self, block: Any, where: str) -> str:
+    def _text(self, block: Any, where: str, in_result: bool = False) -> str:
         match block:
             case {"type": "text", "text": str(text)}:
                 return text
@@ -114,7 +115,9 @@ class _Blocks:
                 "source": {"type": "text", "data": content} | {"type": "content", "content": content},
             }:
                 heading = [text for key in ("title", "context") if isinstance(text := block.get(key), str)]
-                return joined([*heading, self._texts(content, f"{where}.source")])
+                return joined([*heading, self._texts(content, f"{where}.source", in_result)])
+            case _ if in_result and (note := left_out(block)):
+                return note
             case {"type": str(kind)} if kind in _NEEDS:
                 raise ApiError(
                     400, f"{where}: a {kind} block is misplaced or incomplete; it needs {_NEEDS[kind]}"

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from forerun.chat import Conversation
+from forerun.chat.conversation import effort_level
 from forerun.server.endpoint import Endpoint, PendingReply
 from forerun.server.errors import ApiError
 from forerun.server.parsing import Body, Json, Refusals
@@ -32,6 +33,7 @@ class OutputFormat(Body):
 
 
 class OutputConfig(Body):
+    effort: str | None = None
     format: OutputFormat | None = None
 
 
@@ -60,6 +62,7 @@ class MessagesPrompt(Body):
     tools: list[Json] = Field(default_factory=list)
     tool_choice: Choice = Choice()
     thinking: ThinkingConfig | None = None
+    output_config: OutputConfig = OutputConfig()
     context_management: ContextManagement = ContextManagement()
     chat_template_kwargs: Json = Field(default_factory=dict)
 
@@ -84,6 +87,7 @@ class MessagesPrompt(Body):
             tool_name=forced,
             parallel_calls=not choice.disable_parallel_tool_use,
             thinking=thinking,
+            effort=effort_level(self.output_config.effort),
             variables=self.chat_template_kwargs,
         )
 
@@ -94,7 +98,6 @@ class MessagesBody(MessagesPrompt, Sampled):
     max_tokens: int = Field(ge=0)
     stop_sequences: list[str] = Field(default_factory=list)
     stream: bool = False
-    output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # where the beta had it
 
 
@@ -112,7 +115,7 @@ def _messages(service: Service, body: MessagesBody) -> PendingReply:
 
 
 def _count_tokens(service: Service, body: MessagesPrompt) -> dict[str, int]:
-    return {"input_tokens": len(service.encode(body.conversation()))}
+    return {"input_tokens": service.count(body.conversation())}
 
 
 ENDPOINTS = [

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field, StrictInt
 
+from forerun.errors import context_overflow
 from forerun.sampling.params import SamplingParams, check_tokens
 from forerun.server.errors import ApiError
 from forerun.server.limits import at_most
@@ -78,7 +79,7 @@ class CompletionBody(Sampled):
         prompts = self._prompts()
         at_most(len(prompts), service.limits.answers, "the count of prompts", "prompt")
         return self.model_copy(update={"logit_bias": None}).to_request(
-            [tokenize(service, prompt, add_special=True, parse_special=True) for prompt in prompts],
+            [tokenize(service, prompt, True, True, service.context) for prompt in prompts],
             settings,
             n=self.n_cmpl,
             keep_special=self.preserved_tokens,
@@ -122,17 +123,23 @@ def _bad_bias() -> ApiError:
     return ApiError(400, "logit_bias pairs a token id or a text with a number, or with false", "logit_bias")
 
 
-def tokenize(service: Service, content: Mixed, add_special: bool, parse_special: bool) -> list[int]:
-    """Only a text that comes first gets BOS."""
-    tokenizer, tokens = service.tokenizer, []
-    for n, part in enumerate([content] if isinstance(content, str) else content):
+def tokenize(
+    service: Service, content: Mixed, add_special: bool, parse_special: bool, limit: int | None = None
+) -> list[int]:
+    """Only a text that comes first gets BOS. With a `limit`, content that is far over it is refused."""
+    tokenizer, parts = service.tokenizer, [content] if isinstance(content, str) else content
+    tokens: list[int] = []
+    for n, part in enumerate(parts):
         opens = add_special and not n
+        if limit is not None and len(tokens) > 2 * limit and isinstance(part, str):
+            raise context_overflow(len(tokens) * len(parts) // n, limit, estimated=True)
         if not isinstance(part, str):
             tokens += check_tokens("the prompt", [part], service.vocabulary)
         elif parse_special:
-            tokens += tokenizer.encode(part) if opens else tokenizer.encode_bare(part)
+            tokens += tokenizer.encode(part, limit) if opens else tokenizer.encode_bare(part, limit)
         else:
-            tokens += (tokenizer.encode("") if opens else []) + tokenizer.encode_quoted(tokenizer.quote(part))
+            tokens += tokenizer.encode("") if opens else []
+            tokens += tokenizer.encode_quoted(tokenizer.quote(part), limit)
     return tokens
 
 

@@ -7,15 +7,15 @@ from typing import Any
 
 from forerun.chat import Text
 from forerun.engine.results import Stats
-from forerun.sampling.sampler import TokenLogprob
 from forerun.server.endpoint import Writer, finite, sse
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.job import Job
+from forerun.server.lazy_json import lazy_list
 from forerun.server.parsing import Json
 from forerun.server.protocols.llamacpp.completion import CompletionBody, generation_settings
 from forerun.server.protocols.spelling import spell
 from forerun.server.protocols.timings import timings
-from forerun.server.request import Answer, Delta
+from forerun.server.request import Answer, Delta, PackedLogprob
 from forerun.server.service import Service
 
 _ERROR_TYPES = {
@@ -80,7 +80,7 @@ class LlamaServerWriter(Writer):
         for answer in answers:
             tokens = answer.output.token_ids if self._body.return_tokens else []
             reply = self._summary(answer) | {"content": answer.text, "tokens": tokens}
-            replies.append(self._select(reply | self._probabilities(answer.output.logprobs)))
+            replies.append(self._select(reply | self._probabilities(answer.logprobs)))
         return replies if len(replies) > 1 else replies[0]
 
     def _timings_so_far(self, delta: Delta) -> dict[str, float]:
@@ -130,16 +130,15 @@ class LlamaServerWriter(Writer):
                 chosen[path] = value
         return chosen
 
-    def _probabilities(self, logprobs: list[TokenLogprob] | None) -> Json:
+    def _probabilities(self, logprobs: list[PackedLogprob] | None) -> Json:
         if not logprobs:
             return {}
         top = "top_probs" if self._job.params.post_sampling_probs else "top_logprobs"
-        entries = [
-            self._entry(each.token_id, each.logprob)
-            | {top: [self._entry(*other) for other in each.top.items()]}
-            for each in logprobs
-        ]
-        return {"completion_probabilities": entries}
+
+        def entry(each: PackedLogprob) -> Json:
+            return self._entry(each.token_id, each.logprob) | {top: [self._entry(*x) for x in each.top]}
+
+        return {"completion_probabilities": lazy_list(entry, logprobs)}
 
     def _entry(self, token: int, logprob: float) -> Json:
         tokenizer = self._service.tokenizer

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from forerun.chat import Conversation, Tool
+from forerun.chat.conversation import effort_level
 from forerun.server.endpoint import PendingReply
 from forerun.server.errors import ApiError
 from forerun.server.messages import without_billing
@@ -97,7 +98,9 @@ class ChatBody(CompletionFields):
     tools: ListOf[FunctionTool] = []  # noqa: RUF012 (pydantic copies it)
     tool_choice: Literal["auto", "none", "required"] | FunctionTool | ToolSubset = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: str | None = Field(None, description="none and minimal switch thinking off.")
+    reasoning_effort: str | None = Field(
+        None, description="A level for the chat template. none and minimal switch thinking off."
+    )
     enable_thinking: bool | None = None
     thinking: bool | ThinkingSetting = aliased(ThinkingSetting(), "thinking", "reasoning")
     thinking_budget: int | None = aliased(
@@ -132,6 +135,7 @@ class ChatBody(CompletionFields):
             tool_name=None if isinstance(choice, str) else choice.function.name,
             parallel_calls=self.parallel_tool_calls,
             thinking=self._thinks(),
+            effort=effort_level(getattr(self.thinking, "effort", None) or self.reasoning_effort),
             continue_final=continued if self.add_generation_prompt else bool(continued),
             variables=variables,
         )

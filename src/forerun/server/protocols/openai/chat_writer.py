@@ -1,11 +1,10 @@
 """OpenAI's /v1/chat/completions: the reply."""
 
 from forerun.chat import CallArguments, CallEnd, CallStart, Reasoning, Text, tool_call
-from forerun.sampling.sampler import TokenLogprob
 from forerun.server.parsing import Json
 from forerun.server.protocols.openai.shapes import CompletionWriter
 from forerun.server.protocols.spelling import logprob_entries
-from forerun.server.request import Answer, Delta
+from forerun.server.request import Answer, Delta, PackedLogprob
 
 
 class ChatWriter(CompletionWriter):
@@ -51,13 +50,13 @@ class ChatWriter(CompletionWriter):
                 self._call(answer.index, number, call.name, call.arguments)
                 for number, call in zip(numbers, answer.calls, strict=True)
             ]
-        logprobs, reason = self._logprobs(answer.output.logprobs), answer.finish_reason
+        logprobs, reason = self._logprobs(answer.logprobs), answer.finish_reason
         return {"index": answer.index, "message": message, "logprobs": logprobs, "finish_reason": reason}
 
     def _call(self, answer: int, number: int, name: str, arguments: str) -> Json:
         return tool_call(self._job.call_id(answer, number), name, arguments)
 
-    def _logprobs(self, entries: list[TokenLogprob] | None) -> Json | None:
+    def _logprobs(self, entries: list[PackedLogprob] | None) -> Json | None:
         if entries is None or self._job.params.logprobs is None:
             return None
         return {"content": logprob_entries(self._tokenizer, entries), "refusal": None}

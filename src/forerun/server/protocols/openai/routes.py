@@ -1,9 +1,8 @@
 """OpenAI's chat completions, text completions and list of models."""
 
-from datetime import datetime, timezone
-
 from forerun.server.endpoint import Endpoint
 from forerun.server.parsing import Json
+from forerun.server.protocols.anthropic.models import model_info
 from forerun.server.protocols.openai.chat import chat
 from forerun.server.protocols.openai.shapes import error_body
 from forerun.server.protocols.openai.text import complete
@@ -12,15 +11,12 @@ from forerun.server.service import Service
 
 def _model(service: Service) -> Json:
     """With the fields that OpenAI's, Anthropic's and llama-server's clients each look for."""
-    created = datetime.fromtimestamp(service.created, timezone.utc)
     return {
         "id": service.name,
         "object": "model",
         "created": service.created,
         "owned_by": "forerun",
-        "type": "model",
-        "display_name": service.name,
-        "created_at": created.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        **model_info(service),
         "max_model_len": service.context,
         "meta": {"n_vocab": service.vocabulary, "n_ctx": service.context, "n_ctx_train": service.context},
     }

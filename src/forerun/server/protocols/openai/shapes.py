@@ -11,7 +11,7 @@ from forerun.engine.results import Output
 from forerun.server.endpoint import Writer, sse
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.job import Job
-from forerun.server.parsing import Body, Json, ListOf, aliased
+from forerun.server.parsing import Body, Json, ListOf, Schema, aliased
 from forerun.server.protocols.sampled import Sampled
 from forerun.server.protocols.timings import timings
 from forerun.server.request import Answer, Delta, Prompt, Request
@@ -52,13 +52,14 @@ class Prediction(Body):
 
 class NamedSchema(Body):
     name: str | None = None
-    value: Json | None = Field(None, alias="schema")
+    value: Schema | None = Field(None, alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
-    value: Json | None = Field(
+    value: Schema | None = Field(
         default=None, alias="schema", description="llama-server's place for the schema."
     )
 
@@ -69,7 +70,9 @@ class ResponseFormat(Body):
         if schema is None and self.type == "json_schema":
             name = "response_format.json_schema.schema"
             raise ApiError(400, f"{name} is required", name, "missing_required_parameter")
-        return {"json_mode": True} if self.type == "json_object" and not schema else {"json_schema": schema}
+        if self.type == "json_object" and not schema:
+            return {"json_mode": True}
+        return {"json_schema": schema, "strict_schema": bool(self.json_schema and self.json_schema.strict)}
 
 
 class CompletionFields(Sampled):
@@ -87,7 +90,7 @@ class CompletionFields(Sampled):
 
     def request(self, prompts: list[Prompt], max_tokens: int | None, top: int | None, **more: Any) -> Request:
         structure = self.response_format.params()
-        if structure and self.json_schema is not None:
+        if "json_schema" in structure and self.json_schema not in (None, structure["json_schema"]):
             raise ApiError(400, "give response_format or json_schema, not both", "response_format")
         settings = {
             "max_tokens": None if max_tokens == -1 else max_tokens,

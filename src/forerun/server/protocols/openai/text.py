@@ -6,18 +6,17 @@ from typing import Any, ClassVar
 from pydantic import Field, NonNegativeInt, StrictBool, StrictInt
 
 from forerun.chat import Text
-from forerun.sampling.sampler import TokenLogprob
 from forerun.server.endpoint import PendingReply, finite
 from forerun.server.errors import ApiError
 from forerun.server.job import Job
+from forerun.server.lazy_json import lazy_list
 from forerun.server.parsing import Json, ListOf, Refusals, aliased
 from forerun.server.protocols.openai.shapes import CompletionFields, CompletionWriter
 from forerun.server.protocols.spelling import spell, token_text
-from forerun.server.request import Answer, Delta, Prompt
+from forerun.server.request import Answer, Delta, PackedLogprob, Prompt
 from forerun.server.service import Service
 
 _Decoder = codecs.getincrementaldecoder("utf-8")
-_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
 class TextBody(CompletionFields):
@@ -86,12 +85,19 @@ class TextWriter(CompletionWriter):
         text = "".join(part.text for delta in deltas for part in delta.parts if isinstance(part, Text))
         logprobs = None
         if self._job.params.logprobs is not None:
-            rows = self._prompt_rows(prompt, first.prompt_logprobs or []) if echo else []
-            for entry in (entry for delta in deltas for entry in delta.logprobs or ()):
-                silent = self._tokenizer.is_control(entry.token_id)
-                data = b"" if silent else self._tokenizer.token_bytes(entry.token_id)
-                rows.append(self._row(entry, self._offsets[first.index].advance(data)))
-            logprobs = {name: [row[i] for row in rows] for i, name in enumerate(_COLUMNS)}
+            entries = [entry for delta in deltas for entry in delta.logprobs or ()]
+            offsets = [self._offsets[first.index].advance(self._shown(x.token_id)) for x in entries]
+            tokens = [entry.token_id for entry in entries]
+            scored: list[PackedLogprob | None] = [*entries]
+            if echo:  # nothing predicts the first token
+                scored = [None, *(first.prompt_logprobs or ()), *entries]
+                tokens, offsets = self._job.prompts[prompt] + tokens, self._prompt_offsets(prompt) + offsets
+            logprobs = {
+                "tokens": [self._name(token) for token in tokens],
+                "token_logprobs": [x and finite(x.logprob) for x in scored],
+                "top_logprobs": lazy_list(lambda x: x and self._top(x), scored),
+                "text_offset": offsets,
+            }
         return {
             "index": first.index,
             "text": self._texts[prompt] + text if echo else text,
@@ -99,19 +105,20 @@ class TextWriter(CompletionWriter):
             "finish_reason": ended.finish_reason if ended else None,
         }
 
-    def _prompt_rows(self, prompt: int, entries: list[TokenLogprob]) -> list[tuple[Any, ...]]:
+    def _prompt_offsets(self, prompt: int) -> list[int]:
         tokens, text, spelled = self._job.prompts[prompt], self._texts[prompt], self._spelled[prompt]
         # What the tokenizer put in front, such as BOS, is no part of the text.
         offsets = _Offsets(len(text) - len(spelled) if spelled.endswith(text) else 0)
-        starts = [offsets.advance(self._tokenizer.token_bytes(token)) for token in tokens]
-        rows = [self._row(entry, start) for entry, start in zip(entries, starts[1:], strict=True)]
-        return [(self._name(tokens[0]), None, None, 0), *rows]
+        return [offsets.advance(self._tokenizer.token_bytes(token)) for token in tokens]
 
-    def _row(self, entry: TokenLogprob, offset: int) -> tuple[Any, ...]:
+    def _top(self, entry: PackedLogprob) -> dict[str, float]:
         top: dict[str, float] = {}
-        for token, logprob in (*entry.top.items(), (entry.token_id, entry.logprob)):
+        for token, logprob in (*entry.top, (entry.token_id, entry.logprob)):
             top.setdefault(self._name(token), finite(logprob))  # two tokens may be spelled alike
-        return self._name(entry.token_id), finite(entry.logprob), top, offset
+        return top
+
+    def _shown(self, token: int) -> bytes:
+        return b"" if self._tokenizer.is_control(token) else self._tokenizer.token_bytes(token)
 
     def _name(self, token: int) -> str:
         return token_text(self._tokenizer.token_bytes(token))

@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from forerun.chat.transcript import arguments_object
+from forerun.load.tokenizer import Tokenizer
 from forerun.server.parsing import Json
 from forerun.server.protocols.responses.tools import Declared
+from forerun.server.protocols.spelling import logprob_entries
+from forerun.server.request import PackedLogprob
 
 
 class Item(ABC):
@@ -25,7 +28,7 @@ class Item(ABC):
     def open(self) -> Iterator[Json]:
         yield {"type": "response.output_item.added", "output_index": self._index, "item": self.body}
 
-    def add(self, text: str, logprobs: list[Json]) -> Iterator[Json]:
+    def add(self, text: str, logprobs: list[PackedLogprob]) -> Iterator[Json]:
         self._texts.append(text)
         yield from ()
 
@@ -50,7 +53,7 @@ class Thought(Item):
         yield from super().open()
         yield self._event("content_part.added", content_index=0, part={"type": "reasoning_text", "text": ""})
 
-    def add(self, text: str, logprobs: list[Json]) -> Iterator[Json]:
+    def add(self, text: str, logprobs: list[PackedLogprob]) -> Iterator[Json]:
         self._texts.append(text)
         yield self._event("reasoning_text.delta", content_index=0, delta=text)
 
@@ -61,27 +64,30 @@ class Thought(Item):
 
 
 class OutputMessage(Item):
-    def __init__(self, index: int, key: str) -> None:
+    def __init__(self, index: int, key: str, tokenizer: Tokenizer) -> None:
         super().__init__(index, {"id": f"msg_{key}", "type": "message", "role": "assistant", "content": []})
-        self._logprobs: list[Json] = []
+        self._tokenizer = tokenizer
+        self._logprobs: list[PackedLogprob] = []  # the last events repeat them all
 
     def open(self) -> Iterator[Json]:
         yield from super().open()
         yield self._event("content_part.added", content_index=0, part=_output_text("", []))
 
-    def add(self, text: str, logprobs: list[Json]) -> Iterator[Json]:
+    def add(self, text: str, logprobs: list[PackedLogprob]) -> Iterator[Json]:
         self._texts.append(text)
         self._logprobs += logprobs
-        yield self._event("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
+        entries = logprob_entries(self._tokenizer, logprobs)
+        yield self._event("output_text.delta", content_index=0, delta=text, logprobs=entries)
 
     def _fill(self, text: str, complete: bool) -> Iterator[Json]:
-        [part] = self.body["content"] = [_output_text(text, self._logprobs)]
-        yield self._event("output_text.done", content_index=0, text=text, logprobs=self._logprobs)
+        entries = logprob_entries(self._tokenizer, self._logprobs)
+        [part] = self.body["content"] = [_output_text(text, entries)]
+        yield self._event("output_text.done", content_index=0, text=text, logprobs=entries)
         yield self._event("content_part.done", content_index=0, part=part)
 
 
 class FunctionCall(Item):
-    def add(self, text: str, logprobs: list[Json]) -> Iterator[Json]:
+    def add(self, text: str, logprobs: list[PackedLogprob]) -> Iterator[Json]:
         self._texts.append(text)
         yield self._event("function_call_arguments.delta", delta=text)
 
@@ -123,5 +129,5 @@ def call_item(index: int, key: str, call: str, name: str, declared: Declared | N
     return SearchCall(index, search | {"call_id": call})
 
 
-def _output_text(text: str, logprobs: list[Json]) -> Json:
+def _output_text(text: str, logprobs: Any) -> Json:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}

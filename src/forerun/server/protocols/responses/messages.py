@@ -3,6 +3,7 @@
 from typing import Any
 
 from forerun.chat import tool_call, tool_result
+from forerun.chat.conversation import left_out
 from forerun.server.errors import ApiError
 from forerun.server.messages import joined, without_billing
 from forerun.server.parsing import Json
@@ -59,6 +60,8 @@ def _message(item: Json, where: str, toolbox: Toolbox) -> Json | None:
         case "custom_tool_call", {"call_id": str(call), "name": str(name), "input": str(text)}:
             return _call(call, flat_name(name, item.get("namespace")), {"input": text})
         case "function_call_output" | "custom_tool_call_output", {"call_id": str(call), "output": output}:
+            if isinstance(output, list):
+                output = [{"text": note} if (note := left_out(part)) else part for part in output]
             return tool_result(call, _text(output, f"{where}.output"))
         case "tool_search_call", {"arguments": dict(query)}:
             return _call(str(item.get("call_id")), "tool_search", query)

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from forerun.chat import Conversation
+from forerun.chat.conversation import effort_level
 from forerun.server.endpoint import Endpoint, PendingReply
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.parsing import Body, Json, Refusals, aliased
@@ -20,6 +21,7 @@ from forerun.server.service import Service
 class TextFormat(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     shape: Json | None = Field(default=None, alias="schema")
+    strict: bool | None = None
 
 
 class TextConfig(Body):
@@ -64,6 +66,7 @@ class ResponsesPrompt(Body):
             tool_name=name,
             parallel_calls=self.parallel_tool_calls,
             thinking=thinking_for(self.reasoning.effort),
+            effort=effort_level(self.reasoning.effort),
             variables=self.chat_template_kwargs,
         )
         return conversation, toolbox
@@ -94,7 +97,7 @@ class ResponsesBody(ResponsesPrompt, Sampled):
                 raise ApiError(
                     400, "text.format of type json_schema needs a schema", param="text.format.schema"
                 )
-            settings["json_schema"] = form.shape
+            settings |= {"json_schema": form.shape, "strict_schema": bool(form.strict)}
         return settings
 
     def echo(self, service: Service, toolbox: Toolbox) -> Json:
@@ -128,7 +131,7 @@ def _respond(service: Service, body: ResponsesBody) -> PendingReply | bytes:
 
 
 def _input_tokens(service: Service, body: ResponsesPrompt) -> Json:
-    return {"object": "response.input_tokens", "input_tokens": len(service.encode(body.read()[0]))}
+    return {"object": "response.input_tokens", "input_tokens": service.count(body.read()[0])}
 
 
 ENDPOINTS = [

@@ -8,15 +8,13 @@ from typing import Any
 
 from forerun.chat import CallArguments, CallEnd, CallStart, Reasoning, Text
 from forerun.load.tokenizer import Tokenizer
-from forerun.sampling.sampler import TokenLogprob
 from forerun.server.endpoint import sse
 from forerun.server.errors import ApiError
 from forerun.server.job import Job
 from forerun.server.parsing import Json
 from forerun.server.protocols.responses.items import Item, OutputMessage, Thought, call_item
 from forerun.server.protocols.responses.tools import Toolbox
-from forerun.server.protocols.spelling import logprob_entries
-from forerun.server.request import Answer, Delta
+from forerun.server.request import Answer, Delta, PackedLogprob
 
 
 class ResponseEvents:
@@ -61,7 +59,7 @@ class ResponseWriter(ResponseEvents):
         self._toolbox = toolbox
         self._tokenizer = tokenizer
         self._open: Item | None = None
-        self._unclaimed: list[TokenLogprob] = []  # of tokens whose text has not come out yet
+        self._unclaimed: list[PackedLogprob] = []  # of tokens whose text has not come out yet
 
     def delta(self, delta: Delta) -> bytes:
         return self._encode(self._read(delta))
@@ -75,7 +73,8 @@ class ResponseWriter(ResponseEvents):
     def whole(self, answers: list[Answer]) -> Json:
         [answer] = answers
         complete = answer.finish_reason != "length"
-        for _ in itertools.chain(*map(self._read, answer.deltas), self._close(complete)):
+        events = itertools.chain.from_iterable(map(self._read, answer.deltas))
+        for _ in itertools.chain(events, self._close(complete)):
             pass
         return self._finished(answer)
 
@@ -85,7 +84,7 @@ class ResponseWriter(ResponseEvents):
             key = f"{self._key}{len(self._items)}"
             match part:
                 case Text() if not isinstance(self._open, OutputMessage):
-                    yield from self._begin(OutputMessage(len(self._items), key))
+                    yield from self._begin(OutputMessage(len(self._items), key, self._tokenizer))
                 case Reasoning() if not isinstance(self._open, Thought):
                     yield from self._begin(Thought(len(self._items), key))
                 case CallStart(index, name):
@@ -100,7 +99,7 @@ class ResponseWriter(ResponseEvents):
         if delta.parts and not isinstance(self._open, OutputMessage):
             self._unclaimed.clear()
 
-    def _claim(self, text: str) -> list[Json]:
+    def _claim(self, text: str) -> list[PackedLogprob]:
         """The entries of the tokens that have just let `text` out, without those of tags before it."""
         waiting, self._unclaimed = self._unclaimed, []
         if not self._items[-1].begun:
@@ -110,7 +109,7 @@ class ResponseWriter(ResponseEvents):
                 if short <= 0:
                     waiting = waiting[first:]
                     break
-        return logprob_entries(self._tokenizer, waiting)
+        return waiting
 
     def _begin(self, item: Item) -> Iterator[Json]:
         yield from self._close(True)

@@ -1,0 +1,31 @@
+"""What Anthropic's clients read in a list of models."""
+
+from datetime import datetime, timezone
+
+from forerun.server.parsing import Json
+from forerun.server.service import Service
+
+_YES, _NO = {"supported": True}, {"supported": False}
+# What a request may ask for. A template that has no thinking, or no levels, is not an error.
+_CAPABILITIES = {
+    **dict.fromkeys(("async_tools", "batch", "citations", "code_execution", "image_input", "pdf_input"), _NO),
+    "context_management": _YES
+    | {"clear_thinking_20251015": _YES, "clear_tool_uses_20250919": _NO, "compact_20260112": _NO},
+    "effort": _YES | dict.fromkeys(("low", "medium", "high", "xhigh", "max"), _YES),
+    "server_tools": _NO | {"code_execution": _NO, "web_search": _NO},
+    "structured_outputs": _YES,
+    "thinking": _YES | {"types": dict.fromkeys(("adaptive", "between_tools", "disabled", "enabled"), _YES)},
+}
+
+
+def model_info(service: Service) -> Json:
+    return {
+        "type": "model",
+        "display_name": service.name,
+        "created_at": datetime.fromtimestamp(service.created, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "lifecycle": "active",
+        **dict.fromkeys(("deprecated_at", "retires_at", "line")),
+        "max_input_tokens": service.context,
+        "max_tokens": service.context,
+        "capabilities": _CAPABILITIES,
+    }
