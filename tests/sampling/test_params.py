@@ -25,6 +25,7 @@ BAD = {
     "logprobs": [-1, True],
     "post_sampling_probs": ["yes"],
     "json_mode": ["yes", 1],
+    "strict_schema": ["yes", 1],
     "json_schema": ["{}", True],
     "regex": [b"a", 1],
     "grammar": [["root"], 1],

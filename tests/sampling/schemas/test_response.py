@@ -30,6 +30,7 @@ def answers(llm, schema, strict, count=4):
     "schema",
     [
         closed({"a": DIGIT}, patternProperties={"^x": DIGIT}),
+        closed({"a": DIGIT}, patternProperties={"^x": False}),
         closed({f"p{n}": DIGIT for n in range(500)}),
         {
             "anyOf": [
@@ -38,7 +39,7 @@ def answers(llm, schema, strict, count=4):
             ]
         },
     ],
-    ids=["patterns", "500 optional", "a tagged union"],
+    ids=["patterns", "a banned pattern", "500 optional", "a tagged union"],
 )
 def test_a_schema_that_llguidance_follows_is_left_to_it_so_that_a_seed_keeps_its_text(schema, strict):
     kind, source = response_source(schema, strict, check)
@@ -89,11 +90,11 @@ def test_501_optional_properties_and_2500_alternatives_work(llm):
     optional = closed({f"p{n}": {"type": "null"} for n in range(501)}, maxProperties=3)
     alternatives = {"anyOf": [closed({"k": {"const": n}}, ["k"]) for n in range(2500)]}
     for schema in (optional, alternatives):
-        jsonschema.validate(answers(llm, schema, strict=True, count=1)[0], schema)
+        jsonschema.Draft202012Validator(schema).validate(answers(llm, schema, strict=True, count=1)[0])
 
 
 @pytest.mark.parametrize("strict", [True, False])
 def test_a_schema_that_is_too_wide_is_refused_at_the_call(llm, strict):
     schema = {"anyOf": [{"properties": {f"a{n}": {}, f"b{n}": {}}, "type": "object"} for n in range(2500)]}
-    with pytest.raises(ForerunError, match="over 5000 properties and alternatives"):
+    with pytest.raises(ForerunError, match="over 2000 properties and alternatives"):
         llm.stream("x", replace(SEEDED, json_schema=schema, strict_schema=strict))

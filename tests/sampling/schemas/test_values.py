@@ -104,6 +104,13 @@ def test_members_come_in_every_order_at_every_depth_and_none_twice():
     assert '{"vessel": "Edith", "berth": 1' + " " * 81 + "}" not in allowed
 
 
+@pytest.mark.parametrize(("empty", "full"), [("{}", '{"a": 1}'), ("[]", "[1]")])
+def test_no_run_of_spaces_leaves_a_model_only_the_closing_bracket(empty, full):
+    allowed = language({})
+    for spaces in (" " * n for n in (0, 80, 81)):
+        assert (empty[0] + spaces + empty[1] in allowed) == (full[0] + spaces + full[1:] in allowed)
+
+
 @pytest.mark.parametrize(
     "pattern",
     [
@@ -167,6 +174,7 @@ def test_a_format_is_enforced(name, good, bad):
         ({"type": "number", "minimum": 0, "maximum": 1e300}, "maximum", 4, -1),
         (WHOLE | {"minimum": "0", "maximum": 5}, "minimum", 4, 6),
         (WHOLE | {"$ref": "other.json"}, "ref", 4, "a"),
+        (WHOLE | {"$ref": "#/properties/part"}, "ref", 4, "a"),
         ({"type": "str", "enum": ["a"]}, "type", "a", "b"),
         (closed({}, patternProperties={r"^x\b": WHOLE}), "pattern", {"x-y": 1}, {"y": 1}),
     ],
@@ -236,7 +244,7 @@ def test_hundreds_of_optional_properties_work():
 def test_too_many_alternatives_are_refused_if_strict_and_otherwise_any_object():
     wide = {"anyOf": [{"type": "object", "required": [f"k{n}"]} for n in range(2500)]}
     schema = closed({"wide": wide, "n": WHOLE})
-    with pytest.raises(Unenforceable, match="over 5000 properties and alternatives"):
+    with pytest.raises(Unenforceable, match="over 2000 properties and alternatives"):
         language(schema, strict=True)
     allowed = language(schema)
     assert [x in allowed for x in ('{"wide": {"k7": 1}, "n": 1}', '{"wide": 1}', '{"n": ""}')] == [1, 0, 0]

@@ -26,11 +26,13 @@ def member_rules(
     least: int = 0,
     most: int | None = None,
     strict: bool = False,
+    empty: bool = True,
 ) -> str:
     """Each member at most once, among any number of `others`. The caller sees that the counts can be met.
 
     An optional member that gets no bit may repeat. Required ones that get none are only counted,
-    so `strict` holds them to their order.
+    so `strict` holds them to their order. Without `empty` it is left to the caller to allow no member at all,
+    and there are no rules if nothing else is allowed.
     """
     required = [member.expression for member in members if member.required]
     optional = [member.expression for member in members if not member.required]
@@ -49,7 +51,8 @@ def member_rules(
     # Right recursion costs the parser an item for each member written, so where it can be, `_x` is a loop.
     looped = bool(loose) and top == _BITS
     if not flagged and top == _BITS:
-        return "\n".join([f'{rule}: ""' + f" | {rule}_x ({separator} {rule}_x)*" * looped, *rules])
+        starts = ['""'] * empty + [f"{rule}_x ({separator} {rule}_x)*"] * looped
+        return "\n".join([f"{rule}: {' | '.join(starts)}", *rules]) if starts else ""
     complete = _all(
         f"is_ones([0:{len(required) - len(late)}])" if required else "",
         f"eq({tally}, {len(late)})" if late else "",
@@ -77,7 +80,7 @@ def member_rules(
     for n, member in enumerate(late):
         due = f"eq({tally}, {n})" if strict else f"lt({tally}, {len(late)})"
         steps.append(_when(f"{member} {rule}_m::incr({tally})", due))
-    starts = [f"{rule}_n::0x0"] + ['""'] * (not required and not fewest)
+    starts = [f"{rule}_n::0x0"] + ['""'] * (empty and not required and not fewest)
     if looped:
         starts.append(f"{rule}_x {rule}_m::0x0")
         rules += [f"{rule}_m::_ : ({separator} {rule}_x)* {rule}_e::_", f"{rule}_e::_ : {onward(0)}"]

@@ -17,7 +17,7 @@ from forerun.sampling.schemas.reading import Schema, Unenforceable
 from forerun.sampling.schemas.shapes import Shapes
 from forerun.sampling.schemas.syntax import JSON
 from forerun.sampling.schemas.values import UNSUPPORTED, Check, RuleWriter
-from forerun.sampling.schemas.widths import MAX_WIDTH, TOO_WIDE, Widths
+from forerun.sampling.schemas.widths import TOO_WIDE, Widths
 
 MAX_SCHEMA = 256_000  # characters
 _BLANKS = r" |\n{1,2}[ \t]{0,32}"  # between two parts of JSON: enough to indent, and too few to run away in
@@ -50,7 +50,7 @@ def _own_rules(rule: str, text: str, strict: bool, check: Check) -> str:
     schema = json.loads(text)
     narrow = True
     with suppress(Unenforceable, RecursionError, SchemaError):  # llguidance may still manage
-        narrow = Widths(Shapes(schema, lambda what: None), ordered=True).of((schema,)) <= MAX_WIDTH
+        narrow = Widths(Shapes(schema, lambda what: None), ordered=True).fits((schema,))
     style = schema["x-guidance"]
     if style not in _STYLES:  # its own options are for llguidance alone
         if not narrow:

@@ -90,6 +90,7 @@ class Shapes:
         self._ease = ease
         self._exclusive = exclusive  # whether to find out if a oneOf's alternatives overlap
         self._expanded: dict[int, tuple[Any, list[_Nodes]]] = {}  # the schema is held, so its id is its own
+        self._open: set[int] = set()  # of those, the ones that are not finished
         self._constants: dict[int, Schema] = {}
         self._known: dict[frozenset[int], list[Shape]] = {}
         self._unproven: list[list[Any]] = []
@@ -120,11 +121,14 @@ class Shapes:
             raise Unenforceable(f"{TOO_LARGE}: reading it takes over {_MOST_STEPS} steps")
 
     def _expand(self, schema: Any) -> list[_Nodes]:
+        if id(schema) in self._open:
+            self._ease("$ref (it leads back to itself)")
         if id(schema) in self._expanded:
             return self._expanded[id(schema)][1]
         if not isinstance(schema, Mapping | bool):
             self._ease("a schema that is not an object")
         self._expanded[id(schema)] = schema, [] if schema is False else [()]  # a loop of references ends here
+        self._open.add(id(schema))
         node = cleaned(schema, self._ease) if isinstance(schema, Mapping) else {}
         own = {word: value for word, value in node.items() if word not in _APPLIED}
         factors: list[list[_Nodes]] = [[(own,)]] if own else []
@@ -140,6 +144,7 @@ class Shapes:
         if self._exclusive and "oneOf" in node:
             beside = {word: value for word, value in own.items() if word in ("type", "required")}
             self._unproven.append([(beside, choice) for choice in node["oneOf"]])
+        self._open.remove(id(schema))
         if factors:
             self._expanded[id(schema)] = schema, self._product(factors)
         return self._expanded[id(schema)][1]

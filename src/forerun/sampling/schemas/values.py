@@ -240,7 +240,7 @@ class RuleWriter:
         if limits.most is not None and limits.least > limits.most:
             return []
         while limits.patterns:
-            self._risky = True
+            self._risky |= bool(shape.stated("pattern"))
             regexes = sum(len(x.wanted) + len(x.unwanted) for x in limits.patterns)
             if regexes <= 1 and not limits.least and limits.most is None:
                 break
@@ -271,21 +271,24 @@ class RuleWriter:
             if distinct := self._distinct(shape):
                 if least > len(distinct):
                     return ""
-                return self._listed(self._members(distinct, comma, "", least, most))
+                inside = self._members(distinct, comma, "", (least, most))
+                return self._enclosed(self._syntax, "[]", inside, empty=not least)
             self._ease("uniqueItems")
         body = ""
         if items and (most is None or most > len(items)):
             span = f"{{{max(least - len(items), 0)},{'' if most is None else most - len(items)}}}"
             body = f"({comma} {items[-1]}){span.replace('{0,}', '*')}"
         for n in reversed(range(len(items))):
-            body = self._define(f"{comma if n else ''} {items[n]} {body}") + "?" * (n >= least)
-        return self._listed(body)
+            body = self._define(f"{comma if n else ''} {items[n]} {body}") + "?" * (n >= max(least, 1))
+        return self._enclosed(self._syntax, "[]", body, empty=not least)
 
-    def _listed(self, items: str) -> str:
-        syntax = self._syntax
-        return self._define(
-            f"{self._mark(syntax, '[', before=False)} {items} {self._mark(syntax, ']', after=False)}"
-        )
+    def _enclosed(self, syntax: Syntax, brackets: Sequence[str], inside: str, empty: bool) -> str:
+        """An empty one has no second space, in which a model could only go on to close it."""
+        opening, closing = brackets
+        ways = [f"{inside} {self._mark(syntax, closing, after=False)}"] * bool(inside) + [
+            literal(closing)
+        ] * empty
+        return self._define(f"{self._mark(syntax, opening, before=False)} ({' | '.join(ways)})")
 
     def _distinct(self, shape: Shape) -> list[Member]:
         """An array's possible items, if they are few enough to be a set of members."""
@@ -297,13 +300,20 @@ class RuleWriter:
         return [Member(expression, False) for expression in found if expression]
 
     def _members(
-        self, members: list[Member], separator: str, others: str, least: int, most: int | None
+        self,
+        members: list[Member],
+        separator: str,
+        others: str,
+        span: tuple[int, int | None],
+        empty: bool = False,
     ) -> str:
-        if (key := (*members, separator, others, least, most)) not in self._names:
-            self._names[key] = name = self._fresh()
-            self._add(
-                member_rules(name, members, separator, others, least=least, most=most, strict=self._strict)
+        if (key := (*members, separator, others, span, empty)) not in self._names:
+            name, (least, most) = self._fresh(), span
+            rules = member_rules(
+                name, members, separator, others, least=least, most=most, strict=self._strict, empty=empty
             )
+            self._names[key] = rules and name
+            self._add(rules)
         return self._names[key]
 
     def _object(self, shape: Shape, form: Syntax | Tags) -> str:
@@ -331,19 +341,18 @@ class RuleWriter:
         if unfit:
             free = [replace(x, least=max(x.least, 1)) for x in free]
         others = " | ".join(self._others(shape, form, quotings, free, names))
-        self.spent_patterns |= bool(shape.key_patterns) and not others
+        self.spent_patterns |= not others and any(
+            self._shapes.of(shape.matched([x])) for x in shape.key_patterns
+        )
         least, most = shape.span("Properties")
         if (least > len(members) and not others) or (
             most is not None and max(least, len(shape.required)) > most
         ):
             return ""
         if isinstance(form, Tags):
-            return self._members(members, form.separator, others, least, most)
-        inside = self._members(members, self._mark(form, form.comma), others, least, most)
-        opening, closing = form.brackets
-        return self._define(
-            f"{self._mark(form, opening, before=False)} {inside} {self._mark(form, closing, after=False)}"
-        )
+            return self._members(members, form.separator, others, (least, most), empty=True)
+        inside = self._members(members, self._mark(form, form.comma), others, (least, most))
+        return self._enclosed(form, form.brackets, inside, empty=not least and not shape.required)
 
     def _others(
         self, shape: Shape, form: Syntax | Tags, quotings: list[Quoting], free: list[Limits], names: list[str]

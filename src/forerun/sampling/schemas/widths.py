@@ -7,9 +7,10 @@ from itertools import groupby
 
 from forerun.sampling.schemas.shapes import Parts, Shape, Shapes
 
-MAX_WIDTH = 5_000
+MAX_WIDTH = 2_000  # a mask takes time in its square
 TOO_WIDE = f"over {MAX_WIDTH} properties and alternatives are open at one place"
-_OPEN = 20  # what an alternative that takes unlisted keys counts as: no key rules it out
+_CLOSED, _OPEN = 4, 12  # what an object counts as. If it takes unlisted keys, no key rules it out.
+_MAX_ORDERED = 5_000  # in %json, where an alternative counts as 2 and an optional property as 4
 _LONGEST_RUN = 500  # optional properties in a row, in %json, whose cost grows with their square
 
 
@@ -20,7 +21,10 @@ class Widths:
         self._shapes, self._ordered = shapes, ordered
         self._known: dict[frozenset[int], int] = {}
 
-    def of(self, parts: Parts) -> int:
+    def fits(self, parts: Parts) -> bool:
+        return self._of(parts) <= (_MAX_ORDERED if self._ordered else MAX_WIDTH)
+
+    def _of(self, parts: Parts) -> int:
         """The most at any depth."""
         if (key := self._shapes.key(parts)) not in self._known:
             self._known[key] = 0
@@ -36,7 +40,7 @@ class Widths:
     def is_at_fault(self, parts: Parts) -> bool:
         """Whether this value is too wide, and not merely something in it."""
         containers = self._containers(parts)
-        return self.of(parts) > MAX_WIDTH and (len(containers) > 1 or self._own(containers[0]) > MAX_WIDTH)
+        return not self.fits(parts) and (len(containers) > 1 or self._own(containers[0]) > MAX_WIDTH)
 
     def _containers(self, parts: Parts) -> list[Shape]:
         return [shape for shape in self._shapes.of(parts) if shape.kind in ("array", "object")]
@@ -56,8 +60,10 @@ class Widths:
         if self._ordered:
             runs = groupby(shape.names, shape.required.__contains__)
             run = max((len(list(names)) for required, names in runs if not required), default=0)
-            return MAX_WIDTH + 1 if run > _LONGEST_RUN else 2 * run + 2
-        return len(shape.names) + (_OPEN if self._shapes.of(shape.matched([])) or shape.key_patterns else 1)
+            return _MAX_ORDERED + 1 if run > _LONGEST_RUN else 4 * run + 2
+        return len(shape.names) + (
+            _OPEN if self._shapes.of(shape.matched([])) or shape.key_patterns else _CLOSED
+        )
 
     def _together(self, shapes: list[Shape]) -> int:
         places: dict[object, dict[frozenset[int], Parts]] = {}
@@ -74,4 +80,4 @@ class Widths:
             for place, child in inner.items():
                 places.setdefault(place, {})[self._shapes.key(child)] = child
         # A scalar counts as nothing here, since it was counted with its key.
-        return max([sum(map(self._own, shapes)), *(sum(map(self.of, x.values())) for x in places.values())])
+        return max([sum(map(self._own, shapes)), *(sum(map(self._of, x.values())) for x in places.values())])
