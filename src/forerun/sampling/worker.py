@@ -110,6 +110,6 @@ def main() -> None:
         verdict = on_deep_stack(partial(judge, kind, text, own), STACK)
         while not wait([verdict], _TICK).done and process_time() < deadline:
             pass
-        if process_time() >= deadline or isinstance(verdict.exception(), MemoryError | RecursionError):
+        if process_time() >= deadline or verdict.exception():
             os._exit(PAST_LIMIT)
         send(tuple(verdict.result()))
