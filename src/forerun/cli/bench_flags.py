@@ -17,6 +17,7 @@ BENCHMARKS: dict[str, tuple[type[BenchSettings], str]] = {
     "depth": (settings.DepthSettings, "depth"),
     "drafting": (settings.DraftingSettings, "drafting.bench"),
     "first-token": (settings.FirstTokenSettings, "drafting.first_token"),
+    "grammar": (settings.GrammarSettings, "grammar"),
     "serving": (settings.ServingSettings, "serving.bench"),
     "attention": (settings.AttentionSettings, "attention"),
     "switch": (settings.SwitchSettings, "switches"),

@@ -35,6 +35,11 @@ class EngineJob:
         for follower in self._choices[1:]:
             follower.leader, follower.use_cache = first, True
 
+    @property
+    def choices(self) -> list[Generation]:
+        """For a benchmark, which may give one another sampler before the start."""
+        return self._choices
+
     def start(self, deliver: Callable[[int, Event], None]) -> None:
         """`deliver(choice, event)` runs on the engine's thread, so it should only pass the event on."""
         if self._started:

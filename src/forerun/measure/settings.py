@@ -233,6 +233,18 @@ class FirstTokenSettings(BenchSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class GrammarSettings(BenchSettings):
+    """Decoding under a schema or tools, against the same tokens with no grammar."""
+
+    OPTIONS = _UNDRAFTED - _MESH | {"chat_template", "chat_template_kwargs"}
+    SECTIONS = ("schema", "tools", "call")
+
+    only: Sequence[str] | None = _only(SECTIONS)
+    max_tokens: int = _MAX_TOKENS
+    temperature: float = option(0.0, float, "Sampling is from the whole distribution.", low=0, high=1000)
+
+
+@dataclass(frozen=True, kw_only=True)
 class MeshSettings(BenchSettings):
     """The quality and speed of attention speculation."""
 
