@@ -34,8 +34,8 @@ def render(source, messages, **more):
 def test_the_dialect_comes_from_what_the_template_writes():
     assert [chat_format(source).dialect for source in SOURCES.values()] == list(SOURCES)
     assert chat_format(templates.TEXT_ARGUMENTS).dialect == "hermes"
-    assert chat_format(templates.HERMES.replace("tool_call>", "invoke>")).dialect == "generic"
-    assert chat_format(templates.HERMES.replace("{{ tool | tojson }}", "")).dialect == "generic"
+    assert chat_format(templates.HERMES.replace("tool_call>", "invoke>")).dialect == "json"
+    assert chat_format(templates.HERMES.replace("{{ tool | tojson }}", "")).dialect == "hermes"
 
 
 def test_without_tools_a_template_shows_calls_in_its_own_way_if_it_has_one():
@@ -77,7 +77,7 @@ def test_an_answer_sent_back_renders_as_the_model_wrote_it(dialect):
     chat, asked = chat_format(dialect), Conversation(messages=HI, tools=TOOLS)
     turn = chat.prepare(asked, SamplingParams())
     thought = "Hm.\n</think>\n\n" if turn.thinking else ""
-    thought = "<think>\n" + thought if turn.thinking == Thinking() else thought
+    thought = "<think>\n" + thought if turn.thinking and not turn.thinking.inside else thought
     answer = thought + spell(dialect, ("weather", {"city": 'Å "b"\n', "days": 2}))
     reader = turn.reader()
     reader.feed(answer)
@@ -174,7 +174,6 @@ def test_a_broken_call_in_the_history_is_shown_and_not_refused(dialect):
         ({"messages": [*HI, said("assistant", "", tool_calls=[{}])]}, "message 1 has no function's name"),
         ({"messages": [*HI, said("assistant", "", tool_calls="f")]}, "must be a list"),
         ({"messages": [*HI, said("assistant", "", reasoning=[1])]}, "must be text"),
-        ({"messages": [said("assistant", "a")]}, "put a user's before it"),
         ({"continue_final": True}, "only a final assistant message"),
         ({"tools": TOOLS * 2}, "two tools are named weather"),
         ({"tools": TOOLS, "tool_name": "absent"}, "'absent', which is not among the tools"),

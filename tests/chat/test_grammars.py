@@ -5,7 +5,7 @@ from queue import SimpleQueue
 import jsonschema
 import pytest
 import tiny
-from chat.templates import SOURCES, TAGS, TOOLS, chat_format, said, spell, tokenizer_with
+from chat.templates import SOURCES, TAGS, TOOLS, chat_format, said, spell, tags_of, tokenizer_with
 from llguidance import LLMatcher, LLTokenizer
 
 from forerun import LLM, ForerunError, SamplingParams
@@ -39,14 +39,14 @@ UNRULY = {
 
 def checker(dialect, params=None, special=False, tools=TOOLS, **asked):
     """Says whether the grammar lets a model write a text and then stop."""
-    tokenizer, backend = tokenizer_with(TAGS * special), tiny.build_tokenizer()
-    backend.add_special_tokens(TAGS * special)
+    tokenizer, backend = tokenizer_with(tags_of(dialect) * special), tiny.build_tokenizer()
+    backend.add_special_tokens(tags_of(dialect) * special)
     vocabulary = LLTokenizer(backend.to_str(), eos_token=tiny.EOS)
     conversation = Conversation(messages=[said("user", "Hi")], tools=tools, **asked)
     grammar = chat_format(dialect, tokenizer).prepare(conversation, params or SamplingParams()).params.grammar
 
     def allows(text):
-        matcher = LLMatcher(vocabulary, grammar, log_level=0)
+        matcher = LLMatcher(vocabulary, str(grammar), log_level=0)
         assert not matcher.is_error(), matcher.get_error()
         ids = tokenizer.encode(text) if isinstance(text, str) else text
         return matcher.consume_tokens(ids) and matcher.is_accepting()

@@ -3,21 +3,21 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
-from chat.templates import TOOLS, spell
+from chat.templates import FAMILIES, TOOLS, dialect_of, spell
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forerun.chat import CallArguments, CallEnd, CallStart, Reader, Reasoning, Text, Tool, cursor
-from forerun.chat.format import DIALECTS
 from forerun.sampling.thinking import Thinking
 
-each_dialect = pytest.mark.parametrize("dialect", ["hermes", "qwen-xml", "llama3"])
+each_dialect = pytest.mark.parametrize("dialect", FAMILIES)
+each_syntax = pytest.mark.parametrize("dialect", ["hermes", "qwen-xml", "llama3", "gemma", "lfm2"])
 OSLO = ("weather", {"city": "Oslo", "days": 3, "metric": True})
 
 
 def read(dialect, pieces, cut=False, tools=TOOLS, thinking=None):
     """The reply, and the deltas with neighbours merged."""
-    reader, merged = Reader(DIALECTS[dialect], tools, thinking), []
+    reader, merged = Reader(dialect_of(dialect), tools, thinking), []
     for delta in [delta for piece in pieces for delta in reader.feed(piece)] + reader.close(cut):
         assert getattr(delta, "text", None) != ""
         if merged and type(delta) is type(merged[-1]) and hasattr(delta, "text"):
@@ -67,7 +67,7 @@ def test_a_call_cut_off_anywhere_is_not_complete_and_loses_no_text(dialect):
 @each_dialect
 def test_a_long_string_streams_before_its_call_ends(dialect):
     whole = spell(dialect, ("write", {"text": "first second"}))
-    deltas = Reader(DIALECTS[dialect], TOOLS, None).feed(whole[: whole.index("second")])
+    deltas = Reader(dialect_of(dialect), TOOLS, None).feed(whole[: whole.index("second")])
     assert "".join(delta.text for delta in deltas[1:]) == '{"text": "first '
 
 
@@ -159,7 +159,7 @@ def test_reasoning_is_returned_apart(thinking, text, reasoning, answer, tools):
 
 
 def test_with_no_tool_to_call_each_piece_passes_at_once():
-    reader = Reader(DIALECTS["hermes"], [], None)
+    reader = Reader(dialect_of("hermes"), [], None)
     assert [reader.feed(piece) for piece in (" ", "<tool", "\n")] == [
         [Text(" ")],
         [Text("<tool")],
@@ -167,7 +167,7 @@ def test_with_no_tool_to_call_each_piece_passes_at_once():
     ]
 
 
-@each_dialect
+@each_syntax
 def test_the_result_does_not_depend_on_how_the_text_is_cut(dialect):
     whole = spell(dialect, ("write", {"text": 'a\\"}</parameter>\n<', "extra": {"b": [1]}}))
     fragments = st.builds(
@@ -192,7 +192,7 @@ def test_the_result_does_not_depend_on_how_the_text_is_cut(dialect):
     check()
 
 
-@each_dialect
+@each_syntax
 @pytest.mark.parametrize("filler", ["word ", " ", "\n</parameter", "<tool_call", '\\"'])
 def test_no_text_is_scanned_again_as_the_output_grows(dialect, filler, monkeypatch):
     held, extend = [], cursor.Cursor.extend

@@ -157,7 +157,7 @@ def test_a_call_that_is_cut_off_is_incomplete_and_cannot_be_run(scripted, ask):
     ],
 )
 def test_tool_choice_makes_a_random_model_call(scripted, choice):
-    request = body(tools=[WRITE, READ], tool_choice=choice, parallel_tool_calls=False, max_output_tokens=200)
+    request = body(tools=[WRITE, READ], tool_choice=choice, parallel_tool_calls=False, max_output_tokens=400)
     [use] = scripted.openai.responses.create(**request, extra_body={"seed": 1}).output
     assert (use.name, use.status) == ("read", "completed")
     assert json.loads(use.arguments)["path"] in ("a.py", "b.py")

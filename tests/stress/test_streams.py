@@ -4,11 +4,10 @@ import json
 from itertools import pairwise
 
 import pytest
-from chat.templates import spell
+from chat.templates import dialect_of, spell
 from stress.mutation import fuzz, mutated
 
 from forerun.chat import CallArguments, CallEnd, Reader, Reasoning, Text, Tool
-from forerun.chat.format import DIALECTS
 from forerun.chat.transcript import arguments_object
 from forerun.engine.text import TextStream
 from forerun.sampling.thinking import Thinking
@@ -59,7 +58,7 @@ def heard(reader, stops, pieces, cut):
     )
 
 
-@pytest.mark.parametrize("dialect", list(DIALECTS))
+@pytest.mark.parametrize("dialect", ["hermes", "qwen-xml", "llama3", "gemma", "lfm2", "channels"])
 @fuzz()
 def test_a_damaged_call_under_any_schema_reads_the_same_however_it_is_cut(dialect, random):
     data, cut = output_of(dialect, random), random.random() < 0.3
@@ -70,7 +69,7 @@ def test_a_damaged_call_under_any_schema_reads_the_same_however_it_is_cut(dialec
 
     def read(edges):
         pieces = [data[a:b] for a, b in pairwise([0, *edges, len(data)])]
-        return heard(Reader(DIALECTS[dialect], tools, Thinking()), stops, pieces, cut)
+        return heard(Reader(dialect_of(dialect), tools, Thinking()), stops, pieces, cut)
 
     whole = read([])
     assert read(range(1, len(data))) == whole

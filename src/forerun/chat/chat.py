@@ -1,6 +1,7 @@
 """The chat layer of one engine."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from forerun.chat.conversation import Conversation
@@ -20,7 +21,7 @@ class Chat:
         self.format: ChatFormat | None = None
         if engine.chat_template is not None:
             template = ChatTemplate(engine.chat_template, engine.tokenizer)
-            self.format = ChatFormat(template, engine.options.chat_template_kwargs)
+            self.format = ChatFormat(template, engine.options.chat_template_kwargs, engine.response_template)
 
     def encode(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> list[int]:
         """The prompt for the assistant's next turn, as ids that the context holds."""
@@ -29,4 +30,4 @@ class Chat:
         if not isinstance(variables, Mapping | None):
             raise ForerunError(f"chat_template_kwargs must be a mapping, not {variables!r}")
         asked = Conversation(messages=messages, variables=variables, continue_final=False, other_roles=True)
-        return self._engine.encode(self.format.encode(asked))
+        return self._engine.encode_with(partial(self.format.encode, asked))

@@ -6,8 +6,10 @@ one piece ended and the next began, and it looks at each character a bounded num
 
 import re
 from collections.abc import Callable, Generator
-from functools import cache
+from functools import lru_cache
 from typing import TypeVar
+
+from forerun.chat.dialects.markers import Marker
 
 _T = TypeVar("_T")
 Waiting = Generator[None, None, _T]
@@ -22,7 +24,7 @@ class Cursor:
         self._text = ""
         self._at = 0
         self._closed = False
-        self._record: list[str] | None = None
+        self._records: list[list[str]] = []
 
     def extend(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
@@ -31,45 +33,50 @@ class Cursor:
         self._closed = True
 
     def record(self) -> None:
-        self._record = []
+        self._records.append([])
 
     def recorded(self) -> str:
-        """All that was consumed since `record`."""
-        pieces, self._record = self._record, None
-        return "".join(pieces or ())
+        """All that was consumed since the matching `record`."""
+        return "".join(self._records.pop())
 
-    def ended(self) -> Waiting[bool]:
-        while self._at == len(self._text) and not self._closed:
-            yield
+    @property
+    def exhausted(self) -> bool:
+        """Whether all that has arrived is consumed."""
         return self._at == len(self._text)
 
-    def sees(self, literal: str) -> Waiting[bool]:
-        while True:
-            ahead = self._text[self._at : self._at + len(literal)]
-            if ahead == literal or self._closed or not literal.startswith(ahead):
-                return ahead == literal
+    def ended(self) -> Waiting[bool]:
+        while self.exhausted and not self._closed:
             yield
+        return self.exhausted
 
-    def take(self, literal: str) -> Waiting[bool]:
-        if found := (yield from self.sees(literal)):
-            self._consume(self._at + len(literal))
-        return found
+    def sees(self, marker: Marker) -> Waiting[bool]:
+        while not (found := marker.whole.match(self._text, self._at)) and self._undecided(marker):
+            yield
+        return found is not None
 
-    def take_start_of(self, literal: str) -> Waiting[bool]:
-        """All that is left, if the text ends before `literal` does."""
-        yield from self.sees(literal)
-        ahead = self._text[self._at : self._at + len(literal)]
-        if found := len(ahead) < len(literal) and literal.startswith(ahead):
+    def take(self, marker: Marker) -> Waiting[str | None]:
+        """The marker as it was written, if it comes next."""
+        while self._undecided(marker):
+            yield
+        found = marker.whole.match(self._text, self._at)
+        return self._consume(found.end()) if found else None
+
+    def skip(self, marker: Marker) -> Waiting[bool]:
+        return (yield from self.take(marker)) is not None
+
+    def skip_start_of(self, marker: Marker) -> Waiting[bool]:
+        """All that is left, if the text ends before the marker does."""
+        while self._undecided(marker):
+            yield
+        if found := marker.begun.match(self._text, self._at) is not None:
             self._consume(len(self._text))
         return found
 
-    def take_spaced(self, *literals: str) -> Waiting[bool]:
-        """Each literal in turn, with any blanks before it."""
-        for literal in literals:
-            yield from self.blanks()
-            if not (yield from self.take(literal)):
-                return False
-        return True
+    def word_before(self, word: Marker, after: Marker) -> Waiting[tuple[str, str] | None]:
+        """Both as they were written, if they come next."""
+        both, parts = _pair(word, after)
+        found = parts.match((yield from self.take(both)) or "")
+        return (found[1], found[2]) if found else None
 
     def character(self) -> Waiting[str]:
         """Empty at the end."""
@@ -92,35 +99,33 @@ class Cursor:
     def blanks(self) -> Waiting[str]:
         return self.word(_BLANKS)
 
-    def until(self, markers: tuple[str, ...], sink: Sink) -> Waiting[bool]:
-        """Stops before the first marker, or at the end, and says which."""
-        whole, started = _patterns(markers)
-        longest = max(map(len, markers))
+    def until(self, marker: Marker, sink: Sink) -> Waiting[bool]:
+        """Stops before the marker, or at the end, and says which."""
         while True:
-            if found := whole.search(self._text, self._at):
+            text = self._text
+            begun = (
+                None if self._closed else marker.begun.search(text, max(self._at, len(text) - marker.longest))
+            )
+            held = begun.start() if begun else len(text)
+            found = marker.whole.search(text, self._at)
+            if found and found.start() <= held:
                 sink(self._consume(found.start()))
                 return True
+            sink(self._consume(held))
             if self._closed:
-                sink(self._consume(len(self._text)))
                 return False
-            held = started.search(self._text, max(self._at, len(self._text) - longest))
-            sink(self._consume(held.start() if held else len(self._text)))
             yield
 
-    def rest(self, sink: Sink) -> Waiting[None]:
-        while not (yield from self.ended()):
-            sink(self._consume(len(self._text)))
+    def _undecided(self, marker: Marker) -> bool:
+        return not self._closed and marker.begun.match(self._text, self._at) is not None
 
     def _consume(self, end: int) -> str:
         text, self._at = self._text[self._at : end], end
-        if self._record is not None:
-            self._record.append(text)
+        for record in self._records:
+            record.append(text)
         return text
 
 
-@cache
-def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """For a whole marker, and for the start of one at the text's end."""
-    starts = sorted({marker[:n] for marker in markers for n in range(1, len(marker))})
-    whole, started = ("|".join(map(re.escape, texts)) for texts in (markers, starts))
-    return re.compile(whole), re.compile(f"(?:{started})\\Z")
+@lru_cache(maxsize=64)
+def _pair(word: Marker, after: Marker) -> tuple[Marker, re.Pattern[str]]:
+    return word + after, re.compile(f"({word.regex})({after.regex})")

@@ -1,76 +1,96 @@
-"""Chooses how much of each tool's schema a grammar can enforce, and puts it into a request's parameters."""
+"""Puts the grammar for a conversation's tools into a request's parameters."""
 
+import hashlib
 import json
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from forerun.chat.conversation import Conversation, Tool
-from forerun.chat.dialects.dialect import Demands, Dialect
+from forerun.chat.dialects.grammar import Demands, GrammarWriter
 from forerun.errors import ForerunError
-from forerun.sampling.grammar import MAX_GRAMMAR, lark_fault
+from forerun.sampling.grammar import MAX_LARK, OwnLark, lark_fault
 from forerun.sampling.params import SamplingParams
-from forerun.sampling.schemas.reading import (
-    ANY_OBJECT,
-    TOO_LARGE,
-    Schema,
-    Unenforceable,
-    as_arguments,
-    loosened,
-)
+from forerun.sampling.schemas.reading import ANY_OBJECT, Unenforceable, as_arguments
 
-_compiler_fault = lru_cache(maxsize=16)(lark_fault)
+_ANY = json.dumps(ANY_OBJECT)
 
 
-def enforce(
-    dialect: Dialect, conversation: Conversation, params: SamplingParams, controls: Mapping[str, int]
-) -> SamplingParams:
-    if not conversation.tools:
-        return params
+class _Signature(NamedTuple):
+    """What a grammar needs of a tool, in a form that can be a cache's key."""
+
+    name: str
+    schema: str
+    strict: bool
+
+
+def enforce(writer: GrammarWriter, conversation: Conversation, params: SamplingParams) -> SamplingParams:
     tools = conversation.callable_tools
     answer = ANY_OBJECT if params.json_mode else params.json_schema
-    own = params.regex is not None or params.grammar is not None
-    if not tools and (own or answer is not None):
+    if params.regex is not None or params.grammar is not None:
+        if tools:
+            raise ForerunError(
+                "a regex or a grammar cannot be used with tools; leave one out, or set tool_choice to none"
+            )
         return params
-    if own:
-        raise ForerunError(
-            "a regex or a grammar cannot be used with tools; leave one out, or set tool_choice to none"
-        )
-    schemas = {tool.name: _enforceable(dialect, tool) for tool in tools}
-    grammar = dialect.grammar(Demands(conversation, schemas, answer, controls))
-    if len(grammar) > MAX_GRAMMAR or _compiler_fault(grammar):
-        # Each compiles alone, so together they are too large. Only strict tools were promised their schemas.
-        schemas = {tool.name: schemas[tool.name] if tool.strict else ANY_OBJECT for tool in tools}
-        grammar = dialect.grammar(Demands(conversation, schemas, answer, controls))
+    if not tools and (not conversation.tools if answer is None else not writer.dialect.text_open):
+        return params
+    grammar = _grammar(
+        writer,
+        tuple(tool.name for tool in conversation.tools),
+        tuple(map(_signature, tools)),
+        "" if answer is None or conversation.must_call else writer.answer(answer, params.strict_schema),
+        conversation.must_call,
+        conversation.many_calls,
+    )
     return replace(params, json_mode=False, json_schema=None, grammar=grammar)
 
 
-def _enforceable(dialect: Dialect, tool: Tool) -> Schema:
+def _signature(tool: Tool) -> _Signature:
     try:
-        text = json.dumps(as_arguments(tool.parameters))
-        if len(text) > MAX_GRAMMAR:
-            raise Unenforceable(TOO_LARGE)
-        return _first_that_compiles(dialect, text, tool.strict)
+        return _Signature(tool.name, json.dumps(tool.parameters, default=dict), tool.strict)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ForerunError(f"the parameters of the tool {tool.name} are not JSON: {error}") from error
+
+
+@lru_cache(maxsize=16)  # an agent sends the same tools with every turn
+def _grammar(
+    writer: GrammarWriter,
+    names: tuple[str, ...],
+    tools: tuple[_Signature, ...],
+    answer: str,
+    must_call: bool,
+    many_calls: bool,
+) -> OwnLark:
+    def written(tools: list[_Signature]) -> OwnLark:
+        rules = {tool.name: _rules(writer, tool) for tool in tools}
+        calls = {name: rule for name, (rule, _) in rules.items()}
+        demands = Demands(
+            names=names, calls=calls, answer=bool(answer), must_call=must_call, many_calls=many_calls
+        )
+        return OwnLark("\n".join([writer.whole(demands), answer, *dict(rules.values()).values()]))
+
+    grammar = written(list(tools))
+    if len(grammar) > MAX_LARK or lark_fault(grammar):
+        # Together they are too large. Only strict tools were promised their schemas.
+        grammar = written([tool if tool.strict else tool._replace(schema=_ANY) for tool in tools])
+    return grammar
+
+
+def _rules(writer: GrammarWriter, tool: _Signature) -> tuple[str, str]:
+    try:
+        return _arguments(writer, tool.schema, tool.strict)
     except Unenforceable as error:
         if not tool.strict:
-            return ANY_OBJECT
+            return _arguments(writer, _ANY, False)
         raise ForerunError(
             f"the schema of the strict tool {tool.name} cannot be enforced: {error}; "
             "simplify it, or set strict to false"
         ) from error
 
 
-@lru_cache(maxsize=256)  # an agent sends the same tools with every turn
-def _first_that_compiles(dialect: Dialect, schema_json: str, strict: bool) -> Schema:
-    for schema in loosened(json.loads(schema_json)):
-        try:
-            fault = _compiler_fault(f"start: tool\n{dialect.arguments('tool', schema)}")
-        except Unenforceable as error:
-            fault = str(error)
-        except (TypeError, ValueError, AttributeError):
-            fault = "a keyword's value is of the wrong type"
-        if not fault:
-            return schema
-        if strict:
-            break
-    raise Unenforceable(fault)
+@lru_cache(maxsize=1024)  # so that one new tool, or another tool_choice, leaves the others' rules standing
+def _arguments(writer: GrammarWriter, schema: str, strict: bool) -> tuple[str, str]:
+    """A rule's name, and its Lark. Tools with one schema share them."""
+    rule = "t" + hashlib.sha256(f"{strict}{schema}".encode()).hexdigest()[:12]
+    return rule, writer.arguments(rule, as_arguments(json.loads(schema)), strict)

@@ -4,13 +4,15 @@ Every change depends on a message and those next to it, never on how the convers
 prompt is the start of the next one's, as far as the template allows.
 """
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from forerun.chat.conversation import Tool, tool_call
-from forerun.chat.dialects.generic import spelled_out
+from forerun.chat.conversation import left_out, tool_call
+from forerun.chat.dialects.dialect import CallForm
+from forerun.chat.dialects.writing import with_calls_as_text, with_results_as_text, with_tools_as_text
 from forerun.chat.template import plain_messages
 from forerun.chat.traits import Traits
 from forerun.chat.transcript import json_text, json_value
@@ -35,17 +37,19 @@ def normalised(messages: Sequence[Mapping[str, Any]], other_roles: bool) -> list
     return result
 
 
-def fitted(messages: list[Message], tools: Sequence[Tool], traits: Traits) -> list[Message]:
+def fitted(messages: list[Message], tools: list[Message], traits: Traits, form: CallForm) -> list[Message]:
+    """`tools` are declarations, and `form` is how the model writes a call."""
     lead = next((n for n, message in enumerate(messages) if message["role"] != "system"), len(messages))
     if lead > 1 and (tools or not traits.late_system):  # templates put the tools beside just one
         messages = [_joined(messages[:lead]), *messages[lead:]]
-    messages = spelled_out(messages, tools) if traits.dialect == "generic" else _calls_apart(messages, traits)
+    messages = _with_tools(messages, tools, traits, form)
     messages = [
         message | {"role": "user"}
         if message["role"] == "system" and not (traits.late_system if n else traits.system)
         else message
         for n, message in enumerate(messages)
     ]
+    messages = _opened_by_user(messages, traits)
     if traits.repeats:
         return messages
     result: list[Message] = []
@@ -56,13 +60,37 @@ def fitted(messages: list[Message], tools: Sequence[Tool], traits: Traits) -> li
     return result
 
 
+def _opened_by_user(messages: list[Message], traits: Traits) -> list[Message]:
+    """An empty turn of the user's, for a template that takes no greeting, or nothing without a question."""
+    roles = [message["role"] for message in messages]
+    lead = next((n for n, role in enumerate(roles) if role != "system"), len(roles))
+    greets = roles[lead : lead + 1] in (["assistant"], ["tool"])
+    if not roles or (traits.user_first and greets) or (traits.needs_user and "user" not in roles):
+        return [*messages[:lead], {"role": "user", "content": ""}, *messages[lead:]]
+    return messages
+
+
 def _with_content(message: Any) -> Any:
     """An assistant's message may hold only reasoning, a call in the older form, or a refusal."""
     if isinstance(message, Mapping) and message.get("refusal") and not message.get("content"):
         return {**message, "content": message["refusal"]}
     if isinstance(message, Mapping) and message.get("role") == "assistant":
         return {"content": None, **message}
+    if isinstance(message, Mapping) and message.get("role") in ("tool", "function", "ipython"):
+        return _without_media(message)
     return message
+
+
+def _without_media(result: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A note takes a line of its own, since the parts are joined with nothing between them."""
+    if not isinstance(parts := result.get("content"), list | tuple):
+        return result
+    notes = [left_out(part) for part in parts]
+    for n, note in enumerate(notes):
+        if note:
+            before, after = n > 0 and not notes[n - 1], n + 1 < len(notes)
+            notes[n] = "\n" * before + note + "\n" * after
+    return {**result, "content": [note or part for note, part in zip(notes, parts, strict=True)]}
 
 
 def _message(message: Message, index: int, other_roles: bool) -> Message:
@@ -111,6 +139,43 @@ def _matched(results: list[Message], asking: Message) -> list[Message]:
     return [
         {"name": calls[places[str(item["tool_call_id"])]]["function"]["name"], **item} for item in ordered
     ]
+
+
+def _with_tools(
+    messages: list[Message], tools: list[Message], traits: Traits, form: CallForm
+) -> list[Message]:
+    """Whichever of tools, calls and results the template does not show becomes text."""
+    messages = [_in_templates_terms(message, traits) for message in messages]
+    messages = (
+        _calls_apart(messages, traits) if traits.calls else [with_calls_as_text(x, form) for x in messages]
+    )
+    if not traits.results:
+        messages = with_results_as_text(messages)
+    if tools and traits.tools_in_system:
+        system = [] if messages and messages[0]["role"] == "system" else [{"role": "system", "content": ""}]
+        first, *rest = system + messages
+        return [first | {"tools": json_text([tool["function"] for tool in tools])}, *rest]
+    if tools and not traits.tools:
+        return with_tools_as_text(messages, tools, form, tagged_results=not traits.results)
+    return messages
+
+
+def _in_templates_terms(message: Message, traits: Traits) -> Message:
+    message = dict(message)
+    if reasoning := message.get("reasoning_content"):
+        if message["content"] and "tool_calls" in message and not traits.reasoning_beside_text:
+            message["content"] = f"{message.pop('reasoning_content')}\n\n{message['content']}"
+        else:
+            message.setdefault(traits.reasoning_key, reasoning)
+    if traits.short_ids and message["role"] == "tool":
+        message["tool_call_id"] = _short(str(message.get("tool_call_id", "")))
+    if traits.short_ids and "tool_calls" in message:
+        message["tool_calls"] = [call | {"id": _short(call["id"])} for call in message["tool_calls"]]
+    return message
+
+
+def _short(call_id: str) -> str:
+    return call_id if len(call_id) == 9 else hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
 def _calls_apart(messages: list[Message], traits: Traits) -> list[Message]:

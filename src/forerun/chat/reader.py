@@ -1,11 +1,13 @@
 """Splits a model's output into reasoning, text and calls as it arrives."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from forerun.chat.conversation import Tool
 from forerun.chat.cursor import Cursor, Waiting
 from forerun.chat.deltas import Delta, Reply
-from forerun.chat.dialects.dialect import Dialect
+from forerun.chat.dialects.calls import CallReader
+from forerun.chat.dialects.dialect import CallForm, Dialect
+from forerun.chat.dialects.markers import NEVER, Marker, either, exact
 from forerun.chat.transcript import Transcript
 from forerun.sampling.thinking import Thinking
 
@@ -14,39 +16,100 @@ class Reader:
     """The deltas add up to the same reply however the text is cut into pieces."""
 
     def __init__(self, dialect: Dialect, tools: Sequence[Tool], thinking: Thinking | None) -> None:
+        self._dialect, self._tools = dialect, {tool.name: tool for tool in tools}
         self._cursor = Cursor()
-        self._transcript = Transcript()
-        self._parser = _read(self._cursor, self._transcript, dialect, tools, thinking)
+        self._out = Transcript()
+        self._parser = self._read(thinking)
 
     def feed(self, text: str) -> list[Delta]:
         self._cursor.extend(text)
         next(self._parser, None)
-        return self._transcript.drain()
+        return self._out.drain()
 
     def close(self, cut: bool = False) -> list[Delta]:
         """`cut` says that the output ran out of tokens."""
-        self._transcript.cut = cut
+        self._out.cut = cut
         self._cursor.close()
         return self.feed("")
 
     def reply(self) -> Reply:
-        return self._transcript.reply()
+        return self._out.reply()
 
-
-def _read(
-    cursor: Cursor, out: Transcript, dialect: Dialect, tools: Sequence[Tool], thinking: Thinking | None
-) -> Waiting[None]:
-    if thinking is not None:
-        blanks = yield from cursor.blanks()
-        if (yield from cursor.take(thinking.open)) or thinking.inside:
-            yield from cursor.until((thinking.close,), out.reasoning)
-            yield from cursor.take(thinking.close)
-            out.end_reasoning()
-            yield from cursor.blanks()
+    def _read(self, thinking: Thinking | None) -> Waiting[None]:
+        cursor, out, dialect = self._cursor, self._out, self._dialect
+        blanks = (yield from cursor.blanks()) if thinking or self._tools or dialect.text_open else ""
+        text_open, breaks = dialect.text_open, dialect.breaks
+        if thinking is not None:
+            opener, inside = exact(thinking.open), thinking.inside
+            while (yield from cursor.skip(opener)) or inside:
+                yield from self._reasoning(thinking.close)
+                yield from cursor.blanks()
+                blanks, inside = "", False
+                if dialect.reasoning and dialect.reasoning.answer:
+                    text_open, breaks = map(exact, dialect.reasoning.answer)
+        if (yield from cursor.skip(text_open)):
+            blanks = ""
+        if self._tools:
+            out.text(blanks)
+            yield from self._text_and_calls(breaks)
+            out.end_text()
         else:
-            (out.text if tools else out.last_text)(blanks)
-    if tools:
-        yield from dialect.read(cursor, out, {tool.name: tool for tool in tools})
-        out.end_text()
-    else:
-        yield from cursor.rest(out.last_text)
+            out.last_text(blanks)
+            while (yield from cursor.until(breaks, out.last_text)):
+                yield from cursor.skip(breaks)
+
+    def _text_and_calls(self, breaks: Marker) -> Waiting[None]:
+        cursor, out, form = self._cursor, self._out, self._dialect.calls
+        calls, stops = CallReader(form, self._tools, cursor, out), either(form.anywhere, breaks)
+        first = yield from cursor.sees(form.first)
+        while first or (yield from cursor.until(stops, out.text)):
+            if not first and (yield from cursor.skip(breaks)):
+                continue
+            first = yield from calls.section()
+            if first:
+                out.text((yield from cursor.blanks()))
+                first = yield from cursor.sees(form.first)
+
+    def _reasoning(self, close: str) -> Waiting[None]:
+        """The block ends at the first closing tag, even inside a quoted call, as it does for the sampler."""
+        block, closer = Cursor(), exact(close)
+        thoughts = _Thoughts(block, self._out, self._dialect.calls, self._tools)
+        parser = thoughts.read()
+
+        def hear(text: str) -> None:
+            block.extend(text)
+            next(parser, None)
+
+        closed = yield from self._cursor.until(closer, hear)
+        thoughts.last = not closed and not self._out.cut
+        block.close()
+        hear("")
+        yield from self._cursor.skip(closer)
+
+
+class _Thoughts:
+    """Reads reasoning. Calls in it are held back, and are made only if the model stops right after them."""
+
+    def __init__(self, cursor: Cursor, out: Transcript, form: CallForm, tools: Mapping[str, Tool]) -> None:
+        self.last = False  # the model stopped by itself, and never closed the block
+        self._cursor, self._out, self._form, self._tools = cursor, out, form, tools
+
+    def read(self) -> Waiting[None]:
+        cursor, out = self._cursor, self._out
+        trigger = self._form.anywhere if self._tools else NEVER
+        while (yield from cursor.until(trigger, out.reasoning)):
+            trial = Transcript()
+            calls = CallReader(self._form, self._tools, cursor, trial)
+            cursor.record()
+            while made := (yield from calls.section()):
+                yield from cursor.blanks()
+                if not (yield from cursor.sees(trigger)):
+                    break
+            raw = cursor.recorded()
+            if made and (yield from cursor.ended()) and self.last and not trial.reply().text:
+                out.end_reasoning()
+                for call in trial.reply().calls:
+                    out.add_call(call)
+            else:
+                out.reasoning(raw)
+        out.end_reasoning()

@@ -1,6 +1,7 @@
 """A model's chat template, which turns messages into a prompt."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from forerun.load.sandbox import Render
 
 Messages = Sequence[Mapping[str, Any]]
+
+_HTML = re.compile(r"(</?[a-z][a-z0-9]*>)")
 
 
 class ChatTemplate:
@@ -36,13 +39,25 @@ class ChatTemplate:
     def quoted(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> str:
         """The prompt as text for `Tokenizer.encode_quoted`."""
         inputs = _inputs(messages, variables)
-        # Tools and their results are third parties' text, which may not even make a tag like <tool_call>.
-        try:
-            messages = [self._quote(item, item["role"] == "tool") for item in inputs.pop("messages")]
-            inputs = {name: self._quote(value, name == "tools") for name, value in inputs.items()}
-        except RecursionError as error:
-            raise ForerunError("the messages are nested too deeply") from error
-        return self._render(inputs | {"messages": messages})
+        messages = self.quote_messages(inputs.pop("messages"))
+        return self._render(self.quote_variables(inputs) | {"messages": messages})
+
+    def quote_messages(self, messages: Messages) -> list[dict[str, Any]]:
+        """Only the system's and the assistant's own words may make a tag like <tool_call>."""
+        quoted = []
+        for message in messages:
+            quote = {"tool": self._foreign, "user": self._users}.get(message["role"], self.tokenizer.quote)
+            calls = (
+                {"tool_calls": _quoted(message["tool_calls"], self._users)} if "tool_calls" in message else {}
+            )
+            quoted.append(_quoted({**message, **dict.fromkeys(calls)}, quote) | calls)
+        return quoted
+
+    def quote_variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: _quoted(value, self._foreign if name in ("tools", "documents") else self.tokenizer.quote)
+            for name, value in variables.items()
+        }
 
     @cached_property
     def _compiled(self) -> "Render":
@@ -78,16 +93,33 @@ class ChatTemplate:
             kind = RunawayTemplateError if isinstance(error, RunawayTemplateError) else ForerunError
             raise kind(f"the chat template failed on these messages: {one_line(error)}") from error
 
-    def _quote(self, value: Any, tags: bool) -> Any:
+    def _foreign(self, text: str) -> str:
+        """Tools and their results are third parties' text, which makes no tag at all."""
+        return self.tokenizer.quote(text, tags=True)
+
+    def _users(self, text: str) -> str:
+        """Tokens for HTML, such as <table>, stay tokens, unless the template has them as its own tags."""
+        quote = self.tokenizer.quote
+        if (quoted := quote(text)) == quote(text, tags=True):
+            return quoted
+        pieces = _HTML.split(text)
+        return "".join(quote(x, n % 2 == 0 or x.lstrip("</") in self.source) for n, x in enumerate(pieces))
+
+
+def _quoted(value: Any, quote: Callable[[str], str]) -> Any:
+    def walk(value: Any) -> Any:
         if isinstance(value, str):
-            return self.tokenizer.quote(value, tags)
+            return quote(value)
         if isinstance(value, Mapping):
-            return {self._quote(key, tags): self._quote(item, tags) for key, item in value.items()}
+            return {walk(key): walk(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._quote(item, tags) for item in value]
-        if isinstance(value, tuple):
-            return tuple(self._quote(item, tags) for item in value)
-        return value
+            return [walk(item) for item in value]
+        return tuple(walk(item) for item in value) if isinstance(value, tuple) else value
+
+    try:
+        return walk(value)
+    except RecursionError as error:
+        raise ForerunError("the messages are nested too deeply") from error
 
 
 def chat_template(checkpoint: Checkpoint, override: str | None) -> ChatTemplate | None:

@@ -1,69 +1,71 @@
-"""What a chat template can do, found by rendering small conversations and looking for their words."""
+"""What a chat template can show, found by rendering small conversations and looking for their words."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from forerun.chat.conversation import Tool, tool_call, tool_result
+from forerun.chat.conversation import EFFORTS, tool_call
+from forerun.chat.dialects.dialect import Dialect
+from forerun.chat.dialects.samples import ARGUMENTS
+from forerun.chat.discovery import REASONING_KEYS
+from forerun.chat.probes import USER, Prober, calling, results, said
 from forerun.chat.template import ChatTemplate, Messages
 
-_SPELLINGS = {
-    "qwen-xml": r"<tool_call>\s*<function=probe_a>\s*<parameter=key>\s*probe_value",
-    "hermes": r'<tool_call>\s*\{"name": ?"probe_a", ?"arguments": ?\{"key": ?"probe_value"',
-    "llama3": r'\{"name": "probe_a", "parameters": \{"key": "probe_value"',
-}
-_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-_TOOLS = [Tool(name, "probe_description", _SCHEMA).declaration() for name in ("probe_a", "probe_b")]
+_SWITCHES = ("enable_thinking", "thinking")
+_USUAL_EFFORTS = ("low", "medium", "high")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    dialect: str  # "generic" if the template spells calls in no way that is known here, or not at all
-    thinks: bool
     system: bool  # it shows a first system message
     late_system: bool  # and one anywhere else
     repeats: bool  # it takes two messages in a row from one role
+    user_first: bool  # it refuses or drops an assistant's message that comes before any user's
+    needs_user: bool  # and a conversation that has none
+
+    switches: tuple[str, ...]  # the variables that turn reasoning on and off
+    always_thinks: bool  # there is no switch, and the model reasons unasked
+    efforts: tuple[str, ...]  # the levels of `reasoning_effort` that it knows
+    reasoning_key: str  # of a message's reasoning
+
+    needs_tools: bool  # `tools` must be a list, even if it is empty
+    tools: bool = False  # it shows the tools
+    tools_in_system: bool = False  # which it looks for in the system message, as JSON
+    calls: bool = False  # it shows calls
+    results: bool = False
     arguments_as_text: bool = False
+    short_ids: bool = False  # a call's id must have nine characters
     many_calls: bool = True  # in one message
-    text_beside_calls: bool = True
+    text_beside_calls: bool = True  # false if it skips that text, and shows it in a message of its own
+    reasoning_beside_text: bool = True  # in a message with calls
 
 
-def traits_of(template: ChatTemplate) -> Traits:
-    def render(*messages: dict[str, Any], tools: Any = None) -> str:
-        return template.probe(messages, {"tools": tools})
+def traits_of(prober: Prober, dialect: Dialect) -> Traits:
+    shows = prober.shows
+    blind = not shows("user")  # it needs variables, or an opening, that the probes lack, so they tell nothing
+    switches = tuple(
+        x for x in _SWITCHES if prober.render([USER], **{x: True}) != prober.render([USER], **{x: False})
+    )
+    return Traits(
+        system=blind or shows("system", "user"),
+        late_system=blind or shows("system", "user", "assistant", "system", "user"),
+        repeats=blind or shows("user", "user", "assistant", "assistant", "user"),
+        user_first=not blind and not shows("assistant", "user"),
+        needs_user=not blind and not shows("system"),
+        switches=switches,
+        always_thinks=not switches and _thinks_unasked(prober, dialect),
+        efforts=_efforts(prober),
+        reasoning_key=_reasoning_key(prober),
+        needs_tools=prober.needs_tools,
+        **({} if dialect.name == "generic" else _with_tools(prober)),
+    )
 
-    def shows(*roles: str) -> bool:
-        text = render(*(_said(role, f"probe_{n}") for n, role in enumerate(roles)))
-        return re.search(".*".join(f"probe_{n}" for n in range(len(roles))), text, re.DOTALL) is not None
 
-    def called(names: list[str], arguments: Any, content: str = "") -> str:
-        calls = [tool_call(f"call0000{n}", name, arguments) for n, name in enumerate(names)]
-        results = [tool_result(x["id"], "probe_result") | {"name": x["function"]["name"]} for x in calls]
-        return render(
-            _said("user", "Hi"), _said("assistant", content) | {"tool_calls": calls}, *results, tools=_TOOLS
-        )
-
-    plain = {
-        "thinks": "<think>" in template.source or "</think>" in template.source,
-        "system": shows("system", "user"),
-        "late_system": shows("system", "user", "assistant", "system", "user"),
-        "repeats": shows("user", "user", "assistant", "assistant", "user"),
-    }
-    for arguments in ({"key": "probe_value"}, '{"key": "probe_value"}'):
-        text = called(["probe_a"], arguments)
-        dialect = next((name for name, spelling in _SPELLINGS.items() if re.search(spelling, text)), None)
-        if dialect and "probe_description" in text and "probe_result" in text:
-            return Traits(
-                dialect=dialect,
-                **plain,
-                arguments_as_text=isinstance(arguments, str),
-                many_calls=called(["probe_a", "probe_b"], arguments).count("probe_value") == 2,
-                text_beside_calls="probe_text" in called(["probe_a"], arguments, "probe_text"),
-            )
-    if not shows("user"):  # it needs variables, or an opening, that the probes lack, so they tell nothing
-        plain |= {"system": True, "late_system": True, "repeats": True}
-    return Traits(dialect="generic", **plain)
+def nearest_effort(effort: str, known: tuple[str, ...]) -> str:
+    """Of two that are as near, the higher."""
+    return min(reversed(known), key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)))
 
 
 def shows_all(template: ChatTemplate, messages: Messages, variables: Mapping[str, Any]) -> bool:
@@ -80,5 +82,71 @@ def shows_all(template: ChatTemplate, messages: Messages, variables: Mapping[str
     return bool(marks) and set(marks) <= set(re.findall(r"probe_\d+_", template.probe(marked, variables)))
 
 
-def _said(role: str, content: str) -> dict[str, Any]:
-    return {"role": role, "content": content}
+def _with_tools(prober: Prober) -> dict[str, bool]:
+    def exchange(count: int, content: str = "", **more: Any) -> str:
+        asking = calling(count, arguments, content, **more)
+        return prober.after_user(asking, *results(asking))
+
+    arguments: Any = ARGUMENTS
+    as_text = not all(word in exchange(1) for word in ARGUMENTS)
+    arguments = json.dumps(ARGUMENTS) if as_text else ARGUMENTS
+    in_system = "probe_tools" in prober.render([said("system", "Hi", tools="probe_tools"), USER])
+    found = {
+        "tools": prober.shows_tools or in_system,
+        "tools_in_system": in_system and not prober.shows_tools,
+    }
+    if "probe_v1" not in exchange(1):
+        answered = prober.after_user(said("assistant", "Wait."), *results(calling(1, arguments)))
+        return found | {"results": "probe_result" in answered}
+    asking = calling(1, arguments)
+    renamed = calling(1, arguments) | {"tool_calls": [asking["tool_calls"][0] | {"id": "call_0123456789"}]}
+    aside = said("assistant", "probe_text")
+    apart = prober.after_user(
+        aside, asking, *results(asking), said("assistant", "Done."), said("user", "So?")
+    )
+    return found | {
+        "calls": True,
+        "results": "probe_result" in exchange(1),
+        "arguments_as_text": as_text,
+        "short_ids": not prober.after_user(renamed, *results(renamed)),
+        "many_calls": exchange(2).count("probe_v1") == 2,
+        "text_beside_calls": "probe_text" in exchange(1, "probe_text") or "probe_text" not in apart,
+        "reasoning_beside_text": bool(exchange(1, "probe_text", **dict.fromkeys(REASONING_KEYS, "Hm."))),
+    }
+
+
+def _thinks_unasked(prober: Prober, dialect: Dialect) -> bool:
+    """Mistral's templates know of reasoning whether their model does or not."""
+    tags = dialect.reasoning
+    return tags is not None and (tags.open != "[THINK]" or tags.open in prober.render([USER]))
+
+
+def _reasoning_key(prober: Prober) -> str:
+    for key in REASONING_KEYS:
+        answers = (
+            said("assistant", "Yes.", **{key: "probe_thought"}),
+            calling(1, ARGUMENTS, **{key: "probe_thought"}),
+        )
+        if any("probe_thought" in prober.after_user(answer) for answer in answers):
+            return key
+    return REASONING_KEYS[0]
+
+
+def _efforts(prober: Prober) -> tuple[str, ...]:
+    """A template may refuse a level that it does not know, take it for its default, or print it."""
+
+    def prompt(level: str) -> str:
+        return prober.render([USER], reasoning_effort=level, **dict.fromkeys(_SWITCHES, True))
+
+    if "reasoning_effort" not in prober.source:
+        return ()
+    prompts, unknown = {level: prompt(level) for level in EFFORTS}, prompt("probe")
+    if len(set(prompts.values())) == 1:
+        return ()
+    taken = [level for level in EFFORTS if prompts[level]]
+    named = [level for level in taken if re.search(f"""["']{level}["']""", prober.source)]
+    if not unknown:
+        return tuple(taken)
+    if any(prompts[level] == unknown for level in named):  # so the others would get that level
+        return tuple(named)
+    return tuple(level for level in taken if level in named or level in _USUAL_EFFORTS)

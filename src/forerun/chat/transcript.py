@@ -63,12 +63,12 @@ class Transcript:
             self._arguments.append(text)
             self._deltas.append(CallArguments(self._started, text))
 
-    def end_call(self, raw: str, finished: bool) -> None:
-        """`raw` is all that was read as this call. It becomes text unless the call is whole and valid."""
+    def end_call(self, raw: str, finished: bool) -> bool:
+        """Says whether the call is whole and valid. If not, `raw`, all that was read as the call, is text."""
         name, self._name = self._name, None
         if name is None:
             self.text(raw)
-            return
+            return False
         arguments = "".join(self._arguments) + "}"
         complete = finished and isinstance(json_value(arguments), dict)
         if complete:
@@ -79,12 +79,18 @@ class Transcript:
         self._deltas.append(CallEnd(self._started, complete))
         self._started += 1
         if complete:
-            return
+            return True
         if self.cut and not finished:  # a stream has had this text as arguments, and will hear "length"
             self._text += [*self._blanks, raw]
             self._blanks.clear()
         else:
             self.text(raw)
+        return False
+
+    def add_call(self, call: Call) -> None:
+        self.start_call(call.name)
+        self.arguments(call.arguments[:-1])
+        self.end_call("", True)
 
     def _hold_blanks(self, text: str) -> str:
         solid = text.rstrip(BLANKS)

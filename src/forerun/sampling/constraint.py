@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from forerun.errors import GrammarError
 from forerun.sampling.matcher import Matcher, Session
+from forerun.sampling.open_call import OpenCall
 from forerun.sampling.thinking import ANSWER, Phase, Place, Tags
 
 
@@ -32,6 +33,9 @@ class Constraint:
         self._observed = 0
         self._matcher: Matcher | None = None
         self._restart()
+        self._open_call = (
+            OpenCall(rules.grammar, rules.tags) if rules.grammar and rules.tags and rules.tags.calls else None
+        )
 
     def open(self) -> bool:
         """Comes before the first token. It is asked again until it is true."""
@@ -47,6 +51,18 @@ class Constraint:
             self._mask = self._compute()
         return self._mask
 
+    def surely_allows(self, token: int) -> bool:
+        """Whether the mask holds it, where that shows without making the mask."""
+        tags, place = self._tags, self._place
+        if tags and tags.forced(place) is not None:
+            return False
+        if self._rules.grammar is None:
+            return True
+        if tags and place.phase is Phase.INSIDE:
+            return token not in self._ends and token not in tags.overruns(place)
+        bits = self._matcher.state.bits if self._matcher else b""
+        return bool(bits and bits[token >> 3] >> (token & 7) & 1)
+
     def observe(self, token: int) -> None:
         before = self._place
         self._place, self._mask = self._after(before, token), None
@@ -55,6 +71,8 @@ class Constraint:
             self.thinking_tokens = self._observed
             if before.phase is Phase.START:
                 self._restart()  # the opening tag's first tokens may have passed for an answer
+            elif self._open_call and self._place.phase is Phase.INSIDE and token not in self._ends:
+                self._open_call.observe(int(token))
         elif self._matcher and self._place.phase is not Phase.GAP and token not in self._ends:
             tentative = self._place.phase is Phase.START
             if not self._matcher.advance(int(token), tentative):
@@ -67,6 +85,8 @@ class Constraint:
             return False
         if self._matcher.state.stopped:
             return True
+        if len(self._ends) < 8 and self._matcher.state.bits.find(0xFF, 0, self._rules.vocabulary // 8) >= 0:
+            return False  # it allows eight tokens in a row, as free text does
         mask = self.mask()
         assert mask is not None
         return bool(np.count_nonzero(mask) == np.count_nonzero(mask[self._ends]))
@@ -114,7 +134,8 @@ class Constraint:
             return None
         if tags and place.phase is Phase.INSIDE:
             mask = np.ones(size, np.bool_)
-            mask[self._ends + tags.overruns(place)] = False
+            mask[tags.overruns(place)] = False
+            mask[self._ends] = self._open_call is not None and self._open_call.may_end
             return mask
         mask = self._allowed(self._matcher) if self._matcher else np.zeros(size, np.bool_)
         if tags:

@@ -21,6 +21,7 @@ class Thinking:
     close: str = "</think>"
     inside: bool = False  # the prompt has opened the block; otherwise the answer may begin by opening it
     budget: int | None = None  # tokens inside the block, after which `close` is forced
+    calls: tuple[str, ...] = ()  # each opens a call, with which the text may end although the block is open
 
     def __post_init__(self) -> None:
         if not all(isinstance(tag, str) and tag.strip() for tag in (self.open, self.close)):
@@ -50,14 +51,18 @@ class Tags:
 
     def __init__(self, thinking: Thinking, lexicon: Lexicon) -> None:
         self.start = Place(Phase.INSIDE if thinking.inside else Phase.START)
+        self.calls = [opener.encode() for opener in thinking.calls]
         self._lexicon, self._budget = lexicon, thinking.budget
         self._open, self._close = thinking.open.lstrip().encode(), thinking.close.encode()
         self._opening, self._closing = self._steps(self._open), self._steps(self._close)
 
+    def spelling(self, token: int) -> bytes:
+        return self._lexicon.tokenizer.token_bytes(token)
+
     def after(self, place: Place, token: int) -> Place:
         if place.phase is Phase.ANSWER:
             return place
-        text = place.tail + self._lexicon.tokenizer.token_bytes(token)
+        text = place.tail + self.spelling(token)
         if place.phase is Phase.START:
             text = text.lstrip()
             if text.startswith(self._open):

@@ -1,1 +1,1 @@
-"""The ways in which models spell a tool call: how each is read, and its grammar."""
+"""How models write reasoning and calls: the description, where it comes from, and what follows from it."""

@@ -1,35 +1,156 @@
-"""A dialect is one way to spell a call: how it is read, and the grammar that holds a model to it."""
+"""A dialect: how one model writes reasoning and calls, as data. The reader and the grammar follow from it.
 
-from collections.abc import Hashable, Mapping
+An answer is reasoning, and then text with sections of calls in it:
+
+    section = open lead call (separator call)* foot close
+    call    = head NAME neck ARGUMENTS tail
+
+Granite's `<|tool_call|>[{"name": "f", "arguments": {...}}]` has an `open`, a `lead` and a `foot`.
+Qwen's `<tool_call>{"name": "f", "arguments": {...}}</tool_call>` has an `open` and a `close`.
+"""
+
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property
 
-from forerun.chat.conversation import Conversation, Tool
-from forerun.chat.cursor import Cursor, Waiting
-from forerun.chat.transcript import Transcript
-from forerun.sampling.schemas.reading import Schema
+from forerun.chat.dialects.markers import BLANKS, NEVER, NOTHING, TAG, Marker, either
 
 
 @dataclass(frozen=True)
-class Demands:
-    """What a grammar must enforce."""
-
-    conversation: Conversation
-    schemas: Mapping[str, Schema]  # of the tools that may be called, as far as each can be compiled
-    answer: Schema | None  # of an answer that is not a call; None is free text
-    controls: Mapping[str, int]
+class JsonArguments:
+    """`{"city": "Oslo"}`"""
 
 
-class Dialect(Hashable, Protocol):
-    @property
-    def tags(self) -> tuple[str, ...]:
-        """Markup that `read` must see, even if the tokenizer makes control tokens of it."""
+@dataclass(frozen=True)
+class PythonArguments:
+    """`(city="Oslo")`"""
 
-    def read(self, cursor: Cursor, out: Transcript, tools: Mapping[str, Tool]) -> Waiting[None]:
-        """Reads an answer to its end."""
 
-    def arguments(self, rule: str, schema: Schema) -> str:
-        """Lark that defines `rule` as the arguments of one call. Its other names start with `rule`."""
+@dataclass(frozen=True)
+class GemmaArguments:
+    """`{city:<|"|>Oslo<|"|>}`: keys are bare, and a string lies between two quotes and has no escapes."""
 
-    def grammar(self, demands: Demands) -> str:
-        """Lark for a whole answer, without its reasoning."""
+    quote: str
+
+
+@dataclass(frozen=True)
+class TaggedArguments:
+    """`<parameter=city>Oslo</parameter>`: a string is bare, so only the schema tells 7 from "7"."""
+
+    before_key: Marker
+    after_key: Marker
+    after_value: Marker
+    padded: bool = False  # a line break on either side of a value is not part of it
+    string_flag: str = ""  # which `after_key` holds if the value is a string
+    python_values: bool = False  # the template writes lists and objects as Python does
+
+
+Arguments = JsonArguments | PythonArguments | GemmaArguments | TaggedArguments
+
+
+@dataclass(frozen=True)
+class CallShape:
+    """The markup of one call."""
+
+    head: Marker
+    neck: Marker
+    tail: Marker
+    quote: str = ""  # on either side of the name
+    name_last: bool = False  # head ARGUMENTS neck NAME tail
+    telling: bool = False  # the head is no tag, and yet nothing but a call starts with it
+
+
+@dataclass(frozen=True)
+class CallEntry:
+    """A way into a section."""
+
+    trigger: Marker
+    shape: CallShape | None  # whose head the trigger ends with; None if it is just the section's `open`
+    anywhere: bool  # otherwise only at the start of the answer, and straight after a call
+    sure: bool  # a call must follow; otherwise it is one only if a tool's name and the neck do
+    bare: bool = False  # it lacks the `open`, and so may lack the `close`
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallForm:
+    shapes: tuple[CallShape, ...]  # the first is the template's
+    arguments: Arguments
+    open: Marker = NOTHING
+    lead: Marker = NOTHING
+    separator: Marker | None = None  # None gives each call a section of its own
+    foot: Marker = NOTHING
+    close: Marker = NOTHING
+    usually_bare: bool = (
+        False  # the first section has no `open`: the template has none, or the prompt ends with it
+    )
+
+    @cached_property
+    def entries(self) -> tuple[CallEntry, ...]:
+        return tuple(self._entries())
+
+    @cached_property
+    def anywhere(self) -> Marker:
+        """What starts a section wherever it stands."""
+        return either(*(entry.trigger for entry in self.entries if entry.anywhere))
+
+    @cached_property
+    def first(self) -> Marker:
+        """What starts one where no text comes before it."""
+        return either(*(entry.trigger for entry in self.entries))
+
+    @cached_property
+    def openers(self) -> tuple[str, ...]:
+        """The usual spellings of `anywhere`."""
+        return tuple(entry.trigger.usual.strip() for entry in self.entries if entry.anywhere)
+
+    @cached_property
+    def heads(self) -> Marker:
+        return either(*(shape.head for shape in self.shapes))
+
+    def markers(self) -> Iterator[Marker]:
+        yield from (self.open, self.lead, self.separator or NOTHING, self.foot, self.close)
+        for shape in self.shapes:
+            yield from (shape.head, shape.neck, shape.tail)
+        if isinstance(own := self.arguments, TaggedArguments):
+            yield from (own.before_key, own.after_key, own.after_value)
+        elif isinstance(own, GemmaArguments):
+            yield Marker((own.quote,))
+
+    def _entries(self) -> Iterator[CallEntry]:
+        tagged = TAG.match(self.open.strip().usual) is not None
+        if tagged:
+            yield CallEntry(self.open.strip(), None, anywhere=True, sure=True)
+        for shape in (shape for shape in self.shapes if not shape.name_last):
+            if self.open and not tagged:
+                trigger = (self.open + BLANKS + self.lead + shape.head).lstrip()
+                yield CallEntry(trigger, shape, anywhere=True, sure=False)
+            trigger = (self.lead + shape.head).lstrip()
+            if trigger.usual.startswith("<"):
+                yield CallEntry(trigger, shape, anywhere=True, sure=True, bare=True)
+            elif trigger.usual.startswith(("{", "[")) or self.usually_bare or not self.open:
+                yield CallEntry(trigger, shape, anywhere=False, sure=shape.telling, bare=True)
+
+
+@dataclass(frozen=True)
+class ReasoningTags:
+    """With the blanks that a prompt puts around the reasoning."""
+
+    open: str
+    close: str
+    ends_prompts: bool = False  # `close` starts a new message, as the end of any prompt does
+    answer: tuple[str, str] | None = None  # tags that the model puts around the text that follows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    name: str
+    calls: CallForm
+    reasoning: ReasoningTags | None = None
+    text_open: Marker = NEVER  # may start an answer's text, and is not part of it
+    breaks: Marker = NEVER  # may stand anywhere in the text, and is not part of it
+
+    def controls(self, controls: Mapping[str, int], calls: bool) -> tuple[str, ...]:
+        """Those of a tokenizer's that are in the markup of text, and with `calls` in that of calls."""
+        return tuple(
+            either(self.text_open, self.breaks, *(self.calls.markers() if calls else ())).controls(controls)
+        )

@@ -1,0 +1,207 @@
+"""The grammar that holds a model to its dialect. It allows any valid answer, however it is spaced."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from forerun.chat.dialects.dialect import (
+    CallEntry,
+    CallShape,
+    Dialect,
+    GemmaArguments,
+    JsonArguments,
+    PythonArguments,
+    TaggedArguments,
+)
+from forerun.chat.dialects.markers import BLANK_RULE, BLANKS, SPACING, Marker, either, exact
+from forerun.sampling.grammar import lark_fault
+from forerun.sampling.schemas.lark import ANY, escaped, literal
+from forerun.sampling.schemas.reading import Schema
+from forerun.sampling.schemas.response import response_rules
+from forerun.sampling.schemas.syntax import JSON, PYTHON, Tags
+from forerun.sampling.schemas.values import tagged_rules, value_rules
+
+_JSON, _PYTHON = (replace(syntax, space=f"(?:{SPACING % 64})?") for syntax in (JSON, PYTHON))
+_KEYWORDS = replace(_PYTHON, brackets=("(", ")"), colon="=", bare_keys=True)
+# Before a name that comes last, the parser follows every tool's schema at once.
+_MOST_NAME_LAST = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demands:
+    """What a grammar must enforce."""
+
+    names: Sequence[str]  # of all the tools
+    calls: Mapping[str, str]  # for each that may be called, the rule of its arguments
+    answer: bool = False  # the rule `answer` says what else may be written; otherwise any text may
+    must_call: bool = False
+    many_calls: bool = True
+
+
+@dataclass(frozen=True)
+class GrammarWriter:
+    dialect: Dialect
+    tokens: tuple[tuple[str, int], ...]  # the control tokens that its markers hold
+
+    def arguments(self, rule: str, schema: Schema, strict: bool) -> str:
+        """Lark that defines `rule` as one call's arguments. Its other names start with `rule`."""
+        match own := self.dialect.calls.arguments:
+            case JsonArguments():
+                return value_rules(rule, schema, _JSON, check=lark_fault, strict=strict)
+            case PythonArguments():
+                return value_rules(rule, schema, _PYTHON, check=lark_fault, strict=strict, outer=_KEYWORDS)
+            case GemmaArguments(quote):
+                token = dict(self.tokens).get(quote)
+                syntax = replace(
+                    _JSON, marker=quote, marker_token=token, bare_keys=True, null=("null", "None")
+                )
+                return value_rules(rule, schema, syntax, check=lark_fault, strict=strict)
+            case TaggedArguments():
+                syntax = _PYTHON if own.python_values else _JSON
+                return tagged_rules(rule, schema, self._tags(own), syntax, check=lark_fault, strict=strict)
+
+    def answer(self, schema: Schema, strict: bool) -> str:
+        """Lark that defines `answer` as JSON that fits the schema."""
+        return response_rules("answer", schema, strict, lark_fault)
+
+    def whole(self, demands: Demands) -> str:
+        """Lark for an answer without its reasoning, less the rules that `demands` refers to."""
+        opener = self._lark(self.dialect.text_open)
+        opener = f"({opener})? " if opener else ""
+        if not demands.calls:
+            rules = [f"start: {opener}answer"] if demands.answer else self._no_calls(demands.names, opener)
+        elif demands.must_call or demands.answer:
+            sections = f"BLANK? section{' (BLANK? section)*' * demands.many_calls} BLANK?"
+            answer = "" if demands.must_call else f" | {opener}answer"
+            rules = [f"start: {sections}{answer}", f"section: {' | '.join(self._sections(demands))}"]
+        else:
+            rules = [f"start: {opener}part", *self._free(demands)]
+        return "\n".join([*rules, *(self._calls(demands) if demands.calls else ()), BLANK_RULE])
+
+    def _no_calls(self, names: Sequence[str], opener: str) -> list[str]:
+        starts = []
+        for entry in self.dialect.calls.entries:
+            regex = f"{ANY if entry.anywhere else BLANKS.regex}{entry.trigger.regex}"
+            if entry.shape and not entry.sure:
+                regex += either(*(_named(entry.shape, name) for name in names)).regex
+            starts.append(regex)
+        breaks = self._lark(self.dialect.breaks) if self._has_tokens(self.dialect.breaks) else ""
+        return [
+            f"start: {opener}TEXT?" + (f" ({breaks} TEXT?)*" if breaks else ""),
+            f"TEXT: /{ANY}/ & ~/(?:{'|'.join(starts)}){ANY}/",
+        ]
+
+    def _sections(self, demands: Demands) -> list[str]:
+        form = self.dialect.calls
+        bare = [
+            x for x in form.entries if x.bare and (form.usually_bare or not form.open or not demands.answer)
+        ]
+        ways = [f"{self._lark(form.open.strip())} inside"] if form.open else []
+        for entry in bare:
+            assert entry.shape is not None
+            ways.append(f"{self._lark(entry.trigger)} named{form.shapes.index(entry.shape)} {_more(entry)}")
+        return ways
+
+    def _free(self, demands: Demands) -> list[str]:
+        """Any text, in which a trigger starts a call. A lazy lexeme ends the text at the first of them."""
+        form, after = self.dialect.calls, "part" if demands.many_calls else "BLANK?"
+        rules = [f"TEXT: /{ANY}/"]
+        ways: dict[bool, list[str]] = {False: [], True: []}  # by whether they may come anywhere
+        for n, entry in enumerate(form.entries):
+            rules.append(f"TRIGGER{n}: /{ANY if entry.anywhere else BLANKS.regex}{entry.trigger.regex}/")
+            shape = entry.shape and form.shapes.index(entry.shape)
+            if entry.sure:
+                rest = "inside" if entry.shape is None else f"named{shape} {_more(entry)}"
+                rules.append(f"trigger{n}[lazy]: TRIGGER{n}")
+                ways[entry.anywhere].append(f"trigger{n} {rest}")
+                # The reader sees text alone, so a tag that is spelled out opens a call as its token does.
+                if self._has_tokens(entry.trigger):
+                    ways[entry.anywhere].append(f"TEXT? {self._lark(entry.trigger)} {rest}")
+                continue
+            assert entry.shape is not None
+            rules.append(f"NECK{n}: /{(exact(entry.shape.quote) + entry.shape.neck).rstrip().regex}/")
+            calls = []
+            for m, (name, rule) in enumerate(demands.calls.items()):
+                rules.append(f"trigger{n}_{m}[lazy]: TRIGGER{n} {literal(entry.shape.quote + name)} NECK{n}")
+                calls.append(f"trigger{n}_{m} {self._arguments(rule)}")
+            ways[entry.anywhere].append(f"({' | '.join(calls)}) tail{shape} {_more(entry)}")
+        text = ["TEXT?", *(f"{way} {after}" for way in ways[True])]
+        if self._has_tokens(breaks := self.dialect.breaks):
+            text.append(f"TEXT? {self._lark(breaks)} text")
+        part = ["text", *(f"{way} {after}" for way in ways[False])]
+        return [*rules, f"part: {' | '.join(part)}", f"text: {' | '.join(text)}"]
+
+    def _calls(self, demands: Demands) -> list[str]:
+        """`inside` is a section after its `open`, and `named0` a call of the first shape after its head."""
+        form, rules, heads = self.dialect.calls, [], []
+        for n, shape in enumerate(form.shapes):
+            if shape.name_last and len(demands.calls) > _MOST_NAME_LAST:
+                continue
+            calls = []
+            for name, rule in demands.calls.items():
+                parts = literal(shape.quote + name + shape.quote), f"neck{n}", self._arguments(rule)
+                calls.append(" ".join(reversed(parts) if shape.name_last else parts))
+            rules += [
+                f"named{n}: ({' | '.join(calls)}) tail{n}",
+                _rule(f"neck{n}", self._lark(shape.neck)),
+                _rule(f"tail{n}", self._lark(self._rest_of(shape.tail))),
+            ]
+            heads.append(f"{self._lark(shape.head)} named{n}")
+        many = form.separator is not None and demands.many_calls
+        more = f"({self._lark(form.separator)} call)* " if form.separator is not None and many else ""
+        close = self._lark((BLANKS + form.close).rstrip()) if form.close else ""
+        return [
+            *rules,
+            f"call: {' | '.join(heads)}",
+            f"inside: BLANK? {self._lark(form.lead)} call more",
+            _rule("rest", more + self._lark(form.foot.rstrip())),
+            f"more: rest {close}",
+            f"more_bare: rest {close and f'({close})?'}",
+        ]
+
+    def _arguments(self, rule: str) -> str:
+        if isinstance(self.dialect.calls.arguments, TaggedArguments):
+            return f'BLANK? "<" {rule}' if self._looks_ahead else rule
+        return f"BLANK? {rule}"
+
+    @property
+    def _looks_ahead(self) -> bool:
+        """Whether a tagged value runs on to the next tag's "<", so that a string may hold its closing tag."""
+        form = self.dialect.calls
+        if not isinstance(own := form.arguments, TaggedArguments):
+            return False
+        following = (own.before_key, form.shapes[0].tail)
+        plain = not any(map(self._has_tokens, (own.after_value, *following)))
+        return plain and all(marker.lstrip().usual.startswith("<") for marker in following)
+
+    def _rest_of(self, marker: Marker) -> Marker:
+        """Of a marker that follows a value."""
+        if not self._looks_ahead:
+            return marker.rstrip() if marker else Marker()
+        first, *rest = marker.strip().parts
+        return exact(str(first)[1:]) + Marker(tuple(rest))
+
+    def _tags(self, own: TaggedArguments) -> Tags:
+        end: str | int = dict(self.tokens).get(own.after_value.usual, own.after_value.regex)
+        if self._looks_ahead:
+            end = f"{end}{BLANKS.regex}{escaped('<')}"
+        before_key = self._lark(self._rest_of(BLANKS + own.before_key))
+        banned = "<>\n" + '"' * own.after_key.usual.startswith('"')
+        return Tags(before_key, self._lark(own.after_key), "", end, banned=banned, padded=own.padded)
+
+    def _lark(self, marker: Marker) -> str:
+        return marker.lark(dict(self.tokens))
+
+    def _has_tokens(self, marker: Marker) -> bool:
+        return bool(marker.controls(dict(self.tokens)))
+
+
+def _more(entry: CallEntry) -> str:
+    return "more_bare" if entry.bare else "more"
+
+
+def _named(shape: CallShape, name: str) -> Marker:
+    return exact(shape.quote + name + shape.quote) + shape.neck.rstrip()
+
+
+def _rule(name: str, body: str) -> str:
+    return f"{name}: {body.strip() or literal('')}"
