@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import replace
-from functools import partial
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -115,8 +114,8 @@ class _Comparison:
     def run(self, title: str, rounds: Rounds) -> Finding:
         if len(self._script) < 2:
             raise ForerunError(f"the answer for {title} ended at its first token; leave it out with --only")
-        arms = {"held": partial(self._held, new=False), "new": partial(self._held, new=True)}
-        found = rounds.run(title, {"free": self._free, **arms}).values()
+        arms = {"free": self._free, "held": lambda: self._held(False), "new": lambda: self._held(True)}
+        found = rounds.run(title, arms).values()
         free, held, new = (Figure.of(x.seconds for x in timings) for timings in found)
         outside = [Figure.of(x.outside for x in timings) for timings in found]
         return Finding(
