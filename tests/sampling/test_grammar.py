@@ -8,10 +8,13 @@ from dataclasses import replace
 import jsonschema
 import pytest
 import tiny
-from engine.rig import Listener, bits, core_of, pages_in_use, start_together, text
+from engine.rig import Listener, answer, bits, core_of, pages_in_use, start_together, text
 
 from forerun import LLM, ForerunError, SamplingParams
+from forerun.options import Switches
+from forerun.sampling.constraint import Constraint
 from forerun.sampling.grammar import MAX_GRAMMAR
+from forerun.sampling.thinking import Thinking
 
 SEEDED = SamplingParams(max_tokens=400, temperature=1.0, seed=1, logprobs=2)
 PERSON = {
@@ -46,6 +49,28 @@ def answers(llm, count=8, **settings):
 def test_an_answer_fits_its_schema(llm, sampling):
     for found in answers(llm, json_schema=PERSON, **sampling):
         jsonschema.validate(json.loads(found), PERSON)
+
+
+@pytest.mark.parametrize(
+    "thinking", [None, Thinking("<t>", "e", inside=True, budget=9)], ids=["plain", "thinking"]
+)
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0}, {"repeat_penalty": 1.3}], ids=str)
+def test_a_draw_that_never_makes_the_mask_has_the_bits_of_one_that_does(llm, tiny_folder, sampling, thinking):
+    masking = LLM(tiny_folder, threads=1, draft="off", _switches=Switches(prefilter=False))
+    for form in {"json_schema": PERSON}, {"regex": "[^e]*"}:
+        params = replace(SEEDED, max_tokens=60, **sampling, **form)
+        ours, theirs = (answer(x, text(5), params, thinking=thinking) for x in (llm, masking))
+        assert bits(ours) == bits(theirs)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_no_mask_is_made_while_the_grammar_allows_the_models_own_choice(reciting, monkeypatch, temperature):
+    llm = reciting("?abcdefg")
+    monkeypatch.delattr(Constraint, "mask")
+    assert (
+        llm.generate("?", replace(SEEDED, temperature=temperature, regex=".*", max_tokens=7)).text
+        == "abcdefg"
+    )
 
 
 def test_json_mode_gives_one_object(llm):

@@ -69,8 +69,9 @@ class Sampler:
 
     def draw(self, logits: Logits, row: int) -> int:
         check_finite(logits, row)
-        if self.greedy and self._prefilter and not self._penalties and self._mask() is None:
-            return int(logits.top_ids.item(row, 0))
+        token = self._unmasked(logits, row) if self._prefilter else None
+        if token is not None and (self.constraint is None or self.constraint.surely_allows(token)):
+            return token
         ids, values = self.survivors(logits, row)
         return _native.gumbel_argmax(values, ids, self.scale, self.key)
 
@@ -122,13 +123,23 @@ class Sampler:
         value = values.item(listed.index(token)) if token in listed else logits.whole.item(row, token)
         return TokenLogprob(token, value - log_sum, _top(ids[:count], values[:count], 1.0, log_sum))
 
+    def _unmasked(self, logits: Logits, row: int) -> int | None:
+        """The draw with no mask, if it is the best of scores that no mask changes. Allowed, it stands."""
+        if self.greedy:
+            return None if self._penalties else int(logits.top_ids.item(row, 0))
+        if self._top_k or self._top_p < 1 or self._min_p:
+            return None
+        return _native.gumbel_argmax(self._penalized(logits, row), None, self.scale, self.key)
+
+    def _penalized(self, logits: Logits, row: int) -> NDArray[np.float32]:
+        values: NDArray[np.float32] = logits.whole[row]
+        return self._penalties.apply(values, slice(None)) if self._penalties else values
+
     def _mask(self) -> NDArray[np.bool_] | None:
         return self.constraint.mask() if self.constraint else None
 
     def _whole(self, logits: Logits, row: int) -> NDArray[np.float32]:
-        values: NDArray[np.float32] = logits.whole[row]
-        if self._penalties:
-            values = self._penalties.apply(values, slice(None))
+        values = self._penalized(logits, row)
         if (mask := self._mask()) is not None:
             values = np.where(mask, values, np.float32(-np.inf))
             if values.max() == -np.inf:
