@@ -90,3 +90,18 @@ def reciting(tmp_path):
         return LLM(folder, **{"threads": 1, "draft": "off"} | (options or {}))
 
     return load
+
+
+@pytest.fixture
+def tokenized(monkeypatch):
+    """The length of each text that reaches the tokenizers library."""
+    from forerun.load import Tokenizer
+
+    lengths, real = [], Tokenizer._encode
+
+    def encode(self, text, **settings):
+        lengths.append(len(text))
+        return real(self, text, **settings)
+
+    monkeypatch.setattr(Tokenizer, "_encode", encode)
+    return lengths

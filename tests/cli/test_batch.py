@@ -1,9 +1,11 @@
+import errno
 import json
 import os
 import shutil
 import signal
 import time
 import tracemalloc
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -291,3 +293,54 @@ def test_a_terminal_shows_a_bar(files, terminal, monkeypatch):
     files.write(*prompts(2))
     screen = terminal("batch", files.model, files.source, files.target, *FLAGS)
     assert "2/2" in screen.until("all 2 results")
+
+
+def test_a_line_that_meets_a_passing_fault_is_named_and_left_for_the_next_run(files, monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise BlockingIOError(errno.EAGAIN, "no more processes")
+
+    files.write("plain", {"prompt": "a", "regex": "b"})
+    with monkeypatch.context() as patch:
+        patch.setattr("subprocess.Popen", refuse)
+        with pytest.raises(ForerunError, match=r"line 2 of .*in\.jsonl: .*no more processes.*out\.jsonl"):
+            files.run()
+    [kept] = files.records()
+    first, second = files.run()
+    assert (first, second["text"]) == (kept, "b")
+
+
+@pytest.mark.parametrize("call", ["write", "fsync", "replace"])
+def test_a_full_disk_names_the_file_and_the_next_run_goes_on(files, monkeypatch, call):
+    real = getattr(os, call)
+
+    def full(*arguments):
+        if call == "write":
+            real(arguments[0], arguments[1][:50])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    files.write("good", *[b"{bad"] * (call == "replace"))
+    with suppress(ForerunError):
+        files.run()
+    before = files.target.read_bytes()
+    files.write("good", "new")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, call, full)
+        with pytest.raises(ForerunError, match=r"cannot write .*out\.jsonl: No space left"):
+            files.run()
+    assert call == "fsync" or files.target.read_bytes() == before
+    assert [record["error"] for record in files.run()] == [None, None]
+
+
+def test_half_an_emoji_is_replaced_and_its_line_resumes(files):
+    files.write("a\ud83c", "a\ufffd")
+    first, second = records = files.run()
+    assert first["text"] == second["text"]
+    assert files.run() == records
+
+
+def test_the_flags_schema_is_strict_and_a_lines_own_is_eased(files):
+    unique = {"type": "array", "uniqueItems": True}
+    files.write("Hi", {"prompt": "Hi", "json_schema": unique})
+    with pytest.raises(ForerunError, match="1 of 2 requests failed"):
+        files.run(SamplingParams(max_tokens=1, json_schema=unique))
+    assert [record["response"]["status_code"] for record in files.records()] == [400, 200]

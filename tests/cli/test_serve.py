@@ -1,13 +1,17 @@
 import json
 import re
+import resource
+import select
 import signal
 import socket
+from contextlib import ExitStack
 from dataclasses import fields
 
 import httpx
 import pytest
 
 from forerun import ForerunError, cli
+from forerun.chat import Conversation
 from forerun.cli.llama_flags import translate
 from forerun.options import Options
 from forerun.server import listen
@@ -17,8 +21,8 @@ ENDLESS = {"prompt": "hi", "max_tokens": -1, "ignore_eos": True, "stream": True}
 
 @pytest.fixture
 def launch(start, model):
-    def call(*arguments):
-        process, notes = start("serve", "--port", 0, "-t", 1, "-m", model, *arguments), ""
+    def call(*arguments, **settings):
+        process, notes = start("serve", "--port", 0, "-t", 1, "-m", model, *arguments, **settings), ""
         while not (found := re.search(r"serving \S+ at (\S+)", notes)):
             line = process.stderr.readline().decode()
             assert line, notes
@@ -147,3 +151,33 @@ def test_the_drains_end_or_a_second_signal_fails_the_answers_with_a_cause(launch
     assert "shutting down" in json.loads(last[6:])["error"]["message"]
     assert process.wait() == 0
     assert process.stderr.read() == b""
+
+
+def test_idle_connections_give_way_when_descriptors_run_short(launch):
+    def limited():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+
+    process, http, _ = launch("--draft", "off", preexec_fn=limited)
+    with ExitStack() as stack:
+        address = http.base_url.host, http.base_url.port
+        idle = [stack.enter_context(socket.create_connection(address, timeout=120)) for _ in range(110)]
+        assert http.get("/health").status_code == 200
+        reply = http.post("/v1/completions", json={"prompt": "a", "json_schema": {"const": 7}})
+        assert reply.json()["choices"][0]["text"].strip() == "7"
+        closed = select.select(idle, [], [], 0)[0]
+        assert {connection.recv(12) for connection in closed} == {b"HTTP/1.1 503"}
+        assert len(closed) < len(idle)
+    process.terminate()
+    assert (process.wait(), process.stderr.read()) == (0, b"")
+
+
+def test_a_chat_template_may_come_from_a_file_or_by_name(built, tmp_path):
+    def prompt(*flags):
+        return built(*flags).format.render(Conversation(messages=[{"role": "user", "content": "Hi"}]))
+
+    source = "{{ messages[0].content }}!"
+    (tmp_path / "a.jinja").write_text(source, encoding="utf-16")
+    (tmp_path / "a.json").write_text(json.dumps({"chat_template": source}))
+    assert prompt("--chat-template-file", str(tmp_path / "a.jinja")) == "Hi!"
+    assert prompt(f"--chat-template-file={tmp_path}/a.json") == "Hi!"
+    assert prompt("--chat-template", "chatml") == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"

@@ -1,5 +1,6 @@
 import itertools
 import json
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from forerun.chat.template import ChatTemplate, chat_template
 from forerun.errors import ForerunError
 from forerun.load import read_text, sandbox
+from forerun.load.template import end_tokens
 from forerun.models import open_checkpoint
 
 AWKWARD = [
@@ -405,3 +407,26 @@ def test_a_template_that_shows_only_lists_of_parts_is_given_them(tokenizer):
 def test_a_long_text_has_the_ids_of_its_lines(tokenizer):
     line = "the hello<|im_end|>\n"
     assert tokenizer.encode(line * 1000) == tokenizer.encode(line) * 1000
+
+
+def test_chatml_by_name_has_the_models_bos_and_ends_its_turn(folder, tmp_path):
+    metadata = {"tokenizer.ggml.add_bos_token": True, "tokenizer.ggml.bos_token_id": 0}
+    checkpoint = open_checkpoint(tiny.write_gguf(folder, tmp_path / "m.gguf", metadata=metadata))
+    expected = "<|endoftext|><|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert chat_template(checkpoint, "chatml").render(user("Hi")) == expected
+    base = replace(checkpoint, end_tokens=frozenset({0}))
+    assert (end_tokens(base, "chatml"), end_tokens(base, None)) == ({0, tiny.EOS}, {0})
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("notes.txt", "Be brief.", "holds no chat template"),
+        ("config.json", '{"a": {"b": 1}}', "holds no chat template"),
+        ("noted.JSON", '// mine\n{"chat_template": "{{ 1 }}"}', "is not valid JSON"),
+    ],
+)
+def test_a_file_that_holds_no_template_is_named(folder, tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ForerunError, match=f"{name} {cause}"):
+        chat_template(open_checkpoint(folder), str(tmp_path / name))

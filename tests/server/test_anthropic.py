@@ -278,7 +278,7 @@ def said(role, *blocks):
     ("fields", "cause"),
     [
         (said("user", {"type": "image", "source": {}}), "'image' is not supported"),
-        (said("user", {"type": "tool_result", "tool_use_id": "t", "content": [{"type": "image"}]}), "image"),
+        (said("user", {"type": "tool_result", "tool_use_id": "t", "content": [{"type": "odd"}]}), "odd"),
         (said("user", {"type": "document", "source": {"type": "url", "url": "a.pdf"}}), "text only"),
         (said("user", {"type": "text"}), "messages.0.content.0"),
         (said("assistant", {"type": "thinking", "thinking": "", "signature": "forerun.1.!"}), "signature"),

@@ -1,7 +1,6 @@
 """Finds the source of a model's chat template."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,6 @@ _CHATML = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
-_JSON_OBJECT = re.compile(r'\s*\{\s*"')
 
 
 def template_source(checkpoint: Checkpoint, override: str | None) -> str | None:
@@ -60,7 +58,7 @@ def _from_file(path: Path) -> str:
     """Jinja, or a JSON file such as tokenizer_config.json that holds it."""
     if not (source := read_file(path)):
         raise ForerunError(f"the chat template {path} is an empty file")
-    if path.suffix.lower() == ".json" and _JSON_OBJECT.match(source):
+    if path.suffix.lower() == ".json" and not source.lstrip().startswith(("{{", "{%", "{#")):
         source = stated_template(parse_json(source, str(path)).get("chat_template"), path) or ""
     if "{{" not in source and "{%" not in source:
         raise ForerunError(f"{path} holds no chat template; give a file of Jinja source")

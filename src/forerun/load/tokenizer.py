@@ -71,9 +71,14 @@ class Tokenizer:
         text = self._quoting.verbatim(text)
         if limit is not None:
             refuse_if_far_over(self._encode, text, limit)
-        encoding = self._encode(text, add_special_tokens=True)
+        whole = limit is not None or len(text) <= _VERY_LONG
+        encoding = self._encode(text if whole else text[: _VERY_LONG // 8], add_special_tokens=True)
         ids: list[int] = encoding.ids
-        if len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[:2] == [1, 0]:
+        added: list[int] = encoding.special_tokens_mask
+        if not whole:  # its start has shown what goes around it
+            before = added.index(0) if 0 in added else len(ids)
+            ids[before : before + added.count(0)] = encode_in_windows(self._encode, text)
+        if len(ids) > 1 and ids[0] == ids[1] and added[:2] == [1, 0]:
             return ids[1:]  # the text has its own BOS
         return ids
 

@@ -114,7 +114,7 @@ class Service:
         try:
             if not isinstance(prompt, Conversation):
                 return self.engine.encode(prompt), None
-            turn = self.format.prepare(prompt, params)
+            turn = self.format.prepare(prompt, params, self.context)
             return self.engine.encode(turn.tokens), turn
         except ContextOverflowError as error:
             raise Overflow(error, "messages" if isinstance(prompt, Conversation) else "prompt") from None

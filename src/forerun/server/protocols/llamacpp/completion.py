@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, ClassVar
 
 from pydantic import Field, StrictInt
@@ -79,7 +80,7 @@ class CompletionBody(Sampled):
         prompts = self._prompts()
         at_most(len(prompts), service.limits.answers, "the count of prompts", "prompt")
         return self.model_copy(update={"logit_bias": None}).to_request(
-            [tokenize(service, prompt, True, True, service.context) for prompt in prompts],
+            [service.engine.encode_with(partial(tokenize, service, x, True, True)) for x in prompts],
             settings,
             n=self.n_cmpl,
             keep_special=self.preserved_tokens,
