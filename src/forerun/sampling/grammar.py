@@ -2,9 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Mapping
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from forerun.errors import ForerunError, GrammarError, UnavailableError
 from forerun.sampling.lexicon import Lexicon
@@ -12,7 +11,7 @@ from forerun.sampling.params import SamplingParams
 from forerun.sampling.parser import STACK, State, new_parser, on_deep_stack, state_of, token_trie
 from forerun.sampling.process import HelperPool, Verdict
 from forerun.sampling.schemas.reading import ANY_OBJECT
-from forerun.sampling.schemas.response import response_rules, response_source
+from forerun.sampling.schemas.response import response_source
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -65,11 +64,6 @@ class Grammar:
     def usable(self) -> Compiled | None:
         compiled = self.compiled
         return None if compiled is None or compiled.spoilt else compiled
-
-
-def lark_json(schema: Mapping[str, Any]) -> str:
-    """The right side of a Lark rule that matches the schema."""
-    return response_rules("answer", schema, True, lark_fault).removeprefix("answer: ")
 
 
 def lark_fault(lark: str) -> str:

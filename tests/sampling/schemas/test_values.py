@@ -12,7 +12,7 @@ from jsonschema import Draft202012Validator
 from sampling.schemas.bytewise import CONTROL, Language, check
 
 from forerun.sampling.schemas.reading import Unenforceable, as_arguments
-from forerun.sampling.schemas.syntax import JSON, PYTHON, Syntax, Tags
+from forerun.sampling.schemas.syntax import JSON, PYTHON, ArgumentTags, Syntax
 from forerun.sampling.schemas.values import tagged_rules, value_rules
 
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
@@ -284,7 +284,9 @@ def test_strings_may_stand_unescaped_between_markers(mark, token):
 
 @pytest.mark.parametrize(("end", "spelled"), [("</p>", "</p>"), (CONTROL, "\0")])
 def test_tagged_arguments_have_bare_strings_and_come_in_any_order(end, spelled):
-    tags = Tags('"<p="', '">"', "", end if end == CONTROL else r"<\/p>", separator='"\\n"', padded=True)
+    tags = ArgumentTags(
+        '"<p="', '">"', "", end if end == CONTROL else r"<\/p>", separator='"\\n"', padded=True
+    )
     allowed = Language(tagged_rules("it", NOTE, tags, check=check, strict=True))
 
     def call(*pairs):

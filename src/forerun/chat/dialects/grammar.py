@@ -17,7 +17,7 @@ from forerun.sampling.grammar import lark_fault
 from forerun.sampling.schemas.lark import ANY, escaped, literal
 from forerun.sampling.schemas.reading import Schema
 from forerun.sampling.schemas.response import response_rules
-from forerun.sampling.schemas.syntax import JSON, PYTHON, Tags
+from forerun.sampling.schemas.syntax import JSON, PYTHON, ArgumentTags
 from forerun.sampling.schemas.values import tagged_rules, value_rules
 
 _JSON, _PYTHON = (replace(syntax, space=f"(?:{SPACING % 64})?") for syntax in (JSON, PYTHON))
@@ -180,13 +180,13 @@ class GrammarWriter:
         first, *rest = marker.strip().parts
         return exact(str(first)[1:]) + Marker(tuple(rest))
 
-    def _tags(self, own: TaggedArguments) -> Tags:
+    def _tags(self, own: TaggedArguments) -> ArgumentTags:
         end: str | int = dict(self.tokens).get(own.after_value.usual, own.after_value.regex)
         if self._looks_ahead:
             end = f"{end}{BLANKS.regex}{escaped('<')}"
         before_key = self._lark(self._rest_of(BLANKS + own.before_key))
         banned = "<>\n" + '"' * own.after_key.usual.startswith('"')
-        return Tags(before_key, self._lark(own.after_key), "", end, banned=banned, padded=own.padded)
+        return ArgumentTags(before_key, self._lark(own.after_key), "", end, banned=banned, padded=own.padded)
 
     def _lark(self, marker: Marker) -> str:
         return marker.lark(dict(self.tokens))

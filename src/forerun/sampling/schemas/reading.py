@@ -1,6 +1,6 @@
-"""Reads and loosens tools' JSON Schemas. They come from clients, so any part may be of the wrong shape."""
+"""Reads tools' JSON Schemas. They come from clients, so any part may be of the wrong shape."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -10,37 +10,18 @@ ANY_OBJECT: Schema = {"type": "object"}
 TOO_LARGE = "it is too large"
 _ALL_KINDS = {"string", "number", "boolean", "null", "array", "object"}
 _KINDS = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
-_NAMED = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
-_LISTED = {"anyOf", "oneOf", "allOf", "prefixItems"}
-_SINGLE = {"items", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames"}
-_SHAPE = {"type", "properties", "required", "additionalProperties", "items", "enum", "const", "anyOf"}
-_SHAPE |= {"$ref", "$defs", "definitions"}
-_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minItems", "maxItems"}
-_BOUNDS |= {"minLength", "maxLength", "allOf", "prefixItems"}
-_NOTES = {"description", "title", "default", "examples", "$comment", "$schema", "x-guidance"}
 _OPEN_ENDED = {"additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref", "if"}
 _OPEN_ENDED |= {"dependencies", "dependentSchemas", "unevaluatedProperties", "propertyNames"}
 _MOST_BRANCHES = 256  # references can make a small schema branch without end
 
 
 class Unenforceable(Exception):
-    """No grammar holds a call to this schema."""
-
-
-def loosened(schema: Schema) -> Iterator[Schema]:
-    """The schema, and then less and less of it."""
-    yield schema
-    for words in (_SHAPE | _BOUNDS | {"pattern"}, _SHAPE | _BOUNDS, _SHAPE):
-        yield _keeping(schema, words)
-    top = members(schema)
-    types = {key: {"type": sorted(kinds(value, schema))} for key, value in top["properties"].items()}
-    yield {"type": "object", "properties": types, "required": top["required"]}
-    yield ANY_OBJECT
+    """No grammar holds a value to this schema."""
 
 
 def as_arguments(schema: Schema | None) -> Schema:
     """An object. One that lists its properties gets no others unless it says so, or a model invents some."""
-    top: dict[str, Any] = {"properties": {}} if schema is None else _mapped(schema, _without_notes)
+    top: dict[str, Any] = {"properties": {}} if schema is None else dict(schema)
     if "properties" in top and not _OPEN_ENDED & set(top):
         listed = members(top)
         if set(listed["required"]) <= set(listed["properties"]):
@@ -87,51 +68,6 @@ def kinds(schema: Any, root: Schema) -> set[str]:
 
 def kind_of(value: Any) -> str:
     return _KINDS.get(type(value), "null")
-
-
-def moved(schema: Any, pointer: str) -> Any:
-    """With its references right for when its root lies at `pointer` in another schema."""
-
-    def move(node: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(target := node.get("$ref"), str) and target.startswith("#"):
-            node["$ref"] = f"#{pointer}{target[1:]}"
-        return {word: value for word, value in node.items() if word not in ("$id", "$schema")}
-
-    return _mapped(schema, move)
-
-
-def _without_notes(node: dict[str, Any]) -> dict[str, Any]:
-    """Descriptions are most of an agent's schemas, and would only fill the grammar."""
-    return {word: value for word, value in node.items() if word not in _NOTES}
-
-
-def _keeping(schema: Schema, words: set[str]) -> Schema:
-    def keep(node: dict[str, Any]) -> dict[str, Any]:
-        if "oneOf" in node:
-            node.setdefault("anyOf", node["oneOf"])
-        if "patternProperties" in node:
-            node.pop("additionalProperties", None)
-        if "prefixItems" in node and "prefixItems" not in words:
-            node.pop("items", None)
-        return {word: value for word, value in node.items() if word in words}
-
-    kept: Schema = _mapped(schema, keep)
-    return kept
-
-
-def _mapped(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
-    """Changes each schema within, and nothing that only looks like one, such as a constant."""
-    if not isinstance(schema, Mapping):
-        return schema
-    node = change(dict(schema))
-    for word, value in node.items():
-        if word in _NAMED and isinstance(value, Mapping):
-            node[word] = {name: _mapped(item, change) for name, item in value.items()}
-        elif word in _LISTED and isinstance(value, list):
-            node[word] = [_mapped(item, change) for item in value]
-        elif word in _SINGLE:
-            node[word] = _mapped(value, change)
-    return node
 
 
 def _followed(schema: Any, root: Schema) -> dict[str, Any]:

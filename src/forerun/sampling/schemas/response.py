@@ -62,7 +62,7 @@ def _own_rules(rule: str, text: str, strict: bool, check: Check) -> str:
     syntax = replace(JSON, space=f"(?:{_BLANKS})?" if "whitespace_pattern" in style else "")
     writer = RuleWriter(rule, schema, syntax, check, strict)
     try:
-        rules = writer.write(schema)
+        rules = writer.write()
     except Unenforceable as error:
         if not fault or "Unsatisfiable" in fault:  # llguidance says which bounds conflict
             return ""

@@ -23,7 +23,7 @@ _APPLIED = {"$ref", "allOf", "anyOf", "oneOf"}
 
 
 @dataclass(frozen=True)
-class Shape:
+class ValueShape:
     kind: str  # an integer is a number
     nodes: _Nodes
     values: list[Any] | None = None  # all that it may be, if they are listed
@@ -92,7 +92,7 @@ class Shapes:
         self._expanded: dict[int, tuple[Any, list[_Nodes]]] = {}  # the schema is held, so its id is its own
         self._open: set[int] = set()  # of those, the ones that are not finished
         self._constants: dict[int, Schema] = {}
-        self._known: dict[frozenset[int], list[Shape]] = {}
+        self._known: dict[frozenset[int], list[ValueShape]] = {}
         self._unproven: list[list[Any]] = []
         self._steps = 0
 
@@ -100,7 +100,7 @@ class Shapes:
         """The same for parts that differ only in the references that lead to them."""
         return frozenset(id(self._expand(part)) for part in parts if part is not True)
 
-    def of(self, parts: Parts) -> list[Shape]:
+    def of(self, parts: Parts) -> list[ValueShape]:
         """The shapes that fit them all."""
         self.spend(1 + len(parts))
         if (key := self.key(parts)) not in self._known:
@@ -130,6 +130,10 @@ class Shapes:
         self._expanded[id(schema)] = schema, [] if schema is False else [()]  # a loop of references ends here
         self._open.add(id(schema))
         node = cleaned(schema, self._ease) if isinstance(schema, Mapping) else {}
+        for pattern in (node.get("pattern", ""), *node.get("patternProperties", ())):
+            self.spend(
+                len(pattern) + 50 * pattern.lower().count(r"\p")
+            )  # Unicode's classes are slow to compile
         own = {word: value for word, value in node.items() if word not in _APPLIED}
         factors: list[list[_Nodes]] = [[(own,)]] if own else []
         if "$ref" in node:
@@ -163,31 +167,31 @@ class Shapes:
             found = [nodes for nodes in joined if _kinds(nodes)]
         return found
 
-    def _shapes(self, nodes: _Nodes) -> list[Shape]:
+    def _shapes(self, nodes: _Nodes) -> list[ValueShape]:
         self.spend(1 + len(nodes))
         kinds = _kinds(nodes)
         if not (lists := [node["enum"] for node in nodes if "enum" in node]):
-            return [Shape(kind, nodes) for kind in kinds]
+            return [ValueShape(kind, nodes) for kind in kinds]
         self.spend(sum(map(len, lists)) // 8)
         others = [set(map(_identity, values)) for values in lists[1:]]
         values = [x for x in lists[0] if all(_identity(x) in other for other in others)]
         found = []
         for kind in kinds:
-            own, shape = [x for x in values if kind_of(x) == kind], Shape(kind, nodes)
+            own, shape = [x for x in values if kind_of(x) == kind], ValueShape(kind, nodes)
             if kind in ("array", "object"):
-                found += [Shape(kind, (*nodes, self._constant(x))) for x in own]
+                found += [ValueShape(kind, (*nodes, self._constant(x))) for x in own]
             elif own := [x for x in own if _allows(shape, x)]:
-                found.append(Shape(kind, nodes, own))
+                found.append(ValueShape(kind, nodes, own))
         return found
 
     def _constant(self, value: Any) -> Schema:
         return self._constants.setdefault(id(value), constant_schema(value))
 
-    def _disjoint(self, left: list[Shape], right: list[Shape], depth: int) -> bool:
+    def _disjoint(self, left: list[ValueShape], right: list[ValueShape], depth: int) -> bool:
         self.spend(1 + len(left) * len(right))
         return all(a.kind != b.kind or self._apart(a, b, depth) for a in left for b in right)
 
-    def _apart(self, a: Shape, b: Shape, depth: int) -> bool:
+    def _apart(self, a: ValueShape, b: ValueShape, depth: int) -> bool:
         if a.values is not None and b.values is not None:
             return set(a.values).isdisjoint(b.values)
         if listed := a.values or b.values:
@@ -210,7 +214,7 @@ def _identity(value: Any) -> Any:
     return kind_of(value), tuple(map(_identity, value)) if isinstance(value, list) else value
 
 
-def _allows(shape: Shape, value: Any) -> bool:
+def _allows(shape: ValueShape, value: Any) -> bool:
     if shape.kind == "string":
         return shape.limits.allow(value)
     return shape.kind != "number" or (

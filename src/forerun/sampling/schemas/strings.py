@@ -57,7 +57,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Quoting:
+class StringStyle:
     """One way to write a text: between quotes with escapes, or as it is."""
 
     quote: str = ""

@@ -22,10 +22,6 @@ class Syntax:
     # A regex for what may stand between two parts. It is bounded, or a weak model runs away in it.
     space: str = r"[ \t\r\n]{0,80}"
 
-    def opening(self) -> str:
-        """The terminal that starts an object."""
-        return self.terminal(self.brackets[0], before=False)
-
     def terminal(self, mark: str, before: bool = True, after: bool = True) -> str:
         """Punctuation, with the space around it."""
         return f"/{self.space * before}{escaped(mark)}{self.space * after}/"
@@ -36,7 +32,7 @@ PYTHON = Syntax(quotes="\"'", true=("True", "true"), false=("False", "false"), n
 
 
 @dataclass(frozen=True)
-class Tags:
+class ArgumentTags:
     """Arguments that are each written as `before_key KEY after_key VALUE end after_value`.
 
     Those three and the separator are Lark expressions. A string stands bare, and runs up to the end.

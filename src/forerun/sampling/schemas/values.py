@@ -18,9 +18,9 @@ from forerun.sampling.schemas.lark import ANY, escaped, literal
 from forerun.sampling.schemas.members import Member, member_rules
 from forerun.sampling.schemas.patterns import Pattern
 from forerun.sampling.schemas.reading import TOO_LARGE, Schema, Unenforceable
-from forerun.sampling.schemas.shapes import Parts, Shape, Shapes
-from forerun.sampling.schemas.strings import FORMATS, Limits, Quoting
-from forerun.sampling.schemas.syntax import JSON, PYTHON, Syntax, Tags
+from forerun.sampling.schemas.shapes import Parts, Shapes, ValueShape
+from forerun.sampling.schemas.strings import FORMATS, Limits, StringStyle
+from forerun.sampling.schemas.syntax import JSON, PYTHON, ArgumentTags, Syntax
 from forerun.sampling.schemas.widths import TOO_WIDE, Widths
 
 Check = Callable[[str], str]  # why a Lark grammar cannot be compiled or allows no text; or nothing
@@ -42,22 +42,27 @@ def value_rules(
     *,
     check: Check,
     strict: bool = False,
-    root: Schema | None = None,
     outer: Syntax | None = None,
 ) -> str:
     """Rules for one value. Each name that they define starts with `rule`.
 
-    What cannot be enforced is left out, or raises Unenforceable if `strict`. References point into `root`,
-    and `outer` is the syntax of the outermost object, such as a Python call's.
+    What cannot be enforced is left out, or raises Unenforceable if `strict`.
+    `outer` is the syntax of the outermost object, such as a Python call's.
     """
-    return RuleWriter(rule, schema if root is None else root, syntax, check, strict).write(schema, outer)
+    return RuleWriter(rule, schema, syntax, check, strict).write(outer)
 
 
 def tagged_rules(
-    rule: str, schema: Schema, tags: Tags, syntax: Syntax = JSON, *, check: Check, strict: bool = False
+    rule: str,
+    schema: Schema,
+    tags: ArgumentTags,
+    syntax: Syntax = JSON,
+    *,
+    check: Check,
+    strict: bool = False,
 ) -> str:
     """Rules for an object's members, each between tags. Values other than strings are in `syntax`."""
-    return RuleWriter(rule, schema, syntax, check, strict).write(schema, tags)
+    return RuleWriter(rule, schema, syntax, check, strict).write(tags)
 
 
 @lru_cache(maxsize=1024)
@@ -70,6 +75,7 @@ class RuleWriter:
 
     def __init__(self, rule: str, root: Schema, syntax: Syntax, check: Check, strict: bool) -> None:
         self._rule, self._syntax, self._check, self._strict = rule, syntax, check, strict
+        self._root = root
         self._shapes = Shapes(root, self._ease, exclusive=strict)
         self._widths = Widths(self._shapes)
         self._patterned = True  # whether patterns are enforced
@@ -78,14 +84,14 @@ class RuleWriter:
         self.eased: dict[str, None] = {}  # what was left out
         self.spent_patterns = False  # some object's patternProperties leave no key to write
 
-    def write(self, schema: Schema, outer: Syntax | Tags | None = None) -> str:
+    def write(self, outer: Syntax | ArgumentTags | None = None) -> str:
         try:
-            text = self._written(schema, outer)
+            text = self._written(outer)
             if self._risky and (fault := self._check(f"start: {self._rule}\n{text}")):
                 self._ease(f"pattern ({fault})")
                 self._patterned = False
                 self._start()
-                text = self._written(schema, outer)
+                text = self._written(outer)
         except RecursionError as error:
             raise Unenforceable("it is nested too deeply") from error
         except SchemaError as error:
@@ -99,12 +105,12 @@ class RuleWriter:
         self._values: dict[frozenset[int], str | None] = {}  # None while it is being written
         self._risky = False
 
-    def _written(self, schema: Schema, outer: Syntax | Tags | None) -> str:
+    def _written(self, outer: Syntax | ArgumentTags | None) -> str:
         if outer is None:
-            body = self._value((schema,))
+            body = self._value((self._root,))
         else:
             body = self._either(
-                [self._object(x, outer) for x in self._narrow((schema,)) if x.kind == "object"]
+                [self._object(x, outer) for x in self._narrow((self._root,)) if x.kind == "object"]
             )
         if not body:
             raise Unenforceable("no value fits it")
@@ -161,7 +167,7 @@ class RuleWriter:
         self._values[key] = name or body
         return name or body
 
-    def _narrow(self, parts: Parts) -> list[Shape]:
+    def _narrow(self, parts: Parts) -> list[ValueShape]:
         """The shapes, or any array and any object in place of too many."""
         shapes = self._shapes.of(parts)
         if not self._widths.is_at_fault(parts):
@@ -170,9 +176,9 @@ class RuleWriter:
             raise Unenforceable(TOO_WIDE)
         self._ease(TOO_WIDE)
         kinds = [kind for kind in ("array", "object") if any(x.kind == kind for x in shapes)]
-        return [x for x in shapes if x.kind not in kinds] + [Shape(kind, ()) for kind in kinds]
+        return [x for x in shapes if x.kind not in kinds] + [ValueShape(kind, ()) for kind in kinds]
 
-    def _choice(self, shapes: Sequence[Shape]) -> str:
+    def _choice(self, shapes: Sequence[ValueShape]) -> str:
         # Scalars share one terminal, which costs the parser one item however many there are.
         words = [word for shape in shapes for word in _words(shape, self._syntax)]
         choices = [
@@ -188,7 +194,7 @@ class RuleWriter:
                 choices.append(self._number(shape))
         return self._either(choices)
 
-    def _number(self, shape: Shape) -> str:
+    def _number(self, shape: ValueShape) -> str:
         stated = [{word: x} for word in (*BOUNDS, "multipleOf") for x in shape.stated(word)]
         while stated:
             kind = "integer" if shape.whole else "number"
@@ -208,21 +214,23 @@ class RuleWriter:
             self._ease(f"{next(iter(stated.pop()))} ({fault})")
         return self._define(f"/{_INTEGER if shape.whole else _NUMBER}/", terminal=True)
 
-    def _quotings(self) -> list[Quoting]:
+    def _quotings(self) -> list[StringStyle]:
         syntax = self._syntax
         if syntax.marker:
-            return [Quoting(marker=syntax.marker * (syntax.marker_token is None), end=escaped(syntax.marker))]
-        return [Quoting(quote, python="'" in syntax.quotes) for quote in syntax.quotes]
+            return [
+                StringStyle(marker=syntax.marker * (syntax.marker_token is None), end=escaped(syntax.marker))
+            ]
+        return [StringStyle(quote, python="'" in syntax.quotes) for quote in syntax.quotes]
 
     def _marked(self, terminal: str) -> str:
         token = self._syntax.marker_token
         return terminal if token is None or not terminal else f"<[{token}]> {terminal} <[{token}]>"
 
-    def _string(self, shapes: Sequence[Shape]) -> str:
+    def _string(self, shapes: Sequence[ValueShape]) -> str:
         texts = [x for shape in shapes for quoting in self._quotings() for x in self._texts(shape, quoting)]
         return self._marked(self._either(texts, terminal=True))
 
-    def _limits(self, shape: Shape) -> Limits:
+    def _limits(self, shape: ValueShape) -> Limits:
         for name in shape.stated("format"):
             if name not in FORMATS:
                 self._ease(f"format ({name!r:.60})")
@@ -233,7 +241,7 @@ class RuleWriter:
                 self._ease(f"pattern (a part of {source!r:.60})")
         return shape.limits if self._patterned else replace(shape.limits, patterns=())
 
-    def _texts(self, shape: Shape, quoting: Quoting) -> list[str]:
+    def _texts(self, shape: ValueShape, quoting: StringStyle) -> list[str]:
         if shape.values is not None:
             return quoting.constants(shape.values)
         limits = self._limits(shape)
@@ -256,7 +264,7 @@ class RuleWriter:
     def _mark(self, syntax: Syntax, mark: str, before: bool = True, after: bool = True) -> str:
         return self._define(syntax.terminal(mark, before, after), terminal=True)
 
-    def _array(self, shape: Shape) -> str:
+    def _array(self, shape: ValueShape) -> str:
         least, most = shape.span("Items")
         items: list[str] = []
         while len(items) <= shape.prefix and len(items) != most:
@@ -290,7 +298,7 @@ class RuleWriter:
         ] * empty
         return self._define(f"{self._mark(syntax, opening, before=False)} ({' | '.join(ways)})")
 
-    def _distinct(self, shape: Shape) -> list[Member]:
+    def _distinct(self, shape: ValueShape) -> list[Member]:
         """An array's possible items, if they are few enough to be a set of members."""
         shapes = self._shapes.of(shape.item(0))
         if shape.prefix or any(x.values is None for x in shapes):
@@ -316,11 +324,11 @@ class RuleWriter:
             self._add(rules)
         return self._names[key]
 
-    def _object(self, shape: Shape, form: Syntax | Tags) -> str:
-        if isinstance(form, Tags):
-            quotings, unfit = [Quoting(banned=escaped(form.banned))], form.banned
+    def _object(self, shape: ValueShape, form: Syntax | ArgumentTags) -> str:
+        if isinstance(form, ArgumentTags):
+            quotings, unfit = [StringStyle(banned=escaped(form.banned))], form.banned
         elif form.bare_keys:
-            quotings, unfit = [Quoting(banned=_NOT_IN_BARE_KEY)], form.colon
+            quotings, unfit = [StringStyle(banned=_NOT_IN_BARE_KEY)], form.colon
         else:
             quotings, unfit = self._quotings(), ""
         keys = [x for x in self._shapes.of(tuple(shape.stated("propertyNames"))) if x.kind == "string"]
@@ -349,13 +357,18 @@ class RuleWriter:
             most is not None and max(least, len(shape.required)) > most
         ):
             return ""
-        if isinstance(form, Tags):
+        if isinstance(form, ArgumentTags):
             return self._members(members, form.separator, others, (least, most), empty=True)
         inside = self._members(members, self._mark(form, form.comma), others, (least, most))
         return self._enclosed(form, form.brackets, inside, empty=not least and not shape.required)
 
     def _others(
-        self, shape: Shape, form: Syntax | Tags, quotings: list[Quoting], free: list[Limits], names: list[str]
+        self,
+        shape: ValueShape,
+        form: Syntax | ArgumentTags,
+        quotings: list[StringStyle],
+        free: list[Limits],
+        names: list[str],
     ) -> Iterator[str]:
         """The members that the schema does not name, divided by the patterns that their keys match."""
         patterns = shape.key_patterns
@@ -402,15 +415,15 @@ class RuleWriter:
             if self._shapes.of(parts := shape.matched(inside)):
                 yield from filter(None, [self._member(self._define(key(inside, outside), True), parts, form)])
 
-    def _member(self, key: str, parts: Parts, form: Syntax | Tags) -> str:
-        value = self._tagged(parts, form) if isinstance(form, Tags) else self._value(parts)
+    def _member(self, key: str, parts: Parts, form: Syntax | ArgumentTags) -> str:
+        value = self._tagged(parts, form) if isinstance(form, ArgumentTags) else self._value(parts)
         if not key or not value:
             return ""
-        if isinstance(form, Tags):
+        if isinstance(form, ArgumentTags):
             return f"{form.before_key} {key} {form.after_key} {value} {form.after_value}"
         return f"{key if form.bare_keys else self._marked(key)} {self._mark(form, form.colon)} {value}"
 
-    def _tagged(self, parts: Parts, tags: Tags) -> str:
+    def _tagged(self, parts: Parts, tags: ArgumentTags) -> str:
         """A value and its end. A string has no quotes, so where any string will do, any text will."""
         shapes, space = self._narrow(parts), self._syntax.space
         strings = [x for x in shapes if x.kind == "string"]
@@ -419,7 +432,7 @@ class RuleWriter:
         if any(x.values is None and self._limits(x) == Limits() for x in strings):
             text, rest = f"/{ANY}/", ""
         else:
-            text = self._either([x for y in strings for x in self._texts(y, Quoting(end=ending))], True)
+            text = self._either([x for y in strings for x in self._texts(y, StringStyle(end=ending))], True)
             if text and tags.padded:  # a newline at an edge is read as markup wherever it can be
                 text = rf'"\n" {text} "\n" | "\n"? ({text} & ~/\n{ANY}|{ANY}\n/) "\n"?'
             words = " | ".join(x for shape in shapes for x in _words(shape, self._syntax, PYTHON))
@@ -432,7 +445,7 @@ class RuleWriter:
         return self._either([text, rest and f"/{space}/ {rest} /{space}(?:{ending})/ {token}"])
 
 
-def _words(shape: Shape, *syntaxes: Syntax) -> list[str]:
+def _words(shape: ValueShape, *syntaxes: Syntax) -> list[str]:
     """The literals for null, true, false and listed numbers."""
     values, words = shape.values, []
     if shape.kind == "null":

@@ -5,7 +5,7 @@ llguidance finds out only when it gets there, and then fails the request. This l
 
 from itertools import groupby
 
-from forerun.sampling.schemas.shapes import Parts, Shape, Shapes
+from forerun.sampling.schemas.shapes import Parts, Shapes, ValueShape
 
 MAX_WIDTH = 2_000  # a mask takes time in its square
 TOO_WIDE = f"over {MAX_WIDTH} properties and alternatives are open at one place"
@@ -29,7 +29,7 @@ class Widths:
         if (key := self._shapes.key(parts)) not in self._known:
             self._known[key] = 0
             containers = self._containers(parts)
-            groups: dict[object, list[Shape]] = {None: []}
+            groups: dict[object, list[ValueShape]] = {None: []}
             for shape in containers:
                 groups.setdefault(self._start(shape), []).append(shape)
             always = groups.pop(None)
@@ -42,10 +42,10 @@ class Widths:
         containers = self._containers(parts)
         return not self.fits(parts) and (len(containers) > 1 or self._own(containers[0]) > MAX_WIDTH)
 
-    def _containers(self, parts: Parts) -> list[Shape]:
+    def _containers(self, parts: Parts) -> list[ValueShape]:
         return [shape for shape in self._shapes.of(parts) if shape.kind in ("array", "object")]
 
-    def _start(self, shape: Shape) -> object:
+    def _start(self, shape: ValueShape) -> object:
         """What sets it apart after its first member, where that is fixed."""
         if not (
             self._ordered and shape.kind == "object" and shape.names and shape.names[0] in shape.required
@@ -54,7 +54,7 @@ class Widths:
         first = self._shapes.of(shape.member(shape.names[0]))
         return shape.names[0], *(value for x in first for value in x.values or ())
 
-    def _own(self, shape: Shape) -> int:
+    def _own(self, shape: ValueShape) -> int:
         if shape.kind == "array":
             return 2
         if self._ordered:
@@ -65,7 +65,7 @@ class Widths:
             _OPEN if self._shapes.of(shape.matched([])) or shape.key_patterns else _CLOSED
         )
 
-    def _together(self, shapes: list[Shape]) -> int:
+    def _together(self, shapes: list[ValueShape]) -> int:
         places: dict[object, dict[frozenset[int], Parts]] = {}
         for shape in shapes:
             inner: dict[object, Parts] = {}
