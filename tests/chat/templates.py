@@ -6,6 +6,7 @@ from functools import cache
 
 import tiny
 import tokenizers
+from llguidance import LLMatcher, LLTokenizer
 
 from forerun import SamplingParams
 from forerun.chat import ChatFormat, Conversation, Tool
@@ -192,6 +193,23 @@ def said(role, content, **more):
 
 def call(id_, name, **arguments):
     return {"id": id_, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+
+
+def checker(dialect, params=None, special=False, tools=TOOLS, **asked):
+    """Says whether the grammar lets a model write a text and then stop."""
+    tokenizer, backend = tokenizer_with(tags_of(dialect) * special), tiny.build_tokenizer()
+    backend.add_special_tokens(tags_of(dialect) * special)
+    vocabulary = LLTokenizer(backend.to_str(), eos_token=tiny.EOS)
+    conversation = Conversation(messages=[said("user", "Hi")], tools=tools, **asked)
+    grammar = chat_format(dialect, tokenizer).prepare(conversation, params or SamplingParams()).params.grammar
+
+    def allows(text):
+        matcher = LLMatcher(vocabulary, str(grammar), log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        ids = tokenizer.encode(text) if isinstance(text, str) else text
+        return matcher.consume_tokens(ids) and matcher.is_accepting()
+
+    return allows
 
 
 @cache

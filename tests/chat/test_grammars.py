@@ -5,8 +5,7 @@ from queue import SimpleQueue
 import jsonschema
 import pytest
 import tiny
-from chat.templates import SOURCES, TAGS, TOOLS, chat_format, said, spell, tags_of, tokenizer_with
-from llguidance import LLMatcher, LLTokenizer
+from chat.templates import SOURCES, TAGS, TOOLS, chat_format, checker, said, spell, tokenizer_with
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.chat import Conversation, Tool
@@ -35,23 +34,6 @@ UNRULY = {
     "if": {"required": ["env"]},
     "then": {"required": ["mode"]},
 }
-
-
-def checker(dialect, params=None, special=False, tools=TOOLS, **asked):
-    """Says whether the grammar lets a model write a text and then stop."""
-    tokenizer, backend = tokenizer_with(tags_of(dialect) * special), tiny.build_tokenizer()
-    backend.add_special_tokens(tags_of(dialect) * special)
-    vocabulary = LLTokenizer(backend.to_str(), eos_token=tiny.EOS)
-    conversation = Conversation(messages=[said("user", "Hi")], tools=tools, **asked)
-    grammar = chat_format(dialect, tokenizer).prepare(conversation, params or SamplingParams()).params.grammar
-
-    def allows(text):
-        matcher = LLMatcher(vocabulary, str(grammar), log_level=0)
-        assert not matcher.is_error(), matcher.get_error()
-        ids = tokenizer.encode(text) if isinstance(text, str) else text
-        return matcher.consume_tokens(ids) and matcher.is_accepting()
-
-    return allows
 
 
 @each_dialect
@@ -232,3 +214,12 @@ def test_the_real_model_calls_a_tool_that_its_template_knows_nothing_of_and_read
         said("tool", "Sunny, 23 degrees."),
     ]
     assert "23" in answer(llm, Conversation(messages=messages, tools=[tool], tool_choice="none"), greedy).text
+
+
+def test_hundreds_of_tools_stay_within_the_lexers_limits_on_a_real_vocabulary():
+    llm = LLM(tiny.REAL, threads=1, draft="off")
+    tools = [Tool(f"tool_{n}") for n in range(300)]
+    turn = chat_format("llama3").prepare(
+        Conversation(messages=[said("user", "Hi")], tools=tools), SamplingParams()
+    )
+    assert len(llm.generate("Hi", replace(turn.params, max_tokens=3, ignore_eos=True)).token_ids) == 3

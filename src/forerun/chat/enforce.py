@@ -14,6 +14,8 @@ from forerun.sampling.params import SamplingParams
 from forerun.sampling.schemas.reading import ANY_OBJECT, Unenforceable, as_arguments
 
 _ANY = json.dumps(ANY_OBJECT)
+# Characters of rules. Until a name that comes last, the parser follows every tool's schema at once.
+_MOST_AT_ONCE = 80_000
 
 
 class _Signature(NamedTuple):
@@ -65,10 +67,16 @@ def _grammar(
     def written(tools: list[_Signature]) -> OwnLark:
         rules = {tool.name: _rules(writer, tool) for tool in tools}
         calls = {name: rule for name, (rule, _) in rules.items()}
+        texts = dict(rules.values()).values()
         demands = Demands(
-            names=names, calls=calls, answer=bool(answer), must_call=must_call, many_calls=many_calls
+            names=names,
+            calls=calls,
+            answer=bool(answer),
+            must_call=must_call,
+            many_calls=many_calls,
+            name_last=sum(map(len, texts)) <= _MOST_AT_ONCE,
         )
-        return OwnLark("\n".join([writer.whole(demands), answer, *dict(rules.values()).values()]))
+        return OwnLark("\n".join([writer.whole(demands), answer, *texts]))
 
     grammar = written(list(tools))
     if len(grammar) > MAX_LARK or lark_fault(grammar):

@@ -16,6 +16,7 @@ from forerun.chat.dialects.writing import with_calls_as_text, with_results_as_te
 from forerun.chat.template import plain_messages
 from forerun.chat.traits import Traits
 from forerun.chat.transcript import json_text, json_value
+from forerun.chat.turns import in_order
 from forerun.errors import ForerunError
 
 Message = dict[str, Any]
@@ -49,7 +50,7 @@ def fitted(messages: list[Message], tools: list[Message], traits: Traits, form: 
         else message
         for n, message in enumerate(messages)
     ]
-    messages = _opened_by_user(messages, traits)
+    messages = in_order(messages, traits.turns, bool(tools))
     if traits.repeats:
         return messages
     result: list[Message] = []
@@ -58,16 +59,6 @@ def fitted(messages: list[Message], tools: list[Message], traits: Traits, form: 
         apart = role == "tool" or any("tool_calls" in message for message in run)
         result += run if apart else [_joined(run)]
     return result
-
-
-def _opened_by_user(messages: list[Message], traits: Traits) -> list[Message]:
-    """An empty turn of the user's, for a template that takes no greeting, or nothing without a question."""
-    roles = [message["role"] for message in messages]
-    lead = next((n for n, role in enumerate(roles) if role != "system"), len(roles))
-    greets = roles[lead : lead + 1] in (["assistant"], ["tool"])
-    if not roles or (traits.user_first and greets) or (traits.needs_user and "user" not in roles):
-        return [*messages[:lead], {"role": "user", "content": ""}, *messages[lead:]]
-    return messages
 
 
 def _with_content(message: Any) -> Any:

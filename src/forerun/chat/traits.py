@@ -12,6 +12,7 @@ from forerun.chat.dialects.samples import ARGUMENTS
 from forerun.chat.discovery import REASONING_KEYS
 from forerun.chat.probes import USER, Prober, calling, results, said
 from forerun.chat.template import ChatTemplate, Messages
+from forerun.chat.turns import TurnRules, turn_rules
 
 _SWITCHES = ("enable_thinking", "thinking")
 _USUAL_EFFORTS = ("low", "medium", "high")
@@ -22,8 +23,7 @@ class Traits:
     system: bool  # it shows a first system message
     late_system: bool  # and one anywhere else
     repeats: bool  # it takes two messages in a row from one role
-    user_first: bool  # it refuses or drops an assistant's message that comes before any user's
-    needs_user: bool  # and a conversation that has none
+    turns: TurnRules
 
     switches: tuple[str, ...]  # the variables that turn reasoning on and off
     always_thinks: bool  # there is no switch, and the model reasons unasked
@@ -48,18 +48,18 @@ def traits_of(prober: Prober, dialect: Dialect) -> Traits:
     switches = tuple(
         x for x in _SWITCHES if prober.render([USER], **{x: True}) != prober.render([USER], **{x: False})
     )
+    with_tools = {} if dialect.name == "generic" else _with_tools(prober)
     return Traits(
         system=blind or shows("system", "user"),
         late_system=blind or shows("system", "user", "assistant", "system", "user"),
         repeats=blind or shows("user", "user", "assistant", "assistant", "user"),
-        user_first=not blind and not shows("assistant", "user"),
-        needs_user=not blind and not shows("system"),
+        turns=turn_rules(prober, json.dumps(ARGUMENTS) if with_tools.get("arguments_as_text") else ARGUMENTS),
         switches=switches,
         always_thinks=not switches and _thinks_unasked(prober, dialect),
         efforts=_efforts(prober),
         reasoning_key=_reasoning_key(prober),
         needs_tools=prober.needs_tools,
-        **({} if dialect.name == "generic" else _with_tools(prober)),
+        **with_tools,
     )
 
 

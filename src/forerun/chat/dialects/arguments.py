@@ -3,6 +3,7 @@
 import re
 import sys
 from functools import cache
+from typing import Any
 
 from forerun.chat.conversation import Tool
 from forerun.chat.cursor import Cursor, Sink, Waiting
@@ -24,11 +25,11 @@ from forerun.chat.dialects.markers import (
     sometimes,
 )
 from forerun.chat.transcript import json_text, json_value
-from forerun.sampling.schemas.reading import kind_of, kinds, members
+from forerun.sampling.schemas.reading import Schema, branches, kind_of, kinds, members
 
 _KEY = Marker((CharacterRun(r"[^<>\n]", 1, 256),))
 _PAD = sometimes(exact("\n"))
-_BRACE, _BRACKET = BLANKS + exact("{"), BLANKS + exact("(")
+_BRACE = BLANKS + exact("{")
 _IN_STRING = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
 _OUTSIDE = re.compile(r'[^"{}<]*')
 _WORD = re.compile(r"""[^{}\[\](),:=<"'\n]*""")
@@ -37,14 +38,13 @@ _HEX = Marker((CharacterRun("[0-9A-Fa-f]", 8, 8),))
 _MARKS = {"{": "{", "[": "[", "(": "[", "}": "}", "]": "]", ")": "]", ":": ": ", "=": ": "}
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _ESCAPES = {x: "\\" + x for x in '\\"bfnrtu'} | {"'": "'", "x": r"\u00", "a": r"\u0007", "v": r"\u000b"}
+_STRING_LIMITS = {"enum", "const", "pattern", "format", "minLength", "maxLength"}
 _TAG_START = exact("<")
 
 
 def opening(syntax: Arguments) -> Marker:
     """What `read_arguments` expects to have been read."""
-    if isinstance(syntax, TaggedArguments):
-        return NOTHING
-    return _BRACKET if isinstance(syntax, PythonArguments) else _BRACE
+    return _BRACE if isinstance(syntax, JsonArguments | GemmaArguments) else NOTHING
 
 
 def read_arguments(cursor: Cursor, sink: Sink, syntax: Arguments, tool: Tool, tail: Marker) -> Waiting[bool]:
@@ -87,8 +87,12 @@ def _read_literals(cursor: Cursor, sink: Sink, closer: str, quote: Marker = NEVE
     while True:
         yield from cursor.blanks()
         if word := (yield from cursor.word(_WORD)).rstrip():
-            key = yield from cursor.sees(_AFTER_KEY)
-            sink(comma + (json_text(word) if key else _WORDS.get(word, word)))
+            yield from cursor.blanks()
+            if not (yield from cursor.sees(_AFTER_KEY)):
+                sink(comma + _WORDS.get(word, word))
+                comma = " "  # so that no second word joins it
+                continue
+            sink(comma + json_text(word))
         elif (yield from cursor.skip(quote)):
             sink(comma + '"')
             if not (yield from cursor.until(quote, _inside_string(sink))):
@@ -150,8 +154,9 @@ def _read_tagged(
             return False
         key, after_key = found
         sink(f"{separator}{json_text(key)}: ")
-        allowed = kinds(top["properties"].get(key, top.get("additionalProperties", True)), root)
-        if tags.string_flag and tags.string_flag in after_key and "string" in allowed:
+        schema = top["properties"].get(key, top.get("additionalProperties", True))
+        allowed = kinds(schema, root)
+        if tags.string_flag and tags.string_flag in after_key and _takes_any_string(schema, root):
             allowed = {"string"}
         if tags.padded:
             yield from cursor.skip(_PAD)
@@ -160,6 +165,10 @@ def _read_tagged(
         yield from cursor.skip(closer)
         separator = ", "
     return not (yield from cursor.skip_start_of(before_key))
+
+
+def _takes_any_string(schema: Any, root: Schema) -> bool:
+    return any("string" in kinds(x, root) and not _STRING_LIMITS & set(x) for x in branches(schema, root))
 
 
 @cache

@@ -22,6 +22,8 @@ class CallReader:
         cursor.record()
         wrapped = bool(form.open) and (yield from cursor.skip(form.open))
         finished = more = yield from cursor.skip(form.lead)
+        if not more and form.lone and (finished := (yield from self._call())):
+            yield from cursor.skip((BLANKS + form.close).rstrip())
         while more:
             finished = more = yield from self._call()
             if finished:

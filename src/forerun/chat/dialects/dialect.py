@@ -23,7 +23,7 @@ class JsonArguments:
 
 @dataclass(frozen=True)
 class PythonArguments:
-    """`(city="Oslo")`"""
+    """`city="Oslo")`. The opening bracket is the neck, since only it tells a call from a word."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ class CallEntry:
     anywhere: bool  # otherwise only at the start of the answer, and straight after a call
     sure: bool  # a call must follow; otherwise it is one only if a tool's name and the neck do
     bare: bool = False  # it lacks the `open`, and so may lack the `close`
+    lone: bool = False  # it lacks the `lead` too, so it is one call and has no `foot`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +84,11 @@ class CallForm:
     usually_bare: bool = (
         False  # the first section has no `open`: the template has none, or the prompt ends with it
     )
+
+    @property
+    def lone(self) -> bool:
+        """Whether one call may stand without its list, as a JSON object with a name and arguments can."""
+        return "[" in self.lead.usual and any(shape.name_last for shape in self.shapes)
 
     @cached_property
     def entries(self) -> tuple[CallEntry, ...]:
@@ -121,14 +127,19 @@ class CallForm:
         if tagged:
             yield CallEntry(self.open.strip(), None, anywhere=True, sure=True)
         for shape in (shape for shape in self.shapes if not shape.name_last):
-            if self.open and not tagged:
+            ended = (
+                shape.quote or shape.neck or shape.telling
+            )  # so that no name is taken for a longer one's start
+            if self.open and not tagged and ended:
                 trigger = (self.open + BLANKS + self.lead + shape.head).lstrip()
                 yield CallEntry(trigger, shape, anywhere=True, sure=False)
             trigger = (self.lead + shape.head).lstrip()
             if trigger.usual.startswith("<"):
                 yield CallEntry(trigger, shape, anywhere=True, sure=True, bare=True)
-            elif trigger.usual.startswith(("{", "[")) or self.usually_bare or not self.open:
+            elif ended and (trigger.usual.startswith(("{", "[")) or self.usually_bare or not self.open):
                 yield CallEntry(trigger, shape, anywhere=False, sure=shape.telling, bare=True)
+            if self.lone:
+                yield CallEntry(shape.head.lstrip(), shape, anywhere=False, sure=False, bare=True, lone=True)
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 
 from forerun.chat.dialects.dialect import (
     CallEntry,
-    CallShape,
     Dialect,
     GemmaArguments,
     JsonArguments,
     PythonArguments,
     TaggedArguments,
 )
-from forerun.chat.dialects.markers import BLANK_RULE, BLANKS, SPACING, Marker, either, exact
+from forerun.chat.dialects.markers import BLANK_RULE, BLANKS, NOTHING, SPACING, Marker, either, exact
 from forerun.sampling.grammar import lark_fault
 from forerun.sampling.schemas.lark import ANY, escaped, literal
 from forerun.sampling.schemas.reading import Schema
@@ -21,9 +20,7 @@ from forerun.sampling.schemas.syntax import JSON, PYTHON, ArgumentTags
 from forerun.sampling.schemas.values import tagged_rules, value_rules
 
 _JSON, _PYTHON = (replace(syntax, space=f"(?:{SPACING % 64})?") for syntax in (JSON, PYTHON))
-_KEYWORDS = replace(_PYTHON, brackets=("(", ")"), colon="=", bare_keys=True)
-# Before a name that comes last, the parser follows every tool's schema at once.
-_MOST_NAME_LAST = 32
+_KEYWORDS = replace(_PYTHON, brackets=("", ")"), colon="=", bare_keys=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +32,7 @@ class Demands:
     answer: bool = False  # the rule `answer` says what else may be written; otherwise any text may
     must_call: bool = False
     many_calls: bool = True
+    name_last: bool = True  # a call's name may follow its arguments, where the dialect has that shape
 
 
 @dataclass(frozen=True)
@@ -80,9 +78,10 @@ class GrammarWriter:
     def _no_calls(self, names: Sequence[str], opener: str) -> list[str]:
         starts = []
         for entry in self.dialect.calls.entries:
-            regex = f"{ANY if entry.anywhere else BLANKS.regex}{entry.trigger.regex}"
+            regex = _leading_to(entry)
             if entry.shape and not entry.sure:
-                regex += either(*(_named(entry.shape, name) for name in names)).regex
+                quote = exact(entry.shape.quote)
+                regex += _loose(quote + either(*map(exact, names)) + quote + entry.shape.neck.rstrip())
             starts.append(regex)
         breaks = self._lark(self.dialect.breaks) if self._has_tokens(self.dialect.breaks) else ""
         return [
@@ -95,7 +94,7 @@ class GrammarWriter:
         bare = [
             x for x in form.entries if x.bare and (form.usually_bare or not form.open or not demands.answer)
         ]
-        ways = [f"{self._lark(form.open.strip())} inside"] if form.open else []
+        ways = [f"{self._lark(form.open.strip())} inside close"] if form.open else []
         for entry in bare:
             assert entry.shape is not None
             ways.append(f"{self._lark(entry.trigger)} named{form.shapes.index(entry.shape)} {_more(entry)}")
@@ -107,34 +106,40 @@ class GrammarWriter:
         rules = [f"TEXT: /{ANY}/"]
         ways: dict[bool, list[str]] = {False: [], True: []}  # by whether they may come anywhere
         for n, entry in enumerate(form.entries):
-            rules.append(f"TRIGGER{n}: /{ANY if entry.anywhere else BLANKS.regex}{entry.trigger.regex}/")
             shape = entry.shape and form.shapes.index(entry.shape)
             if entry.sure:
-                rest = "inside" if entry.shape is None else f"named{shape} {_more(entry)}"
-                rules.append(f"trigger{n}[lazy]: TRIGGER{n}")
+                rest = f"named{shape} {_more(entry)} {after}"
+                if entry.shape is None:  # a model that stops after its call may forget the closing tag
+                    rest = f"inside (close {after} | BLANK?)"
+                rules.append(f"trigger{n}[lazy]: /{_leading_to(entry)}/")
                 ways[entry.anywhere].append(f"trigger{n} {rest}")
                 # The reader sees text alone, so a tag that is spelled out opens a call as its token does.
                 if self._has_tokens(entry.trigger):
                     ways[entry.anywhere].append(f"TEXT? {self._lark(entry.trigger)} {rest}")
                 continue
+            # A lexeme for each tool is too many for the lexer, but for the few bytes that follow the trigger.
             assert entry.shape is not None
-            rules.append(f"NECK{n}: /{(exact(entry.shape.quote) + entry.shape.neck).rstrip().regex}/")
-            calls = []
+            quote, calls = exact(entry.shape.quote), []
             for m, (name, rule) in enumerate(demands.calls.items()):
-                rules.append(f"trigger{n}_{m}[lazy]: TRIGGER{n} {literal(entry.shape.quote + name)} NECK{n}")
-                calls.append(f"trigger{n}_{m} {self._arguments(rule)}")
-            ways[entry.anywhere].append(f"({' | '.join(calls)}) tail{shape} {_more(entry)}")
-        text = ["TEXT?", *(f"{way} {after}" for way in ways[True])]
+                named = (NOTHING if quote else BLANKS) + exact(name) + quote + entry.shape.neck.rstrip()
+                rules.append(f"name{n}_{m}[lazy]: /{_loose(named)}/")
+                calls.append(f"name{n}_{m} {self._arguments(rule)}")
+            way = f"({' | '.join(calls)}) tail{shape} {_more(entry)} {after}"
+            if entry.trigger or quote:
+                rules.append(f"trigger{n}[lazy]: /{_leading_to(entry)}{quote.regex}/")
+                way = f"trigger{n} ({way} | text)"
+            ways[entry.anywhere].append(way)
+        text = ["TEXT?", *ways[True]]
         if self._has_tokens(breaks := self.dialect.breaks):
             text.append(f"TEXT? {self._lark(breaks)} text")
-        part = ["text", *(f"{way} {after}" for way in ways[False])]
+        part = ["text", *ways[False]]
         return [*rules, f"part: {' | '.join(part)}", f"text: {' | '.join(text)}"]
 
     def _calls(self, demands: Demands) -> list[str]:
-        """`inside` is a section after its `open`, and `named0` a call of the first shape after its head."""
+        """`inside` lies between `open` and `close`; `named0` is a call of the first shape after its head."""
         form, rules, heads = self.dialect.calls, [], []
         for n, shape in enumerate(form.shapes):
-            if shape.name_last and len(demands.calls) > _MOST_NAME_LAST:
+            if shape.name_last and not demands.name_last:
                 continue
             calls = []
             for name, rule in demands.calls.items():
@@ -152,10 +157,9 @@ class GrammarWriter:
         return [
             *rules,
             f"call: {' | '.join(heads)}",
-            f"inside: BLANK? {self._lark(form.lead)} call more",
+            f"inside: BLANK? {self._lark(form.lead)} call rest{' | call' * form.lone}",
             _rule("rest", more + self._lark(form.foot.rstrip())),
-            f"more: rest {close}",
-            f"more_bare: rest {close and f'({close})?'}",
+            _rule("close", close),
         ]
 
     def _arguments(self, rule: str) -> str:
@@ -196,11 +200,18 @@ class GrammarWriter:
 
 
 def _more(entry: CallEntry) -> str:
-    return "more_bare" if entry.bare else "more"
+    """What follows the first call."""
+    return "close?" if entry.lone else "rest close?" if entry.bare else "rest close"
 
 
-def _named(shape: CallShape, name: str) -> Marker:
-    return exact(shape.quote + name + shape.quote) + shape.neck.rstrip()
+def _leading_to(entry: CallEntry) -> str:
+    """A regular expression for text that ends with the trigger."""
+    return ANY + _loose(entry.trigger) if entry.anywhere else _loose(BLANKS + entry.trigger)
+
+
+def _loose(marker: Marker) -> str:
+    """Where any text is allowed, blanks need no bound, and each count would cost the lexer a state."""
+    return marker.regex.replace(BLANKS.regex, r"[ \t\r\n]*")
 
 
 def _rule(name: str, body: str) -> str:

@@ -81,7 +81,7 @@ def _arguments(neck: str, equals: str, between: str, after: str) -> tuple[Argume
         start, end = re.search(r'\{\s*"\Z', neck), re.match(r'"\s*\}', after)
         return (JsonArguments(), neck[: start.start()], end[0]) if start and end else None
     if neck.endswith("(") and equals in ('="', "='") and after.startswith(equals[1] + ")"):
-        return PythonArguments(), neck[:-1], after[:2]
+        return PythonArguments(), neck, after[:2]
     if neck.endswith("{") and equals.startswith(":") and TAG.fullmatch(quote := equals[1:]):
         return (GemmaArguments(quote), neck[:-1], quote + "}") if after.startswith(quote + "}") else None
     closing = shared_start(between, after).rstrip()

@@ -81,7 +81,7 @@ def _arguments(syntax: Arguments, arguments: Mapping[str, Any]) -> str:
         case JsonArguments():
             return json_text(arguments)
         case PythonArguments():
-            return f"({', '.join(f'{key}={_python(value)}' for key, value in arguments.items())})"
+            return ", ".join(f"{key}={_python(value)}" for key, value in arguments.items()) + ")"
         case GemmaArguments(quote):
             return _gemma(arguments, quote)
         case TaggedArguments():
