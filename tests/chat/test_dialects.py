@@ -289,6 +289,13 @@ def test_a_users_html_keeps_its_tokens():
     assert [ids.count(*tokenizer.encode_bare(tag)) for tag in ("<table>", "<think>")] == [1, 0]
 
 
+def test_text_goes_apart_from_calls_that_the_template_would_skip_for_it():
+    source = FAMILIES["mistral"].replace("{% if m.tool_calls %}", "{% if m.tool_calls and not m.content %}")
+    messages = [*HI, HISTORY[2] | {"content": "Wait."}, HISTORY[3]]
+    prompt = chat_format(source).render(Conversation(messages=messages, tools=TOOLS))
+    assert f"Wait.<|im_end|>\n<|im_start|>assistant\n{spell('mistral', OSLO)}" in prompt
+
+
 def test_ids_are_shortened_for_a_template_that_demands_it():
     messages = [*HI, said("assistant", "", tool_calls=[call("call_" + "f" * 24, "clock")])]
     messages.append(said("tool", "Noon", tool_call_id="call_" + "f" * 24))

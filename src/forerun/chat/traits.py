@@ -38,7 +38,7 @@ class Traits:
     arguments_as_text: bool = False
     short_ids: bool = False  # a call's id must have nine characters
     many_calls: bool = True  # in one message
-    text_beside_calls: bool = True  # false if it skips that text, and shows it in a message of its own
+    text_beside_calls: bool = True  # false if it skips either, and shows the text in a message of its own
     reasoning_beside_text: bool = True  # in a message with calls
 
 
@@ -100,6 +100,7 @@ def _with_tools(prober: Prober) -> dict[str, bool]:
         return found | {"results": "probe_result" in answered}
     asking = calling(1, arguments)
     renamed = calling(1, arguments) | {"tool_calls": [asking["tool_calls"][0] | {"id": "call_0123456789"}]}
+    together = all(word in exchange(1, "probe_text") for word in ("probe_text", "probe_v1"))
     aside = said("assistant", "probe_text")
     apart = prober.after_user(
         aside, asking, *results(asking), said("assistant", "Done."), said("user", "So?")
@@ -110,7 +111,7 @@ def _with_tools(prober: Prober) -> dict[str, bool]:
         "arguments_as_text": as_text,
         "short_ids": not prober.after_user(renamed, *results(renamed)),
         "many_calls": exchange(2).count("probe_v1") == 2,
-        "text_beside_calls": "probe_text" in exchange(1, "probe_text") or "probe_text" not in apart,
+        "text_beside_calls": together or "probe_text" not in apart,
         "reasoning_beside_text": bool(exchange(1, "probe_text", **dict.fromkeys(REASONING_KEYS, "Hm."))),
     }
 

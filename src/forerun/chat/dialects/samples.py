@@ -54,7 +54,8 @@ def form_of(one: str, two: str = "") -> CallForm | None:
     shape = form.shapes[0]
     if isinstance(arguments, TaggedArguments) and not shape.tail:  # only the tag tells that no more follow
         form = replace(form, shapes=(replace(shape, tail=form.close),), close=NOTHING) if form.close else form
-        return form if form.shapes[0].tail else None
+        if not form.shapes[0].tail:
+            return None
     return form if form.entries else None
 
 
