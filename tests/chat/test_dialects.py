@@ -296,6 +296,13 @@ def test_text_goes_apart_from_calls_that_the_template_would_skip_for_it():
     assert f"Wait.<|im_end|>\n<|im_start|>assistant\n{spell('mistral', OSLO)}" in prompt
 
 
+def test_earlier_calls_get_the_tag_that_the_older_granite_writes():
+    source = "<|start_of_role|>tools<|end_of_role|>" + FAMILIES["granite"]
+    prompt = chat_format(source).render(Conversation(messages=HISTORY, tools=TOOLS))
+    assert 'assistant\n<tool_call>[{"name": "weather", "arguments": {"city": "Oslo"}}]<|im_end|>' in prompt
+    assert calls_in(source, spell("granite", OSLO)) == ([OSLO], "")
+
+
 def test_ids_are_shortened_for_a_template_that_demands_it():
     messages = [*HI, said("assistant", "", tool_calls=[call("call_" + "f" * 24, "clock")])]
     messages.append(said("tool", "Noon", tool_call_id="call_" + "f" * 24))

@@ -32,12 +32,14 @@ def _sampled(before: str, call: str, separator: str, after: str = "") -> CallFor
 
 
 HERMES = _sampled("", f"<tool_call>\n{_OBJECT}\n</tool_call>", "\n")
-# Its smallest models write the tag without bars, as plain text.
-_GRANITE = replace(
-    _sampled("<|tool_call|>[", _OBJECT, ", ", "]"),
-    open=either(exact("<|tool_call|>"), exact("<tool_call>")) + BLANKS,
-    close=sometimes(exact("</tool_call>")),
-)
+
+
+def _granite(*openers: str) -> CallForm:
+    """Earlier calls are written with the first opener. Shown the other, a model may stop calling."""
+    form = _sampled("<|tool_call|>[", _OBJECT, ", ", "]")
+    return replace(form, open=either(*map(exact, openers)) + BLANKS, close=sometimes(exact("</tool_call>")))
+
+
 _DESCRIBED = {
     "<|tool_calls_section_begin|>": _sampled(  # Kimi
         "<|tool_calls_section_begin|>",
@@ -53,7 +55,9 @@ _DESCRIBED = {
     ),
     "List of tools: ": _sampled("<|tool_call_start|>[", "NAME(PYTHON)", ", ", "]<|tool_call_end|>"),  # LFM2
     "<|/tool|>": _sampled("<|tool_call|>[", _OBJECT, ", ", "]<|/tool_call|>"),  # Phi-4-mini
-    "<|tool_call|>": _GRANITE,  # Granite 3
+    # Granite 3.1 is told of the control token, and writes a tag of plain text.
+    "<|start_of_role|>tools<|end_of_role|>": _granite("<tool_call>", "<|tool_call|>"),
+    "<|tool_call|>": _granite("<|tool_call|>", "<tool_call>"),  # Granite 3.3
     "<tool_call>": HERMES,  # SmolLM3
 }
 
