@@ -107,6 +107,9 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(family):
         ("qwen-xml", "<tool_call><function=weather><parameter=city>Oslo</parameter></function></tool_call>"),
         ("glm", "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n</tool_call>"),
         ("gemma", '<|tool_call>call:weather{ city: <|"|>Oslo<|"|> }<tool_call|>'),
+        ("gemma", 'call:weather{city:<|"|>Oslo<|"|>}<tool_call|>'),
+        ("gemma", 'call:weather{city :<|"|>Oslo<|"|>}'),
+        ("mistral", 'weather[ARGS]{"city": "Oslo"}'),
         ("lfm2", '[weather(city = "Oslo")]'),
         ("lfm2", "[weather(city='Os\\u006co')]"),
         ("granite", '[{"name": "weather", "arguments": {"city": "Oslo"}}]'),
@@ -146,6 +149,10 @@ def test_text_may_come_before_and_after_calls_and_a_later_call_is_still_held_to_
         ("hermes", '{"name": "Ada", "arguments": {}}'),
         ("lfm2", "[weather](https://example.org)"),
         ("granite", '[{"name": "Ada"}]'),
+        ("hermes", '{"name": "clock"}'),
+        ("qwen-xml", "Write <function=name> first."),
+        ("gemma", "call: 555 0100"),
+        ("mistral", "weather is mild"),
     ],
 )
 def test_text_that_is_like_a_bare_call_is_allowed_and_stays_text(family, text):
@@ -167,6 +174,74 @@ def test_text_that_is_like_a_bare_call_is_allowed_and_stays_text(family, text):
 )
 def test_a_call_that_cannot_be_read_stays_text(family, text):
     assert calls_in(family, text) == ([], text)
+
+
+@pytest.mark.parametrize("family", ["hermes", "granite", "mistral-list"])
+def test_a_call_may_leave_out_arguments_that_are_empty(family):
+    calls = [("clock", {}), OSLO, ("write", {})]
+    text, allows = spell(family, *calls).replace(', "arguments": {}', ""), checker(family)
+    assert allows(text)
+    assert not allows(text.replace("clock", "weather"))
+    assert calls_in(family, text) == (calls, "")
+
+
+STRING = {"type": "string"}
+
+
+def taking(**properties):
+    return {"properties": properties, "required": list(properties)}
+
+
+def arrives(family, schema, arguments, text=None):
+    tools, text = [Tool("f", None, schema)], text or spell(family, ("f", arguments))
+    assert checker(family, tools=tools)(text)
+    assert json.dumps(calls_in(family, text, tools)) == json.dumps([[["f", arguments]], ""])
+
+
+@pytest.mark.parametrize("family", ["qwen-xml", "flagged"])
+@pytest.mark.parametrize(
+    ("schema", "arguments"),
+    [
+        (taking(a={"type": ["string", "integer"]}, b={"type": ["string", "integer"]}), {"a": "1.50", "b": 7}),
+        (taking(a={"enum": ["1", 2]}, b={"enum": ["1", 2]}), {"a": "1", "b": 2}),
+        (taking(a={"anyOf": [STRING, {"type": "array", "items": STRING}]}), {"a": "[1]"}),
+        (taking(a={"anyOf": [STRING, {"type": "object", "required": ["id"]}]}), {"a": "{}"}),
+        ({"allOf": [taking(a=STRING), taking(b=STRING)]}, {"b": "1", "a": "true"}),
+        ({"anyOf": [taking(a=STRING), taking(b=STRING)]}, {"b": "1"}),
+        ({"patternProperties": {"^x": STRING}}, {"x1": "1"}),
+        (
+            {"oneOf": [taking(k={"const": "n"}, v={"type": "integer"}), taking(k={"const": "s"}, v=STRING)]},
+            {"k": "s", "v": "7"},
+        ),
+    ],
+)
+def test_a_value_between_tags_gets_a_type_that_its_whole_schema_allows(family, schema, arguments):
+    arrives(family, schema, arguments)
+
+
+@pytest.mark.parametrize(("family", "tag"), [("qwen-xml", "parameter"), ("glm", "arg_value")])
+def test_a_string_between_tags_may_be_xml_with_elements_of_the_same_name(family, tag):
+    xml = f'<all>\n<{tag} id="1">a</{tag}>\n<{tag} id="2">b</{tag}>\n</all>'
+    arrives(family, taking(a=STRING, b=STRING), {"a": xml, "b": f"<{tag}>c</{tag}>"})
+    tools = [Tool("f", None, taking(a=STRING, b=STRING))]
+    assert not checker(family, tools=tools)(spell(family, ("f", {"a": xml})))
+
+
+def test_where_tags_have_lines_of_their_own_a_string_may_hold_two_in_a_row():
+    arrives("qwen-xml", taking(a=STRING), {"a": "Ends with </parameter></call> here."})
+
+
+def test_bare_keys_need_not_be_names():
+    arrives(
+        "gemma", taking(a={"type": "object"}), {"a": {"first name": 1, "f(x)": [2, 3], "it's": {"a=b": 4}}}
+    )
+    for family in ("gemma", "lfm2"):
+        arrives(family, taking(**{"ids[]": STRING, "-i": STRING}), {"ids[]": "1", "-i": "2"})
+
+
+def test_a_python_string_keeps_all_of_its_escapes():
+    text = spell("lfm2", ("f", {"a": "X"})).replace("X", "\\U0001f600\\d\\x1b\n\t")
+    arrives("lfm2", taking(a=STRING), {"a": "😀\\d\x1b\n\t"}, text)
 
 
 def test_a_flag_tells_a_string_from_a_number_where_the_schema_does_not():
@@ -207,6 +282,7 @@ def test_open_reasoning_may_end_only_after_calls_that_are_valid(tiny_folder):
     good, bad = spell("qwen-xml", OSLO), spell("qwen-xml", ("weather", {"days": 3}))
     texts = [f"Hm.\n{good}", f"A <tool_call> is due.\n{good}\n", "Hm.", good[:-3], bad, f"{bad}\n{good}"]
     assert list(map(may_end, texts)) == [True, True, False, False, False, False]
+    assert may_end(f"See [1]\n{good}")
 
 
 def test_channels_part_reasoning_from_text_and_calls():
@@ -316,6 +392,13 @@ def test_earlier_reasoning_reaches_a_template_under_its_own_key(content, shown):
     messages = [*HI, HISTORY[2] | {"content": content, "reasoning_content": "Hm."}, HISTORY[3]]
     prompt = chat_format("channels").render(Conversation(messages=messages, tools=TOOLS))
     assert f"analysis<|message|>{shown}<|end|>" in prompt
+
+
+def test_without_tools_a_template_that_has_them_still_places_system_messages_its_own_way():
+    hoisted = "{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}"
+    source = FAMILIES["deepseek"].replace("in messages", "in messages if m.role != 'system'")
+    messages = [*HI, said("assistant", "Yes?"), HISTORY[0], *HI]
+    assert chat_format(hoisted + source).render(Conversation(messages=messages)).startswith("Be brief.")
 
 
 def test_a_template_that_fails_without_tools_keeps_its_system_role():

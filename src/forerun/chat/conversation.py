@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from forerun.errors import ForerunError
 
+Message = dict[str, Any]
+
 # Templates write a name into JSON and XML without escaping it.
 _NAME = re.compile(r"[\w.:/@+-]{1,256}")
 _MEDIA = re.compile("image|screenshot|audio|video|file|document")  # in the type of a part

@@ -12,6 +12,7 @@ from forerun.errors import ForerunError
 from forerun.sampling.grammar import MAX_LARK, OwnLark, lark_fault
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.schemas.reading import ANY_OBJECT, Unenforceable, as_arguments
+from forerun.sampling.schemas.shapes import Shapes
 
 _ANY = json.dumps(ANY_OBJECT)
 # Characters of rules. Until a name that comes last, the parser follows every tool's schema at once.
@@ -24,6 +25,14 @@ class _Signature(NamedTuple):
     name: str
     schema: str
     strict: bool
+
+
+class _Rules(NamedTuple):
+    """For one tool's arguments."""
+
+    name: str
+    lark: str
+    nullary: bool  # there may be none
 
 
 def enforce(writer: GrammarWriter, conversation: Conversation, params: SamplingParams) -> SamplingParams:
@@ -66,11 +75,11 @@ def _grammar(
 ) -> OwnLark:
     def written(tools: list[_Signature]) -> OwnLark:
         rules = {tool.name: _rules(writer, tool) for tool in tools}
-        calls = {name: rule for name, (rule, _) in rules.items()}
-        texts = dict(rules.values()).values()
+        texts = {x.name: x.lark for x in rules.values()}.values()
         demands = Demands(
             names=names,
-            calls=calls,
+            calls={name: x.name for name, x in rules.items()},
+            nullary=[name for name, x in rules.items() if x.nullary],
             answer=bool(answer),
             must_call=must_call,
             many_calls=many_calls,
@@ -85,7 +94,7 @@ def _grammar(
     return grammar
 
 
-def _rules(writer: GrammarWriter, tool: _Signature) -> tuple[str, str]:
+def _rules(writer: GrammarWriter, tool: _Signature) -> _Rules:
     try:
         return _arguments(writer, tool.schema, tool.strict)
     except Unenforceable as error:
@@ -98,7 +107,9 @@ def _rules(writer: GrammarWriter, tool: _Signature) -> tuple[str, str]:
 
 
 @lru_cache(maxsize=1024)  # so that one new tool, or another tool_choice, leaves the others' rules standing
-def _arguments(writer: GrammarWriter, schema: str, strict: bool) -> tuple[str, str]:
-    """A rule's name, and its Lark. Tools with one schema share them."""
-    rule = "t" + hashlib.sha256(f"{strict}{schema}".encode()).hexdigest()[:12]
-    return rule, writer.arguments(rule, as_arguments(json.loads(schema)), strict)
+def _arguments(writer: GrammarWriter, text: str, strict: bool) -> _Rules:
+    """Tools with one schema share them."""
+    rule = "t" + hashlib.sha256(f"{strict}{text}".encode()).hexdigest()[:12]
+    schema = as_arguments(json.loads(text))
+    lark = writer.arguments(rule, schema, strict)
+    return _Rules(rule, lark, Shapes(schema, lambda what: None).allows((schema,), {}))

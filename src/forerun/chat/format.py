@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from forerun.chat.conversation import Conversation, Tool
+from forerun.chat.conversation import Conversation, Message, Tool
 from forerun.chat.dialects.dialect import Dialect
 from forerun.chat.dialects.grammar import GrammarWriter
 from forerun.chat.discovery import dialect_of
 from forerun.chat.enforce import enforce
-from forerun.chat.history import ROLE_ADVICE, ROLES, Message, fitted, normalised
+from forerun.chat.history import ROLE_ADVICE, ROLES, fitted, normalised
 from forerun.chat.prefill import prefilled
 from forerun.chat.probes import Prober
 from forerun.chat.reader import Reader
@@ -106,7 +106,8 @@ class ChatFormat:
         elif traits.needs_tools:
             variables.setdefault("tools", [])
         changed = fitted(messages, declared["tools"], traits, self._dialect.calls)
-        optional = not traits.calls and not conversation.tools  # the template may have its own way
+        # Where tools have no part, the template may have its own way.
+        optional = not conversation.tools and not (traits.calls and any("tool_calls" in x for x in messages))
         if changed != messages and not (optional and shows_all(template, messages, variables)):
             messages = changed
         prompt = template.render(messages, variables)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from forerun.chat.conversation import left_out, tool_call
+from forerun.chat.conversation import Message, left_out, tool_call
 from forerun.chat.dialects.dialect import CallForm
 from forerun.chat.dialects.writing import with_calls_as_text, with_results_as_text, with_tools_as_text
 from forerun.chat.template import plain_messages
@@ -18,8 +18,6 @@ from forerun.chat.traits import Traits
 from forerun.chat.transcript import json_text, json_value
 from forerun.chat.turns import in_order
 from forerun.errors import ForerunError
-
-Message = dict[str, Any]
 
 ROLE_ADVICE = "use system, developer, user, assistant or tool"
 ROLES = {"system", "user", "assistant", "tool"}

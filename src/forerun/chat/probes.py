@@ -4,11 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from forerun.chat.conversation import Tool, tool_call, tool_result
+from forerun.chat.conversation import Message, Tool, tool_call, tool_result
 from forerun.chat.dialects.samples import ARGUMENTS, NAMES
 from forerun.chat.template import ChatTemplate
-
-Message = dict[str, Any]
 
 _SCHEMA = {
     "type": "object",

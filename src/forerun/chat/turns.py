@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+from forerun.chat.conversation import Message
 from forerun.chat.dialects.writing import with_results_as_text
-from forerun.chat.probes import TOOLS, Message, Prober, calling, results, said
+from forerun.chat.probes import TOOLS, Prober, calling, results, said
 
 _BRIDGE = "OK."  # the assistant's, between a result and a user's message; Mistral's templates want some text
 

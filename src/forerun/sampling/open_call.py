@@ -19,6 +19,7 @@ class OpenCall:
         self._session, self._tags = session, tags
         self._recent: deque[tuple[int, bytes]] = deque(maxlen=_KEPT)
         self._matcher: Matcher | None = None
+        self._refused = False  # the grammar has refused something since the last call that it followed
 
     @property
     def may_end(self) -> bool:
@@ -31,7 +32,7 @@ class OpenCall:
         if tokens:
             matcher = self._matcher or Matcher(self._session)
             fits = all(matcher.advance(x, tentative=True) and not matcher.state.error for x in tokens)
-            self._matcher = matcher if fits else None
+            self._matcher, self._refused = matcher if fits else None, not fits
 
     def _opening(self, last: bytes) -> list[int]:
         """The tokens that hold an opener, if the last token completes one."""
@@ -40,7 +41,7 @@ class OpenCall:
         for opener in openers:
             at = text.find(opener, max(len(text) - len(last) - len(opener) + 1, 0))
             # Right after a call that the grammar refused, this one would take that one along.
-            if at >= 0 and not text[:at].rstrip().endswith(_CALL_ENDS):
+            if at >= 0 and not (self._refused and text[:at].rstrip().endswith(_CALL_ENDS)):
                 tokens, end = [], len(text)
                 for token, data in reversed(self._recent):
                     if end > at:

@@ -282,11 +282,29 @@ def test_strings_may_stand_unescaped_between_markers(mark, token):
     assert [x for x in good + bad if x.replace("~", mark) in allowed] == good
 
 
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {"minimum": 0},
+        {"exclusiveMinimum": 0, "maximum": 1},
+        {"minimum": 1e-5, "exclusiveMaximum": 0.3},
+        {"minimum": -2.5, "maximum": -1e-7},
+        {"exclusiveMinimum": 1e-5, "maximum": 4e9},
+    ],
+)
+def test_a_bounded_number_may_have_an_exponent(bounds):
+    schema = {"type": "number", **bounds}
+    allowed, fits = language(schema), Draft202012Validator(schema).is_valid
+    powers = ["e-08", "e-7", "E-05", "e-1", "e0", "e+09"]
+    for text in (
+        sign + digits + power for sign in ("", "-") for digits in ("1", "3.0", "7.25") for power in powers
+    ):
+        assert (text in allowed) == fits(float(text)), text
+
+
 @pytest.mark.parametrize(("end", "spelled"), [("</p>", "</p>"), (CONTROL, "\0")])
 def test_tagged_arguments_have_bare_strings_and_come_in_any_order(end, spelled):
-    tags = ArgumentTags(
-        '"<p="', '">"', "", end if end == CONTROL else r"<\/p>", separator='"\\n"', padded=True
-    )
+    tags = ArgumentTags(r'"\n"? "<p="', '">"', end if end == CONTROL else r"<\/p>", padded=True)
     allowed = Language(tagged_rules("it", NOTE, tags, check=check, strict=True))
 
     def call(*pairs):

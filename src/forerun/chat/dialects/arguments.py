@@ -3,10 +3,10 @@
 import re
 import sys
 from functools import cache
-from typing import Any
 
 from forerun.chat.conversation import Tool
 from forerun.chat.cursor import Cursor, Sink, Waiting
+from forerun.chat.dialects.bare_values import ArgumentTypes
 from forerun.chat.dialects.dialect import (
     Arguments,
     GemmaArguments,
@@ -24,8 +24,7 @@ from forerun.chat.dialects.markers import (
     exact,
     sometimes,
 )
-from forerun.chat.transcript import json_text, json_value
-from forerun.sampling.schemas.reading import Schema, branches, kind_of, kinds, members
+from forerun.chat.transcript import arguments_object, json_text, json_value
 
 _KEY = Marker((CharacterRun(r"[^<>\n]", 1, 256),))
 _PAD = sometimes(exact("\n"))
@@ -33,12 +32,13 @@ _BRACE = BLANKS + exact("{")
 _IN_STRING = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
 _OUTSIDE = re.compile(r'[^"{}<]*')
 _WORD = re.compile(r"""[^{}\[\](),:=<"'\n]*""")
+_KEYWORD, _BARE_KEY = re.compile(r"[^=<\n]*"), re.compile(r"[^:<\n]*")
+_NO_BARE_KEY = either(*map(exact, "\"'})"))
 _AFTER_KEY = either(exact(":"), exact("="))
 _HEX = Marker((CharacterRun("[0-9A-Fa-f]", 8, 8),))
 _MARKS = {"{": "{", "[": "[", "(": "[", "}": "}", "]": "]", ")": "]", ":": ": ", "=": ": "}
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _ESCAPES = {x: "\\" + x for x in '\\"bfnrtu'} | {"'": "'", "x": r"\u00", "a": r"\u0007", "v": r"\u000b"}
-_STRING_LIMITS = {"enum", "const", "pattern", "format", "minLength", "maxLength"}
 _TAG_START = exact("<")
 
 
@@ -83,10 +83,13 @@ def read_json(cursor: Cursor, sink: Sink) -> Waiting[bool]:
 
 def _read_literals(cursor: Cursor, sink: Sink, closer: str, quote: Marker = NEVER) -> Waiting[bool]:
     """Python's or Gemma's, word by word. Whether the words make an object shows when the JSON is parsed."""
-    depth, comma = 1, ""
+    keyed, comma = [True], ""  # for each open bracket, whether its items have keys
+    key_due = True
     while True:
         yield from cursor.blanks()
-        if word := (yield from cursor.word(_WORD)).rstrip():
+        bare_key = _KEYWORD if closer == ")" and len(keyed) == 1 else _BARE_KEY
+        due, key_due = key_due and not (yield from cursor.sees(_NO_BARE_KEY)), False
+        if word := (yield from cursor.word(bare_key if due else _WORD)).rstrip():
             yield from cursor.blanks()
             if not (yield from cursor.sees(_AFTER_KEY)):
                 sink(comma + _WORDS.get(word, word))
@@ -108,11 +111,14 @@ def _read_literals(cursor: Cursor, sink: Sink, closer: str, quote: Marker = NEVE
                 return False
             sink('"')
         elif mark == ",":
-            comma = ", "  # held, since the last item may have one too
+            comma, key_due = ", ", keyed[-1]  # it is held, since the last item may have one too
             continue
         else:
-            depth += (mark in "{[(") - (mark in "}])")
-            if depth == 0:
+            if mark in "{[(":
+                keyed.append(key_due := mark == "{")
+            elif mark in "}])":
+                keyed.pop()
+            if not keyed:
                 return mark == closer
             sink(("" if mark in "}])" else comma) + _MARKS[mark])
         comma = ""
@@ -144,8 +150,7 @@ def _inside_string(sink: Sink) -> Sink:
 def _read_tagged(
     cursor: Cursor, sink: Sink, tags: TaggedArguments, tool: Tool, tail: Marker
 ) -> Waiting[bool]:
-    root = tool.parameters or {}
-    top = members(root)
+    types = ArgumentTypes(tool.parameters or {})
     before_key, closer, end = _value_markers(tags, tail)
     separator = ""
     while (yield from cursor.skip(before_key)):
@@ -154,21 +159,14 @@ def _read_tagged(
             return False
         key, after_key = found
         sink(f"{separator}{json_text(key)}: ")
-        schema = top["properties"].get(key, top.get("additionalProperties", True))
-        allowed = kinds(schema, root)
-        if tags.string_flag and tags.string_flag in after_key and _takes_any_string(schema, root):
-            allowed = {"string"}
         if tags.padded:
             yield from cursor.skip(_PAD)
-        if not (yield from _read_value(cursor, sink, allowed, end)):
+        flagged = bool(tags.string_flag) and tags.string_flag in after_key
+        if not (yield from _read_value(cursor, sink, types, key, flagged, end)):
             return False
         yield from cursor.skip(closer)
         separator = ", "
     return not (yield from cursor.skip_start_of(before_key))
-
-
-def _takes_any_string(schema: Any, root: Schema) -> bool:
-    return any("string" in kinds(x, root) and not _STRING_LIMITS & set(x) for x in branches(schema, root))
 
 
 @cache
@@ -178,25 +176,32 @@ def _value_markers(tags: TaggedArguments, tail: Marker) -> tuple[Marker, Marker,
     return BLANKS + tags.before_key, closer, closer + BLANKS + either(tags.before_key.lstrip(), tail.strip())
 
 
-def _read_value(cursor: Cursor, sink: Sink, allowed: set[str], end: Marker) -> Waiting[bool]:
-    if allowed == {"string"}:
-        sink('"')
-        if ended := (yield from cursor.until(end, _inside_string(sink))):
-            sink('"')
-    else:
-        pieces: list[str] = []
-        if ended := (yield from cursor.until(end, pieces.append)):
-            sink(_typed("".join(pieces), allowed))
+def _read_value(
+    cursor: Cursor, sink: Sink, types: ArgumentTypes, key: str, flagged: bool, end: Marker
+) -> Waiting[bool]:
+    """A string is passed on as it arrives. A value of unknown type must wait for its end."""
+    streamed = types.is_string(key, flagged)
+    sink('"' * streamed)
+    cursor.record()
+    ended = yield from cursor.until(end, _inside_string(sink) if streamed else lambda text: None)
+    text = cursor.recorded()
+    if ended:
+        spelled = json_text(text) if streamed else _typed(text, types, key, flagged)
+        sink('"' if streamed else spelled)
+        types.narrow(key, arguments_object(spelled))
     return ended
 
 
-def _typed(text: str, allowed: set[str]) -> str:
-    """As JSON. Text that is no value of another allowed type is a string."""
+def _typed(text: str, types: ArgumentTypes, key: str, flagged: bool) -> str:
+    """As JSON. Where a string will do, it is one unless it reads as another value that the schema allows."""
     spelled = text.strip()
-    if (value := json_value(spelled)) is ...:
-        value = json_value(spelled := _from_python(spelled))
-    fits = value is not ... and ("string" not in allowed or kind_of(value) in allowed - {"string"})
-    return spelled if fits else json_text(text)
+    if json_value(spelled) is ... and json_value(spelled := _from_python(spelled)) is ...:
+        return json_text(text)
+    if not types.takes_strings(key):
+        return spelled
+    value = arguments_object(spelled)
+    other = not isinstance(value, str) and types.allows(key, value)
+    return spelled if other and not (flagged and types.allows(key, text)) else json_text(text)
 
 
 def _from_python(text: str) -> str:
@@ -204,7 +209,7 @@ def _from_python(text: str) -> str:
     if not text.startswith(("[", "{")):
         return _WORDS.get(text, text)
     cursor, pieces = Cursor(), list[str]()
-    cursor.extend(text + ")")
+    cursor.extend(f"_={text})")
     cursor.close()
     next(_read_literals(cursor, pieces.append, ")"), None)
-    return "".join(pieces) if cursor.exhausted else text
+    return "".join(pieces).removeprefix('"_": ') if cursor.exhausted else text

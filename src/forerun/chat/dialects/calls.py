@@ -22,10 +22,12 @@ class CallReader:
         cursor.record()
         wrapped = bool(form.open) and (yield from cursor.skip(form.open))
         finished = more = yield from cursor.skip(form.lead)
-        if not more and form.lone and (finished := (yield from self._call())):
+        if not more and form.lone and (finished := (yield from self._call(wrapped))):
             yield from cursor.skip((BLANKS + form.close).rstrip())
+        sure = wrapped
         while more:
-            finished = more = yield from self._call()
+            finished = more = yield from self._call(sure)
+            sure = True
             if finished:
                 finished, more = yield from self._after_call(wrapped)
             if more:
@@ -33,9 +35,17 @@ class CallReader:
                 cursor.record()
         return self._out.end_call(cursor.recorded(), finished)
 
-    def _call(self) -> Waiting[bool]:
+    def _call(self, sure: bool) -> Waiting[bool]:
+        """`sure` says that a call is due. Only then is an object with nothing but a tool's name one."""
         for shape in self._form.shapes:
             if (yield from self._cursor.skip(shape.head)):
+                if (
+                    sure
+                    and self._form.enveloped
+                    and not shape.name_last
+                    and (yield from self._nullary(shape))
+                ):
+                    return True
                 if not (yield from (self._name_last if shape.name_last else self._name_first)(shape)):
                     return False
                 if (yield from self._cursor.skip(shape.tail.rstrip())):
@@ -43,6 +53,17 @@ class CallReader:
                 yield from self._cursor.skip_start_of(shape.tail)
                 return False
         return False
+
+    def _nullary(self, shape: CallShape) -> Waiting[bool]:
+        quote = exact(shape.quote)
+        if not (yield from self._cursor.sees(quote + _NAME + quote + shape.tail.rstrip())):
+            return False
+        yield from self._cursor.skip(quote)
+        if (tool := (yield from self._tool(quote + shape.tail.rstrip()))) is None:
+            return False
+        self._out.start_call(tool.name)
+        self._out.arguments("{")
+        return True
 
     def _name_first(self, shape: CallShape) -> Waiting[bool]:
         syntax = self._form.arguments

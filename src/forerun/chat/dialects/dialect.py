@@ -81,14 +81,17 @@ class CallForm:
     separator: Marker | None = None  # None gives each call a section of its own
     foot: Marker = NOTHING
     close: Marker = NOTHING
-    usually_bare: bool = (
-        False  # the first section has no `open`: the template has none, or the prompt ends with it
-    )
+    usually_bare: bool = False  # the template has no `open`, or the prompt ends with the first
+
+    @property
+    def enveloped(self) -> bool:
+        """Whether a call is a JSON object with a name and arguments. It may leave out empty arguments."""
+        return any(shape.name_last for shape in self.shapes)
 
     @property
     def lone(self) -> bool:
-        """Whether one call may stand without its list, as a JSON object with a name and arguments can."""
-        return "[" in self.lead.usual and any(shape.name_last for shape in self.shapes)
+        """Whether one call may stand without its list."""
+        return "[" in self.lead.usual and self.enveloped
 
     @cached_property
     def entries(self) -> tuple[CallEntry, ...]:
@@ -127,17 +130,21 @@ class CallForm:
         if tagged:
             yield CallEntry(self.open.strip(), None, anywhere=True, sure=True)
         for shape in (shape for shape in self.shapes if not shape.name_last):
-            ended = (
-                shape.quote or shape.neck or shape.telling
-            )  # so that no name is taken for a longer one's start
+            # Where a name has no sure end, it could be taken for the start of a longer one.
+            ended = shape.quote or shape.neck or shape.telling
             if self.open and not tagged and ended:
                 trigger = (self.open + BLANKS + self.lead + shape.head).lstrip()
                 yield CallEntry(trigger, shape, anywhere=True, sure=False)
             trigger = (self.lead + shape.head).lstrip()
+            marked = trigger.usual.startswith(("{", "[")) or TAG.search(shape.neck.usual)
             if trigger.usual.startswith("<"):
-                yield CallEntry(trigger, shape, anywhere=True, sure=True, bare=True)
-            elif ended and (trigger.usual.startswith(("{", "[")) or self.usually_bare or not self.open):
+                # Half a tag, such as `<function=`, may be prose, where calls have a tag of their own.
+                sure = not (tagged and ended) or TAG.match(trigger.usual) is not None
+                yield CallEntry(trigger, shape, anywhere=True, sure=sure, bare=True)
+            elif ended and (marked or self.usually_bare or not self.open):
                 yield CallEntry(trigger, shape, anywhere=False, sure=shape.telling, bare=True)
+            elif tagged and trigger and isinstance(self.arguments, GemmaArguments):
+                yield CallEntry(trigger, shape, anywhere=False, sure=True, bare=True)
             if self.lone:
                 yield CallEntry(shape.head.lstrip(), shape, anywhere=False, sure=False, bare=True, lone=True)
 

@@ -1,6 +1,6 @@
 """The grammar that holds a model to its dialect. It allows any valid answer, however it is spaced."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from forerun.chat.dialects.dialect import (
@@ -29,6 +29,7 @@ class Demands:
 
     names: Sequence[str]  # of all the tools
     calls: Mapping[str, str]  # for each that may be called, the rule of its arguments
+    nullary: Collection[str] = ()  # those of them that need no argument
     answer: bool = False  # the rule `answer` says what else may be written; otherwise any text may
     must_call: bool = False
     many_calls: bool = True
@@ -111,6 +112,8 @@ class GrammarWriter:
                 rest = f"named{shape} {_more(entry)} {after}"
                 if entry.shape is None:  # a model that stops after its call may forget the closing tag
                     rest = f"inside (close {after} | BLANK?)"
+                elif not entry.anywhere:  # its trigger is a word, and with a blank after it only prose
+                    rest = rf"({rest} | /\s/ text)"
                 rules.append(f"trigger{n}[lazy]: /{_leading_to(entry)}/")
                 ways[entry.anywhere].append(f"trigger{n} {rest}")
                 # The reader sees text alone, so a tag that is spelled out opens a call as its token does.
@@ -124,6 +127,10 @@ class GrammarWriter:
                 named = (NOTHING if quote else BLANKS) + exact(name) + quote + entry.shape.neck.rstrip()
                 rules.append(f"name{n}_{m}[lazy]: /{_loose(named)}/")
                 calls.append(f"name{n}_{m} {self._arguments(rule)}")
+                if not quote and self._has_tokens(neck := entry.shape.neck.strip()):
+                    calls.append(
+                        f"/{_loose(BLANKS + exact(name))}/ {self._lark(neck)} {self._arguments(rule)}"
+                    )
             way = f"({' | '.join(calls)}) tail{shape} {_more(entry)} {after}"
             if entry.trigger or quote:
                 rules.append(f"trigger{n}[lazy]: /{_leading_to(entry)}{quote.regex}/")
@@ -151,6 +158,9 @@ class GrammarWriter:
                 _rule(f"tail{n}", self._lark(self._rest_of(shape.tail))),
             ]
             heads.append(f"{self._lark(shape.head)} named{n}")
+            if form.enveloped and not shape.name_last and demands.nullary:
+                names = " | ".join(literal(shape.quote + name + shape.quote) for name in demands.nullary)
+                heads.append(f"{self._lark(shape.head)} ({names}) tail{n}")
         many = form.separator is not None and demands.many_calls
         more = f"({self._lark(form.separator)} call)* " if form.separator is not None and many else ""
         close = self._lark((BLANKS + form.close).rstrip()) if form.close else ""
@@ -186,11 +196,20 @@ class GrammarWriter:
 
     def _tags(self, own: TaggedArguments) -> ArgumentTags:
         end: str | int = dict(self.tokens).get(own.after_value.usual, own.after_value.regex)
-        if self._looks_ahead:
-            end = f"{end}{BLANKS.regex}{escaped('<')}"
-        before_key = self._lark(self._rest_of(BLANKS + own.before_key))
+        before_key = self._rest_of(BLANKS + own.before_key)
         banned = "<>\n" + '"' * own.after_key.usual.startswith('"')
-        return ArgumentTags(before_key, self._lark(own.after_key), "", end, banned=banned, padded=own.padded)
+        tags = ArgumentTags(self._lark(before_key), self._lark(own.after_key), end, banned, own.padded)
+        if not self._looks_ahead:
+            return tags
+        tags = replace(tags, end=f"{end}{BLANKS.regex}{escaped('<')}")
+        if not own.after_value.usual.startswith("</"):
+            return tags
+        following = before_key, self._rest_of(self.dialect.calls.shapes[0].tail)
+        markup = "|".join(escaped(next(marker.texts())) for marker in following)
+        # Elsewhere a stray tag is more likely a slip in the markup, which the grammar should mend.
+        opened = escaped(f"<{own.after_value.usual[2:-1]}")
+        unsure = [rf"{opened}[\s>]{ANY}{tags.end}", *[rf"{own.after_value.regex}[ \t]*<"] * own.padded]
+        return replace(tags, unsure=f"{ANY}(?:{'|'.join(unsure)})", markup=markup)
 
     def _lark(self, marker: Marker) -> str:
         return marker.lark(dict(self.tokens))

@@ -117,7 +117,7 @@ class Marker:
     def prefixes(self) -> str:
         return self._joined(
             lambda text: "".join(rf"(?:{escaped(character)}|\Z)" for character in text),
-            lambda run: rf"(?:{run.regex}|\Z)",
+            lambda run: rf"(?:{run.regex}|{run.characters}{{0,{max(run.least - 1, 0)}}}\Z)",
             lambda options: _any([option.prefixes for option in options]),
         )
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from forerun.chat.conversation import Message
 from forerun.chat.dialects.dialect import (
     Arguments,
     CallForm,
@@ -14,8 +15,6 @@ from forerun.chat.dialects.dialect import (
     TaggedArguments,
 )
 from forerun.chat.transcript import json_text
-
-Message = dict[str, Any]
 
 _INSTRUCTIONS = """You can call the tools below. Each line gives one, with a JSON Schema of its arguments.
 <tools>

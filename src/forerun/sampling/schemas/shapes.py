@@ -108,6 +108,12 @@ class Shapes:
             self._known[key] = [shape for nodes in choices for shape in self._shapes(nodes)]
         return self._known[key]
 
+    def allows(self, parts: Parts, value: Any) -> bool:
+        """Whether it fits them all, as far as types, constants, bounds and required properties go."""
+        if all(part is True for part in parts):
+            return True
+        return any(self._holds(shape, value) for shape in self.of(parts) if shape.kind == kind_of(value))
+
     def prove_exclusive(self) -> None:
         """A oneOf is read as an anyOf, which is the same only if no value fits two alternatives."""
         while self._unproven:
@@ -119,6 +125,17 @@ class Shapes:
         self._steps += steps
         if self._steps > _MOST_STEPS:
             raise Unenforceable(f"{TOO_LARGE}: reading it takes over {_MOST_STEPS} steps")
+
+    def _holds(self, shape: ValueShape, value: Any) -> bool:
+        if not isinstance(value, list | dict):
+            return _allows(shape, value) if shape.values is None else value in shape.values
+        least, most = shape.span("Items" if isinstance(value, list) else "Properties")
+        if len(value) < least or (most is not None and len(value) > most):
+            return False
+        if isinstance(value, list):
+            return all(self.allows(shape.item(n), item) for n, item in enumerate(value))
+        whole = shape.required.keys() <= value.keys()
+        return whole and all(self.allows(shape.member(key), item) for key, item in value.items())
 
     def _expand(self, schema: Any) -> list[_Nodes]:
         if id(schema) in self._open:

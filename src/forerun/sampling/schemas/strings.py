@@ -41,6 +41,7 @@ FORMATS = {name: f"^({pattern})$" for name, pattern in _FORMATS.items()}
 # One character: half of a surrogate pair is none.
 _PAIR = rf"[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
 _CODE = f"u(?:[0-9a-cA-Ce-fE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|{_PAIR})"
+_LONG_CODE = f"U00(?:0[1-9a-fA-F]|10){_HEX}{{4}}"
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,11 @@ class StringStyle:
     """One way to write a text: between quotes with escapes, or as it is."""
 
     quote: str = ""
-    python: bool = False  # it has Python's escapes too
+    python: bool = False  # it has Python's escapes, and may hold a line break or a tab as it is
     marker: str = ""  # stands at both ends, in place of quotes
     end: str = ""  # a regex for what follows it, and so cannot be in it
     banned: str = ""  # the inside of a class of characters that cannot be written
+    unfit: str = ""  # a regex for whole texts that cannot be written
 
     def constants(self, texts: Iterable[str]) -> list[str]:
         """The literals that spell these."""
@@ -87,9 +89,11 @@ class StringStyle:
             parts = [f"/{self._spell(ANY_CHARACTER)}{span}/", *map(self._fitting, limits.patterns)]
             parts += [f"~({self._fitting(pattern)})" for pattern in outside]
         else:
-            parts = [f"/{self._character()}{span}/"]
+            parts = [f"/{self._character(counted=limits.most is not None)}{span}/"]
         if self.end:
             parts.append(f"~/{ANY}(?:{self.end}){ANY}/")
+        if self.unfit:
+            parts.append(f"~/{self.unfit}/")
         edge = self.quote or self.marker
         body = " & ".join(parts)
         whole = f"{literal(edge)} ({body}) {literal(edge)}" if edge else body
@@ -99,12 +103,15 @@ class StringStyle:
         wanted, unwanted = pattern.regexes(self._spell)
         return " & ".join([*(f"/{x}/" for x in wanted), *(f"~/{x}/" for x in unwanted)]) or f"/{ANY}/"
 
-    def _character(self) -> str:
-        """Any one, in any spelling."""
+    def _character(self, counted: bool) -> str:
+        """Any one, in any spelling. Unless it is `counted`, so is an escape that Python does not know."""
         if not self.quote:
             return self._spell(ANY_CHARACTER)
-        own = rf"""["'\\bfnrt]|x{_HEX}{{2}}""" if self.python else r'["\\\x2fbfnrt]'
-        return rf"(?:[^{self.quote}\\\x00-\x1F]|\\(?:{own}|{_CODE}))"
+        if not self.python:
+            return rf'(?:[^"\\\x00-\x1F]|\\(?:["\\\x2fbfnrt]|{_CODE}))'
+        letter = r"""["'\\abfnrtv]""" if counted else r"[^0-7NUux\x00-\x1F]"
+        escape = f"{letter}|x{_HEX}{{2}}|{_CODE}|{_LONG_CODE}"
+        return rf"(?:[^{self.quote}\\\x00-\x08\x0B-\x1F]|\\(?:{escape}))"
 
     def _spell(self, atom: str) -> str:
         """Under a pattern each character has one spelling, so that a regex can be negated."""

@@ -33,15 +33,17 @@ PYTHON = Syntax(quotes="\"'", true=("True", "true"), false=("False", "false"), n
 
 @dataclass(frozen=True)
 class ArgumentTags:
-    """Arguments that are each written as `before_key KEY after_key VALUE end after_value`.
+    """Arguments that are each written as `before_key KEY after_key VALUE end`.
 
-    Those three and the separator are Lark expressions. A string stands bare, and runs up to the end.
+    The first two are Lark expressions. A string stands bare, and runs up to the end.
     """
 
     before_key: str
     after_key: str
-    after_value: str
     end: str | int  # a regex, or a control token
-    separator: str = ""
     banned: str = "<>\n"  # in a key
     padded: bool = False  # a newline before a string, and one after it, are no part of it
+    # Regexes, for an end that is a closing tag and the next tag's "<". A string that matches `unsure`, with
+    # such an end, goes on past it unless the call's own `markup` follows.
+    unsure: str = ""
+    markup: str = ""

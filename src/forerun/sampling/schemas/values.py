@@ -16,6 +16,7 @@ from pydantic_core import SchemaError
 from forerun.sampling.schemas.keywords import BOUNDS
 from forerun.sampling.schemas.lark import ANY, escaped, literal
 from forerun.sampling.schemas.members import Member, member_rules
+from forerun.sampling.schemas.numbers import scientific
 from forerun.sampling.schemas.patterns import Pattern
 from forerun.sampling.schemas.reading import TOO_LARGE, Schema, Unenforceable
 from forerun.sampling.schemas.shapes import Parts, Shapes, ValueShape
@@ -32,6 +33,8 @@ _MOST_KEY_CLASSES = 12  # that patternProperties may divide an object's keys int
 _INTEGER = r"-?(0|[1-9][0-9]*)"
 _NUMBER = rf"{_INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]+)?"
 _NOT_IN_BARE_KEY = r"\s" + escaped("\"'{}[]()<>,:=")
+# Where keys are data, as in Gemma's objects, all but their first character can be nearly anything.
+_SPACED_KEY = StringStyle(banned=escaped("\n\r\t{}<>,:"), unfit=rf"[{_NOT_IN_BARE_KEY}]{ANY}|{ANY}\s")
 _NOTHING_FITS = ("NoExtension", "allows no token", "Unsatisfiable")
 
 
@@ -208,7 +211,12 @@ class RuleWriter:
             else:
                 fault = self._tried(body, terminal=False)
             if not fault:
-                return "" if fault is None else self._define(body)
+                if fault is None:
+                    return ""
+                powers = "" if shape.whole else scientific(stated)
+                return self._either(
+                    [self._define(body), powers and self._define(f"/{powers}/", terminal=True)]
+                )
             # The least likely to matter goes first: a step, and then the farthest bound.
             stated.sort(key=lambda one: ("multipleOf" in one, *(abs(Fraction(x)) for x in one.values())))
             self._ease(f"{next(iter(stated.pop()))} ({fault})")
@@ -328,7 +336,8 @@ class RuleWriter:
         if isinstance(form, ArgumentTags):
             quotings, unfit = [StringStyle(banned=escaped(form.banned))], form.banned
         elif form.bare_keys:
-            quotings, unfit = [StringStyle(banned=_NOT_IN_BARE_KEY)], form.colon
+            quotings = [_SPACED_KEY if form.marker else StringStyle(banned=_NOT_IN_BARE_KEY)]
+            unfit = f"{form.colon}<\n"
         else:
             quotings, unfit = self._quotings(), ""
         keys = [x for x in self._shapes.of(tuple(shape.stated("propertyNames"))) if x.kind == "string"]
@@ -358,7 +367,7 @@ class RuleWriter:
         ):
             return ""
         if isinstance(form, ArgumentTags):
-            return self._members(members, form.separator, others, (least, most), empty=True)
+            return self._members(members, "", others, (least, most), empty=True)
         inside = self._members(members, self._mark(form, form.comma), others, (least, most))
         return self._enclosed(form, form.brackets, inside, empty=not least and not shape.required)
 
@@ -420,7 +429,9 @@ class RuleWriter:
         if not key or not value:
             return ""
         if isinstance(form, ArgumentTags):
-            return f"{form.before_key} {key} {form.after_key} {value} {form.after_value}"
+            return f"{form.before_key} {key} {form.after_key} {value}"
+        if form.bare_keys and form.marker:  # the lexer would take a space for the key's, and not go back
+            key = self._define(f"{key} / {{0,8}}/", terminal=True)
         return f"{key if form.bare_keys else self._marked(key)} {self._mark(form, form.colon)} {value}"
 
     def _tagged(self, parts: Parts, tags: ArgumentTags) -> str:
@@ -428,9 +439,10 @@ class RuleWriter:
         shapes, space = self._narrow(parts), self._syntax.space
         strings = [x for x in shapes if x.kind == "string"]
         ending = tags.end if isinstance(tags.end, str) else ""
-        token = "" if ending else f"<[{tags.end}]>"
+        token, nested = "" if ending else f"<[{tags.end}]>", ""
         if any(x.values is None and self._limits(x) == Limits() for x in strings):
             text, rest = f"/{ANY}/", ""
+            nested = self._nested(tags, ending) if tags.unsure else ""
         else:
             text = self._either([x for y in strings for x in self._texts(y, StringStyle(end=ending))], True)
             if text and tags.padded:  # a newline at an edge is read as markup wherever it can be
@@ -442,7 +454,14 @@ class RuleWriter:
             )
         if text:
             text = f"{text} {token}" if token else self._define(f"{text} /{ending}/", options="[lazy]")
-        return self._either([text, rest and f"/{space}/ {rest} /{space}(?:{ending})/ {token}"])
+        return self._either([text, nested, rest and f"/{space}/ {rest} /{space}(?:{ending})/ {token}"])
+
+    def _nested(self, tags: ArgumentTags, ending: str) -> str:
+        """A string that holds its own closing tag, and its end."""
+        first = self._define(f"/{tags.unsure}/", options="[lazy]")
+        # The "<" that finishes one end may start the next.
+        onward = f"/(?:{ANY}<)?{ending.removeprefix(escaped('<'))}/ & ~/(?:{tags.markup}){ANY}/"
+        return f"{first} {self._define(self._define(onward, terminal=True), options='[lazy]')}*"
 
 
 def _words(shape: ValueShape, *syntaxes: Syntax) -> list[str]:
