@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,17 @@ def test_a_stall_hardly_moves_the_prices(llm):
     for seconds in [0.05] * 30 + [10]:
         curve.observe(load, seconds)
     assert 0.05 < curve.seconds(*load) < 0.053
+
+
+def test_a_cold_step_moves_no_price(llm, monkeypatch):
+    own = core_of(llm).runner
+    before, run = own.costs.prices, own.backend.run
+    monkeypatch.setattr(own.backend, "run", lambda batch: replace(run(batch), cold=True))
+    llm.generate([1, 2, 3], SamplingParams(max_tokens=3, ignore_eos=True))
+    assert own.costs.prices == before
+    monkeypatch.undo()
+    llm.generate([1, 2, 3], SamplingParams(max_tokens=3, ignore_eos=True))
+    assert own.costs.prices != before
 
 
 def test_a_missing_file_is_measured_and_then_only_read(tiny_folder, tmp_path):

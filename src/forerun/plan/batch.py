@@ -79,6 +79,7 @@ class Outputs(Logits):
 
     # The plan's other outputs, [rows, width]. They have all rows or the selected ones, and may be longer.
     named: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
+    cold: bool = False  # the step also compiled or recorded something, so its time says nothing of the next
 
 
 NO_LOGITS = (

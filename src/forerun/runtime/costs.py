@@ -38,6 +38,10 @@ class Prices(NamedTuple):
     work: float = 1 / 120e9
 
 
+# To start from. They differ most in how cheap a further row is.
+CPU_PRICES, GPU_PRICES = Prices(), Prices(1 / 800e9, 1 / 40e12)
+
+
 class CostCurve:
     """Reading and arithmetic overlap, so a step takes about the longer of the two: their 4-norm fits well.
 
@@ -45,8 +49,8 @@ class CostCurve:
     curve steps, so each small count of rows has a factor too. One Kalman filter follows prices and factors.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self.prices = Prices()
+    def __init__(self, plan: Plan, prices: Prices = CPU_PRICES) -> None:
+        self.prices = prices
         self.pinned = False
         self.clocked = self.priced = 0.0  # seconds in all passes so far: by the clock, and by the curve
         self._weight_bytes = _weight_bytes(plan)
@@ -95,8 +99,8 @@ class CostCurve:
         factor = math.exp(self._state[rows + 1]) if 0 < rows <= _COUNTS else 1
         return _OVERHEAD + factor * math.sqrt(math.sqrt(reading * reading + working * working))
 
-    def observe(self, load: Load, seconds: float) -> None:
-        if not self.pinned and seconds > 0:
+    def observe(self, load: Load, seconds: float, cold: bool = False) -> None:
+        if not (self.pinned or cold) and seconds > 0:
             self._update(load, seconds)
         self.clocked += seconds
         self.priced += self.seconds(*load)

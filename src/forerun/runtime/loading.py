@@ -15,7 +15,7 @@ from forerun.plan.batch import Backend, Capacity
 from forerun.plan.layout import Layouts
 from forerun.plan.shapes import PAGE, pages_for
 from forerun.plan.weights import Weight
-from forerun.runtime.costs import CostCurve
+from forerun.runtime.costs import CPU_PRICES, GPU_PRICES, CostCurve
 from forerun.runtime.devices import Placement
 from forerun.runtime.gpus import free_gpu_memory, settled
 from forerun.runtime.machine import free_memory, usable_threads
@@ -49,7 +49,10 @@ def load_runners(models: Sequence[Model], options: Options) -> list[Runner]:
             backend, limits = place.backend(threads, layouts.compute, limits)
         cache = _cache(place, backend, layouts, limits, context) if model.own_pages else runners[0].cache
         held, short = min(context, model.context, limits.pages * PAGE), limits.pages * PAGE < context
-        costs, readers = CostCurve(plan), place.readers()
+        costs, readers = (
+            CostCurve(plan, GPU_PRICES if options.device == "cuda" else CPU_PRICES),
+            place.readers(),
+        )
         runners.append(
             Runner(plan, backend, cache, costs, place.capacity, held, threads, short, layouts, readers)
         )
@@ -73,8 +76,7 @@ def load_beside(runner: Runner, target: Model, model: Model, options: Options) -
     else:
         backend = place.beside(first, layouts.compute)
     cache, held = _cache(place, backend, layouts, limits, context), min(context, limits.pages * PAGE)
-    costs = CostCurve(place.plan)
-    costs.prices = runner.costs.prices
+    costs = CostCurve(place.plan, runner.costs.prices)
     return Runner(place.plan, backend, cache, costs, place.capacity, held, runner.threads, False, layouts)
 
 

@@ -100,5 +100,5 @@ class Runner:
         outputs = self.backend.run(batch)
         seconds = perf_counter() - started
         load = self.costs.load([(x.start, len(x.tokens), x.logits) for x in batch])
-        self.costs.observe(load, seconds)
+        self.costs.observe(load, seconds, outputs.cold)
         return outputs

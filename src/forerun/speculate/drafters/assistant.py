@@ -88,4 +88,4 @@ def proposer(head: Head, runners: list[Runner], options: Options) -> ModelPropos
     target.cache.pool.observer = last
     target.readers.append(last.follow)
     own = target.companion(head.plan, GUESSING)
-    return AssistantProposer(head.kind, replace(own, costs=CostCurve(own.plan)), last)
+    return AssistantProposer(head.kind, replace(own, costs=CostCurve(own.plan, target.costs.prices)), last)

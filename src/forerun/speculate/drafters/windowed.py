@@ -42,8 +42,8 @@ class Windowed(ModelProposer):
     def runner(self) -> Runner:  # type: ignore[override]
         """Made on first use."""
         target, plan = self._target, windowed(self._target.plan, self._window)
-        costs = CostCurve(plan)
-        costs.prices, costs.pinned = target.costs.prices, target.costs.pinned
+        costs = CostCurve(plan, target.costs.prices)
+        costs.pinned = target.costs.pinned
         return replace(target.companion(plan, GUESSING), costs=costs)
 
     def suits(self, context: DraftContext) -> bool:
