@@ -15,7 +15,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from forerun.backends.cuda.backend import CudaBackend
-from forerun.backends.cuda.gpu import Gpu, KernelLaunch
+from forerun.backends.cuda.gpu import OVERLAPS_FROM, Gpu, KernelLaunch
 from forerun.backends.cuda.step import Bucket
 from forerun.measure.gpu import plans
 from forerun.mesh.rewrite import Speculation, on_two_devices
@@ -43,6 +43,7 @@ class Cubin:
     code_bytes: int
     instructions: list[str]  # for tensor cores
     pipelined: bool
+    barriers: int
 
 
 def launches() -> dict[str, KernelLaunch]:
@@ -111,8 +112,9 @@ def compile_launch(name: str, launch: KernelLaunch, architecture: int) -> Cubin:
     target, kernel = GPUTarget("cuda", architecture, 32), launch.kernel
     backend = make_backend(target)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    bound = bind(*launch.arguments, **launch.keywords)
-    options, *source = kernel._pack_args(backend, launch.keywords, *bound)
+    keywords = launch.keywords(divmod(architecture, 10) == OVERLAPS_FROM, early=True)  # one card has overlap
+    bound = bind(*launch.arguments, **keywords)
+    options, *source = kernel._pack_args(backend, keywords, *bound)
     compiled: Any = triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin := compiled.asm["cubin"])
@@ -122,7 +124,7 @@ def compile_launch(name: str, launch: KernelLaunch, architecture: int) -> Cubin:
     ptx = compiled.asm["ptx"]
     instructions = sorted(set(re.findall(r"\b(?:wg|tcgen05\.)?mma[._][\w.]+", ptx)))
     sizes = int(usage["REG"]), int(usage["STACK"]), compiled.metadata.shared, _code_bytes(cubin)
-    return Cubin(name, architecture, *sizes, instructions, "cp.async" in ptx)
+    return Cubin(name, architecture, *sizes, instructions, "cp.async" in ptx, ptx.count("bar.sync"))
 
 
 def _code_bytes(elf: bytes) -> int:

@@ -8,6 +8,7 @@ def test_every_kernel_is_listed():
     from forerun.backends.cuda.kernels import (
         attention,
         cache,
+        embedding,
         experts,
         matmul,
         mesh,
@@ -19,7 +20,7 @@ def test_every_kernel_is_listed():
 
     defined = {
         name
-        for module in (attention, cache, experts, matmul, mesh, ranking, recurrent, rows, sparse)
+        for module in (attention, cache, embedding, experts, matmul, mesh, ranking, recurrent, rows, sparse)
         for name, value in vars(module).items()
         if hasattr(value, "fn")
         and value.fn.__module__ == module.__name__
@@ -42,5 +43,7 @@ def test_kernels_fit_without_spilling(architecture):
         assert cubin.shared_bytes <= SHARED_BYTES[architecture], cubin
         assert 0 < cubin.code_bytes < 128 << 10, cubin
         assert all(x.startswith("mma.sync") for x in cubin.instructions), cubin
-    assert all(cubins[name].pipelined for name in ("matmul", "matmul bf16", "attend"))
+    assert cubins["attend"].pipelined
+    # Weights and inputs go straight to registers. Shared memory serves only the sum of the parts.
+    assert all(cubins[name].barriers == 1 for name in ("matmul", "matmul bf16"))
     assert cubins["matmul bf16"].instructions == cubins["matmul bf16 prefill"].instructions != []

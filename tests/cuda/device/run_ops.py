@@ -3,13 +3,16 @@ from dataclasses import replace
 
 import numpy as np
 import plans as cases
+import ptx
 import pytest
 import torch
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle
 
 from forerun.backends.cuda import gpu, trial
 from forerun.backends.cuda.attention import worker_count
 from forerun.backends.cuda.backend import CudaBackend
-from forerun.backends.cuda.kernels import attention
+from forerun.backends.cuda.kernels import attention, matmul, records
 from forerun.backends.cuda.ranking import Ranking
 from forerun.backends.cuda.step import Bucket, bucket_rows
 from forerun.backends.cuda.weights import DeviceWeights
@@ -70,7 +73,7 @@ def test_the_command_checks_every_op_and_times_it(tmp_path, capsys, monkeypatch)
     found = json.loads(capsys.readouterr().out)
     assert list(found) == ["device", "versions", "bandwidth", "checks", "figures", "left_out"]
     assert list(found["figures"][0]) == ["name", "seconds", "spread", "share", "note"]
-    assert len(found["checks"]) == 25
+    assert len(found["checks"]) == 27
     assert not found["left_out"]
     text = (tmp_path / "report.md").read_text()
     for words in (
@@ -103,8 +106,66 @@ def test_each_expert_reads_its_own_indices_signs_and_scales():
     np.testing.assert_allclose(found, expected, atol=2e-3 * np.abs(expected).max())
 
 
+def test_matmuls_of_one_input_share_a_launch_where_they_are_alike():
+    f, q4, q8 = Recorder(), plans.Random(QuantType.Q4), plans.Random(QuantType.Q8)
+    x = f.embed(plans.Random().matrix(plans.TOY.vocabulary, 96), 10.0)
+    biased = [f.matmul(x, q4.matrix(n, 96), bias=q4.vector(n)) for n in (600, 24, 40)]
+    plain = [f.matmul(x, random.matrix(40, 96)) for random in (q4, q8, q8)]
+    gated = [f.gated_matmul(x, q4.matrix(40, 96), up.matrix(40, 96)) for up in (q4, q8)]
+    plan, batch = f.finish(f.concat(*biased, *plain, *gated)), [Segment(list(range(9)), 0, [0], [], 9)]
+    backend = made(plan)
+    found, expected = (each.run(batch).whole[:9] for each in (backend, cases.backend(plan, "reference")))
+    np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+    launches = [x for each in backend.replayer.instructions(Bucket(8, 8, False))[0] for x in each.launches]
+    assert [len(x.arguments[1]) for x in launches if x.kernel is matmul.matmul] == [3, 1, 2, 2, 1, 1]
+
+
+def test_a_kernel_starts_early_only_after_one_that_expects_it():
+    class Kernel:
+        def __init__(self, *names):
+            self.arg_names = names
+
+        def __getitem__(self, grid):
+            return lambda **keywords: early.append(keywords.get("launch_pdl"))
+
+    device, early = gpu.Gpu(abstract=True), []
+    plain, overlapping = (gpu.KernelLaunch(x, (1,), ()) for x in (Kernel(), Kernel("OVERLAP")))
+    for device.overlaps in (True, False):
+        device.run([overlapping, overlapping, plain, overlapping, overlapping])
+    assert early == [False, True, None, False, True, False, False, None, False, False]
+
+
+def test_only_a_step_that_captures_its_graph_is_cold():
+    backend = made(plans.product(QuantType.F32, 32))
+    assert [backend.run([cases.text(range(n))]).cold for n in (1, 2, 9, 1)] == [True, False, True, False]
+
+
+def test_slabs_are_taken_in_growing_lots_and_do_not_overlap(monkeypatch):
+    backend, sizes, zeros = made(plans.attention(plans.TOY, "f16"), 1), [], gpu.Gpu.zeros
+    monkeypatch.setattr(gpu.Gpu, "zeros", lambda *x: sizes.append(x[1]) or zeros(*x))
+    for _ in range(6):
+        backend.add_pages(1)
+    page = backend.cache.shape.page_bytes
+    assert [2 * words // page for words in sizes] == [2, 4]
+    assert np.diff(sorted(slab.data_ptr() for slab in backend.groups[0]._slabs)).min() >= page
+
+
+@pytest.mark.skipif(not records.INTERPRETED, reason="a card runs this code itself, in every check")
+@pytest.mark.parametrize("form", ["Q6_K", "Q5_0", "PQ2_0", "IQ4_NL", "IQ2_XXS"])
+def test_the_ptx_that_unpacks_weights_means_what_the_interpreter_does_in_its_place(monkeypatch, form):
+    def in_fours(code, x, y):
+        result = ptx.run(getattr(code, "value", code), x.handle.data, y.handle.data)
+        return tl.tensor(TensorHandle(result, tl.uint8), x.type)
+
+    plan = plans.product(QuantType[form])
+    expected = cases.outputs(made(plan), cases.text([1, 2]))
+    monkeypatch.setattr(records, "INTERPRETED", False)
+    monkeypatch.setattr(records, "_in_fours", in_fours)
+    cases.assert_same_bits(cases.outputs(made(plan), cases.text([1, 2])), expected)
+
+
 def test_buckets_and_workers():
-    assert [bucket_rows(n) for n in (0, 1, 16, 17, 33, 128, 129)] == [0, 16, 16, 32, 128, 128, 256]
+    assert [bucket_rows(n) for n in (0, 1, 9, 17, 33, 128, 129)] == [0, 8, 16, 32, 128, 128, 256]
     assert [worker_count(n, 4) for n in (510, 210, 252, 3)] == [508, 208, 252, 3]
 
 
@@ -117,7 +178,7 @@ def test_a_warm_up_writes_nothing_and_padding_only_its_rows():
             backend.program.step.prepare([Segment([4, 5, 6], 3, [1], [-1, -1], 1, state=1)])
             before = memory(backend)
             backend.replayer._silence()
-            for instruction in backend.replayer.instructions(Bucket(16, 16, True))[0]:
+            for instruction in backend.replayer.instructions(Bucket(8, 8, True))[0]:
                 backend.gpu.run(instruction.launches)
         assert memory(backend) == before
     assert not any(memory(hybrid)[-2])
@@ -129,13 +190,13 @@ def test_a_warm_up_writes_nothing_and_padding_only_its_rows():
 def test_graphs_outlive_new_slabs_and_not_a_moved_table():
     backend = made(plans.attention(replace(plans.TOY, layers=2, heads=1, kv_heads=1), "f16"), 1)
     first = cases.outputs(backend, cases.text([1, 2]))
-    graphs = backend.replayer.graphs(Bucket(16, 16, False))
+    graphs = backend.replayer.graphs(Bucket(8, 8, False))
     launches = [x for each in graphs[0].instructions for x in each.launches]
     assert sum(x.kernel is attention.scan for x in launches) == 1
     for count, kept in ((1, True), (4096, False)):
         backend.add_pages(count)
         cases.assert_same_bits(cases.outputs(backend, cases.text([1, 2], pages=[count])), first)
-        assert (backend.replayer.graphs(Bucket(16, 16, False)) is graphs) == kept
+        assert (backend.replayer.graphs(Bucket(8, 8, False)) is graphs) == kept
 
 
 def test_a_prefix_and_short_room_for_partials(monkeypatch):

@@ -1,6 +1,7 @@
 """Builds a program of Triton kernels from a plan, and replays it as CUDA graphs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -38,7 +39,7 @@ class CudaBackend:
             self.cache: DeviceCache = cache_of.cache if cache_of else DeviceCache(self.gpu, plan.cache)
             program = self.program = CudaProgram(plan, capacity, self.weights, self.cache)
             self.replayer = MeshReplayer(program) if plan.ops_of(MeshOp) else Replayer(program)
-            self.replayer.instructions(Bucket(16, 16, False))  # loads the remaining weights
+            self.replayer.instructions(Bucket(8, 8, False))  # loads the remaining weights
             self._copies = {
                 x: PinnedBuffer(self.gpu, capacity.rows * x.width, torch.float32) for x in named.values()
             }
@@ -69,14 +70,13 @@ class CudaBackend:
                 recurrence.prepare(batch)
             if program.sparse:
                 program.sparse.prepare(batch)
-            if step.rows:
-                self.replayer.run(bucket)
+            cold = step.rows > 0 and self.replayer.run(bucket)
             if program.ranking:
                 program.ranking.pull(step.selected)
             for x, copy in self._copies.items():
                 copy.pull(len(rows := program.written(x)), rows)
             self.gpu.wait()
-        return self._outputs
+        return replace(self._outputs, cold=True) if cold else self._outputs
 
     def add_pages(self, count: int, layout: str = "tiled", groups: Sequence[int] | None = None) -> None:
         with self.gpu.working(MemoryError):

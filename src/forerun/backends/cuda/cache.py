@@ -16,6 +16,7 @@ _BITS = {QuantType.F16: 16, QuantType.Q8: 8, QuantType.Q4: 4}
 _ENTRY = kernels.ENTRY.value
 _TILED = "0213"  # a head's tile in one run of memory
 _FIRST_PAGES = 4096
+_TAKEN_BYTES = 64 << 20
 
 
 def require(holds: bool, message: str) -> None:
@@ -53,6 +54,7 @@ class DevicePages:
         self.dense = True
         self._used = 0
         self._slabs: list[torch.Tensor] = []
+        self._spare: dict[int, list[torch.Tensor]] = {}  # slabs, by size
         self._bits = _BITS[shape.keys], 0 if shape.latent else _BITS[shape.values]
         self._widths = [shape.head_size * bits // 16 for bits in self._bits]
         self._widths += [shape.head_size // GROUP * form.quantized for form in (shape.keys, shape.values)]
@@ -84,15 +86,15 @@ class DevicePages:
             self._scratch += self._add(max(count - len(self._scratch), 16), _TILED, 0)
         return np.array(self._scratch[:count], np.int64)
 
-    def entries_of(self, pages: list[int] | NDArray[np.int64]) -> NDArray[np.int64]:
+    def entries_of(self, pages: list[int]) -> NDArray[np.int64]:
         """Their places in the table."""
         numbers = np.array(pages, np.int64)
-        require(bool(((numbers >= 0) & (numbers < len(self._entries))).all()), "a page is out of range")
+        require(not (numbers.view(np.uint64) >= len(self._entries)).any(), "a page is out of range")
         return self._entries[numbers]
 
     def slots_of(self, addresses: list[int]) -> list[int]:
-        pages, offsets = np.divmod(np.array(addresses, np.int64), PAGE)
-        return list((self.entries_of(pages) * PAGE + offsets).tolist())
+        entries = self.entries_of([address // PAGE for address in addresses]).tolist()
+        return [entry * PAGE + address % PAGE for entry, address in zip(entries, addresses, strict=True)]
 
     def copy_slots(self, source: "DevicePages", sources: list[int], targets: list[int]) -> None:
         require(len(sources) == len(targets), "sources and targets must pair up")
@@ -112,10 +114,17 @@ class DevicePages:
         arguments = (self.table, source.table, moves, count, layers.start, self.shape.kv_heads)
         return KernelLaunch(kernels.copy_slots, grid, arguments, {"HEADS": heads}, registers=255)
 
+    def _slab(self, words: int) -> torch.Tensor:
+        """They are taken several at a time, since torch gives 20 MB to each one or two of the usual size."""
+        if not (spare := self._spare.setdefault(words, [])):
+            count = min(len(self._slabs) + 1, divide_up(_TAKEN_BYTES, 2 * words))
+            spare += self.gpu.zeros(count * words, torch.int16).view(count, words).unbind()
+        return spare.pop()
+
     def _add(self, count: int, order: str, layers: int) -> list[int]:
         """With no layers, every layer has the same words. They start as zeros: values must be finite."""
         words = count * PAGE * self.shape.kv_heads
-        slab = self.gpu.zeros(max(layers, 1) * words * sum(self._widths), torch.int16)
+        slab = self._slab(max(layers, 1) * words * sum(self._widths))
         entries = np.zeros((count, 4, kernels.PLANE.value), np.int64)
         address = slab.data_ptr()
         for plane, width in enumerate(self._widths):

@@ -12,8 +12,8 @@ from forerun.backends.cuda.attention import PagedAttention
 from forerun.backends.cuda.cache import DeviceCache
 from forerun.backends.cuda.gpu import KernelLaunch, divide_up, power_of_two
 from forerun.backends.cuda.kernels import rows
+from forerun.backends.cuda.kernels.embedding import embed
 from forerun.backends.cuda.kernels.experts import route
-from forerun.backends.cuda.kernels.matmul import embed
 from forerun.backends.cuda.kernels.shared import FINISHES
 from forerun.backends.cuda.products import Products, staging
 from forerun.backends.cuda.ranking import Ranking
@@ -21,7 +21,7 @@ from forerun.backends.cuda.recurrence import Recurrence
 from forerun.backends.cuda.sparse import SparseAttention
 from forerun.backends.cuda.step import Bucket, Count, Step
 from forerun.backends.cuda.weights import DeviceWeights
-from forerun.backends.fusion import Fused, Product, fuse, heads_of, parts_of
+from forerun.backends.fusion import Fused, Product, fuse, heads_of
 from forerun.plan import ops
 from forerun.plan.batch import Capacity
 from forerun.plan.ops import LOGITS, Op, Plan, Tensor
@@ -84,19 +84,40 @@ class CudaProgram:
     def lowered(self, run: Sequence[Op], bucket: Bucket, counts: torch.Tensor) -> list[Instruction]:
         """Ops that run one after another, on the rows that `counts` gives them."""
         self._staged = None
-        wanted = (op for op in run if bucket.selected or not op.out.selected)
-        return [Instruction(op, self._launches(op, bucket, counts)) for op in wanted]
+        together: list[list[Op]] = []
+        for op in (op for op in run if bucket.selected or not op.out.selected):
+            if together and self._joins(together[-1], op):
+                together[-1].append(op)
+            else:
+                together.append([op])
+        return [Instruction(own[0], self._launches(own, bucket, counts)) for own in together]
 
     def closing(self, bucket: Bucket, counts: torch.Tensor) -> list[Instruction]:
         if not (self.ranking and bucket.selected):
             return []
         return [Instruction(None, self.ranking.launches(bucket.selected, counts[Count.SELECTED :]))]
 
-    def _launches(self, op: Op, bucket: Bucket, counts: torch.Tensor) -> list[KernelLaunch]:
+    def _joins(self, others: list[Op], op: Op) -> bool:
+        """Matmuls of one input, such as those for q, k and v, share a launch."""
+        first, matrix = others[0], self._weights.matrix
+        return (
+            isinstance(first, ops.Matmul)
+            and isinstance(op, ops.Matmul)
+            and all(
+                (x.x, x.heads, x.residual, x.out.selected) == (op.x, 1, None, op.out.selected)
+                for x in (first, op)
+            )
+            and (first.bias is None) == (op.bias is None)
+            and self._products.alike(matrix(first.weight), matrix(op.weight))
+            and all(self.buffer[x.out] is not self.buffer[op.out] for x in others)
+        )
+
+    def _launches(self, together: list[Op], bucket: Bucket, counts: torch.Tensor) -> list[KernelLaunch]:
+        op = together[0]
         size = bucket.selected if op.out.selected else bucket.rows
         count = counts[Count.SELECTED :] if op.out.selected else counts
         if isinstance(op, Product):
-            return self._product(op, size, count)
+            return self._product(op, together[1:], size, count)
         out, width, x = self.buffer[op.out], op.out.width, [self.buffer[x] for x in op.inputs()]
         step, tiles, vector = self.step, self.gpu.tiles, self._weights.vector
 
@@ -115,12 +136,23 @@ class CudaProgram:
             arguments = (target, source, picked, count, runs, columns, width // runs, stride)
             return KernelLaunch(rows.place, grid, arguments, {"ROWS": tiles.rows, "WIDE": tiles.columns})
 
+        own: tuple[Any, ...]
         match op:
             case ops.Embed():
-                table, each = self._weights.matrix(op.table), 16 * min(tiles.rows, 8)
-                own = (out, step.field("tokens"), count, float(op.scale), *table.arguments)
-                grid = (divide_up(size, each), table.groups)
-                return [KernelLaunch(embed, grid, own, table.constants | {"ROWS": each})]
+                table = self._weights.matrix(op.table)
+                own = (
+                    out,
+                    step.field("tokens"),
+                    count,
+                    float(op.scale),
+                    table.data,
+                    table.levels,
+                    table.groups,
+                )
+                grid = (divide_up(size, tiles.rows), divide_up(table.records, 4))
+                return [
+                    KernelLaunch(embed, grid, own, {"FORM": table.packing, "ROWS": tiles.rows, "WARPS": 4})
+                ]
             case ops.Input():
                 return [place(out, step.inputs[op.name].device, width, width)]
             case ops.Select():
@@ -132,8 +164,8 @@ class CudaProgram:
             case ops.Slice():
                 return [place(out, x[0][op.start :], op.stop - op.start, op.x.width // op.heads, op.heads)]
             case ops.Norm():
-                run, floats = op.gain.columns // op.groups, rows.FLOATS.value
-                return [self._products.stage(x[0], run, op, floats, size, count, out, width // run)]
+                run, plain = op.gain.columns // op.groups, rows.PLAIN.value
+                return [self._products.stage(x[0], run, op, plain, size, count, out, width // run)]
             case ops.LayerNorm():
                 run, runs = op.gain.columns, width // op.gain.columns
                 gain, bias = vector(op.gain), op.bias and vector(op.bias)
@@ -184,16 +216,30 @@ class CudaProgram:
                 return self.recurrences[op.group].launches(op, out, held, bucket, counts)
         raise NotImplementedError(f"the CUDA backend lacks {type(op).__name__}")
 
-    def _product(self, op: Product, size: int, count: torch.Tensor) -> list[KernelLaunch]:
-        out, norm, launches = self.buffer[op.out], self._fused.get(op.x), []
-        products, x, heads = self._products, self.buffer[norm.x if norm else op.x], heads_of(op)
-        for weight, how, read in parts_of(op):
-            if self._staged != (wanted := (op.x, staging(weight.form), heads)):
+    def _product(self, op: Product, joined: list[Op], size: int, count: torch.Tensor) -> list[KernelLaunch]:
+        products, weights, norm, heads = self._products, self._weights, self._fused.get(op.x), heads_of(op)
+        x, out, launches = self.buffer[norm.x if norm else op.x], self.buffer[op.out], []
+
+        def multiply(outs: list[torch.Tensor], own: list[Weight], *finish: Any, **more: Any) -> None:
+            if self._staged != (wanted := (op.x, staging(own[0].form), heads)):
                 self._staged = wanted
-                launches.append(products.stage(x, weight.columns, norm, wanted[1], size, count, runs=heads))
-            common = out, self._weights.matrix(weight), size, count
-            if isinstance(read, Weight):
-                launches.append(products.multiply(*common, bias=self._weights.vector(read), heads=heads))
-            else:
-                launches.append(products.multiply(*common, how, self.buffer[read], heads=heads))
+                launches.append(products.stage(x, own[0].columns, norm, wanted[1], size, count, runs=heads))
+            matrices = [weights.matrix(weight) for weight in own]
+            launches.append(products.multiply(outs, matrices, size, count, *finish, heads=heads, **more))
+
+        if isinstance(op, ops.Matmul):
+            every = [each for each in (op, *joined) if isinstance(each, ops.Matmul)]
+            biases = [weights.vector(each.bias) for each in every if each.bias]
+            finish = ("add", self.buffer[op.residual]) if op.residual else ()
+            multiply(
+                [self.buffer[each.out] for each in every],
+                [each.weight for each in every],
+                *finish,
+                biases=biases,
+            )
+        elif op.gate.form is op.up.form:
+            multiply([out], [op.gate, op.up], op.function.value)
+        else:
+            multiply([out], [op.gate])
+            multiply([out], [op.up], op.function.value, out)
         return launches

@@ -17,6 +17,7 @@ from forerun.backends.cuda.kernels.shared import INTERPRETED
 from forerun.errors import ForerunError
 
 _NO_MEMORY = "the GPU is out of memory; try weights=q4, a smaller context or prefill_chunk, or device=cpu"
+OVERLAPS_FROM = (9, 0)  # the first cards on which a kernel can start before the last has ended
 _ALONE = threading.RLock()  # a process captures one graph at a time, and the interpreter has global state
 
 
@@ -27,7 +28,7 @@ class Tiles:
     rows: int = 1  # of an op on whole rows
     heads: int = 4
     columns: int = 1024
-    outputs: int = 64  # of a matmul's decode tile
+    outputs: int = 64  # of a stretch, by which a matrix's parts are counted
     least_part: int = 8  # groups
     span: int = 8  # tiles of attention
     state_columns: int = 16
@@ -60,31 +61,40 @@ class KernelLaunch:
     registers: int | None = None  # unless told, the assembler may spill a little to fit one more block
 
     @property
-    def keywords(self) -> dict[str, Any]:
+    def overlaps(self) -> bool:
+        """Such a kernel waits for those before it by itself, and so may be started before they end."""
+        return "OVERLAP" in self.kernel.arg_names
+
+    def keywords(self, overlap: bool, early: bool) -> dict[str, Any]:
+        """`overlap` says that the card can do that, and `early` that this launch does."""
+        overlapping = {"OVERLAP": overlap, "launch_pdl": overlap and early} if self.overlaps else {}
         # Left to itself, the compiler would fuse a multiply and an add in one tile's code and not another's.
         return {
             **self.constants,
+            **overlapping,
             "num_warps": self.warps,
             "num_stages": self.stages,
             "maxnreg": self.registers,
             "enable_fp_fusion": False,
         }
 
-    def __call__(self) -> None:
-        self.kernel[self.grid](*self.arguments, **self.keywords)
-
 
 class Gpu:
-    def __init__(self, *, abstract: bool = False) -> None:
-        """An abstract one holds no memory and runs nothing. Its launches can be counted and compiled."""
+    def __init__(self, *, abstract: bool = False, overlap: bool = False) -> None:
+        """An abstract one holds no memory and runs nothing. Its launches can be counted and compiled.
+
+        With `overlap` a kernel starts before the last has ended, if the card can do that. Only the report
+        asks for it, since no card has yet shown that it keeps the bits.
+        """
         self.abstract, self.allocated = abstract, 0
         self.device = torch.device("meta" if abstract else "cpu" if INTERPRETED else f"cuda:{choice.index()}")
         self.tiles = _INTERPRETER if INTERPRETED else Tiles()
         self.stream: Any = None
-        self.processors = 1 if INTERPRETED else 128
+        self.processors, self.overlaps = 1 if INTERPRETED else 128, False
         if self.device.type == "cuda":
             self.stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
             self.processors = torch.cuda.get_device_properties(self.device).multi_processor_count
+            self.overlaps = overlap and torch.cuda.get_device_capability(self.device) >= OVERLAPS_FROM
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -132,8 +142,10 @@ class Gpu:
 
     def run(self, launches: Sequence[KernelLaunch]) -> None:
         with _ALONE, np.errstate(all="ignore"):
+            early = False  # so what any other kernel has written is whole before an overlapping one starts
             for launch in launches:
-                launch()
+                launch.kernel[launch.grid](*launch.arguments, **launch.keywords(self.overlaps, early))
+                early = launch.overlaps
 
     def warm(self, launches: Sequence[KernelLaunch]) -> None:
         """Compiles and loads the kernels. The interpreter has nothing to compile."""

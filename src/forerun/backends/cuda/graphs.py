@@ -39,10 +39,13 @@ class Replayer:
             self._graphs[bucket] = [self._capture(own) for own in self.instructions(bucket)]
         return self._graphs[bucket]
 
-    def run(self, bucket: Bucket) -> None:
+    def run(self, bucket: Bucket) -> bool:
+        """Whether its graphs had to be captured first."""
+        known = self._graphs.get(bucket)
         graphs, self.timeline = self.graphs(bucket), []
         self._program.step.begin()
         self._replay(graphs)
+        return graphs is not known
 
     def _silence(self) -> None:
         """With the counts at zero, a first run compiles and loads each kernel and changes nothing."""

@@ -47,7 +47,7 @@ class MeshReplayer(Replayer):
         require(link is not None and rank in (0, 1), "a mesh has a link, and ranks 0 and 1")
         self._link, self._rank, self._graphs = link, rank, {}
         with self._gpu.working():  # or the peer could time out while a decoding step's kernels compile
-            self.graphs(Bucket(16, 16, False))
+            self.graphs(Bucket(8, 8, False))
 
     def instructions(self, bucket: Bucket) -> list[list[Instruction]]:
         """The sender's stretches, and then the receiver's."""

@@ -9,7 +9,7 @@ position that they see, its sequence's first visit, its first private visit and 
 which the trunk ends, and its first row in the queries, which may hold only the rows that want logits.
 """
 
-from itertools import pairwise
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -49,75 +49,81 @@ def view_of(op: ops.Attention, cache: CacheShape) -> CacheView:
 
 
 class RowPaths:
-    """What holds for every group. Its slots and pages count through the segments' page tables, end to end."""
+    """What holds for every group. Its slots and pages count through the segments' page tables, end to end.
+
+    The card waits while this runs, and for a few rows lists are several times as quick as NumPy.
+    """
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
         self._tiles = [pages_for(x.start + len(x.tokens)) for x in batch]
+        self._first_pages = [0, *accumulate(self._tiles)]
+        self.positions: list[int] = []
         self.moves: list[_Numbers] = []  # the slots that fill each scratch page, or -1
         self._private: list[tuple[int, int]] = []  # the tile and the row of each
-        rows: list[tuple[int, ...]] = []
-        for segment, first_page in zip(batch, np.cumsum([0, *self._tiles]).tolist(), strict=False):
-            rows += self._rows(segment, len(rows), first_page)
-        columns = np.array(rows).T
-        self._slots, self.positions, self._on_line, *self._span, self._first_page, self._root, moved = columns
-        self._moved = np.append(moved, len(self.moves))  # before each row
+        self._slots: list[int] = []
+        self._moved: list[int] = []  # before each row, and after the last
+        self._shared_ends: dict[int, int] = {}  # of the rows off the main line
+        self._spans: dict[int, tuple[int, int]] = {}  # by row
+        for segment, first_page in zip(batch, self._first_pages, strict=False):
+            self._add_rows(segment, first_page * PAGE)
+        self._moved.append(len(self.moves))
 
-    def in_group(self, group: int, pages: DevicePages) -> tuple[_Numbers, _Numbers, _Numbers]:
+    def in_group(self, group: int, pages: DevicePages) -> tuple[list[int], _Numbers, _Numbers]:
         """The rows' slots, the visits and the moves. A page behind the window is in none that is read."""
-        tables, window = [], pages.shape.window
-        for x, tiles in zip(self._batch, self._tiles, strict=True):
+        window, shared = pages.shape.window, self._first_pages[-1]
+        visits = np.full((shared + len(self.moves), 3), -1)
+        for x, tiles, at in zip(self._batch, self._tiles, self._first_pages, strict=False):
             earliest = x.start - max(len(x.parents) - len(x.tokens), 0)  # no row's position is lower
             first = max(earliest + 1 - window, 0) // PAGE if window else 0
-            tables += [np.full(first, -1), pages.entries_of(x.table(group)[first:tiles])]
-        entries, scratch = np.concatenate(tables), pages.scratch(len(self.moves))
-        tiles_of_text = np.concatenate([np.arange(count) for count in self._tiles])
-        shared = np.column_stack([entries, tiles_of_text, np.full(len(entries), -1)])
-        private = np.column_stack([scratch, np.array(self._private, np.int64).reshape(-1, 2)])
+            visits[at + first : at + tiles, 0] = pages.entries_of(x.table(group)[first:tiles])
+            visits[at : at + tiles, 1] = np.arange(tiles)
+        slots = [visits.item(slot // PAGE, 0) * PAGE + slot % PAGE for slot in self._slots]
+        moves = np.empty((len(self.moves), 2, PAGE), np.int64)
+        if self.moves:
+            sources, scratch = np.array(self.moves), pages.scratch(len(self.moves))
+            visits[shared:, 0], visits[shared:, 1:] = scratch, self._private
+            moves[:, 0] = visits[sources // PAGE, 0] * PAGE + sources % PAGE
+            moves[:, 1] = scratch[:, None] * PAGE + np.arange(PAGE)
+            np.copyto(moves, -1, where=sources[:, None] < 0)
+        return slots, visits, moves
 
-        def placed(slots: _Numbers) -> _Numbers:
-            return np.asarray(entries[slots // PAGE] * PAGE + slots % PAGE)
-
-        sources = np.array(self.moves, np.int64).reshape(-1, PAGE)
-        moves = np.stack([placed(sources), scratch[:, None] * PAGE + np.arange(PAGE)], axis=1)
-        return placed(self._slots), np.vstack([shared, private]), np.where(sources[:, None] < 0, -1, moves)
-
-    def seen_by(self, view: CacheView) -> dict[str, _Numbers]:
+    def seen_by(self, view: CacheView) -> dict[str, list[int]]:
         """A row sees the prefix, and `firsts` to `ends`. Shared pages serve it up to `shared_ends`."""
-        mask, ends = view.mask, self.positions + 1
-        firsts = np.maximum(ends - mask.window, 0) if mask.window else 0 * ends
-        if mask.spans:
-            firsts, ends = np.minimum(firsts, self._span[0]), self._span[1]
+        mask, ends = view.mask, [position + 1 for position in self.positions]
+        firsts = [max(end - mask.window, 0) for end in ends] if mask.window else [0] * len(ends)
+        for row, (first, end) in self._spans.items() if mask.spans else ():
+            firsts[row], ends[row] = min(firsts[row], first), end
         if mask.prefix:
-            firsts -= firsts % PAGE
-        lasts = np.cumsum([len(x.tokens) for x in self._batch])
-        counts = [x.logits if view.selected else len(x.tokens) for x in self._batch]
-        asking = np.concatenate([np.arange(last - n, last) for last, n in zip(lasts, counts, strict=True)])
-        edges, each = np.cumsum([0, *counts]), view.queries // view.heads
-        places = np.concatenate([np.arange(*own, each) for own in pairwise(edges)])  # among those asking
-        starts, sizes = asking[places], np.diff(places, append=len(asking))
-        reach = np.minimum.reduceat(firsts[asking], places), np.maximum.reduceat(ends[asking], places) - 1
-        moved = self._moved[starts]
-        visits = self._first_page[starts], sum(self._tiles) + moved, self._moved[starts + sizes] - moved
-        blocks = np.column_stack([starts, sizes, *reach, *visits, self._root[starts], places])
-        shared_ends = np.where(self._on_line, ends, self._root * PAGE)
+            firsts = [first - first % PAGE for first in firsts]
+        blocks, last, asked, each = list[int](), 0, 0, view.queries // view.heads
+        for x, first_page in zip(self._batch, self._first_pages, strict=False):
+            last += len(x.tokens)
+            root = (x.start + len(x.tokens) - len(x.parents)) // PAGE
+            for start in range(last - (x.logits if view.selected else len(x.tokens)), last, each):
+                stop, moved = min(start + each, last), self._moved[start]
+                blocks += start, stop - start, min(firsts[start:stop]), max(ends[start:stop]) - 1, first_page
+                blocks += self._first_pages[-1] + moved, self._moved[stop] - moved, root, asked
+                asked += stop - start
+        shared_ends = [self._shared_ends.get(row, end) for row, end in enumerate(ends)]
         return {"blocks": blocks, "firsts": firsts, "ends": ends, "shared_ends": shared_ends}
 
-    def _rows(self, segment: Segment, first_row: int, first_page: int) -> list[tuple[int, ...]]:
-        end = segment.start + len(segment.tokens)
-        trunk, base = end - len(segment.parents), first_page * PAGE
-        rows: list[tuple[int, ...]] = []
-        spans = {slot: span for span in segment.spans for slot in range(*span)}
-        root = trunk // PAGE
-        for row, slot in enumerate(range(segment.start, end), first_row):
-            branch = segment.branch(slot)
-            position = trunk + len(branch) - 1 if branch else slot
-            span = spans.get(slot, (position, position + 1))
-            rows.append((base + slot, position, position == slot, *span, first_page, root, len(self.moves)))
+    def _add_rows(self, segment: Segment, base: int) -> None:
+        start, end, first_row = segment.start, segment.start + len(segment.tokens), len(self._slots)
+        trunk = end - len(segment.parents)
+        root, text = trunk // PAGE, range(start, trunk)
+        self._slots += range(base + start, base + end)
+        self.positions += text
+        self._moved += [len(self.moves)] * len(text)
+        self._spans |= {first_row + slot - start: span for span in segment.spans for slot in range(*span)}
+        for slot in range(max(start, trunk), end):
+            row, branch = first_row + slot - start, segment.branch(slot)
+            self.positions.append(position := trunk + len(branch) - 1)
+            self._moved.append(len(self.moves))
             if position != slot:
                 path = np.full(pages_for(position + 1 - root * PAGE) * PAGE, -1)
-                own = [*range(root * PAGE, trunk), *branch]
-                path[: len(own)] = base + np.array(own)
+                own = [*range(base + root * PAGE, base + trunk), *(base + x for x in branch)]
+                path[: len(own)] = own
                 self.moves += list(path.reshape(-1, PAGE))
                 self._private += [(root + i, row) for i in range(len(path) // PAGE)]
-        return rows
+                self._shared_ends[row] = root * PAGE

@@ -2,11 +2,10 @@
 
 from collections.abc import Hashable
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from forerun.backends.cuda.cache import DeviceCache, require
 from forerun.backends.cuda.gpu import PinnedBuffer, divide_up, power_of_two
@@ -38,8 +37,8 @@ class Bucket(NamedTuple):
 
 
 def bucket_rows(rows: int) -> int:
-    """Programs past the count leave at once, so few sizes do: one or two decode tiles, then prefill's."""
-    return 0 if not rows else 16 if rows <= 16 else 32 if rows <= 32 else max(power_of_two(rows), 128)
+    """Programs past the count leave at once, so few sizes do: three decode tiles, then prefill's."""
+    return max(power_of_two(rows), 8 if rows <= 32 else 128) if rows else 0
 
 
 class Step:
@@ -95,13 +94,18 @@ class Step:
             self.moves[group].fill(moves)
         for view, count in self.views.items():
             fields = paths.seen_by(view)
-            host[count] = len(fields["blocks"])
+            host[count] = len(fields["blocks"]) // VIEW_FIELDS["blocks"]
             for name, values in fields.items():
-                self._put((name, view), values.reshape(-1))
+                self._put((name, view), values)
         for rope, turns in self.turns.items():
-            angles = paths.positions[:, None] * rope.frequencies
-            growth = 1 + rope.growth * np.log1p(paths.positions // rope.period)
-            turns.fill(np.column_stack([np.cos(angles) * rope.scale, np.sin(angles) * rope.scale, growth]))
+            positions, half = np.array(paths.positions), len(rope.frequencies)
+            angles, own = (
+                positions[:, None] * rope.frequencies,
+                turns.host.reshape(-1, 2 * half + 1)[: self.rows],
+            )
+            own[:, :half], own[:, half:-1] = np.cos(angles) * rope.scale, np.sin(angles) * rope.scale
+            own[:, -1] = 1 + rope.growth * np.log1p(positions // rope.period) if rope.growth else 1
+            turns.push(own.size)
         for name, rows in self.inputs.items():
             rows.fill(np.concatenate([segment.inputs[name].reshape(-1) for segment in batch]))
         return Bucket(bucket_rows(self.rows), bucket_rows(self.selected), bool(branches))
@@ -109,8 +113,9 @@ class Step:
     def begin(self) -> None:
         self._fixed.push(len(self._fixed.host))
 
-    def _put(self, name: Hashable, values: list[int] | NDArray[Any]) -> None:
-        self._fixed.host[self._starts[name] :][: len(values)] = values
+    def _put(self, name: Hashable, values: list[int]) -> None:
+        start = self._starts[name]
+        self._fixed.host[start : start + len(values)] = values
 
     def _check(self, segment: Segment, before: int) -> None:
         tokens, count, parents = segment.tokens, len(segment.tokens), segment.parents

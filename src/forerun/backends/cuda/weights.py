@@ -1,12 +1,14 @@
-"""Weights packed without loss for the one matmul: bit planes and scales, each [groups, outputs, ...].
+"""Weights packed without loss for the one matmul: [tiles of 16 outputs, records, bytes].
 
 A form that keeps its codebook indices has their low bytes as its codes, and a plane of signs.
 """
 
+import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,20 +16,23 @@ import torch
 from numpy.typing import NDArray
 
 from forerun.backends.cuda.gpu import Gpu, divide_up
+from forerun.backends.cuda.kernels import records
+from forerun.backends.cuda.kernels.records import Packing
 from forerun.errors import ForerunError
 from forerun.plan.blocks import Blocks
 from forerun.plan.weights import GROUP, QuantType, Weight, decode, encode, split
 
-_PIECE = 1 << 22  # weights that a thread packs at a time
+_TILE = records.TILE.value
+_PIECE = 1 << 23  # weights that a thread packs at a time
 _LOADERS = 8
-_FLOATS = {QuantType.F32: np.float32, QuantType.F16: np.float16, QuantType.BF16: np.int16}
-_ARRAYS = ("codes", "highs", "signs", "scales", "sub_scales", "minima", "sub_minima")
+_FLOATS = {QuantType.F32: "fp32", QuantType.F16: "fp16", QuantType.BF16: "bf16"}
+_SCALES = {1: "uint8", 2: "fp16", 4: "fp32"}  # by their size
 
 
 class PackedMatrix:
-    """One matrix, or a mixture's matrices of one role, each after the last along the axis of groups."""
+    """One matrix, or a mixture's matrices of one role, each after the last."""
 
-    def __init__(self, gpu: Gpu, stack: Sequence[Weight], table: torch.Tensor | None) -> None:
+    def __init__(self, gpu: Gpu, stack: Sequence[Weight], levels: torch.Tensor | None) -> None:
         first = stack[0]
         if any((each.shape, each.form) != (first.shape, first.form) for each in stack):
             raise ForerunError(f"the experts beside {first.name} differ in shape or type; use device=cpu")
@@ -36,51 +41,28 @@ class PackedMatrix:
                 f"{first.name} has {first.columns} inputs, and a GPU needs a multiple of {first.form.block}"
             )
         self.form, self.outputs, self.groups = first.form, first.rows, first.columns // GROUP
-        self.padded = divide_up(first.rows, gpu.tiles.outputs) * gpu.tiles.outputs
-        self._stack, self._gpu, self._table = stack, gpu, table
-        blocks = first.columns // self.form.block
-        self._arrays = {
-            name: gpu.zeros(len(stack) * blocks * part.size * self.padded, torch.from_numpy(part).dtype).view(
-                len(stack), -1, self.padded, part.shape[2]
-            )
-            for name, part in _one_block(self.form).items()
-        }
+        self._stack, self._gpu, self.levels, self.packing = stack, gpu, levels, _packing(first.form)
+        self.records = divide_up(self.groups, self.packing.groups)
+        shape = len(stack), divide_up(first.rows, _TILE), self.records, self.packing.size
+        self.data = gpu.zeros(math.prod(shape), torch.uint8).view(shape)
 
     def load(self) -> None:
-        rows = max(_PIECE // (self.groups * GROUP), 1)
+        rows = divide_up(_PIECE, self.groups * GROUP * _TILE) * _TILE
         pieces = [(i, start) for i in range(len(self._stack)) for start in range(0, self.outputs, rows)]
 
         def pack(piece: tuple[int, int]) -> None:
             index, start = piece
-            weight, stop = self._stack[index], min(start + rows, self.outputs)
-            arrays = _packed(_converted(weight.read(start, stop), weight), self.form)
+            weight = self._stack[index]
+            planes = _planes(
+                _converted(weight.read(start, min(start + rows, self.outputs)), weight), self.form
+            )
             with self._gpu.active():
-                for name, array in arrays.items():
-                    self._arrays[name][index, :, start:stop] = self._gpu.upload(array)
+                uploaded = {name: self._gpu.upload(x) for name, x in planes.items()}
+                packed = torch.cat([*_packed(uploaded, self.form, self.groups).values()], 2)
+                self.data[index, start // _TILE :][: len(packed)] = packed
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _LOADERS)) as loaders:
             list(loaders.map(pack, pieces))
-
-    @property
-    def arguments(self) -> tuple[Any, ...]:
-        """The tail of a kernel's arguments."""
-        codes, highs, signs, *factors = (self._arrays.get(name) for name in _ARRAYS)
-        assert codes is not None
-        if self.form is QuantType.BF16:
-            codes = codes.view(torch.bfloat16)
-        scales = _one_block(self.form).get("scales")
-        block = 1 if scales is None else self.form.block // GROUP // len(scales)
-        lowest = int(_levels(self.form)[0]) if self.form.quantized else 0
-        return codes, highs, signs, self._table, *factors, self.padded, self.groups, block, lowest
-
-    @property
-    def constants(self) -> dict[str, int]:
-        low, high = _planes(self.form)
-        inner = _zero_block(self.form).sub_scales if self.form.quantized else None
-        pieces = 1 if inner is None else inner.size * GROUP // self.form.block
-        entries = _kept_entries(self.form)
-        entry = 0 if entries is None else entries.shape[1]
-        return {"LOW": low, "HIGH": high, "ENTRY": entry, "PIECES": pieces, "DIVISOR": _divisor(self.form)}
 
 
 class DeviceWeights:
@@ -106,12 +88,9 @@ class DeviceWeights:
         return self._vectors[weight]
 
     def _table(self, form: QuantType) -> torch.Tensor | None:
-        """The levels of each code, or of each codebook entry. Consecutive levels need none."""
-        if form not in self._tables and form.quantized and (np.diff(_levels(form)) != 1).any():
-            entries = _kept_entries(form)
-            self._tables[form] = self._gpu.upload(
-                _levels(form) if entries is None else _levels(form)[entries]
-            )
+        """The levels of each entry of its codebook, if it keeps one."""
+        if form not in self._tables and (entries := _kept_entries(form)) is not None:
+            self._tables[form] = self._gpu.upload(_levels(form)[entries])
         return self._tables.get(form)
 
 
@@ -124,76 +103,120 @@ def _zeros(form: QuantType) -> NDArray[np.uint8]:
 
 
 @cache
-def _zero_block(form: QuantType) -> Blocks:
-    return split(_zeros(form), form)
-
-
 def _levels(form: QuantType) -> NDArray[np.int8]:
-    return _zero_block(form).levels
+    return split(_zeros(form), form).levels
 
 
 def _kept_entries(form: QuantType) -> NDArray[np.uint8] | None:
     return form.codebook.entries if form.codebook and form.codebook.kept else None
 
 
-def _divisor(form: QuantType) -> int:
-    return form.codebook.divisor if form.codebook else 1
-
-
-@cache
-def _one_block(form: QuantType) -> dict[str, NDArray[Any]]:
-    return _packed(_zeros(form), form)
-
-
-def _planes(form: QuantType) -> tuple[int, int]:
+def _bits(form: QuantType) -> tuple[int, int]:
     """A code's bits, as a power of two and the rest; or an index's, as a byte and the rest."""
     if (entries := _kept_entries(form)) is not None:
         return 8, len(entries).bit_length() - 9
-    bits = len(_levels(form)).bit_length() - 1 if form.quantized else 8 * form.nbytes(1)
+    bits = len(_levels(form)).bit_length() - 1
     low = 1 << bits.bit_length() - 1
     return low, bits - low
 
 
-def _packed(raw: NDArray[np.uint8], form: QuantType) -> dict[str, NDArray[Any]]:
-    """Each array is [groups or blocks, rows, bytes or 1]."""
-    rows = len(raw)
+def _is_signed(form: QuantType) -> bool:
+    """Whether its levels are those of two's complement, which the codes then are."""
+    half = len(_levels(form)) // 2
+    return np.array_equal(_levels(form), range(-half, half))
+
+
+def _groups(form: QuantType) -> int:
+    """Of a record: whole blocks, and enough to fill the bytes of every plane."""
+    return max(form.block // GROUP, *(8 // n for n in _bits(form) if n)) if form.quantized else 1
+
+
+@cache
+def _packing(form: QuantType) -> Packing:
+    planes = _planes(_zeros(form), form)
+    packed = _packed({name: torch.from_numpy(x) for name, x in planes.items()}, form, form.block // GROUP)
+    *starts, size = accumulate(x.shape[2] for x in packed.values())
     if not form.quantized:
-        return {"codes": raw.view(_FLOATS[form]).reshape(rows, -1, GROUP).swapaxes(0, 1)}
-    blocks, (low, high) = split(raw, form), _planes(form)
+        return Packing(1, size, _FLOATS[form], 8 * form.nbytes(1))
+    (low, high), levels, entries = _bits(form), _levels(form), _kept_entries(form)
+    signed, consecutive, groups = _is_signed(form), (np.diff(levels) == 1).all(), form.block // GROUP
+    inner = split(_zeros(form), form).sub_scales
+    return Packing(
+        _groups(form),
+        size,
+        _SCALES[planes["scales"].itemsize],
+        low,
+        high,
+        lowest=int(levels[0]) if consecutive and not signed else 0,
+        raised=8 - low - high if signed else 0,
+        table=() if consecutive or entries is not None else tuple(levels.view("<u4").tolist()),
+        entry=0 if entries is None else entries.shape[1],
+        block=groups // planes["scales"].size,
+        pieces=1 if inner is None else inner.size // groups,
+        divisor=form.codebook.divisor if form.codebook else 0,
+        **dict(zip(list(packed)[1:], starts, strict=True)),
+    )
 
-    def by_group(values: NDArray[Any], together: int = 1) -> NDArray[Any]:
-        return values.reshape(rows, blocks.codes.shape[1] // GROUP // together, -1).swapaxes(0, 1)
 
+def _planes(raw: NDArray[np.uint8], form: QuantType) -> dict[str, NDArray[Any]]:
+    """Each is [rows, numbers]."""
+    if not form.quantized:
+        return {"codes": raw.view(f"i{form.nbytes(1)}")}
+    blocks = split(raw, form)
     if blocks.indices is None or _kept_entries(form) is None:
-        codes = by_group(blocks.codes)
-        arrays = {"codes": (codes ^ np.uint8(128)).view(np.int8) if low == 8 else _fields(codes, low)}
+        planes = {"codes": blocks.codes, **_factors(blocks, form)}
     else:
-        arrays = {"codes": by_group(blocks.indices).astype(np.uint8)}
-        if blocks.signs is not None:
-            arrays["signs"] = _fields(by_group(blocks.signs), 1)
-        codes = by_group(blocks.indices, 2 if high == 1 else 1)  # so that their high bits fill a byte
-    if high:
-        arrays["highs"] = _fields((codes >> low).astype(np.uint8, copy=False), high)
-    return arrays | {name: x.T[..., None] for name, x in _factors(blocks, form).items() if x is not None}
+        planes = {"codes": blocks.indices.view(np.int16), "signs": blocks.signs, **_factors(blocks, form)}
+    return {name: x for name, x in planes.items() if x is not None}
 
 
 def _factors(blocks: Blocks, form: QuantType) -> dict[str, NDArray[Any] | None]:
-    """Unsigned scales are exponents. Unsigned sub-scales are pairs of nibbles, n for 2n + 1."""
+    """A scale of one byte is an exponent. Sub-scales have 128 added, or are nibbles, n for 2n + 1."""
     scales: NDArray[Any] = blocks.scales
     if form is QuantType.MXFP4:
         scales = (np.frexp(scales)[1] + 127).astype(np.uint8)
     elif form not in (QuantType.TERNARY_64, QuantType.TERNARY_128):
-        scales = (scales * _divisor(form)).astype(np.float16)
-    sub_scales: NDArray[Any] | None = blocks.sub_scales
+        scales = (scales * (form.codebook.divisor if form.codebook else 1)).astype(np.float16)
+    sub_scales, sub_minima = (
+        None if x is None else x.view(np.uint8) ^ np.uint8(128)
+        for x in (blocks.sub_scales, blocks.sub_minima)
+    )
     if form.codebook and sub_scales is not None:
-        sub_scales = _fields(sub_scales.view(np.uint8) >> np.uint8(1), 4)
+        halved = sub_scales >> np.uint8(1) & np.uint8(15)
+        sub_scales = halved[:, ::2] | halved[:, 1::2] << np.uint8(4)
     minima = None if blocks.minima is None else blocks.minima.astype(np.float16)
-    return {"scales": scales, "sub_scales": sub_scales, "minima": minima, "sub_minima": blocks.sub_minima}
+    return {"scales": scales, "sub_scales": sub_scales, "minima": minima, "sub_minima": sub_minima}
 
 
-def _fields(codes: NDArray[np.uint8], bits: int) -> NDArray[Any]:
-    each = 8 // bits
-    packed = np.zeros((*codes.shape[:-1], codes.shape[-1] // each), np.uint8)
-    for i in range(each):
-        packed |= (codes[..., i::each] & np.uint8(2**bits - 1)) << np.uint8(i * bits)
+def _packed(planes: dict[str, torch.Tensor], form: QuantType, groups: int) -> dict[str, torch.Tensor]:
+    """Each plane as [tiles, records, bytes], in the order of `kernels.records`. The device does this work."""
+    tiles, count = divide_up(len(planes["codes"]), _TILE), divide_up(groups, _groups(form))
+    packed = {}
+    for name, plane in planes.items():
+        columns = plane.shape[1] * count * _groups(form) // groups
+        padded = torch.nn.functional.pad(plane, (0, columns - plane.shape[1], 0, tiles * _TILE - len(plane)))
+        # Its axes: tile, record, the numbers of an output, g, and output g or g + 8.
+        x = padded.view(tiles, 2, 8, count, -1).permute(0, 3, 4, 2, 1)
+        if name not in ("codes", "signs"):
+            packed[name] = x
+        elif not form.quantized:
+            near, sheets = 2 if form is QuantType.BF16 else 1, form.nbytes(1)
+            packed[name] = torch.unflatten(x, 2, (sheets, -1, 4, near)).permute(0, 1, 2, 6, 4, 3, 7, 5)
+        else:
+            runs = 1 if x.shape[2] == 4 * _groups(form) else 2
+            x = torch.unflatten(x, 2, (_groups(form), 4, runs, -1)).permute(0, 1, 2, 6, 3, 4, 7, 5)
+            low, high = _bits(form) if name == "codes" else (1, 0)
+            x = x ^ len(_levels(form)) // 2 if _is_signed(form) else x
+            packed[name] = _fields(x, low)
+            if high:
+                packed["highs"] = _fields(x >> low, high)
+    return {name: x.reshape(tiles, count, -1).contiguous().view(torch.uint8) for name, x in packed.items()}
+
+
+def _fields(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """Neighbouring groups share a byte, the first lowest."""
+    groups = torch.unflatten((codes & 2**bits - 1).to(torch.uint8), 2, (-1, 8 // bits))
+    packed = groups[:, :, :, 0]
+    for i in range(1, 8 // bits):
+        packed = packed | groups[:, :, :, i] << i * bits
     return packed

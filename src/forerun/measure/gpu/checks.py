@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.cuda.backend import CudaBackend
+from forerun.backends.cuda.gpu import Gpu
 from forerun.backends.reference import ReferenceBackend
 from forerun.measure.gpu import plans
 from forerun.measure.gpu.plans import TOY
@@ -46,6 +47,8 @@ def cases(span: int) -> dict[str, Case]:
     headless = StateGroup(layers=2, key_heads=1, value_heads=1, key_size=0, value_size=96, taps=3)
     return {
         **{f"matmul {form.value}": Case(partial(plans.product, form), 1e-4) for form in QuantType},
+        "matmul q5_0 in uneven parts": Case(partial(plans.product, QuantType.Q5_0, 1376), 1e-4),
+        "matmul q4_k in uneven parts": Case(partial(plans.product, QuantType.Q4_K, 1280), 1e-4),
         "attention f16": Case(partial(plans.attention, TOY, "f16"), 3e-3, deep),
         "attention q8-q4": Case(partial(plans.attention, odd, "q8-q4"), 3e-3, deep),
         "attention q4-q8 in a window": Case(partial(plans.attention, TOY, "q4-q8", 50), 3e-3, deep),
@@ -74,6 +77,10 @@ def check(name: str, case: Case) -> Check:
     backend.configure("0213", Switches(scan_once=False, alignment=False))
     if _as_tree(backend, plan, tokens, faults).tobytes() != found.tobytes():
         faults.append("a tree in another layout gave other bits than the same text")
+    if (overlapping := Gpu(overlap=True)).overlaps:
+        again = CudaBackend(plan, _CAPACITY, overlapping, weights_of=backend)
+        if _as_tree(again, plan, tokens, []).tobytes() != found.tobytes():
+            faults.append("overlapping kernels gave other bits")
     return Check(name, error, faults)
 
 

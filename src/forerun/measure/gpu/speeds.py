@@ -15,7 +15,6 @@ from forerun.measure.rounds import Figure, Finding, Rounds
 from forerun.measure.synthetic import TREE
 from forerun.options import Switches
 from forerun.plan.batch import Capacity, Segment
-from forerun.plan.ops import Plan
 from forerun.plan.shapes import PAGE, pages_for
 from forerun.plan.weights import QuantType
 from forerun.sampling.params import SamplingParams
@@ -60,9 +59,9 @@ def _figure(name: str, times: Figure, least: float | None = None, note: str = ""
     return Finding(name=name, seconds=median, spread=spread, share=least and least / median, note=note)
 
 
-def _filled(plan: Plan, depth: int) -> CudaBackend:
+def _filled(backend: CudaBackend, depth: int) -> CudaBackend:
     """Every page is a copy of the first, which holds seeded text."""
-    backend, pages = CudaBackend(plan, _CAPACITY), pages_for(depth)
+    pages = pages_for(depth)
     for first in range(0, pages, 16):
         backend.add_pages(min(16, pages - first))
     backend.run([Segment(list(range(PAGE)), 0, [0], [], 0)])
@@ -79,7 +78,7 @@ def _step(depth: int, rows: int) -> list[Segment]:
 def decoding(shape: Shape, form: QuantType, timer: Timer, bandwidth: float) -> Iterator[Finding]:
     """A step at a depth of 128, from its batch on the host to its top k on the host."""
     plan = plans.transformer(shape, form)
-    backend, one = _filled(plan, 128), _step(128, 1)
+    backend, one = _filled(CudaBackend(plan, _CAPACITY), 128), _step(128, 1)
     least = sum(weight.nbytes for weight in plan.matrices) / bandwidth
 
     def listing(sampler: Sampler) -> None:
@@ -89,13 +88,19 @@ def decoding(shape: Shape, form: QuantType, timer: Timer, bandwidth: float) -> I
     steps = [partial(backend.run, _step(128, rows)) for rows in (1, 4, 128)]
     lists = [partial(listing, Sampler(SamplingParams(), [0], plan.vocabulary, on)) for on in (True, False)]
     plain, tree, chunk, listed, unfiltered = timer.times([*steps, *lists])
-    target = {QuantType.BF16: "target: 80%", QuantType.Q4: "target: 65%"}.get(form, "")
+    target = {QuantType.BF16: "target: 85%", QuantType.Q4: "target: 80%"}.get(form, "")
     yield _figure(f"{form.value} decode, 1 row", plain, least, target)
     yield _figure(f"{form.value} decode, 4 rows", tree, least)
     yield _figure(f"{form.value} prefill, 128 rows", chunk)
     for name, times, wanted in (("on", listed, "; target: under 1%"), ("off", unfiltered, "")):
         note = f"{times.median / plain.median - 1:+.1%}{wanted}"
         yield _figure(f"{form.value} five log-probabilities, prefilter {name}", times, note=note)
+    if (gpu := Gpu(overlap=True)).overlaps:
+        other = _filled(CudaBackend(plan, _CAPACITY, gpu, weights_of=backend), 128)
+        same = other.run(one).whole[0].tobytes() == backend.run(one).whole[0].tobytes()
+        apart, overlapping = timer.times([partial(each.run, one) for each in (backend, other)])
+        note = f"{overlapping.median / apart.median - 1:+.1%}; {'the same' if same else 'OTHER'} bits"
+        yield _figure(f"{form.value} decode, 1 row, overlapping kernels", overlapping, least, note)
 
 
 def attending(
@@ -105,7 +110,8 @@ def attending(
     for depth in depths:
         layer_bytes = plans.attention(replace(shape, layers=1), kv).cache.page_bytes * depth // PAGE
         layers = max(min(timer.read_bytes // layer_bytes, shape.layers), 1)
-        backend = _filled(plan := plans.attention(replace(shape, layers=layers), kv), depth)
+        plan = plans.attention(replace(shape, layers=layers), kv)
+        backend = _filled(CudaBackend(plan, _CAPACITY), depth)
         arms: dict[str, _Call] = {}
         for rows in (1, len(TREE)):
             arms[f"rows: {rows}"] = partial(backend.run, _step(depth, rows))

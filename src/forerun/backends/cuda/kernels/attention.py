@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.language import tensor as Value
 
 from forerun.backends.cuda.kernels.cache import ENTRY, PLANE, read_tile, spoilt_latents
-from forerun.backends.cuda.kernels.shared import PAGE, kernel, product, turned, when
+from forerun.backends.cuda.kernels.shared import PAGE, follow, kernel, lead, product, turned, when
 
 BLOCK = tl.constexpr(9)  # numbers in a block's record: see paths.py
 UNSEEN = tl.constexpr(-1e30)  # the peak of no scores. It is finite, so that folding nothing changes nothing
@@ -122,11 +122,13 @@ def attend(
     VALUE_BITS: tl.constexpr,
     SIZE: tl.constexpr,
     WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Leaves a partial result for each piece and KV head. Scores are in powers of two.
 
     A head is taken in parts of WIDE dimensions, so that a wide one fits registers and shared memory.
     """
+    lead(OVERLAP)
     PARTS: tl.constexpr = (SIZE + WIDE - 1) // WIDE
     listed = tl.where(tl.load(count) > 0, tl.load(total), 0)
     query, lane, offset = tl.arange(0, QUERIES), tl.arange(0, WIDE)[None, :], tl.arange(0, PAGE)[None, :]
@@ -141,7 +143,9 @@ def attend(
         shared_end = tl.load(shared_ends + row, live, 0)
 
         inside = live[:, None] & (lane < SIZE)
-        narrow, size = narrowed(q + _place(block, head, query, kv_heads, group) * SIZE + lane, inside, PARTS)
+        queries = q + _place(block, head, query, kv_heads, group) * SIZE + lane
+        follow(OVERLAP)
+        narrow, size = narrowed(queries, inside, PARTS)
         factor, stored = size * scale, head // repeats
         slot = (piece * kv_heads + head) * QUERIES + query
 
@@ -197,6 +201,8 @@ def attend(
             tl.store(peaks + slot, new_peak, live)
             tl.store(masses + slot, new_mass, live)
             tl.debug_barrier()
+    if tl.program_id(0) == 0:  # idle workers leave at once, but the kernel must not end before the last
+        follow(OVERLAP)
 
 
 @kernel("kv_heads", "group")
@@ -216,11 +222,13 @@ def fix_up(
     SIZE: tl.constexpr,
     WIDE: tl.constexpr,
     LEVELS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """The grid is (blocks, queries): a program takes TAKEN of the queries of all a block's output tiles.
 
     `sinks` may be None. They fold in last, since a piece that starts the text may hold any count of spans.
     """
+    lead(OVERLAP)
     item, lane = tl.program_id(1) * TAKEN + tl.arange(0, TAKEN), tl.arange(0, WIDE)[None, :]
     head, query = item // QUERIES, item % QUERIES
     for block in range(tl.program_id(0), tl.load(count), tl.num_programs(0)):
@@ -229,8 +237,10 @@ def fix_up(
         peak = tl.full([TAKEN], UNSEEN, tl.float32)
         mass = tl.full([TAKEN], 0.0, tl.float32)
         value = tl.full([TAKEN, WIDE], 0.0, tl.float32)
-        first = tl.load(extents + 2 * block)
-        for piece in tl.range(first, tl.load(extents + 2 * block + 1), num_stages=8):
+        first, end = tl.load(extents + 2 * block), tl.load(extents + 2 * block + 1)
+        at = _place(blocks + block * BLOCK, head, query, kv_heads, group) * SIZE + lane
+        follow(OVERLAP)
+        for piece in tl.range(first, end, num_stages=8):
             slot = tl.where(piece == first, block, piece) * kv_heads * QUERIES + item
             more = tl.load(values + slot[:, None] * SIZE + lane, inside, 0.0)
             peak, mass, value = _fold(
@@ -244,5 +254,5 @@ def fix_up(
         if sinks is not None:
             sink = tl.load(sinks + head * group + query % group, live, 0.0) * LOG2_E
             peak, mass, value = _fold(peak, mass, value, sink, 1.0, tl.full([TAKEN, WIDE], 0.0, tl.float32))
-        at = _place(blocks + block * BLOCK, head, query, kv_heads, group) * SIZE + lane
         tl.store(out + at, turned(value / mass[:, None], LEVELS), inside)
+    follow(OVERLAP)

@@ -11,6 +11,7 @@ from triton.language import tensor as Value
 from forerun.backends.cuda.kernels.shared import (
     GROUP,
     PAGE,
+    begin,
     kernel,
     magnitude,
     nearest,
@@ -190,12 +191,14 @@ def rope_cache(
     SIZE: tl.constexpr,
     WIDE: tl.constexpr,
     LEVELS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """A program takes ROWS heads: of the queries at first, and then of the keys and values.
 
     A row of `turns`, which may be None, is cosines, sines and a factor for queries. If there are `sources`,
     they list the rows of the batch that q holds.
     """
+    begin(OVERLAP)
     asks = tl.program_id(0) < query_programs
     each, rows = tl.where(asks, heads, kv_heads), tl.load(count)
     first = (tl.program_id(0) - tl.where(asks, 0, query_programs)) * ROWS
@@ -245,11 +248,13 @@ def copy_slots(
     first_layer: Value,
     kv_heads: Value,
     HEADS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """A move is PAGE source slots and as many targets, or -1. All are read before any is written.
 
     The grid is (moves, heads, layers); `targets` and `sources` are tables of pages.
     """
+    begin(OVERLAP)
     layer = first_layer + tl.program_id(2)
     item, lane = tl.arange(0, HEADS * PAGE)[:, None], tl.arange(0, 16)[None, :]
     head = tl.program_id(1) * HEADS + item // PAGE

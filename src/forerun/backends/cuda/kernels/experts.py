@@ -6,7 +6,7 @@ A row of `routes` holds its experts' numbers and then their shares, all as float
 import triton.language as tl
 from triton.language import tensor as Value
 
-from forerun.backends.cuda.kernels.shared import kernel, ranked
+from forerun.backends.cuda.kernels.shared import begin, kernel, ranked
 
 
 @kernel()
@@ -52,8 +52,10 @@ def route(
     SIGMOID: tl.constexpr,
     ROWS: tl.constexpr,
     WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """`bias` and `factors` may be None."""
+    begin(OVERLAP)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     expert = tl.arange(0, WIDE)[None, :]
     inside = (row < tl.load(count)) & (expert < experts)
@@ -78,9 +80,17 @@ def route(
 
 @kernel("active", "room")
 def list_pairs(
-    pairs: Value, sizes: Value, routes: Value, count: Value, active: Value, room: Value, WIDE: tl.constexpr
+    pairs: Value,
+    sizes: Value,
+    routes: Value,
+    count: Value,
+    active: Value,
+    room: Value,
+    WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """A program lists one expert's pairs."""
+    begin(OVERLAP)
     expert, total, size = tl.program_id(0), tl.load(count) * active, 0
     for start in range(0, total, WIDE):
         pair = start + tl.arange(0, WIDE)
@@ -101,7 +111,9 @@ def mix(
     width: Value,
     ROWS: tl.constexpr,
     WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    begin(OVERLAP)
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     column = tl.program_id(1) * WIDE + tl.arange(0, WIDE)[None, :]
     live = row < tl.load(count)

@@ -6,7 +6,7 @@ A key's rank is the count of greater keys, so no program waits for another, and 
 import triton.language as tl
 from triton.language import tensor as Value
 
-from forerun.backends.cuda.kernels.shared import kernel, ranked
+from forerun.backends.cuda.kernels.shared import begin, kernel, ranked
 
 CHUNK = tl.constexpr(64)
 LEAST = tl.constexpr(-(1 << 63))
@@ -22,8 +22,10 @@ def summarize(
     width: Value,
     chunks: Value,
     TAKEN: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """A program takes TAKEN chunks, of all the rows as one list."""
+    begin(OVERLAP)
     item = tl.program_id(0) * TAKEN + tl.arange(0, TAKEN)
     live = item < tl.load(count) * chunks
     token = (item % chunks)[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
@@ -47,8 +49,10 @@ def best_chunks(
     k: Value,
     MINE: tl.constexpr,
     OTHERS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """The grid is (chunks, rows). A row's first program also adds up its masses."""
+    begin(OVERLAP)
     mine, lane = tl.program_id(0) * MINE + tl.arange(0, MINE), tl.arange(0, OTHERS)
     for row in range(tl.program_id(1), tl.load(count), tl.num_programs(1)):
         own = tl.load(keys + row * chunks + mine, mine < chunks, 0)
@@ -89,8 +93,10 @@ def best_tokens(
     k: Value,
     MINE: tl.constexpr,
     OTHERS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """The grid is (candidates, rows). The `listed` candidates are the tokens of the best chunks."""
+    begin(OVERLAP)
     mine, lane = tl.program_id(0) * MINE + tl.arange(0, MINE), tl.arange(0, OTHERS)
     for row in range(tl.program_id(1), tl.load(count), tl.num_programs(1)):
         chosen, whole = best + row * k, logits + tl.cast(row, tl.int64) * width

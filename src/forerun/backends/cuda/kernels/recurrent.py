@@ -9,7 +9,7 @@ its walk's first step, count of steps and count of those that are the trunk's.
 import triton.language as tl
 from triton.language import tensor as Value
 
-from forerun.backends.cuda.kernels.shared import kernel, when
+from forerun.backends.cuda.kernels.shared import begin, kernel, when
 
 RUN = tl.constexpr(5)
 CONVOLUTION, DELTA_NET, MAMBA2 = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # the rules
@@ -56,11 +56,13 @@ def convolve(
     CHANNELS: tl.constexpr,
     ENTRY: tl.constexpr,
     LAYER_BYTES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """A program takes ROWS heads, of q, k or v. What the rule does not read is None.
 
     A row's lineage is its run, its entry, and the row that each tap meets; -1 is the last before the step.
     """
+    begin(OVERLAP)
     item, lane = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDE)[None, :]
     row, head = item // (2 * KEY_HEADS + HEADS), item % (2 * KEY_HEADS + HEADS)
     live, keyed, own = row < tl.load(count), head < 2 * KEY_HEADS, head - 2 * KEY_HEADS
@@ -121,11 +123,13 @@ def recur(
     CHANNELS: tl.constexpr,
     ENTRY: tl.constexpr,
     LAYER_BYTES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """The grid is (columns, runs, layers). A program keeps COLUMNS value dimensions of a state in registers.
 
     A step of the walk is an entry, a row of `out` or -1, and whether it starts again from the trunk's end.
     """
+    begin(OVERLAP)
     layer = first_layer + tl.program_id(2)
     column, key = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, KEYS)[:, None]
     live, head = column < HEADS * SIZE, column // SIZE
@@ -171,8 +175,10 @@ def remember(
     CHANNELS: tl.constexpr,
     ENTRY: tl.constexpr,
     LAYER_BYTES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Moves the convolution's past on to the end of the trunk. The grid is (channels, runs, layers)."""
+    begin(OVERLAP)
     layer = first_layer + tl.program_id(2)
     channel = tl.program_id(0) * WIDE + tl.arange(0, WIDE)[None, :]
     back = tl.arange(0, 8 if TAPS <= 9 else 16)[:, None]

@@ -3,16 +3,39 @@
 import triton.language as tl
 from triton.language import tensor as Value
 
-from forerun.backends.cuda.kernels.shared import activated, kernel, quantized, steady_sum, turned, when
+from forerun.backends.cuda.kernels.records import (
+    BAND,
+    FLOAT_BYTES,
+    HALF_SUMS,
+    INTEGER_BYTES,
+    SHEET,
+    STEPS,
+    SUMS,
+)
+from forerun.backends.cuda.kernels.shared import (
+    GROUP,
+    activated,
+    begin,
+    follow,
+    kernel,
+    lead,
+    quantized,
+    steady_sum,
+    turned,
+)
 
-FLOATS, HALVES = tl.constexpr(0), tl.constexpr(-1)  # what `stage` writes, where SPAN is no count of inputs
+# What `stage` writes, where SPAN is no count of inputs: a tensor's rows, or a matmul's floats.
+PLAIN, FLOATS, HALVES = tl.constexpr(0), tl.constexpr(-1), tl.constexpr(-2)
+
+
+@kernel()
+def _put(at: Value, values: Value, inside: Value) -> None:
+    tl.store(at.to(tl.pointer_type(values.dtype)), values, inside)
 
 
 @kernel("runs", "gains")
 def stage(
     out: Value,
-    steps: Value,
-    sums: Value,
     x: Value,
     gain: Value,
     count: Value,
@@ -23,47 +46,62 @@ def stage(
     SPAN: tl.constexpr,
     ROWS: tl.constexpr,
     WIDE: tl.constexpr,
+    TAKEN: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    """The norm of each of a row's `runs`, if wanted, in the form that a matmul reads.
+    """The norm of each of a row's `runs`, unless `gain` is None, in the form that a matmul reads.
 
-    That is floats; or two bf16 whose sum keeps 16 bits; or int8, with a step and a sum for every 16.
-    The runs take turns at so many `gains`, which lie end to end. With none there is no norm.
+    That is floats; or two bf16 whose sum keeps 16 bits; or int8, with a step and sums for each group.
+    The runs take turns at so many `gains`, which lie end to end. A program writes TAKEN columns.
     """
+    lead(OVERLAP)
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = tl.program_id(1) * TAKEN + tl.arange(0, TAKEN)[None, :]
+    if gain is not None:
+        own_gain = tl.load(gain + row % gains * width + column, column < width, 0.0)
     rows = tl.load(count) * runs
+    follow(OVERLAP)
     if tl.program_id(0) * ROWS >= rows:
         return
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    lane = tl.arange(0, WIDE)[None, :]
-    factor = tl.full([ROWS], 1.0, tl.float32)
-    if gains != 0:
-        squares = tl.full([ROWS, WIDE], 0.0, tl.float32)
+    start_of_row, inside = row.to(tl.int64) * width, (row < rows) & (column < width)
+    y = tl.load(x + start_of_row + column, inside, 0.0)
+    if gain is not None:
+        squares, lane = tl.full([ROWS, WIDE], 0.0, tl.float32), tl.arange(0, WIDE)[None, :]
         for start in range(0, width, WIDE):
-            part = tl.load(x + row * width + start + lane, (row < rows) & (start + lane < width), 0.0)
+            part = tl.load(x + start_of_row + start + lane, (row < rows) & (start + lane < width), 0.0)
             squares = tl.fma(part, part, squares)
-        factor = 1 / tl.sqrt(steady_sum(squares) / width + eps)
-    own_gain = gain + row.to(tl.int32) % tl.maximum(gains, 1) * width
-    for start in range(0, width, WIDE):
-        column = start + lane
-        at, inside = row * width + column, (row < rows) & (column < width)
-        y = tl.load(x + at, inside, 0.0) * factor[:, None]
-        y *= tl.load(own_gain + column, when(gains != 0, inside), 1.0)
+        y = y * (1 / tl.sqrt(steady_sum(squares) / width + eps))[:, None] * own_gain
+    band, place = (row // BAND).to(tl.int64) * (width // GROUP), column % GROUP
+    if SPAN == PLAIN:
+        tl.store(out + start_of_row + column, y, inside)
+    elif SPAN < 0:
+        at = out + (band + column // GROUP) * FLOAT_BYTES + row % BAND * 64
         if SPAN == FLOATS:
-            tl.store(out + at, y, inside)
-        elif SPAN == HALVES:
+            _put(at + place // 16 * SHEET + place % 4 * 16 + place // 4 % 4 * 4, y, inside)
+        else:
             high = y.to(tl.int32, bitcast=True) >> 16
             rest = y - (high << 16).to(tl.float32, bitcast=True)
-            low = (rest.to(tl.int32, bitcast=True) + 0x8000) >> 16
-            tl.store(out + at + row * width, high.to(tl.int16).to(tl.bfloat16, bitcast=True), inside)
-            tl.store(out + at + (row + 1) * width, low.to(tl.int16).to(tl.bfloat16, bitcast=True), inside)
-        else:
-            integers, scales = quantized(tl.reshape(y, [ROWS, WIDE // SPAN, SPAN]))
-            tl.store(out + at, tl.reshape(integers, [ROWS, WIDE]).to(tl.int8), inside)
-            spread = tl.broadcast_to(scales[:, :, None], [ROWS, WIDE // SPAN, SPAN // 16])
-            step = tl.reshape(spread, [ROWS, WIDE // 16])
-            piece = start // 16 + tl.arange(0, WIDE // 16)[None, :]
-            place, held = row * (width // 16) + piece, (row < rows) & (piece < width // 16)
-            tl.store(steps + place, step, held)
-            tl.store(sums + place, tl.sum(tl.reshape(integers, [ROWS, WIDE // 16, 16]), 2) * step, held)
+            at += place // 2 % 4 * 16 + place // 8 * 4 + place % 2 * 2
+            _put(at, high.to(tl.int16), inside)
+            _put(at + SHEET, ((rest.to(tl.int32, bitcast=True) + 0x8000) >> 16).to(tl.int16), inside)
+    else:
+        integers, scales = quantized(tl.reshape(y, [ROWS, TAKEN // SPAN, SPAN]))
+        at = out + (band + column // GROUP) * INTEGER_BYTES + row % BAND * GROUP + place
+        _put(at, tl.reshape(integers, [ROWS, TAKEN]).to(tl.int8), inside)
+        spread = tl.broadcast_to(scales[:, :, None], [ROWS, TAKEN // SPAN, SPAN // GROUP])
+        step = tl.reshape(spread, [ROWS, TAKEN // GROUP])
+        early, late = tl.split(
+            tl.sum(tl.reshape(integers, [ROWS, TAKEN // GROUP, 2, 16]), 3) * step[:, :, None]
+        )
+        group = tl.program_id(1) * (TAKEN // GROUP) + tl.arange(0, TAKEN // GROUP)[None, :]
+        floats, held = (
+            out + (band + group) * INTEGER_BYTES + row % BAND * 4,
+            (row < rows) & (group < width // GROUP),
+        )
+        _put(floats + STEPS, step, held)
+        _put(floats + SUMS, early + late, held)
+        _put(floats + HALF_SUMS, early, held)
+        _put(floats + HALF_SUMS + 4 * BAND, late, held)
 
 
 @kernel("runs")
@@ -78,8 +116,10 @@ def layer_norm(
     eps: Value,
     ROWS: tl.constexpr,
     WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Takes each of a row's `runs` as a row, and all of it at once. `bias` may be None."""
+    begin(OVERLAP)
     row, lane = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDE)[None, :]
     at, inside = row.to(tl.int64) * width + lane, (row < tl.load(count) * runs) & (lane < width)
     y = tl.load(x + at, inside, 0.0)
@@ -102,8 +142,10 @@ def elementwise(
     how: Value,
     constant: Value,
     WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Takes all the rows as one. A number of x serves `spread` columns. `times` and `plus` may be None."""
+    begin(OVERLAP)
     at = tl.program_id(0).to(tl.int64) * WIDE + tl.arange(0, WIDE)
     inside = at < tl.load(count).to(tl.int64) * width
     factor = tl.full([WIDE], 1.0, tl.float32) if times is None else tl.load(times + at, inside, 0.0)
@@ -125,8 +167,10 @@ def place(
     x_stride: Value,
     ROWS: tl.constexpr,
     WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Copies `width` columns of each of a row's `runs`. If there are `sources`, they list the rows of x."""
+    begin(OVERLAP)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * WIDE + tl.arange(0, WIDE)[None, :]
     live = row < tl.load(count) * runs
@@ -146,8 +190,10 @@ def hadamard(
     inverse: Value,
     LEVELS: tl.constexpr,
     ROWS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Takes each of a row's `blocks` as a row."""
+    begin(OVERLAP)
     block = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     lane = tl.arange(0, 1 << LEVELS)[None, :]
     at, live = (block.to(tl.int64) << LEVELS) + lane, block < tl.load(count) * blocks

@@ -28,10 +28,37 @@ FINISHES = (
 _LIMIT = tl.constexpr(elementwise.SWIGLU_LIMIT)
 
 
+# Marks a function that runs while a kernel is compiled.
+constant: Callable[[Callable[..., Any]], Any] = triton.constexpr_function
+
+
 def kernel(*varying: str) -> Callable[[Callable[..., Any]], Any]:
     """Triton compiles anew for an integer that is 1 or a multiple of 16, unless it is named here."""
     decorate: Callable[[Callable[..., Any]], Any] = triton.jit(do_not_specialize=list(varying))
     return decorate
+
+
+@kernel()
+def lead(OVERLAP: tl.constexpr) -> None:
+    """Once every program has said this, the next kernel may start."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@kernel()
+def follow(OVERLAP: tl.constexpr) -> None:
+    """Waits for the kernels before. Until then a program writes nothing.
+
+    It may read what no overlapping kernel writes: weights, and the step's counts, tables and scans.
+    """
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+
+
+@kernel()
+def begin(OVERLAP: tl.constexpr) -> None:
+    lead(OVERLAP)
+    follow(OVERLAP)
 
 
 @kernel()
