@@ -22,7 +22,7 @@ _ESCAPED_STAND_IN = re.compile(r"\\u2e0e\\u(a[0-4][0-9a-f]{2})")
 
 class Quoting:
     def __init__(self, spellings: Collection[str], tags: Collection[str] = ()) -> None:
-        """`tags` are tokens such as <tool_call> that start with "<", and are not control tokens."""
+        """`tags` are tokens such as <tool_call> and [THINK] that are not control tokens."""
         self._spellings, self._tags = sorted(spellings), sorted(tags)
         self._longest = max(map(len, spellings), default=0)
         # The mark comes last, so that undoing the stand-ins in order never makes a new one.
@@ -54,7 +54,7 @@ class Quoting:
             pieces += text[done:at], self.stand_ins[text[at]]
             done = at + 1
         quoted = "".join([*pieces, text[done:]])
-        return self._tagged.sub(self.stand_ins["<"], quoted) if tags and self._tags else quoted
+        return self._tagged.sub(lambda x: self.stand_ins[x[0]], quoted) if tags and self._tags else quoted
 
     def unquote(self, text: str) -> str:
         for opener, stand_in in self.stand_ins.items():
@@ -67,12 +67,16 @@ class Quoting:
     @cached_property
     def _spelled(self) -> re.Pattern[str]:
         """Matches the first character of each spelling, and the mark."""
-        groups = groupby(sorted([*self._spellings, _MARK]), lambda spelling: spelling[0])
-        return re.compile("|".join(f"{re.escape(c)}(?={_any_of([x[1:] for x in xs])})" for c, xs in groups))
+        return _first_characters([*self._spellings, _MARK])
 
     @cached_property
     def _tagged(self) -> re.Pattern[str]:
-        return re.compile(f"<(?={_any_of([tag[1:] for tag in self._tags])})")
+        return _first_characters(self._tags)
+
+
+def _first_characters(texts: list[str]) -> re.Pattern[str]:
+    groups = groupby(sorted(texts), lambda text: text[0])
+    return re.compile("|".join(f"{re.escape(c)}(?={_any_of([x[1:] for x in xs])})" for c, xs in groups))
 
 
 def _any_of(texts: list[str], depth: int = 16) -> str:

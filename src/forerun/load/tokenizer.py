@@ -1,6 +1,7 @@
 """Text to token ids, and token ids to bytes."""
 
 import hashlib
+import json
 import re
 from collections.abc import Mapping
 
@@ -18,7 +19,7 @@ SPACE_MARK = "\u2581"  # SentencePiece's spelling of a space
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN1 = {0x100 + n: byte for n, byte in enumerate(_INVISIBLE)}
 _LONG, _VERY_LONG = 8192, 1 << 19  # characters
-_TAG = re.compile(r"<\S+>")
+_TAG = re.compile(r"<\S+>|\[/?[A-Z_]+\]")
 _UNMARKED_ROLES = ("<｜User｜>", "<｜Assistant｜>")  # DeepSeek starts turns with these ordinary tokens
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -46,8 +47,8 @@ class Tokenizer:
             token.content: id_ for id_, token in added.items() if token.special and token.content
         }
         self._control_ids = frozenset(self.controls.values())
-        tags = [t.content for t in added.values() if not t.special and _TAG.fullmatch(t.content)]
-        self._quoting = Quoting(self.controls, tags)
+        tags = [t for t in added.values() if not t.special and _TAG.fullmatch(t.content)]
+        self._quoting = Quoting(self.controls, [tag.content for tag in tags])
         # Filled as tokens are asked for. An added token is spelled plainly, not in the byte alphabet.
         self._bytes = {id_: t.content.encode() for id_, t in added.items() if t.special or self._byte_level}
 
@@ -56,6 +57,9 @@ class Tokenizer:
         # Quoting needs control tokens to be matched before the text is normalized, as nearly all are.
         late = [token for token in added.values() if token.special and token.normalized]
         backend.add_special_tokens([_matched_early(token) for token in late])
+        # And tags. Under SentencePiece's normalizer that would change how the text beside them splits.
+        if self._byte_level and (late_tags := {tag.content for tag in tags if tag.normalized}):
+            backend = _with_early_tags(backend, late_tags)
         steps = [
             normalizers.Replace(stand_in, opener) for opener, stand_in in self._quoting.stand_ins.items()
         ]
@@ -155,6 +159,14 @@ class Tokenizer:
         if self._byte_fallback and (match := _BYTE_PIECE.fullmatch(piece)):
             return bytes.fromhex(match[1])
         return piece.replace(SPACE_MARK, " ").encode()
+
+
+def _with_early_tags(backend: tokenizers.Tokenizer, tags: set[str]) -> tokenizers.Tokenizer:
+    """A copy, since before tokenizers 0.23 an ordinary token that is added twice keeps both forms."""
+    state = json.loads(backend.to_str())
+    for token in state["added_tokens"]:
+        token["normalized"] &= token["content"] not in tags
+    return tokenizers.Tokenizer.from_str(json.dumps(state))
 
 
 def _matched_early(token: tokenizers.AddedToken) -> tokenizers.AddedToken:

@@ -1,0 +1,20 @@
+import pytest
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
+
+from forerun.load.tokenizer import Tokenizer
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+@pytest.mark.parametrize("tag", ["<tool_call>", "[TOOL_CALLS]", "[/THINK]"])
+def test_a_tag_that_is_an_ordinary_token_is_spelt_out_in_quoted_text(tag, normalized):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(models.BPE({x: n for n, x in enumerate(alphabet)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    backend.add_tokens([tokenizers.AddedToken(x, normalized=normalized) for x in ("<other>", "[OTHER]", tag)])
+    token, text = backend.token_to_id(tag), f"a[0] <b> {tag}."
+    tokenizer = Tokenizer(backend, {}, "a test")
+    assert token in tokenizer.encode(text)
+    ids = tokenizer.encode_quoted(tokenizer.quote(text, tags=True))
+    assert token not in ids
+    assert b"".join(map(tokenizer.token_bytes, ids)).decode() == text
