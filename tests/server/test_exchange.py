@@ -210,7 +210,9 @@ def test_logits_that_are_not_finite_fail_that_request_alone(serve, tmp_path):
 def test_a_dead_engine_fails_its_requests_and_its_health(serve):
     server = serve()
     with stepwise(server) as take:
-        stream = server.openai.completions.create(model="x", prompt="a", stream=True)
+        stream = server.openai.completions.create(
+            model="x", prompt="a", stream=True, extra_body={"ignore_eos": True}
+        )
         take(2)
         core_of(server.llm).scheduler.next = None
     with pytest.raises(openai.APIError, match="engine stopped"):
