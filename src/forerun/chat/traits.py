@@ -88,26 +88,29 @@ def _with_tools(prober: Prober) -> dict[str, bool]:
         return prober.after_user(asking, *results(asking))
 
     arguments: Any = ARGUMENTS
-    as_text = not all(word in exchange(1) for word in ARGUMENTS)
-    arguments = json.dumps(ARGUMENTS) if as_text else ARGUMENTS
+    one = exchange(1)
+    if as_text := not all(word in one for word in ARGUMENTS):
+        arguments = json.dumps(ARGUMENTS)
+        one = exchange(1)
     in_system = "probe_tools" in prober.render([said("system", "Hi", tools="probe_tools"), USER])
     found = {
         "tools": prober.shows_tools or in_system,
         "tools_in_system": in_system and not prober.shows_tools,
     }
-    if "probe_v1" not in exchange(1):
+    if "probe_v1" not in one:
         answered = prober.after_user(said("assistant", "Wait."), *results(calling(1, arguments)))
         return found | {"results": "probe_result" in answered}
     asking = calling(1, arguments)
-    renamed = calling(1, arguments) | {"tool_calls": [asking["tool_calls"][0] | {"id": "call_0123456789"}]}
-    together = all(word in exchange(1, "probe_text") for word in ("probe_text", "probe_v1"))
+    renamed = asking | {"tool_calls": [asking["tool_calls"][0] | {"id": "call_0123456789"}]}
+    with_text = exchange(1, "probe_text")
+    together = all(word in with_text for word in ("probe_text", "probe_v1"))
     aside = said("assistant", "probe_text")
     apart = prober.after_user(
         aside, asking, *results(asking), said("assistant", "Done."), said("user", "So?")
     )
     return found | {
         "calls": True,
-        "results": "probe_result" in exchange(1),
+        "results": "probe_result" in one,
         "arguments_as_text": as_text,
         "short_ids": not prober.after_user(renamed, *results(renamed)),
         "many_calls": exchange(2).count("probe_v1") == 2,

@@ -97,12 +97,10 @@ class Step:
             host[count] = len(fields["blocks"]) // VIEW_FIELDS["blocks"]
             for name, values in fields.items():
                 self._put((name, view), values)
+        positions = np.array(paths.positions)
         for rope, turns in self.turns.items():
-            positions, half = np.array(paths.positions), len(rope.frequencies)
-            angles, own = (
-                positions[:, None] * rope.frequencies,
-                turns.host.reshape(-1, 2 * half + 1)[: self.rows],
-            )
+            angles, half = positions[:, None] * rope.frequencies, len(rope.frequencies)
+            own = turns.host.reshape(-1, 2 * half + 1)[: self.rows]
             own[:, :half], own[:, half:-1] = np.cos(angles) * rope.scale, np.sin(angles) * rope.scale
             own[:, -1] = 1 + rope.growth * np.log1p(positions // rope.period) if rope.growth else 1
             turns.push(own.size)

@@ -6,7 +6,7 @@ from fractions import Fraction
 from functools import lru_cache
 from itertools import groupby
 
-_TESTS = {
+BOUND_TESTS = {
     "minimum": operator.ge,
     "maximum": operator.le,
     "exclusiveMinimum": operator.gt,
@@ -21,12 +21,12 @@ def scientific(keywords: Sequence[Mapping[str, float]]) -> str:
     Next to a bound it has only numbers of one digit.
     """
     bounds = tuple(pair for keyword in keywords for pair in keyword.items())
-    return _within(bounds) if all(word in _TESTS for word, _ in bounds) else ""
+    return _within(bounds) if all(word in BOUND_TESTS for word, _ in bounds) else ""
 
 
 @lru_cache(maxsize=256)
 def _within(bounds: tuple[tuple[str, float], ...]) -> str:
-    tests = [(_TESTS[word], Fraction(str(bound))) for word, bound in bounds]
+    tests = [(BOUND_TESTS[word], Fraction(str(bound))) for word, bound in bounds]
 
     def mantissas(sign: int, power: int) -> str:
         unit = sign * Fraction(10) ** power

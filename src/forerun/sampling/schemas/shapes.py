@@ -9,6 +9,7 @@ from itertools import combinations
 from typing import Any
 
 from forerun.sampling.schemas.keywords import KINDS, UNBOUNDED, cleaned, constant_schema
+from forerun.sampling.schemas.numbers import BOUND_TESTS
 from forerun.sampling.schemas.patterns import Pattern, read_pattern
 from forerun.sampling.schemas.reading import TOO_LARGE, Schema, Unenforceable, kind_of
 from forerun.sampling.schemas.references import References
@@ -236,9 +237,6 @@ def _allows(shape: ValueShape, value: Any) -> bool:
         return shape.limits.allow(value)
     return shape.kind != "number" or (
         (isinstance(value, int) or (math.isfinite(value) and (value.is_integer() or not shape.whole)))
-        and all(value >= bound for bound in shape.stated("minimum"))
-        and all(value <= bound for bound in shape.stated("maximum"))
-        and all(value > bound for bound in shape.stated("exclusiveMinimum"))
-        and all(value < bound for bound in shape.stated("exclusiveMaximum"))
+        and all(test(value, bound) for word, test in BOUND_TESTS.items() for bound in shape.stated(word))
         and all(Fraction(str(value)) % Fraction(str(step)) == 0 for step in shape.stated("multipleOf"))
     )
