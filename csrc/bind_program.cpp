@@ -44,7 +44,8 @@ void bind_parts(nb::module_& m) {
       .value("RELU2", Finish::relu2)
       .value("SIGMOID", Finish::sigmoid)
       .value("CLAMPED_SWIGLU", Finish::clamped_swiglu)
-      .value("ROOT_SIGMOID", Finish::root_sigmoid);
+      .value("ROOT_SIGMOID", Finish::root_sigmoid)
+      .value("GELU_ERF", Finish::gelu_erf);
   nb::enum_<Recurrence::Rule>(m, "Rule")
       .value("ShortConvolution", Recurrence::Rule::short_convolution)
       .value("DeltaNet", Recurrence::Rule::delta_net)
@@ -122,10 +123,10 @@ void bind_instructions(nb::class_<Program>& program) {
                             int rope) { self.rope_cache(out, q, written, {at.first, at.second}, rope); })
       .def("attention",
            [](Program& self, int out, int q, Pair at, float scale,
-              std::tuple<std::optional<int>, int, bool> mask, const Input<float>& sinks) {
-             const auto [window, prefix, spans] = mask;
-             self.attention(out, q, {at.first, at.second}, scale, {window.value_or(INT32_MAX), prefix, spans},
-                            copied(sinks));
+              std::tuple<std::optional<int>, int, bool, bool> mask, const Input<float>& sinks) {
+             const auto [window, prefix, spans, symmetric] = mask;
+             self.attention(out, q, {at.first, at.second}, scale,
+                            {window.value_or(INT32_MAX), prefix, spans, symmetric}, copied(sinks));
            })
       .def("indexer", [](Program& self, int out, int q, Pair at,
                          int block) { self.indexer(out, q, {at.first, at.second}, block); })

@@ -48,6 +48,7 @@ enum class Finish {
   sigmoid,
   clamped_swiglu,
   root_sigmoid,
+  gelu_erf,
 };
 
 struct Product {

@@ -20,13 +20,17 @@ struct Mask {
   int window = INT32_MAX;
   int prefix = 0;
   bool spans = false;
+  bool symmetric = false;
 
   int first_seen(const Step::Row& row) const {
     int first = row.position < window ? 0 : row.position + 1 - window;
-    if (spans && row.span_first < first) first = row.span_first;
+    if (spans && !symmetric && row.span_first < first) first = row.span_first;
     return prefix ? first / kPage * kPage : first;
   }
-  int last_seen(const Step::Row& row) const { return spans ? row.span_last : row.position; }
+  int last_seen(const Step::Row& row) const {
+    if (!spans) return row.position;
+    return symmetric && row.span_last - row.position >= window ? row.position + window - 1 : row.span_last;
+  }
   bool operator==(const Mask&) const = default;
 };
 

@@ -6,6 +6,16 @@
 namespace forerun {
 namespace {
 
+// The normal distribution's function is the sigmoid of x times this, which is a fit. It leaves GELU within
+// 4e-6.
+FORERUN_INLINE Floats normal_slope(Floats x) {
+  const Floats square = min(splat(36.0f), x * x);
+  Floats series = fma(splat(2.22505224e-6f), square, splat(-6.09306384e-5f));
+  series = fma(series, square, splat(-2.50972814e-4f));
+  series = fma(series, square, splat(0.0729398995f));
+  return fma(series, square, splat(1.59565513f));
+}
+
 inline Floats combined(Finish how, Floats other, Floats y, float constant = 1) {
   switch (how) {
     case Finish::store:
@@ -20,6 +30,8 @@ inline Floats combined(Finish how, Floats other, Floats y, float constant = 1) {
       return silu(other) * y;
     case Finish::gelu:  // (1 + tanh(u)) / 2 is the sigmoid of 2u
       return other / (1.0f + exp(other * fma(other * other, splat(-0.0713548163f), splat(-1.59576912f)))) * y;
+    case Finish::gelu_erf:
+      return other / (1.0f + exp(-other * normal_slope(other))) * y;
     case Finish::relu2:
       other = other < 0.0f ? Floats{} : other;
       return other * other * y;

@@ -34,6 +34,7 @@ class Finish(Enum):
     SIGMOID = 7
     CLAMPED_SWIGLU = 8
     ROOT_SIGMOID = 9
+    GELU_ERF = 10
 
 class Rule(Enum):
     """Its members have the names of the ops in forerun.plan.ops.recurrent."""
@@ -173,7 +174,7 @@ class Program:
         q: int,
         cache: _Pair,
         scale: float,
-        mask: tuple[int | None, int, bool],
+        mask: tuple[int | None, int, bool, bool],
         sinks: _Floats,
         /,
     ) -> None: ...

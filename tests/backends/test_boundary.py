@@ -114,7 +114,7 @@ vectors = st.sampled_from([0, 2, 16, 32, 40, 64, 128]).map(lambda width: np.ones
 norms = st.tuples(vectors, st.just(1e-5), st.sampled_from([1, 1, 0, 2]))
 finishes, layers = st.sampled_from(Finish), st.integers(-1, 1)
 maybe, columns = st.none() | any_buffer, st.sampled_from([-1, 0, 2, 8, 32])
-caches, masks = st.tuples(layers, layers), st.tuples(st.none() | small, small, st.booleans())
+caches, masks = st.tuples(layers, layers), st.tuples(st.none() | small, small, *[st.booleans()] * 2)
 parts = st.lists(st.tuples(small, small, finishes, any_buffer), max_size=2)
 stacks = st.lists(st.tuples(*[st.sampled_from([0, 0, 0, 1, 3])] * 2), min_size=1, max_size=4)
 biases, pickings = st.lists(vectors, max_size=3), (st.booleans(), vectors, small, small)

@@ -14,7 +14,9 @@ EVERY = [*ISAS, "reference"]
 
 @pytest.mark.parametrize("isa", EVERY)
 @pytest.mark.parametrize(
-    "mask", [Mask(), Mask(20), Mask(spans=True), Mask(20, spans=True)], ids=lambda x: f"{x.window} {x.spans}"
+    "mask",
+    [Mask(), Mask(20), Mask(spans=True), Mask(20, spans=True), Mask(20, spans=True, symmetric=True)],
+    ids=lambda x: f"{x.window} {x.spans} {x.symmetric}",
 )
 def test_a_mask_without_a_rope_is_torchs_attention(isa, mask):
     rng, f = np.random.default_rng(0), recorder()
@@ -27,6 +29,8 @@ def test_a_mask_without_a_rope_is_torchs_attention(isa, mask):
     seen = (back >= 0) & (back < (mask.window or 150))
     for first, end in spans if mask.spans else ():
         seen[first:end, first:end] = True
+    if mask.symmetric:
+        seen &= abs(back) < mask.window
     expected = torch.nn.functional.scaled_dot_product_attention(
         *torch.from_numpy(tables), attn_mask=torch.from_numpy(seen), scale=0.2
     )

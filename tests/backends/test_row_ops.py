@@ -52,6 +52,7 @@ def test_each_gate_alone_and_after_a_matmul(normal, function):
         (Activation.SOFTCAP, lambda x: 30 * (x / 30).tanh()),
         (Activation.SILU, torch.nn.functional.silu),
         (Activation.GELU, lambda x: torch.nn.functional.gelu(x, approximate="tanh")),
+        (Activation.GELU_ERF, torch.nn.functional.gelu),
         (Activation.RELU2, lambda x: x.relu() ** 2),
         (Activation.SIGMOID, torch.sigmoid),
         (Activation.ROOT_SIGMOID, lambda x: (x.abs().clamp_min(1e-6).sqrt() * x.sign()).sigmoid()),

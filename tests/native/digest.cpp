@@ -103,6 +103,7 @@ void build(Program& program, Weights& weights, const Model& model, Random& rando
                      random.floats(mamba * 4, 1)});
   program.elementwise(q, x, Finish::sigmoid, 1, q, {});
   program.elementwise(turned, a, Finish::root_sigmoid, 1, q, x);
+  program.elementwise(turned, turned, Finish::gelu_erf, 1, {}, turned);
   program.elementwise(q, turned, Finish::scale, 1, {}, q);
   program.hadamard(turned, q, 64, {}, false);
   program.elementwise(x, turned, Finish::softcap, 3, {}, x);

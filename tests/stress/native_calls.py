@@ -176,7 +176,11 @@ class Case:
             call(program.matmul, x, random.choice([norm, None]), parts, 1)
             rope = call(program.add_rope, [0.5] * 4, 1.0, 0.1 * layer, 7)
             call(program.rope_cache, turned, q, [k] * (2 - latent), (0, layer), rope)
-            mask = random.choice([None, 5, 100]), random.choice([0, 4]), random.random() < 0.5
+            mask = (
+                random.choice([None, 5, 100]),
+                random.choice([0, 4]),
+                *(random.random() < 0.5 for _ in range(2)),
+            )
             call(program.attention, q, turned, (0, layer), 0.1, mask, self.floats(layer * WIDTH // size))
         if latent and kv_heads == 1:
             picks = buffer(3)

@@ -61,11 +61,11 @@ def test_masks_with_and_without_spans_read_a_layer_that_another_op_wrote():
     f.attention(x, x, x, 32, 0.2, None)
     q = f.append(RopeCache(y, x, x, first, None))
     f.attention(y, y, y, 32, 0.2, None)
-    masks = Mask(spans=True), Mask(5, spans=True), Mask(5)
+    masks = Mask(spans=True), Mask(5, spans=True), Mask(5), Mask(5, spans=True, symmetric=True)
     plan = f.finish(f.concat(*(f.append(Attention(q, first, 0.2, mask)) for mask in masks)))
     plan = replace(
         plan, ops=plan.ops[:2] + plan.ops[4:6] + plan.ops[7:]
-    )  # the two writes, and the three reads
+    )  # the two writes, and the four reads
     tokens, found = np.random.default_rng(1).integers(TOKENS, size=75).tolist(), []
     for backend in both(plan, 2):
         spans = [(2, 4), (10, 70), (70, 72)]

@@ -81,7 +81,7 @@ class CpuCompiler:
             case ops.Attention() if op.picks:
                 program.sparse_attention(out, x[0], x[1], op.cache, op.scale, op.block)
             case ops.Attention():
-                mask = op.mask.window, op.mask.prefix, op.mask.spans
+                mask = op.mask.window, op.mask.prefix, op.mask.spans, op.mask.symmetric
                 program.attention(out, x[0], op.cache, op.scale, mask, _values(op.sinks))
             case ops.Recurrent():
                 rule = _native.Rule[type(op).__name__]

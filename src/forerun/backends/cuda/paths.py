@@ -93,7 +93,10 @@ class RowPaths:
         mask, ends = view.mask, [position + 1 for position in self.positions]
         firsts = [max(end - mask.window, 0) for end in ends] if mask.window else [0] * len(ends)
         for row, (first, end) in self._spans.items() if mask.spans else ():
-            firsts[row], ends[row] = min(firsts[row], first), end
+            if mask.symmetric and mask.window:
+                ends[row] = min(self.positions[row] + mask.window, end)
+            else:
+                firsts[row], ends[row] = min(firsts[row], first), end
         if mask.prefix:
             firsts = [first - first % PAGE for first in firsts]
         blocks, last, asked, each = list[int](), 0, 0, view.queries // view.heads

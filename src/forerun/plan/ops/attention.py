@@ -45,10 +45,13 @@ class Mask:
     window: int | None = None  # only this many, its own included
     prefix: int = 0  # and this many first positions; the window then reaches back to the start of a page
     spans: bool = False  # and all of its span, if the segment puts it in one
+    symmetric: bool = False  # but of that span, only what the window reaches in either direction
 
     def seen(self, position: int, span: range) -> list[int]:
         first, end = max(position + 1 - self.window, 0) if self.window else 0, position + 1
-        if self.spans:
+        if self.spans and self.symmetric and self.window:
+            end = min(position + self.window, span.stop)
+        elif self.spans:
             first, end = min(first, span.start), span.stop
         first -= first % PAGE if self.prefix else 0
         return [*range(min(self.prefix, first)), *range(first, end)]

@@ -1,5 +1,6 @@
 """The one op for activations, gates, scales, caps and sums."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
@@ -20,6 +21,7 @@ class Activation(Enum):
     SOFTCAP = "softcap"
     SILU = "silu"
     GELU = "gelu"  # with tanh
+    GELU_ERF = "gelu_erf"  # the exact one
     RELU2 = "relu2"
     SIGMOID = "sigmoid"
     CLAMPED_SWIGLU = "clamped_swiglu"  # gpt-oss's, which also bounds what it gates, and adds 1 to that
@@ -38,6 +40,7 @@ _MEANINGS: dict[Activation, Callable[[NDArray[np.float64], float], NDArray[np.fl
     Activation.SOFTCAP: lambda x, c: c * np.tanh(x / c),
     Activation.SILU: lambda x, c: x / (1 + np.exp(-x)),
     Activation.GELU: lambda x, c: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    Activation.GELU_ERF: lambda x, c: x / 2 * (1 + np.vectorize(math.erf, [float])(x / np.sqrt(2))),
     Activation.RELU2: lambda x, c: np.maximum(x, 0) ** 2,
     Activation.SIGMOID: lambda x, c: 1 / (1 + np.exp(-x)),
     Activation.CLAMPED_SWIGLU: lambda x, c: (y := np.minimum(x, SWIGLU_LIMIT)) / (1 + np.exp(-1.702 * y)),

@@ -24,6 +24,7 @@ FINISHES = (
     "scale",
     "clamped_swiglu",
     "root_sigmoid",
+    "gelu_erf",
 )
 _LIMIT = tl.constexpr(elementwise.SWIGLU_LIMIT)
 
@@ -145,6 +146,8 @@ def activated(how: Value, x: Value, constant: Value, times: Value) -> Value:
     elif how == 9:
         root = tl.sqrt(tl.where(tl.abs(x) < 1e-6, 1e-6, tl.abs(x)))
         y = 1 / (1 + tl.exp(tl.where(x == 0, 0.0, tl.where(x < 0, root, -root))))
+    elif how == 10:
+        y = x * 0.5 * (1 + tl.erf(x * 0.7071067811865476))
     else:
         y = tl.where(x > _LIMIT, _LIMIT, x)
         y /= 1 + tl.exp(-1.702 * y)
