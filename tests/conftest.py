@@ -41,10 +41,12 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _no_tuned_layouts(tmp_path_factory):
-    """No test, and no command that one starts, sees the user's profiles."""
+def _no_files_of_the_user(tmp_path_factory):
+    """No test, and no command that one starts, sees the user's profiles, settings, caches or Ollama store."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FORERUN_PROFILES", str(tmp_path_factory.mktemp("profiles") / "none"))
+        patch.setenv("FORERUN_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
         yield
 
 
