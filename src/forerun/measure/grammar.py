@@ -143,8 +143,8 @@ class _Comparison:
     def _held(self, new: bool) -> _Timing:
         """A grammar that is spelt anew is compiled again, and its lexer has learnt nothing yet."""
         params = self._turn.params
-        if new and params.json_schema is not None:
-            params = replace(params, json_schema={**params.json_schema, "title": str(next(self._variants))})
+        if new and params.schema is not None:
+            params = replace(params, json_schema={**params.schema, "title": str(next(self._variants))})
         elif new:
             params = replace(params, grammar=OwnLark(f"{params.grammar}\n// {next(self._variants)}"))
         started = perf_counter()
