@@ -3,7 +3,9 @@
 import math
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from forerun.plan.weights import QuantType, Weight
 
 MAX_HEADER = 256 << 20  # far above any real header; bounds what a damaged length can allocate
 _MAX_READ = 1 << 30  # macOS refuses a single read of 2 GiB
+_READ: ContextVar["set[WeightFile] | None"] = ContextVar("files read", default=None)
 
 
 class WeightFile:
@@ -27,7 +30,13 @@ class WeightFile:
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self.size = os.fstat(self._descriptor).st_size
+        self.opened_as = self.stamp()
         refuse_lfs_pointer(self.read(0, min(self.size, 64)).tobytes(), path)
+
+    def stamp(self) -> tuple[int, ...]:
+        """It changes whenever the file's bytes do. No program can set a ctime back."""
+        status = os.fstat(self._descriptor)
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def damaged(self, cause: str) -> ForerunError:
         return ForerunError(f"{self.path} is damaged: {cause}; download it again")
@@ -40,6 +49,8 @@ class WeightFile:
             )
 
     def read(self, offset: int, count: int) -> NDArray[np.uint8]:
+        if (traced := _READ.get()) is not None:
+            traced.add(self)
         self.require(offset + count)
         out = np.empty(count, np.uint8)
         done = 0
@@ -73,6 +84,16 @@ class WeightFile:
             return raw.reshape(stop - start, row_bytes)
 
         return Weight(name, shape, stored, stored, read)
+
+
+@contextmanager
+def files_read() -> Iterator[set[WeightFile]]:
+    """Gathers the files that this thread reads meanwhile, through however many derived weights."""
+    token = _READ.set(files := set[WeightFile]())
+    try:
+        yield files
+    finally:
+        _READ.reset(token)
 
 
 def check_rows(name: str, rows: int, start: int, stop: int) -> None:
