@@ -200,12 +200,25 @@ class Options:
         low=0.1,
         high=86400,
     )
+    lora: str | os.PathLike[str] | None = option(
+        None, str, "A LoRA adapter to merge into the weights: a PEFT folder, a GGUF file or a hub name."
+    )
+    disk_cache: int | str | None = option(
+        None,
+        str,
+        "Keep up to this much of the cache on disk, such as 10GB, so that it outlives a restart. "
+        "It holds the text of prompts and answers. Default: off.",
+    )
     _switches: Switches = Switches()
 
     def __post_init__(self) -> None:
         check_fields(self)
         if self.memory is not None:
             parse_size(self.memory)
+        if self.disk_cache is not None:
+            parse_size(self.disk_cache, "disk_cache")
+        if not isinstance(self.lora, str | os.PathLike | None):
+            raise ForerunError(f"lora must be a path or a hub name, not {self.lora!r}")
         if not isinstance(self.draft_costs, str | os.PathLike | None):
             raise ForerunError(f"draft_costs must be the path of a file, not {self.draft_costs!r}")
         if not isinstance(self.chat_template, str | None):
@@ -229,11 +242,11 @@ class Options:
         return cls(**keywords)
 
 
-def parse_size(size: int | str) -> int:
+def parse_size(size: int | str, name: str = "memory") -> int:
     """Bytes, from a count or from text such as 512MB (powers of 1000) or 4GiB and 4G (powers of 1024)."""
     found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(ib|b)?|b)?", str(size).strip().lower())
     if not found:
-        raise ForerunError(f"memory must be a size such as 4GB or 512MiB, not {size!r}")
+        raise ForerunError(f"{name} must be a size such as 4GB or 512MiB, not {size!r}")
     number, prefix, suffix = found.groups()
     base: int = 1000 if suffix == "b" else 1024
     return int(float(number) * base ** " kmgt".index(prefix or " "))

@@ -11,7 +11,7 @@ from typing import cast
 
 from forerun.engine.driver import Driver
 from forerun.engine.generation import Generation
-from forerun.engine.job import EngineJob, wait
+from forerun.engine.job import EngineJob, Unstarted, wait
 from forerun.engine.request import Extras, GenerationRequest, Intake
 from forerun.engine.results import Output, Piece, Status
 from forerun.engine.scheduler import Scheduler
@@ -21,6 +21,7 @@ from forerun.errors import ContextOverflowError, ForerunError, context_overflow
 from forerun.load import choose_forms, template_source
 from forerun.load.template import end_tokens
 from forerun.models import open_checkpoint
+from forerun.models.lora import with_lora
 from forerun.options import Options, Spec, Switches
 from forerun.runtime.loading import load_runners
 from forerun.runtime.runner import MAX_SEQUENCES, Model
@@ -40,6 +41,7 @@ class Engine:
 
     def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
         checkpoint, weights = choose_forms(open_checkpoint(model), options.weights)
+        checkpoint, weights, _ = with_lora(checkpoint, weights, options.lora)
         ends = end_tokens(checkpoint, options.chat_template)
         checkpoint = replace(checkpoint, context=options.context, end_tokens=ends)
         self.options = options
@@ -115,13 +117,21 @@ class Engine:
         self, prompts: Iterable[Prompt], params: Iterable[SamplingParams | None]
     ) -> list[Output]:
         """Waits for an output for each prompt. They reach the scheduler together, and in order."""
-        requests = [self._request(x, own, Extras()) for x, own in zip(prompts, params, strict=True)]
-        outputs = dict(wait(self._driver, [partial(Generation, request) for request in requests]))
-        return [cast(Output, outputs[i]) for i in range(len(requests))]
+        outputs = dict(self.as_completed((x, own, Extras()) for x, own in zip(prompts, params, strict=True)))
+        return [outputs[i] for i in range(len(outputs))]
 
-    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Piece, None, None]:
+    def as_completed(
+        self, requests: Iterable[tuple[Prompt, SamplingParams | None, Extras]]
+    ) -> Generator[tuple[int, Output], None, None]:
+        """Checks all the requests now, and yields each output with its index. Closing it cancels them."""
+        unstarted: list[Unstarted] = [partial(Generation, self._request(*request)) for request in requests]
+        return cast(Generator[tuple[int, Output], None, None], wait(self._driver, unstarted))
+
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None, extras: Extras | None = None
+    ) -> Generator[Piece, None, None]:
         """Checks the request now, and starts it at the first `next`. Closing the iterator cancels it."""
-        return self._pieces(self._request(prompt, params, Extras(stream=True)))
+        return self._pieces(self._request(prompt, params, replace(extras or Extras(), stream=True)))
 
     def score(self, text: Prompt) -> list[float]:
         """The log-probability of each token after the first."""

@@ -83,14 +83,19 @@ def wait(driver: Driver, requests: list[Unstarted]) -> Generator[tuple[int, Even
                 continue
             if isinstance(event, Exception):
                 which = f"prompt {index}: " if len(requests) > 1 else ""
-                kind = type(event) if isinstance(event, GrammarError | UnavailableError) else ForerunError
-                raise kind(f"{which}{event}") from event.__cause__
+                raise failure(event, which) from event.__cause__
             if not isinstance(event, Piece) or event.output:
                 del live[index]
             yield index, event
     finally:
         for sequence in live.values():
             sequence.cancelled = True
+
+
+def failure(event: Exception, prefix: str = "") -> ForerunError:
+    """An error of the caller's own, since many requests may hear of one event."""
+    kind = type(event) if isinstance(event, GrammarError | UnavailableError) else ForerunError
+    return kind(f"{prefix}{event}")
 
 
 def _pass_on(
