@@ -9,6 +9,7 @@ namespace {
 
 using NormTuple = std::tuple<Input<float>, float, int>;
 using InputRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Pair = std::pair<int, int>;
 using SegmentTuple = std::tuple<std::vector<int>, int, std::vector<std::vector<int>>, std::vector<int>, int,
                                 int, std::vector<Pair>, std::vector<InputRows>>;
@@ -70,11 +71,27 @@ void bind_parts(nb::module_& m) {
             new (self) Cache(kernels_named(isa), layers, kv_heads, {head_size, {keys, values}, latent},
                              window.value_or(INT32_MAX));
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+      .def("read_page",
+           [](const Cache& self, int64_t page, int count, const Bytes& bytes, Pool& pool) {
+             const nb::gil_scoped_release unlocked;
+             const auto claim = pool.claim();
+             self.read_page(page, count, {bytes.data(), bytes.size()}, pool);
+           })
+      .def("write_page", [](Cache& self, int64_t page, int count, const Input<uint8_t>& bytes, Pool& pool) {
+        const nb::gil_scoped_release unlocked;
+        const auto claim = pool.claim();
+        self.write_page(page, count, {bytes.data(), bytes.size()}, pool);
+      });
   nb::class_<States>(m, "States")
-      .def("__init__", [](States* self, int layers, int key_heads, int value_heads, int key_size,
-                          int value_size, int taps, Form form, bool cyclic) {
-        new (self) States({layers, key_heads, value_heads, key_size, value_size, taps, form, cyclic});
+      .def("__init__",
+           [](States* self, int layers, int key_heads, int value_heads, int key_size, int value_size,
+              int taps, Form form, bool cyclic) {
+             new (self) States({layers, key_heads, value_heads, key_size, value_size, taps, form, cyclic});
+           })
+      .def("view", [](States& self, int state) {
+        const std::span<uint8_t> bytes = self.bytes(state);
+        return Output<uint8_t>(bytes.data(), {bytes.size()}, nb::find(self));
       });
 }
 

@@ -1,6 +1,7 @@
 #include "cache.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 #include "require.h"
@@ -38,13 +39,10 @@ Cache::Cache(const Kernels& kernels, int layers, int kv_heads, HeadShape shape, 
   }
 }
 
-void Cache::add_pages(int count, std::span<const int> order) {
-  require(count > 0 && count <= 65536, "a slab has 1 to 65536 pages");
-  require(order.empty() || std::ranges::is_permutation(order, kAxes), "a layout orders the axes 0 to 3");
+Geometry Cache::geometry_of(int count, std::span<const int> order, int& heads_in_line) const {
   Geometry geometry = {};
   geometry.tiled = order.empty();
   size_t bytes = 0;  // of a head if tiled, and else of a layer
-  int heads_in_line = heads_in_line_;
   const auto place = [&](Grid& grid, Cell cell) {
     grid.start = bytes;
     if (geometry.tiled) return void(bytes += kPage * cell.elements * cell.element_bytes);
@@ -65,7 +63,14 @@ void Cache::add_pages(int count, std::span<const int> order) {
     for (int side = 0; side < 2 && geometry.tiled; ++side)
       grids[side].head = bytes, grids[side].page = layers * geometry.layer;
   }
+  return geometry;
+}
 
+void Cache::add_pages(int count, std::span<const int> order) {
+  require(count > 0 && count <= 65536, "a slab has 1 to 65536 pages");
+  require(order.empty() || std::ranges::is_permutation(order, kAxes), "a layout orders the axes 0 to 3");
+  int heads_in_line = heads_in_line_;
+  const Geometry geometry = geometry_of(count, order, heads_in_line);
   uint8_t* const slab = arena_.take<uint8_t>(layers * geometry.layer * (geometry.tiled ? count : 1));
   slabs_.push_back(geometry);
   for (int i = 0; i < count; ++i) pages_.push_back({slab, &slabs_.back(), i});
@@ -93,6 +98,40 @@ void Cache::copy_slots(const Cache& from, std::span<const int64_t> sources, std:
                         {pages_[targets[i] / kPage], layer, head}, int(targets[i] % kPage));
     }
   });
+}
+
+// Of a page outside the cache.
+Geometry Cache::loose_geometry(int count, size_t bytes) const {
+  int heads_in_line = 1;
+  const Geometry geometry = geometry_of(1, {}, heads_in_line);
+  require(count > 0 && count <= kPage, "a page has 1 to 64 positions");
+  require(bytes == layers * geometry.layer, "the bytes must be those of one page");
+  return geometry;
+}
+
+void Cache::copy_page(Page from, Page to, int count, Pool& pool) const {
+  const bool whole = count == kPage && from.geometry->tiled && to.geometry->tiled;
+  pool.run(layers, [&](int layer, int) {
+    if (whole) {
+      const size_t bytes = from.geometry->layer;
+      const auto at = [&](Page page) { return page.slab + (size_t(page.index) * layers + layer) * bytes; };
+      return void(std::memcpy(at(to), at(from), bytes));
+    }
+    for (int head = 0; head < kv_heads; ++head) {
+      for (int i = 0; i < count; ++i) kernels.copy_slot(shape, {from, layer, head}, i, {to, layer, head}, i);
+    }
+  });
+}
+
+void Cache::read_page(int64_t index, int count, std::span<uint8_t> bytes, Pool& pool) const {
+  const Geometry geometry = loose_geometry(count, bytes.size());
+  if (count < kPage) std::ranges::fill(bytes, 0);
+  copy_page(page(index), {bytes.data(), &geometry, 0}, count, pool);
+}
+
+void Cache::write_page(int64_t index, int count, std::span<const uint8_t> bytes, Pool& pool) {
+  const Geometry geometry = loose_geometry(count, bytes.size());
+  copy_page({const_cast<uint8_t*>(bytes.data()), &geometry, 0}, page(index), count, pool);
 }
 
 }  // namespace forerun

@@ -22,6 +22,10 @@ class Cache {
   // Pair by pair, in order. A slot's address is page * kPage + offset.
   void copy_slots(const Cache& from, std::span<const int64_t> sources, std::span<const int64_t> targets,
                   Pool& pool);
+  // A page's first `count` positions, to or from `bytes`: one tiled page, whatever the slab's layout.
+  // Reading zeroes the other positions, which may hold what is left of another text.
+  void read_page(int64_t index, int count, std::span<uint8_t> bytes, Pool& pool) const;
+  void write_page(int64_t index, int count, std::span<const uint8_t> bytes, Pool& pool);
 
   Page page(int64_t index) const;
   // The fewest neighbouring KV heads that share no cache line with the next ones, in any slab.
@@ -33,6 +37,10 @@ class Cache {
   const int window;  // the most positions that a row sees; a page table may lack the pages behind them
 
  private:
+  Geometry geometry_of(int count, std::span<const int> order, int& heads_in_line) const;
+  Geometry loose_geometry(int count, size_t bytes) const;
+  void copy_page(Page from, Page to, int count, Pool& pool) const;
+
   Arena arena_;
   std::deque<Geometry> slabs_;
   std::vector<Page> pages_;

@@ -32,6 +32,11 @@ void States::copy(int source, int target, Pool& pool) {
            [&](int layer, int) { std::memmove(past(target, layer), past(source, layer), layer_bytes_); });
 }
 
+std::span<uint8_t> States::bytes(int state) const {
+  check(state);
+  return {states_[state], shape.layers * layer_bytes_};
+}
+
 void States::check(int state) const {
   require(state >= 0 && size_t(state) < states_.size(), "a state is out of range");
 }

@@ -1,6 +1,7 @@
 // The memory of recurrent states. Python decides who uses which.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "arena.h"
@@ -30,6 +31,7 @@ class States {
   void add(int count);
   void copy(int source, int target, Pool& pool);
   void check(int state) const;
+  std::span<uint8_t> bytes(int state) const;
 
   // [taps - 1][channels], the oldest first
   float* past(int state, int layer) const {

@@ -107,6 +107,8 @@ class Cache:
         latent: bool,
         /,
     ) -> None: ...
+    def read_page(self, page: int, count: int, out: NDArray[np.uint8], pool: Pool, /) -> None: ...
+    def write_page(self, page: int, count: int, data: NDArray[np.uint8], pool: Pool, /) -> None: ...
 
 class States:
     def __init__(
@@ -121,6 +123,7 @@ class States:
         cyclic: bool,
         /,
     ) -> None: ...
+    def view(self, state: int, /) -> NDArray[np.uint8]: ...
 
 class Program:
     def __init__(
