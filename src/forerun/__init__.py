@@ -10,13 +10,24 @@ from typing import TYPE_CHECKING, Any
 from forerun.errors import ForerunError
 
 if TYPE_CHECKING:
-    from forerun.engine.results import Output, Piece, Stats
+    from forerun.engine.results import Output, Piece, Stats, ToolCall
     from forerun.llm import LLM
     from forerun.sampling.params import SamplingParams
     from forerun.sampling.sampler import TokenLogprob
     from forerun.speculate.drafters.custom import Drafter
 
-__all__ = ["LLM", "Drafter", "ForerunError", "Output", "Piece", "SamplingParams", "Stats", "TokenLogprob"]
+__all__ = [
+    "LLM",
+    "Drafter",
+    "ForerunError",
+    "Output",
+    "Piece",
+    "SamplingParams",
+    "Stats",
+    "TokenLogprob",
+    "ToolCall",
+]
+__version__ = "0.1.0"
 
 # Imported on first use, so that the command line can start without NumPy.
 _HOMES = {
@@ -27,6 +38,7 @@ _HOMES = {
     "SamplingParams": "sampling.params",
     "Stats": "engine.results",
     "TokenLogprob": "sampling.sampler",
+    "ToolCall": "engine.results",
 }
 
 
@@ -37,4 +49,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return [*__all__, "__version__"]

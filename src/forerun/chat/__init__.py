@@ -2,14 +2,26 @@
 
 from forerun.chat.chat import Chat
 from forerun.chat.conversation import Conversation, Tool, tool_call, tool_result
-from forerun.chat.deltas import Call, CallArguments, CallEnd, CallStart, Delta, Reasoning, Reply, Text
+from forerun.chat.deltas import (
+    Call,
+    CallArguments,
+    CallEnd,
+    CallIds,
+    CallStart,
+    Delta,
+    Reasoning,
+    Reply,
+    Text,
+)
 from forerun.chat.format import ChatFormat, Turn
 from forerun.chat.reader import Reader
+from forerun.chat.trim import trimmed
 
 __all__ = [
     "Call",
     "CallArguments",
     "CallEnd",
+    "CallIds",
     "CallStart",
     "Chat",
     "ChatFormat",
@@ -23,4 +35,5 @@ __all__ = [
     "Turn",
     "tool_call",
     "tool_result",
+    "trimmed",
 ]

@@ -44,6 +44,11 @@ def effort_level(name: str | None) -> str | None:
     return "minimal" if name == "none" else name if name in EFFORTS else None
 
 
+def thinking_for(effort: str | None) -> bool | None:
+    """Whether a client that names this level wants any reasoning."""
+    return None if effort is None else effort not in ("none", "minimal")
+
+
 def tool_call(call_id: str, name: str, arguments: str | Mapping[str, Any]) -> dict[str, Any]:
     """A call in the shape of OpenAI's chat."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,5 +1,7 @@
 """The parts of an answer, as they stream and as a whole."""
 
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -45,3 +47,13 @@ class Reply:
     text: str  # with the raw text of any call that is not complete
     reasoning: str
     calls: list[Call]  # only those that are complete
+
+
+class CallIds:
+    """Names a request's calls: alike for the same seed and prompts, and so anew in each turn of a chat."""
+
+    def __init__(self, seed: int | None, prompts: Sequence[list[int]]) -> None:
+        self._digest = hashlib.sha256(repr((seed, list(prompts))).encode()).digest()
+
+    def of(self, answer: int, call: int) -> str:
+        return "call_" + hashlib.sha256(b"%b %d %d" % (self._digest, answer, call)).hexdigest()[:24]

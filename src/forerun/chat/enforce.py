@@ -37,7 +37,7 @@ class _Rules(NamedTuple):
 
 def enforce(writer: GrammarWriter, conversation: Conversation, params: SamplingParams) -> SamplingParams:
     tools = conversation.callable_tools
-    answer = ANY_OBJECT if params.json_mode else params.json_schema
+    answer = ANY_OBJECT if params.json_mode else params.schema
     if params.regex is not None or params.grammar is not None:
         if tools:
             raise ForerunError(

@@ -16,6 +16,7 @@ from forerun.chat.probes import Prober
 from forerun.chat.reader import Reader
 from forerun.chat.template import ChatTemplate
 from forerun.chat.traits import Traits, nearest_effort, shows_all, traits_of
+from forerun.engine.request import Extras
 from forerun.errors import ForerunError
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.thinking import Thinking
@@ -34,6 +35,11 @@ class Turn:
 
     def reader(self) -> Reader:
         return Reader(self.dialect, self.tools, self.thinking)
+
+    def extras(self, extras: Extras, thinking_budget: int | None) -> Extras:
+        """With what the engine must know of this turn."""
+        thinking = self.thinking and replace(self.thinking, budget=thinking_budget)
+        return replace(extras, keep_special=self.keep_special, thinking=thinking)
 
 
 class ChatFormat:

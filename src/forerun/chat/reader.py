@@ -32,8 +32,18 @@ class Reader:
         self._cursor.close()
         return self.feed("")
 
+    def read(self, text: str, ended: str | None) -> list[Delta]:
+        """Feeds the text, and closes if it is the last: `ended` is then the engine's finish reason."""
+        deltas = self.feed(text)
+        return deltas if ended is None else deltas + self.close(cut=ended == "length")
+
     def reply(self) -> Reply:
         return self._out.reply()
+
+    def finish_reason(self, ended: str) -> str:
+        """The engine's, or "tool_calls" if the answer waits for results."""
+        # A stream has carried the start of a call that a stop string cut, and no client should run that.
+        return "tool_calls" if ended == "stop" and self._out.calls_whole else ended
 
     def _read(self, thinking: Thinking | None) -> Waiting[None]:
         cursor, out, dialect = self._cursor, self._out, self._dialect

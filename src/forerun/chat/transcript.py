@@ -23,6 +23,11 @@ class Transcript:
         self._arguments: list[str] = []
         self._after_call = False
 
+    @property
+    def calls_whole(self) -> bool:
+        """There are calls, and each that was begun is complete."""
+        return 0 < len(self._calls) == self._started
+
     def drain(self) -> list[Delta]:
         deltas, self._deltas = self._deltas, []
         return deltas

@@ -1,7 +1,10 @@
 """What a request gives back."""
 
+import json
 from dataclasses import dataclass, field
+from typing import Any
 
+from forerun.errors import ForerunError
 from forerun.sampling.sampler import TokenLogprob
 
 
@@ -27,15 +30,39 @@ class Stats:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """A call that the model wrote in full."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+    def result(self, content: object) -> dict[str, Any]:
+        """The message that answers this call. What is not text is written as JSON."""
+        if not isinstance(content, str):
+            from pydantic_core import to_jsonable_python  # which knows dates, dataclasses and models too
+
+            try:
+                content = json.dumps(to_jsonable_python(content), ensure_ascii=False)
+            except ValueError as error:
+                raise ForerunError(f"the result of {self.name} is not JSON: {error}; give text") from error
+        return {"role": "tool", "tool_call_id": self.id, "content": content}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Output:
     text: str
     token_ids: list[int]  # with the end token, or the tokens of the stop string, that `text` leaves out
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop" or "length"; the chat layer may make it "tool_calls"
     seed: int
     logprobs: list[TokenLogprob] | None  # one for each of `token_ids`, if asked for
     guessed_by: list[str | None]  # for each of `token_ids`, the drafter that had guessed it
     stats: Stats
     stopped_by: str | int | None = None  # the stop string, or the token id, that ended the text
+    # The chat layer fills these in, for the answer to a conversation.
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    message: dict[str, Any] = field(default_factory=dict)  # the answer, as the conversation's next message
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +74,8 @@ class Piece:
     logprobs: list[TokenLogprob] | None
     guessed_by: list[str | None]
     output: Output | None  # the whole result, on the last piece
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)  # those that this token completes
 
 
 @dataclass(frozen=True)
