@@ -35,7 +35,8 @@ def define(monkeypatch):
 
 
 def test_every_family_is_compared_with_transformers():
-    assert architectures().keys() == {"llama", *families.FAMILIES}
+    writing = {name for name, architecture in architectures().items() if architecture.plan}
+    assert writing == {"llama", *families.FAMILIES}
 
 
 def test_one_new_file_adds_a_family_in_both_formats(tmp_path):

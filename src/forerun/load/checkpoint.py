@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from forerun.load.pipeline import Pipeline, Task
 from forerun.load.rotation import Rotation
 from forerun.load.tokenizer import Tokenizer
 from forerun.plan.weights import Weight
@@ -28,3 +29,8 @@ class Checkpoint:
     path: Path | None = None  # of a GGUF file
     unquantized: tuple[str, ...] = ()  # how the names end of the matrices that are never quantized
     context: int | None = None  # the user's limit on a text's length, by which LongRoPE picks its factors
+    pipeline: Pipeline | None = None  # of a model that embeds or reranks
+
+    @property
+    def task(self) -> Task:
+        return self.pipeline.task if self.pipeline else "generate"

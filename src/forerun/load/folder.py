@@ -9,6 +9,7 @@ import tokenizers
 
 from forerun.errors import ForerunError
 from forerun.load.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
+from forerun.load.pipeline import Pipeline
 from forerun.load.quantization import unpacker
 from forerun.load.safetensors import Renames, read_tensors
 from forerun.load.template import stated_template
@@ -42,7 +43,7 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
     return text_config(config, path)
 
 
-def open_folder(folder: Path, name: str, renamed: Renames) -> Checkpoint:
+def open_folder(folder: Path, name: str, renamed: Renames, pipeline: Pipeline | None = None) -> Checkpoint:
     config_path, generation_path = folder / "config.json", folder / "generation_config.json"
     outer, config = read_json(config_path), read_config(folder, name)
     tensors = read_tensors(folder, renamed, config.get("quantization_config"))
@@ -50,7 +51,7 @@ def open_folder(folder: Path, name: str, renamed: Renames) -> Checkpoint:
     generation = _optional_json(generation_path)
     settings = _optional_json(folder / "special_tokens_map.json")
     settings |= _optional_json(folder / "tokenizer_config.json")
-    tokenizer = _tokenizer(folder / "tokenizer.json", settings)
+    tokenizer = _tokenizer(folder / "tokenizer.json", settings, pipeline)
     ends = {*_ids(outer, config_path), *_ids(config, config_path), tokenizer.named_id("eos_token")}
     ends.update(_ids(generation, generation_path))
     return Checkpoint(
@@ -63,6 +64,7 @@ def open_folder(folder: Path, name: str, renamed: Renames) -> Checkpoint:
         end_tokens=frozenset(token for token in ends if token is not None and token >= 0),
         sampling_defaults=_sampling_defaults(generation, generation_path),
         suppressed=tuple(_ids(generation, generation_path, "suppress_tokens")),
+        pipeline=pipeline,
     )
 
 
@@ -146,7 +148,7 @@ def _sampling_defaults(generation: dict[str, Any], path: Path) -> dict[str, floa
     return defaults
 
 
-def _tokenizer(path: Path, settings: dict[str, Any]) -> Tokenizer:
+def _tokenizer(path: Path, settings: dict[str, Any], pipeline: Pipeline | None) -> Tokenizer:
     if not path.exists():
         raise ForerunError(f"{path} is missing; save the tokenizer with transformers, which writes it")
     text = read_file(path)
@@ -162,7 +164,10 @@ def _tokenizer(path: Path, settings: dict[str, Any]) -> Tokenizer:
         raise ForerunError(
             f"{path.with_name('tokenizer_config.json')} has a malformed token: {one_line(error)}"
         ) from error
-    return Tokenizer(backend, named, str(path))
+    if pipeline and pipeline.lower_case:
+        own = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = tokenizers.normalizers.Sequence([tokenizers.normalizers.Lowercase(), *own])
+    return Tokenizer(backend, named, str(path), writes=pipeline is None)
 
 
 def _add_configured_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
@@ -187,6 +192,10 @@ def _add_configured_tokens(backend: tokenizers.Tokenizer, settings: dict[str, An
 
 def _spelling(token: Any) -> str:
     return token if isinstance(token, str) else str(token["content"])
+
+
+def read_template(folder: Path) -> str | None:
+    return _template(folder, _optional_json(folder / "tokenizer_config.json"))
 
 
 def _template(folder: Path, settings: dict[str, Any]) -> str | None:

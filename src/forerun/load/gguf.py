@@ -10,6 +10,7 @@ from forerun.load.gguf_config import GgufKeys
 from forerun.load.gguf_file import Metadata, TensorInfo
 from forerun.load.gguf_mapping import GgufMapping
 from forerun.load.gguf_vocabulary import end_tokens, read_tokenizer
+from forerun.load.pipeline import Pipeline
 from forerun.load.rotation import read_rotation
 from forerun.load.ternary import I2_S, i2_s
 from forerun.load.tokenizer import Tokenizer
@@ -25,6 +26,7 @@ def gguf_checkpoint(
     entries: list[TensorInfo],
     mapping: GgufMapping,
     tokenizer: Tokenizer | None = None,
+    pipeline: Pipeline | None = None,
 ) -> Checkpoint:
     """A head is given its target's `tokenizer`, which saves building the same one again."""
     metadata = mapping.restated(metadata) if mapping.restated else metadata
@@ -45,7 +47,7 @@ def gguf_checkpoint(
     config["tie_word_embeddings"] = LM_HEAD not in tensors
 
     lent = tokenizer is not None
-    tokenizer = tokenizer or read_tokenizer(metadata, mapping.pre_tokenizers)
+    tokenizer = tokenizer or read_tokenizer(metadata, mapping.pre_tokenizers, writes=pipeline is None)
     checkpoint = Checkpoint(
         name=name,
         config=config,
@@ -57,6 +59,7 @@ def gguf_checkpoint(
         suppressed=tuple(metadata.list_of(_SUPPRESSED, int) if metadata.get(_SUPPRESSED, list) else ()),
         format="gguf",
         rotation=read_rotation(metadata, tensors, rename),
+        pipeline=pipeline,
     )
     return mapping.unpermuted(checkpoint) if mapping.unpermuted else checkpoint
 

@@ -66,6 +66,9 @@ class GgufKeys:
             raise ForerunError(f"{self.metadata.path}: {name!r} must be positive, not {value}")
         return value
 
+    def has(self, tensor: str) -> bool:
+        return any(x.name == tensor for x in self._tensors)
+
     def rows_of(self, module: str) -> int:
         """The outputs of the first block's matrix of this name, or 0. For files that misstate a size."""
         shapes = (x.shape for x in self._tensors if x.name.endswith(f".{module}.weight"))
@@ -101,8 +104,11 @@ class GgufKeys:
                 raise ForerunError(f"{self.metadata.path}: forerun lacks {printable(name)}={value!r:.40}")
 
 
-def decoder_config(keys: GgufKeys) -> dict[str, Any]:
-    """What the keys that all decoders have say. Where a file is silent, llama.cpp's code decides."""
+def decoder_config(keys: GgufKeys, eps: float | None = None) -> dict[str, Any]:
+    """What the keys that all decoders have say. Where a file is silent, llama.cpp's code decides.
+
+    `eps` is for a family whose norms are not RMSNorm.
+    """
     hidden, heads = keys.size("embedding_length"), keys.size("attention.head_count")
     head_dim, experts = keys.size("attention.key_length", hidden // heads), keys.count("expert_count")
     no_mlp = experts and not keys.raw("feed_forward_length")  # Ollama's converter then writes 0
@@ -115,7 +121,7 @@ def decoder_config(keys: GgufKeys) -> dict[str, Any]:
         "head_dim": head_dim,
         "vocab_size": len(keys.metadata.list_of("tokenizer.ggml.tokens", str)),
         "max_position_embeddings": keys.size("context_length"),
-        "rms_norm_eps": keys.metadata.need(keys.full_name("attention.layer_norm_rms_epsilon"), float),
+        "rms_norm_eps": eps or keys.metadata.need(keys.full_name("attention.layer_norm_rms_epsilon"), float),
         "rope_parameters": _rope(keys),
     }
     if (rotated := keys.size("rope.dimension_count", head_dim)) != head_dim:
@@ -124,6 +130,8 @@ def decoder_config(keys: GgufKeys) -> dict[str, Any]:
         config["num_local_experts"] = experts
     if head_layers := keys.count("nextn_predict_layers"):
         config["mtp_num_hidden_layers"] = head_layers
+    if type(labels := keys.raw("classifier.output_labels")) is list:
+        config["id2label"] = {str(number): label for number, label in enumerate(labels)}
     return config
 
 

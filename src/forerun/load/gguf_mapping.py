@@ -27,6 +27,7 @@ class GgufMapping:
     unpermuted: Callable[[Checkpoint], Checkpoint] | None = None
     # These come before the format's own. "default" is for a file that names none.
     pre_tokenizers: Mapping[str, PreTokenizer] = field(default_factory=dict)
+    pooling: str | None = None  # if all its models are encoders: for a file that states none
 
     def tensor_name(self, name: str, layers: int, head_layers: int) -> str:
         """A head's blocks are numbered on from the model's. A name that is not mapped stays as it is."""

@@ -8,6 +8,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from forerun.errors import ForerunError
 from forerun.load.gguf_controls import control_rules
+from forerun.load.gguf_encoder_vocabulary import unigram_tokenizer, word_piece_tokenizer, word_pieces
 from forerun.load.gguf_file import Metadata
 from forerun.load.tokenizer import SPACE_MARK, Tokenizer
 
@@ -15,6 +16,9 @@ LLAMA3_BOS = "<|begin_of_text|>"  # by which that vocabulary is known
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+# For filling in the middle of a text. The last three are older names.
+_INFILL = ("fim_pre", "fim_suf", "fim_mid", "fim_pad", "fim_rep", "fim_sep", "prefix", "suffix", "middle")
+_ROLES |= {f"{key}_token": key for key in _INFILL}
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,7 @@ _DEEPSEEK3 = PreTokenizer(
 PRE_TOKENIZERS = {
     "default": PreTokenizer(),
     "gpt-2": PreTokenizer(),
+    "roberta-bpe": PreTokenizer(adds_bos=True),
     "smollm": PreTokenizer(single_digits=True),
     "refact": PreTokenizer(single_digits=True),
     "smaug-bpe": replace(_LLAMA3, adds_bos=False),
@@ -90,14 +95,18 @@ PRE_TOKENIZERS = {
 MISNAMED_DBRX = {"granite-docling": _CL100K}
 
 
-def read_tokenizer(metadata: Metadata, own: Mapping[str, PreTokenizer]) -> Tokenizer:
-    """The architecture's `own` pre-tokenizers come before the format's."""
+def read_tokenizer(metadata: Metadata, own: Mapping[str, PreTokenizer], writes: bool = True) -> Tokenizer:
+    """The architecture's `own` pre-tokenizers come before the format's. `writes` is as in `Tokenizer`."""
     tokens = metadata.list_of("tokenizer.ggml.tokens", str)
     typed = "tokenizer.ggml.token_type" in metadata.values
     kinds = metadata.list_of("tokenizer.ggml.token_type", int) if typed else [_NORMAL] * len(tokens)
     if len(kinds) != len(tokens):
         raise ForerunError(f"{metadata.path} has {len(tokens)} tokens but {len(kinds)} token types")
     ids = {role: _token_id(metadata, key) for role, key in _ROLES.items()}
+    model = metadata.need("tokenizer.ggml.model", str)
+    if word_piece := model == "bert" and not writes:
+        tokens = word_pieces(tokens, [kind == _CONTROL for kind in kinds])
+        ids |= _word_piece_roles(metadata, tokens)
     named = {role: tokens[token] for role, token in ids.items() if token is not None}
     # Converters fill the list up to the embedding's height; those ids are no tokens.
     vocabulary = {
@@ -107,7 +116,7 @@ def read_tokenizer(metadata: Metadata, own: Mapping[str, PreTokenizer]) -> Token
     controls = rules.always_control
     kinds = [_CONTROL if text in controls else kind for text, kind in zip(tokens, kinds, strict=True)]
 
-    model = metadata.need("tokenizer.ggml.model", str)
+    adds_eos = False
     # Ollama's converter gives this name as the pre-tokenizer's.
     if "gemma4" in (model, metadata.get("tokenizer.ggml.pre", str)):
         # Early files say that it takes no BOS, and the model's text is nonsense without one.
@@ -117,10 +126,15 @@ def read_tokenizer(metadata: Metadata, own: Mapping[str, PreTokenizer]) -> Token
         backend, adds_bos = _byte_level(metadata, vocabulary, own)
     elif model == "llama":
         backend, adds_bos = _sentencepiece(metadata, vocabulary, kinds), True
+    elif word_piece:  # as in llama.cpp, it gets its marks whatever the file says
+        marked = dict.fromkeys(("tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"), True)
+        metadata = replace(metadata, values=metadata.values | marked)
+        backend, adds_bos = word_piece_tokenizer(metadata, vocabulary, named["unk_token"]), True
+    elif model == "t5" and not writes:
+        backend, adds_bos, adds_eos = unigram_tokenizer(metadata, tokens, ids["unk_token"]), True, True
     else:
-        raise ForerunError(
-            f"{metadata.path}: the tokenizer {model!r} is not supported; use gpt2, llama or gemma4"
-        )
+        known = "gpt2, llama or gemma4" if writes else "bert, t5, gpt2 or llama"
+        raise ForerunError(f"{metadata.path}: the tokenizer {model!r} is not supported; use {known}")
     backend.add_tokens(
         [
             tokenizers.AddedToken(
@@ -139,11 +153,27 @@ def read_tokenizer(metadata: Metadata, own: Mapping[str, PreTokenizer]) -> Token
         wanted, token = metadata.get(f"tokenizer.ggml.add_{key}_token", bool), ids[f"{key}_token"]
         return [(key, token)] if (default if wanted is None else wanted) and token is not None else []
 
-    before, after = added("bos", adds_bos), added("eos", False)
-    backend.post_processor = processors.TemplateProcessing(
-        single=[*dict(before), "$A", *dict(after)], special_tokens=before + after
-    )
-    return Tokenizer(backend, named, str(metadata.path), size=max(vocabulary.values(), default=-1) + 1)
+    before, after = added("bos", adds_bos), added("eos", adds_eos)
+    single, ends = [*dict(before), "$A", *dict(after)], list(dict(after))
+    # A pair's second text has its own token type in BERT, and comes after a second mark in RoBERTa.
+    second = [f"{part}:1" for part in ("$B", *ends)] if word_piece else [*ends, "$B", *ends]
+    backend.post_processor = processors.TemplateProcessing(single, single + second, before + after)
+    return Tokenizer(backend, named, str(metadata.path), max(vocabulary.values(), default=-1) + 1, writes)
+
+
+def _word_piece_roles(metadata: Metadata, tokens: list[str]) -> dict[str, int | None]:
+    """Converters have stated these under several keys, or left them to their usual spellings."""
+    roles: dict[str, int | None] = {}
+    for role, usual, keys in (
+        ("bos_token", "[CLS]", ("cls", "bos")),
+        ("eos_token", "[SEP]", ("seperator", "eos")),  # the format's own spelling
+        ("unk_token", "[UNK]", ("unknown",)),
+    ):
+        stated = [token for key in keys if (token := _token_id(metadata, key)) is not None]
+        if not stated and usual not in tokens:
+            raise ForerunError(f"{metadata.path} lacks the token {usual}; convert the model again")
+        roles[role] = stated[0] if stated else tokens.index(usual)
+    return roles
 
 
 def end_tokens(metadata: Metadata, tokenizer: Tokenizer) -> frozenset[int]:

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import tokenizers
 from tokenizers import normalizers
@@ -24,15 +26,31 @@ _UNMARKED_ROLES = ("<｜User｜>", "<｜Assistant｜>")  # DeepSeek starts turns
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
+class TokenFrame(NamedTuple):
+    """The tokens that go around an encoder's texts, such as [CLS] and [SEP]."""
+
+    marks: list[list[int]]  # before each text, and after the last
+    first_type: int | None  # how many of the marks have the first text's token type, if the second's differs
+
+
 class Tokenizer:
     def __init__(
-        self, backend: tokenizers.Tokenizer, named: Mapping[str, str], source: str, size: int | None = None
+        self,
+        backend: tokenizers.Tokenizer,
+        named: Mapping[str, str],
+        source: str,
+        size: int | None = None,
+        writes: bool = True,
     ) -> None:
-        """Takes `backend` over. `named` spells the tokens that have roles, such as "bos_token"."""
+        """Takes `backend` over. `named` spells the tokens that have roles, such as "bos_token".
+
+        Only a model that `writes` text needs tokens that spell it exactly.
+        """
         decoder = backend.decoder.__getstate__().decode() if backend.decoder is not None else ""
         self._byte_level = '"ByteLevel"' in decoder
         self._byte_fallback = '"ByteFallback"' in decoder
-        if not self._byte_level and SPACE_MARK not in decoder:
+        self._word_pieces = isinstance(backend.model, tokenizers.models.WordPiece)
+        if writes and not self._byte_level and SPACE_MARK not in decoder:
             raise ForerunError(
                 f"{source}: a {type(backend.model).__name__} tokenizer that is neither byte-level nor "
                 "SentencePiece is not supported"
@@ -105,6 +123,33 @@ class Tokenizer:
             return encode_in_windows(self._encode, text)
         return list(self._encode(text).ids)
 
+    def encode_many(self, quoted: list[str]) -> list[list[int]]:
+        """As `encode_quoted`, for many texts of a bounded length at once."""
+        with _reported(quoted):
+            return [x.ids for x in self._backend.encode_batch_fast(quoted, add_special_tokens=False)]
+
+    def verbatim(self, text: str) -> str:
+        """Mark text so that `encode_quoted` reads it as `encode` does, control tokens and all."""
+        return self._quoting.verbatim(well_formed(text))
+
+    def frame(self, texts: int) -> TokenFrame:
+        """What the tokenizer puts around one text, or around a pair."""
+        with _reported([]):
+            probe = self._backend.encode(*["a"] * texts)
+        places = [i for i, added in enumerate(probe.special_tokens_mask) if not added]
+        if not places:
+            raise ForerunError("the model's tokenizer makes no token of the text 'a'")
+        size, ids = len(places) // texts, probe.ids
+        starts = places[::size]
+        runs = zip([0, *(start + size for start in starts)], [*starts, len(ids)], strict=True)
+        # The second text's type starts where the marks between the two say.
+        second = probe.type_ids.index(1) - size if texts == 2 and 1 in probe.type_ids[size:] else None
+        return TokenFrame([ids[start:end] for start, end in runs], second)
+
+    def token_id(self, spelling: str) -> int | None:
+        """The id of a token as the vocabulary spells it."""
+        return self._backend.token_to_id(spelling)
+
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the text, which may be part of a character. Padding ids add nothing."""
         found = self._bytes.get(token)
@@ -131,21 +176,11 @@ class Tokenizer:
         return hashlib.sha256(b"".join(len(data).to_bytes(4, "little") + data for data in table)).hexdigest()
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> tokenizers.Encoding:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ForerunError(
-                f"the text holds a lone surrogate, U+{ord(text[error.start]):04X}; send valid Unicode"
-            ) from error
-        try:
+        with _reported([text]):
             if len(text) < _LONG:
                 return self._backend.encode(text, add_special_tokens=add_special_tokens)
             # Unlike `encode`, this lets go of the GIL, so a long text holds up no other thread.
             return self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
-        except (KeyboardInterrupt, SystemExit):
-            raise
-        except BaseException as error:  # the library raises nothing narrower, and its panics are no Exception
-            raise ForerunError(f"the model's tokenizer cannot encode the text: {one_line(error)}") from error
 
     def _spell(self, token: int) -> bytes:
         piece: str | None = self._backend.id_to_token(token) if 0 <= token < self.size else None
@@ -158,7 +193,27 @@ class Tokenizer:
                 return piece.encode()
         if self._byte_fallback and (match := _BYTE_PIECE.fullmatch(piece)):
             return bytes.fromhex(match[1])
+        if self._word_pieces:
+            return (piece[2:] if piece.startswith("##") else " " + piece).encode()
         return piece.replace(SPACE_MARK, " ").encode()
+
+
+@contextmanager
+def _reported(texts: list[str]) -> Iterator[None]:
+    """Turns what the library raises while it encodes these texts into our own errors."""
+    try:
+        for text in texts:
+            text.encode()
+    except UnicodeEncodeError as error:
+        raise ForerunError(
+            f"the text holds a lone surrogate, U+{ord(text[error.start]):04X}; send valid Unicode"
+        ) from error
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # the library raises nothing narrower, and its panics are no Exception
+        raise ForerunError(f"the model's tokenizer cannot encode the text: {one_line(error)}") from error
 
 
 def _with_early_tags(backend: tokenizers.Tokenizer, tags: set[str]) -> tokenizers.Tokenizer:

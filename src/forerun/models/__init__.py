@@ -5,23 +5,60 @@ Every plan marks "final", the normed last hidden state, and "layer N", the resid
 
 from dataclasses import replace
 
+from forerun.errors import ForerunError
 from forerun.load import Checkpoint
 from forerun.load.gguf_mapping import HEAD
+from forerun.models.encoding import EncoderModel, encoder_model
 from forerun.models.head import Head
-from forerun.models.locate import open_checkpoint
+from forerun.models.locate import open_checkpoint, task_at
 from forerun.models.registry import architecture_of, head_formats
 from forerun.models.rotation import rotated
 from forerun.plan.ops import Plan
 
-__all__ = ["Head", "open_checkpoint", "record_head", "record_plan", "record_side_head", "trained_context"]
+__all__ = [
+    "Head",
+    "open_checkpoint",
+    "record_encoder",
+    "record_head",
+    "record_plan",
+    "record_side_head",
+    "task_at",
+    "trained_context",
+    "wrong_task",
+]
+
+_KINDS = {"generate": "a model that writes text", "embed": "an embedding model", "rerank": "a reranker"}
+_WORK = {"generate": "write text", "embed": "embed texts", "rerank": "rerank documents"}
+_USES = {"embed": "LLM.embed or /v1/embeddings", "rerank": "LLM.rerank or /v1/rerank"}
+
+
+def wrong_task(name: str, task: str, wanted: str) -> ForerunError:
+    """The error for asking a model of one task to do another."""
+    use = f", or use this one through {_USES[task]}" if task in _USES else ""
+    return ForerunError(f"{name} is {_KINDS[task]}, and cannot {_WORK[wanted]}; name {_KINDS[wanted]}{use}")
 
 
 def record_plan(checkpoint: Checkpoint) -> Plan:
     architecture = architecture_of(checkpoint.config, checkpoint.name)
+    # A reranker that answers yes or no is a whole language model.
+    if architecture.plan is None or (checkpoint.pipeline and not checkpoint.pipeline.answers):
+        raise wrong_task(checkpoint.name, checkpoint.task, "generate")
     reader = architecture.reader(checkpoint)
     plan = architecture.plan(reader)
     reader.refuse_unused(lambda name: not name.startswith(HEAD))
     return rotated(plan, checkpoint)
+
+
+def record_encoder(checkpoint: Checkpoint) -> EncoderModel:
+    architecture = architecture_of(checkpoint.config, checkpoint.name)
+    if architecture.encoder is None or checkpoint.pipeline is None:
+        raise wrong_task(checkpoint.name, checkpoint.task, "embed")
+    reader = architecture.reader(checkpoint)
+    if checkpoint.rotation:
+        raise reader.refusal("forerun lacks an encoder whose weights are in a rotated basis")
+    model = encoder_model(architecture.encoder(reader), reader, checkpoint.pipeline, checkpoint.tokenizer)
+    reader.refuse_unused(lambda name: True)
+    return model
 
 
 def record_head(checkpoint: Checkpoint) -> Head | None:
@@ -44,6 +81,8 @@ def record_side_head(checkpoint: Checkpoint, target: Checkpoint) -> Head | None:
 
 def trained_context(checkpoint: Checkpoint) -> int:
     """YaRN may reach past the stated length: Qwen's instructions turn it on and leave that as it was."""
+    if checkpoint.pipeline and not checkpoint.pipeline.answers:
+        return record_encoder(checkpoint).context
     reader = architecture_of(checkpoint.config, checkpoint.name).reader(checkpoint)
     stated, rope = reader.count("max_position_embeddings", 2048), reader.config.get("rope_parameters") or {}
     if rope.get("rope_type") != "yarn" or rope.get("factor") is None:

@@ -7,6 +7,7 @@ from typing import Any
 from forerun.load import Checkpoint
 from forerun.load.gguf_mapping import GgufMapping
 from forerun.load.safetensors import Renames
+from forerun.models.encoding import EncoderBody
 from forerun.models.head import Head
 from forerun.models.reader import CheckpointReader
 from forerun.plan.ops import Plan
@@ -34,7 +35,10 @@ class Architecture:
     """One family. A module of this package defines it as ARCHITECTURE, and is found by that name."""
 
     model_type: str  # in config.json, or in its text_config
-    plan: Callable[[CheckpointReader], Plan]
+    plan: Callable[[CheckpointReader], Plan] | None = None  # for generating
+    encoder: Callable[[CheckpointReader], EncoderBody] | None = None  # for embedding and reranking
+    # A pattern for the names under which it is published as a reranker that answers yes or no.
+    rerankers: str | None = None
     # What transformers takes for a key that the config leaves out. A null is not left out.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     # Settings that `plan` implements in one way only. A config that sets one otherwise is refused.

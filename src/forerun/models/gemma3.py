@@ -1,6 +1,8 @@
 """Gemma 3's language model (Gemma Team, 2025): five local layers to a global one, and norms on both sides."""
 
+import logging
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,16 +12,33 @@ from forerun.load.gguf_mapping import GgufMapping, weight_names
 from forerun.models import qwen3
 from forerun.models.architecture import Architecture
 from forerun.models.decoder import Decoder, Layer
+from forerun.models.encoding import EncoderBody, EncoderRecorder
 from forerun.models.reader import CheckpointReader
 from forerun.models.rope import read_rope
 from forerun.plan.ops import Activation, Plan, Tensor
 
+_log = logging.getLogger("forerun")
+
 
 def _plan(reader: CheckpointReader) -> Plan:
+    reader.require(use_bidirectional_attention=False)
+    model = Decoder(reader, zero_centred=True)
+    return model.record(_block(model), embedding_scale=math.sqrt(model.width))
+
+
+def _encoder(reader: CheckpointReader) -> EncoderBody:
+    """EmbeddingGemma (Vera et al., 2025) has the same layers, and they look both ways."""
+    f = EncoderRecorder(bidirectional=bool(reader.config.get("use_bidirectional_attention")))
+    model = Decoder(reader, zero_centred=True, f=f)
+    plan = f.plan(model.stack(_block(model), embedding_scale=math.sqrt(model.width)))
+    return EncoderBody(plan=plan, reach=reader.count("max_position_embeddings"), scored="lasttoken")
+
+
+def _block(model: Decoder) -> Callable[[Tensor, Layer], Tensor]:
+    reader = model.reader
     period = reader.count("sliding_window_pattern", 6)
     windows = reader.windows(lambda number: (number + 1) % period > 0)
     scale = 1 / math.sqrt(reader.number("query_pre_attn_scalar", 256))
-    model = Decoder(reader, zero_centred=True)
     older = {"rope_theta": reader.config.get("rope_local_base_freq")}
     reader.config.setdefault("local_rope_parameters", older)
     local_rope = read_rope(reader, model.head_size, "local_rope_parameters")
@@ -33,7 +52,7 @@ def _plan(reader: CheckpointReader) -> Plan:
         h = layer.gated(layer.norm(x, "pre_feedforward_layernorm"), Activation.GELU)
         return model.f.add(x, layer.norm(layer.output(h, "mlp.down_proj"), "post_feedforward_layernorm"))
 
-    return model.record(block, embedding_scale=math.sqrt(model.width))
+    return block
 
 
 def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
@@ -51,9 +70,24 @@ def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
     return config | {"sliding_window_pattern": keys.size(pattern, 6) if window else 1}
 
 
+def _embedding_config(keys: GgufKeys) -> dict[str, Any]:
+    keys.raw("attention.causal")  # as in llama.cpp, it looks both ways whatever this says
+    if not (keys.has("dense_2.weight") or keys.has("dense.0.weight")):
+        _log.warning(
+            "%s has no dense layers, so its vectors are not those of EmbeddingGemma's original checkpoint; "
+            "convert it with --sentence-transformers-dense-modules",
+            keys.metadata.path,
+        )
+    return _gguf_config(keys) | {"use_bidirectional_attention": True}
+
+
 def _from_ollama(metadata: Metadata) -> Metadata:
     """Ollama has a converter of its own. What its files mean follows its loader."""
     values = metadata.values
+    if values.get("gemma3.pooling_type"):  # its EmbeddingGemma
+        values = {"tokenizer.ggml.add_space_prefix": False} | values
+        values["gemma3.attention.sliding_window_pattern"] = 6
+        metadata = replace(metadata, values=values)
     if "gemma3.rope.freq_base" in values:
         return metadata
     implied = {
@@ -79,6 +113,7 @@ LAYER_NAMES = qwen3.LAYER_NAMES | weight_names(
 ARCHITECTURE = Architecture(
     model_type="gemma3_text",
     plan=_plan,
+    encoder=_encoder,
     defaults={  # the published multimodal configs leave out whatever equals transformers' default
         "vocab_size": 262208,
         "num_attention_heads": 8,
@@ -95,7 +130,14 @@ ARCHITECTURE = Architecture(
         "partial_rotary_factor": 1,
         "final_logit_softcapping": 0,
         "attn_logit_softcapping": 0,
-        "use_bidirectional_attention": False,
     },
-    gguf={"gemma3": GgufMapping(layer_names=LAYER_NAMES, config=_gguf_config, restated=_from_ollama)},
+    gguf={
+        "gemma3": GgufMapping(
+            layer_names=LAYER_NAMES,
+            outer_names={"norm.weight": "model.norm.weight"},  # in Ollama's EmbeddingGemma
+            config=lambda keys: _embedding_config(keys) if keys.count("pooling_type") else _gguf_config(keys),
+            restated=_from_ollama,
+        ),
+        "gemma-embedding": GgufMapping(layer_names=LAYER_NAMES, config=_embedding_config, pooling="mean"),
+    },
 )
