@@ -1,6 +1,6 @@
 import pytest
 import tiny
-from server.rig import HERMES, THINKING, Server
+from server.rig import HERMES, THINKING, Server, host_of_many
 
 from forerun import LLM
 
@@ -19,12 +19,19 @@ def serve(tiny_folder):
     servers = []
 
     def start(llm=None, **settings):
-        servers.append(Server(llm or LLM(tiny_folder, **_DRAFTING), **settings))
+        llm = llm or (None if "host" in settings else LLM(tiny_folder, **_DRAFTING))
+        servers.append(Server(llm, **settings))
         return servers[-1]
 
     yield start
     for running in servers:
         running.close()
+
+
+@pytest.fixture
+def serve_many(serve):
+    """Takes the arguments of `host_of_many`."""
+    return lambda models, **settings: serve(host=host_of_many(models, **settings))
 
 
 @pytest.fixture(scope="session")

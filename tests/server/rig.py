@@ -11,10 +11,13 @@ import httpx
 import tiny
 from prometheus_client.parser import text_string_to_metric_families
 
+from forerun.host.catalog import Catalog
+from forerun.host.entry import ModelEntry
+from forerun.options import Options
 from forerun.server import listen
 from forerun.server.app import HEARTBEAT, create_app
 from forerun.server.guard import AccessGuard
-from forerun.server.service import Service
+from forerun.server.host import Host
 
 HERMES = """\
 {% if tools %}<|im_start|>system
@@ -62,20 +65,51 @@ def read_metrics(client):
     }
 
 
+def host_of(llm, limits=None):
+    return Host.around(llm._engine, ModelEntry("tiny", str(llm._engine.name)), limits)
+
+
+def host_of_many(models, given=(), limits=None, **options):
+    """`models` maps each name to a folder, or to the fields of its entry."""
+    entries = {
+        name: ModelEntry(
+            name, **(x | {"source": str(x["source"])} if isinstance(x, dict) else {"source": str(x)})
+        )
+        for name, x in models.items()
+    }
+    options = Options(**{"threads": 1, "draft": "lookup", "draft_rows": 4} | options)
+    return Host(Catalog.of(list(entries.values())), options, given=[entries[x] for x in given], limits=limits)
+
+
 class Server:
+    """Of one loaded model, or of any `host`."""
+
     def __init__(
-        self, llm, api_key=None, allowed_hosts=(), cors_origins=(), limits=None, heartbeat=HEARTBEAT, drain=0
+        self,
+        llm=None,
+        api_key=None,
+        allowed_hosts=(),
+        cors_origins=(),
+        limits=None,
+        heartbeat=HEARTBEAT,
+        drain=0,
+        host=None,
     ):
-        self.llm, self.service, self._key = llm, Service(llm._engine, "tiny", limits), api_key
+        self.llm, self.host, self._key = llm, host or host_of(llm, limits), api_key
+        self.workload = self.host.workload
         guard = AccessGuard(keys=[api_key] if api_key else [], hosts=allowed_hosts, origins=cors_origins)
         listener = listen.listen("127.0.0.1", 0)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 17)  # so that a stall shows soon
         self.url, self.port = listen.url_of(listener), listener.getsockname()[1]
-        self.uvicorn = listen.Server(create_app(self.service, guard, heartbeat), self.service, drain)
+        self.uvicorn = listen.Server(create_app(self.host, guard, heartbeat), self.host, drain)
         self._thread = threading.Thread(target=self.uvicorn.run, args=([listener],), daemon=True)
         self._thread.start()
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, verify=False)
         self._script = deque()
+
+    @property
+    def service(self):
+        return self.host.service()
 
     @cached_property
     def openai(self):
@@ -127,8 +161,8 @@ class Server:
 
     def wait_idle(self):
         def idle():
-            status = self.llm._engine.status()
-            return not (self.service.load or status.running or status.waiting)
+            busy = any(x.running or x.waiting for x in self.host.models.statuses())
+            return not (self.workload.load or busy)
 
         wait_for(idle)
 

@@ -5,12 +5,11 @@ import json
 import pytest
 from anthropic.types import ModelInfo
 from anthropic.types.beta import BetaModelInfo
-from server.rig import HERMES
+from server.rig import HERMES, host_of
 
 from forerun import LLM
 from forerun.server.protocols.spelling import spell
 from forerun.server.routes import BY_PATH
-from forerun.server.service import Service
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 HI = [{"role": "user", "content": "Hi"}]
@@ -29,13 +28,14 @@ UNIQUE = {"type": "array", "uniqueItems": True}  # which no grammar can enforce
 
 
 @pytest.fixture(scope="module")
-def service(roomy_folder):
+def host(roomy_folder):
     with LLM(roomy_folder, chat_template=LEVELS + HERMES, threads=1, draft="off") as llm:
-        yield Service(llm._engine, "tiny")
+        yield host_of(llm)
 
 
-def prompt(service, path, **body):
-    job = BY_PATH[path].receive(service, json.loads(json.dumps(body | {"max_tokens": 1}))).job
+def prompt(host, path, **body):
+    service = host.service()
+    job = BY_PATH[path].receive(host, json.loads(json.dumps(body | {"max_tokens": 1}))).then(service).job
     return spell(service.tokenizer, job.prompts[0])
 
 
@@ -66,9 +66,9 @@ def with_result(path, parts, argument="Leith"):
         (MESSAGES, "document", {"type": "document", "source": {"type": "base64", "data": "AAAA"}}),
     ],
 )
-def test_media_in_a_result_become_a_note_and_a_users_own_are_refused(service, server, path, kind, part):
+def test_media_in_a_result_become_a_note_and_a_users_own_are_refused(host, server, path, kind, part):
     parts = [{"type": "text", "text": "Loaded."}, part, {"type": "text", "text": "Done."}]
-    shown = prompt(service, path, **with_result(path, parts)).replace("\n\n", "\n")
+    shown = prompt(host, path, **with_result(path, parts)).replace("\n\n", "\n")
     assert f"Loaded.\n[{kind} left out: this model reads only text]\nDone." in shown
     own = {
         "input" if path == RESPONSES else "messages": [{"role": "user", "content": parts}],
@@ -79,8 +79,8 @@ def test_media_in_a_result_become_a_note_and_a_users_own_are_refused(service, se
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
-def test_half_an_emoji_in_a_result_or_an_argument_is_replaced(service, path):
-    shown = prompt(service, path, **with_result(path, "High 🌊 \ud83c", argument="\udf0a low"))
+def test_half_an_emoji_in_a_result_or_an_argument_is_replaced(host, path):
+    shown = prompt(host, path, **with_result(path, "High 🌊 \ud83c", argument="\udf0a low"))
     assert "High 🌊 \ufffd" in shown
     assert '{"port": "\ufffd low"}' in shown
 
@@ -100,14 +100,14 @@ def test_half_an_emoji_is_replaced_anywhere_else_in_a_body(server):
     ("asked", "shown"),
     [("low", "low"), ("high", "high"), ("none", "low"), ("max", "high"), ("auto", "medium")],
 )
-def test_an_effort_reaches_the_template_as_its_nearest_level(service, asked, shown):
+def test_an_effort_reaches_the_template_as_its_nearest_level(host, asked, shown):
     for path, body in [
         (CHAT, {"messages": HI, "reasoning_effort": asked}),
         (CHAT, {"messages": HI, "reasoning": {"effort": asked}}),
         (RESPONSES, {"input": HI, "reasoning": {"effort": asked}}),
         (MESSAGES, {"messages": HI, "output_config": {"effort": asked}}),
     ]:
-        assert prompt(service, path, **body).startswith(f"Effort: {shown}.")
+        assert prompt(host, path, **body).startswith(f"Effort: {shown}.")
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_a_client_that_leaves_in_prefill_stops_the_work_and_its_retry_goes_on_fr
     with stepwise(server) as take:
         with server.send(TEXT, request | {"stream": stream}):
             take(2)
-        wait_for(lambda: server.service.load == 0)
+        wait_for(lambda: server.workload.load == 0)
     server.wait_idle()
     assert (
         server.http.post(TEXT, json=request).json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 256
@@ -89,7 +89,7 @@ def test_a_client_that_leaves_in_decoding_stops_the_work(serve, stream):
     with stepwise(server) as take:
         with server.send(TEXT, ENDLESS | {"stream": stream, "n": 2}):
             take(5)
-        wait_for(lambda: server.service.load == 0)
+        wait_for(lambda: server.workload.load == 0)
         lengths = {x: len(x.tokens) for x in core_of(server.llm).scheduler.running}
     server.wait_idle()
     assert [len(x.tokens) - length for x, length in lengths.items()] == [0, 0]
@@ -138,10 +138,10 @@ def test_a_stalled_reader_harms_no_other_and_is_dropped(serve, stream):
     with server.send(CHAT, flood | {"ignore_eos": True, "max_tokens": 200, "stream": stream}):
         wait_for(unsent)
         assert small(server) == expected
-        server.service.limits = ServerLimits(patience=0.1)
+        server.workload.limits = ServerLimits(patience=0.1)
         wait_for(lambda: not unsent())
         server.wait_idle()
-    server.service.limits = ServerLimits()  # or the next request would race the clock
+    server.workload.limits = ServerLimits()  # or the next request would race the clock
     assert small(server) == expected
 
 
@@ -190,7 +190,7 @@ def test_bulky_requests_hold_up_only_each_other(serve, monkeypatch):
     monkeypatch.setattr(server.service.tokenizer, "encode", encode)
     with ThreadPoolExecutor(10) as pool:
         bulky = [pool.submit(server.http.post, TEXT, json=SMALL | {"prompt": "x" * 10**6}) for _ in range(10)]
-        wait_for(lambda: reading.is_set() and server.service.load == 10)
+        wait_for(lambda: reading.is_set() and server.workload.load == 10)
         assert small(server)
         assert not any(x.done() for x in bulky)
         release.set()

@@ -9,13 +9,14 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from server.rig import wait_for
+from server.rig import host_of, wait_for
 
 from forerun import LLM
 from forerun.errors import UnavailableError
 from forerun.sampling.sampler import TokenLogprob
 from forerun.server import lazy_json
 from forerun.server.exchange import Exchange
+from forerun.server.log import RequestRecord
 from forerun.server.protocols.openai.chat_writer import ChatWriter
 from forerun.server.request import Delta, PackedLogprob
 from forerun.server.routes import BY_PATH
@@ -75,14 +76,14 @@ def test_sixteen_large_prompts_do_not_hold_up_a_small_one(serve, monkeypatch, si
         try:
             body = {"prompt": "x" * size, "max_tokens": 1}
             large = [pool.submit(server.http.post, TEXT, json=body) for _ in range(16)]
-            wait_for(lambda: server.service.load == 16)
+            wait_for(lambda: server.workload.load == 16)
             assert server.http.post(TEXT, json=body | {"prompt": "x"}, timeout=30).status_code == 200
             assert not any(x.done() for x in large)
         finally:
             release.set()
 
 
-def exchange(service, path, body, sent):
+def exchange(host, path, body, sent):
     """A request with no socket and no client, whose memory would be counted too."""
     messages = [{"type": "http.request", "body": json.dumps(body).encode()}]
 
@@ -92,13 +93,13 @@ def exchange(service, path, body, sent):
     async def send(message):
         sent(message.get("body", b""))
 
-    asyncio.run(Exchange(service, BY_PATH[path], 600)({"type": "http", "headers": []}, receive, send))
+    asyncio.run(Exchange(host, BY_PATH[path], 600)({"type": "http", "headers": []}, receive, send))
 
 
 @pytest.fixture(scope="module")
-def service(tiny_folder):
+def host(tiny_folder):
     with LLM(tiny_folder, threads=1, draft="off") as llm:
-        yield Service(llm._engine, "tiny")
+        yield host_of(llm)
 
 
 WITH_LOGPROBS = {
@@ -110,22 +111,22 @@ WITH_LOGPROBS = {
 
 
 @pytest.mark.parametrize("path", WITH_LOGPROBS)
-def test_a_reply_of_logprobs_takes_memory_near_its_size(service, monkeypatch, path):
+def test_a_reply_of_logprobs_takes_memory_near_its_size(host, monkeypatch, path):
     monkeypatch.setattr(lazy_json, "_BLOCK", 8000)
     body, blocks = WITH_LOGPROBS[path] | {"ignore_eos": True, "seed": 1}, []
-    exchange(service, path, body, blocks.append)
+    exchange(host, path, body, blocks.append)
     assert len(blocks) > 20
     assert json.loads(b"\n".join(blocks)) == json.loads(b"".join(blocks))  # a heartbeat may come between any
     tracemalloc.start()
     try:
-        exchange(service, path, body, len)
+        exchange(host, path, body, len)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert peak < 1.5 * sum(map(len, blocks))
 
 
-def test_a_stream_keeps_nothing_that_it_has_sent(service, monkeypatch):
+def test_a_stream_keeps_nothing_that_it_has_sent(host, monkeypatch):
     def kept():
         return sum(type(x) in (Delta, PackedLogprob, TokenLogprob) for x in gc.get_objects())
 
@@ -134,7 +135,7 @@ def test_a_stream_keeps_nothing_that_it_has_sent(service, monkeypatch):
     monkeypatch.setattr("forerun.server.run._BURST", 1)
     gc.collect()
     before = kept()
-    exchange(service, CHAT, WITH_LOGPROBS[CHAT] | {"ignore_eos": True, "stream": True, "max_tokens": 30}, len)
+    exchange(host, CHAT, WITH_LOGPROBS[CHAT] | {"ignore_eos": True, "stream": True, "max_tokens": 30}, len)
     assert counts[0] - before <= 4 + 2  # each choice's latest token, and the last write
 
 
@@ -148,15 +149,17 @@ def test_a_passing_fault_is_a_503_wherever_it_arises(serve, monkeypatch):
     server, body = serve(), {"prompt": "Hi", "max_tokens": 1}
     monkeypatch.setattr("forerun.engine.generation.Generation.commit", fail(UnavailableError("try again")))
     assert server.http.post(TEXT, json=body).status_code == 503
-    monkeypatch.setattr(server.service, "prepare", fail(OSError(24, "Too many open files")))
+    monkeypatch.setattr(Service, "prepare", fail(OSError(24, "Too many open files")))
     reply = server.http.post(TEXT, json=body)
     assert (reply.status_code, "Too many open files" in reply.text) == (503, True)
 
 
-def test_a_step_that_outlives_the_event_loop_logs_nothing(service, caplog):
+def test_a_step_that_outlives_the_event_loop_logs_nothing(host, caplog):
+    service = host.service()
+
     async def start_and_leave():
-        job = BY_PATH[TEXT].receive(service, {"prompt": "Hi", "max_tokens": 1}).job
-        Run(job, service.metrics, stream=True).start()
+        job = BY_PATH[TEXT].receive(host, {"prompt": "Hi", "max_tokens": 1}).then(service).job
+        Run(job, host.workload.metrics, RequestRecord(), stream=True).start()
 
     with service.engine.paused():
         asyncio.run(start_and_leave())

@@ -114,7 +114,7 @@ def test_a_body_that_never_comes_gives_up_its_place(serve):
     server.uvicorn._drop_stalled = lambda: None  # or the headers would race the clock
     with server.send(TEXT, {}, length=100) as slow:
         assert slow.recv(12) == b"HTTP/1.1 408"
-    assert server.service.load == 0
+    assert server.workload.load == 0
 
 
 def test_headers_that_never_end_lose_their_connection(serve):
@@ -140,7 +140,7 @@ def test_a_grammar_that_gets_no_process_is_a_503_and_may_be_sent_again(serve, mo
 def test_a_full_queue_gets_a_429_until_it_has_room(serve):
     server = serve(limits=ServerLimits(queue=3))
     with server.llm._engine.paused(), server.send(TEXT, {"prompt": "a", "n": 3}):
-        wait_for(lambda: server.service.load == 3)
+        wait_for(lambda: server.workload.load == 3)
         for path, (body, *_) in PROTOCOLS.items():
             assert "queue" in refusal(reply := server.http.post(path, json=body), 429)
             assert int(reply.headers["retry-after"]) > 0

@@ -57,7 +57,7 @@ def test_a_client_that_hangs_up_stops_the_work(serve, gate, monkeypatch, path, s
     monkeypatch.setattr(EngineCore, "step", lambda engine: steps.append(1) or step(engine))
     with server.send(path, BODIES[path] | {"stream": stream, "ignore_eos": True}):
         wait_for(lambda: steps)
-    wait_for(lambda: not server.service.load)
+    wait_for(lambda: not server.workload.load)
     gate.set()
     server.wait_idle()
     assert len(steps) <= 2

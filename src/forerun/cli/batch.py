@@ -43,12 +43,14 @@ def batch(
     import asyncio
     from dataclasses import replace
 
-    from forerun.engine import Engine
+    from forerun.engine import Engine, open_engine
+    from forerun.host.entry import ModelEntry
     from forerun.server.batch.bodies import Defaults
     from forerun.server.batch.requests import digest_of
     from forerun.server.batch.run import open_batch
+    from forerun.server.host import Host
     from forerun.server.limits import ServerLimits
-    from forerun.server.service import Service, model_name
+    from forerun.server.service import model_name
 
     follow_if_second(model, options)
     defaults = Defaults(model_name(model), params, raw)
@@ -61,13 +63,13 @@ def batch(
         if tally.earlier:
             note(f"{target} already has {tally.earlier:,} of {tally.total:,} records")
         if tally.left:
-            engine = Engine(model, options)
-            if engine.chat_template is None and not raw:
+            engine = open_engine(model, options)
+            if isinstance(engine, Engine) and engine.chat_template is None and not raw:
                 note(f"{model} has no chat template, so prompts are continued as plain text")
                 defaults = replace(defaults, raw=True)
-            service = Service(engine, name=defaults.model, limits=ServerLimits(queue=sys.maxsize))
+            host = Host.around(engine, ModelEntry(defaults.model, model), ServerLimits(queue=sys.maxsize))
             with _progress(tally) as report:
-                asyncio.run(work.run(service, defaults, parallel, report))
+                asyncio.run(work.run(host, defaults, parallel, report))
         elif options.devices == "torchrun":
             Engine(model, options)  # rank 1 leaves only once it has met rank 0
     if tally.put_off:

@@ -1,5 +1,7 @@
 """From models to runners: the device, the caches, and one memory budget for them all."""
 
+import sys
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -19,7 +21,7 @@ from forerun.runtime.costs import CPU_PRICES, GPU_PRICES, CostCurve
 from forerun.runtime.devices import Placement
 from forerun.runtime.gpus import free_gpu_memory, settled
 from forerun.runtime.machine import free_memory, usable_threads
-from forerun.runtime.memory import CacheLimits, divide, give_back_freed
+from forerun.runtime.memory import CacheLimits, Footprint, divide, give_back_freed
 from forerun.runtime.meshes import target_placement
 from forerun.runtime.profile import chosen_layouts
 from forerun.runtime.runner import MAX_SEQUENCES, Model, Runner
@@ -90,6 +92,26 @@ def memory_budget(options: Options) -> int:
 
 def cache_limits(models: Sequence[Model], options: Options) -> CacheLimits:
     """What the budget holds beside the models' weights and activations."""
+    context = options.context or models[0].context
+    return divide(memory_budget(options), *_footprints(models, options), context, models[0].name, options)
+
+
+def least_budget(models: Sequence[Model], options: Options, tokens: int, states: int = 1) -> int:
+    """The smallest budget whose cache holds this many tokens and, for a hybrid, recurrent states."""
+    (sizes, window), context = _footprints(models, options), options.context or models[0].context
+
+    def holds(budget: int) -> bool:
+        try:
+            limits = divide(budget, sizes, window, context, models[0].name, options)
+        except ForerunError:
+            return False
+        return limits.pages >= pages_for(tokens) and (limits.states >= states or not limits.states)
+
+    return bisect_left(range(sys.maxsize), True, key=holds)
+
+
+def _footprints(models: Sequence[Model], options: Options) -> tuple[list[Footprint], int]:
+    """Each model's, and the pages that one sequence holds in a sliding-window group."""
     sizes, counted, window = [], set[Weight](), 0
     for model, place in zip(models, _placements(models, options), strict=True):
         size = place.footprint()
@@ -102,8 +124,7 @@ def cache_limits(models: Sequence[Model], options: Options) -> CacheLimits:
         else:
             size = size._replace(page=size.page + size.window_page, window_page=0)
         sizes.append(size._replace(fixed=size.fixed + extra + model.reserved))
-    context = options.context or models[0].context
-    return divide(memory_budget(options), sizes, window, context, models[0].name, options)
+    return sizes, window
 
 
 def _most_windowed(place: Placement) -> int:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from time import perf_counter
 
 from fastapi import FastAPI, Request
 from starlette.datastructures import Headers
@@ -14,16 +13,18 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forerun.server.endpoint import Endpoint
-from forerun.server.errors import ApiError, as_api_error
-from forerun.server.exchange import Exchange, as_response, refusal
+from forerun.server.errors import ApiError
+from forerun.server.exchange import Exchange
 from forerun.server.guard import AccessGuard
+from forerun.server.host import Host
+from forerun.server.log import RequestRecord
 from forerun.server.routes import BY_PATH, ENDPOINTS, refusal_at
-from forerun.server.service import Service
 from forerun.server.spec import describe
 
 HEARTBEAT = 10.0  # seconds
 
 _log = logging.getLogger("forerun.server")
+_LEFT = 499  # as nginx marks a client that left before the reply
 _MEDIA = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _PAGE_HEADERS = {
     "content-security-policy": (
@@ -34,20 +35,20 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(service: Service, guard: AccessGuard | None = None, heartbeat: float = HEARTBEAT) -> ASGIApp:
+def create_app(host: Host, guard: AccessGuard | None = None, heartbeat: float = HEARTBEAT) -> ASGIApp:
     guard = guard or AccessGuard()
     # FastAPI's pages for the spec load their scripts from a CDN.
     app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False)
-    for path, endpoint in BY_PATH.items():
-        methods = ["POST"] if endpoint.body else ["GET", "HEAD"]
-        app.add_api_route(path, _handler(service, endpoint, heartbeat), methods=methods)
+    for endpoint in ENDPOINTS:
+        for path in (endpoint.path, *endpoint.aliases):
+            app.add_api_route(path, _handler(host, endpoint, heartbeat), methods=endpoint.methods)
     pages = _pages()
     for path, file in pages.items():
         page = Response(file.read_bytes(), headers=_PAGE_HEADERS, media_type=_MEDIA[file.suffix])
         app.router.routes.append(Route(path, page, methods=["GET", "HEAD"]))
     app.openapi = lambda: describe(ENDPOINTS, keyed=bool(guard.keys))  # type: ignore[method-assign]
     app.add_exception_handler(HTTPException, _no_route)
-    return with_cors(_Gate(app, service, guard, list(pages)), guard)
+    return with_cors(_Gate(app, host, guard, list(pages)), guard)
 
 
 def with_cors(app: ASGIApp, guard: AccessGuard) -> ASGIApp:
@@ -56,14 +57,9 @@ def with_cors(app: ASGIApp, guard: AccessGuard) -> ASGIApp:
     return CORSMiddleware(app, guard.origins, ["*"], ["*"], expose_headers=["retry-after"])
 
 
-def _handler(service: Service, endpoint: Endpoint, heartbeat: float) -> Callable[[], Awaitable[Response]]:
+def _handler(host: Host, endpoint: Endpoint, heartbeat: float) -> Callable[[], Awaitable[Response]]:
     async def respond() -> Response:
-        if endpoint.body:
-            return Exchange(service, endpoint, heartbeat)
-        try:
-            return as_response(endpoint.handle(service))
-        except Exception as error:
-            return refusal(as_api_error(error), endpoint.errors)
+        return Exchange(host, endpoint, heartbeat)
 
     return respond
 
@@ -84,22 +80,23 @@ def _pages() -> dict[str, Path]:
 
 
 class _Gate:
-    """Holds each request to the guard, and counts every response."""
+    """Holds each request to the guard, and counts and logs every response."""
 
-    def __init__(self, app: ASGIApp, service: Service, guard: AccessGuard, pages: Sequence[str]) -> None:
-        self._app, self._service, self._guard = app, service, guard
+    def __init__(self, app: ASGIApp, host: Host, guard: AccessGuard, pages: Sequence[str]) -> None:
+        self._app, self._metrics, self._guard = app, host.workload.metrics, guard
         self._public = {*pages, *(path for path, x in BY_PATH.items() if x.public)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        path, started = scope["path"], perf_counter()
+        path, record = scope["path"], RequestRecord.of(scope)
         label = path if path in BY_PATH or path in self._public else "other"
-        status = 499  # as nginx marks a client that left before any reply
+        status, ended = _LEFT, False
 
         async def noting(message: Message) -> None:
-            nonlocal status
+            nonlocal status, ended
             status = message.get("status", status)
+            ended = message["type"] == "http.response.body" and not message.get("more_body")
             await send(message)
 
         app = self._app
@@ -108,6 +105,10 @@ class _Gate:
         except ApiError as error:
             app = refusal_at(path, error)
         await app(scope, receive, noting)
-        self._service.metrics.response(label, status)
-        _log.debug("%s %.200a %d in %.3f s", scope["method"], path, status, perf_counter() - started)
+        self._metrics.response(label, status)
+        # A path that is no route is a user's text, and a probe every few seconds would bury the rest.
+        route = getattr(scope.get("route"), "path", label).replace(":path}", "}")
+        outcome = record.ending or (status if ended else _LEFT)
+        probe = path in BY_PATH and BY_PATH[path].instant and outcome in (200, 503)
+        _log.log(logging.DEBUG if probe else logging.INFO, "%s", record.line(scope["method"], route, outcome))
         return None

@@ -1,18 +1,23 @@
 """How a protocol plugs in: a body becomes a request, and a writer spells the events."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, get_type_hints
 
 from forerun.server.errors import ApiError, as_api_error
+from forerun.server.host import Host, ModelHold
 from forerun.server.job import Job
 from forerun.server.lazy_json import BlockEncoder
+from forerun.server.log import RequestRecord
 from forerun.server.parsing import Body, check_json, parse_body
 from forerun.server.request import Answer, Delta
-from forerun.server.run import Run
+from forerun.server.run import Run, running
 from forerun.server.service import Service
+from forerun.server.task import Task, working
+from forerun.server.workload import Workload
 
 _ENCODER = BlockEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 _IMPOSSIBLE = -9999.0  # OpenAI's log-probability for a token that cannot occur
@@ -49,10 +54,33 @@ class PendingReply:
 
 
 @dataclass(frozen=True)
-class Endpoint:
-    """A route. It is a POST if `handle` takes a `body` after the service, and else a GET.
+class PendingWork:
+    """Slow work that is no generation. `run` blocks on a thread of its own, and returns a JSON value.
 
-    A POST's runs in a worker thread, and returns a `PendingReply`, a JSON value, or a stream's bytes.
+    With `stream`, the reply is a line of JSON for each `Task.send`, and one for that value unless it is None.
+    """
+
+    run: Callable[[Task], Any]
+    stream: bool = False
+
+
+@dataclass(frozen=True)
+class OnModel:
+    """The rest of a request, once its model is loaded. `name` and `keep_alive` are as they were sent."""
+
+    name: Any
+    then: Callable[[Service], Any]
+    keep_alive: Any = None
+    stream: bool = False  # for the heartbeats of a long load
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A route. `handle` takes the `service` of the model that the request names, or else the `host`.
+
+    After that it may take a `body`, which makes it a POST, and the path's parameters. It runs in a worker
+    thread, and returns a JSON value, a stream's bytes, a response, a `PendingReply` or a `PendingWork`.
+    A host's may also return `OnModel`, and is then called again if the model had to be loaded.
     """
 
     path: str
@@ -61,35 +89,73 @@ class Endpoint:
     summary: str
     aliases: tuple[str, ...] = ()
     public: bool = False  # needs no key
+    method: str | None = None  # in place of GET or POST
+    ndjson: bool = False  # its streams are lines of JSON, and not server-sent events
+    instant: bool = False  # it runs on the event loop, and so answers however busy the workers are
 
     @cached_property
     def body(self) -> type[Body] | None:
         return get_type_hints(self.handle).get("body")
 
-    def receive(self, service: Service, value: Any) -> Any:
-        assert self.body is not None
-        check_json(value, service.limits)
-        return self.handle(service, parse_body(self.body, value))
+    @cached_property
+    def methods(self) -> list[str]:
+        return [self.method] if self.method else ["POST"] if self.body else ["GET", "HEAD"]
+
+    @cached_property
+    def takes_host(self) -> bool:
+        return "host" in get_type_hints(self.handle)
+
+    def receive(
+        self, host: Host, value: Any, model: str | None = None, path: Mapping[str, str] | None = None
+    ) -> Any:
+        """`model` is the name to go by if the body has none."""
+        given: dict[str, Any] = dict(path or {})
+        if self.body:
+            check_json(value, host.limits)
+            given["body"] = parse_body(self.body, value)
+        if self.takes_host:
+            return self.handle(host, **given)
+        stated = value or {}
+        return OnModel(
+            stated.get("model") or model,
+            lambda service: self.handle(service, **given),
+            stated.get("keep_alive"),
+            stream=getattr(given.get("body"), "stream", False) is True,
+        )
 
 
-async def answer(service: Service, endpoint: Endpoint, body: Any) -> Any:
+async def answer(host: Host, endpoint: Endpoint, body: Any) -> Any:
     """The reply to a POST, with no HTTP, for a `BlockEncoder`. Any failure is an `ApiError`."""
     if isinstance(body, dict):
         body = {name: value for name, value in body.items() if name != "stream"}
+    workload, record = host.workload, RequestRecord()
+
+    def handle() -> Any:
+        asked = endpoint.receive(host, body)
+        service = hold.take(asked.name, asked.keep_alive)
+        return service and asked.then(service)
+
     try:
-        reply = await service.offload(lambda: endpoint.receive(service, body))
-        if not isinstance(reply, PendingReply):
+        with closing(ModelHold(host, record)) as hold:
+            while (reply := await workload.offload(handle)) is None:
+                await hold.wait()
+            if isinstance(reply, PendingReply):
+                with running(workload, reply.job, record) as run:
+                    return await whole(workload, reply.writer, run)
+            if isinstance(reply, PendingWork):
+                with working(workload, reply.run, record) as task:
+                    async for _ in task:
+                        pass
+                    return task.result
             return reply
-        with service.running(reply.job) as run:
-            return await whole(service, reply.writer, run)
     except Exception as error:
         raise as_api_error(error) from None
 
 
-async def whole(service: Service, writer: Writer, run: Run) -> Any:
+async def whole(workload: Workload, writer: Writer, run: Run) -> Any:
     async for _ in run:
         pass
-    return await service.offload(lambda: writer.whole(run.answers))
+    return await workload.offload(lambda: writer.whole(run.answers))
 
 
 def encoded(value: Any) -> bytes:
@@ -108,6 +174,10 @@ def encoded_blocks(value: Any) -> Iterator[tuple[bytes, bool]]:
 def sse(data: Any, event: str | None = None) -> bytes:
     line = b"data: %b\n\n" % encoded(data)
     return b"event: %b\n%b" % (event.encode(), line) if event else line
+
+
+def ndjson(value: Any) -> bytes:
+    return encoded(value) + b"\n"
 
 
 def finite(logprob: float) -> float:

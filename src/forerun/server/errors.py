@@ -5,6 +5,7 @@ import logging
 import traceback
 
 from forerun.errors import ContextOverflowError, ForerunError, UnavailableError, context_overflow
+from forerun.host.entry import ReadOnlyModelError, UnknownModelError
 
 _log = logging.getLogger("forerun.server")
 _SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)
@@ -35,6 +36,10 @@ def as_api_error(error: BaseException) -> ApiError:
         return error
     if isinstance(error, ContextOverflowError):
         return Overflow(error)
+    if isinstance(error, UnknownModelError):
+        return ApiError(404, str(error), "model", "model_not_found")
+    if isinstance(error, ReadOnlyModelError):
+        return ApiError(403, str(error), "model")
     if isinstance(error, ForerunError):
         return ApiError(503 if isinstance(error, UnavailableError) else 400, str(error))
     if isinstance(error, MemoryError):

@@ -1,11 +1,10 @@
 """A request that is ready to run: rendered, tokenized, compiled and within the limits."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from functools import cached_property
 
-from forerun.chat import Turn
+from forerun.chat import CallIds, Turn
 from forerun.engine.job import EngineJob
 from forerun.sampling.params import SamplingParams
 from forerun.server.limits import ServerLimits, at_most
@@ -29,12 +28,11 @@ class Job:
         return len(self.prompts) * self.request.n
 
     def call_id(self, answer: int, call: int) -> str:
-        """The same for the same seed and prompt, and so new in each turn of a conversation."""
-        return "call_" + hashlib.sha256(b"%b %d %d" % (self._digest, answer, call)).hexdigest()[:24]
+        return self._call_ids.of(answer, call)
 
     @cached_property
-    def _digest(self) -> bytes:
-        return hashlib.sha256(repr((self.params.seed, self.prompts)).encode()).digest()
+    def _call_ids(self) -> CallIds:
+        return CallIds(self.params.seed, self.prompts)
 
 
 def check_limits(request: Request, limits: ServerLimits) -> None:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 _T = TypeVar("_T")
@@ -11,6 +12,13 @@ _BLOCK = 1 << 18  # characters
 class _LazyList:
     def __init__(self, make: Callable[[Any], Any], items: Sequence[Any]) -> None:
         self.make, self.items = make, items
+
+
+@dataclass(frozen=True)
+class JsonText:
+    """A value that is spelled already."""
+
+    text: str
 
 
 class _HoldsLazyList(Exception):
@@ -24,7 +32,11 @@ def lazy_list(make: Callable[[_T], Any], items: Sequence[_T]) -> Any:
 
 class BlockEncoder(json.JSONEncoder):
     def default(self, o: Any) -> NoReturn:
-        raise _HoldsLazyList if isinstance(o, _LazyList) else TypeError(f"{type(o).__name__} is not JSON")
+        raise (
+            _HoldsLazyList
+            if isinstance(o, _LazyList | JsonText)
+            else TypeError(f"{type(o).__name__} is not JSON")
+        )
 
     def blocks(self, value: Any) -> Iterator[tuple[str, bool]]:
         """The text, cut where JSON allows blanks. Each block says whether it is the last."""
@@ -39,6 +51,9 @@ class BlockEncoder(json.JSONEncoder):
         yield "".join(held), True
 
     def _pieces(self, value: Any) -> Iterator[str]:
+        if isinstance(value, JsonText):
+            yield value.text
+            return
         try:
             text = self.encode(value)
         except _HoldsLazyList:

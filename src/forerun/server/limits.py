@@ -20,6 +20,7 @@ class ServerLimits:
     echoed: int = 2_000_000  # log-probabilities of the prompts' tokens and their alternatives
     grammar: int = MAX_GRAMMAR  # characters of a schema, a regex or a grammar
     tools: int = 512
+    inputs: int = 2048  # texts to embed, or documents to rerank
     queue: int = QUEUE  # answers waiting or running
     patience: float = 60  # seconds that a client may take to send its body, or may leave a reply unread
 

@@ -4,7 +4,9 @@ import asyncio
 import errno
 import ipaddress
 import logging
+import os
 import socket
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 from types import FrameType
@@ -15,9 +17,11 @@ from starlette.types import ASGIApp
 
 from forerun.errors import ForerunError
 from forerun.server.acceptor import Acceptor
-from forerun.server.service import Service
+from forerun.server.host import Host
+from forerun.server.log import UnreadLogFilter
 
 _log = logging.getLogger("forerun.server")
+_STDERR = 2
 _LAST_WORDS = 2  # seconds for the answers that a drain has cut short to say so
 _KEEP_ALIVE = 75  # seconds; longer than clients keep a connection, or they would reuse one as it closes
 _IDLE = 1  # seconds without a request, after which a connection gives way to one that is waiting
@@ -55,7 +59,7 @@ def url_of(listener: socket.socket) -> str:
 class Server(uvicorn.Server):
     """The first signal lets answers end, for up to `drain` seconds. A second fails them at once."""
 
-    def __init__(self, app: ASGIApp, service: Service, drain: float) -> None:
+    def __init__(self, app: ASGIApp, host: Host, drain: float) -> None:
         config = uvicorn.Config(
             app,
             http="h11",
@@ -69,10 +73,28 @@ class Server(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE,
         )
         super().__init__(config)
-        self._service, self._drain = service, drain
+        self._host, self._workload, self._drain = host, host.workload, drain
+        self._listeners: list[socket.socket] = []
         self._hurried = False
         self._acceptors: list[Acceptor] = []
         self._stalls: dict[tuple[Any, Any, int], float] = {}  # since when each has been as it is
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        """Answers while the host loads its first models, and raises what kept it from loading them."""
+        started, unread, logs = (
+            self._host.start(),
+            UnreadLogFilter(_STDERR),
+            (_log, logging.getLogger("forerun")),
+        )
+        for log in logs:
+            log.addFilter(unread)
+        try:
+            super().run(sockets)
+        finally:
+            self._host.models.close()
+            for log in logs:
+                log.removeFilter(unread)
+        started.result()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
@@ -81,8 +103,23 @@ class Server(uvicorn.Server):
         protocol = partial(kind, config=self.config, server_state=state, app_state=self.lifespan.state)
         for listener in sockets or ():
             self._acceptors.append(Acceptor(listener, protocol, state.connections, self._evict_idle))
-            # Only now, so that whoever waits for this line may send a signal at once.
-            _log.info("serving %s at %s", self._service.name, url_of(listener))
+            self._listeners.append(listener)
+        loop = asyncio.get_running_loop()
+
+        def started(_: object) -> None:
+            with suppress(RuntimeError):  # the event loop has ended first
+                loop.call_soon_threadsafe(self._announce)
+
+        self._host.start().add_done_callback(started)
+
+    def _announce(self) -> None:
+        """Only now, so that whoever waits for this line may send a request or a signal at once."""
+        started = self._host.start()
+        if started.exception():
+            self.should_exit = True
+            return
+        for listener in self._listeners:
+            _log.info("serving %s at %s", started.result(), url_of(listener))
 
     async def on_tick(self, counter: int) -> bool:
         self._drop_stalled()
@@ -96,7 +133,9 @@ class Server(uvicorn.Server):
             if unsent or cycle is None or cycle.response_complete:
                 state = (connection, cycle, unsent)
                 since = self._stalls[state] = earlier.get(state, now)
-                if now - since > self._service.limits.patience + (_KEEP_ALIVE if cycle and not unsent else 0):
+                if now - since > self._workload.limits.patience + (
+                    _KEEP_ALIVE if cycle and not unsent else 0
+                ):
                     connection.transport.abort()
 
     def _evict_idle(self) -> bool:
@@ -111,12 +150,14 @@ class Server(uvicorn.Server):
         return False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if not self._host.start().done():  # a load or a download cannot be interrupted, and nothing is lost
+            os._exit(128 + sig)
         self._hurried, self.should_exit = self.should_exit, True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         for acceptor in self._acceptors:
             acceptor.close()
-        if self._service.load:
+        if self._workload.load and not self._host.start().exception():
             _log.info("finishing the answers in progress; a second signal cuts them short")
         deadline = asyncio.ensure_future(self._cut_short())
         await super().shutdown(sockets)
@@ -127,7 +168,7 @@ class Server(uvicorn.Server):
         end = clock() + self._drain
         while clock() < end and not self._hurried:
             await asyncio.sleep(0.05)
-        self._service.close()
+        self._workload.close()
         await asyncio.sleep(_LAST_WORDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()

@@ -1,6 +1,6 @@
 """What /metrics reports. No label holds a user's text, so the set of series stays small."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
@@ -10,19 +10,20 @@ from forerun.plan.shapes import PAGE
 
 _FIRST = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _BETWEEN = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5)
+# Each is summed over the loaded models.
 _LEVELS: dict[str, tuple[str, Callable[[Status], float]]] = {
     "sequences_running": ("Sequences in the batch.", lambda x: x.running),
     "sequences_waiting": ("Sequences that wait for a place in the batch.", lambda x: x.waiting),
     "cache_pages_used": (f"Pages of {PAGE} tokens that sequences hold.", lambda x: x.pages_used),
     "cache_pages_idle": ("Pages that keep a prefix for later.", lambda x: x.pages_idle),
     "cache_pages_limit": ("Pages that the memory budget allows.", lambda x: x.pages_limit),
-    "cache_usage_ratio": ("The share of pages that sequences hold.", lambda x: x.pages_used / x.pages_limit),
+    "models_loaded": ("Models in memory.", lambda x: 1),
 }
 
 
 class Metrics:
-    def __init__(self, status: Callable[[], Status], load: Callable[[], int]) -> None:
-        self._status = status
+    def __init__(self, statuses: Callable[[], Sequence[Status]], load: Callable[[], int]) -> None:
+        self._statuses = statuses
         registry = self._registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         counter = partial(Counter, namespace="forerun", registry=registry)
@@ -43,6 +44,9 @@ class Metrics:
         self._hits = counter("attention_hits", "Those of them that took the guess.", ["layer"])
         gauge("queue_length", "Places taken in the queue, by waiting and running answers.").set_function(load)
         self._levels = [(gauge(name, help), read) for name, (help, read) in _LEVELS.items()]
+        self._usage = gauge(
+            "cache_usage_ratio", "The share of pages that sequences hold, in the fullest model."
+        )
 
     def response(self, path: str, status: int) -> None:
         self._responses.labels(path, status).inc()
@@ -50,6 +54,9 @@ class Metrics:
     def prompt(self, stats: Stats) -> None:
         self._prompt.inc(stats.prompt_tokens)
         self._cached.inc(stats.cached_tokens)
+
+    def encoded(self, tokens: int) -> None:
+        self._prompt.inc(tokens)
 
     def token(self, seconds: float, first: bool) -> None:
         (self._first if first else self._between).observe(seconds)
@@ -68,7 +75,8 @@ class Metrics:
         self._answers.labels(reason).inc(count)
 
     def exposition(self) -> bytes:
-        status = self._status()
+        statuses = self._statuses()
         for gauge, read in self._levels:
-            gauge.set(read(status))
+            gauge.set(sum(map(read, statuses)))
+        self._usage.set(max((x.pages_used / x.pages_limit for x in statuses if x.pages_limit), default=0))
         return generate_latest(self._registry)

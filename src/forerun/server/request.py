@@ -1,23 +1,24 @@
 """The one request type that every protocol makes, and the events that come back."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from forerun import chat
-from forerun.chat import Conversation, Reply
+from forerun.chat import Conversation, Reply, Turn
 from forerun.engine.results import Output, Stats
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import TokenLogprob
 
 Part = chat.Delta
-Prompt = str | Sequence[int] | Conversation
+Prompt = str | Sequence[int] | Conversation | Turn
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
     prompts: Sequence[Prompt]  # an answer's index is its prompt's times n, plus its choice
     params: SamplingParams
+    stated: Set[str] = frozenset()  # params that keep their values, even default ones, over the model's entry
     n: int = 1
     thinking_budget: int | None = None
     echo: bool = False  # with `params.logprobs`, score the prompt too
@@ -61,7 +62,7 @@ class Answer(Reply):
     deltas: list[Delta]  # none in a stream, which keeps nothing that it has sent
     output: Output
     reasoning_tokens: int
-    cut_call: bool  # a call was begun and not completed
+    finish_reason: str  # "stop", "length" or "tool_calls"
 
     @property
     def logprobs(self) -> list[PackedLogprob]:
@@ -70,12 +71,6 @@ class Answer(Reply):
     @property
     def parts(self) -> list[Part]:
         return [part for delta in self.deltas for part in delta.parts]
-
-    @property
-    def finish_reason(self) -> str:
-        reason = self.output.finish_reason
-        # A stream has carried the start of a call that a stop string cut, and no client should run that.
-        return "tool_calls" if reason == "stop" and self.calls and not self.cut_call else reason
 
     @property
     def stop(self) -> str | None:

@@ -2,20 +2,22 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
 
-from forerun.chat import CallEnd, Reply, Text
+from forerun.chat import Reply, Text
 from forerun.engine.results import Echo, Piece
 from forerun.engine.sequence import Event
 from forerun.errors import ForerunError, GrammarError, UnavailableError
 from forerun.server.errors import ApiError
 from forerun.server.job import Job
+from forerun.server.log import RequestRecord
 from forerun.server.metrics import Metrics
 from forerun.server.request import Answer, Delta, PackedLogprob, Part
+from forerun.server.workload import Workload
 
 _BURST = 64  # deltas at a time, so that one request's backlog does not hold the loop
 _Logprobs = list[PackedLogprob] | None
@@ -24,8 +26,9 @@ _Logprobs = list[PackedLogprob] | None
 class Run:
     """The engine never waits for a reader. A backlog is at most the answers themselves."""
 
-    def __init__(self, job: Job, metrics: Metrics, stream: bool) -> None:
-        self._job, self._metrics, self._stream = job, metrics, stream
+    def __init__(self, job: Job, metrics: Metrics, record: RequestRecord, stream: bool) -> None:
+        self._job, self._metrics, self._record, self._stream = job, metrics, record, stream
+        record.prompt_tokens = sum(map(len, job.prompts))
         self._loop = asyncio.get_running_loop()
         self._inbox: deque[tuple[int, Event, _Logprobs, float]] = deque()  # by answer, with the time
         self._ready = asyncio.Event()
@@ -35,7 +38,6 @@ class Run:
         self._readers = [turn.reader() if turn else None for turn in turns]
         self._deltas: list[list[Delta]] = [[] for _ in turns]
         self._begun: set[int] = set()
-        self._cut_calls: set[int] = set()
         self._times = [perf_counter()] * job.count  # of each answer's latest token
         self._answers: dict[int, Answer] = {}
         self._failed = False
@@ -49,6 +51,8 @@ class Run:
             for prompt, work in enumerate(self._job.work):
                 work.start(partial(self._deliver, prompt * self._job.request.n))
         except ForerunError as error:
+            for work in self._job.work:
+                work.cancel()
             raise ApiError(503, str(error)) from error
 
     def cancel(self) -> None:
@@ -110,19 +114,20 @@ class Run:
         reader, first, output = self._readers[index], index not in self._begun, piece.output
         self._begun.add(index)
         prompt, choice = divmod(index, self._job.request.n)
-        parts: list[Part] = reader.feed(piece.text) if reader else [Text(piece.text)] if piece.text else []
-        if reader and output:
-            parts = parts + reader.close(cut=output.finish_reason == "length")
-        if any(isinstance(part, CallEnd) and not part.complete for part in parts):
-            self._cut_calls.add(index)
+        parts: list[Part] = [Text(piece.text)] if piece.text else []
+        if reader:
+            parts = reader.read(piece.text, output.finish_reason if output else None)
         delta = Delta(index, parts, piece.token_ids, logprobs, piece.guessed_by)
         if first:
             stats = self._job.work[prompt].stats
             delta = replace(delta, prompt_logprobs=self._echoes.get(prompt), stats=stats)
             if not choice:
                 self._metrics.prompt(stats)
+                self._record.cached_tokens = (self._record.cached_tokens or 0) + stats.cached_tokens
         if piece.token_ids:
             self._metrics.token(time - self._times[index], first=first)
+            self._record.generated_tokens = (self._record.generated_tokens or 0) + len(piece.token_ids)
+            self._record.first_token = self._record.first_token or time
         self._times[index] = time
         if not self._stream:
             self._deltas[index].append(delta)
@@ -135,8 +140,20 @@ class Run:
             deltas=self._deltas[index],
             output=output,
             reasoning_tokens=self._job.work[prompt].thinking_tokens(choice),
-            cut_call=index in self._cut_calls,
+            finish_reason=reader.finish_reason(output.finish_reason) if reader else output.finish_reason,
         )
         self._answers[index] = answer
         self._metrics.finished(answer.finish_reason, output.stats)
         return replace(delta, answer=answer)
+
+
+@contextmanager
+def running(workload: Workload, job: Job, record: RequestRecord, stream: bool = False) -> Iterator[Run]:
+    """Starts the job. Leaving cancels whatever is unfinished."""
+    run = Run(job, workload.metrics, record, stream)
+    with workload.watching(run), workload.admitted(job.count):
+        run.start()
+        try:
+            yield run
+        finally:
+            run.cancel()

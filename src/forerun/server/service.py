@@ -1,68 +1,91 @@
 """A model as every protocol sees it, with no HTTP."""
 
-import asyncio
-import math
 import os
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import TypeVar
+from dataclasses import fields, replace
 
-from forerun.chat import Chat, ChatFormat, Conversation, Turn
-from forerun.engine import Engine
+from forerun.chat import ChatFormat, Conversation, Turn
+from forerun.engine import Encoder, Engine
 from forerun.engine.request import Extras
 from forerun.errors import ContextOverflowError
-from forerun.sampling.params import SamplingParams
+from forerun.host.entry import ModelEntry
+from forerun.host.loaded import OpenModel
+from forerun.models import wrong_task
+from forerun.sampling.params import SamplingParams, complete
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.job import Job, check_limits
-from forerun.server.limits import ServerLimits, at_most
-from forerun.server.metrics import Metrics
+from forerun.server.limits import at_most
+from forerun.server.log import RequestRecord
 from forerun.server.request import Prompt, Request
-from forerun.server.run import Run
+from forerun.server.workload import Workload
 
-_T = TypeVar("_T")
-# Threads, by the most bytes of body that each lane takes. Large requests then hold up only each other.
-_LANES = {16_000: 8, 256_000: 4, math.inf: 1}
+_UNSET = {item.name: item.default for item in fields(SamplingParams)}
+_FORMATS = ("json_mode", "json_schema", "regex", "grammar")
 
 
 class Service:
-    """`prepare`, `count` and `format` block, and any thread may call them. The rest is the event loop's."""
+    """One for each request. Its methods block, and any thread may call them."""
 
-    def __init__(self, engine: Engine, name: str, limits: ServerLimits | None = None) -> None:
-        self.engine, self.name, self.limits = engine, name, limits or ServerLimits()
-        self.created = int(time.time())
-        self.context = engine.context
-        self.tokenizer = engine.tokenizer
-        self.vocabulary = engine.vocabulary
-        self.load = 0  # answers waiting or running, and requests that are being read or prepared
-        self.metrics = Metrics(engine.status, lambda: self.load)
-        self._format = Chat(engine).format
-        self._runs: set[Run] = set()
-        self._closed: ApiError | None = None
-        self._lanes = {most: ThreadPoolExecutor(n, "forerun-request") for most, n in _LANES.items()}
+    def __init__(
+        self, opened: OpenModel, entry: ModelEntry, workload: Workload, record: RequestRecord
+    ) -> None:
+        self.model, self.entry, self.limits = opened.model, entry, workload.limits
+        self.name, self.sampling = entry.name, entry.sampling
+        self.started, self.waited = record.started, record.waited  # seconds of `perf_counter`
+        self.context = self.model.context
+        self.tokenizer = self.model.tokenizer
+        self.vocabulary = self.model.vocabulary
+        self._format = opened.format
 
     @property
-    def failure(self) -> ApiError | None:
-        cause = self.engine.status().failure
-        return self._closed or (ApiError(503, cause) if cause else None)
+    def engine(self) -> Engine:
+        if not isinstance(self.model, Engine):
+            raise ApiError(400, str(wrong_task(self.name, self.model.task, "generate")), "model")
+        return self.model
+
+    @property
+    def encoder(self) -> Encoder:
+        if not isinstance(self.model, Encoder):
+            raise ApiError(400, str(wrong_task(self.name, "generate", "embed")), "model")
+        return self.model
 
     @property
     def format(self) -> ChatFormat:
-        if self._format is None:
+        if self.engine.chat_template is None or self._format is None:
             raise ApiError(400, f"{self.name} has no chat template; start the server with --chat-template")
         return self._format
 
+    def defaults(self) -> SamplingParams:
+        """What a request that states nothing runs with."""
+        return complete(SamplingParams(**self.sampling), self.engine.sampling_defaults, self.vocabulary)
+
+    def completed(self, conversation: Conversation) -> Conversation:
+        """With the entry's system prompt, unless it has its own, and with the entry's first turns."""
+        messages, first = list(conversation.messages), list(self.entry.messages)
+        roles = [message.get("role") in ("system", "developer") for message in messages]
+        opening = [*roles, False].index(False)
+        if first and messages[opening : opening + len(first)] != first:
+            messages[opening:opening] = first
+        if self.entry.system and not any(roles):
+            messages.insert(0, {"role": "system", "content": self.entry.system})
+        return replace(conversation, messages=messages)
+
+    def render(self, conversation: Conversation) -> str:
+        return self.format.render(self.completed(conversation))
+
     def count(self, conversation: Conversation) -> int:
         """Its tokens, whether or not the context holds them."""
-        return len(self.format.encode(conversation))
+        return len(self.format.encode(self.completed(conversation)))
+
+    def turn(self, conversation: Conversation, request: Request) -> Turn:
+        """The conversation as `prepare` would make it ready."""
+        return self.format.prepare(self.completed(conversation), self._params(request), self.context)
 
     def prepare(self, request: Request) -> Job:
         if not request.prompts:
             raise ApiError(400, "the prompt is empty; give at least one token", "prompt")
+        request = replace(request, params=self._params(request))
         check_limits(request, self.limits)
-        fitted = [self._fitting(prompt, request.params) for prompt in request.prompts]
+        fitted = [self._fitting(prompt, request) for prompt in request.prompts]
         prompts, turns = [tokens for tokens, _ in fitted], [turn for _, turn in fitted]
         if request.echo and request.params.logprobs is not None:
             entries = sum(map(len, prompts)) * request.n * (request.params.logprobs + 1)
@@ -73,48 +96,19 @@ class Service:
         ]
         return Job(request, prompts, turns, work)
 
-    async def offload(self, call: Callable[[], _T], size: int = 0) -> _T:
-        lane = next(lane for most, lane in self._lanes.items() if size <= most)
-        return await asyncio.get_running_loop().run_in_executor(lane, call)
+    def _params(self, request: Request) -> SamplingParams:
+        """The request's own, over the entry's."""
+        if not self.sampling:
+            return request.params
+        changed = {name for name, unset in _UNSET.items() if getattr(request.params, name) != unset}
+        own = changed.union(request.stated, () if changed.isdisjoint(_FORMATS) else _FORMATS)
+        return replace(request.params, **{name: x for name, x in self.sampling.items() if name not in own})
 
-    @contextmanager
-    def admitted(self, count: int = 1) -> Iterator[None]:
-        """Holds places in the queue. An idle server takes any one request."""
-        if self.load and self.load + count > self.limits.queue:
-            message = f"the queue of {self.limits.queue} answers is full; try again shortly"
-            raise ApiError(429, message, code="queue_full")
-        self.load += count
+    def _fitting(self, prompt: Prompt, request: Request) -> tuple[list[int], Turn | None]:
         try:
-            yield
-        finally:
-            self.load -= count
-
-    @contextmanager
-    def running(self, job: Job, stream: bool = False) -> Iterator[Run]:
-        """Starts the job. Leaving cancels whatever is unfinished."""
-        if failure := self.failure:
-            raise failure
-        with self.admitted(job.count):
-            run = Run(job, self.metrics, stream)
-            self._runs.add(run)
-            try:
-                run.start()
-                yield run
-            finally:
-                run.cancel()
-                self._runs.remove(run)
-
-    def close(self) -> None:
-        """Fails every request, now and later."""
-        self._closed = ApiError(503, "the server is shutting down; send the request again later")
-        for run in self._runs:
-            run.fail(self._closed)
-
-    def _fitting(self, prompt: Prompt, params: SamplingParams) -> tuple[list[int], Turn | None]:
-        try:
-            if not isinstance(prompt, Conversation):
+            if not isinstance(prompt, Conversation | Turn):
                 return self.engine.encode(prompt), None
-            turn = self.format.prepare(prompt, params, self.context)
+            turn = prompt if isinstance(prompt, Turn) else self.turn(prompt, request)
             return self.engine.encode(turn.tokens), turn
         except ContextOverflowError as error:
             raise Overflow(error, "messages" if isinstance(prompt, Conversation) else "prompt") from None
@@ -127,14 +121,13 @@ def model_name(model: str) -> str:
 
 
 def _extras(request: Request, turn: Turn | None) -> Extras:
-    thinking = turn.thinking if turn else None
-    return Extras(
+    extras = Extras(
         stream=True,
         keep_logprobs=False,
         choices=request.n,
         prompt_logprobs=request.params.logprobs if request.echo else None,
         use_cache=request.cache_prompt,
         draft=request.speculate,
-        keep_special=turn.keep_special if turn else request.keep_special,
-        thinking=thinking and replace(thinking, budget=request.thinking_budget),
+        keep_special=request.keep_special,
     )
+    return turn.extras(extras, request.thinking_budget) if turn else extras

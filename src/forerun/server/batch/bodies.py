@@ -8,7 +8,8 @@ from forerun.sampling.params import SamplingParams
 from forerun.server.errors import ApiError
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
-PATHS = (CHAT, COMPLETIONS, RESPONSES, "/v1/messages")
+EMBEDDINGS = "/v1/embeddings"
+PATHS = (CHAT, COMPLETIONS, RESPONSES, "/v1/messages", EMBEDDINGS)
 
 # A line that sets any name of a group overrides the flags of that whole group.
 _GROUPS = (
@@ -35,6 +36,8 @@ class Defaults:
 def request_of(line: dict[str, Any], defaults: Defaults) -> tuple[str, dict[str, Any]]:
     enveloped = line.keys() & {"url", "body"} and not line.keys() & {"prompt", "messages"}
     path, body = _enveloped(line) if enveloped else _plain(line, defaults.raw)
+    if path == EMBEDDINGS:  # the flags are all about generating
+        return path, {"model": defaults.model, **body}
     given = {name for name, value in body.items() if value is not None}
     # Of these only the format counts. In a plain line, `text` is more likely a data set's column.
     if any(isinstance(x := body.get(name), dict) and x.get("format") for name in ("text", "output_config")):

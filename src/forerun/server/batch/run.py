@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from forerun.errors import ForerunError, UnavailableError
-from forerun.server.batch.bodies import CHAT, COMPLETIONS, Defaults, request_of
+from forerun.server.batch.bodies import CHAT, COMPLETIONS, EMBEDDINGS, Defaults, request_of
 from forerun.server.batch.requests import InputLine, Key, Requests, open_requests
 from forerun.server.batch.results import Results
 from forerun.server.endpoint import answer
 from forerun.server.errors import ApiError, as_api_error
+from forerun.server.host import Host
 from forerun.server.routes import BY_PATH
-from forerun.server.service import Service
 
 
 @dataclass
@@ -58,15 +58,13 @@ class Batch:
         self.tally.earlier = len(self._done)
         results.resume(without=records)  # failures to try again, or whose lines have been mended
 
-    async def run(
-        self, service: Service, defaults: Defaults, parallel: int, report: Callable[[], None]
-    ) -> None:
+    async def run(self, host: Host, defaults: Defaults, parallel: int, report: Callable[[], None]) -> None:
         waiting = (entry for entry in self._requests if entry.key not in self._done)
 
         async def work() -> None:
             for entry in waiting:
                 try:
-                    outcome = await _outcome(service, entry, defaults)
+                    outcome = await _outcome(host, entry, defaults)
                 except UnavailableError as error:
                     self.tally.put_off += 1
                     place = f"line {entry.line} of {self._requests.name}"
@@ -109,16 +107,16 @@ def open_batch(source: str, target: str, settings: str, retry_failed: bool) -> I
             yield Batch(requests, results, retry_failed)
 
 
-async def _outcome(service: Service, entry: InputLine, defaults: Defaults) -> dict[str, Any]:
+async def _outcome(host: Host, entry: InputLine, defaults: Defaults) -> dict[str, Any]:
     """The record's fields that OpenAI's format has, and the answer's text. A passing fault has none."""
     name, path = f"batch_req_{entry.digest}_{entry.index}", CHAT
     try:
         if isinstance(entry.request, ApiError):
             raise entry.request
         path, body = request_of(entry.request, defaults)
-        reply = await answer(service, BY_PATH[path], body)
+        reply = await answer(host, BY_PATH[path], body)
     except ForerunError as error:
-        if service.failure:  # no fault of this request, so it gets no record and the next run takes it
+        if host.failure:  # no fault of this request, so it gets no record and the next run takes it
             raise ForerunError(f"{error}; the same command goes on from here") from error
         fault: ApiError = as_api_error(error)
         if fault.status == 503:
@@ -130,7 +128,8 @@ async def _outcome(service: Service, entry: InputLine, defaults: Defaults) -> di
         }
         return {"id": name, "response": response, "error": cause}
     response = {"status_code": 200, "request_id": name, "body": reply}
-    return {"id": name, "text": _text(path, reply), "response": response, "error": None}
+    text = {} if path == EMBEDDINGS else {"text": _text(path, reply)}
+    return {"id": name, **text, "response": response, "error": None}
 
 
 def _text(path: str, reply: Any) -> Any:

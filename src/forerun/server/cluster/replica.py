@@ -8,13 +8,15 @@ import ray
 from ray import serve
 from starlette.types import Message, Scope
 
-from forerun.engine import Engine
+from forerun.engine import Engine, open_engine
+from forerun.host.entry import ModelEntry
 from forerun.options import Options
 from forerun.server.app import create_app
 from forerun.server.cluster.settings import Settings
 from forerun.server.guard import AccessGuard
+from forerun.server.host import Host
 from forerun.server.limits import ServerLimits
-from forerun.server.service import Service, model_name
+from forerun.server.service import model_name
 
 
 class Replica:
@@ -22,22 +24,24 @@ class Replica:
         # Ray reserves CPUs without confining the process, which would otherwise take every core.
         context: Any = ray.get_runtime_context()
         cpus = int(context.get_assigned_resources().get("CPU", 0))
-        engine = Engine(settings.model, Options.from_keywords({"threads": max(cpus, 1)} | settings.options))
-        if settings.parallel:
+        engine = open_engine(
+            settings.model, Options.from_keywords({"threads": max(cpus, 1)} | settings.options)
+        )
+        if settings.parallel and isinstance(engine, Engine):
             engine.limit_running(settings.parallel)
         name = settings.alias or model_name(settings.model)
-        self._service = Service(engine, name, ServerLimits(queue=settings.queue))
-        self._app = create_app(self._service, guard)
+        self._host = Host.around(engine, ModelEntry(name, settings.model), ServerLimits(queue=settings.queue))
+        self._app = create_app(self._host, guard)
         self._id = serve.get_replica_context().replica_id.unique_id
         self._exchanges: set[asyncio.Future[None]] = set()  # the loop holds a task only weakly
 
     async def check_health(self) -> None:
         """Ray replaces a replica whose engine has stopped."""
-        if failure := self._service.failure:
+        if failure := self._host.failure:
             raise RuntimeError(failure.message)
 
     async def exposition(self) -> tuple[str, bytes]:
-        return self._id, self._service.metrics.exposition()
+        return self._id, self._host.workload.metrics.exposition()
 
     async def exchange(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
         """The reply's messages, as many at a time as are ready. Cancelling it is the client's hanging up."""

@@ -22,7 +22,11 @@ async function call(path, key, options = {}) {
 }
 
 export async function modelName(key) {
-  return (await (await call("v1/models", key)).json()).data[0].id;
+  const asked = new URLSearchParams(location.search).get("model");
+  if (asked) return (await (await call(`v1/models/${encodeURIComponent(asked)}`, key)).json()).id;
+  const models = (await (await call("v1/models", key)).json()).data.filter((x) => x.task === "generate");
+  if (!models.length) throw new Refusal("This server has no chat model; get one with `forerun pull`.");
+  return (models.find((x) => x.status.value === "loaded") ?? models[0]).id;
 }
 
 export async function* chatChunks(request, key, signal) {

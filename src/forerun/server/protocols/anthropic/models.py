@@ -3,7 +3,6 @@
 from datetime import datetime, timezone
 
 from forerun.server.parsing import Json
-from forerun.server.service import Service
 
 _YES, _NO = {"supported": True}, {"supported": False}
 # What a request may ask for. A template that has no thinking, or no levels, is not an error.
@@ -18,14 +17,14 @@ _CAPABILITIES = {
 }
 
 
-def model_info(service: Service) -> Json:
+def model_info(name: str, created: int, context: int | None) -> Json:
     return {
         "type": "model",
-        "display_name": service.name,
-        "created_at": datetime.fromtimestamp(service.created, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(created, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
         "lifecycle": "active",
         **dict.fromkeys(("deprecated_at", "retires_at", "line")),
-        "max_input_tokens": service.context,
-        "max_tokens": service.context,
+        "max_input_tokens": context,
+        "max_tokens": context,
         "capabilities": _CAPABILITIES,
     }
