@@ -3,9 +3,12 @@
 from forerun.server.endpoint import Endpoint
 from forerun.server.protocols.anthropic import routes as anthropic
 from forerun.server.protocols.llamacpp import routes as llamacpp
+from forerun.server.protocols.ollama import routes as ollama
 from forerun.server.protocols.openai import routes as openai
 from forerun.server.protocols.responses import routes as responses
+from forerun.server.protocols.retrieval import routes as retrieval
 
 
 def endpoints() -> list[Endpoint]:
-    return [*openai.ENDPOINTS, *responses.ENDPOINTS, *anthropic.ENDPOINTS, *llamacpp.ENDPOINTS]
+    protocols = (openai, responses, anthropic, llamacpp, retrieval, ollama)
+    return [endpoint for protocol in protocols for endpoint in protocol.ENDPOINTS]
