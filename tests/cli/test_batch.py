@@ -8,10 +8,12 @@ import tracemalloc
 from contextlib import suppress
 from pathlib import Path
 
+import encoders
 import pytest
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.cli.batch import batch
+from forerun.host.entry import ModelEntry
 from forerun.options import Options
 from forerun.server.batch.run import open_batch
 
@@ -30,8 +32,9 @@ class Files:
         self.source.write_bytes(b"".join(text + b"\n" for text in texts))
 
     def run(self, params=PARAMS, **flags):
-        options = Options(threads=1, draft="off")
-        batch(self.model, str(self.source), str(self.target), params=params, options=options, **flags)
+        flags.setdefault("options", Options(threads=1, draft="off"))
+        flags.setdefault("entry", ModelEntry(Path(self.model).name, self.model))
+        batch(self.model, str(self.source), str(self.target), params=params, **flags)
         return self.records()
 
     def records(self):
@@ -59,6 +62,23 @@ def texts(records):
 
 def envelope(url, **body):
     return {"custom_id": url, "method": "POST", "url": url, "body": {"model": "any", **body}}
+
+
+def test_embeddings_are_the_librarys(tmp_path):
+    files = Files(str(encoders.write("bert", tmp_path / "bert")), tmp_path)
+    files.write(envelope("/v1/embeddings", input=encoders.TEXTS))
+    [record] = files.run()
+    vectors = [x["embedding"] for x in record["response"]["body"]["data"]]
+    expected = LLM(files.model, threads=1).embed(encoders.TEXTS)
+    assert vectors == pytest.approx(expected / (expected**2).sum(1, keepdims=True) ** 0.5, abs=1e-6)
+
+
+def test_a_named_models_system_prompt_is_used_and_one_file_never_mixes_two(files, model):
+    files.write("Hi")
+    [record] = files.run(entry=ModelEntry("poet", model, system="Rhyme."))
+    messages = [{"role": "system", "content": "Rhyme."}, *HI]
+    assert record["text"] == LLM(model, threads=1, draft="off").chat(messages, PARAMS).text
+    files.refused("another model", entry=ModelEntry("poet", model))
 
 
 def test_every_form_of_line_gets_the_librarys_answer(files, model):
@@ -121,7 +141,7 @@ def test_a_bad_line_is_an_error_record_and_the_rest_are_answered(files):
         b'{"prompt": ""}': "empty",
         b'{"id": [], "prompt": "a"}': "string or an integer",
         b'{"id": "p0", "prompt": "again"}': '"p0" is already that of line 1',
-        b'{"url": "/v1/embeddings", "body": {}}': "/v1/embeddings",
+        b'{"url": "/v1/moderations", "body": {}}': "/v1/moderations",
         b'{"url": "/v1/completions", "method": "GET", "body": {}}': "POST",
         b'{"url": "/v1/completions"}': "body",
     }
@@ -210,7 +230,7 @@ def test_a_mended_line_replaces_its_error_record(files):
 def test_failures_are_tried_again_only_when_asked(files):
     files.write("hello " * 40)
     with pytest.raises(ForerunError, match="context"):
-        batch(files.model, str(files.source), str(files.target), params=PARAMS, options=Options(context=32))
+        files.run(options=Options(context=32))
     files.refused("1 of 1 requests failed")
     assert [record["error"] for record in files.run(retry_failed=True)] == [None]
 

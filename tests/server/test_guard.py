@@ -1,3 +1,6 @@
+import json
+from itertools import product
+
 import pytest
 
 from forerun.server.guard import AccessGuard
@@ -14,12 +17,26 @@ def test_the_key_guards_everything_but_health_and_the_page(serve):
     server = serve(api_key="secret")
     paths = [path for endpoint in endpoints() for path in (endpoint.path, *endpoint.aliases)]
     for path in [*paths, "/metrics", "/openapi.json", "/nothing", "/health/", "/playground/none.js"]:
-        for method in ("GET", "POST"):
+        for method in ("GET", "POST", "DELETE"):
             reply = server.http.request(method, path)
             assert (reply.status_code, reply.headers["www-authenticate"]) == (401, "Bearer"), path
     for path in ("/health", "/", "/playground/app.js"):
         assert server.http.get(path).status_code == 200
     assert server.openai.models.list().data
+
+
+@pytest.mark.parametrize("kind", [None, "text/plain", "application/x-www-form-urlencoded"])
+def test_any_content_type_will_do_but_no_page_from_elsewhere_reaches_any_route(server, kind):
+    headers = {"content-type": kind} if kind else {}
+    assert server.http.post("/v1/completions", content=json.dumps(ASK), headers=headers).status_code == 200
+    for endpoint, origin in product(endpoints(), ("http://page.test", "null")):
+        sent = headers | {"origin": origin}
+        reply = server.http.request(
+            endpoint.methods[0], endpoint.path, content='{"model": "tiny"}', headers=sent
+        )
+        assert reply.status_code == 403, endpoint.path
+        assert "--cors-origin" in reply.text
+    assert server.http.head("/").status_code == 200
 
 
 def test_only_the_very_key_will_do(serve):

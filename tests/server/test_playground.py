@@ -62,6 +62,19 @@ def send(page, text, button="Send"):
     return page.locator("article").last
 
 
+def test_among_many_models_the_page_takes_the_first_or_the_one_in_its_address(
+    serve_many, tiny_folder, kin_folder, visit
+):
+    server = serve_many({"first": tiny_folder, "org/kin": kin_folder})
+    page = visit(server)
+    expect(page.locator("#model")).to_have_text("first")
+    page.goto(f"{server.url}/?model=org/kin")
+    expect(page.locator("#model")).to_have_text("org/kin")
+    page.get_by_label("max tokens").fill("4")
+    send(page, "Hi")
+    assert [x.entry.name for x in server.host.loaded()] == ["org/kin"]
+
+
 def test_a_chat_shows_the_librarys_text_and_keeps_its_history(server, visit):
     page, messages = visit(server, seed=5, temperature=0.9, max_tokens=12, system_prompt="Be brief."), []
     expect(page.locator("#model")).to_have_text("tiny")

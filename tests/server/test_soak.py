@@ -87,7 +87,8 @@ def url(tiny_folder, kin_folder):
             )
         finally:
             process.terminate()
-        assert (process.stderr.read(), process.wait()) == ("", 0)
+        others = [line for line in process.stderr if not re.search(r"(GET|POST) /\S* \d{3} ", line)]
+        assert (others, process.wait()) == ([], 0)
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from forerun.cli.flags import Model
 from forerun.cli.ranks import follow_if_second
 from forerun.cli.terminal import note
 from forerun.errors import ForerunError
+from forerun.host.entry import ModelEntry
 from forerun.options import Options
 from forerun.sampling.params import SamplingParams
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 _IN_HELP = "JSON Lines of prompts, messages or OpenAI batch requests; - is standard input."
 _OUT_HELP = "JSON Lines of results. If it exists, the run goes on where it stopped."
 # The options that change a text.
-_SHAPING = ("weights", "kv", "recurrent_state", "chat_template", "chat_template_kwargs")
+_SHAPING = ("weights", "kv", "recurrent_state", "chat_template", "chat_template_kwargs", "lora")
 _GUESSING = ("attention_speculation", "attention_window")
 _LOG_SECONDS = 10.0
 
@@ -38,25 +39,25 @@ def batch(
     ] = False,
     params: SamplingParams,
     options: Options,
+    entry: ModelEntry,
 ) -> None:
     """Answer a file of requests. After an interruption, the same command goes on."""
     import asyncio
     from dataclasses import replace
 
     from forerun.engine import Engine, open_engine
-    from forerun.host.entry import ModelEntry
     from forerun.server.batch.bodies import Defaults
     from forerun.server.batch.requests import digest_of
     from forerun.server.batch.run import open_batch
     from forerun.server.host import Host
     from forerun.server.limits import ServerLimits
-    from forerun.server.service import model_name
 
     follow_if_second(model, options)
-    defaults = Defaults(model_name(model), params, raw)
+    defaults = Defaults(entry.name, params, raw)
     # Only what was changed, so that a release with a new option still resumes an older one's file.
     names = _SHAPING + (() if options.attention_speculation is None else _GUESSING)
     shaping = {name: value for name in names if (value := getattr(options, name)) != getattr(Options(), name)}
+    shaping |= {name: value for name in ("system", "messages") if (value := getattr(entry, name))}
     settings = digest_of([defaults.model, raw, sorted((defaults.flags() | shaping).items())])
     with open_batch(source, target, settings, retry_failed) as work:
         tally = work.tally
@@ -67,8 +68,9 @@ def batch(
             if isinstance(engine, Engine) and engine.chat_template is None and not raw:
                 note(f"{model} has no chat template, so prompts are continued as plain text")
                 defaults = replace(defaults, raw=True)
-            host = Host.around(engine, ModelEntry(defaults.model, model), ServerLimits(queue=sys.maxsize))
-            with _progress(tally) as report:
+            # Its sampling defaults are among the flags already.
+            host = Host.around(engine, replace(entry, sampling={}), ServerLimits(queue=sys.maxsize))
+            with engine, _progress(tally) as report:
                 asyncio.run(work.run(host, defaults, parallel, report))
         elif options.devices == "torchrun":
             Engine(model, options)  # rank 1 leaves only once it has met rank 0

@@ -5,6 +5,7 @@ import logging
 import math
 import threading
 import time
+import traceback
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -62,7 +63,7 @@ class Lease:
 
     def __init__(self, entry: ModelEntry, keep_alive: float, evicts: bool) -> None:
         self.entry, self.keep_alive, self.evicts = entry, keep_alive, evicts
-        self.key = _key(entry)
+        self.key = engine_key(entry)
         self.granted: Future[OpenModel] = Future()
         self.granted.set_running_or_notify_cancel()  # so that only `release` withdraws it
 
@@ -133,7 +134,7 @@ class LoadedModels:
     def unload(self, entry: ModelEntry) -> None:
         """As soon as its requests have ended."""
         with self._changed:
-            if resident := self._residents.get(_key(entry)):
+            if resident := self._residents.get(engine_key(entry)):
                 resident.keep_alive = 0
                 self._changed.notify()
 
@@ -155,7 +156,7 @@ class LoadedModels:
     def context_of(self, entry: ModelEntry) -> int | None:
         """None unless it is loaded."""
         with self._changed:
-            resident = self._residents.get(_key(entry))
+            resident = self._residents.get(engine_key(entry))
             return resident.opened.model.context if resident else None
 
     def statuses(self) -> list[Status]:
@@ -240,7 +241,7 @@ class LoadedModels:
     def _measure(self, lease: Lease) -> None:
         try:
             size = self._loader.measure(lease.entry)
-        except Exception as error:
+        except BaseException as error:
             self._report(lease, error)
         else:
             with self._changed:
@@ -249,7 +250,7 @@ class LoadedModels:
     def _load(self, lease: Lease, size: int) -> None:
         try:
             resident = _Resident(lease.entry, self._loader.load(lease.entry, size), lease.keep_alive)
-        except Exception as error:
+        except BaseException as error:
             self._report(lease, error)
             return
         with self._changed:
@@ -270,7 +271,7 @@ class LoadedModels:
             _log.info("unloaded %s", resident.entry.name)
 
     def _removal(self, resident: _Resident) -> Callable[[], None]:
-        del self._residents[_key(resident.entry)]
+        del self._residents[engine_key(resident.entry)]
         return partial(self._close, resident)
 
     def _grant(self, lease: Lease, resident: _Resident) -> None:
@@ -278,8 +279,13 @@ class LoadedModels:
         resident.entry, resident.keep_alive, resident.used = lease.entry, lease.keep_alive, time.monotonic()
         lease.granted.set_result(resident.opened)
 
-    def _report(self, lease: Lease, error: Exception) -> None:
+    def _report(self, lease: Lease, error: BaseException) -> None:
         """To all who wait for that model. The next request starts afresh."""
+        traceback.clear_frames(error.__traceback__)  # they hold whatever had been loaded
+        if not isinstance(error, Exception):  # a library's panic
+            error = RuntimeError(repr(error))
+        if lease.evicts:
+            _log.warning("could not load %s: %s", lease.entry.name, error)
         with self._changed:
             self._sizes.pop(lease.key, None)
             self._fail([x for x in self._waiting if x.key == lease.key], error)
@@ -293,6 +299,6 @@ class LoadedModels:
         return self._replace_dead and resident.opened.model.status().failure is not None
 
 
-def _key(entry: ModelEntry) -> Hashable:
+def engine_key(entry: ModelEntry) -> Hashable:
     """Names that differ only in their system prompts or sampling share one engine."""
     return entry.source, entry.digest, repr(sorted(entry.settings.items()))

@@ -7,7 +7,7 @@ model has the same context each time, and a seed the same answer.
 import logging
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from time import perf_counter
@@ -20,8 +20,8 @@ from forerun.engine import Encoder, Engine, open_engine
 from forerun.engine.encoder import encoder_bytes
 from forerun.errors import ForerunError
 from forerun.host.entry import ModelEntry
-from forerun.host.loaded import OpenModel
-from forerun.load import choose_forms
+from forerun.host.loaded import OpenModel, engine_key
+from forerun.load import Checkpoint, choose_forms
 from forerun.models import open_checkpoint, trained_context
 from forerun.models.lora import with_lora
 from forerun.options import Options, format_size, parse_size
@@ -62,7 +62,9 @@ class BudgetLoader:
         self._whole = 0 if alone else memory_budget(options)
         self._process = PROCESS_BYTES if self._on_host else 0
         self.room = sys.maxsize if alone else self._whole - self._process
-        self._outside: dict[str, int] = {}  # by source
+        self._outside: dict[Hashable, int] = {}
+        # The one that was measured last. Reading a tokenizer holds the GIL, so a load does not do that again.
+        self._measured: dict[Hashable, Checkpoint] = {}
 
     def measure(self, entry: ModelEntry) -> int:
         if self._alone:
@@ -70,7 +72,9 @@ class BudgetLoader:
         options = self._options_of(entry)
         stated = parse_size(entry.settings.get("memory") or self._whole)
         with _giving_way():
-            needs = self._needs(entry, max(min(stated, self.room), 1))
+            self._measured.clear()
+            checkpoint = open_checkpoint(entry.source)
+            needs = self._needs(checkpoint, options, max(min(stated, self.room), 1))
         least, room = needs.least + needs.outside, self.room
         if least > room:
             raise ForerunError(
@@ -78,7 +82,7 @@ class BudgetLoader:
                 f"and the budget is {format_size(self._whole)}; raise --memory, or take a smaller "
                 + ("context or model" if options.context else "model")
             )
-        self._outside[entry.source] = needs.outside
+        self._outside[engine_key(entry)], self._measured[engine_key(entry)] = needs.outside, checkpoint
         if stated < self._whole:
             return min(max(stated, least), room)
         share = needs.least + int((room - least) * _CACHE_SHARE)
@@ -89,8 +93,13 @@ class BudgetLoader:
         for note in entry.notes:
             _log.warning("%s", note)
         with _giving_way():
-            memory = self._all_for(entry) if self._alone else size - self._outside[entry.source]
-            model = open_engine(entry.source, replace(options, memory=memory))
+            checkpoint = self._measured.pop(engine_key(entry), None)
+            self._measured.clear()
+            checkpoint = checkpoint or open_checkpoint(entry.source)
+            memory = (
+                self._all_for(entry, checkpoint) if self._alone else size - self._outside[engine_key(entry)]
+            )
+            model = open_engine(checkpoint, replace(options, memory=memory))
             opened = _opened(model, size or _resident())
         if isinstance(model, Engine):
             if self._parallel:
@@ -119,14 +128,14 @@ class BudgetLoader:
     def _options_of(self, entry: ModelEntry) -> Options:
         return replace(self._options, **entry.settings)
 
-    def _all_for(self, entry: ModelEntry) -> int | str | None:
+    def _all_for(self, entry: ModelEntry, checkpoint: Checkpoint) -> int | str | None:
         """The engine's budget when it is alone: what the process leaves, unless that is too little."""
         options = self._options_of(entry)
         # An unstated budget has slack of its own, and two ranks must agree on theirs.
         if options.memory is None or not self._on_host or options.devices == "torchrun":
             return options.memory
         whole = parse_size(options.memory)
-        needs = self._needs(entry, whole)
+        needs = self._needs(checkpoint, options, whole)
         left = whole - self._process - needs.outside
         if left >= needs.usual:
             return left
@@ -140,10 +149,8 @@ class BudgetLoader:
             )
         return given if given < whole else options.memory
 
-    def _needs(self, entry: ModelEntry, budget: int) -> _Needs:
+    def _needs(self, checkpoint: Checkpoint, options: Options, budget: int) -> _Needs:
         """Reads no weights. `budget` decides which drafts there is room for."""
-        options = self._options_of(entry)
-        checkpoint = open_checkpoint(entry.source)
         outside = checkpoint.tokenizer.size * _TOKEN_BYTES
         if checkpoint.task != "generate":
             usual = min(trained_context(checkpoint), _LEAST_CONTEXT)

@@ -1,6 +1,5 @@
 """A model as every protocol sees it, with no HTTP."""
 
-import os
 from dataclasses import fields, replace
 
 from forerun.chat import ChatFormat, Conversation, Turn
@@ -112,12 +111,6 @@ class Service:
             return self.engine.encode(turn.tokens), turn
         except ContextOverflowError as error:
             raise Overflow(error, "messages" if isinstance(prompt, Conversation) else "prompt") from None
-
-
-def model_name(model: str) -> str:
-    """For clients, who need not know where a file lies."""
-    path = os.path.expanduser(model)
-    return os.path.basename(os.path.abspath(path)) if os.path.exists(path) else model
 
 
 def _extras(request: Request, turn: Turn | None) -> Extras:

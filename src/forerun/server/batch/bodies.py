@@ -14,11 +14,18 @@ PATHS = (CHAT, COMPLETIONS, RESPONSES, "/v1/messages", EMBEDDINGS)
 # A line that sets any name of a group overrides the flags of that whole group.
 _GROUPS = (
     {"max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"},
-    {"stop", "stop_sequences"},
+    {"stop", "stop_sequences", "stop_sequence", "stopping_strings"},
     {"logprobs", "top_logprobs"},
-    {"repeat_penalty", "repetition_penalty"},
+    {"repeat_penalty", "repetition_penalty", "rep_pen"},
+    {"repeat_last_n", "rep_pen_range", "repetition_penalty_range"},
+    {"typical_p", "typ_p", "typical"},
+    {"top_n_sigma", "nsigma"},
+    {"mirostat", "mirostat_mode"},
+    {"seed", "sampler_seed"},
+    {"ignore_eos", "ban_eos_token", "bypass_eos"},
+    {"samplers", "sampler_priority", "sampler_order", "temperature_last"},
     {"json_schema", "regex", "grammar", "response_format", "output_format"}
-    | {"guided_json", "guided_regex", "guided_grammar"},
+    | {"guided_json", "guided_regex", "guided_grammar", "grammar_string"},
 )
 
 
@@ -79,9 +86,7 @@ def _spelled(flags: dict[str, Any], path: str) -> dict[str, Any]:
     """The flags under the names that this protocol has for them."""
     if flags.pop("json_mode", False):
         flags["json_schema"] = {"type": "object"}
-    for name in ("stop", "stop_token_ids"):
-        if name in flags:
-            flags[name] = list(flags[name])
+    flags = {name: list(x) if isinstance(x, tuple) else x for name, x in flags.items()}
     if "logit_bias" in flags:
         flags["logit_bias"] = {
             str(token): x if math.isfinite(x) else False for token, x in flags["logit_bias"].items()

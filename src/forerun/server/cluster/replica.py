@@ -1,6 +1,7 @@
 """One copy of the model, behind the very application that `forerun serve` runs."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -16,7 +17,6 @@ from forerun.server.cluster.settings import Settings
 from forerun.server.guard import AccessGuard
 from forerun.server.host import Host
 from forerun.server.limits import ServerLimits
-from forerun.server.service import model_name
 
 
 class Replica:
@@ -29,7 +29,7 @@ class Replica:
         )
         if settings.parallel and isinstance(engine, Engine):
             engine.limit_running(settings.parallel)
-        name = settings.alias or model_name(settings.model)
+        name = settings.alias or _model_name(settings.model)
         self._host = Host.around(engine, ModelEntry(name, settings.model), ServerLimits(queue=settings.queue))
         self._app = create_app(self._host, guard)
         self._id = serve.get_replica_context().replica_id.unique_id
@@ -76,3 +76,9 @@ class Replica:
             task.result()
         finally:
             left.set()
+
+
+def _model_name(model: str) -> str:
+    """For clients, who need not know where a file lies."""
+    path = os.path.expanduser(model)
+    return os.path.basename(os.path.abspath(path)) if os.path.exists(path) else model
