@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from forerun import LLM, SamplingParams, _native
 from forerun.options import Switches
 from forerun.plan.batch import Logits
+from forerun.sampling.bans import BannedStrings, SpellingIndex
 from forerun.sampling.params import complete
 from forerun.sampling.sampler import Sampler
 
@@ -109,6 +110,15 @@ def test_every_combination_matches_a_naive_sampler(chosen, vocabulary, spread, p
         {"top_k": 40, "repeat_penalty": 1.3, "presence_penalty": 1, "frequency_penalty": 1},
         {"top_k": 40, "logit_bias": {5: -math.inf}},
         {"min_p": 0.2},
+        {
+            "top_k": 40,
+            "typical_p": 0.9,
+            "xtc_probability": 0.5,
+            "dry_multiplier": 0.8,
+            "dry_allowed_length": 1,
+        },
+        {"top_k": 40, "top_n_sigma": 1, "temperature": 2, "samplers": "top_k;top_n_sigma;temperature"},
+        {"min_p": 0.2, "repeat_penalty": 0.5, "samplers": "min_p;temperature;penalties", "temperature": 2},
     ],
     ids=str,
 )
@@ -142,6 +152,19 @@ def test_draws_follow_the_exact_distribution(chosen):
     assert counts.keys() == expected.keys()
     chi_square, freedom = sum((counts[x] - n) ** 2 / n for x, n in expected.items()), len(expected) - 1
     assert chi_square < freedom + 4 * math.sqrt(2 * freedom)
+
+
+def test_a_draw_that_a_mask_overrules_reads_its_row_once():
+    class Row:
+        reads = 0
+
+        def __getitem__(self, row):
+            self.reads += 1
+            return np.float32([90, 1, 50])
+
+    bans, whole = BannedStrings(SpellingIndex([b"a", b"b", b"c"]), ["a"], (), ()), Row()
+    sampler = Sampler(complete(SamplingParams(presence_penalty=1), {}, 3), [0], 3, bans=bans)
+    assert (sampler.draw(replace(logits_of([90, 1, 50], 1), whole=whole), 0), whole.reads) == (2, 1)
 
 
 def test_a_candidate_that_sinks_to_a_tie_loses_to_a_lower_id_outside_the_candidates():

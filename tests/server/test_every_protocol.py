@@ -7,12 +7,15 @@ import tiny
 
 HI = [{"role": "user", "content": "Hi"}]
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
+OLLAMA_CHAT, OLLAMA_TEXT = "/api/chat", "/api/generate"
 BODIES = {
     CHAT: {"messages": HI, "max_tokens": 30},
     TEXT: {"prompt": "Hi", "max_tokens": 30},
     RESPONSES: {"input": "Hi", "max_output_tokens": 30},
     MESSAGES: {"messages": HI, "max_tokens": 30},
     "/completion": {"prompt": "Hi", "n_predict": 30},
+    OLLAMA_CHAT: {"model": "x", "messages": HI, "stream": False},
+    OLLAMA_TEXT: {"model": "x", "prompt": "Hi", "stream": False},
 }
 OPEN = {"type": "object", "additionalProperties": True}
 TOOLS = {
@@ -52,6 +55,9 @@ USUAL = {
 
 
 def post(server, path, **fields):
+    if path in (OLLAMA_CHAT, OLLAMA_TEXT):
+        own = {name: fields.pop(name) for name in ("messages", "tools") if name in fields}
+        fields = own | {"options": {"seed": 1, "max_tokens": 30} | fields}
     return server.http.post(path, json=BODIES[path] | {"seed": 1} | fields)
 
 
@@ -63,18 +69,23 @@ def text(server, path, **fields):
             return found
         case {"output": [{"content": [{"text": found}]}]} | {"content": [{"text": found}] | str(found)}:
             return found
+        case {"message": {"content": found}} | {"response": found}:
+            return found
     raise AssertionError(reply.text)
 
 
 def prompt_tokens(server, path, **fields):
-    usage = post(server, path, **fields).json()["usage"]
+    reply = post(server, path, **fields).json()
+    if path == OLLAMA_CHAT:
+        return reply["prompt_eval_count"]
+    usage = reply["usage"]
     return usage.get("prompt_tokens") or usage["input_tokens"] + usage.get("cache_read_input_tokens", 0)
 
 
 @pytest.mark.parametrize("path", BODIES)
 def test_llama_servers_defaults_are_accepted(server, path):
     known = {name: USUAL[name] for name in ("temperature", "top_k", "top_p", "min_p")}
-    assert text(server, path, **USUAL) == text(server, path, **known)
+    assert text(server, path, **USUAL) == text(server, path, **known, temperature_last=True)
 
 
 @pytest.mark.parametrize("path", BODIES)
@@ -91,18 +102,21 @@ def test_a_window_of_0_or_a_list_of_samplers_switches_one_off(server, path):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"samplers": ["min_p", "top_p"], "top_p": 0.5, "min_p": 0.1},
+        {"samplers": ["min_p", "top_q"]},
+        {"smoothing_factor": 0.3},
+        {"eta_cutoff": 3},
+        {"guidance_scale": 1.5},
         {"adaptive_target": 0.5},
         {"grammar_lazy": True},
         {"min_keep": 5},
-        {"t_max_predict_ms": 100},
         {"prompt_logprobs": 1},
     ],
 )
 def test_what_we_lack_is_refused_by_name(server, path, fields):
     reply = post(server, path, **fields)
     assert reply.status_code == 400
-    assert reply.json()["error"]["message"].startswith(next(iter(fields)))
+    error = reply.json()["error"]
+    assert (error if path.startswith("/api/") else error["message"]).startswith(next(iter(fields)))
 
 
 @pytest.mark.parametrize("path", BODIES)
@@ -112,10 +126,10 @@ def test_a_token_is_free_again_once_it_has_left_the_window(server, path):
     assert text(server, path, **fields) == "qzw" * 10
 
 
-@pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
+@pytest.mark.parametrize("path", [RESPONSES, MESSAGES, OLLAMA_CHAT])
 @pytest.mark.parametrize("fields", [{"n": 2}, {"response_format": {"type": "json_object"}}])
 def test_a_chats_field_is_not_ignored_where_it_has_no_meaning(server, path, fields):
-    assert f"{next(iter(fields))} is not supported" in post(server, path, **fields).json()["error"]["message"]
+    assert f"{next(iter(fields))} is not supported" in str(post(server, path, **fields).json()["error"])
 
 
 @pytest.mark.parametrize("path", [CHAT, TEXT, RESPONSES, "/completion"])
@@ -125,7 +139,7 @@ def test_a_limit_holds_under_another_protocols_name(server, path, name):
     assert text(server, path, **limit, logit_bias={tiny.TOKENS.index("q"): 100}) == "qqq"
 
 
-@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES, OLLAMA_CHAT])
 def test_a_message_that_spells_control_tokens_stays_text(server, path):
     def count(content):
         said = [{"role": "user", "content": content}]

@@ -330,14 +330,7 @@ def test_props_needs_the_key(serve):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        *(
-            ({name: 0.5}, name)
-            for name in ("typical_p", "dry_multiplier", "xtc_probability", "dynatemp_range")
-        ),
-        *(
-            ({name: 2}, name)
-            for name in ("mirostat", "top_n_sigma", "min_keep", "n_indent", "t_max_predict_ms")
-        ),
+        *(({name: 2}, name) for name in ("dynatemp_range", "min_keep", "typical_p", "xtc_probability")),
         ({"lora": [{"id": 0, "scale": 1}]}, "lora"),
         ({"prompt": {"prompt_string": "a", "multimodal_data": ["AA=="]}}, "multimodal_data"),
         ({"response_format": {"type": "json_object"}}, "response_format"),

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from time import perf_counter
 
+from forerun.engine.lines import LineLimits
 from forerun.engine.request import GenerationRequest
 from forerun.engine.results import Echo, Output, Piece
 from forerun.engine.sequence import Event, Sequence
@@ -30,6 +31,7 @@ class Generation(Sequence):
         self._tokenizer = request.tokenizer
         self._stops = params.stop or ()
         self._text = TextStream(self._stops)
+        self._lines = LineLimits(params.n_indent, params.t_max_predict_ms)
         self._texts: list[str] = []
         wants_logprobs = params.logprobs is not None or params.post_sampling_probs
         self._logprobs: list[TokenLogprob] | None = [] if wants_logprobs else None
@@ -95,7 +97,10 @@ class Generation(Sequence):
 
         ended = token in request.end_tokens
         silent = ended or (self._tokenizer.is_control(token) and token not in request.shown)
-        text = "" if silent else self._text.push(self._tokenizer.token_bytes(token))
+        text = ""
+        if not silent:
+            data = self._lines.take(self._tokenizer.token_bytes(token), perf_counter() - self._first_token)
+            text = self._text.push(data)
         if ended:
             spelling = self._tokenizer.token_bytes(token).decode(errors="replace")
             self._finish("stop", [token], text, spelling if spelling in self._stops else token)
@@ -103,7 +108,7 @@ class Generation(Sequence):
             self._finish("stop", [token], text, self._text.stop)
         elif self.sampler.constraint and self.sampler.constraint.complete:
             self._finish("stop", [token], text)
-        elif len(self.tokens) >= self.limit:
+        elif len(self.tokens) >= self.limit or self._lines.reached:
             self._finish("length", [token], text)
         else:
             self._texts.append(text)

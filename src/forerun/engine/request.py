@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 from forerun.load import Checkpoint
 from forerun.load.tokenizer import Tokenizer
 from forerun.options import check_fields, option
+from forerun.sampling.bans import BannedStrings
 from forerun.sampling.constraint import Constraint, Rules
 from forerun.sampling.grammar import Grammars
 from forerun.sampling.lexicon import Lexicon
@@ -48,13 +49,17 @@ class GenerationRequest:
     end_tokens: set[int]
     shown: set[int]  # control tokens that are text all the same
     rules: Rules | None
+    bans: BannedStrings | None
     tokenizer: Tokenizer
     vocabulary: int
     prefilter: bool
 
     def sampler(self, choice: int) -> Sampler:
         constraint = Constraint(self.rules) if self.rules else None
-        return Sampler(self.params, self.prompt, self.vocabulary, self.prefilter, choice, constraint)
+        spell = self.tokenizer.token_bytes
+        return Sampler(
+            self.params, self.prompt, self.vocabulary, self.prefilter, choice, constraint, self.bans, spell
+        )
 
 
 class Intake:
@@ -68,6 +73,7 @@ class Intake:
         self._lexicon = Lexicon(checkpoint, vocabulary)
         self._grammars = Grammars(self._lexicon)
         self._tags = lru_cache(16)(partial(Tags, lexicon=self._lexicon))
+        self._banned_strings = lru_cache(8)(BannedStrings)
 
     def request(self, prompt: list[int], params: SamplingParams | None, extras: Extras) -> GenerationRequest:
         tokenizer, vocabulary = self._tokenizer, self._lexicon.size
@@ -91,6 +97,7 @@ class Intake:
             end_tokens=ends,
             shown=self._shown(extras),
             rules=self._rules(params, extras.thinking, ends),
+            bans=self._bans(params, extras, ends),
             tokenizer=tokenizer,
             vocabulary=vocabulary,
             prefilter=self.prefilter,
@@ -105,6 +112,18 @@ class Intake:
         if thinking:
             shown.update(i for text, i in controls.items() if text in thinking.open or text in thinking.close)
         return shown
+
+    def _bans(self, params: SamplingParams, extras: Extras, ends: set[int]) -> BannedStrings | None:
+        if not params.banned_strings:
+            return None
+        lexicon, thinking = self._lexicon, extras.thinking
+        shown = {token for token in self._shown(extras) if token < lexicon.size}
+        silent = {x for x in self._tokenizer.controls.values() if x < lexicon.size} - shown
+        silent.update(token for token in ends if token < lexicon.size)
+        tags = [tag.strip().encode() for tag in (thinking.open, thinking.close)] if thinking else []
+        markers = shown | {lexicon.ids[tag] for tag in tags if tag in lexicon.ids}
+        texts = tuple(params.banned_strings)
+        return self._banned_strings(lexicon.index, texts, frozenset(silent), frozenset(markers))
 
     def _rules(self, params: SamplingParams, thinking: Thinking | None, ends: set[int]) -> Rules | None:
         grammar = self._grammars.compile(params)

@@ -164,7 +164,7 @@ def _proven(kind: str, text: str) -> str:
 
 def _source(params: SamplingParams) -> tuple[str, str] | None:
     if params.json_mode or params.json_schema is not None:
-        schema = ANY_OBJECT if params.json_schema is None else params.json_schema
+        schema = ANY_OBJECT if params.schema is None else params.schema
         kind, text = response_source(schema, params.strict_schema, lark_fault)
         return kind, OwnLark(text) if kind == "grammar" else text
     if params.regex is not None:

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from forerun.errors import ForerunError
 from forerun.load import Checkpoint
+from forerun.sampling.bans import SpellingIndex
 
 _LONGEST = 32  # bytes in a token, where the tokenizer cannot spell a text and the longest match must do
 
@@ -25,6 +26,10 @@ class Lexicon:
     @cached_property
     def spellings(self) -> list[bytes]:
         return [self.tokenizer.token_bytes(token) for token in range(self.size)]
+
+    @cached_property
+    def index(self) -> SpellingIndex:
+        return SpellingIndex(self.spellings)
 
     @cached_property
     def ids(self) -> dict[bytes, int]:

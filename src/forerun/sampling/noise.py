@@ -23,6 +23,7 @@ class Stream(IntEnum):
 
     DRAFT = 1 << 40
     TEST = 2 << 40
+    XTC = 3 << 40
 
 
 def uniforms(key: int, stream: Stream) -> Iterator[float]:

@@ -3,8 +3,8 @@
 from collections import Counter, deque
 
 import numpy as np
-from numpy.typing import NDArray
 
+from forerun.sampling.candidates import Ids, Values
 from forerun.sampling.params import SamplingParams
 
 
@@ -29,12 +29,12 @@ class Penalties:
         self._divisor[prompt] = self._repeat
         # While nothing raises a logit, no token can climb into the backend's top k from outside.
         lowest = min(params.presence_penalty, params.frequency_penalty, self._repeat - 1)
-        self.only_lower = bool(lowest >= 0 and self._bias.max() <= 0)
+        self.penalties_lower, self.bias_lowers = lowest >= 0, bool(self._bias.max() <= 0)
 
     @staticmethod
     def needed(params: SamplingParams) -> bool:
         repeats = params.repeat_penalty not in (None, 1)
-        return bool(repeats or params.logit_bias or params.presence_penalty or params.frequency_penalty)
+        return bool(repeats or params.presence_penalty or params.frequency_penalty)
 
     def observe(self, token: int) -> None:
         self._count(token, self._counts, 1)
@@ -49,10 +49,11 @@ class Penalties:
         self._divisor[token] = self._repeat if count or self._prompt_counts[token] else 1
         self._subtracted[token] = params.presence_penalty + params.frequency_penalty * count if count else 0
 
-    def apply(self, values: NDArray[np.float32], ids: NDArray[np.int32] | slice) -> NDArray[np.float32]:
-        values = values + self._bias[ids]
+    def biased(self, values: Values, ids: Ids | slice) -> Values:
+        return values + self._bias[ids]
+
+    def penalized(self, values: Values, ids: Ids | slice) -> Values:
         if self._repeat != 1:
             divisor = self._divisor[ids]
             values = np.where(values > 0, values / divisor, values * divisor)
-        values -= self._subtracted[ids]
-        return values
+        return values - self._subtracted[ids]

@@ -1,8 +1,9 @@
-"""The one sampler: grammar, bias, penalties, temperature, top-k, top-p, min-p, then the keyed draw."""
+"""The one sampler: the masks of a grammar and of banned strings, the chain, then the keyed draw."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +12,16 @@ from numpy.typing import NDArray
 from forerun import _native
 from forerun.errors import ForerunError, GrammarError
 from forerun.plan.batch import Logits
+from forerun.sampling.bans import BannedStrings, Openings
+from forerun.sampling.candidates import Candidates, Ids, Values
+from forerun.sampling.chain import SamplerChain
 from forerun.sampling.constraint import Constraint
+from forerun.sampling.dry import Guesses
 from forerun.sampling.noise import first_key, next_key
 from forerun.sampling.params import SamplingParams
-from forerun.sampling.penalties import Penalties
+from forerun.sampling.truncation import top_k
 
-_COLDEST = 1e-6  # a lower temperature is greedy
+_HOPELESS = 12.0  # a token from which DRY takes this much is seldom drawn, however sure the model is
 
 
 @dataclass(frozen=True)
@@ -46,72 +51,79 @@ class Sampler:
         prefilter: bool = True,
         choice: int = 0,
         constraint: Constraint | None = None,
+        bans: BannedStrings | None = None,
+        spell: Callable[[int], bytes] = lambda token: b"",
     ) -> None:
-        temperature, top_k = params.temperature or 0.0, params.top_k or 0
         self.params = params
         self.constraint = constraint
         self.key = first_key(params.seed or 0, prompt, choice)
-        self.greedy = temperature < _COLDEST
-        self.scale = 1.0 if self.greedy else 1 / temperature
-        self._top_k = 1 if self.greedy else top_k if 0 < top_k < vocabulary else 0
-        self._top_p = 1.0 if self.greedy or params.top_p is None else params.top_p
-        self._min_p = 0.0 if self.greedy else params.min_p or 0.0
-        self._penalties = Penalties(params, prompt, vocabulary) if Penalties.needed(params) else None
+        self._chain = SamplerChain(params, prompt, vocabulary, spell)
+        self.greedy, self.scale = self._chain.greedy, self._chain.scale
+        self._bans = bans
+        self._openings: Openings = ()
+        self._drawn_from: Survivors | None = None  # for Mirostat, until the token is observed
         self._prefilter = prefilter
         self._listed = min(params.logprobs or 0, vocabulary)
 
     def observe(self, token: int) -> None:
         self.key = next_key(self.key, token)
-        if self._penalties:
-            self._penalties.observe(token)
+        self._chain.observe(token)
+        if self._chain.mirostat and self._drawn_from:
+            self._chain.mirostat.observe(self._kept_logprob(self._drawn_from, token, 0).logprob)
+            self._drawn_from = None
+        if self._bans:
+            self._openings = self._bans.after(self._openings, token)
         if self.constraint:
             self.constraint.observe(token)
 
     def draw(self, logits: Logits, row: int) -> int:
         check_finite(logits, row)
-        token = self._unmasked(logits, row) if self._prefilter else None
-        if token is not None and (self.constraint is None or self.constraint.surely_allows(token)):
-            return token
-        ids, values = self.survivors(logits, row)
+        chain, candidates = self._chain, None
+        if self._prefilter and not chain.cuts:
+            # With no cut, a mask changes no token's score. So the draw without it stands, if it is allowed.
+            if self.greedy and not chain.edits:
+                token = int(logits.top_ids.item(row, 0))
+            else:
+                candidates = self._edited(logits, row)
+                token = self._best(candidates)
+            if self._surely_allows(token):
+                return token
+        ids, values = self._survivors(candidates or self._edited(logits, row))
         return _native.gumbel_argmax(values, ids, self.scale, self.key)
 
     def survivors(self, logits: Logits, row: int) -> Survivors:
-        if not self._top_k and self._top_p == 1 and not self._min_p:
-            return Survivors(None, self._whole(logits, row))
-        log_mass = None
-        if not self._top_k and self._top_p < 1:
-            log_mass = _native.log_sum_exp(self._whole(logits, row), self.scale)
-        for ids, values in self._rankings(logits, row):
-            if len(ids) >= max(self._top_k, 1):
-                count = self._cut(values[: self._top_k or None], log_mass)
-                if self._top_k or count < len(ids):
-                    break
-        return Survivors(ids[:count], values[:count])
+        return self._survivors(self._edited(logits, row))
 
-    def shortlist(
-        self, ids: NDArray[np.int32], values: NDArray[np.float32]
-    ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        """A drafter's best few as this sampler would leave them now, were they the whole row."""
-        if self._penalties:
-            values = self._penalties.apply(values, ids)
-            order = np.lexsort((ids, -values))
-            ids, values = ids[order], values[order]
-        if self.greedy or not (self._top_k or self._top_p < 1 or self._min_p):
-            return ids, values  # a greedy drafter's second choice may be the target's first
-        count = max(self._cut(values[: self._top_k or None], None), 1)
-        return ids[:count], values[:count]
+    def shortlist(self, ids: Ids, values: Values, guesses: Guesses = ()) -> tuple[Ids, Values]:
+        """A drafter's best few as this sampler would leave them after the guesses, were they the whole row.
+
+        A greedy sampler leaves more than one, since a drafter's second choice may be the target's first.
+        """
+        if (mask := self._unbanned(guesses)) is not None:
+            ids, values = ids[mask[ids]], values[mask[ids]]
+        candidates = Candidates(ids, values)
+        for stage in (*self._chain.edits, *self._chain.cuts):
+            if len(candidates.ids):
+                stage(candidates, self.key, guesses)
+        return candidates.ids, candidates.values
+
+    def plausible(self, guesses: Guesses, tokens: list[int]) -> list[bool] | None:
+        """Whether each token is worth guessing after these guesses; None if nothing speaks against any."""
+        kept = self.constraint.permitted(guesses, tokens) if self.constraint else None
+        mask = self._unbanned(guesses)
+        penalties = self._chain.dry.penalties(guesses) if self._chain.dry else {}
+        if mask is None and not penalties:
+            return kept
+        return [
+            allowed and (mask is None or bool(mask[token])) and penalties.get(token, 0) < _HOPELESS
+            for token, allowed in zip(tokens, kept or [True] * len(tokens), strict=True)
+        ]
 
     def logprob(self, logits: Logits, row: int, token: int) -> TokenLogprob:
         """For the token just drawn from this row, before it is observed."""
         if not self.params.post_sampling_probs:
             return self.raw_logprob(logits, row, token, self._listed)
-        ids, values = self.survivors(logits, row)
-        log_sum = _native.log_sum_exp(values, self.scale)
-        value = values.item(token if ids is None else int(np.argmax(ids == token)))
-        if ids is None:
-            ids, values = _native.top_k(values, self._listed)
-        top = _top(ids[: self._listed], values[: self._listed], self.scale, log_sum)
-        return TokenLogprob(token, value * self.scale - log_sum, top)
+        return self._kept_logprob(self.survivors(logits, row), token, self._listed)
 
     def raw_logprob(self, logits: Logits, row: int, token: int, count: int) -> TokenLogprob:
         """Under the model's whole row, with its `count` likeliest tokens."""
@@ -123,62 +135,62 @@ class Sampler:
         value = values.item(listed.index(token)) if token in listed else logits.whole.item(row, token)
         return TokenLogprob(token, value - log_sum, _top(ids[:count], values[:count], 1.0, log_sum))
 
-    def _unmasked(self, logits: Logits, row: int) -> int | None:
-        """The draw with no mask, if it is the best of scores that no mask changes. Allowed, it stands."""
-        if self.greedy:
-            return None if self._penalties else int(logits.top_ids.item(row, 0))
-        if self._top_k or self._top_p < 1 or self._min_p:
-            return None
-        return _native.gumbel_argmax(self._penalized(logits, row), None, self.scale, self.key)
+    def _kept_logprob(self, survivors: Survivors, token: int, count: int) -> TokenLogprob:
+        ids, values = survivors
+        log_sum = _native.log_sum_exp(values, self.scale)
+        value = values.item(token if ids is None else int(np.argmax(ids == token)))
+        if ids is None:
+            ids, values = _native.top_k(values, count)
+        top = _top(ids[:count], values[:count], self.scale, log_sum)
+        return TokenLogprob(token, value * self.scale - log_sum, top)
 
-    def _penalized(self, logits: Logits, row: int) -> NDArray[np.float32]:
-        values: NDArray[np.float32] = logits.whole[row]
-        return self._penalties.apply(values, slice(None)) if self._penalties else values
+    def _edited(self, logits: Logits, row: int) -> Candidates:
+        candidates = Candidates.of_row(logits, row, self._prefilter)
+        for stage in self._chain.edits:
+            stage(candidates, self.key, None)
+        return candidates
+
+    def _best(self, candidates: Candidates) -> int:
+        if not self.greedy:
+            return _native.gumbel_argmax(candidates.all_values(), None, self.scale, self.key)
+        next(candidates.heads())
+        return int(candidates.ids[0])
+
+    def _survivors(self, candidates: Candidates) -> Survivors:
+        """From the candidates that the chain's leading edits left."""
+        if (mask := self._mask()) is not None:
+            candidates.remove(lambda row: self._masked(row, mask), mask[candidates.ids])
+        for stage in self._chain.cuts:
+            stage(candidates, self.key, None)
+        if self.greedy:
+            top_k(candidates, 1)
+        survivors = Survivors(None if candidates.whole else candidates.ids, candidates.all_values())
+        self._drawn_from = survivors if self._chain.mirostat else None
+        return survivors
+
+    def _unbanned(self, guesses: Guesses = ()) -> NDArray[np.bool_] | None:
+        return self._bans.mask(reduce(self._bans.after, guesses, self._openings)) if self._bans else None
+
+    def _surely_allows(self, token: int) -> bool:
+        if (mask := self._unbanned()) is not None and not mask[token]:
+            return False
+        return self.constraint is None or self.constraint.surely_allows(token)
 
     def _mask(self) -> NDArray[np.bool_] | None:
-        return self.constraint.mask() if self.constraint else None
+        grammar, unbanned = self.constraint.mask() if self.constraint else None, self._unbanned()
+        return unbanned if grammar is None else grammar if unbanned is None else grammar & unbanned
 
-    def _whole(self, logits: Logits, row: int) -> NDArray[np.float32]:
-        values = self._penalized(logits, row)
-        if (mask := self._mask()) is not None:
-            values = np.where(mask, values, np.float32(-np.inf))
-            if values.max() == -np.inf:
-                raise GrammarError(
-                    "the grammar allows no token here that the model has and logit_bias leaves; loosen one"
-                )
-        return values
-
-    def _rankings(self, logits: Logits, row: int) -> Iterator[tuple[NDArray[np.int32], NDArray[np.float32]]]:
-        """Ever longer heads of the processed row, best first. The last is the whole row."""
-        ids, values = logits.top_ids[row], logits.top_values[row]
-        last = values[-1]
-        if (mask := self._mask()) is not None:
-            ids, values = ids[mask[ids]], values[mask[ids]]
-        if self._prefilter and not self._penalties:
-            yield ids, values
-        elif self._prefilter and self._penalties and self._penalties.only_lower:
-            lowered = self._penalties.apply(values, ids)
-            # A candidate that sank to the last one's level may have been passed by a token from outside.
-            proven = np.lexsort((ids, -lowered))[: np.count_nonzero(lowered > last)]
-            yield ids[proven], lowered[proven]
-        whole = self._whole(logits, row)
-        count = self._top_k or 256
-        while count < len(whole):
-            yield _native.top_k(whole, count)
-            count *= 8
-        yield _native.top_k(whole, len(whole))
-
-    def _cut(self, values: NDArray[np.float32], log_mass: float | None) -> int:
-        """How many of these pass top-p and min-p. Without `log_mass`, they hold all the probability."""
-        count = len(values)
-        if self._top_p == 1 and not self._min_p:
-            return count
-        odds = _native.odds(values, self.scale)  # against the best
-        if self._top_p < 1:
-            running = odds.cumsum()  # strictly in order, unlike sum
-            mass = running[-1] if log_mass is None else _native.exp(log_mass - values.item(0) * self.scale)
-            count = min(count, int(running.searchsorted(self._top_p * mass)) + 1)
-        return min(count, int(np.count_nonzero(odds >= self._min_p))) if self._min_p else count
+    def _masked(self, row: Values, mask: NDArray[np.bool_]) -> Values:
+        row = np.where(mask, row, np.float32(-np.inf))
+        if row.max() > -np.inf:
+            return row
+        if self._bans:
+            raise GrammarError(
+                "banned_strings bans every token that the grammar and logit_bias allow here; loosen one"
+            )
+        raise GrammarError(
+            "the grammar allows no token here that the model has and logit_bias leaves; loosen one"
+        )
 
 
 def _top(

@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 from pydantic import Field, StrictInt
 
 from forerun.errors import context_overflow
+from forerun.sampling.dry import DEFAULT_BREAKERS
+from forerun.sampling.order import DEFAULT_ORDER
 from forerun.sampling.params import SamplingParams, check_tokens
 from forerun.server.errors import ApiError
 from forerun.server.limits import at_most
 from forerun.server.parsing import Body, Json, ListOf, Refusals, aliased
 from forerun.server.protocols.sampled import CHAT_ONLY, Sampled
-from forerun.server.protocols.samplers import SAMPLERS
 from forerun.server.request import Request
 from forerun.server.service import Service
 
@@ -22,20 +23,18 @@ Mixed = str | ListOf[StrictInt | str]  # texts and token ids, end to end
 _RANDOM_SEED = 0xFFFFFFFF
 # Settings that llama-server reports and we lack, at values that change nothing. Typed clients expect each.
 _LACKING: Json = {
-    **dict.fromkeys(("dynatemp_range", "xtc_probability", "dry_multiplier"), 0.0),
-    **dict.fromkeys(("mirostat", "min_keep", "n_keep", "n_discard"), 0),
-    **{name: [] for name in ("lora", "dry_sequence_breakers", "grammar_triggers", "preserved_tokens")},
+    **dict.fromkeys(("min_keep", "n_keep", "n_discard"), 0),
+    **{name: [] for name in ("lora", "grammar_triggers", "preserved_tokens")},
+    "dynatemp_range": 0.0,
     "dynatemp_exponent": 1.0,
-    "top_n_sigma": -1.0,
-    "xtc_threshold": 0.1,
-    "typical_p": 1.0,
-    "dry_base": 1.75,
-    "dry_allowed_length": 2,
-    "dry_penalty_last_n": -1,
-    "mirostat_tau": 5.0,
-    "mirostat_eta": 0.1,
     "grammar_lazy": False,
 }
+_REPORTED = (
+    *("repeat_penalty", "presence_penalty", "frequency_penalty", "temperature", "top_k", "top_p", "min_p"),
+    *("repeat_last_n", "ignore_eos", "post_sampling_probs", "typical_p", "xtc_probability", "xtc_threshold"),
+    *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n"),
+    *("mirostat", "mirostat_tau", "mirostat_eta"),
+)
 
 
 class WrappedPrompt(Body):
@@ -147,12 +146,14 @@ def tokenize(
 def generation_settings(params: SamplingParams) -> Json:
     """Of completed `params`, for any seed and no stream. A client may send them back as a request."""
     most = -1 if params.max_tokens is None else params.max_tokens
-    same = [name for off in SAMPLERS.values() for name in off]
-    same += ["repeat_last_n", "ignore_eos", "post_sampling_probs"]
+    breakers = params.dry_sequence_breakers
     bias = params.logit_bias or {}
     return {
         "seed": _RANDOM_SEED,
-        **{name: getattr(params, name) for name in same},
+        **{name: getattr(params, name) for name in _REPORTED},
+        "top_n_sigma": params.top_n_sigma or -1.0,
+        "dry_sequence_breakers": list(DEFAULT_BREAKERS if breakers is None else breakers),
+        **({"banned_strings": list(params.banned_strings)} if params.banned_strings else {}),
         "stop": list(params.stop or ()),
         "max_tokens": most,
         "n_predict": most,
@@ -162,6 +163,6 @@ def generation_settings(params: SamplingParams) -> Json:
         ],
         "n_probs": params.logprobs or 0,
         "grammar": params.grammar or "",
-        "samplers": list(SAMPLERS),
+        "samplers": list(DEFAULT_ORDER if params.samplers is None else params.samplers),
         **_LACKING,
     }

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from forerun.chat import Conversation, Tool
-from forerun.chat.conversation import effort_level
+from forerun.chat.conversation import effort_level, thinking_for
 from forerun.server.endpoint import PendingReply
 from forerun.server.errors import ApiError
 from forerun.server.messages import without_billing
@@ -154,10 +154,6 @@ class ChatBody(CompletionFields):
             thinking_for(self.reasoning_effort),
         )
         return next((switch for switch in switches if isinstance(switch, bool)), None)
-
-
-def thinking_for(effort: str | None) -> bool | None:
-    return None if effort is None else effort not in ("none", "minimal")
 
 
 def chat(service: Service, body: ChatBody) -> PendingReply:

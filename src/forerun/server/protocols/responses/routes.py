@@ -5,11 +5,10 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from forerun.chat import Conversation
-from forerun.chat.conversation import effort_level
+from forerun.chat.conversation import effort_level, thinking_for
 from forerun.server.endpoint import Endpoint, PendingReply
 from forerun.server.errors import ApiError, Overflow
 from forerun.server.parsing import Body, Json, Refusals, aliased
-from forerun.server.protocols.openai.chat import thinking_for
 from forerun.server.protocols.openai.shapes import error_body
 from forerun.server.protocols.responses.messages import chat_messages
 from forerun.server.protocols.responses.tools import Mode, Toolbox

@@ -1,0 +1,84 @@
+"""Banned strings. A token that would complete one is never drawn, so no text is ever taken back."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+Openings = tuple[bytes, ...]  # the ends of a text that a banned string starts with
+
+
+class SpellingIndex:
+    """A vocabulary in lower case, to search for a text in."""
+
+    def __init__(self, spellings: Sequence[bytes]) -> None:
+        self.spellings = [data.lower() for data in spellings]
+        order = sorted(range(len(spellings)), key=self.spellings.__getitem__)
+        self._ids = np.array(order, np.int32)
+        self._sorted = [self.spellings[token] for token in order]
+        self._joined = b"\xff".join(self._sorted)  # no UTF-8 text has this byte, so no match spans two tokens
+        self._ends = list(accumulate(len(data) + 1 for data in self._sorted))
+
+    def starting(self, text: bytes) -> NDArray[np.int32]:
+        return self._ids[_starting(self._sorted, text)]
+
+    def holding(self, text: bytes) -> NDArray[np.int32]:
+        places, start = [], 0
+        while (at := self._joined.find(text, start)) >= 0:
+            places.append(bisect_right(self._ends, at))
+            start = self._ends[places[-1]]
+        return self._ids[places]
+
+
+class BannedStrings:
+    """What requests with the same strings share. It has no state: a sampler holds its text's openings.
+
+    `silent` tokens add no text. `markers` part a text, as a thinking tag does, and are banned only whole.
+    """
+
+    def __init__(
+        self, index: SpellingIndex, texts: Iterable[str], silent: Collection[int], markers: Collection[int]
+    ) -> None:
+        self._index, self._silent = index, silent
+        self._banned = sorted({text.encode().lower() for text in texts})
+        self._allowed = np.ones(len(index.spellings), np.bool_)
+        for text in self._banned:
+            self._allowed[index.holding(text)] = False
+        whole = {x for x in markers if any(index.spellings[x] in text for text in self._banned)}
+        self._exempt = [*silent, *(x for x in markers if x not in whole)]
+        self._markers = set(markers) - whole
+        self._completing = lru_cache(1024)(self._find_completing)
+
+    def after(self, openings: Openings, token: int) -> Openings:
+        if token in self._silent:
+            return openings
+        if token in self._markers:
+            return ()
+        data = self._index.spellings[token]
+        ends = (*(text + data for text in openings), *(data[at:] for at in range(len(data))))
+        return tuple(filter(self._opens, ends))
+
+    def mask(self, openings: Openings) -> NDArray[np.bool_]:
+        """The tokens that may follow."""
+        mask = self._allowed.copy()
+        for text in openings:
+            for tokens in self._completing(text):
+                mask[tokens] = False
+        mask[self._exempt] = True
+        return mask
+
+    def _opens(self, text: bytes) -> bool:
+        at = bisect_left(self._banned, text)
+        return at < len(self._banned) and self._banned[at].startswith(text)
+
+    def _find_completing(self, opening: bytes) -> list[NDArray[np.int32]]:
+        rests = (text[len(opening) :] for text in self._banned[_starting(self._banned, opening)])
+        return [tokens for rest in rests if rest and len(tokens := self._index.starting(rest))]
+
+
+def _starting(ordered: list[bytes], start: bytes) -> slice:
+    """Those that start so. `start` is part of a UTF-8 text, and so its last byte is under 255."""
+    return slice(bisect_left(ordered, start), bisect_left(ordered, start[:-1] + bytes([start[-1] + 1])))
