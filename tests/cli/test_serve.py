@@ -1,4 +1,5 @@
 import json
+import math
 import re
 import resource
 import select
@@ -33,16 +34,23 @@ def launch(start, model):
 
 
 @pytest.fixture
-def built(monkeypatch, model):
-    """The server that a command line makes, not yet run."""
+def hosted(monkeypatch):
+    """The host that a command line makes. It has loaded nothing."""
+    servers = []
+    monkeypatch.setattr(listen.Server, "run", lambda self, sockets: servers.append(self))
 
     def call(*arguments):
-        servers = []
-        monkeypatch.setattr(listen.Server, "run", lambda self, sockets: servers.append(self))
-        assert cli._dispatch(["serve", model, "--port", "0", "--draft", "off", *arguments]) == 0
-        return servers[0]._service
+        assert cli._dispatch(["serve", "--port", "0", *map(str, arguments)]) == 0
+        return servers[-1]._host
 
-    return call
+    yield call
+    for server in servers:
+        server._host.models.close()
+
+
+@pytest.fixture
+def built(hosted, model):
+    return lambda *arguments: hosted(model, "--draft", "off", *arguments).service()
 
 
 @pytest.mark.parametrize(
@@ -57,6 +65,15 @@ def built(monkeypatch, model):
         ("-fa a.gguf --jinja -ngl 99", "a.gguf"),
         ("-fa on a.gguf -fa", "a.gguf"),
         ("--api-key -fa -- -m", "--api-key=-fa -- -m"),
+        ("-hf o/r:Q8_0 -hfd o/s", "--draft=o/s o/r:Q8_0"),
+        ("-hff m.gguf --hf-repo o/r:Q8_0", "o/r:m.gguf"),
+        ("-n 9 -s 3 -r END --typical .5", "--max-tokens=9 --seed=3 --stop=END --typical-p=.5"),
+        ("-n -1 -s -1 --dynatemp-range 0.0 --reasoning-format deepseek --reasoning-budget -1", ""),
+        (
+            "-b 4096 -ub 8192 --mlock --no-mmap --metrics --embeddings --reranking -cb --no-webui",
+            "--prefill-chunk=4096",
+        ),
+        ("-dev none -v --draft-max 8", "--device=cpu --log-level=debug --draft-depth=8"),
     ],
 )
 def test_llama_servers_flags_become_ours(theirs, ours):
@@ -64,11 +81,70 @@ def test_llama_servers_flags_become_ours(theirs, ours):
 
 
 @pytest.mark.parametrize(
-    ("line", "cause"), [("-ctk q5_1", "f16, q8_0, q4_0"), ("-m", "-m needs"), ("-ctk f16 --kv q8", "--kv")]
+    ("line", "cause"),
+    [
+        ("-ctk q5_1", "f16, q8_0, q4_0"),
+        ("-m", "-m needs"),
+        ("-ctk f16 --kv q8", "--kv"),
+        ("-hff m.gguf", "needs -hf"),
+        ("-ub many", "-ub must be a whole number"),
+        ("-l 5", "-l must be a JSON object"),
+        ("--reasoning-budget 100", "one of 0, -1"),
+        *(
+            (x, f"cannot follow {x.split()[0]}:")
+            for x in ("--rope-scale 2", "--dynatemp-range 1", "--context-shift")
+        ),
+        *(
+            (x, f"cannot follow {x.split()[0]}:")
+            for x in ("--lora-scaled a:2", "--pooling cls", "--mmproj a")
+        ),
+    ],
 )
 def test_a_wrong_llama_server_flag_is_named(line, cause):
     with pytest.raises(ForerunError, match=cause):
         translate(line.split(), {"--kv"})
+
+
+def test_llama_servers_sampling_flags_become_the_servers_defaults(hosted, model, tmp_path, capsys):
+    (tmp_path / "schema.json").write_text('{"type": "object"}', "utf-16")
+    line = "--temp 0.3 --top-k 7 -n 5 -l 3+1.5 -l 4-inf --samplers top_k;temperature -rea off --mlock -b 64"
+    entry = hosted(
+        model, *line.split(), "--chat-template-kwargs", '{"a": 1}', "-jf", tmp_path / "schema.json"
+    ).only
+    assert entry.sampling == {
+        "temperature": 0.3, "top_k": 7, "max_tokens": 5, "logit_bias": {"3": 1.5, "4": -math.inf},
+        "samplers": ["top_k;temperature"], "json_schema": {"type": "object"},
+    }
+    assert entry.settings == {"chat_template_kwargs": {"enable_thinking": False, "a": 1}}
+    assert [x.partition(":")[0] for x in capsys.readouterr().err.splitlines()] == [
+        "--mlock changes nothing",
+        "-b changes nothing",
+    ]
+
+
+def test_keys_come_from_a_file_and_an_empty_one_is_refused(tmp_path):
+    (file := tmp_path / "keys").write_text("# ours\r\n a \r\n\r\nb", "utf-8-sig")
+    assert translate(["--api-key-file", str(file)], ())[0] == ["--api-key=a", "--api-key=b"]
+    file.write_text("# none\n")
+    with pytest.raises(ForerunError, match="a key on each line"):
+        translate(["--api-key-file", str(file)], ())
+
+
+@pytest.mark.parametrize("count", [0, 2])
+@pytest.mark.parametrize("flag", ["--alias a", "--lora a", "--draft a.gguf", "--chat-template chatml"])
+def test_what_belongs_to_one_model_is_refused_for_many(capsys, flag, count):
+    assert cli._dispatch(["serve", *["a.gguf", "b.gguf"][:count], "--draft", "lookup", *flag.split()]) == 1
+    assert re.search(f"{flag.split()[0]}.* belongs to one model", capsys.readouterr().err)
+
+
+def test_several_models_share_the_flags_and_one_budget(hosted, model, folder, capsys):
+    host = hosted(model, folder, "--memory", "2GB", "--kv", "q8", "--keep-alive", "90s")
+    assert [(x.name, x.settings, x.keep_alive) for x in host.entries()] == [
+        ("tiny.gguf", {"kv": "q8"}, 90),
+        ("tiny", {"kv": "q8"}, 90),
+    ]
+    assert cli._dispatch(["serve", model, "./absent.gguf", "--port", "0"]) == 1
+    assert "absent.gguf: no such file" in capsys.readouterr().err
 
 
 def test_help_lists_every_option_and_imports_no_server(forerun):
@@ -108,9 +184,9 @@ def test_flags_reach_the_service(built):
     assert (service.context, service.engine.options.switches.prefilter) == (100, False)
 
 
-def test_a_server_that_others_can_use_without_a_key_warns(built, capsys, monkeypatch):
+def test_a_server_that_others_can_use_without_a_key_warns(hosted, model, capsys, monkeypatch):
     def warns(*arguments):
-        built(*arguments)
+        hosted(model, *arguments)
         return "warning" in capsys.readouterr().err
 
     assert not warns()
@@ -150,7 +226,7 @@ def test_the_drains_end_or_a_second_signal_fails_the_answers_with_a_cause(launch
         *_, last, _ = filter(None, reply.iter_lines())
     assert "shutting down" in json.loads(last[6:])["error"]["message"]
     assert process.wait() == 0
-    assert process.stderr.read() == b""
+    assert re.fullmatch(rb"POST /v1/completions .*\n", process.stderr.read())
 
 
 def test_idle_connections_give_way_when_descriptors_run_short(launch):
@@ -168,7 +244,8 @@ def test_idle_connections_give_way_when_descriptors_run_short(launch):
         assert {connection.recv(12) for connection in closed} == {b"HTTP/1.1 503"}
         assert len(closed) < len(idle)
     process.terminate()
-    assert (process.wait(), process.stderr.read()) == (0, b"")
+    assert process.wait() == 0
+    assert re.fullmatch(rb"POST /v1/completions 200 .*\n", process.stderr.read())
 
 
 def test_a_chat_template_may_come_from_a_file_or_by_name(built, tmp_path):

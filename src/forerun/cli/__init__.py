@@ -7,6 +7,7 @@ from typing import NoReturn
 
 import typer
 
+from forerun.cli.address import forget_service_link
 from forerun.cli.app import COMMANDS, build_app
 from forerun.cli.terminal import note, prepare_streams
 from forerun.errors import ForerunError
@@ -16,6 +17,7 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports death by SIGINT and 
 
 def main() -> NoReturn:
     prepare_streams()
+    forget_service_link()
     if os.environ.get("_FORERUN_COMPLETE"):  # a shell asks what may follow; typer answers and exits
         build_app()(prog_name="forerun")
     try:

@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
+from forerun import __version__
 from forerun.cli.flags import with_flags
 
 # Each is the function of that name in the module of that name.
-COMMANDS = ("run", "serve", "batch", "bench", "tune", "eval", "info")
+COMMANDS = ("run", "serve", "pull", "list", "rm", "ps", "batch", "bench", "tune", "eval", "info")
 _SETTINGS = {"help_option_names": ["-h", "--help"]}
 
 
@@ -25,16 +26,19 @@ def build_app(alone: str | None = None) -> typer.Typer:
                 return benchmarks
             app.add_typer(benchmarks, name=name)
             continue
-        extra = {"cls": module.ServeCommand, "epilog": module.llama_flags.HELP} if name == "serve" else {}
-        app.command(context_settings=_SETTINGS, **extra)(with_flags(getattr(module, name)))
+        if name == "serve":  # which takes llama-server's flags too
+            register = app.command(
+                context_settings=_SETTINGS, cls=module.ServeCommand, epilog=module.llama_flags.HELP
+            )
+            register(with_flags(module.serve, module.offered))
+            continue
+        app.command(context_settings=_SETTINGS)(with_flags(getattr(module, name)))
     return app
 
 
 def _show_version(context: typer.Context, wanted: bool) -> None:
     if wanted and not context.resilient_parsing:
-        from forerun.cli.info import version
-
-        print(f"forerun {version()}")
+        print(f"forerun {__version__}")
         raise typer.Exit
 
 

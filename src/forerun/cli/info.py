@@ -1,17 +1,23 @@
 """`forerun info`: facts about the machine and a model."""
 
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from forerun import __version__
 from forerun.cli.flags import Json, OptionalModel
 from forerun.cli.terminal import write_columns, write_json
+from forerun.host.entry import ModelEntry
 from forerun.options import Options, format_size
 
+if TYPE_CHECKING:
+    from forerun.load import Checkpoint
+    from forerun.plan.ops import Plan
 
-def info(model: OptionalModel = None, *, as_json: Json = False, options: Options) -> None:
+
+def info(model: OptionalModel = None, *, as_json: Json = False, entry: ModelEntry, options: Options) -> None:
     """Describe this machine, and a model without loading its weights."""
     facts = _machine(options)
-    described = None if model is None else _model(model, options)
+    described = None if model is None else _model(entry, options)
     if as_json:
         write_json(facts | {"model": described})
         return
@@ -21,22 +27,13 @@ def info(model: OptionalModel = None, *, as_json: Json = False, options: Options
     write_columns(rows)
 
 
-def version() -> str:
-    from importlib import metadata
-
-    try:
-        return metadata.version("forerun")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
-
-
 def _machine(options: Options) -> dict[str, Any]:
     from forerun import _native
     from forerun.backends.cpu import chosen_isa
     from forerun.runtime.machine import cpu_name, free_memory, usable_threads
 
     return {
-        "version": version(),
+        "version": __version__,
         "cpu": cpu_name(),
         "instruction_set": chosen_isa(),
         "usable_instruction_sets": _native.usable_isas(),
@@ -45,40 +42,51 @@ def _machine(options: Options) -> dict[str, Any]:
     }
 
 
-def _model(name: str, options: Options) -> dict[str, Any]:
-    from forerun.load import choose_forms, template_source
-    from forerun.models import open_checkpoint, record_plan, trained_context
-    from forerun.plan.shapes import PAGE
+def _model(entry: ModelEntry, options: Options) -> dict[str, Any]:
+    from forerun.load import choose_forms
+    from forerun.models import open_checkpoint, record_encoder, record_plan, trained_context
+    from forerun.models.lora import with_lora
 
-    checkpoint, weights = choose_forms(open_checkpoint(name), options.weights)
-    plan, tokenizer = record_plan(checkpoint), checkpoint.tokenizer
-    cache = plan.cache.stored_as(options.kv, options.recurrent_state)
+    checkpoint, weights = choose_forms(open_checkpoint(entry.source), options.weights)
+    checkpoint, weights, _ = with_lora(checkpoint, weights, options.lora)
+    writes = checkpoint.task == "generate"
+    plan = record_plan(checkpoint) if writes else record_encoder(checkpoint).plan
     return {
-        "name": name,
+        "name": entry.source if entry.origin == "argument" else entry.name,
+        "task": checkpoint.task,
         "format": checkpoint.format,
         "architecture": checkpoint.config["model_type"],
         "parameters": sum(weight.rows * weight.columns for weight in plan.weights),
-        "layers": checkpoint.config["num_hidden_layers"],
-        "attention_layers": plan.cache.layers,
+        "layers": checkpoint.config.get("num_hidden_layers"),
         "hidden_size": checkpoint.config.get("hidden_size"),
         "intermediate_size": checkpoint.config.get("intermediate_size"),
         "heads": checkpoint.config.get("num_attention_heads"),
-        "kv_heads": plan.cache.paged[0].kv_heads,
-        "head_size": plan.cache.paged[0].head_size,
-        "vocabulary": plan.vocabulary,
         "context": trained_context(checkpoint),
         "weights": weights,
         "tensors": dict(Counter(weight.form.value for weight in plan.weights).most_common()),
         "weights_stored_bytes": sum(w.stored_bytes for w in plan.weights),
         "weights_loaded_bytes": plan.weight_bytes,
+    } | (_writer(entry, checkpoint, plan, options) if writes else {})
+
+
+def _writer(entry: ModelEntry, checkpoint: "Checkpoint", plan: "Plan", options: Options) -> dict[str, Any]:
+    from forerun.load import template_source
+    from forerun.plan.shapes import PAGE
+
+    cache = plan.cache.stored_as(options.kv, options.recurrent_state)
+    return {
+        "attention_layers": plan.cache.layers,
+        "kv_heads": plan.cache.paged[0].kv_heads,
+        "head_size": plan.cache.paged[0].head_size,
+        "vocabulary": plan.vocabulary,
         "cache_per_token_bytes": cache.page_bytes // PAGE,
         "recurrent_state_bytes": cache.state_bytes,
         "chat_template": template_source(checkpoint, options.chat_template) is not None,
         "end_tokens": {
-            token: tokenizer.token_bytes(token).decode(errors="replace")
+            token: checkpoint.tokenizer.token_bytes(token).decode(errors="replace")
             for token in sorted(checkpoint.end_tokens)
         },
-        "sampling_defaults": dict(checkpoint.sampling_defaults),
+        "sampling_defaults": {**checkpoint.sampling_defaults, **entry.sampling},
     }
 
 

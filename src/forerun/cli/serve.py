@@ -1,40 +1,67 @@
-"""`forerun serve`: the model over HTTP."""
+"""`forerun serve`: models over HTTP."""
 
+import os
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from forerun.cli import llama_flags
-from forerun.cli.flags import Model
+from forerun.cli import address, llama_flags
+from forerun.cli.flags import MODEL_HELP, Config
 from forerun.cli.ranks import follow_if_second
 from forerun.cli.terminal import note
+from forerun.errors import ForerunError
+from forerun.host.entry import ModelEntry, Overrides, parse_keep_alive
 from forerun.options import QUEUE, Options, Switches
+from forerun.sampling.params import SamplingParams
 
-_HOST = typer.Option("--host", metavar="HOST", help="The address to listen on; 0.0.0.0 is all of them.")
-_PORT = typer.Option(metavar="N", min=0, max=65535, help="The port; 0 takes a free one.")
-_ALIAS = typer.Option(metavar="NAME", help="The model's name in replies.")
+if TYPE_CHECKING:
+    from forerun.host.catalog import Catalog
+
+
+def _option(name: str, metavar: str, help: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, envvar=[f"FORERUN_{name}"], **more)
+
+
+_MODELS = typer.Argument(
+    metavar="[MODEL]...",
+    help=f"{MODEL_HELP} Default: all that it shows, each loaded when a request names it.",
+    show_default=False,
+)
+_ALIAS = _option("ALIAS", "NAME", "The one model's name in replies.")
 _KEY = typer.Option(
     metavar="KEY",
-    envvar=["FORERUN_API_KEY", "LLAMA_API_KEY"],
+    envvar=address.KEY_VARIABLES,
     help="Require this key, or any of several separated by commas. Repeatable.",
 )
-_ALLOWED = typer.Option(
-    metavar="NAME", help="A name that clients may use for this host, besides localhost; * is any. Repeatable."
+_ALLOWED = _option(
+    "ALLOWED_HOST",
+    "NAME",
+    "A name that clients may use for this host, besides localhost; * is any. Repeatable.",
 )
-_ORIGIN = typer.Option(metavar="ORIGIN", help="Let web pages from this origin call; * is any. Repeatable.")
-_PARALLEL = typer.Option(metavar="N", min=1, help="Most answers in a batch; the others wait.")
-_QUEUE = typer.Option(metavar="N", min=1, help="Most answers waiting or running; more get a 429.")
-_DRAIN = typer.Option(metavar="SECONDS", min=0, help="How long answers may go on after SIGTERM or Ctrl-C.")
+_ORIGIN = _option("CORS_ORIGIN", "ORIGIN", "Let web pages from this origin call; * is any. Repeatable.")
+_PARALLEL = _option("PARALLEL", "N", "Most answers in a batch; the others wait.", min=1)
+_QUEUE = _option("QUEUE", "N", "Most answers waiting or running; more get a 429.", min=1)
+_DRAIN = _option("DRAIN", "SECONDS", "How long answers may go on after SIGTERM or Ctrl-C.", min=0)
+_KEEP_ALIVE = _option(
+    "KEEP_ALIVE",
+    "TIME",
+    "How long an idle model stays loaded, such as 90s or 1h; -1 is for ever. Default: 5m.",
+)
 _NO_PREFILTER = typer.Option("--no-prefilter", hidden=True)  # to measure it; the results are the same
+_OFFLINE = typer.Option("--offline", hidden=True)  # this and the next are llama-server's
+_HF_TOKEN = typer.Option(hidden=True)
+
+_REPLY_SHAPING = ("logprobs", "post_sampling_probs", "prediction")  # only a request can mean these
+_ANY_MODELS_DRAFTS = ("auto", "off", "lookup", "suffix", "recycle", "grammar", "window", "self")
 
 
 def serve(
-    model: Model,
+    model: Annotated[list[str] | None, _MODELS] = None,
     *,
-    host: Annotated[str, _HOST] = "127.0.0.1",
-    port: Annotated[int, _PORT] = 8080,
+    host: address.Host = address.HOST,
+    port: address.Port = address.PORT,
     alias: Annotated[str | None, _ALIAS] = None,
     api_key: Annotated[list[str] | None, _KEY] = None,
     allowed_host: Annotated[list[str] | None, _ALLOWED] = None,
@@ -42,32 +69,96 @@ def serve(
     parallel: Annotated[int | None, _PARALLEL] = None,
     queue: Annotated[int, _QUEUE] = QUEUE,
     drain: Annotated[int, _DRAIN] = 25,
+    keep_alive: Annotated[str | None, _KEEP_ALIVE] = None,
+    config: Config = None,
     no_prefilter: Annotated[bool, _NO_PREFILTER] = False,
+    offline: Annotated[bool, _OFFLINE] = False,
+    hf_token: Annotated[str | None, _HF_TOKEN] = None,
     options: Options,
+    params: SamplingParams,
+    stated: Overrides,
 ) -> None:
-    """Serve the model to OpenAI, Anthropic and llama-server clients."""
-    from forerun.engine import Engine
+    """Serve models to OpenAI, Anthropic, Ollama and llama-server clients.
+
+    The sampling flags are defaults, for a request that leaves them out.
+    """
+    if offline:  # before the hub's client is imported, which reads it then
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    if hf_token:
+        os.environ["HF_TOKEN"] = hf_token
+    from forerun.host.catalog import Catalog
     from forerun.server import listen
     from forerun.server.app import create_app
     from forerun.server.guard import AccessGuard
+    from forerun.server.host import Host
     from forerun.server.limits import ServerLimits
-    from forerun.server.service import Service, model_name
 
-    follow_if_second(model, options)
+    names = list(dict.fromkeys(model or ()))
+    stated = replace(stated, keep_alive=None if keep_alive is None else parse_keep_alive(keep_alive))
+    if len(names) != 1:
+        _refuse_what_is_one_models(options, alias)
+        # That is the budget of them all.
+        stated = replace(stated, settings={x: y for x, y in stated.settings.items() if x != "memory"})
+    elif keep_alive is not None:
+        note("--keep-alive changes nothing: a server of one model keeps it loaded")
+    catalog = Catalog(config, stated)
+    given = [_checked(catalog.resolve(name), alias) for name in names]
+    if len(given) == 1:
+        follow_if_second(given[0].source, Options(**given[0].settings))
     guard = AccessGuard.from_flags(host, api_key or (), allowed_host or (), cors_origin or ())
-    # Before the model, so that a port in use is reported at once.
+    # Before any model, so that a port in use is reported at once.
     with listen.listen(host, port) as listener:
-        engine = Engine(model, replace(options, _switches=Switches(prefilter=not no_prefilter)))
-        if parallel:
-            engine.limit_running(parallel)
-        service = Service(engine, alias or model_name(model), ServerLimits(queue=queue))
-        if engine.chat_template is None:
-            note(f"{model} has no chat template, so only plain text is continued; give --chat-template")
+        if len(given) > 1:
+            given = [_downloaded(catalog, name, entry) for name, entry in zip(names, given, strict=True)]
+        for reason in () if given else catalog.left_out():
+            note(f"left out: {reason}")
+        served = Host(
+            Catalog.of(given) if given else catalog,
+            replace(options, _switches=Switches(prefilter=not no_prefilter)),
+            given=given,
+            parallel=parallel,
+            limits=ServerLimits(queue=queue),
+        )
         if not guard.keys and not listen.is_loopback(listener):
             note(f"warning: anyone who can reach {host} can use this server; give --api-key")
         if not guard.keys and "*" in (*guard.hosts, *guard.origins):
             note("warning: with *, any web page that you visit can use this server; give --api-key")
-        listen.Server(create_app(service, guard), service, drain).run([listener])
+        listen.Server(create_app(served, guard), served, drain).run([listener])
+
+
+def offered(group: type, name: str) -> bool:
+    return name not in _REPLY_SHAPING
+
+
+def _refuse_what_is_one_models(options: Options, alias: str | None) -> None:
+    drafts = [options.draft] if isinstance(options.draft, str) else options.draft
+    own = {
+        "--alias": alias,
+        "--lora": options.lora,
+        "--chat-template": options.chat_template,
+        "--draft-costs": options.draft_costs,
+        **{f"--draft {name}": True for name in drafts if name not in _ANY_MODELS_DRAFTS},
+    }
+    for flag in (flag for flag, value in own.items() if value is not None):
+        raise ForerunError(f"{flag} belongs to one model; serve that alone, or state it in models.toml")
+    if options.devices == "torchrun":
+        raise ForerunError("--devices torchrun serves exactly one model; name it")
+
+
+def _checked(entry: ModelEntry, alias: str | None) -> ModelEntry:
+    """The flags and the file were each checked, but not together."""
+    Options(**entry.settings), SamplingParams(**entry.sampling)
+    return replace(entry, name=alias or entry.name)
+
+
+def _downloaded(catalog: "Catalog", name: str, entry: ModelEntry) -> ModelEntry:
+    """Now, since a request never starts a download."""
+    from forerun.models import open_checkpoint
+
+    if entry.size:
+        return entry
+    open_checkpoint(entry.source)
+    return catalog.resolve(name)
 
 
 class ServeCommand(TyperCommand):

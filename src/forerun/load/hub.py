@@ -2,14 +2,18 @@
 
 import glob
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from forerun.errors import ForerunError
 from forerun.load.folder import MODELOPT
 from forerun.load.gguf_file import architecture_in
+from forerun.load.hub_cache import gguf_files, gguf_listing, main_snapshot, mark_absent
+from forerun.load.hub_cache import snapshots as snapshots
 from forerun.load.hub_gguf import DEFAULT_TYPE, GgufModel, RepoListing
+from forerun.load.lora_notice import ADAPTER_CONFIG, refuse_lone_adapter
 from forerun.load.safetensors import INDEX, shard_names
+from forerun.load.sentence_files import MODULES, SENTENCE_FILES, may_lack_modules
 from forerun.load.text import one_line
 
 logger = logging.getLogger("forerun")
@@ -25,6 +29,9 @@ _OPTIONAL = (
     MODELOPT,
     INDEX,
 )
+
+# Given a repository, a revision and its files of weights, it caches them ahead of the hub's client.
+Prefetch = Callable[[str, str, Sequence[str]], None]
 
 
 class HubError(ForerunError):
@@ -52,7 +59,12 @@ def cached_gguf(name: str, tag: str) -> Path:
     raise HubError(f"{name}:{tag} is not in the cache")
 
 
-def fetch(name: str, required: Callable[[Path], Sequence[str]], check: Callable[[str], object]) -> Path:
+def fetch(
+    name: str,
+    required: Callable[[Path], Sequence[str]],
+    check: Callable[[str], object],
+    prefetch: Prefetch | None = None,
+) -> Path:
     """The folder that holds a model, downloaded only if the cache lacks part of it.
 
     `required` is given the folder as soon as config.json is there. It lists the other files that the model
@@ -62,24 +74,26 @@ def fetch(name: str, required: Callable[[Path], Sequence[str]], check: Callable[
     the default type, and `check` is as in `fetch_gguf`.
     """
     try:
-        return _fetch_folder(name, required)
+        return _fetch_folder(name, required, prefetch)
     except ForerunError as error:
         # A download that broke off is no reason to start another.
         listing = None if isinstance(error, HubError) else _listing(name)
-        file = _nearest_cached(name) if listing is None else _fetch_nearest(name, listing, check)
+        file = _nearest_cached(name) if listing is None else _fetch_nearest(name, listing, check, prefetch)
         if file is None:
             raise
         return file
 
 
-def _fetch_folder(name: str, required: Callable[[Path], Sequence[str]]) -> Path:
+def _fetch_folder(name: str, required: Callable[[Path], Sequence[str]], prefetch: Prefetch | None) -> Path:
     folder = _cached_folder(name, required)
-    # Another program may have cached only what it needed. Nearly every model has this file, so its
-    # absence is worth one question to the hub.
-    if folder and ((folder / "tokenizer_config.json").exists() or not required(folder)):
+    # Another program may have cached only what it needed. Nearly every model has this file, and nearly every
+    # encoder its modules, so their absence is worth one question to the hub.
+    if folder and (
+        not required(folder) or ((folder / "tokenizer_config.json").exists() and not may_lack_modules(folder))
+    ):
         return folder
     try:
-        return _download(name, required)
+        return _download(name, required, prefetch)
     except ForerunError:
         raise
     except Exception as error:  # the HTTP library, and so its errors, differ between the client's versions
@@ -88,7 +102,7 @@ def _fetch_folder(name: str, required: Callable[[Path], Sequence[str]]) -> Path:
         raise _failure(name, error) from error
 
 
-def fetch_gguf(name: str, tag: str, check: Callable[[str], object]) -> Path:
+def fetch_gguf(name: str, tag: str, check: Callable[[str], object], prefetch: Prefetch | None = None) -> Path:
     """The GGUF file of a type, or its first part. The hub is asked only if the cache lacks it.
 
     `check` is given the file's architecture before the download, and raises to refuse it.
@@ -104,7 +118,7 @@ def fetch_gguf(name: str, tag: str, check: Callable[[str], object]) -> Path:
             offer = f"it offers {', '.join(listing.offer())}" if listing.offer() else f"leave out :{tag}"
             count = len(found) or "no"
             raise HubError(f"{name} has {count} GGUF models of the type {tag}; {offer}", denied=True)
-        return _download_gguf(name, tag, found[0], check)
+        return _download_gguf(name, tag, found[0], check, prefetch)
     except ForerunError:
         raise
     except Exception as error:  # as in `_fetch_folder`
@@ -122,9 +136,20 @@ def repository_files(name: str) -> list[str]:
         raise _failure(name, error) from error
 
 
-def snapshots(name: str) -> list[Path]:
-    """A repository's folders in the cache, the newest first."""
-    return sorted(_repository(name).glob("snapshots/*"), key=lambda path: -path.stat().st_mtime)
+def fetch_files(name: str, files: Sequence[str]) -> Path:
+    """The folder that holds those of these files that the repository has."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=[glob.escape(file) for file in files]))
+    except Exception as error:  # as in `_fetch_folder`
+        raise _failure(name, error) from error
+
+
+def whole_snapshot(name: str, required: Callable[[Path], Sequence[str]]) -> Path | None:
+    """The cached folder of a model, or an older one if the newest was only begun."""
+    folders = filter(None, (main_snapshot(name), *snapshots(name)))
+    return next((x for x in folders if _is_whole(x, required) and not may_lack_modules(x)), None)
 
 
 def _listing(name: str) -> RepoListing | None:
@@ -134,7 +159,9 @@ def _listing(name: str) -> RepoListing | None:
         return None
 
 
-def _fetch_nearest(name: str, listing: RepoListing, check: Callable[[str], object]) -> Path | None:
+def _fetch_nearest(
+    name: str, listing: RepoListing, check: Callable[[str], object], prefetch: Prefetch | None
+) -> Path | None:
     if not (found := listing.nearest()):
         return None
     offer = ", ".join(listing.offer())
@@ -145,7 +172,9 @@ def _fetch_nearest(name: str, listing: RepoListing, check: Callable[[str], objec
     others = f"; {name}:TYPE takes any of {offer}" if len(listing.offer()) > 1 else ""
     logger.warning("no type was named, so using %s:%s%s", name, tag, others)
     try:
-        return _cached_gguf(name, model.name, loosely=False) or _download_gguf(name, tag, model, check)
+        return _cached_gguf(name, model.name, loosely=False) or _download_gguf(
+            name, tag, model, check, prefetch
+        )
     except ForerunError:
         raise
     except Exception as error:  # as in `_fetch_folder`
@@ -153,7 +182,7 @@ def _fetch_nearest(name: str, listing: RepoListing, check: Callable[[str], objec
 
 
 def _nearest_cached(name: str) -> Path | None:
-    found = RepoListing({file for _, files in _snapshots(name) for file in files}).nearest()
+    found = gguf_listing(name).nearest()
     if len(found) != 1 or not (file := _cached_gguf(name, found[0].name, loosely=False)):
         return None
     tag = found[0].type or found[0].name
@@ -163,12 +192,16 @@ def _nearest_cached(name: str) -> Path | None:
     return file
 
 
-def _download_gguf(name: str, tag: str, model: GgufModel, check: Callable[[str], object]) -> Path:
+def _download_gguf(
+    name: str, tag: str, model: GgufModel, check: Callable[[str], object], prefetch: Prefetch | None
+) -> Path:
     from huggingface_hub import snapshot_download
 
     if architecture := _remote_architecture(name, model.files[0]):
         check(architecture)
     logger.info("downloading %s:%s", name, tag)
+    if prefetch:
+        prefetch(name, "main", model.files)
     return Path(snapshot_download(name, allow_patterns=[glob.escape(x) for x in model.files]), model.files[0])
 
 
@@ -183,49 +216,39 @@ def _remote_architecture(name: str, file: str) -> str | None:
         return None
 
 
-def _repository(name: str) -> Path:
-    """In the cache's documented layout, which we read since importing the client's code takes 0.3 s."""
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
-
-
-def _snapshots(name: str) -> Iterator[tuple[Path, list[str]]]:
-    """Each with its GGUF files, the newest first. A type lies in the one that was newest at its download."""
-    for folder in snapshots(name):
-        yield folder, [x.relative_to(folder).as_posix() for x in folder.rglob("*.gguf") if x.exists()]
-
-
 def _cached_gguf(name: str, tag: str, loosely: bool) -> Path | None:
-    for folder, files in _snapshots(name):
-        if len(found := RepoListing(files).find(tag, loosely)) == 1:
+    """A type lies in the snapshot that was newest at its download."""
+    for folder in snapshots(name):
+        if len(found := RepoListing(gguf_files(folder)).find(tag, loosely)) == 1:
             return folder / found[0].files[0]
     return None
 
 
 def _cached_folder(name: str, required: Callable[[Path], Sequence[str]]) -> Path | None:
-    repository = _repository(name)
-    try:
-        folder = repository / "snapshots" / (repository / "refs" / "main").read_text("ascii").strip()
-    except (OSError, ValueError):
-        return None
+    folder = main_snapshot(name)
+    return folder if folder and _is_whole(folder, required) else None
+
+
+def _is_whole(folder: Path, required: Callable[[Path], Sequence[str]]) -> bool:
     if not (folder / "config.json").exists():
-        return None
-    files = (*required(folder), *shard_names(folder))
-    return folder if all((folder / file).exists() for file in files) else None
+        return False
+    return all((folder / file).exists() for file in (*required(folder), *shard_names(folder)))
 
 
-def _download(name: str, required: Callable[[Path], Sequence[str]]) -> Path:
+def _download(name: str, required: Callable[[Path], Sequence[str]], prefetch: Prefetch | None) -> Path:
     from huggingface_hub import snapshot_download
 
     def require(files: Sequence[str]) -> None:
         if missing := [file for file in files if not (folder / file).exists()]:
+            refuse_lone_adapter(folder, name)
             raise ForerunError(
                 f"found no {missing[0]} for {name} on the hub; name a transformers checkpoint or GGUF models"
             )
 
-    folder = Path(snapshot_download(name, allow_patterns=["config.json"]))
+    folder = Path(snapshot_download(name, allow_patterns=["config.json", ADAPTER_CONFIG, *SENTENCE_FILES]))
     require(["config.json"])
+    if may_lack_modules(folder):
+        mark_absent(folder, MODULES)
     files = required(folder)
     snapshot_download(name, revision=folder.name, allow_patterns=[*files, *_OPTIONAL])
     require(files)
@@ -235,6 +258,8 @@ def _download(name: str, required: Callable[[Path], Sequence[str]]) -> Path:
     shards = shard_names(folder)
     if not all((folder / shard).exists() for shard in shards):
         logger.info("downloading %s", name)
+        if prefetch:
+            prefetch(name, folder.name, shards)
         snapshot_download(name, revision=folder.name, allow_patterns=[glob.escape(shard) for shard in shards])
     require(shards)
     return folder
@@ -256,9 +281,12 @@ def _explain(name: str, error: Exception) -> str:
     if isinstance(error, errors.GatedRepoError):
         return f"{name} is gated; accept its terms on the hub, then set HF_TOKEN or run `hf auth login`"
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-        return (
-            f"{name} is neither a path here nor a model on the hub; check the name (set HF_TOKEN if private)"
+        fix = (
+            "check the name (set HF_TOKEN if private)"
+            if "/" in name
+            else "give owner/repo, or a name that `forerun list` shows"
         )
+        return f"{name} is neither a path here nor a model on the hub; {fix}"
     if constants.HF_HUB_OFFLINE:
         return f"{name} is not in the cache and HF_HUB_OFFLINE is set; unset it, or give a path"
     if isinstance(error, errors.LocalEntryNotFoundError):

@@ -1,0 +1,43 @@
+"""Brings a model from the Hugging Face hub into its cache."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from forerun.host.hub_models import cached_spelling
+from forerun.host.names import not_on_the_hub
+from forerun.load import hub
+from forerun.load.hub_download import Blob, ResumingDownload
+from forerun.models.locate import HUB_GGUF, HUB_NAME, check_gguf, required_files
+
+
+@dataclass(frozen=True)
+class PullProgress:
+    """In Ollama's fields and words. A file's progress has them all, and a stage only its status."""
+
+    status: str
+    digest: str | None = None
+    total: int | None = None
+    completed: int | None = None
+    file: str | None = None
+
+
+def pull_from_hub(name: str, progress: Callable[[PullProgress], None], cancelled: Callable[[], bool]) -> Path:
+    """The model's folder or file. One that forerun lacks is refused before its weights come."""
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+    def report(blob: Blob, count: int) -> None:
+        digest = blob.path.name
+        progress(PullProgress(f"pulling {digest[:12]}", f"sha256:{digest}", blob.size, count, blob.file))
+
+    spelled = cached_spelling(name)
+    tagged = HUB_GGUF.fullmatch(spelled)
+    if not tagged and not (HUB_NAME.fullmatch(spelled) and "/" in spelled):
+        raise not_on_the_hub(name)
+    disable_progress_bars()
+    progress(PullProgress("pulling manifest"))
+    check, download = partial(check_gguf, name=spelled), ResumingDownload(report, cancelled)
+    if tagged:
+        return hub.fetch_gguf(tagged[1], tagged[2], check, download)
+    return hub.fetch(spelled, partial(required_files, name=spelled), check, download)

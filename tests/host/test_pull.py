@@ -1,0 +1,167 @@
+"""The hub's real client, against a hub on loopback."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tiny
+from huggingface_hub import constants, file_download, hf_api
+from stores import MockHub, files_of
+
+from forerun import ForerunError
+from forerun.host.catalog import Catalog
+from forerun.load.hub_download import PullCancelledError
+from forerun.models import open_checkpoint
+
+CHUNK = 4096
+NAME = "owner/quants:Q8_0"
+
+
+@pytest.fixture
+def hub(machine, tiny_folder, tiny_gguf, monkeypatch):
+    hub = MockHub()
+    hub.weights = tiny_gguf.read_bytes()
+    hub.repositories["owner/quants"] = {"m-Q8_0.gguf": hub.weights, "m-Q2_K.gguf": hub.weights + b"\0"}
+    hub.repositories["owner/model"] = files_of(tiny.write_folder(machine / "remote", shards=2))
+    template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+    for name, value in {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": template}.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", CHUNK)
+    monkeypatch.setattr(file_download, "time", type("Hurried", (), {"sleep": bool}))
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
+    monkeypatch.setattr("forerun.load.hub._remote_architecture", lambda name, file: None)
+    yield hub
+    hub.shutdown()
+    hub.server_close()
+
+
+def pull(name=NAME, until=float("inf")):
+    """The entry, and the progress that was told. It is cancelled once `until` bytes have come."""
+    steps = []
+    return Catalog().pull(name, steps.append, lambda: (steps[-1].completed or 0) >= until), steps
+
+
+def stored(entry):
+    with open(entry.source, "rb") as file:
+        return file.read()
+
+
+@pytest.mark.parametrize(
+    "name", [NAME, "hf.co/owner/quants:q8_0", "owner/quants", "hf.co/owner/quants:latest"]
+)
+def test_a_gguf_model_is_pulled_with_its_progress(hub, name):
+    entry, steps = pull(name)
+    assert (entry.name, stored(entry), Catalog().entries()) == (NAME, hub.weights, [entry])
+    assert (steps[0].status, steps[-1].status) == ("pulling manifest", "success")
+    assert [x.completed for x in steps[1:-1]] == [*range(0, len(hub.weights), CHUNK), len(hub.weights)]
+    assert {x.total for x in steps[1:-1]} == {len(hub.weights)}
+    assert pull(name)[0] == entry
+    assert hub.starts == [0]
+
+
+def test_a_checkpoint_is_pulled_and_then_needs_no_hub(hub):
+    entry, steps = pull("owner/model")
+    assert len({x.digest for x in steps if x.digest}) == len(hub.starts) == 2
+    assert entry.name == "owner/model"
+    assert open_checkpoint("owner/model", cached_only=True).format == "safetensors"
+
+
+def test_a_connection_that_drops_is_taken_up_where_it_was(hub):
+    hub.cuts = [2 * CHUNK, 3 * CHUNK]
+    assert stored(pull()[0]) == hub.weights
+    assert hub.starts == [0, 2 * CHUNK, 5 * CHUNK]
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_pull_that_failed_is_not_listed_and_the_next_goes_on(hub, ranges):
+    hub.cuts = [3 * CHUNK, None]
+    with pytest.raises(ForerunError, match=r"broke off \(.*500.*pull again"):
+        pull()
+    assert Catalog().entries() == []
+    hub.ranges = ranges
+    entry, steps = pull()
+    assert (steps[1].completed, hub.starts[-1], stored(entry)) == (3 * CHUNK, 3 * CHUNK * ranges, hub.weights)
+
+
+@pytest.mark.parametrize("name", [NAME, "owner/model"])
+def test_a_cancelled_pull_stops_and_can_be_gone_on_with_or_removed(hub, machine, name):
+    for chunks in (2, 4):
+        with pytest.raises(PullCancelledError):
+            pull(name, until=chunks * CHUNK)
+    assert (hub.starts, Catalog().entries()) == ([0, 2 * CHUNK], [])
+    Catalog().remove(name)
+    assert list(machine.glob("hub/models*")) == []
+
+
+def test_a_damaged_download_is_thrown_away(hub):
+    hub.tampered = True
+    with pytest.raises(ForerunError, match="arrived damaged"):
+        pull()
+    hub.tampered = False
+    assert (stored(pull()[0]), hub.starts) == (hub.weights, [0, 0])
+
+
+def test_two_pulls_at_once_download_once(hub):
+    with ThreadPoolExecutor(2) as threads:
+        pulled = [stored(entry) for entry, _ in threads.map(pull, [NAME] * 2)]
+    assert (pulled, hub.starts) == ([hub.weights] * 2, [0])
+
+
+def test_a_model_that_the_disk_cannot_hold_is_not_begun(hub, monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=2000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(ForerunError, match="2 kB are free"):
+        pull()
+    assert hub.starts == []
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        *(
+            (x, "not from Ollama's registry")
+            for x in ("llama3.2", "llama3.2:1b", "/etc", "../a/b", "a.io/b/c")
+        ),
+        ("owner/absent", "nor a model on the hub"),
+        ("owner/quants:Q5_0", "it offers Q2_K, Q8_0"),
+        ("owner/novel", "architecture 'novel'"),
+    ],
+)
+def test_what_cannot_be_pulled_is_refused_with_what_to_do(hub, name, cause):
+    hub.repositories["owner/novel"] = {"config.json": b'{"model_type": "novel"}', "model.safetensors": b"1"}
+    with pytest.raises(ForerunError, match=cause):
+        pull(name)
+    assert hub.starts == []
+
+
+def test_a_name_of_the_toml_file_pulls_its_model(hub, machine):
+    (machine / "home" / "models.toml").write_text(f'[models.mine]\nmodel = "{NAME}"')
+    entry, _ = pull("mine")
+    assert (entry.name, stored(entry)) == ("mine", hub.weights)
+
+
+def test_the_command_goes_on_after_it_was_killed(hub, machine):
+    chunk = 10 << 20  # the client's own
+    data = hub.weights + np.random.default_rng(0).bytes(chunk)
+    hub.repositories["owner/quants"] = {"m-Q8_0.gguf": data}
+    hub.cuts, hub.stall = [chunk + 1] * 2, threading.Event()  # one request may only read its architecture
+    command = [sys.executable, "-m", "forerun", "pull", NAME]
+    env = os.environ | {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(machine / "hub"), "HF_HUB_OFFLINE": "0"}
+    with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) as first:
+        while first.poll() is None and sum(x.stat().st_size for x in machine.glob("hub/*/blobs/*")) < chunk:
+            time.sleep(0.01)
+        first.kill()
+    hub.cuts.clear()
+    hub.stall.set()
+    second = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert f"m-Q8_0.gguf: 100% of 10.6 MB\n{NAME} is ready" in second.stderr
+    assert (hub.starts[-1], stored(Catalog().get(NAME))) == (chunk, data)
