@@ -11,6 +11,7 @@ import tokenizers
 from server.ollama_rig import ANSWER, HI, SEEDED, client, lines, post, prompt, refusal, turn
 
 from forerun import LLM, SamplingParams
+from forerun.host.entry import GO_TEMPLATE_ONLY
 
 OPEN = {"type": "object", "additionalProperties": True}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": OPEN}} for name in ("f", "g")]
@@ -124,6 +125,13 @@ def test_a_python_function_is_a_tool_and_its_result_goes_back(scripted):
     )
 
 
+def test_a_tool_may_have_the_empty_values_that_go_writes_for_what_is_unset(scripted):
+    tool = {"type": "", "function": {"name": "f", "parameters": {"type": "", "properties": None}}}
+    scripted.say(call("f", "{}"))
+    [made] = post(scripted, "chat", messages=HI, tools=[tool]).json()["message"]["tool_calls"]
+    assert made["function"] == {"index": 0, "name": "f", "arguments": {}}
+
+
 @pytest.mark.parametrize(
     ("ids", "results", "order"),
     [
@@ -204,14 +212,15 @@ def test_generate_uses_the_template_unless_it_is_told_not_to(server):
     assert client(server).generate("tiny", "Hi", raw=True, options=SEEDED).context is None
 
 
-def test_a_model_with_no_template_continues_the_prompt(serve, tmp_path):
+def test_a_model_with_no_template_continues_the_prompt_unless_ollama_had_one(serve_many, tmp_path):
     folder = tiny.write_folder(tmp_path)
     for file in folder.glob("chat_template*"):
         file.unlink()
     config = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": None}))
-    server = serve(LLM(folder, threads=1, draft="off"))
+    server = serve_many({"tiny": folder, "go": {"source": folder, "notes": (f"go {GO_TEMPLATE_ONLY}",)}})
     assert prompt(server, "generate", prompt="Hi") == "Hi"
+    assert "template" in refusal(server, "generate", prompt="Hi", model="go")
     assert "no chat template" in refusal(server, "generate", prompt="Hi", system="Be.")
 
 

@@ -10,18 +10,18 @@ from pydantic import Field, StrictInt
 from forerun.chat import Conversation, Tool, Turn
 from forerun.chat.infill import Infill
 from forerun.errors import ContextOverflowError
-from forerun.host.entry import parse_keep_alive
+from forerun.host.entry import GO_TEMPLATE_ONLY, parse_keep_alive
 from forerun.sampling.params import check_tokens
 from forerun.server.endpoint import OnModel, PendingReply
 from forerun.server.errors import ApiError
 from forerun.server.host import Host
 from forerun.server.job import check_limits
-from forerun.server.parsing import Json, ListOf
+from forerun.server.parsing import Body, Json, ListOf
 from forerun.server.protocols.ollama.bodies import Generating
 from forerun.server.protocols.ollama.messages import OllamaMessage, chat_messages, no_pictures
 from forerun.server.protocols.ollama.window import PromptWindow
 from forerun.server.protocols.ollama.writer import LineMaker, OllamaWriter, chat_line, generate_line
-from forerun.server.protocols.openai.chat import FunctionTool
+from forerun.server.protocols.openai.chat import Function
 from forerun.server.protocols.spelling import spell
 from forerun.server.request import Request
 from forerun.server.service import Service
@@ -29,9 +29,13 @@ from forerun.server.service import Service
 _Prepare = Callable[[Service, PromptWindow], tuple[Request, Json]]  # and what it dropped, for the last line
 
 
+class OllamaTool(Body):
+    function: Function
+
+
 class OllamaChatBody(Generating):
     messages: ListOf[OllamaMessage] = Field(default_factory=list, description="None only loads the model.")
-    tools: ListOf[FunctionTool] = Field(default_factory=list)
+    tools: ListOf[OllamaTool] = Field(default_factory=list)
     system: str = Field("", description="For messages that have no system message, as Open WebUI sends it.")
 
 
@@ -117,7 +121,7 @@ def _generate_request(body: GenerateBody, service: Service, window: PromptWindow
         infill = Infill(service.tokenizer, body.model)
         tokens = engine.encode_with(partial(infill.encode, body.prompt, body.suffix))
         request = replace(request, params=infill.ending(request.params))
-    elif body.raw or body.template or (engine.chat_template is None and not body.system):
+    elif body.raw or body.template or (_is_base_model(service) and not body.system):
         tokens = engine.encode(body.prompt)
     else:
         system = [{"role": "system", "content": body.system}] if body.system else []
@@ -128,6 +132,12 @@ def _generate_request(body: GenerateBody, service: Service, window: PromptWindow
     kept = window.latest_tokens(earlier, len(tokens))
     prompt = replace(turn, tokens=kept + tokens) if turn else kept + tokens
     return _bounded(request, prompt, window), {"dropped_tokens": len(earlier) - len(kept)}
+
+
+def _is_base_model(service: Service) -> bool:
+    """One whose template we cannot run is not: its bare prompt would get a poor answer, and no error."""
+    lost = any(GO_TEMPLATE_ONLY in note for note in service.entry.notes)
+    return service.engine.chat_template is None and not lost
 
 
 def _bounded(request: Request, prompt: Turn | list[int], window: PromptWindow) -> Request:

@@ -17,7 +17,16 @@ _PENALTY_WINDOW = 64  # tokens; the penalties that people set for Ollama were ch
 
 
 class Named(Body):
-    model: str = aliased(..., "model", "name", min_length=1)
+    model: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_either_name(cls, data: Any) -> Any:
+        """`name` is the older field. Go's clients send both, and leave one empty."""
+        if not isinstance(data, dict):
+            return data
+        name = data.get("model") or data.get("name")
+        return {key: x for key, x in data.items() if key != "model"} | ({"model": name} if name else {})
 
 
 class Loading(Named):
@@ -30,7 +39,7 @@ class Generating(Loading):
     stream: bool = True
     format: Literal["", "json"] | Json = ""
     think: StrictBool | Literal["low", "medium", "high", "max"] | None = None
-    options: OllamaOptions = Field(default_factory=OllamaOptions)
+    options: OllamaOptions = Field(default_factory=lambda: OllamaOptions.model_validate({}))
     truncate: bool = Field(True, description="Drop the oldest turns if the prompt is over num_ctx.")
     shift: bool = Field(True, description="Let the answer go past num_ctx, up to the model's context.")
     logprobs: bool = False

@@ -13,12 +13,13 @@ from forerun.server.limits import at_most
 from forerun.server.parsing import Body, Json, ListOf
 from forerun.server.protocols.ollama.bodies import Loading
 from forerun.server.protocols.ollama.writer import durations
+from forerun.server.protocols.retrieval.embeddings import floats
 from forerun.server.service import Service
 from forerun.server.task import Task
 
 
 class EmbedOptions(Body):
-    num_ctx: int = Field(0, ge=0, description="The most tokens of a text, if less than the model's context.")
+    num_ctx: int = Field(default=0, ge=0, description="The most tokens of a text; 0 is the context.")
 
 
 class OllamaEmbedBody(Loading):
@@ -47,7 +48,7 @@ def embed(service: Service, body: OllamaEmbedBody) -> PendingWork:
 
     def reply(task: Task) -> Json:
         found = _checked(run, body.options, task)
-        vectors = lazy_list(lambda row: found.vectors[row].tolist(), range(len(texts)))
+        vectors = lazy_list(lambda row: floats(found.vectors[row]), range(len(texts)))
         counts = {**durations(service), "prompt_eval_count": sum(found.tokens)}
         return {"model": body.model, "embeddings": vectors, **counts}
 

@@ -2,12 +2,13 @@
 
 import logging
 from functools import lru_cache
+from typing import ClassVar
 
 from pydantic import AliasChoices, Field
 
-from forerun.server.parsing import aliased
+from forerun.server.parsing import Refusals, aliased
 from forerun.server.protocols.lacking import LACKING
-from forerun.server.protocols.sampled import Sampled
+from forerun.server.protocols.sampled import CHAT_ONLY, Sampled
 
 _log = logging.getLogger("forerun.server")
 # These say how to load a model or how to go faster, or Ollama itself no longer reads them.
@@ -20,6 +21,8 @@ _MOST_WARNINGS = 4  # for one request
 
 
 class OllamaOptions(Sampled):
+    refused: ClassVar[Refusals] = CHAT_ONLY
+
     num_predict: int | None = aliased(
         None, "num_predict", "max_tokens", description="Most tokens to generate. 0 or less sets no limit."
     )
@@ -40,7 +43,7 @@ OPTION_NAMES = {
     for spelling in (
         field.validation_alias.choices if isinstance(field.validation_alias, AliasChoices) else [name]
     )
-}.union(LACKING)
+}.union(LACKING, CHAT_ONLY)
 
 
 @lru_cache(maxsize=256)

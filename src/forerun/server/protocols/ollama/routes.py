@@ -14,6 +14,7 @@ from forerun.server.protocols.ollama.writer import error_body
 # Clients compare it with the release of Ollama that brought a feature, so it is Ollama's and not ours.
 _VERSION = "0.24.0"
 _NAME_IT = "give the model a name, with its file and settings, in forerun's models.toml"
+_UPLOAD_IT = "upload the files to Hugging Face with `hf upload`"
 
 _route = partial(Endpoint, errors=error_body)
 
@@ -46,7 +47,8 @@ ENDPOINTS = [
             ("/api/create", "create models", _NAME_IT),
             ("/api/copy", "copy models", _NAME_IT),
             ("/api/blobs/{name}", "take uploads", _NAME_IT),
-            ("/api/push", "publish models", "upload the files to Hugging Face with `hf upload`"),
+            ("/api/push", "publish models", _UPLOAD_IT),
+            ("/api/me", "sign in to publish models", _UPLOAD_IT),  # `ollama push` asks this first
         )
     ),
 ]
