@@ -116,7 +116,7 @@ def test_the_cache_and_drafting_can_be_switched_off_and_the_text_stays(server):
         ({"prompt": [1, "a"]}, "prompt"),
         ({"prompt": [-1]}, "-1"),
         ({"prompt": [True]}, "prompt"),
-        ({"prompt": "a", "suffix": "b"}, "suffix is not supported"),
+        ({"prompt": "a", "suffix": "b"}, "has no fill-in-the-middle tokens"),
         ({"prompt": "a", "best_of": 3}, "best_of is not supported"),
     ],
 )

@@ -8,7 +8,7 @@ from forerun.load import Tokenizer
 from forerun.sampling.params import SamplingParams
 
 # Each family's tokens for the prefix, the suffix and the middle.
-_SPELLINGS = (
+SPELLINGS = (
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, Granite 4, CodeGemma
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder, Granite 3
     ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),  # SantaCoder
@@ -18,7 +18,7 @@ _SPELLINGS = (
     ("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),  # GLM
     ("[PREFIX]", "[SUFFIX]", "[MIDDLE]"),  # Codestral
 )
-_GGUF_ROLES = (("fim_pre", "fim_suf", "fim_mid"), ("prefix", "suffix", "middle"))  # today's, and the older
+GGUF_ROLES = (("fim_pre", "fim_suf", "fim_mid"), ("prefix", "suffix", "middle"))  # today's, and the older
 _SUFFIX_FIRST = "[SUFFIX]"  # Codestral reads the suffix, then the prefix, and goes on from that with no token
 _REPOSITORY = ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>")
 _SEPARATOR = ("<|file_sep|>",)
@@ -121,21 +121,17 @@ class Infill:
         return self._tokenizer.encode_quoted(self._tokenizer.quote(text, tags=True), limit)
 
     def _continuation(self, text: str, limit: int | None = None) -> list[int]:
-        """Without the space that SentencePiece puts before a text, as Code Llama and Codestral were trained."""
+        """Without the space that SentencePiece puts first, as Code Llama and Codestral were trained."""
         lead = self._text(_LEAD)
         if not self._tokenizer.token_bytes(lead[0]).startswith(b" "):
             return self._text(text, limit)
         return self._text(_LEAD + text, limit)[len(lead) :]
 
 
-def can_infill(tokenizer: Tokenizer) -> bool:
-    return _markers(tokenizer) is not None
-
-
 def _markers(tokenizer: Tokenizer) -> list[int] | None:
     """The tokens that a GGUF file names, or else those of a known family."""
-    stated = [[tokenizer.named_id(f"{role}_token") for role in roles] for roles in _GGUF_ROLES]
-    for tokens in (*stated, *(map(tokenizer.token_id, family) for family in _SPELLINGS)):
+    stated = [[tokenizer.named_id(f"{role}_token") for role in roles] for roles in GGUF_ROLES]
+    for tokens in (*stated, *(map(tokenizer.token_id, family) for family in SPELLINGS)):
         if len(found := [token for token in tokens if token is not None]) == 3:
             return found
     return None

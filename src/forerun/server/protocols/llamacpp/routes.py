@@ -6,6 +6,7 @@ from forerun.sampling.params import SamplingParams, check_tokens, complete
 from forerun.server.endpoint import Endpoint, PendingReply
 from forerun.server.parsing import Body, Json
 from forerun.server.protocols.llamacpp.completion import CompletionBody, Mixed, generation_settings, tokenize
+from forerun.server.protocols.llamacpp.infill import infill
 from forerun.server.protocols.llamacpp.writer import LlamaServerWriter, error_body
 from forerun.server.protocols.openai.chat import ChatBody
 from forerun.server.protocols.spelling import spell
@@ -81,6 +82,7 @@ def _props(service: Service) -> Json:
 
 ENDPOINTS = [
     Endpoint("/completion", _complete, error_body, "Continue text (llama-server)", ("/completions",)),
+    Endpoint("/infill", infill, error_body, "Write the code between a prefix and a suffix"),
     Endpoint("/tokenize", _tokenize, error_body, "Turn text into token ids"),
     Endpoint("/detokenize", _detokenize, error_body, "Turn token ids into text"),
     Endpoint("/apply-template", _apply_template, error_body, "Show a conversation's prompt"),

@@ -76,7 +76,7 @@ class ResponseFormat(Body):
 
 
 class CompletionFields(Sampled):
-    model: str | None = Field(None, description="Any name: the server has one model.")
+    model: str | None = Field(None, description="A server of one model answers to any name.")
     n: int = Field(1, ge=1)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -1,28 +1,33 @@
 """OpenAI's /v1/completions."""
 
 import codecs
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 from pydantic import Field, NonNegativeInt, StrictBool, StrictInt
 
 from forerun.chat import Text
+from forerun.chat.infill import Infill
 from forerun.server.endpoint import PendingReply, finite
 from forerun.server.errors import ApiError
 from forerun.server.job import Job
 from forerun.server.lazy_json import lazy_list
+from forerun.server.limits import at_most
 from forerun.server.parsing import Json, ListOf, Refusals, aliased
 from forerun.server.protocols.openai.shapes import CompletionFields, CompletionWriter
 from forerun.server.protocols.spelling import spell, token_text
-from forerun.server.request import Answer, Delta, PackedLogprob, Prompt
+from forerun.server.request import Answer, Delta, PackedLogprob, Prompt, Request
 from forerun.server.service import Service
 
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class TextBody(CompletionFields):
-    refused: ClassVar[Refusals] = {"suffix": ("",), "add_special_tokens": (True,)}
+    refused: ClassVar[Refusals] = {"add_special_tokens": (True,)}
 
     prompt: str | ListOf[str] | ListOf[StrictInt] | ListOf[ListOf[StrictInt]]
+    suffix: str = Field("", description="The text after the answer, for a model that fills in the middle.")
     max_tokens: int = aliased(
         16, "max_tokens", "max_completion_tokens", "n_predict", ge=-1, description="-1 has no limit."
     )
@@ -40,8 +45,19 @@ def complete(service: Service, body: TextBody) -> PendingReply:
         message = "best_of is not supported; leave it out, or ask for n answers and choose"
         raise ApiError(400, message, "best_of", "unsupported_parameter")
     top = None if body.logprobs is False else int(body.logprobs)
-    job = service.prepare(body.request(body.prompts(), body.max_tokens, top, echo=body.echo))
+    request = body.request(body.prompts(), body.max_tokens, top, echo=body.echo)
+    job = service.prepare(_before_suffix(service, request, body.suffix) if body.suffix else request)
     return PendingReply(job, TextWriter(service, job, body), body.stream)
+
+
+def _before_suffix(service: Service, request: Request, suffix: str) -> Request:
+    infill = Infill(service.engine.tokenizer, service.name)
+    prefixes = [prompt for prompt in request.prompts if isinstance(prompt, str)]
+    if request.echo or len(prefixes) < len(request.prompts):
+        raise ApiError(400, "suffix needs a prompt of text, and no echo", "suffix", "invalid_value")
+    at_most(len(prefixes), service.limits.answers, "the count of prompts", "prompt")
+    prompts = [service.engine.encode_with(partial(infill.encode, prefix, suffix)) for prefix in prefixes]
+    return replace(request, prompts=prompts, params=infill.ending(request.params))
 
 
 class _Offsets:
