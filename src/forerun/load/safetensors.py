@@ -110,21 +110,38 @@ def _missing(folder: Path, shard: str) -> ForerunError:
     return ForerunError(f"{folder / SINGLE} is missing; only safetensors and GGUF weights are loaded")
 
 
+def all_tensors(file: WeightFile) -> list[StoredTensor]:
+    """Under the names that the file states."""
+    return [_stored(file, name, entry, data) for name, entry, data in _header(file)]
+
+
+def tensor_name(stated: str, renamed: Renames) -> str | None:
+    """What `read_tensors` calls a tensor. None if it is no part of the language model."""
+    return None if _NOT_TEXT.match(stated) else _new_name(_WRAPPER.sub("", stated), renamed)
+
+
 def _entries(file: WeightFile, renamed: Renames) -> Iterator[StoredTensor]:
     """The language model's, without the prefix that a multimodal checkpoint gives them."""
+    for stated, entry, data in _header(file):
+        if tensor_name(stated, renamed) is not None:
+            yield _stored(file, _WRAPPER.sub("", stated), entry, data)
+
+
+def _header(file: WeightFile) -> list[tuple[str, Any, int]]:
+    """Each tensor's name and entry, and where the offsets count from."""
     length = int.from_bytes(file.read(0, 8).tobytes(), "little")
     if length > MAX_HEADER:
         raise file.damaged("it does not start with a safetensors header")
     table = parse_json(file.read(8, length).tobytes(), f"the header of {file.path}")
     table.pop("__metadata__", None)
-    for stated, entry in table.items():
-        name = _WRAPPER.sub("", stated)
-        if _NOT_TEXT.match(stated) or _new_name(name, renamed) is None:
-            continue
-        if not _well_formed(entry):
-            raise file.damaged(f"the entry for {name!r} is malformed")
-        start, end = entry["data_offsets"]
-        yield StoredTensor(name, entry["dtype"], tuple(entry["shape"]), file, 8 + length + start, end - start)
+    return [(name, entry, 8 + length) for name, entry in table.items()]
+
+
+def _stored(file: WeightFile, name: str, entry: Any, data: int) -> StoredTensor:
+    if not _well_formed(entry):
+        raise file.damaged(f"the entry for {name!r} is malformed")
+    start, end = entry["data_offsets"]
+    return StoredTensor(name, entry["dtype"], tuple(entry["shape"]), file, data + start, end - start)
 
 
 def _new_name(name: str, renamed: Renames) -> str | None:
