@@ -1,6 +1,7 @@
 import json
 import math
 from dataclasses import replace
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import tiny
 import tokenizers
 from engine.rig import bits, core_of, text
 
+import forerun
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.errors import ContextOverflowError
 
@@ -142,6 +144,12 @@ def test_a_bad_prompt_is_refused_at_the_call(llm, prompt, cause):
         (lambda llm: LLM(None), "not None"),
         (lambda llm: llm.chat("Hi"), "messages"),
         (lambda llm: llm.chat([]), "messages"),
+        (lambda llm: llm.tokenize(["a", "b"]), "one text"),
+        (lambda llm: llm.detokenize([279]), "0 to 278"),
+        (lambda llm: llm.detokenize("a"), "integers"),
+        (lambda llm: llm.detokenize(5), "list of token ids"),
+        (lambda llm: llm.embed(["a"]), "cannot embed"),
+        (lambda llm: llm.rerank("a", ["b"]), "cannot rerank"),
         (lambda llm: llm.chat([{"content": "Hi"}]), "role"),
         (lambda llm: llm.chat(HI, chat_template_kwargs="x"), "chat_template_kwargs"),
     ],
@@ -213,3 +221,24 @@ def test_a_default_out_of_range_is_ignored_with_one_warning(tmp_path, caplog):
 def test_the_real_model_answers_a_question():
     output = LLM(tiny.REAL).chat([{"role": "user", "content": "What is the capital of France?"}], GREEDY)
     assert "Paris" in output.text
+
+
+def test_tokenize_gives_the_ids_that_a_call_would_run(tmp_path):
+    folder, tokenizer = tiny.write_folder(tmp_path), tiny.build_tokenizer()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    llm, words = LLM(folder, context=70), " hello 😀<|im_end|>\r\n" * 20
+    assert llm.tokenize(words) == tokenizer.encode(words, add_special_tokens=False).ids
+    assert llm.tokenize(words, add_special=True) == tokenizer.encode(words).ids
+    assert llm.detokenize(np.array(llm.tokenize(words))) == words
+    assert (llm.tokenize(""), llm.detokenize([])) == ([], "")
+    seen = prompts_run(llm)
+    llm.chat(HI, GREEDY)
+    assert llm.tokenize(HI) == seen[0]
+    assert len(llm.tokenize([{"role": "user", "content": words}])) > llm.context
+
+
+def test_the_version_is_the_packages():
+    assert forerun.__version__ == metadata.version("forerun")

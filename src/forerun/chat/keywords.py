@@ -73,7 +73,7 @@ def conversation_of(
 def _choice(given: object) -> tuple[_Choice, str | None]:
     match given:
         case "auto" | "none" | "required":
-            return cast(_Choice, given), None
+            return given, None
         case str(name) | {"function": {"name": str(name)}}:
             return "required", name
     raise ForerunError(f"tool_choice must be auto, none, required or a tool's name, not {given!r:.80}")

@@ -35,7 +35,7 @@ def _declared(given: Mapping[str, Any]) -> Tool:
     )
 
 
-def _from_signature(source: Callable[..., Any]) -> Tool:
+def _from_signature(source: Any) -> Tool:
     """Its name, its docstring, and the schema that pydantic makes of its type hints."""
     from pydantic import PydanticUserError, TypeAdapter
 
