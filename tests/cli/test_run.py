@@ -1,12 +1,16 @@
 import json
+import os
 import re
 import signal
 import subprocess
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import tiny
 
-from forerun import LLM, SamplingParams
+from forerun import LLM, ForerunError, SamplingParams
+from forerun.cli.prompt_text import PromptText
 
 FLAGS = ["--seed", 5, "--max-tokens", 12, "--ignore-eos", "--logprobs", 0]
 PARAMS = SamplingParams(seed=5, max_tokens=12, ignore_eos=True, logprobs=0)
@@ -152,4 +156,95 @@ def test_colour_marks_guessed_tokens_and_the_closing_line_counts_them(forerun, m
     assert legend.startswith(f"not guessed (plain): {12 - len(guessed)} | ")
     assert re.search(
         rf"drafted \d+, accepted {len(guessed)} \(\d+%\), [\d.]+ tokens a step \| draft .* s, target", closing
+    )
+
+
+def test_files_and_standard_input_follow_the_prompt(forerun, model, llm, tmp_path):
+    first, second = tmp_path / "a.txt", tmp_path / "b.txt"
+    first.write_text("é\n" * 3000, encoding="utf-16", newline="\r\n")
+    second.write_text("two\n")
+    files = ["--file", first, "--file", second]
+    done = forerun("run", model, "Sum up.", "-", *files, "--json", *FLAGS, stdin=b"three\n")
+    text = f"Sum up.\n\n{first}:\n" + "é\n" * 3000 + f"\n{second}:\ntwo\n\nthree"
+    assert same(strict(done.stdout), llm.chat([user(text)], PARAMS))
+    assert "not read" not in done.stderr
+
+
+def test_piped_text_without_a_dash_is_left_unread_with_a_warning(start, model, llm):
+    reading, writing = os.pipe()
+    with open(reading, "rb", 0) as left, open(writing, "wb", 0) as feed:
+        feed.write(b"for the next command")  # and the pipe stays open
+        out, err = start("run", model, "hello", "--json", *FLAGS, stdin=left).communicate()
+        assert left.read(100) == b"for the next command"
+    assert same(strict(out), llm.chat([user("hello")], PARAMS))
+    assert err.decode().count("end the command with -") == 1
+
+
+def test_only_text_that_waits_is_warned_of(monkeypatch, capsys, tmp_path):
+    def warns(descriptor):
+        with open(descriptor) as stream:
+            monkeypatch.setattr("sys.stdin", stream)
+            assert PromptText("hi", [], False).read(raw=False) == "hi"
+        return "not read" in capsys.readouterr().err
+
+    (tmp_path / "full").write_text("text")
+    (tmp_path / "empty").touch()
+    (idle, feed), (screen, side) = os.pipe(), os.openpty()
+    os.write(screen, b"typed ahead\n")
+    inputs = [tmp_path / "full", tmp_path / "empty", os.devnull, idle, side]
+    assert list(map(warns, inputs)) == [True, False, False, False, False]
+    os.close(feed)
+    os.close(screen)
+
+
+def test_a_file_alone_is_the_prompt_and_a_bad_one_is_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("text").write_text("words\n")
+    Path("latin").write_bytes(b"caf\xe9 noir")
+    Path("empty").touch()
+    with open("weights", "wb") as file:
+        file.write(b"GGUF")
+        file.truncate(1 << 36)
+    assert [PromptText(None, [Path("text")], False).read(raw) for raw in (False, True)] == [
+        "words",
+        "words\n",
+    ]
+    causes = {
+        "latin": "latin is not valid UTF-8",
+        "weights": "weights holds binary",
+        "empty": "prompt is empty",
+    }
+    for name, cause in (causes | {"none": "cannot read none: No such", ".": "Is a directory"}).items():
+        with pytest.raises(ForerunError, match=cause):
+            PromptText(None, [Path(name)], False).read(raw=False)
+
+
+def test_a_prompt_of_several_words_needs_its_quotes(forerun, model):
+    done = forerun("run", model, "two", "words")
+    assert done.returncode == 2
+    assert "put the whole prompt in quotes" in done.stderr
+
+
+def test_a_name_from_the_list_brings_its_options_system_prompt_and_defaults(forerun, model, tmp_path):
+    config = tmp_path / "models.toml"
+    config.write_text(f'[models.terse]\nmodel = "{model}"\nsystem = "be brief"\nweights = "q4"\ntop_k = 2\n')
+    done = forerun("run", "terse", "hello", "--config", config, "--no-think", "--json", *FLAGS)
+    messages, params = [{"role": "system", "content": "be brief"}, user("hello")], replace(PARAMS, top_k=2)
+    assert same(strict(done.stdout), LLM(model, weights="q4").chat(messages, params, thinking=False))
+
+
+def test_pasted_lines_are_one_message_and_tab_completes_a_command(terminal, model, llm, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    chat = terminal("run", model, "--json", *FLAGS)
+    chat.until("> ")
+    chat.type("never sent\x03/sy\t")
+    chat.until("stem")
+    chat.type(" be brief\r")
+    chat.until("system message is set")
+    chat.until("> ")
+    chat.type("\x1b[200~one\rtwo\x1b[201~\x1b\r\tthree\r")
+    chat.until('{"text"')
+    result = strict('{"text"' + chat.until("\r\n"))
+    assert same(
+        result, llm.chat([{"role": "system", "content": "be brief"}, user("one\ntwo\n\tthree")], PARAMS)
     )

@@ -43,6 +43,14 @@ def note(line: str) -> None:
     _send(sys.stderr, line + "\n")
 
 
+def note_part(text: str) -> None:
+    """With no newline, and faint on a terminal."""
+    if _redraws():
+        print(f"\x1b[2m{_spelled_out(text)}\x1b[0m", end="", file=sys.stderr, flush=True)
+    else:
+        _send(sys.stderr, text)
+
+
 def note_painted(parts: Iterable[tuple[str, str | None]]) -> None:
     line = "".join(_painted(text, colour if _redraws() else None) for text, colour in parts)
     print(line, file=sys.stderr, flush=True)
