@@ -14,4 +14,4 @@ __all__ = ["Encoder", "Engine", "open_engine"]
 def open_engine(model: str | os.PathLike[str] | Checkpoint, options: Options) -> Engine | Encoder:
     """Loads a model as what its files say that it is."""
     checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model)
-    return Engine(model, options) if checkpoint.task == "generate" else Encoder(checkpoint, options)
+    return Engine(checkpoint, options) if checkpoint.task == "generate" else Encoder(checkpoint, options)

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +13,12 @@ from forerun.engine.encoder_texts import EncoderText
 from forerun.errors import ForerunError
 from forerun.models.encoding import PLACES, EncoderModel
 from forerun.options import Options, format_size
-from forerun.plan.batch import Capacity, Segment
+from forerun.plan.batch import Backend, Capacity, Segment
 from forerun.plan.blocks import Floats
 from forerun.plan.layout import Layouts
-from forerun.plan.ops import HIDDEN, Embed, Input, Plan
+from forerun.plan.ops import HIDDEN, Embed, Input, Op, Plan
 from forerun.plan.shapes import PAGE, pages_for
+from forerun.plan.weights import QuantType, Weight
 from forerun.runtime.devices import Placement
 from forerun.runtime.gpus import settled
 from forerun.runtime.loading import memory_budget
@@ -25,6 +27,10 @@ from forerun.runtime.memory import CacheLimits, give_back_freed
 
 BATCH_ROWS = 512  # a longer text runs alone
 BATCH_TEXTS = 64
+# A small model's vector of a few tokens averages out too little of q8's rounding: on all-MiniLM-L6-v2 its
+# cosine to the exact one falls to 0.997. So unless a type is asked for, short texts meet 16-bit weights.
+SHORT_TEXT = 16  # tokens
+_SMALL_MODEL = 32_000_000  # weights in its layers
 
 
 def _weighted_mean(rows: Floats, first: int) -> Floats:
@@ -55,11 +61,13 @@ class EncoderRunner:
         self.nbytes = needed_bytes(model, self.context, options)
         self.threads = options.threads or usable_threads()
 
-        body, *head = _placements(model, self.context, options)
+        body, short, head = _placements(model, self.context, options)
         pages = _pages(body.capacity.rows)
         self._backend, _ = body.backend(self.threads, Layouts().compute, CacheLimits(pages, 0, 0))
         self._backend.add_pages(pages)
-        self._head = head[0].beside(self._backend, Layouts().compute) if head else None
+        self._short = short and self._backend.companion(short.plan, short.capacity, own_cache=False)
+        self._head = head and head.beside(self._backend, Layouts().compute)
+        self._width = model.plan.outputs[HIDDEN].width
         self._pooling = [_POOLINGS[mode] for mode in model.pooling]
         self._types, self._positions = (
             table.floats().reshape(table.rows, -1) if table else None
@@ -68,7 +76,21 @@ class EncoderRunner:
         give_back_freed()
 
     def run(self, texts: Sequence[EncoderText]) -> Floats:
-        """A row for each text. Texts lie end to end, with no padding, and each sees only itself."""
+        """A row for each text."""
+        pooled = np.empty((len(texts), self._width * len(self._pooling)), np.float32)
+        backends = [
+            self._short if self._short and len(x.tokens) < SHORT_TEXT else self._backend for x in texts
+        ]
+        for backend in dict.fromkeys(backends):
+            own = [number for number, other in enumerate(backends) if other is backend]
+            pooled[own] = self._pooled(backend, [texts[number] for number in own])
+        if self._head is None:
+            return pooled
+        segment = Segment([0] * len(texts), 0, [], [], 0, inputs={HIDDEN: pooled})
+        return self._head.run([segment]).named[HIDDEN][: len(texts)].copy()
+
+    def _pooled(self, backend: Backend, texts: Sequence[EncoderText]) -> Floats:
+        """Texts lie end to end, with no padding, and each sees only itself."""
         segments, page = [], 0
         for text in texts:
             size = len(text.tokens)
@@ -77,9 +99,9 @@ class EncoderRunner:
                 Segment(text.tokens, 0, pages, [], 0, inputs=self._inputs(text), spans=[(0, size)])
             )
             page += len(pages)
-        hidden = self._backend.run(segments).named[HIDDEN]
+        hidden = backend.run(segments).named[HIDDEN]
 
-        width, start = hidden.shape[1], 0
+        width, start = self._width, 0
         pooled = np.empty((len(texts), width * len(self._pooling)), np.float32)
         with np.errstate(all="ignore"):  # what is not finite is reported by whoever reads it
             for text, parts in zip(texts, pooled.reshape(len(texts), -1, width), strict=True):
@@ -87,10 +109,7 @@ class EncoderRunner:
                 for part, pool in zip(parts, self._pooling, strict=True):
                     part[:] = pool(rows, text.pooled_from)
                 start += len(text.tokens)
-        if self._head is None:
-            return pooled
-        segment = Segment([0] * len(texts), 0, [], [], 0, inputs={HIDDEN: pooled})
-        return self._head.run([segment]).named[HIDDEN][: len(texts)].copy()
+        return pooled
 
     def _inputs(self, text: EncoderText) -> dict[str, Floats]:
         if self._types is None:
@@ -112,11 +131,12 @@ def wanted_context(model: EncoderModel, name: str, options: Options) -> int:
 
 def needed_bytes(model: EncoderModel, context: int, options: Options) -> int:
     """With its longest text running. Shorter ones leave part of this untouched."""
-    places = _placements(model, context, options)
+    places = [place for place in _placements(model, context, options) if place]
     rows, tables = places[0].capacity.rows, [x for x in (model.body.types, model.body.positions) if x]
     fed = 4 * (sum(x.rows * x.columns for x in tables) + rows * model.plan.outputs[HIDDEN].width)
-    plans = sum(place.plan.weight_bytes + place.footprint().fixed for place in places)
-    return plans + fed + _pages(rows) * model.plan.cache.page_bytes
+    weights = sum(weight.nbytes for weight in {x for place in places for x in place.plan.weights})
+    activations = sum(place.footprint().fixed for place in places)
+    return weights + activations + fed + _pages(rows) * model.plan.cache.page_bytes
 
 
 def _held(model: EncoderModel, name: str, wanted: int, options: Options) -> int:
@@ -142,9 +162,29 @@ def _for_trial(plan: Plan) -> Plan:
     )
 
 
-def _placements(model: EncoderModel, context: int, options: Options) -> list[Placement]:
-    body = Placement(model.plan, Capacity(max(context, BATCH_ROWS), 0), options)
-    return [body, replace(body, plan=model.head, capacity=Capacity(BATCH_TEXTS, 0))] if model.head else [body]
+def _placements(
+    model: EncoderModel, context: int, options: Options
+) -> tuple[Placement, Placement | None, Placement | None]:
+    """The layers, the same for short texts, and the head."""
+    matrices = model.plan.matrices
+    rounded = options.weights == "auto" and all(x.form.quantized and not x.stored.quantized for x in matrices)
+    small = rounded and sum(x.rows * x.columns for x in matrices) <= _SMALL_MODEL
+    return (
+        Placement(model.plan, Capacity(max(context, BATCH_ROWS), 0), options),
+        Placement(_in_16_bits(model.plan), Capacity(BATCH_ROWS, 0), options) if small else None,
+        Placement(model.head, Capacity(BATCH_TEXTS, 0), options) if model.head else None,
+    )
+
+
+def _in_16_bits(plan: Plan) -> Plan:
+    """All but the table of tokens, which is most of a small model and little of its error."""
+
+    def widened(op: Op) -> Op:
+        matrices = {name: x for name, x in vars(op).items() if isinstance(x, Weight) and x in op.matrices()}
+        changes: dict[str, Any] = {name: replace(x, form=QuantType.F16) for name, x in matrices.items()}
+        return replace(op, **changes)
+
+    return replace(plan, ops=tuple(map(widened, plan.ops)))
 
 
 def _pages(rows: int) -> int:
