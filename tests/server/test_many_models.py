@@ -101,6 +101,15 @@ def test_a_models_context_does_not_depend_on_what_else_is_loaded(serve_many, fol
     assert 4096 < contexts[0] == contexts[1] < 1 << 20
 
 
+def test_one_context_for_many_models_is_cut_to_what_each_reaches(serve_many, folders):
+    server = serve_many(
+        {"a": folders["a"], "b": {"source": folders["b"], "settings": {"context": 99}}}, context=5000
+    )
+    for name in "ab":
+        text(server, name)
+    assert [x["max_model_len"] for x in server.http.get("/v1/models").json()["data"]] == [1024, 99]
+
+
 def test_an_unknown_name_or_a_path_is_a_404_in_the_protocols_shape(serve_many, folders):
     server = serve_many(folders)
     with pytest.raises(openai.NotFoundError, match="no model 'gpt-4'"):

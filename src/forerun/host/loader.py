@@ -22,7 +22,7 @@ from forerun.errors import ForerunError
 from forerun.host.entry import ModelEntry
 from forerun.host.loaded import OpenModel, engine_key
 from forerun.load import Checkpoint, choose_forms
-from forerun.models import open_checkpoint, trained_context
+from forerun.models import open_checkpoint, record_encoder, trained_context
 from forerun.models.lora import with_lora
 from forerun.options import Options, format_size, parse_size
 from forerun.runtime.costs import GPU_PRICES
@@ -62,19 +62,19 @@ class BudgetLoader:
         self._whole = 0 if alone else memory_budget(options)
         self._process = PROCESS_BYTES if self._on_host else 0
         self.room = sys.maxsize if alone else self._whole - self._process
-        self._outside: dict[Hashable, int] = {}
         # The one that was measured last. Reading a tokenizer holds the GIL, so a load does not do that again.
         self._measured: dict[Hashable, Checkpoint] = {}
 
     def measure(self, entry: ModelEntry) -> int:
         if self._alone:
             return 0
-        options = self._options_of(entry)
         stated = parse_size(entry.settings.get("memory") or self._whole)
         with _giving_way():
             self._measured.clear()
             checkpoint = open_checkpoint(entry.source)
-            needs = self._needs(checkpoint, options, max(min(stated, self.room), 1))
+            options = self._options_of(entry, checkpoint)
+            budget = min(stated, self.room) - self._outside_of(checkpoint, options)
+            needs = self._needs(checkpoint, options, max(budget, 1))
         least, room = needs.least + needs.outside, self.room
         if least > room:
             raise ForerunError(
@@ -82,23 +82,23 @@ class BudgetLoader:
                 f"and the budget is {format_size(self._whole)}; raise --memory, or take a smaller "
                 + ("context or model" if options.context else "model")
             )
-        self._outside[engine_key(entry)], self._measured[engine_key(entry)] = needs.outside, checkpoint
+        self._measured[engine_key(entry)] = checkpoint
         if stated < self._whole:
             return min(max(stated, least), room)
         share = needs.least + int((room - least) * _CACHE_SHARE)
         return min(min(max(share, needs.usual), needs.ample) + needs.outside, room)
 
     def load(self, entry: ModelEntry, size: int) -> OpenModel:
-        started, options = perf_counter(), self._options_of(entry)
+        started = perf_counter()
         for note in entry.notes:
             _log.warning("%s", note)
         with _giving_way():
             checkpoint = self._measured.pop(engine_key(entry), None)
             self._measured.clear()
             checkpoint = checkpoint or open_checkpoint(entry.source)
-            memory = (
-                self._all_for(entry, checkpoint) if self._alone else size - self._outside[engine_key(entry)]
-            )
+            options = self._options_of(entry, checkpoint)
+            outside = self._outside_of(checkpoint, options)
+            memory = self._all_for(entry.name, checkpoint, options) if self._alone else size - outside
             model = open_engine(checkpoint, replace(options, memory=memory))
             opened = _opened(model, size or _resident())
         if isinstance(model, Engine):
@@ -125,12 +125,22 @@ class BudgetLoader:
         with _giving_way():
             opened.model.close()
 
-    def _options_of(self, entry: ModelEntry) -> Options:
-        return replace(self._options, **entry.settings)
+    def _options_of(self, entry: ModelEntry, checkpoint: Checkpoint) -> Options:
+        """One `context` may be stated for many models, so each takes as much of it as it reaches."""
+        options = replace(self._options, **entry.settings)
+        if self._alone or not options.context:
+            return options
+        generates = checkpoint.task == "generate"
+        reach = trained_context(checkpoint) if generates else record_encoder(checkpoint).body.reach
+        return replace(options, context=min(options.context, reach))
 
-    def _all_for(self, entry: ModelEntry, checkpoint: Checkpoint) -> int | str | None:
+    def _outside_of(self, checkpoint: Checkpoint, options: Options) -> int:
+        """The bytes that an engine holds outside its own budget."""
+        drafts = checkpoint.task == "generate" and options.draft not in ("off", ["off"])
+        return checkpoint.tokenizer.size * _TOKEN_BYTES + drafts * _DRAFTER_BYTES if self._on_host else 0
+
+    def _all_for(self, name: str, checkpoint: Checkpoint, options: Options) -> int | str | None:
         """The engine's budget when it is alone: what the process leaves, unless that is too little."""
-        options = self._options_of(entry)
         # An unstated budget has slack of its own, and two ranks must agree on theirs.
         if options.memory is None or not self._on_host or options.devices == "torchrun":
             return options.memory
@@ -139,26 +149,26 @@ class BudgetLoader:
         left = whole - self._process - needs.outside
         if left >= needs.usual:
             return left
-        given = min(needs.usual, whole)
+        given = min(needs.usual, whole) if left > 0 else whole  # such a budget was meant for the model alone
         if needs.least <= whole:
             _log.warning(
                 "a budget of %s is too small to hold the server as well as %s, which together may take %s",
                 format_size(whole),
-                entry.name,
+                name,
                 format_size(given + self._process + needs.outside),
             )
         return given if given < whole else options.memory
 
     def _needs(self, checkpoint: Checkpoint, options: Options, budget: int) -> _Needs:
         """Reads no weights. `budget` decides which drafts there is room for."""
-        outside = checkpoint.tokenizer.size * _TOKEN_BYTES
+        outside = self._outside_of(checkpoint, options)
         if checkpoint.task != "generate":
             usual = min(trained_context(checkpoint), _LEAST_CONTEXT)
             least, most, whole = (
                 encoder_bytes(checkpoint, replace(options, context=options.context or x))
                 for x in (1, usual, None)
             )
-            return _Needs(least, min(most, whole), whole, outside if self._on_host else 0)
+            return _Needs(least, min(most, whole), whole, outside)
         checkpoint = with_lora(*choose_forms(checkpoint, options.weights), options.lora)[0]
         checkpoint = replace(checkpoint, context=options.context)
         target = Model.of(checkpoint)
@@ -166,14 +176,12 @@ class BudgetLoader:
         if least_budget(models, options, options.context or 1) <= budget:
             with _unlogged():  # the engine will say it all again
                 models = DraftSetup(checkpoint, target, replace(options, memory=budget)).models
-        if options.draft not in ("off", ["off"]):
-            outside += _DRAFTER_BYTES
         context = options.context or target.context
         return _Needs(
             least_budget(models, options, options.context or 1),
             least_budget(models, options, options.context or min(context, _LEAST_CONTEXT)),
             least_budget(models, options, context * max(self._parallel or 0, _CONTEXTS), _STATES),
-            outside if self._on_host else 0,
+            outside,
         )
 
 

@@ -107,7 +107,7 @@ class _Gate:
         await app(scope, receive, noting)
         self._metrics.response(label, status)
         # A path that is no route is a user's text, and a probe every few seconds would bury the rest.
-        route = getattr(scope.get("route"), "path", label).replace(":path}", "}")
+        route = str(getattr(scope.get("route"), "path", label)).replace(":path}", "}")
         outcome = record.ending or (status if ended else _LEFT)
         probe = path in BY_PATH and BY_PATH[path].instant and outcome in (200, 503)
         _log.log(logging.DEBUG if probe else logging.INFO, "%s", record.line(scope["method"], route, outcome))

@@ -45,11 +45,13 @@ def _listed(host: Host, entry: ModelEntry) -> Json:
     """Loads nothing. Until a model has been loaded, only its options can tell its context."""
     context = host.models.context_of(entry)
     loaded, context = context is not None, context or entry.settings.get("context")
-    task, meta = None, {"n_ctx": context}
+    task = trained = None
     with suppress(ForerunError):  # a damaged model is listed, and says what is wrong when it is used
         found = details(entry)
-        task = next((_TASKS[x] for x in found.capabilities if x in _TASKS), None)
-        meta["n_ctx_train"] = found.context
+        task, trained = next((_TASKS[x] for x in found.capabilities if x in _TASKS), None), found.context
+        if context and trained and not loaded:
+            context = min(context, trained)
+    meta = {"n_ctx": context, "n_ctx_train": trained}
     return _described(entry.name, int(entry.modified) or host.created, task, loaded, context, meta)
 
 
