@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import cache, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -35,7 +36,8 @@ class Dry:
         texts = DEFAULT_BREAKERS if params.dry_sequence_breakers is None else params.dry_sequence_breakers
         self._breakers = [text.encode() for text in texts]
         self._tail_size = max(map(len, self._breakers), default=1)
-        self._log_base = _native.log(params.dry_base)
+        self._exempt = cache(partial(_holds, self._breakers, spell))
+        self._amount = cache(partial(_amount, params))
         self._window = params.dry_penalty_last_n
         prompt = prompt[self._start(len(prompt)) :]
         self._text, self._size = np.array(prompt, np.int32), len(prompt)  # guesses are written past its size
@@ -83,12 +85,7 @@ class Dry:
         long = long[lengths[long].argsort()]  # so that a token's longest repeat comes last
         longest = {} if allowed else dict.fromkeys(np.unique(self._text[start + 1 : size]).tolist(), 0)
         longest.update(zip(self._text[repeats.ends[long] + 1].tolist(), lengths[long].tolist(), strict=True))
-        multiplier = self._params.dry_multiplier
-        return {
-            token: min(multiplier * _native.exp((length - allowed) * self._log_base), _LARGEST)
-            for token, length in longest.items()
-            if not self._breaks(b"", self._spell(token))
-        }
+        return {token: self._amount(length) for token, length in longest.items() if not self._exempt(token)}
 
     def _after(self, guesses: Guesses) -> _Repeats:
         """Leaves the guesses in the text, too."""
@@ -109,13 +106,8 @@ class Dry:
             grown = (self._text[before.ends + 1] == token) & (before.ends + 1 >= start)
             lengths[ends.searchsorted(before.ends[grown] + 1)] += before.lengths[grown]
         data = self._spell(token)
-        unbroken = 0 if self._breaks(before.tail, data) else before.unbroken + 1
+        unbroken = 0 if _breaks(self._breakers, before.tail, data) else before.unbroken + 1
         return _Repeats(ends, lengths, unbroken, (before.tail + data)[-self._tail_size :])
-
-    def _breaks(self, tail: bytes, data: bytes) -> bool:
-        """Whether a breaker ends in `data`."""
-        text = tail + data
-        return any(text.find(x, max(len(tail) - len(x) + 1, 0)) >= 0 for x in self._breakers)
 
     def _of_prompt(self, prompt: list[int]) -> _Repeats:
         ends = np.flatnonzero(self._text[:-1] == self._text[-1:])
@@ -125,6 +117,21 @@ class Dry:
         broken = max((at + len(x) for x in self._breakers if (at := text.rfind(x)) >= 0), default=0)
         unbroken = len(prompt) - bisect_left([0, *accumulate(map(len, parts))], broken)
         return _Repeats(ends, np.array(agreeing[::-1], np.intp), unbroken, text[-self._tail_size :])
+
+
+def _amount(params: SamplingParams, length: int) -> float:
+    growth = _native.exp((length - params.dry_allowed_length) * _native.log(params.dry_base))
+    return min(params.dry_multiplier * growth, _LARGEST)
+
+
+def _holds(breakers: list[bytes], spell: Callable[[int], bytes], token: int) -> bool:
+    return _breaks(breakers, b"", spell(token))
+
+
+def _breaks(breakers: list[bytes], tail: bytes, data: bytes) -> bool:
+    """Whether a breaker ends in `data`."""
+    text = tail + data
+    return any(text.find(x, max(len(tail) - len(x) + 1, 0)) >= 0 for x in breakers)
 
 
 def _z_values(text: list[int], places: list[int]) -> list[int]:
