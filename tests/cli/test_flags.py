@@ -89,8 +89,13 @@ def test_every_kind_of_option_comes_from_the_environment(resolved, model):
     *_, params, options = resolved([model], **variables)
     assert options == Options(draft=["my draft.gguf"])
     assert params == SamplingParams(
-        temperature=0.5, ignore_eos=True, strict_schema=False, logit_bias={1: 2},
-        stop=["a b", "c"], banned_strings=["7"], stop_token_ids=[7],
+        temperature=0.5,
+        ignore_eos=True,
+        strict_schema=False,
+        logit_bias={1: 2},
+        stop=["a b", "c"],
+        banned_strings=["7"],
+        stop_token_ids=[7],
     )
 
 

@@ -94,7 +94,7 @@ def test_a_server_of_the_whole_machine_is_set_up_by_variables_and_seen_by_ps(sto
     assert theirs["prompt_tokens"] > mine["prompt_tokens"]  # by its system prompt
     rows = [x.split() for x in command("ps", "--port", port, "--api-key", "k")[1].splitlines()[1:]]
     assert [(x[0], *x[3:6]) for x in rows] == [
-        ("mine", "CPU", "128", "never"),
+        ("mine:latest", "CPU", "128", "never"),
         ("theirs:latest", "CPU", "256", "in"),
     ]
 

@@ -87,6 +87,7 @@ def test_llama_servers_flags_become_ours(theirs, ours):
         ("-m", "-m needs"),
         ("-ctk f16 --kv q8", "--kv"),
         ("-hff m.gguf", "needs -hf"),
+        ("-tbd 4", "no flag -tbd"),
         ("-ub many", "-ub must be a whole number"),
         ("-l 5", "-l must be a JSON object"),
         ("--reasoning-budget 100", "one of 0, -1"),
@@ -94,10 +95,7 @@ def test_llama_servers_flags_become_ours(theirs, ours):
             (x, f"cannot follow {x.split()[0]}:")
             for x in ("--rope-scale 2", "--dynatemp-range 1", "--context-shift")
         ),
-        *(
-            (x, f"cannot follow {x.split()[0]}:")
-            for x in ("--lora-scaled a:2", "--pooling cls", "--mmproj a")
-        ),
+        *((x, f"cannot follow {x.split()[0]}:") for x in ("--lora-scaled a:2", "--mmproj a")),
     ],
 )
 def test_a_wrong_llama_server_flag_is_named(line, cause):
@@ -112,14 +110,25 @@ def test_llama_servers_sampling_flags_become_the_servers_defaults(hosted, model,
         model, *line.split(), "--chat-template-kwargs", '{"a": 1}', "-jf", tmp_path / "schema.json"
     ).only
     assert entry.sampling == {
-        "temperature": 0.3, "top_k": 7, "max_tokens": 5, "logit_bias": {"3": 1.5, "4": -math.inf},
-        "samplers": ["top_k;temperature"], "json_schema": {"type": "object"},
+        "temperature": 0.3,
+        "top_k": 7,
+        "max_tokens": 5,
+        "logit_bias": {"3": 1.5, "4": -math.inf},
+        "samplers": ["top_k;temperature"],
+        "json_schema": {"type": "object"},
     }
     assert entry.settings == {"chat_template_kwargs": {"enable_thinking": False, "a": 1}}
     assert [x.partition(":")[0] for x in capsys.readouterr().err.splitlines()] == [
         "--mlock changes nothing",
         "-b changes nothing",
     ]
+
+
+def test_a_pooling_is_taken_only_if_it_is_the_models_own(hosted, capsys):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    assert hosted("-hf", name, "--embeddings", "--pooling", "mean").only.name == name
+    assert cli._dispatch(["serve", name, "--port", "0", "--pooling", "cls"]) == 1
+    assert "the model's files say mean" in capsys.readouterr().err
 
 
 def test_keys_come_from_a_file_and_an_empty_one_is_refused(tmp_path):

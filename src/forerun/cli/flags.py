@@ -168,18 +168,17 @@ def _stated(
             stated[item.name] = _json_object(_name(item), given) if is_json else given
         elif group in (Options, SamplingParams) and (text := os.environ.get(variable)):
             try:
-                stated[item.name] = _from_text(item, text)
+                stated[item.name] = from_text(item.name, item.metadata["spec"].kind, text)
                 group(**{item.name: stated[item.name]})
             except ForerunError as error:
                 raise ForerunError(f"{variable} is set, and {error}") from error
     return stated
 
 
-def _from_text(item: Field[Any], text: str) -> Any:
-    """A variable's value. Text that is not of the option's kind is left for the option to refuse."""
-    kind = item.metadata["spec"].kind
+def from_text(name: str, kind: Any, text: str) -> Any:
+    """An option's value. Text that is not of its kind is left for the option to refuse."""
     if kind is dict:
-        return _json_object(item.name, text)
+        return _json_object(name, text)
     if kind is bool:
         return _TRUTH.get(text.strip().lower(), text)
     with suppress(ValueError, RecursionError):

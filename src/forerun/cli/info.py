@@ -48,7 +48,9 @@ def _model(entry: ModelEntry, options: Options) -> dict[str, Any]:
     from forerun.models.lora import with_lora
 
     checkpoint, weights = choose_forms(open_checkpoint(entry.source), options.weights)
-    checkpoint, weights, _ = with_lora(checkpoint, weights, options.lora)
+    checkpoint, weights, _ = with_lora(
+        checkpoint, weights, None if options.lora is None else str(options.lora)
+    )
     writes = checkpoint.task == "generate"
     plan = record_plan(checkpoint) if writes else record_encoder(checkpoint).plan
     return {

@@ -8,9 +8,12 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from forerun.errors import ForerunError
+
+if TYPE_CHECKING:
+    from forerun.load import Checkpoint
 
 _T = TypeVar("_T")
 
@@ -118,7 +121,6 @@ _LACKING: dict[str, tuple[bool, tuple[str, ...]]] = _table(
         "--yarn-orig-ctx --yarn-ext-factor --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast=": (
             _OWN_CONFIG,
         ),
-        "--pooling=": ("a model's own files say how it pools",),
         "--embd-normalize=": ("a model's own files say whether its vectors are normalized",),
         "--lora-scaled --lora-init-without-apply": ("--lora merges one adapter, at its own scale",),
         "--control-vector --control-vector-scaled --control-vector-layer-range": (
@@ -148,11 +150,12 @@ _LACKING: dict[str, tuple[bool, tuple[str, ...]]] = _table(
 _CACHE_TYPES = {"f16": "f16", "q8_0": "q8", "q4_0": "q4"}
 _LOG_LEVELS = ("error", "error", "warning", "info", "debug", "debug")
 _THINKING = {"on": True, "off": False, "auto": None}
+_SHORT = re.compile(r"-[A-Za-z][\w-]+")
 _BIAS = re.compile(r"(\d+)([-+](?:inf|\d+\.?\d*|\.\d+))")
 
 
 @dataclass
-class _Line:
+class _Translation:
     """Our arguments so far, and the parts of those that several flags make together."""
 
     ours: list[str] = field(default_factory=list)
@@ -199,14 +202,14 @@ def _text_of(path: str) -> str:
     return read_file(Path(path))
 
 
-def _keys(line: _Line, path: str) -> None:
+def _keys(line: _Translation, path: str) -> None:
     if not (keys := [x for x in map(str.strip, _text_of(path).splitlines()) if x and not x.startswith("#")]):
         raise ValueError("a file with a key on each line")
     line.add("--api-key", *keys)
 
 
-def _json_part(flag: str) -> Callable[[_Line, str], None]:
-    def merge(line: _Line, value: str) -> None:
+def _json_part(flag: str) -> Callable[[_Translation, str], None]:
+    def merge(line: _Translation, value: str) -> None:
         try:
             line.merge(flag, {**json.loads(value)})
         except (ValueError, TypeError, RecursionError):
@@ -215,35 +218,35 @@ def _json_part(flag: str) -> Callable[[_Line, str], None]:
     return merge
 
 
-def _bias(line: _Line, value: str) -> None:
+def _bias(line: _Translation, value: str) -> None:
     if found := _BIAS.fullmatch(value):
         line.merge("--logit-bias", {found[1]: float(found[2])})
     else:
         _json_part("--logit-bias")(line, value)
 
 
-def _thinking(line: _Line, wanted: bool | None) -> None:
+def _thinking(line: _Translation, wanted: bool | None) -> None:
     if wanted is not None:
         line.merge("--chat-template-kwargs", {"enable_thinking": wanted})
 
 
-def _effort(line: _Line, value: str) -> None:
+def _effort(line: _Translation, value: str) -> None:
     if value != "default":
         line.merge("--chat-template-kwargs", {"reasoning_effort": value})
 
 
-def _breaker(line: _Line, value: str) -> None:
+def _breaker(line: _Translation, value: str) -> None:
     if value == "none":
         raise ValueError("a text, since a request alone can ask for no breakers")
     line.add("--dry-sequence-breakers", value.replace("\\n", "\n").replace("\\t", "\t"))
 
 
-def _device(line: _Line, value: str) -> None:
+def _device(line: _Translation, value: str) -> None:
     line.add("--device", {"none": "cpu", "CUDA0": "cuda"}.get(value, value))
 
 
 # Each raises ValueError with what its value must be.
-_CONVERTED: dict[str, tuple[bool, Callable[[_Line, str], object]]] = _table(
+_CONVERTED: dict[str, tuple[bool, Callable[[_Translation, str], object]]] = _table(
     {
         "-m --model=": lambda line, value: line.ours.append(value),
         "-hf -hfr --hf-repo=": lambda line, value: line.hub.update(repo=value),
@@ -272,9 +275,19 @@ _CONVERTED: dict[str, tuple[bool, Callable[[_Line, str], object]]] = _table(
 )
 
 
+def check_pooling(checkpoint: "Checkpoint", stated: str) -> None:
+    """`--pooling` is taken where it names what the model does anyway."""
+    pipeline = checkpoint.pipeline
+    own = "none" if pipeline is None else "rank" if pipeline.task == "rerank" else "+".join(pipeline.pooling)
+    if (own := own.removesuffix("token")) != stated:
+        raise ForerunError(
+            f"forerun cannot follow --pooling {stated}: the model's files say {own}; leave it out"
+        )
+
+
 def translate(arguments: Sequence[str], valued: Collection[str]) -> tuple[list[str], list[str]]:
     """Our arguments, and notes for the user. `valued` names our flags that take a value."""
-    left, line, notes = list(arguments), _Line(), []
+    left, line, notes = list(arguments), _Translation(), []
     while left and left[0] != "--":
         flag, equals, value = (argument := left.pop(0)).partition("=")
         row = _CONVERTED.get(flag) or _RENAMED.get(flag) or _NEEDLESS.get(flag) or _LACKING.get(flag)
@@ -294,6 +307,8 @@ def translate(arguments: Sequence[str], valued: Collection[str]) -> tuple[list[s
                 _CONVERTED[flag][1](line, value)
             except ValueError as error:
                 raise ForerunError(f"{flag} must be {error}, not {value!r:.80}") from error
+        elif not row and _SHORT.fullmatch(flag):  # which would be read as several flags of one letter
+            raise ForerunError(f"forerun has no flag {flag}; leave it out")
         elif not takes_value:
             line.ours.append(argument)
         elif value not in _AUTOMATIC.get(own := _RENAMED[flag][1] if flag in _RENAMED else flag, ()):

@@ -50,8 +50,7 @@ _KEEP_ALIVE = _option(
     "How long an idle model stays loaded, such as 90s or 1h; -1 is for ever. Default: 5m.",
 )
 _NO_PREFILTER = typer.Option("--no-prefilter", hidden=True)  # to measure it; the results are the same
-_OFFLINE = typer.Option("--offline", hidden=True)  # this and the next are llama-server's
-_HF_TOKEN = typer.Option(hidden=True)
+_OFFLINE = typer.Option("--offline", hidden=True)  # this, --hf-token and --pooling are llama-server's
 
 _REPLY_SHAPING = ("logprobs", "post_sampling_probs", "prediction")  # only a request can mean these
 _ANY_MODELS_DRAFTS = ("auto", "off", "lookup", "suffix", "recycle", "grammar", "window", "self")
@@ -73,7 +72,8 @@ def serve(
     config: Config = None,
     no_prefilter: Annotated[bool, _NO_PREFILTER] = False,
     offline: Annotated[bool, _OFFLINE] = False,
-    hf_token: Annotated[str | None, _HF_TOKEN] = None,
+    hf_token: Annotated[str | None, typer.Option(hidden=True)] = None,
+    pooling: Annotated[str | None, typer.Option(hidden=True)] = None,
     options: Options,
     params: SamplingParams,
     stated: Overrides,
@@ -87,6 +87,7 @@ def serve(
     if hf_token:
         os.environ["HF_TOKEN"] = hf_token
     from forerun.host.catalog import Catalog
+    from forerun.models import open_checkpoint
     from forerun.server import listen
     from forerun.server.app import create_app
     from forerun.server.guard import AccessGuard
@@ -96,7 +97,7 @@ def serve(
     names = list(dict.fromkeys(model or ()))
     stated = replace(stated, keep_alive=None if keep_alive is None else parse_keep_alive(keep_alive))
     if len(names) != 1:
-        _refuse_what_is_one_models(options, alias)
+        _refuse_what_is_one_models(options, alias, pooling)
         # That is the budget of them all.
         stated = replace(stated, settings={x: y for x, y in stated.settings.items() if x != "memory"})
     elif keep_alive is not None:
@@ -110,6 +111,8 @@ def serve(
     with listen.listen(host, port) as listener:
         if len(given) > 1:
             given = [_downloaded(catalog, name, entry) for name, entry in zip(names, given, strict=True)]
+        if pooling is not None:
+            llama_flags.check_pooling(open_checkpoint(given[0].source), pooling)
         for reason in () if given else catalog.left_out():
             note(f"left out: {reason}")
         served = Host(
@@ -130,16 +133,17 @@ def offered(group: type, name: str) -> bool:
     return name not in _REPLY_SHAPING
 
 
-def _refuse_what_is_one_models(options: Options, alias: str | None) -> None:
+def _refuse_what_is_one_models(options: Options, alias: str | None, pooling: str | None) -> None:
     drafts = [options.draft] if isinstance(options.draft, str) else options.draft
     own = {
         "--alias": alias,
+        "--pooling": pooling,
         "--lora": options.lora,
         "--chat-template": options.chat_template,
         "--draft-costs": options.draft_costs,
         **{f"--draft {name}": True for name in drafts if name not in _ANY_MODELS_DRAFTS},
     }
-    for flag in (flag for flag, value in own.items() if value is not None):
+    if flag := next((flag for flag, value in own.items() if value is not None), None):
         raise ForerunError(f"{flag} belongs to one model; serve that alone, or state it in models.toml")
     if options.devices == "torchrun":
         raise ForerunError("--devices torchrun serves exactly one model; name it")

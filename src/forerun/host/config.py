@@ -52,7 +52,7 @@ def read_named_models(path: Path) -> dict[str, NamedModel]:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ForerunError(f"{path} is not valid TOML: {error}") from error
     if (version := content.pop("version", 1)) != _VERSION or type(version) is not int:
-        raise ForerunError(f"{path} has version {version!r}, and this forerun reads version {_VERSION}")
+        raise ForerunError(f"{path} has version {version!r}, and this forerun reads `version = {_VERSION}`")
     tables = content.pop("models", {})
     if content or not isinstance(tables, dict):
         stray = next(iter(content), "models")

@@ -28,7 +28,7 @@ _DIGEST = re.compile(r"sha256[:-]([0-9a-f]{64})")
 _ROLES = ("system", "user", "assistant")
 _REPEAT_WINDOW = 64  # tokens that Ollama's penalties see unless a model says otherwise
 _PENALTIES = {"repeat_penalty", "presence_penalty", "frequency_penalty"}
-_UNSET = {"num_predict": (-2, -1, 0), "seed": (-1,), "tfs_z": (1,), "stop": ([],)}
+_UNSET: dict[str, tuple[Any, ...]] = {"num_predict": (-2, -1, 0), "seed": (-1,), "tfs_z": (1,), "stop": ([],)}
 # These say how Ollama uses the machine, or what it keeps of a context that is full.
 _NEEDLESS = (
     *("num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "num_gqa", "numa", "low_vram", "f16_kv"),
@@ -129,7 +129,7 @@ def _layers(name: str, path: Path, data: bytes) -> dict[str, list[Path]]:
 def _sampling(params: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """By our names, and the names of those that cannot be followed."""
     known = {item.name for item in fields(SamplingParams)}
-    sampling, ignored = {}, []
+    sampling, ignored = dict[str, Any](), list[str]()
     for key, value in params.items():
         if key in _NEEDLESS or value in _UNSET.get(key, ()):
             continue
