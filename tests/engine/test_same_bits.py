@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import families
 import pytest
@@ -142,6 +143,23 @@ def warm_cache(case, known):
         outputs.append(llm.generate(prompt, params))
         assert outputs[-1].stats.cached_tokens >= min(known, len(prompt) - 1)
     return outputs, [llm.score(x) for x in SCORED]
+
+
+@variant("off", "auto+kin squeezed")
+def restart(case, setting):
+    """The second engine has another layout, and gets each prompt from what the first left on disk."""
+    names, _, squeezed = setting.partition(" ")
+    options = {"weights": case.weights, "threads": 1, "disk_cache": "100MB", "draft_rows": 3}
+    options["draft"] = [{"kin": case.kin}.get(name, name) for name in names.split("+")]
+    with TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FORERUN_HOME", home)
+        for layout in ("0213-0132", "tiled") if squeezed else ("tiled", "3210"):
+            with with_pages(case.model, 10 if squeezed else 100, kv_layout=layout, **options) as llm:
+                outputs, scores = together(llm)
+                settle()
+                assert pages_in_use(llm) == 0
+    assert all(x.stats.cached_tokens == x.stats.prompt_tokens - 1 or x.stats.preemptions for x in outputs)
+    return outputs, scores
 
 
 @variant("16 off", "1024 off", "1024 self")

@@ -12,7 +12,6 @@ from engine.rig import Oracle, bits, pages_in_use, settle, text, with_pages
 from plans import CODED, random_weight
 
 from forerun import LLM, SamplingParams, _native
-from forerun.engine import engine
 from forerun.models import open_checkpoint
 
 GREEDY = SamplingParams(max_tokens=10, temperature=0, logprobs=3, ignore_eos=True)
@@ -21,6 +20,11 @@ TURN = [*text(30), tiny.EOS]
 # Answers cross the edge of a page, and every sliding window is passed.
 PROMPTS = [text(1, 1), TURN + text(29, 2), TURN + text(31, 3), text(122, 4)]
 PARAMS = [GREEDY, SEEDED, GREEDY, SEEDED]
+
+
+@pytest.fixture(autouse=True)
+def _empty_disk_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "home"))
 
 
 def check(model, drafts, **options):
@@ -45,12 +49,18 @@ def check(model, drafts, **options):
     assert same(outputs := run(crowded))
     assert outputs[-1].stats.cached_tokens == 121
 
-    tight = with_pages(model, 3, 4, threads=1, draft=drafts, draft_rows=3, attention_window=8, **options)
+    drafted = {"draft": drafts, "draft_rows": 3, "attention_window": 8, "disk_cache": "1GB"} | options
+    tight = with_pages(model, 3, 4, threads=1, **drafted)
     assert same(outputs := run(tight))
     assert any(x.stats.preemptions for x in outputs)
     assert any(x.stats.accepted for x in outputs)
     settle()
     assert pages_in_use(tight) == 0
+
+    tight.close()
+    with with_pages(model, 3, 4, threads=1, kv_layout="0132", **drafted) as restarted:
+        output = restarted.generate(PROMPTS[-1], PARAMS[-1])
+    assert (bits(output), output.stats.cached_tokens) == (bits(alone[-1]), 121)
 
     for isa in _native.usable_isas()[1:]:
         with pytest.MonkeyPatch.context() as patch:
@@ -92,11 +102,10 @@ def wide(tmp_path_factory):
 
 
 @pytest.mark.parametrize("form", CODED, ids=lambda form: form.value)
-def test_a_weight_type_keeps_its_bits(form, wide, monkeypatch):
+def test_a_weight_type_keeps_its_bits(form, wide):
     rng = np.random.default_rng(0)
     tensors = {
         name: replace(random_weight(rng, *x.shape, form, size=0.08), name=name) if len(x.shape) > 1 else x
         for name, x in wide.tensors.items()
     }
-    monkeypatch.setattr(engine, "open_checkpoint", lambda name: replace(wide, tensors=tensors))
-    check("random", ["window", "self"])
+    check(replace(wide, tensors=tensors), ["window", "self"])

@@ -76,7 +76,7 @@ def hub(kin_folder, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", own["HF_HUB_CACHE"])
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])  # not every entry is a string
-    monkeypatch.setattr(download.platformdirs, "user_cache_path", lambda _: tmp_path / "notes")
+    monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "notes"))
     monkeypatch.setattr(draft_models, "_LEAST_RATIO", 1e-5)
     caplog.set_level(logging.INFO, "forerun")
     yield server

@@ -1,5 +1,8 @@
 """Feeds a compiled plan the rows of its n-gram tables, and follows each state's last tokens to find them."""
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forerun.plan.batch import Batch, Segment
 from forerun.plan.ops import NgramEmbed, Plan
 from forerun.plan.ops.ngrams import Ngram
@@ -28,6 +31,13 @@ class NgramFeed:
     def copy_state(self, source: int, target: int) -> None:
         for op in self._ops:
             self.ends[op.name, target] = self.ends.get((op.name, source), ())
+
+    def read_state(self, state: int) -> list[NDArray[np.uint8]]:
+        return [np.array(self.ends.get((op.name, state), ()), "<i4").view(np.uint8) for op in self._ops]
+
+    def write_state(self, state: int, parts: list[NDArray[np.uint8]]) -> None:
+        for op, data in zip(self._ops, parts, strict=True):
+            self.ends[op.name, state] = tuple(data.view("<i4").tolist())
 
     def accept(self, state: int, nodes: list[int]) -> None:
         for op in self._ops if nodes else ():

@@ -1,6 +1,6 @@
 """The cache of a model with recurrent layers: its pages are of use only where a state was kept too."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -42,6 +42,10 @@ class HybridCache(PrefixCache):
     def missing(self, table: PageTable, tokens: list[int], reusable: int) -> NDArray[np.int64]:
         return super().missing(table, tokens, 0 if table.pages else self._latest(table, tokens, reusable)[0])
 
+    def adoptable(self, tokens: list[int]) -> int:
+        length = self._latest(PageTable(), tokens, len(tokens))[0]
+        return length if self.held(tokens[:length]) == length else 0
+
     def adopt(self, table: PageTable, tokens: list[int], reusable: int) -> None:
         length, source = self._latest(table, tokens, reusable)
         if length <= table.length:
@@ -80,6 +84,19 @@ class HybridCache(PrefixCache):
                 if (state := self._take()) is not None:
                     self.states.copy(table.state, state)
                     self._keep(table, state)
+
+    def checkpoints(self, node: PageNode) -> Mapping[int, int]:
+        return self._filed.get(node, {})
+
+    def graft_checkpoint(self, node: PageNode, length: int, fill: Callable[[int], None]) -> int | None:
+        """Files a state in a page, if there is room. `fill` writes it, given its number."""
+        if self._kept and len(self._kept) >= self._most_kept:
+            self._evict(min(self._kept, key=self._worth))
+        if (state := self._take()) is not None:
+            fill(state)
+            self._used[state] = self._clock = self._clock + 1
+            self._file(node, length, state)
+        return state
 
     def release(self, table: PageTable, *, keep: bool = True) -> None:
         if keep and self._lacks_checkpoint(table):

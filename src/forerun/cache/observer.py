@@ -1,5 +1,6 @@
 """The seam for whatever keeps data of its own under the cache's page numbers."""
 
+from forerun.cache.portable import Bytes
 from forerun.cache.table import PageNode, PageTable
 
 
@@ -25,3 +26,17 @@ class CacheObserver:
 
     def resumed(self, table: PageTable, end: int) -> None:
         """The table has adopted a prefix that ends at this checkpoint or, with `whole_pages`, this page."""
+
+    def read_page(self, node: PageNode, count: int) -> list[Bytes] | None:
+        """Its own data for a page's first positions, to store with them. None if it has lost that."""
+        return []
+
+    def write_page(self, page: int, count: int, parts: list[Bytes]) -> None:
+        """What `read_page` gave comes back, for that many positions or fewer."""
+
+    def read_state(self, state: int) -> list[Bytes] | None:
+        """As `read_page`, for a checkpoint."""
+        return []
+
+    def write_state(self, state: int, parts: list[Bytes]) -> None:
+        """What `read_state` gave comes back."""

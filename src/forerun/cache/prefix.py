@@ -4,7 +4,7 @@ Full pages are shared. A part of a page is copied, since its owner may go on wri
 keep every position use the tree's own page numbers, and each sliding-window group follows those.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,6 +72,10 @@ class PrefixCache:
         full, _, count = self._match(PageTable(), tokens, len(tokens))
         return len(full) * PAGE + count
 
+    def adoptable(self, tokens: list[int]) -> int:
+        """How many of the first tokens a new sequence would not have to run."""
+        return self.held(tokens)
+
     def adopt(self, table: PageTable, tokens: list[int], reusable: int) -> None:
         """Extends the table over as much of `tokens[:reusable]` as the tree already holds."""
         if table.length >= self.exact_length(table):
@@ -104,9 +108,7 @@ class PrefixCache:
             return False
         try:
             for _ in range(count):
-                if self.pool.taken == self.pool.limit or len(self._idle) > self._idle_limit:
-                    self._remove(next(iter(self._idle)))
-                table.pages.append(self.pool.take(for_prompt=len(table.pages) * PAGE < table.prompt))
+                table.pages.append(self._take_page(table))
             self._slide(table)
         except MemoryError:
             self._trim(table, pages_for(slots) - count)
@@ -148,6 +150,10 @@ class PrefixCache:
     def checkpoint(self, table: PageTable) -> None:
         """Lets others adopt the table's text up to just here. Pages alone allow that anywhere."""
 
+    def checkpoints(self, node: PageNode) -> Mapping[int, int]:
+        """The recurrent states that are kept in a page, by how many of its tokens they hold."""
+        return {}
+
     def release(self, table: PageTable, *, keep: bool = True) -> None:
         """Empties the table. Unless `keep`, the pages that no other sequence uses are forgotten too."""
         self.pool.observer.leaving(table)
@@ -161,6 +167,46 @@ class PrefixCache:
         """Forgets every prefix that no sequence is using."""
         while self._idle:
             self._remove(next(iter(self._idle)))
+
+    def following(self, nodes: list[PageNode], tokens: list[int]) -> PageNode | None:
+        """A page after those that begins with all these tokens."""
+        near = (nodes[-1] if nodes else self._root).children_near(tokens)
+        return next((x for x in near if x.tokens[: len(tokens)] == tokens), None)
+
+    def path(self, tokens: list[int]) -> list[PageNode]:
+        """The text's pages as far as the tree has them, whatever the sliding windows have kept."""
+        nodes: list[PageNode] = []
+        for start in range(0, len(tokens), PAGE):
+            if not (node := self.following(nodes, tokens[start : start + PAGE])):
+                break
+            nodes.append(node)
+        return nodes
+
+    def pin(self, holder: PageTable, tokens: list[int]) -> None:
+        """Keeps the text's full pages from eviction. The holder never runs, and has no window or state."""
+        while len(wanted := tokens[holder.length : holder.length + PAGE]) == PAGE:
+            if not (node := self.following(holder.nodes, wanted)):
+                break
+            self._hold(holder, node)
+
+    def unpin(self, holder: PageTable) -> None:
+        self._shorten(holder, 0)
+
+    def graft(self, holder: PageTable, tokens: list[int], fill: Callable[[int], None]) -> PageNode | None:
+        """Adds an unused page after the holder's, if there is room. `fill` writes it, given its number."""
+        if not self.available:
+            return None
+        fill(page := self._take_page(holder))
+        parent = holder.nodes[-1] if holder.nodes else self._root
+        parent.children.insert(0, node := PageNode(page, [], parent))
+        node.extend(tokens)
+        self._idle[node] = None
+        return node
+
+    def _take_page(self, table: PageTable) -> int:
+        if self.pool.taken == self.pool.limit or len(self._idle) > self._idle_limit:
+            self._remove(next(iter(self._idle)))
+        return self.pool.take(for_prompt=len(table.pages) * PAGE < table.prompt)
 
     def _match(self, table: PageTable, tokens: list[int], limit: int) -> _Match:
         """The full pages that follow the table's own, then the page that shares most of what comes next."""
@@ -194,12 +240,15 @@ class PrefixCache:
 
     def _use(self, table: PageTable, nodes: list[PageNode]) -> None:
         for node in nodes:
-            self._idle.pop(node, None)
-            node.users += 1
-            table.nodes.append(node)
-            table.pages.append(node.page)
-            table.length += len(node.tokens)
+            self._hold(table, node)
         self._slide(table)
+
+    def _hold(self, table: PageTable, node: PageNode) -> None:
+        self._idle.pop(node, None)
+        node.users += 1
+        table.nodes.append(node)
+        table.pages.append(node.page)
+        table.length += len(node.tokens)
 
     def _copy_part(self, table: PageTable, part: PageNode, count: int) -> None:
         """If the reservation evicts the source, its contents are still there."""
@@ -254,6 +303,7 @@ class PrefixCache:
     def _free(self, node: PageNode) -> None:
         self._idle.pop(node, None)
         self._give(node.page)
+        node.evicted = True
 
 
 def _twin(node: PageNode) -> PageNode | None:

@@ -1,6 +1,7 @@
 """A page that holds text, and one sequence's pages."""
 
 from bisect import bisect_left, insort
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -14,6 +15,7 @@ class PageNode:
     parent: "PageNode | None" = None
     children: list["PageNode"] = field(default_factory=list)  # sorted by tokens; only a full page has any
     users: int = 0  # a table that uses a node also uses its ancestors
+    evicted: bool = False  # its page now belongs to another text
 
     def children_near(self, tokens: list[int]) -> list["PageNode"]:
         """The child that sorts just before `tokens`, and the next two. No other shares more of them."""
@@ -49,8 +51,13 @@ class PageTable:
         """Its pages in each of the cache's pools."""
         return [self.pages, *self.windows.values()]
 
+    @property
+    def text(self) -> list[int]:
+        """Its tokens, as far as others may share them."""
+        return [token for node in self.nodes for token in node.tokens]
 
-def shared_length(a: list[int], b: list[int]) -> int:
+
+def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
     if a == b:
         return len(a)
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -5,6 +5,7 @@ own pool: the ones that a sequence can still see, and the ones from which a late
 """
 
 from collections import Counter
+from collections.abc import Callable
 
 from forerun.cache.pools import PagePool
 from forerun.cache.table import PageTable
@@ -29,7 +30,7 @@ class WindowPages:
 
     def __init__(self, group: int, window: int, rows: int, pool: PagePool, idle_limit: int) -> None:
         self.group, self.pool = group, pool
-        self._reach, self._most_held, self._idle_limit = reach(window), most_held(window, rows), idle_limit
+        self.reach, self._most_held, self._idle_limit = reach(window), most_held(window, rows), idle_limit
         self._own: dict[int, int] = {}  # the group's page, for each that has one
         self._held: dict[PageTable, tuple[int, list[int]]] = {}  # the first page in sight, and on from it
         self._users: Counter[int] = Counter()
@@ -46,7 +47,7 @@ class WindowPages:
         It will adopt the `shared` pages, which other sequences are using, and then needs `own` more.
         """
         unheld = min(pages_for(slots), self._most_held) - len(self._held.get(table, (0, ()))[1])
-        out_of_sight = sum(page not in self._users for page in shared[-self._reach - 1 :])
+        out_of_sight = sum(page not in self._users for page in shared[-self.reach - 1 :])
         return max(min(unheld, own + out_of_sight), 0)
 
     def own(self, page: int) -> int | None:
@@ -54,15 +55,15 @@ class WindowPages:
 
     def resumable(self, pages: list[int]) -> list[bool]:
         """For each count of a text's first pages, from 0: whether a sequence could go on from there."""
-        run, found = self._reach, [True]
+        run, found = self.reach, [True]
         for page in pages:
             run = run + 1 if page in self._own else 0
-            found.append(run >= self._reach)
+            found.append(run >= self.reach)
         return found
 
     def follow(self, table: PageTable) -> None:
         """Holds the pages that the table can see, and lets go of the rest. Its new pages get memory here."""
-        first = max(table.length // PAGE - self._reach, 0)
+        first = max(table.length // PAGE - self.reach, 0)
         pages, (old_first, old) = table.pages[first:], self._held.get(table, (0, []))
         if (first, pages) != (old_first, old):
             self._held[table] = first, pages
@@ -76,9 +77,7 @@ class WindowPages:
                     self.forget(table.pages[index])
         for index, page in enumerate(pages, first):
             if page not in self._own:
-                if self.pool.taken == self.pool.limit or len(self._idle) > self._idle_limit:
-                    self.forget(next(iter(self._idle)))
-                self._own[page] = self.pool.take(for_prompt=index * PAGE < table.prompt)
+                self._own[page] = self._take(for_prompt=index * PAGE < table.prompt)
         table.windows[self.group] = [-1] * first + [self._own[page] for page in pages]
         if not pages:
             self._held.pop(table, None)
@@ -89,10 +88,28 @@ class WindowPages:
             self._own[twin] = self._own.pop(page)
             self._idle[twin] = None
 
+    def graft(self, page: int, fill: Callable[[int], None]) -> bool:
+        """Gives a page that nobody sees its part in this group, if there is room. `fill` writes that."""
+        if not self.available:
+            return False
+        fill(own := self._take(for_prompt=True))
+        self._own[page], self._idle[page] = own, None
+        return True
+
+    def renew(self, page: int) -> None:
+        """If it is unused, it will be the last to go."""
+        if page in self._idle:
+            self._idle[page] = self._idle.pop(page)
+
     def forget(self, page: int) -> None:
         self._idle.pop(page, None)
         if page in self._own:
             self.pool.give(self._own.pop(page))
+
+    def _take(self, for_prompt: bool) -> int:
+        if self.pool.taken == self.pool.limit or len(self._idle) > self._idle_limit:
+            self.forget(next(iter(self._idle)))
+        return self.pool.take(for_prompt)
 
     def _let_go(self, page: int) -> None:
         self._users[page] -= 1
@@ -103,7 +120,7 @@ class WindowPages:
 
     def _worth_keeping(self, table: PageTable, index: int) -> bool:
         """Whether a page behind the window lies shortly before the prompt's end, or before texts part."""
-        near = table.nodes[index : index + self._reach + 1]
-        if 0 <= table.prompt // PAGE - index <= _PROMPT_WINDOWS * self._reach:
+        near = table.nodes[index : index + self.reach + 1]
+        if 0 <= table.prompt // PAGE - index <= _PROMPT_WINDOWS * self.reach:
             return bool(near)
         return any(node.parent and len(node.parent.children) > 1 for node in near)

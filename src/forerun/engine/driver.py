@@ -29,6 +29,8 @@ class Driver:
         self._stepping = threading.Lock()
         self._pausing = threading.Lock()  # locks are not fair: this one holds the next step back
         self._process = os.getpid()
+        self._crashed = False
+        self._unfinished: list[Sequence] = []  # when it was stopped; they still hold their pages
         _DRIVERS.add(self)
 
     @property
@@ -91,13 +93,19 @@ class Driver:
             yield self.core
 
     def stop(self, cause: ForerunError) -> None:
-        """Fails every request, now and later, and waits for the step in progress."""
+        """Fails every request, now and later, and waits for the step in progress and for the disk cache."""
         if os.getpid() == self._process:
             with self._lock:
                 self._failure = self._failure or cause
                 thread = self._thread
             if thread:
                 thread.join()
+            if (core := self._core) and core.disk:
+                with self._stepping:
+                    unfinished, self._unfinished = self._unfinished, []
+                    if not self._crashed:
+                        core.save_all(unfinished)
+                    core.disk.close(flush=not self._crashed)
 
     def close(self, cause: ForerunError) -> None:
         """Stops, and lets go of the core, which jobs and streams can reach only through here."""
@@ -107,6 +115,7 @@ class Driver:
             traceback.clear_frames(crash.__traceback__)  # whoever heard of it holds these frames
         self._failure, self._core = cause, None
         self._arrivals.clear()
+        self._unfinished = []
 
     def _check_caller(self) -> None:
         if self._thread is threading.current_thread():
@@ -122,12 +131,13 @@ class Driver:
                 for sequence in self._arrivals:
                     scheduler.add(sequence)
                 self._arrivals.clear()
-                if self._failure or not (scheduler.running or scheduler.waiting):
+                if self._failure or not self.core.busy:
                     self._thread = None
                     if self._failure:
                         for sequence in scheduler.running + scheduler.waiting:
                             sequence.close()
                             sequence.deliver(self._failure)
+                        self._unfinished = scheduler.running
                         scheduler.running, scheduler.waiting = [], []
                     return
             with self._pausing:
@@ -136,7 +146,7 @@ class Driver:
                 self.core.step()
             except BaseException as error:
                 with self._lock:  # the cache may be half updated, so nothing more can be trusted to it
-                    self._failure = _stopped_by(error)
+                    self._failure, self._crashed = _stopped_by(error), True
             finally:
                 self._stepping.release()
 

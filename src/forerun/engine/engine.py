@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
+from forerun.cache.disk.tier import DiskTier
 from forerun.engine.driver import Driver
 from forerun.engine.generation import Generation
 from forerun.engine.job import EngineJob, Unstarted, wait
@@ -18,7 +19,7 @@ from forerun.engine.scheduler import Scheduler
 from forerun.engine.scoring import Scoring
 from forerun.engine.step import EngineCore
 from forerun.errors import ContextOverflowError, ForerunError, context_overflow
-from forerun.load import choose_forms, template_source
+from forerun.load import Checkpoint, choose_forms, template_source
 from forerun.load.template import end_tokens
 from forerun.models import open_checkpoint
 from forerun.models.lora import with_lora
@@ -26,6 +27,7 @@ from forerun.options import Options, Spec, Switches
 from forerun.runtime.loading import load_runners
 from forerun.runtime.runner import MAX_SEQUENCES, Model
 from forerun.sampling.params import SamplingParams, check_tokens
+from forerun.speculate.memory import DrafterMemory
 from forerun.speculate.setup import DraftSetup
 
 Prompt = str | Sequence[int]
@@ -39,9 +41,10 @@ class Engine:
     Its attributes are facts of the model, which outlive `close`.
     """
 
-    def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
-        checkpoint, weights = choose_forms(open_checkpoint(model), options.weights)
-        checkpoint, weights, _ = with_lora(checkpoint, weights, options.lora)
+    def __init__(self, model: str | os.PathLike[str] | Checkpoint, options: Options) -> None:
+        opened = model if isinstance(model, Checkpoint) else open_checkpoint(model)
+        checkpoint, weights = choose_forms(opened, options.weights)
+        checkpoint, weights, adapter = with_lora(checkpoint, weights, options.lora)
         ends = end_tokens(checkpoint, options.chat_template)
         checkpoint = replace(checkpoint, context=options.context, end_tokens=ends)
         self.options = options
@@ -55,10 +58,11 @@ class Engine:
         self.response_template = (
             checkpoint.response_template if self.chat_template == checkpoint.chat_template else None
         )
+        disk = DiskTier.open(options, adapter)
         try:
             drafting = DraftSetup(checkpoint, Model.of(checkpoint), options)
             runner, *others = load_runners(drafting.models, options)
-            speculator = drafting.speculator(runner, *others)
+            speculator = drafting.speculator(runner, *others, disk=disk)
         except MemoryError as error:
             raise ForerunError(f"the system refused the memory for {self.name}; try weights=q4") from error
         self.vocabulary = runner.plan.vocabulary
@@ -66,10 +70,13 @@ class Engine:
         self.short_of_memory = runner.short_of_memory  # the budget set the context
         self.threads = runner.threads
 
+        stored = disk and disk.attach([runner.plan, *drafting.head_plans], runner.backend, runner.cache)
+        if stored and speculator:
+            speculator.memory = DrafterMemory(stored, speculator.proposers)
         most_running = speculator.most_sequences if speculator else MAX_SEQUENCES
-        scheduler = Scheduler(runner.cache, options.prefill_chunk, most_running, runner.costs)
+        scheduler = Scheduler(runner.cache, options.prefill_chunk, most_running, runner.costs, stored)
         self._late = speculator.late if speculator else None
-        self._driver = Driver(EngineCore(runner, scheduler, speculator))
+        self._driver = Driver(EngineCore(runner, scheduler, speculator, disk))
         self._intake = Intake(checkpoint, self.vocabulary, self.context, options.switches.prefilter)
         _log.info("%s: weights in %s", self.name, self.weights)
         if self.short_of_memory:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.cache.disk.restore import Restore, StepShare
+from forerun.cache.disk.tier import StoredCache
 from forerun.cache.prefix import PrefixCache
 from forerun.engine.sequence import Event, Sequence
 from forerun.errors import ForerunError
@@ -21,6 +23,10 @@ _TURN = 4  # in one of this many steps, the oldest prompt goes before the shorte
 _PAUSE = 0.5  # seconds that a step may take while a prompt runs beside sequences that are decoding
 _SLOWDOWN = 1.5  # or this many times their own step, if that is longer
 _LEAST_CHUNK = 8  # rows, whatever they cost, so that the prompt ends
+_IDLE_WAIT, _BUSY_WAIT = (
+    0.02,
+    0.001,
+)  # seconds that a step waits for the disk: with no rows to run, and with some
 
 
 class Work(NamedTuple):
@@ -48,6 +54,7 @@ class Scheduler:
         prefill_chunk: int,
         most_running: int = MAX_SEQUENCES,
         costs: CostCurve | None = None,
+        disk: StoredCache | None = None,
     ) -> None:
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
@@ -55,6 +62,8 @@ class Scheduler:
         self._chunk = prefill_chunk
         self.most_running = most_running
         self._costs = costs
+        self._disk = disk
+        self._restores: dict[Sequence, Restore | None] = {}  # None once it is over
         self._overtakes = 0
         self._ranks: dict[Sequence, int] = {}
         self._arrivals, self._prefills = itertools.count(), itertools.count(1)
@@ -78,16 +87,27 @@ class Scheduler:
                 prefilling.append(sequence)
             elif self._make_room(sequence):
                 work.append(Work(sequence, 1, 1))
+        if self._disk:
+            prefilling = self._restored(self._disk, prefilling)
         return work + self._prefill(prefilling, work) if prefilling else work
 
     def finish(self, sequence: Sequence, result: Event | None) -> None:
         # The pages go first: should that fail, the sequence is still listed, and its caller hears of it.
-        self.cache.release(sequence.table, keep=not isinstance(result, Exception))
+        self.release(sequence, keep=not isinstance(result, Exception))
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         del self._ranks[sequence]
         sequence.close()
         if result is not None:
             sequence.deliver(result)
+
+    def release(self, sequence: Sequence, *, keep: bool = True) -> None:
+        """Gives back its pages. If they are kept, the disk gets them too."""
+        if restore := self._restores.pop(sequence, None):
+            restore.close()
+        text = sequence.table.text if self._disk and keep and sequence.stored else []
+        self.cache.release(sequence.table, keep=keep)
+        if self._disk and text:
+            self._disk.save(text, sequence.stats.cached_tokens)
 
     def _held(self, sequence: Sequence) -> bool:
         """Whether its leader has yet to put their prompt in the cache."""
@@ -144,9 +164,23 @@ class Scheduler:
     def _preempt(self) -> Sequence:
         sequence = self.running.pop()
         sequence.stats.preemptions += sequence.table.length > 0
-        self.cache.release(sequence.table)
+        self.release(sequence)
         insort(self.waiting, sequence, key=self._ranks.__getitem__)
         return sequence
+
+    def _restored(self, disk: StoredCache, sequences: list[Sequence]) -> list[Sequence]:
+        """Those that have all that the disk can give them. Of the others, the shortest go first."""
+        for sequence in sequences:
+            if sequence not in self._restores:
+                most = min(sequence.reusable, self.cache.exact_length(sequence.table))
+                self._restores[sequence] = disk.restore(sequence.tokens[:most])
+        restoring = {x: restore for x in sequences if (restore := self._restores[x])}
+        share = StepShare(_IDLE_WAIT if len(restoring) == len(self.running) else _BUSY_WAIT)
+        for sequence in sorted(restoring, key=lambda x: x.pending):
+            if restoring[sequence].advance(share):
+                self._restores[sequence] = None
+                self._adopt(sequence)  # before anything can evict it
+        return [x for x in sequences if not self._restores[x]]
 
     def _prefill(self, sequences: list[Sequence], decoding: list[Work]) -> list[Work]:
         """The shortest go first, so none waits behind a long prompt; the oldest has its turns, so it ends."""

@@ -14,6 +14,7 @@ class Scoring(Sequence):
 
     def __init__(self, text: list[int], deliver: Callable[[Event], None]) -> None:
         super().__init__(text[:-1], deliver)
+        self.use_cache = False  # it needs every row's logits
         self._targets = text[1:]
         self._scores: list[float] = []
         if not self._targets:

@@ -36,6 +36,11 @@ class Sequence(ABC):
         """How many tokens may come from the cache. What it gave up to preemption is its own work."""
         return self.first_wanted if self.use_cache or self.stats.preemptions else 0
 
+    @property
+    def stored(self) -> bool:
+        """Whether its text may be written to disk."""
+        return (self.leader or self).use_cache
+
     @cached_property
     def boundaries(self) -> list[int]:
         """Lengths, in rising order, at which a later request is likely to part from its prompt."""

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter, sleep
 
+from forerun.cache.disk.tier import DiskTier
 from forerun.engine.commit import commit
 from forerun.engine.results import Stats
 from forerun.engine.rows import SequenceRows, segment, share_out
 from forerun.engine.scheduler import Scheduler, Work
+from forerun.engine.sequence import Sequence
 from forerun.runtime.runner import Runner
 from forerun.speculate.speculator import Speculator
 from forerun.speculate.tree import NO_DRAFT, DraftTree
@@ -20,10 +22,23 @@ _NAP = 0.002  # seconds
 class EngineCore:
     """The runner, the scheduler and the speculator, and the step that they take together."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler, speculator: Speculator | None = None) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        speculator: Speculator | None = None,
+        disk: DiskTier | None = None,
+    ) -> None:
         self.runner = runner
         self.scheduler = scheduler
         self.speculator = speculator
+        self.disk = disk
+
+    @property
+    def busy(self) -> bool:
+        return bool(
+            self.scheduler.running or self.scheduler.waiting or (self.disk and self.disk.writer.behind)
+        )
 
     def step(self) -> None:
         if work := self.scheduler.next():
@@ -32,11 +47,23 @@ class EngineCore:
             for rows in batch:
                 commit(rows, self.runner, self.scheduler)
             self._learn(batch)
-        elif self.scheduler.waiting:
-            sleep(_NAP)  # their grammars are compiling
+        elif self.scheduler.waiting or (self.busy and not self.scheduler.running):
+            sleep(_NAP)  # their grammars are compiling, or the disk is behind
         if self.speculator and not self.scheduler.running:
             with self._guarded():
                 self.speculator.release()  # there may be no next draft to notice who has left
+        if self.disk:
+            self.disk.writer.pump()
+
+    def save_all(self, unfinished: list[Sequence]) -> None:
+        """After the last step: hands the disk all that it has not had yet."""
+        for sequence in unfinished:
+            self.scheduler.release(sequence)
+        if self.speculator:
+            with self._guarded():
+                self.speculator.release()
+                if self.speculator.memory:
+                    self.speculator.memory.save()
 
     def _draft(self, work: list[Work]) -> list[DraftTree]:
         trees = [NO_DRAFT] * len(work)

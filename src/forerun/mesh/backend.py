@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 
+from forerun.cache.portable import Bytes, PortableBackend
 from forerun.mesh.rewrite import HITS, Speculation, on_one_device
 from forerun.plan.batch import Backend, Batch, Capacity, Outputs
 from forerun.plan.blocks import Floats
@@ -61,6 +62,16 @@ class Emulation:
 
     def copy_slots(self, sources: list[int], targets: list[int], groups: Sequence[int] | None = None) -> None:
         self.plain.copy_slots(sources, targets, groups)
+
+    @property
+    def arithmetic(self) -> str:
+        return cast(PortableBackend, self.plain).arithmetic
+
+    def read_page(self, group: int, page: int, count: int) -> Bytes:
+        return cast(PortableBackend, self.plain).read_page(group, page, count)
+
+    def write_page(self, group: int, page: int, count: int, data: Bytes) -> None:
+        cast(PortableBackend, self.plain).write_page(group, page, count, data)
 
     def companion(self, plan: Plan, capacity: Capacity, *, own_cache: bool) -> Backend:
         """On the first device alone. The target writes a drafter's slots again before it reads them."""

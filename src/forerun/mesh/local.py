@@ -156,6 +156,10 @@ class LocalMesh(Mesh):
         for cache in (self._first, self._second):
             cache.copy_slots(sources, targets, groups)
 
+    def write_page(self, group: int, page: int, count: int, data: NDArray[np.uint8]) -> None:
+        for cache in (self._first, self._second):
+            cache.write_page(group, page, count, data)
+
     def configure(self, compute_layout: str, switches: Switches) -> None:
         for device in self.pair.devices:
             device.configure(compute_layout, switches)

@@ -13,8 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
-import platformdirs
-
+from forerun.cache.disk.folder import cache_home
 from forerun.errors import ForerunError
 from forerun.load.hub import HubError
 from forerun.models import open_checkpoint
@@ -47,7 +46,7 @@ def _run(kind: str, name: str, notice: str) -> str:
         raise NotAskedError("it is not in the cache, and HF_HUB_OFFLINE is set")
     if getattr(sys, "frozen", False) or not sys.executable:
         raise NotAskedError("it is not in the cache, and this program has no Python to download it with")
-    note = Path(platformdirs.user_cache_path("forerun"), "refused", f"{kind}-{quote(name, safe='')[-200:]}")
+    note = Path(cache_home(), "refused", f"{kind}-{quote(name, safe='')[-200:]}")
     with suppress(OSError):
         if 0 <= time.time() - note.stat().st_mtime < _RETRY:
             raise NotAskedError("the hub did not serve it within the last day")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from forerun.cache.disk.tier import DiskTier
 from forerun.load import Checkpoint, choose_forms
 from forerun.load.forms import no_larger
 from forerun.models.architecture import PublishedDraft
@@ -52,8 +53,9 @@ class SmallModel:
         model = _as_draft(draft, target, weights, draft.tokenizer.size)
         return cls(model, Bridge(checkpoint, draft, target.plan.vocabulary))
 
-    def proposer(self, label: str, runner: Runner) -> ModelProposer:
-        own = DraftModel(label, runner, min(op.table.rows for op in runner.plan.ops_of(Embed)))
+    def proposer(self, label: str, runner: Runner, disk: DiskTier | None) -> ModelProposer:
+        stored = disk and disk.attach([runner.plan], runner.backend, runner.cache)
+        own = DraftModel(label, runner, min(op.table.rows for op in runner.plan.ops_of(Embed)), stored)
         return ForeignDraft(own, self.bridge) if self.bridge else own
 
 

@@ -7,11 +7,13 @@ since a pass for each would slow plain decoding, but never once another sequence
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.cache.observer import CacheObserver
+from forerun.cache.portable import Bytes, PortableBackend
 from forerun.cache.table import PageNode, PageTable
 from forerun.plan.batch import Segment
 from forerun.plan.ops import HIDDEN
@@ -42,7 +44,7 @@ class HeadCache(CacheObserver):
         self.backend = head.backend
         self.stopped = False
         self._most_rows = head.capacity.rows
-        self._pages = 0
+        self._pages, self._groups = 0, range(len(head.plan.cache.paged))
         self._backlogs: dict[PageTable, _Backlog] = {}
 
     def attach(self, target: Runner) -> None:
@@ -75,6 +77,18 @@ class HeadCache(CacheObserver):
     def leaving(self, table: PageTable) -> None:
         self.write([table])
         self._backlogs.pop(table, None)
+
+    def read_page(self, node: PageNode, count: int) -> list[Bytes] | None:
+        self.sharing(node)
+        backend = cast(PortableBackend, self.backend)
+        return None if self.stopped else [backend.read_page(x, node.page, count) for x in self._groups]
+
+    def write_page(self, page: int, count: int, parts: list[Bytes]) -> None:
+        for group in () if self.stopped else self._groups:
+            cast(PortableBackend, self.backend).write_page(group, page, count, parts[group])
+
+    def read_state(self, state: int) -> list[Bytes] | None:
+        return None if self.stopped else []
 
     def write(self, tables: Iterable[PageTable]) -> None:
         """Runs the rows that wait, in as few passes as hold them."""
@@ -141,6 +155,22 @@ class ShiftedHeadCache(HeadCache):
         if end in self._ends:
             self._backlogs[table] = _Backlog(table.length, [], self._ends[end])
 
+    def read_page(self, node: PageNode, count: int) -> list[Bytes] | None:
+        parts = super().read_page(node, count)
+        ends = self.whole_pages and count == PAGE
+        return parts + self._read_end(node.page) if parts is not None and ends else parts
+
+    def write_page(self, page: int, count: int, parts: list[Bytes]) -> None:
+        super().write_page(page, count, parts)
+        if self.whole_pages:
+            self._write_end(page, parts[len(self._groups) :])
+
+    def read_state(self, state: int) -> list[Bytes] | None:
+        return None if self.stopped else self._read_end(state)
+
+    def write_state(self, state: int, parts: list[Bytes]) -> None:
+        self._write_end(state, parts)
+
     def behind(self, table: PageTable) -> int | None:
         """Rows that wait, or None if the target's last hidden state is not at hand."""
         backlog = self._backlogs.get(table)
@@ -157,6 +187,14 @@ class ShiftedHeadCache(HeadCache):
     def stop(self) -> None:
         super().stop()
         self._ends.clear()
+
+    def _read_end(self, end: int) -> list[Bytes]:
+        return [self._ends[end].reshape(-1).view(np.uint8)] if end in self._ends else []
+
+    def _write_end(self, end: int, parts: list[Bytes]) -> None:
+        self._ends.pop(end, None)
+        if parts and not self.stopped:
+            self._ends[end] = parts[0].view(np.float32).reshape(1, -1).copy()
 
     def _opening(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
         """Nothing comes before a text, and the middle of a page leaves no state: one row does without."""

@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 
 from forerun.backends.cpu import CpuBackend
+from forerun.cache.disk.tier import DiskTier
 from forerun.errors import ForerunError
 from forerun.load import Checkpoint
 from forerun.load.hub import HubError
@@ -58,7 +59,9 @@ class LateDraft:
         runner: Runner,
         options: Options,
         seek_head: bool,
+        disk: DiskTier | None = None,
     ) -> None:
+        self._disk = disk
         self._names, self._checkpoint, self._target, self._options = names, checkpoint, target, options
         self._runner = weakref.ref(runner)  # a download must not keep the target in memory
         self._loading, self._stopped = threading.Lock(), False
@@ -110,7 +113,8 @@ class LateDraft:
     def _load(self, draft: Checkpoint, runner: Runner) -> Proposer | None:
         try:
             small = SmallModel.of(draft, self._checkpoint, self._target, self._options.draft_weights)
-            proposer = small.proposer("model", load_beside(runner, self._target, small.model, self._options))
+            own = load_beside(runner, self._target, small.model, self._options)
+            proposer = small.proposer("model", own, self._disk)
         except Exception as error:
             if threading.main_thread().is_alive():  # or Python is exiting, and starts no more threads
                 dropped(draft.name, error if isinstance(error, ForerunError) else repr(error))

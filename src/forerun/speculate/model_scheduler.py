@@ -4,6 +4,7 @@ import logging
 import math
 from dataclasses import dataclass
 from itertools import chain
+from time import perf_counter
 
 from forerun.speculate.budget import StepCost
 from forerun.speculate.drafters.base import likeliest_draws
@@ -122,6 +123,12 @@ class ModelDraftScheduler:
         A middling part is of little use: guesses get better about as slowly as the reading gets dearer.
         """
         model, costs = self.model, self.model.runner.costs
+        started = perf_counter()
+        restored = model.restore(root)
+        self.clocked += perf_counter() - started
+        if not restored:
+            self._unready.add(root.context)
+            return
         each = costs.load([(min(root.length, model.runner.context) // 2, 1, 0)]).work * costs.prices.work
         whole = cost is None or model.uncached(root) * each <= _READING_SHARE * self._saving(root, cost)
         read, priced = model.tokens_read, costs.priced

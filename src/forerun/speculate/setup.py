@@ -6,10 +6,12 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from forerun.cache.disk.tier import DiskTier
 from forerun.errors import ForerunError
 from forerun.load import Checkpoint
 from forerun.models import Head
 from forerun.options import Options
+from forerun.plan.ops import Plan
 from forerun.plan.shapes import pages_for
 from forerun.runtime.loading import cache_limits, memory_budget
 from forerun.runtime.pinned_costs import pin_costs
@@ -69,7 +71,13 @@ class DraftSetup:
             self._windowed = self._roomy(self.drafts)
         self.models = self._models(self.drafts)
 
-    def speculator(self, target: Runner, *others: Runner) -> Speculator | None:
+    @property
+    def head_plans(self) -> list[Plan]:
+        """Those that keep data under the target's page numbers."""
+        heads = [model for model in self.models if not model.own_pages]
+        return [plan for model in heads for plan in (model.plan, *(x for x, _ in model.companions))]
+
+    def speculator(self, target: Runner, *others: Runner, disk: DiskTier | None = None) -> Speculator | None:
         options, names, left = self._options, self._names, list(others)
         proposers = built_in_proposers(names, options.verify)
         proposers += [Custom(name, target.plan.vocabulary) for name in names if isinstance(name, Drafter)]
@@ -80,7 +88,7 @@ class DraftSetup:
             if isinstance(draft.guesser, Head):
                 made = _HEADS[draft.guesser.kind].proposer(draft.guesser, [target, *others[small:]], options)
             else:
-                made = draft.guesser.proposer(label, left.pop(0))
+                made = draft.guesser.proposer(label, left.pop(0), disk)
                 made.vouched = self._unasked
             proposers.append(made)
             runners[label] = made.runner
@@ -93,7 +101,7 @@ class DraftSetup:
         speculator = Speculator(target, proposers, options)
         if self._late or self._seek_head:
             speculator.late = LateDraft(
-                self._late, self._checkpoint, self._target, target, options, self._seek_head
+                self._late, self._checkpoint, self._target, target, options, self._seek_head, disk
             )
         return speculator
 

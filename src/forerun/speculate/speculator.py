@@ -13,6 +13,7 @@ from forerun.speculate.budget import Budget, StepCost
 from forerun.speculate.builder import Builder, TreeShape
 from forerun.speculate.drafters.base import Proposer
 from forerun.speculate.late import LateDraft
+from forerun.speculate.memory import DrafterMemory
 from forerun.speculate.sampled_trees import Filled, SampledTrees
 from forerun.speculate.tree import NO_DRAFT, ROOT, DraftContext, DraftTree, Node, flatten
 
@@ -35,6 +36,7 @@ class Speculator:
     def __init__(self, runner: Runner, proposers: list[Proposer], options: Options) -> None:
         self.proposers = proposers
         self.late: LateDraft | None = None
+        self.memory: DrafterMemory | None = None
         self._runner = runner
         self._shape = TreeShape(
             options.draft_rows,
@@ -151,6 +153,8 @@ class Speculator:
             for context in self._contexts - present:
                 for proposer in self.proposers:
                     proposer.release(context)
+            if self.memory and any(context.shares for context in self._contexts - present):
+                self.memory.request_ended()
             self._contexts = present
 
     def _tree(self, root: Node, guesses: list[Node], filled: Filled) -> DraftTree:

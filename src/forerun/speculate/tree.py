@@ -63,9 +63,8 @@ class Node:
         return passed
 
     def permitted(self, tokens: list[int]) -> list[bool] | None:
-        """Which of these the request's grammar lets follow, if it has one and that is cheap to see."""
-        constraint = self.context.sampler.constraint
-        return constraint.permitted(self.path, tokens) if constraint else None
+        """Which of these the request's grammar and samplers let follow, where that is cheap to see."""
+        return self.context.sampler.plausible(self.path, tokens)
 
     def sift(self, proposal: Proposal | None) -> Proposal | None:
         if proposal and (kept := self.permitted(proposal.tokens)):

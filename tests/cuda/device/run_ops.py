@@ -61,7 +61,7 @@ def made(plan, pages=3):
 
 def memory(backend):
     backend.gpu.wait()
-    slabs = [slab for group in backend.groups for slab in group._slabs]
+    slabs = [slab for group in backend.groups for slab in group.slabs]
     return [x.cpu().numpy().tobytes() for x in (*slabs, *backend.cache.states)]
 
 
@@ -147,7 +147,7 @@ def test_slabs_are_taken_in_growing_lots_and_do_not_overlap(monkeypatch):
         backend.add_pages(1)
     page = backend.cache.shape.page_bytes
     assert [2 * words // page for words in sizes] == [2, 4]
-    assert np.diff(sorted(slab.data_ptr() for slab in backend.groups[0]._slabs)).min() >= page
+    assert np.diff(sorted(slab.data_ptr() for slab in backend.groups[0].slabs)).min() >= page
 
 
 @pytest.mark.skipif(not records.INTERPRETED, reason="a card runs this code itself, in every check")

@@ -97,7 +97,7 @@ def test_a_spoilt_latent_reaches_only_the_rows_that_see_it(fault):
     made, _ = both(f.finish(f.attention(q, latents, None, 32, 0.2, None, Mask(2))), 1)
     spoilt = np.isnan(outputs(made, text(range(5))))
     assert spoilt.all(axis=1).tolist() == spoilt.any(axis=1).tolist() == [False, False, True, True, False]
-    assert sum(slab.nbytes for slab in made.groups[0]._slabs) == made.cache.shape.page_bytes
+    assert sum(slab.nbytes for slab in made.groups[0].slabs) == made.cache.shape.page_bytes
 
 
 def test_small_ops_on_named_inputs_with_no_cache_and_no_logits():

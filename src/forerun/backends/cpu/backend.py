@@ -3,6 +3,9 @@
 import os
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forerun import _native
 from forerun.backends.cpu.compiler import CpuCompiler
 from forerun.backends.cpu.packing import PackedWeights
@@ -36,7 +39,7 @@ class CpuBackend:
     ) -> None:
         """It packs only what `weights_of` lacks. Backends that share a cache must take turns."""
         self.isa = chosen_isa()
-        self._threads = threads
+        self._threads, self._shape = threads, plan.cache
         try:
             self.pool = pool or _native.Pool(threads)
         except RuntimeError as error:
@@ -116,6 +119,27 @@ class CpuBackend:
     def accept(self, state: int, nodes: list[int]) -> None:
         self._program.accept(state, nodes)
         self.ngrams.accept(state, nodes)
+
+    @property
+    def arithmetic(self) -> str:
+        """Every instruction set has the same bits, but each holds quantized keys in its own way."""
+        return f"cpu {self.isa}"
+
+    def read_page(self, group: int, page: int, count: int) -> NDArray[np.uint8]:
+        data = np.empty(self._shape.paged[group].page_bytes, np.uint8)
+        self.groups[group].read_page(page, count, data, self.pool)
+        return data
+
+    def write_page(self, group: int, page: int, count: int, data: NDArray[np.uint8]) -> None:
+        self.groups[group].write_page(page, count, data, self.pool)
+
+    def read_state(self, state: int) -> list[NDArray[np.uint8]]:
+        return [group.view(state).copy() for group in self.states] + self.ngrams.read_state(state)
+
+    def write_state(self, state: int, parts: list[NDArray[np.uint8]]) -> None:
+        for group, data in zip(self.states, parts, strict=False):
+            group.view(state)[:] = data
+        self.ngrams.write_state(state, parts[len(self.states) :])
 
     def trace(self, on: bool) -> None:
         self._program.trace(on)

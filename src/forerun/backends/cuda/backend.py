@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
+import triton
+from numpy.typing import NDArray
 
 from forerun.backends.cuda.cache import DeviceCache, require
 from forerun.backends.cuda.compiler import CudaProgram
@@ -123,6 +126,28 @@ class CudaBackend:
             for recurrence in self.program.recurrences.values():
                 recurrence.accept(state, nodes)
         self.ngrams.accept(state, nodes)
+
+    @property
+    def arithmetic(self) -> str:
+        card = torch.cuda.get_device_name(self.gpu.device) if self.gpu.stream else "interpreted"
+        return f"cuda {card}, torch {torch.__version__}, triton {triton.__version__}"
+
+    def read_page(self, group: int, page: int, count: int) -> NDArray[np.uint8]:
+        with self.gpu.working(MemoryError):
+            return self.groups[group].read(page, count)
+
+    def write_page(self, group: int, page: int, count: int, data: NDArray[np.uint8]) -> None:
+        with self.gpu.working():
+            self.groups[group].write(page, count, data)
+
+    def read_state(self, state: int) -> list[NDArray[np.uint8]]:
+        with self.gpu.working():
+            return [self.cache.state(state).to("cpu", copy=True).numpy(), *self.ngrams.read_state(state)]
+
+    def write_state(self, state: int, parts: list[NDArray[np.uint8]]) -> None:
+        with self.gpu.working():
+            self.cache.state(state).copy_(torch.from_numpy(parts[0]))
+        self.ngrams.write_state(state, parts[1:])
 
     def trace(self, on: bool) -> None:
         self.replayer.tracing = on

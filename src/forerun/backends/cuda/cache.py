@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from forerun.backends.cuda.gpu import Gpu, KernelLaunch, divide_up, power_of_two
 from forerun.backends.cuda.kernels import cache as kernels
-from forerun.plan.shapes import PAGE, CacheShape, PagedGroup
+from forerun.plan.shapes import PAGE, CacheShape, PagedGroup, addresses
 from forerun.plan.weights import GROUP, QuantType
 
 _BITS = {QuantType.F16: 16, QuantType.Q8: 8, QuantType.Q4: 4}
@@ -53,7 +54,7 @@ class DevicePages:
         self._scratch: list[int] = []
         self.dense = True
         self._used = 0
-        self._slabs: list[torch.Tensor] = []
+        self.slabs: list[torch.Tensor] = []
         self._spare: dict[int, list[torch.Tensor]] = {}  # slabs, by size
         self._bits = _BITS[shape.keys], 0 if shape.latent else _BITS[shape.values]
         self._widths = [shape.head_size * bits // 16 for bits in self._bits]
@@ -92,9 +93,9 @@ class DevicePages:
         require(not (numbers.view(np.uint64) >= len(self._entries)).any(), "a page is out of range")
         return self._entries[numbers]
 
-    def slots_of(self, addresses: list[int]) -> list[int]:
-        entries = self.entries_of([address // PAGE for address in addresses]).tolist()
-        return [entry * PAGE + address % PAGE for entry, address in zip(entries, addresses, strict=True)]
+    def slots_of(self, slots: list[int]) -> list[int]:
+        entries = self.entries_of([address // PAGE for address in slots]).tolist()
+        return [entry * PAGE + address % PAGE for entry, address in zip(entries, slots, strict=True)]
 
     def copy_slots(self, source: "DevicePages", sources: list[int], targets: list[int]) -> None:
         require(len(sources) == len(targets), "sources and targets must pair up")
@@ -105,6 +106,25 @@ class DevicePages:
             move = np.full((2, PAGE), -1, np.int32)
             move[:, : len(read[run])] = read[run], written[run]
             self.gpu.run([self.copying(source, self.gpu.upload(move), one, 1, range(self.shape.layers))])
+
+    def read(self, page: int, count: int) -> NDArray[np.uint8]:
+        """A page's first positions as a tiled page on the host, with zeros after them."""
+        staging, data = self._staging
+        data.zero_()
+        staging.copy_slots(self, addresses([page], range(count)), list(range(count)))
+        return data.to("cpu", copy=True).numpy()
+
+    def write(self, page: int, count: int, read: NDArray[np.uint8]) -> None:
+        staging, data = self._staging
+        data.copy_(torch.from_numpy(read))
+        self.copy_slots(staging, list(range(count)), addresses([page], range(count)))
+
+    @cached_property
+    def _staging(self) -> tuple["DevicePages", torch.Tensor]:
+        """One tiled page on the way to or from the host, and its bytes."""
+        staging = DevicePages(self.gpu, self.shape)
+        staging.add(1, "tiled")
+        return staging, staging.slabs[0].view(torch.uint8)
 
     def copying(
         self, source: "DevicePages", moves: torch.Tensor, count: torch.Tensor, programs: int, layers: range
@@ -117,7 +137,7 @@ class DevicePages:
     def _slab(self, words: int) -> torch.Tensor:
         """They are taken several at a time, since torch gives 20 MB to each one or two of the usual size."""
         if not (spare := self._spare.setdefault(words, [])):
-            count = min(len(self._slabs) + 1, divide_up(_TAKEN_BYTES, 2 * words))
+            count = min(len(self.slabs) + 1, divide_up(_TAKEN_BYTES, 2 * words))
             spare += self.gpu.zeros(count * words, torch.int16).view(count, words).unbind()
         return spare.pop()
 
@@ -137,7 +157,7 @@ class DevicePages:
         if end * _ENTRY > len(self.table):
             self.table = torch.cat([self.table, self.gpu.zeros(end * _ENTRY, torch.int64)])
         self.table[first * _ENTRY : end * _ENTRY] = self.gpu.upload(entries.reshape(-1))
-        self._slabs.append(slab)
+        self.slabs.append(slab)
         self._used = end
         return list(range(first, end))
 

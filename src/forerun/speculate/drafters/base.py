@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
+from forerun.cache.portable import Bytes
 from forerun.plan.batch import Logits
 from forerun.speculate.tree import DraftContext, Node, Proposal
 
@@ -22,6 +23,7 @@ class Proposer:
 
     name: str
     vouched = False  # known to suit the target, so early misses are only bad luck
+    remembers = False  # it learns from one request for the next
     trust: ClassVar[Trust] = ((1, 0), (1, 0))
 
     def learn(self, root: Node, rows: list[Node], logits: Logits, first_row: int) -> None:
@@ -32,6 +34,13 @@ class Proposer:
 
     def forget(self) -> None:
         """Drops all memory of past text."""
+
+    def memory(self) -> list[Bytes]:
+        """What it `remembers`, for a later process."""
+        return []
+
+    def recall(self, parts: list[Bytes]) -> None:
+        """Before any request: takes what `memory` gave, if anything. It will be asked for that again."""
 
     def stop(self) -> None:
         """Drafting has failed, and it will never be asked again."""
@@ -51,7 +60,7 @@ def shortlist(
     sampler = node.context.sampler
     if sampler.constraint and (kept := node.permitted(ids.tolist())):
         ids, values = ids[kept], values[kept]
-    return sampler.shortlist(ids, values) if len(ids) else (ids, values)
+    return sampler.shortlist(ids, values, node.path) if len(ids) else (ids, values)
 
 
 def likeliest_draws(

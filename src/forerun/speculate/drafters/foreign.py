@@ -85,6 +85,9 @@ class ForeignDraft(ModelProposer):
     def rows(self, node: Node) -> int:
         return 1 if node.parent else 3
 
+    def restore(self, root: Node) -> bool:
+        return self.model.restore(self._root(root))
+
     def uncached(self, root: Node) -> int:
         return self.model.uncached(self._root(root))
 

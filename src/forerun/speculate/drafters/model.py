@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from forerun.cache.disk.restore import Restore, StepShare
+from forerun.cache.disk.tier import StoredCache
 from forerun.cache.prefix import PageTable
 from forerun.options import MAX_GUESSES
 from forerun.plan.batch import Logits, Segment
@@ -20,16 +22,28 @@ class _Reading:
 
     table: PageTable
     skipped: int  # tokens after the sinks that it leaves out
+    adopted: int = 0  # tokens that it had no need to run
     text: list[int] = field(default_factory=list)  # as it reads the sequence in this step
     asked: Asked = field(default_factory=Asked)
 
 
 class DraftModel(ModelProposer):
-    def __init__(self, name: str, runner: Runner, vocabulary: int) -> None:
+    def __init__(self, name: str, runner: Runner, vocabulary: int, disk: StoredCache | None = None) -> None:
         self.name = name
         self.runner = runner
         self._vocabulary = vocabulary  # ids that it can read; the target may have more, as padding
         self._readings: dict[DraftContext, _Reading] = {}
+        self._disk = disk
+        self._restores: dict[DraftContext, Restore | None] = {}  # None once it is over
+
+    def restore(self, root: Node) -> bool:
+        """It waits for the disk, so that the clock does not decide in which step the draft is ready."""
+        context = root.context
+        if self._disk and context.shares and context not in self._restores:
+            self._restores[context] = self._disk.restore(self._known(context.tokens[:-1]))
+        if (restore := self._restores.get(context)) and restore.advance(StepShare(None)):
+            self._restores[context] = restore = None
+        return restore is None
 
     def uncached(self, root: Node) -> int:
         reading, runner = self._readings.get(root.context), self.runner
@@ -50,21 +64,27 @@ class DraftModel(ModelProposer):
         reading = self._readings.get(context)
         if reading and reading.asked.slots:
             return True
+        while not self.restore(root):
+            pass
+        if reading is None and self._disk and self.uncached(root) <= LEAST_WINDOW:
+            window = root.length  # what was restored leaves less to read than any window would
         room = self.runner.context
         window = min(max(window, LEAST_WINDOW), room if root.length < room else room // 2)
         if reading is None or self._should_restart(reading, root.length, window):
-            self.release(context)
+            self._stop_reading(context)
             skipped = max(root.length - max(window, _SINKS + 1), 0)
             reading = self._readings[context] = _Reading(
                 PageTable(prompt=max(context.prompt_length - skipped, 0)), skipped
             )
         text = context.tokens[:_SINKS] + context.tokens[_SINKS + reading.skipped :]
         if max(text[reading.table.length :], default=0) >= self._vocabulary:
-            text = [token if token < self._vocabulary else 0 for token in text]
+            text = self._known(text)
         reading.text, table = text, reading.table
         if len(text) - table.length > _INLINE:
+            read = table.length
             cache.adopt(table, text, len(text) - 1)
             start = table.length
+            reading.adopted += start - read
             self.runner.prefill(table, text[start : min(len(text) - 1, start + most)])
             self.tokens_read += table.length - start
         return len(text) - table.length <= _INLINE
@@ -82,11 +102,20 @@ class DraftModel(ModelProposer):
             reading.asked = Asked()
 
     def release(self, context: DraftContext) -> None:
-        if reading := self._readings.pop(context, None):
-            self.runner.cache.release(reading.table)
+        if restore := self._restores.pop(context, None):
+            restore.close()
+        self._stop_reading(context)
 
     def forget(self) -> None:
         self.runner.cache.clear()
+
+    def _stop_reading(self, context: DraftContext) -> None:
+        """A text without its middle is of no use to a later request, so the disk does not get it."""
+        if reading := self._readings.pop(context, None):
+            text = reading.table.text if self._disk and context.shares and not reading.skipped else []
+            self.runner.cache.release(reading.table)
+            if self._disk and text:
+                self._disk.save(text, reading.adopted)
 
     def _should_restart(self, reading: _Reading, length: int, window: int) -> bool:
         held = length - reading.skipped
@@ -94,7 +123,10 @@ class DraftModel(ModelProposer):
         return out_of_room or far_behind or min(window, length) >= 1.5 * held
 
     def _readable(self, nodes: list[Node]) -> list[int]:
-        return [node.token if node.token < self._vocabulary else 0 for node in nodes]
+        return self._known([node.token for node in nodes])
+
+    def _known(self, tokens: list[int]) -> list[int]:
+        return [token if token < self._vocabulary else 0 for token in tokens]
 
     def _segment(self, context: DraftContext, nodes: list[Node]) -> Segment | None:
         reading, cache = self._readings[context], self.runner.cache

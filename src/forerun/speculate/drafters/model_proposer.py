@@ -54,6 +54,10 @@ class ModelProposer(Proposer, ABC):
         """What asking about this node adds to a pass. With none, the answer is at hand already."""
         return 1
 
+    def restore(self, root: Node) -> bool:
+        """Takes a step's share of what the disk cache has of the text. False while there is more."""
+        return True
+
     def uncached(self, root: Node) -> int:
         """Tokens that it would have to read, to have seen the whole text."""
         return 0
