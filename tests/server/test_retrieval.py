@@ -28,7 +28,11 @@ def _serving(folder):
 @pytest.fixture(scope="module")
 def embedder(tmp_path_factory):
     folder = encoders.write("bert", tmp_path_factory.mktemp("embedder"))
-    yield from _serving(encoders.declare(folder, {"pooling_mode_mean_tokens": True}, prompts=PROMPTS))
+    yield from _serving(
+        encoders.declare(
+            folder, {"pooling_mode_mean_tokens": True}, transformer={"max_seq_length": 200}, prompts=PROMPTS
+        )
+    )
 
 
 @pytest.fixture(scope="module")
@@ -105,13 +109,13 @@ def test_dimensions_scaling_and_prompts(embedder):
 
 def test_a_long_text_is_named_unless_the_request_asks_to_truncate(embedder):
     with pytest.raises(
-        openai.BadRequestError, match="text 1 has 802 tokens, and the context holds 600"
+        openai.BadRequestError, match="text 1 has 802 tokens, and the context holds 200"
     ) as error:
         embed(embedder, ["cat", LONG])
     assert (error.value.code, error.value.param) == ("context_length_exceeded", "input")
     for kept, asked in [
-        (600, {"truncate": True}),
-        (600, {"truncate_prompt_tokens": -1}),
+        (200, {"truncate": True}),
+        (200, {"truncate_prompt_tokens": -1}),
         (9, {"truncate_prompt_tokens": 9}),
     ]:
         reply = post(embedder, "/v1/embeddings", input=LONG, **asked)

@@ -1,6 +1,7 @@
 """A checkpoint with a LoRA adapter merged into its weights, as they are read."""
 
 import logging
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -19,11 +20,13 @@ _TIES = ("tie_word_embeddings", "tie_embedding")  # the second is LFM2's
 _log = logging.getLogger("forerun")
 
 
-def with_lora(checkpoint: Checkpoint, weights: str, lora: str | None) -> tuple[Checkpoint, str, str]:
+def with_lora(
+    checkpoint: Checkpoint, weights: str, lora: str | os.PathLike[str] | None
+) -> tuple[Checkpoint, str, str]:
     """For what `choose_forms` gave: the same with the adapter in it, and the adapter's identity."""
     if lora is None:
         return checkpoint, weights, ""
-    adapter = in_layout_of(checkpoint, open_adapter(lora))
+    adapter = in_layout_of(checkpoint, open_adapter(os.fspath(lora)))
     if not (adapter.updates or adapter.replacements):
         raise ForerunError(f"{lora} holds no tensors for a language model")
     adapted = _adapted(checkpoint, adapter)
