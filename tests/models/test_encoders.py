@@ -2,18 +2,22 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import encoders
 import numpy as np
+import peft
 import pytest
 import torch
 from encoders import QUERY, TEXTS, amend, declare, dense
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
+from transformers import AutoModel
 
 from forerun.engine import Encoder, Engine, open_engine
 from forerun.errors import ForerunError
 from forerun.models import open_checkpoint, task_at
+from forerun.models.locate import required_files
 from forerun.models.registry import architectures
 from forerun.options import Options
 
@@ -102,6 +106,31 @@ def test_dense_layers_follow_the_pooling(bert):
     )
 
 
+def test_a_download_takes_the_modules_files_too(bert):
+    files = required_files(declare(bert, MEAN, dense(64, 32), "Normalize"), "owner/model")
+    assert files == [
+        "tokenizer.json",
+        "1_Pooling/config.json",
+        "2_Dense/config.json",
+        "2_Dense/model.safetensors",
+    ]
+
+
+def test_a_lora_adapter_is_merged_as_peft_merges_it(bert, tmp_path):
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(target_modules=["query", "value", "dense"], init_lora_weights=False)
+    adapted = peft.get_peft_model(AutoModel.from_pretrained(bert), settings).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    with Encoder(bert, replace(EXACT, lora=tmp_path / "adapter")) as encoder:
+        found, tokens = encoder.embed(TEXTS[1:2]).vectors, torch.tensor([encoder.tokenizer.encode(TEXTS[1])])
+    expected, plain = (
+        model(tokens).last_hidden_state.mean(1).detach().numpy()
+        for model in (adapted, AutoModel.from_pretrained(bert))
+    )
+    # The merged weights are rounded to bf16.
+    assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(plain - expected)
+
+
 def test_max_seq_length_and_do_lower_case_are_followed(tmp_path):
     settings = {"max_seq_length": 24, "do_lower_case": True}
     assert_embeds_alike(declare(encoders.write("roberta", tmp_path), MEAN, transformer=settings))
@@ -144,6 +173,7 @@ def test_the_oldest_layout_has_the_model_in_a_folder_of_its_own(bert, tmp_path):
         ("config_sentence_transformers.json", {"default_prompt_name": "query"}, "default_prompt_name"),
         ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "'SparseEncoder'"),
         ("config.json", {"position_embedding_type": "relative_key"}, "relative_key"),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 8}}}, "'text'"),
         ("config.json", {"hidden_act": "relu"}, "'relu'"),
         ("config.json", {"is_decoder": True}, "is_decoder"),
     ],
@@ -214,8 +244,11 @@ def test_a_reranker_with_a_template_of_its_own(tmp_path):
     turns = (
         "{% for x in messages %}{{ 'D' if x.role == 'document' else x.role }}: {{ x.content }}\n{% endfor %}"
     )
-    (folder / "chat_template.jinja").write_text(f"<|im_start|>{turns}<|im_end|>")
+    (folder / "chat_template.jinja").write_text(
+        f"<|im_start|>{turns}{{{{ 'So:' if add_generation_prompt }}}}"
+    )
     made = CrossEncoder(str(folder), device="cpu", prompts={"ask": "Judge."}, default_prompt_name="ask")
+    made[0].processing_kwargs = {"chat_template": {"add_generation_prompt": True}}
     made.save(str(tmp_path / "saved"), create_model_card=False)
     assert (task_at(folder), task_at(tmp_path / "saved")) == ("generate", "rerank")
     assert_reranks_alike(tmp_path / "saved")

@@ -20,6 +20,7 @@ from forerun.models import open_checkpoint, record_encoder, wrong_task
 from forerun.models.lora import with_lora
 from forerun.options import Options, Spec
 from forerun.plan.blocks import Floats
+from forerun.runtime.memory import give_back_freed
 
 _T = TypeVar("_T")
 Cancelled = Callable[[], bool] | None
@@ -47,7 +48,7 @@ class Encoder:
 
     def __init__(self, model: str | os.PathLike[str] | Checkpoint, options: Options) -> None:
         checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model)
-        checkpoint, weights, _ = with_lora(*choose_forms(checkpoint, options.weights), options.lora)
+        checkpoint, weights = _in_its_types(checkpoint, options)
         recorded = record_encoder(checkpoint)
         prompt = pair_prompt(checkpoint, recorded.body.pair_prompt)
         self.options = options
@@ -137,6 +138,7 @@ class Encoder:
         """Fails every call, now and later, and frees the model's memory and threads."""
         self._queue.close(f"{self.name} has been closed; load it again")
         gc.collect()  # a backend's parts refer to each other
+        give_back_freed()
 
     def _begin(self, task: str, cancelled: Cancelled) -> Callable[[], None]:
         """Gives the function that raises once the call should stop."""
@@ -176,8 +178,12 @@ class Encoder:
 
 def encoder_bytes(checkpoint: Checkpoint, options: Options) -> int:
     """The most memory that an `Encoder` takes, if no budget cuts its context."""
-    model = record_encoder(choose_forms(checkpoint, options.weights)[0])
+    model = record_encoder(_in_its_types(checkpoint, options)[0])
     return needed_bytes(model, wanted_context(model, checkpoint.name, options), options)
+
+
+def _in_its_types(checkpoint: Checkpoint, options: Options) -> tuple[Checkpoint, str]:
+    return with_lora(*choose_forms(checkpoint, options.weights), options.lora)[:2]
 
 
 def _listed(items: Iterable[_T], name: str) -> list[_T]:

@@ -65,8 +65,10 @@ class EncoderRunner:
         pages = _pages(body.capacity.rows)
         self._backend, _ = body.backend(self.threads, Layouts().compute, CacheLimits(pages, 0, 0))
         self._backend.add_pages(pages)
-        self._short = short and self._backend.companion(short.plan, short.capacity, own_cache=False)
-        self._head = head and head.beside(self._backend, Layouts().compute)
+        self._short = (
+            self._backend.companion(short.plan, short.capacity, own_cache=False) if short else self._backend
+        )
+        self._head = head.beside(self._backend, Layouts().compute) if head else None
         self._width = model.plan.outputs[HIDDEN].width
         self._pooling = [_POOLINGS[mode] for mode in model.pooling]
         self._types, self._positions = (
@@ -78,9 +80,7 @@ class EncoderRunner:
     def run(self, texts: Sequence[EncoderText]) -> Floats:
         """A row for each text."""
         pooled = np.empty((len(texts), self._width * len(self._pooling)), np.float32)
-        backends = [
-            self._short if self._short and len(x.tokens) < SHORT_TEXT else self._backend for x in texts
-        ]
+        backends = [self._short if len(x.tokens) < SHORT_TEXT else self._backend for x in texts]
         for backend in dict.fromkeys(backends):
             own = [number for number, other in enumerate(backends) if other is backend]
             pooled[own] = self._pooled(backend, [texts[number] for number in own])

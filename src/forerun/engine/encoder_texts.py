@@ -11,7 +11,7 @@ from forerun.sampling.params import check_tokens
 _AT_ONCE = 1 << 16  # characters that are tokenized together
 _COUNTED = 1 << 15  # a text of up to so many characters is counted exactly before it is refused
 _MOST_PER_TOKEN = 64  # characters; no more of a text is read than this for each token of the context
-_CUT = 32  # tokens; cutting a text changes only those beside the cut, which are far fewer
+_CUT = 128  # tokens; cutting a text changes only those beside the cut, which are far fewer
 
 
 class EncoderText(NamedTuple):
@@ -28,8 +28,8 @@ class _Start(NamedTuple):
     length: int
 
     @property
-    def count(self) -> int:
-        """Of the whole text's tokens: an estimate, unless all was read."""
+    def total(self) -> int:
+        """The count of the whole text's tokens: an estimate, unless all was read."""
         return len(self.tokens) * max(self.length, 1) // max(self.read, 1)
 
 
@@ -124,11 +124,11 @@ class EncoderIntake:
         for number, (document, second) in enumerate(zip(documents, seconds, strict=True)):
             # Tokens may span the joints, so a pair that may fit is tokenized as one text.
             tokens, read = [], first.read + second.read == len(query) + len(document)
-            if read and marks + first.count + second.count <= self._context + _CUT:
+            if read and marks + first.total + second.total <= self._context + _CUT:
                 [tokens] = self._encode([lead + quote(document) + after])
             if not 0 < len(tokens) <= self._context:
                 if not truncate:
-                    extra = len(tokens) - first.count - second.count if tokens else marks
+                    extra = len(tokens) - first.total - second.total if tokens else marks
                     self._refuse_if_over(f"the query with document {number}", extra, first, second)
                 kept, _ = _longest_first(len(first.tokens), len(second.tokens), self._room(marks))
                 start = whole_lead if kept == len(first.tokens) else opening + first.tokens[:kept] + joint
@@ -179,7 +179,7 @@ class EncoderIntake:
         return self._context - marks
 
     def _refuse_if_over(self, what: str, marks: int, *parts: _Start) -> None:
-        count, partly = marks + sum(x.count for x in parts), [x for x in parts if x.read < x.length]
+        count, partly = marks + sum(x.total for x in parts), [x for x in parts if x.read < x.length]
         if marks + sum(len(x.tokens) for x in parts) > self._context:
             guessed = " (estimated from its start)" if partly else ""
             raise self._overflow(f"{what} has {count} tokens{guessed}", count, bool(partly))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 Task = Literal["generate", "embed", "rerank"]
 
@@ -37,4 +37,5 @@ class Pipeline:
     # The tokens for yes and perhaps no, if the score is the difference of a language model's logits.
     answers: tuple[int | str, ...] = ()
     templated: bool = True  # whether a template may join the two texts, in place of the tokenizer's marks
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
     pair_prompt: str | None = None  # a GGUF file's template, with {query} and {document} in it

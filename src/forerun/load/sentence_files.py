@@ -29,6 +29,7 @@ _OLD_POOLING_KEYS = {
 _HEADS = {"feature-extraction": "Pooling", "text-generation": "LogitScore", "sequence-classification": None}
 # Each changes the tokens or the model.
 _LACKING = ("query_length", "document_length", "query_expansion", "config_args", "config_kwargs")
+_TOKENIZING = {"chat_template", "padding_side", "trust_remote_code", "use_fast"}  # followed, or harmless
 
 
 def transformer_folder(folder: Path) -> Path:
@@ -42,7 +43,8 @@ def may_lack_modules(folder: Path) -> bool:
     known_absent = folder.parents[1] / ".no_exist" / folder.name / MODULES
     if (folder / MODULES).exists() or known_absent.exists():
         return False
-    return model_class(read_json(folder / "config.json")).endswith("Model")
+    named = "embedding" in folder.parents[1].name.lower()  # such a decoder keeps its language model's class
+    return named or model_class(read_json(folder / "config.json")).endswith(("Model", "ForMaskedLM"))
 
 
 def model_class(config: dict[str, Any]) -> str:
@@ -148,12 +150,18 @@ def _with_transformer(pipeline: Pipeline, folder: Path) -> tuple[Pipeline, str |
     for key in _LACKING:
         if own.get(key):
             raise ForerunError(f"{path}: forerun lacks {key}")
+    for key in ("processing_kwargs", "processor_kwargs", "tokenizer_args"):
+        if unknown := _get(own, key, dict[str, Any](), path).keys() - _TOKENIZING:
+            raise ForerunError(f"{path}: forerun lacks {min(unknown)!r:.60} in {key}")
+    variables = _get(own.get("processing_kwargs") or {}, "chat_template", dict[str, Any](), path)
     templated = "message" in _get(own, "modality_config", dict[str, Any](), path)
     if templated and pipeline.task == "embed":
         raise ForerunError(f"{path}: forerun lacks embedding a text through the chat template")
     length = _get(own, "max_seq_length", 0, path)
     lower_case = _get(own, "do_lower_case", False, path)
-    return replace(pipeline, max_length=length, lower_case=lower_case, templated=templated), _HEADS[task]
+    return replace(
+        pipeline, max_length=length, lower_case=lower_case, templated=templated, template_variables=variables
+    ), _HEADS[task]
 
 
 def _with_pooling(pipeline: Pipeline, path: Path) -> Pipeline:

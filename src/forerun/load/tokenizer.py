@@ -135,14 +135,13 @@ class Tokenizer:
     def frame(self, texts: int) -> TokenFrame:
         """What the tokenizer puts around one text, or around a pair."""
         with _reported([]):
-            probe = self._backend.encode(*["a"] * texts)
+            probe = self._backend.encode("a", "a" if texts == 2 else None)
         places = [i for i, added in enumerate(probe.special_tokens_mask) if not added]
         if not places:
             raise ForerunError("the model's tokenizer makes no token of the text 'a'")
         size, ids = len(places) // texts, probe.ids
         starts = places[::size]
         runs = zip([0, *(start + size for start in starts)], [*starts, len(ids)], strict=True)
-        # The second text's type starts where the marks between the two say.
         second = probe.type_ids.index(1) - size if texts == 2 and 1 in probe.type_ids[size:] else None
         return TokenFrame([ids[start:end] for start, end in runs], second)
 
