@@ -32,7 +32,11 @@ def hub(machine, tiny_folder, tiny_gguf, monkeypatch):
     template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
     for name, value in {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": template}.items():
         monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(
+        file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False
+    )  # an old client's
     monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+    assert file_download.hf_hub_url("a/b", "c").startswith(hub.url)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", CHUNK)
