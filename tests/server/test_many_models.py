@@ -19,7 +19,7 @@ import tiny
 from server import mixed
 from server.rig import host_of_many, read_metrics, wait_for
 
-from forerun import LLM, SamplingParams
+from forerun import LLM, SamplingParams, cli
 from forerun.host import loader
 from forerun.server.log import UnreadLogFilter
 
@@ -217,6 +217,13 @@ def test_health_is_503_until_the_given_model_has_loaded_and_requests_wait(serve,
     wait_for(lambda: server.http.get("/health").status_code == 200)
     text(server, "b", keep_alive=0)
     assert loaded(server) == ["a"]
+
+
+@pytest.mark.parametrize("given", ["a", "ab"])
+def test_a_start_that_fails_ends_with_one_line(folders, capsys, given):
+    assert cli._dispatch(["serve", *(str(folders[x]) for x in given), "--port", "0", "--memory", "9kB"]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert re.match(r"forerun: .* needs .* of memory.* the budget is 9 kB", line)
 
 
 def test_one_models_budget_counts_the_process_where_there_is_room_for_that(tmp_path, caplog):
