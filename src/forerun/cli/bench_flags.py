@@ -18,6 +18,8 @@ BENCHMARKS: dict[str, tuple[type[BenchSettings], str]] = {
     "drafting": (settings.DraftingSettings, "drafting.bench"),
     "first-token": (settings.FirstTokenSettings, "drafting.first_token"),
     "grammar": (settings.GrammarSettings, "grammar"),
+    "restart": (settings.RestartSettings, "restart"),
+    "embed": (settings.EmbedSettings, "embed"),
     "serving": (settings.ServingSettings, "serving.bench"),
     "attention": (settings.AttentionSettings, "attention"),
     "switch": (settings.SwitchSettings, "switches"),

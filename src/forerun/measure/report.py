@@ -13,7 +13,8 @@ Cells = Sequence[str]
 SPREAD = "median (lowest to highest)"
 # A value's name gives its unit: the first pattern that it holds has the suffix, the scale and the digits.
 _UNITS = {
-    "tokens_per_second": ("", 1, ".1f"),
+    "(tokens|texts)_per_second": ("", 1, ".1f"),
+    "cosine": ("", 1, ".5f"),
     "bytes_per_second|bandwidth": (" GB/s", 1e-9, ".1f"),
     "peak": (" GMAC/s", 1e-9, ".1f"),
     "times": ("x", 1, ".2f"),

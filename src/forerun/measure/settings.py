@@ -12,6 +12,7 @@ ROUNDS = 5
 SWITCHES = tuple(item.name.replace("_", "-") for item in fields(Switches))
 BUILTIN = "builtin"
 LIBRARY = "library"
+SENTENCE_TRANSFORMERS = "sentence-transformers"
 TUNED_DEPTH, LEAST_TUNED_DEPTH = 4096, 128
 # The options that a record of the gate fixes, and what else shapes a new record.
 RECORDED = (
@@ -20,7 +21,7 @@ RECORDED = (
 )
 ASKING = ("depth", "max_tokens", "drafters", "chat_template", "chat_template_kwargs")
 
-_OPTIONS = {item.name for item in fields(Options)}
+_OPTIONS = {item.name for item in fields(Options)} - {"disk_cache"}  # a request starts with no memory
 _UNDRAFTED = {name for name in _OPTIONS if not name.startswith(("draft", "verify", "chat_"))}
 _MESH = {"attention_speculation", "attention_window", "devices"}
 _LAYOUTS = {"kv_layout", "compute_layout"}
@@ -242,6 +243,39 @@ class GrammarSettings(BenchSettings):
     only: Sequence[str] | None = _only(SECTIONS)
     max_tokens: int = _MAX_TOKENS
     temperature: float = option(0.0, float, "Sampling is from the whole distribution.", low=0, high=1000)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RestartSettings(BenchSettings):
+    """The first token of a new process, with and without its prompt in the disk cache."""
+
+    prefill_tokens: int = option(8000, int, "Tokens in the prompt.", low=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedSettings(BenchSettings):
+    """Texts embedded a second, beside sentence-transformers and llama.cpp."""
+
+    OPTIONS = ("weights", "threads", "device", "memory", "context")
+    SECTIONS = ("batch", "passages", "single")
+
+    only: Sequence[str] | None = _only(SECTIONS)
+    texts: str | None = option(None, str, "A file with a text on each line. Default: some that ship.")
+    count: int = option(512, int, "Texts in the batch. The other sections take a quarter as many.", low=1)
+    peer: Sequence[str] | None = option(
+        None,
+        list[str],
+        f"Compare with a package: {SENTENCE_TRANSFORMERS} or llama.cpp if it is installed here, or the path "
+        "of a Python that has llama_cpp.",
+    )
+    peer_file: Sequence[str] | None = option(None, list[str], "A GGUF file of the model, for llama.cpp.")
+
+    def check(self, options: Options) -> None:
+        super().check(options)
+        if self.peer_file and {*(self.peer or ())} <= {SENTENCE_TRANSFORMERS}:
+            raise ForerunError("--peer-file is for llama.cpp; add --peer llama.cpp")
+        if self.texts is not None and "passages" in listed(self.only):
+            raise ForerunError("the passages are the shipped ones; with --texts, ask for batch or single")
 
 
 @dataclass(frozen=True, kw_only=True)
