@@ -30,6 +30,8 @@ BAD = {
     "attention_window": [0, 1.5, None],
     "devices": ["tpu,tpu", 2],
     "device_timeout": [-1, "60", None],
+    "lora": [3, b"adapter", ["a"]],
+    "disk_cache": ["lots", "", -1, True, [1]],
 }
 
 

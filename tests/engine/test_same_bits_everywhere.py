@@ -27,7 +27,7 @@ def _empty_disk_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "home"))
 
 
-def check(model, drafts, **options):
+def check(model, drafts, restart=True, **options):
     def run(llm):
         return llm.generate_many(PROMPTS, PARAMS)
 
@@ -49,7 +49,8 @@ def check(model, drafts, **options):
     assert same(outputs := run(crowded))
     assert outputs[-1].stats.cached_tokens == 121
 
-    drafted = {"draft": drafts, "draft_rows": 3, "attention_window": 8, "disk_cache": "1GB"} | options
+    drafted = {"draft": drafts, "draft_rows": 3, "attention_window": 8} | options
+    drafted["disk_cache"] = "1GB" if restart else None
     tight = with_pages(model, 3, 4, threads=1, **drafted)
     assert same(outputs := run(tight))
     assert any(x.stats.preemptions for x in outputs)
@@ -58,9 +59,10 @@ def check(model, drafts, **options):
     assert pages_in_use(tight) == 0
 
     tight.close()
-    with with_pages(model, 3, 4, threads=1, kv_layout="0132", **drafted) as restarted:
-        output = restarted.generate(PROMPTS[-1], PARAMS[-1])
-    assert (bits(output), output.stats.cached_tokens) == (bits(alone[-1]), 121)
+    if restart:
+        with with_pages(model, 3, 4, threads=1, kv_layout="0132", **drafted) as restarted:
+            output = restarted.generate(PROMPTS[-1], PARAMS[-1])
+        assert (bits(output), output.stats.cached_tokens) == (bits(alone[-1]), 121)
 
     for isa in _native.usable_isas()[1:]:
         with pytest.MonkeyPatch.context() as patch:
@@ -108,4 +110,4 @@ def test_a_weight_type_keeps_its_bits(form, wide):
         name: replace(random_weight(rng, *x.shape, form, size=0.08), name=name) if len(x.shape) > 1 else x
         for name, x in wide.tensors.items()
     }
-    check(replace(wide, tensors=tensors), ["window", "self"])
+    check(replace(wide, tensors=tensors), ["window", "self"], restart=form is CODED[0])

@@ -111,6 +111,15 @@ def test_answers_come_while_the_hub_stalls_and_the_draft_joins_later(llm, tiny_f
     assert (len(draft_runners(started(tiny_folder))), hub.asked) == (1, [])
 
 
+def test_a_draft_that_joins_later_has_its_pages_on_disk_too(tiny_folder, hub):
+    read = []
+    for _ in range(2):
+        with started(tiny_folder, disk_cache="100MB") as llm:
+            llm.generate(text(100), PARAMS)
+            read.append(core_of(llm).speculator.proposers[-1].tokens_read)
+    assert read == [100, 0]
+
+
 def test_a_download_is_given_up_at_its_deadline(tiny_folder, hub, monkeypatch, caplog):
     hub.flowing.clear()
     monkeypatch.setattr(download, "_DEADLINE", 0.5)

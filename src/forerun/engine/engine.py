@@ -70,7 +70,8 @@ class Engine:
         self.short_of_memory = runner.short_of_memory  # the budget set the context
         self.threads = runner.threads
 
-        stored = disk and disk.attach([runner.plan, *drafting.head_plans], runner.backend, runner.cache)
+        plans = [runner.plan, *drafting.head_plans]
+        stored = disk.attach(plans, runner.backend, runner.cache) if disk else None
         if stored and speculator:
             speculator.memory = DrafterMemory(stored, speculator.proposers)
         most_running = speculator.most_sequences if speculator else MAX_SEQUENCES

@@ -54,7 +54,7 @@ class SmallModel:
         return cls(model, Bridge(checkpoint, draft, target.plan.vocabulary))
 
     def proposer(self, label: str, runner: Runner, disk: DiskTier | None) -> ModelProposer:
-        stored = disk and disk.attach([runner.plan], runner.backend, runner.cache)
+        stored = disk.attach([runner.plan], runner.backend, runner.cache) if disk else None
         own = DraftModel(label, runner, min(op.table.rows for op in runner.plan.ops_of(Embed)), stored)
         return ForeignDraft(own, self.bridge) if self.bridge else own
 

@@ -6,6 +6,7 @@ from forerun import LLM, SamplingParams
 
 PARAMS = SamplingParams(max_tokens=6, temperature=1.0, seed=3, logprobs=2, ignore_eos=True)
 PROMPT = text(200)
+_WITHOUT = {}  # the bits that engines with no disk cache gave
 
 
 def load(model, **options):
@@ -21,7 +22,11 @@ def run(model, prompt=PROMPT, params=PARAMS, **options):
 def cached(model, prompt=PROMPT, **options):
     """The tokens that a new engine gets from the disk, once it has given the bits of one with no disk."""
     output = run(model, prompt, **options)
-    assert bits(output) == bits(run(model, prompt, **options | {"disk_cache": None}))
+    options |= {"disk_cache": None}
+    files = [x.stat().st_ctime_ns for path in (model, options.get("lora", model)) for x in path.iterdir()]
+    if (case := repr([model, files, prompt, options])) not in _WITHOUT:
+        _WITHOUT[case] = bits(run(model, prompt, **options))
+    assert bits(output) == _WITHOUT[case]
     return output.stats.cached_tokens
 
 

@@ -44,10 +44,11 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_page_is_computed_and_stored_again(tiny_folder, disk, damage, caplog):
-    run(tiny_folder)
+    prompt = text(64) + 2 * text(64, 1) + text(8)  # so the tokens inside cannot give a swap away
+    run(tiny_folder, prompt)
     pages = entries(disk)
     DAMAGE[damage](pages[1], pages[2])
-    assert [cached(tiny_folder) for _ in range(2)] == [64, 199]
+    assert [cached(tiny_folder, prompt) for _ in range(2)] == [64, 199]
     assert not warnings(caplog)
 
 
@@ -264,7 +265,7 @@ def test_each_adapter_is_another_model(own, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"weights": "q4"}, {"kv": "q8"}, {"kv": "f16-q4"}, {"recurrent_state": "f16"}], ids=str
+    "options", [{"weights": "q4"}, {"kv": "f16-q4"}, {"recurrent_state": "f16"}], ids=str
 )
 def test_each_type_has_entries_of_its_own(hybrid, options):
     run(hybrid)

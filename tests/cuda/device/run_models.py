@@ -108,3 +108,15 @@ def test_streams_ngrams_and_sparse_attention(tmp_path):
         replace(PARAMS, max_tokens=2),
     )
     assert_near_the_cpu(model, load(model, weights="bf16").generate(PROMPT, params), weights="bf16")
+
+
+def test_pages_and_states_come_back_from_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "home"))
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    model = families.write(families.HYBRID, tmp_path / "model", **layers)
+    outputs = []
+    for layout in ("0132", "tiled"):
+        with load(model, weights="bf16", kv="q8-q4", kv_layout=layout, disk_cache="1GB") as llm:
+            outputs.append(llm.generate([*PROMPT, 7], replace(PARAMS, max_tokens=1)))
+    assert [x.stats.cached_tokens for x in outputs] == [0, 8]
+    assert bits(outputs[0]) == bits(outputs[1])

@@ -57,6 +57,8 @@ class DiskWriter:
         for _ in range(_STEP_ENTRIES):
             if room <= 0 or not self._backlog:
                 break
+            if self._backlog[0].fresh and self._backlog[0].name in self._queued:
+                break  # a drafter's memory may have grown since the copy that is being written
             room -= self._enqueue(self._backlog.popleft())
 
     def close(self, *, flush: bool) -> None:
