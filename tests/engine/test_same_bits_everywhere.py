@@ -8,7 +8,7 @@ import families
 import numpy as np
 import pytest
 import tiny
-from engine.rig import Oracle, bits, pages_in_use, settle, text, with_pages
+from engine.rig import Oracle, bits, core_of, pages_in_use, settle, text, with_pages
 from plans import CODED, random_weight
 
 from forerun import LLM, SamplingParams, _native
@@ -58,10 +58,10 @@ def check(model, drafts, restart=True, **options):
     settle()
     assert pages_in_use(tight) == 0
 
-    tight.close()
     if restart:
-        with with_pages(model, 3, 4, threads=1, kv_layout="0132", **drafted) as restarted:
-            output = restarted.generate(PROMPTS[-1], PARAMS[-1])
+        core_of(tight).disk.close(flush=True)
+        restarted = with_pages(model, 3, 4, threads=1, kv_layout="0132", **drafted)
+        output = restarted.generate(PROMPTS[-1], PARAMS[-1])
         assert (bits(output), output.stats.cached_tokens) == (bits(alone[-1]), 121)
 
     for isa in _native.usable_isas()[1:]:

@@ -1,3 +1,6 @@
+import gc
+from functools import partial
+
 import families
 import pytest
 import tiny
@@ -8,6 +11,12 @@ def disk(tmp_path, monkeypatch):
     """The disk cache's folder, which is not there yet."""
     monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "home"))
     return tmp_path / "home" / "disk-cache"
+
+
+@pytest.fixture(autouse=True)
+def _quick_closing(monkeypatch):
+    """These tests close hundreds of engines, and each full collection would walk all of transformers."""
+    monkeypatch.setattr(gc, "collect", partial(gc.collect, 0))
 
 
 @pytest.fixture(scope="session")
