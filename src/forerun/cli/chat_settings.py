@@ -4,14 +4,13 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import fields, replace
 from difflib import get_close_matches
 from typing import Any, get_args, get_origin
 
 from forerun.cli.chat_state import ChatState
+from forerun.cli.flags import from_text
 from forerun.errors import ForerunError
-from forerun.load.text import parse_json
 from forerun.options import Options
 from forerun.sampling.params import SamplingParams
 
@@ -28,7 +27,6 @@ _OTHER_NAMES = {
     "num_thread": "threads",
     "num_batch": "prefill_chunk",
 }
-_SWITCHES = {"": True, "true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 _WORD = re.compile(r"""("(?:\\.|[^"\\])*")(?!\S)|'([^']*)'(?!\S)|(\S+)""")
 
 
@@ -50,18 +48,11 @@ def setting_name(word: str) -> str:
 def setting_value(name: str, text: str) -> Any:
     """What the text spells. One that spells nothing of the right kind is left for the option's own check."""
     kind = SETTINGS[name]
-    if kind is bool:
-        return _SWITCHES.get(text.lower(), text)
-    if not text:
+    if not text and kind is not bool:
         raise ForerunError(f"give {name} a value, or write /unset {name}")
-    if kind is dict:
-        return parse_json(text, f"the value of {name}")
-    if get_origin(kind) is list:
-        with suppress(ValueError, RecursionError):
-            if isinstance(listed := json.loads(text), list):
-                return listed
-        return [_converted(get_args(kind)[0], word) for word in _words(text)]
-    value = _converted(kind, text)
+    value = from_text(name, kind, text or "on")
+    if get_origin(kind) is list and value == [text]:  # it is not JSON
+        return [from_text(name, get_args(kind)[0], word) for word in _words(text)]
     return None if name in ("max_tokens", "thinking_budget") and value == -1 else value  # Ollama's "no limit"
 
 
@@ -88,13 +79,6 @@ def with_settings(state: ChatState, settings: Mapping[str, Any]) -> ChatState:
         }
     reasoning = {name: value for name, value in settings.items() if name in _REASONING}
     return replace(state, params=replace(state.params, **sampling), **reasoning)
-
-
-def _converted(kind: type, text: str) -> Any:
-    try:
-        return kind(text)
-    except ValueError:
-        return text
 
 
 def _words(text: str) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.chat.history import normalised
+from forerun.chat.template import plain_messages
 from forerun.cli.chat_settings import setting_name, settings_of, with_settings
 from forerun.cli.chat_state import ChatState
 from forerun.errors import ForerunError
@@ -50,7 +51,7 @@ def load_chat(path: Path, base: ChatState) -> tuple[str | None, ChatState]:
 def _state(saved: dict[str, Any], base: ChatState) -> ChatState:
     version = saved.get("version")
     if type(version) is not int or version < 1:
-        raise ForerunError(f'"version" must be a number such as {_VERSION}, not {version!r:.40}')
+        raise ForerunError(f'"version" must be an integer such as {_VERSION}, not {version!r:.40}')
     if version > _VERSION:
         raise ForerunError(
             f"it has version {version}, and this forerun reads up to {_VERSION}; upgrade forerun"
@@ -63,7 +64,7 @@ def _state(saved: dict[str, Any], base: ChatState) -> ChatState:
         _field(saved, "system", str, "text"),
         _field(saved, "settings", dict, "an object") or {},
     )
-    messages = normalised(messages, other_roles=False) if messages else []
+    messages = normalised(plain_messages(messages), other_roles=False) if messages else []
     if system is None and messages and messages[0]["role"] == "system":  # where OpenAI's clients put it
         system = messages.pop(0)["content"]
     state = replace(base, system=system and well_formed(system), messages=messages)
