@@ -19,3 +19,9 @@ def test_without_a_baseline_there_is_perplexity_alone(forerun, model):
     assert "39 tokens of builtin" in shown
     assert "perplexity" in shown
     assert "KL" not in shown
+
+
+def test_a_disk_cache_in_the_environment_is_not_used(forerun, model, tmp_path):
+    env = {"FORERUN_DISK_CACHE": "1GB", "FORERUN_HOME": str(tmp_path / "home")}
+    done = forerun("eval", model, "--threads", 1, "--tokens", 40, "--baseline", "none", env=env)
+    assert (done.returncode, (tmp_path / "home").exists()) == (0, False)

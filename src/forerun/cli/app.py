@@ -1,5 +1,6 @@
 """The list of commands."""
 
+from functools import partial
 from importlib import import_module
 from typing import Annotated
 
@@ -32,8 +33,13 @@ def build_app(alone: str | None = None) -> typer.Typer:
             )
             register(with_flags(module.serve, module.offered))
             continue
-        app.command(context_settings=_SETTINGS)(with_flags(getattr(module, name)))
+        app.command(context_settings=_SETTINGS)(with_flags(getattr(module, name), partial(_offered, name)))
     return app
+
+
+def _offered(command: str, group: type, flag: str) -> bool:
+    """What measures never uses the disk cache, even where the environment asks for one."""
+    return flag != "disk_cache" or command not in ("tune", "eval")
 
 
 def _show_version(context: typer.Context, wanted: bool) -> None:
