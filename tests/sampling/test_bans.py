@@ -1,6 +1,7 @@
 import math
 from dataclasses import replace
 from functools import reduce
+from itertools import combinations_with_replacement
 
 import pytest
 import tiny
@@ -23,6 +24,14 @@ SPELLINGS = [
     b"\xc3",
     b"\xa9",
     b"a\xc3\xa9",
+    b"\x89",  # of É
+    b"\x89b\xc3",
+    b"\xc3\x89",
+    b"\xe2",  # of the Kelvin sign, whose lower case is k
+    b"\x84",
+    b"\xaa",
+    b"\x84\xaaa",
+    b"\x84\xff",
     b"\xff",
     b"",
     b"<a>",
@@ -32,7 +41,7 @@ INDEX = SpellingIndex(SPELLINGS)
 
 
 @settings(max_examples=200)
-@given(st.lists(st.text("abA é", min_size=1, max_size=5), min_size=1, max_size=4), st.randoms())
+@given(st.lists(st.text("abA éÉk", min_size=1, max_size=5), min_size=1, max_size=4), st.randoms())
 def test_just_the_tokens_that_would_complete_one_are_masked(banned, random):
     bans, tokens = BannedStrings(INDEX, banned, {SILENT}, ()), []
 
@@ -44,6 +53,26 @@ def test_just_the_tokens_that_would_complete_one_are_masked(banned, random):
         allowed = [token for token in range(len(SPELLINGS)) if clean([*tokens, token])]
         assert bans.mask(reduce(bans.after, tokens, ())).nonzero()[0].tolist() == allowed
         tokens.append(random.choice(allowed))
+
+
+@pytest.mark.parametrize(
+    ("banned", "text", "matches"),
+    [
+        ("вдруг", "Вдруг", True),
+        ("ÉTÉ", "été", True),
+        ("οδός", "ΟΔΌΣ", True),
+        ("việt", "VIỆT", True),
+        ("𐐨", "𐐀", True),
+        ("Maße", "Masse", False),
+        ("été", "ete", False),
+    ],
+)
+def test_case_is_ignored_in_every_alphabet_wherever_the_text_is_split(banned, text, matches):
+    data = text.encode()
+    for first, second in combinations_with_replacement(range(len(data)), 2):
+        index = SpellingIndex([data[:first], data[first:second], data[second:]])
+        bans = BannedStrings(index, [banned], (), ())
+        assert bans.mask(reduce(bans.after, [0, 1], ()))[2] != matches
 
 
 @pytest.mark.parametrize("chosen", [{}, {"top_k": 3}, {"regex": "[thelo éè]+"}], ids=str)

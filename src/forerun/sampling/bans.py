@@ -1,26 +1,38 @@
 """Banned strings. A token that would complete one is never drawn, so no text is ever taken back."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
-Openings = tuple[bytes, ...]  # the ends of a text that a banned string starts with
+# The ends of a text that a banned string starts with. Each may end in the first bytes of any character.
+Openings = tuple[bytes, ...]
+
+_UNFINISHED = re.compile(rb"(?:[\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf4][\x80-\xbf]{0,2})?\Z")
 
 
 class SpellingIndex:
     """A vocabulary in lower case, to search for a text in."""
 
     def __init__(self, spellings: Sequence[bytes]) -> None:
-        self.spellings = [data.lower() for data in spellings]
+        self.spellings = [_folded(data) for data in spellings]
         order = sorted(range(len(spellings)), key=self.spellings.__getitem__)
         self._ids = np.array(order, np.int32)
         self._sorted = [self.spellings[token] for token in order]
         self._joined = b"\xff".join(self._sorted)  # no UTF-8 text has this byte, so no match spans two tokens
         self._ends = list(accumulate(len(data) + 1 for data in self._sorted))
+        self._continuing = self._sorted[
+            bisect_left(self._sorted, b"\x80") : bisect_left(self._sorted, b"\xc0")
+        ]
+
+    def finishing(self, start: bytes) -> set[bytes]:
+        """The last bytes of a character that starts so, with which some token begins."""
+        missing = 2 + (start[0] >= 0xE0) + (start[0] >= 0xF0) - len(start)
+        return {data[:missing] for data in self._continuing}
 
     def starting(self, text: bytes) -> NDArray[np.int32]:
         return self._ids[_starting(self._sorted, text)]
@@ -43,7 +55,7 @@ class BannedStrings:
         self, index: SpellingIndex, texts: Iterable[str], silent: Collection[int], markers: Collection[int]
     ) -> None:
         self._index, self._silent = index, silent
-        self._banned = sorted({text.encode().lower() for text in texts})
+        self._banned = sorted({_folded(text.encode()) for text in texts})
         self._allowed = np.ones(len(index.spellings), np.bool_)
         for text in self._banned:
             self._allowed[index.holding(text)] = False
@@ -58,7 +70,7 @@ class BannedStrings:
         if token in self._markers:
             return ()
         data = self._index.spellings[token]
-        ends = (*(text + data for text in openings), *(data[at:] for at in range(len(data))))
+        ends = (*(_folded(text + data) for text in openings), *(data[at:] for at in range(len(data))))
         return tuple(filter(self._opens, ends))
 
     def mask(self, openings: Openings) -> NDArray[np.bool_]:
@@ -71,14 +83,43 @@ class BannedStrings:
         return mask
 
     def _opens(self, text: bytes) -> bool:
+        text, _ = _split(text)
         at = bisect_left(self._banned, text)
         return at < len(self._banned) and self._banned[at].startswith(text)
 
     def _find_completing(self, opening: bytes) -> list[NDArray[np.int32]]:
-        rests = (text[len(opening) :] for text in self._banned[_starting(self._banned, opening)])
+        """The case of a character that is split over tokens shows only once it is whole."""
+        _, unfinished = _split(opening)
+        rests = []
+        for last in self._index.finishing(unfinished) if unfinished else [b""]:
+            if not _split(start := _folded(opening + last))[1]:
+                rests += [last + text[len(start) :] for text in self._banned[_starting(self._banned, start)]]
         return [tokens for rest in rests if rest and len(tokens := self._index.starting(rest))]
 
 
+def _folded(data: bytes) -> bytes:
+    """In one case. Bytes that are no whole character stay as they are."""
+    if data.isascii():
+        return data.lower()
+    return "".join(map(_folded_letter, data.decode(errors="surrogateescape"))).encode(
+        errors="surrogateescape"
+    )
+
+
+@cache
+def _folded_letter(letter: str) -> str:
+    """Never several letters, or "Maße" would ban "Masse"."""
+    return next(x for x in (letter.casefold(), letter.lower(), letter) if len(x) == 1)
+
+
+def _split(data: bytes) -> tuple[bytes, bytes]:
+    """Into the rest, and the first bytes of a character with which it ends."""
+    found = _UNFINISHED.search(data, max(len(data) - 3, 0))
+    assert found
+    return data[: found.start()], found[0]
+
+
 def _starting(ordered: list[bytes], start: bytes) -> slice:
-    """Those that start so. `start` is part of a UTF-8 text, and so its last byte is under 255."""
-    return slice(bisect_left(ordered, start), bisect_left(ordered, start[:-1] + bytes([start[-1] + 1])))
+    """Those that start so."""
+    end = bisect_right(ordered, start, key=lambda data: data[: len(start)])
+    return slice(bisect_left(ordered, start, hi=end), end)
