@@ -18,6 +18,7 @@ from forerun.measure.settings import BenchSettings
 from forerun.options import Options
 
 BY_FLAGS = "by-flags"  # the hidden subcommand that takes a line which names no benchmark
+_NOT_BY_FLAGS = (*RENAMED, "disk_cache")
 
 
 class _Benchmarks(TyperGroup):
@@ -57,7 +58,7 @@ def bench(context_settings: dict[str, Any]) -> typer.Typer:
     )
     for name, (kind, _) in BENCHMARKS.items():
         app.command(name, help=kind.__doc__)(_subcommand(name, kind))
-    app.command(BY_FLAGS, hidden=True)(with_flags(_by_flags, lambda group, name: name not in RENAMED))
+    app.command(BY_FLAGS, hidden=True)(with_flags(_by_flags, lambda group, name: name not in _NOT_BY_FLAGS))
     return app
 
 
