@@ -61,6 +61,7 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _HubRequest)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}  # from a name to its files
+        self.commit = COMMIT
         self.starts = []  # the first byte of each download of weights
         self.cuts = []  # for the next such downloads: the bytes after which each drops, or None to refuse it
         self.stall = None  # an event that a cut download waits for, before it drops
@@ -81,22 +82,23 @@ class _HubRequest(BaseHTTPRequestHandler):
         if not route or (files := self.server.repositories.get(route[1])) is None:
             return self._send(404, {"X-Error-Code": "RepoNotFound"})
         name, kind, _, file = route.groups()
+        commit = self.server.commit
         if kind == "revision":
-            return self._json({"id": name, "sha": COMMIT, "siblings": [{"rfilename": x} for x in files]})
+            return self._json({"id": name, "sha": commit, "siblings": [{"rfilename": x} for x in files]})
         if kind == "tree":
             return self._json(
                 [{"type": "file", "path": x, "size": len(y), "oid": etag_of("", y)} for x, y in files.items()]
             )
         if file not in files:
-            return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+            return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         data, etag = files[file], etag_of(file, files[file])
         if kind == "store":
             return self._weights(data)
         if len(etag) == 40:
-            return self._send(200, {"ETag": f'"{etag}"', "X-Repo-Commit": COMMIT}, data)
-        place = f"http://localhost:{self.server.server_port}/{name}/store/{COMMIT}/{file}"
+            return self._send(200, {"ETag": f'"{etag}"', "X-Repo-Commit": commit}, data)
+        place = f"http://localhost:{self.server.server_port}/{name}/store/{commit}/{file}"
         linked = {"X-Linked-Etag": f'"{etag}"', "X-Linked-Size": len(data)}
-        return self._send(302, {"Location": place, "X-Repo-Commit": COMMIT, **linked})
+        return self._send(302, {"Location": place, "X-Repo-Commit": commit, **linked})
 
     do_HEAD = do_GET
 

@@ -143,13 +143,50 @@ def test_a_blob_that_two_files_share_outlives_one_of_them(machine, tiny_gguf):
     assert names() == ["a/b:Q8_0"]
 
 
-def test_another_programs_model_is_not_removed(machine):
-    folder = put_in_cache(
-        machine / "hub", "a/b", {"config.json": b'{"model_type": "novel"}', "model.safetensors": b"1"}
-    )
+@pytest.mark.parametrize("config", [b'{"model_type": "novel"}', b'{"model_type": "llama"}'])
+def test_another_programs_model_is_not_removed_nor_its_download(machine, config):
+    folder = put_in_cache(machine / "hub", "a/b", {"config.json": config, "model.safetensors": b"1"})
+    (folder.parents[1] / "blobs" / "0123.incomplete").write_bytes(b"2")
+    before = files_of(machine / "hub")
     with pytest.raises(UnknownModelError):
         Catalog().remove("a/b")
-    assert (folder / "model.safetensors").exists()
+    assert files_of(machine / "hub") == before
+
+
+@pytest.mark.parametrize("other", ["onnx/model.onnx", "pytorch_model.bin", "vae/model.safetensors", "ckpt"])
+def test_removing_a_checkpoint_leaves_what_other_programs_read(machine, tiny_folder, other):
+    files = files_of(tiny_folder) | {other: b"1"}
+    folder = put_in_cache(machine / "hub", "a/b", files)
+    assert Catalog().remove("A/B") == "a/b"
+    del files["model.safetensors"]
+    assert (files_of(folder), names()) == (files, [])
+
+
+def test_models_that_differ_only_in_their_folder_are_removed_apart(machine, tiny_gguf):
+    data = tiny_gguf.read_bytes()
+    put_in_cache(machine / "hub", "a/b", {"Q4_0/m.gguf": data, "Q8_0/m.gguf": data + b"\0"})
+    Catalog().remove("a/b:Q4_0")
+    assert names() == ["a/b:Q8_0"]
+
+
+def test_a_users_own_files_are_not_removed_through_the_cache(machine, tiny_folder):
+    files, own = files_of(tiny_folder), shutil.copytree(tiny_folder, machine / "own")
+    folder = put_in_cache(machine / "hub", "a/b", files)
+    (folder / "notes.md").write_text("mine")
+    Catalog().remove("a/b")
+    assert (folder / "notes.md").read_text() == "mine"
+    shutil.rmtree(folder)
+    folder.symlink_to(own)
+    with pytest.raises(ForerunError, match="deletes only in the hub's cache"):
+        Catalog().remove("a/b")
+    assert files_of(own) == files
+
+
+def test_a_repository_that_was_moved_to_another_disk_gives_up_its_weights(machine, tiny_gguf):
+    repository = put_in_cache(machine / "hub", "a/b", {"m-Q8_0.gguf": tiny_gguf.read_bytes()}).parents[1]
+    repository.symlink_to(repository.rename(machine / "disk"))
+    Catalog().remove("a/b:Q8_0")
+    assert list(machine.glob("disk/blobs/*")) == []
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from stores import MockHub, files_of
 
 from forerun import ForerunError
 from forerun.host.catalog import Catalog
+from forerun.host.entry import UnknownModelError
+from forerun.load.hub_cache import blob_lock
 from forerun.load.hub_download import PullCancelledError
 from forerun.models import open_checkpoint
 
@@ -104,6 +107,43 @@ def test_a_cancelled_pull_stops_and_can_be_gone_on_with_or_removed(hub, machine,
     assert (hub.starts, Catalog().entries()) == ([0, 2 * CHUNK], [])
     Catalog().remove(name)
     assert list(machine.glob("hub/models*")) == []
+
+
+@pytest.mark.parametrize("name", [NAME, "owner/quants", "owner/model"])
+def test_a_second_pull_takes_the_files_that_have_changed_on_the_hub(hub, name):
+    old, files = pull(name)[0], hub.repositories[name.partition(":")[0]]
+    hub.commit, hub.starts = "d" * 40, []
+    assert (pull(name)[0].digest, hub.starts) == (old.digest, [])
+    changed = max(x for x in files if x.endswith((".safetensors", "Q8_0.gguf")))
+    hub.commit, hub.cuts, files[changed] = "e" * 40, [None], files[changed][:-1] + b"!"
+    with pytest.raises(ForerunError, match="broke off"):
+        pull(name)
+    assert Catalog().get(name).digest == old.digest
+    new = pull(name)[0]
+    assert (Catalog().entries(), hub.starts) == ([new], [0, 0])
+    folder = Path(new.source) if name == "owner/model" else Path(new.source).parent
+    assert (folder / changed).read_bytes() == files[changed]
+
+
+def test_a_pull_with_no_hub_keeps_what_is_here_and_says_so(hub, caplog):
+    old = pull()[0]
+    hub.repositories.clear()
+    assert pull()[0] == old
+    assert f"did not say whether it has a newer {NAME}" in caplog.text
+
+
+def test_removing_an_unfinished_pull_touches_no_other_and_none_that_runs(hub, machine):
+    whole = pull("owner/quants:Q2_K")[0]
+    with pytest.raises(PullCancelledError):
+        pull(until=CHUNK)
+    [partial] = machine.glob("hub/*/blobs/*.incomplete")
+    with pytest.raises(UnknownModelError):
+        Catalog().remove("owner/quants:Q5_0")
+    with blob_lock(partial), pytest.raises(ForerunError, match="is being downloaded"):
+        Catalog().remove(NAME)
+    assert partial.exists()
+    assert Catalog().remove("owner/quants") == "the unfinished download of owner/quants"
+    assert (partial.exists(), Catalog().entries()) == (False, [whole])
 
 
 def test_a_damaged_download_is_thrown_away(hub):

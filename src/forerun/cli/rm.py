@@ -16,5 +16,4 @@ def rm(models: Annotated[list[str], _MODELS], *, config: Config = None) -> None:
 
     catalog = Catalog(config)
     for name in models:
-        catalog.remove(name)
-        note(f"deleted {name}")
+        note(f"deleted {catalog.remove(name)}")

@@ -89,7 +89,7 @@ class Catalog:
     def pull(
         self, name: str, progress: Callable[[PullProgress], None], cancelled: Callable[[], bool]
     ) -> ModelEntry:
-        """A model that is here already is left as it is."""
+        """A model of the hub that is here already is brought up to date."""
         named = self._named.table(name)
         model = named.model if named else name
         with _reading():
@@ -100,23 +100,26 @@ class Catalog:
         progress(PullProgress("success"))
         return entry
 
-    def remove(self, name: str) -> None:
-        """Deletes a model from the hub's cache, or else what was downloaded of it."""
-        repository, _, tag = cached_spelling(name).partition(":")
+    def remove(self, name: str) -> str:
+        """Deletes a model from the hub's cache, or else what was downloaded of it. It says which."""
+        repository, _, tag = (spelled := cached_spelling(name)).partition(":")
         with _reading():
             if self._named.table(name):
                 raise ReadOnlyModelError(f"{name} is named in {self._named.path.name}; take it out of there")
-            if not self.find(name) and remove_unfinished(repository, tag):
-                return
-            entry = self.get(name)
+            found = self.find(name)
+            # A bare repository means an unfinished pull before it means a GGUF model beside that.
+            stands_in = found is not None and found.origin == "hub" and ":" in found.name and not tag
+            if (found is None or stands_in) and remove_unfinished(repository, tag):
+                return f"the unfinished download of {spelled}"
+            entry = found or self.get(name)
             if entry.origin == "ollama":
                 raise ReadOnlyModelError(
                     f"{entry.name} is in Ollama's store, which forerun only reads; use `ollama rm`"
                 )
-            tags = hub_cache.gguf_listing(repository).offer()
-            if ":" in entry.name and not tag and len(tags) > 1:
+            if stands_in and len(tags := hub_cache.gguf_listing(repository).offer()) > 1:
                 raise ForerunError(f"name one of its models, as in {repository}:TYPE: {', '.join(tags)}")
             remove_from_hub(entry)
+        return entry.name
 
     def _listed(
         self, refused: Callable[[ForerunError], None], stores: Sequence[ModelStore] = ()
@@ -168,7 +171,7 @@ class _FixedCatalog(Catalog):
         progress(PullProgress("success"))
         return entry
 
-    def remove(self, name: str) -> None:
+    def remove(self, name: str) -> str:
         self.get(name)
         raise self._fixed()
 

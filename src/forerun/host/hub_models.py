@@ -1,15 +1,17 @@
 """The models in the Hugging Face hub's cache that forerun can run."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from forerun.errors import ForerunError
 from forerun.host.entry import ModelEntry, with_files
 from forerun.host.files import check_runnable
 from forerun.host.names import hub_spelling
 from forerun.load import hub, hub_cache
+from forerun.load.hub_gguf import GgufModel, RepoListing
 from forerun.load.safetensors import shard_names
+from forerun.load.sentence_files import may_lack_modules
 from forerun.models.locate import required_files
 
 
@@ -41,33 +43,61 @@ def cached_spelling(name: str) -> str:
 
 
 def remove_from_hub(entry: ModelEntry) -> None:
-    """A checkpoint and each GGUF model of one repository go separately."""
+    """The weights that forerun reads. A repository's other models and formats, such as ONNX, stay."""
     repository, _, tag = entry.name.partition(":")
-    listing = hub_cache.gguf_listing(repository)
-    if not tag:
-        hub_cache.delete(repository, lambda file: not listing.offer() or not file.endswith(".gguf"))
-        return
-    [model] = listing.find(tag)
-    files = {file for copy in listing.everything if copy.identity == model.identity for file in copy.files}
+    if tag:
+        listing = hub_cache.gguf_listing(repository)
+        [model] = listing.find(tag)
+        files = {x for copy in listing.everything if copy.identity == model.identity for x in copy.files}
+    else:
+        files = {file for folder in hub_cache.snapshots(repository) for file in _weights(folder, repository)}
     hub_cache.delete(repository, files.__contains__)
 
 
 def remove_unfinished(repository: str, tag: str) -> bool:
-    """Deletes what a pull that broke off has left, and says whether there was any."""
+    """Deletes what a pull of this name has left when it broke off, and says whether there was any."""
     if repository not in hub_cache.repositories():
         return False
-    folders, partial_blobs = hub_cache.snapshots(repository), hub_cache.partial_blobs(repository)
+    folders, blobs = hub_cache.snapshots(repository), hub_cache.partial_blobs(repository)
     whole = {file for model in hub_cache.gguf_listing(repository).everything for file in model.files}
     files = {file for folder in folders for file in hub_cache.gguf_files(folder)} - whole
-    with suppress(ForerunError):  # a checkpoint that forerun refuses is another program's
-        if not tag and not hub.whole_snapshot(repository, partial(required_files, name=repository)):
-            ours = (x for x in folders if (x / "config.json").exists())
-            files |= {file for folder in ours for file in shard_names(folder) if (folder / file).exists()}
-    for blob in partial_blobs:
-        blob.unlink()
-    if files or partial_blobs:
-        hub_cache.delete(repository, files.__contains__)
-    return bool(files or partial_blobs)
+    if tag:
+        files = {file for file in files if _has_tag(file, tag)}
+        blobs = {blob: file for blob, file in blobs.items() if _has_tag(file, tag)}
+    for folder in (x for x in folders if not tag and (x / "config.json").exists()):
+        # A pull fetches the weights last, so a folder that lacks anything else is another program's.
+        if _lacks_only_weights(folder, repository):
+            files |= {file for file in _weights(folder, repository) if (folder / file).exists()}
+        else:
+            blobs = {blob: file for blob, file in blobs.items() if file.endswith(".gguf")}
+    if files or blobs:
+        hub_cache.delete(repository, files.__contains__, blobs)
+    return bool(files or blobs)
+
+
+def _has_tag(file: str, tag: str) -> bool:
+    """Whether the tag means the GGUF model of which this is a part."""
+    return bool(RepoListing([GgufModel((file,)).name]).find(GgufModel((tag,)).name, loosely=True))
+
+
+def _weights(folder: Path, name: str) -> list[str]:
+    """Those of an encoder's dense layers too. A checkpoint that forerun refuses has none."""
+    try:
+        return [
+            *shard_names(folder),
+            *(x for x in required_files(folder, name) if x.endswith(".safetensors")),
+        ]
+    except ForerunError:
+        return []
+
+
+def _lacks_only_weights(folder: Path, name: str) -> bool:
+    try:
+        return all((folder / x).exists() for x in required_files(folder, name)) and not may_lack_modules(
+            folder
+        )
+    except ForerunError:
+        return False
 
 
 def _checkpoint(repository: str) -> ModelEntry:

@@ -1,15 +1,19 @@
 """Brings a model from the Hugging Face hub into its cache."""
 
+import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from forerun.host.hub_models import cached_spelling
+from forerun.errors import ForerunError
+from forerun.host.hub_models import HubModels, cached_spelling
 from forerun.host.names import not_on_the_hub
 from forerun.load import hub
-from forerun.load.hub_download import Blob, ResumingDownload
 from forerun.models.locate import HUB_GGUF, HUB_NAME, check_gguf, required_files
+
+_log = logging.getLogger("forerun")
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ def pull_from_hub(name: str, progress: Callable[[PullProgress], None], cancelled
     """The model's folder or file. One that forerun lacks is refused before its weights come."""
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
+    from forerun.load.hub_download import Blob, ResumingDownload  # every command imports this module
+
     def report(blob: Blob, count: int) -> None:
         digest = blob.path.name
         progress(PullProgress(f"pulling {digest[:12]}", f"sha256:{digest}", blob.size, count, blob.file))
@@ -37,6 +43,16 @@ def pull_from_hub(name: str, progress: Callable[[PullProgress], None], cancelled
         raise not_on_the_hub(name)
     disable_progress_bars()
     progress(PullProgress("pulling manifest"))
+    try:
+        hub.repository_files(spelled.partition(":")[0])  # or the client would take the cache's in silence
+    except hub.HubError:
+        with suppress(ForerunError):
+            if cached := HubModels().entry(spelled):
+                _log.warning(
+                    "the hub did not say whether it has a newer %s, so it stays as it is", cached.name
+                )
+                return Path(cached.source)
+        raise
     check, download = partial(check_gguf, name=spelled), ResumingDownload(report, cancelled)
     if tagged:
         return hub.fetch_gguf(tagged[1], tagged[2], check, download)

@@ -31,6 +31,7 @@ _OPTIONAL = (
 )
 
 # Given a repository, a revision and its files of weights, it caches them ahead of the hub's client.
+# A fetch that is given one is a pull, which takes the hub's newest files even if the cache has older ones.
 Prefetch = Callable[[str, str, Sequence[str]], None]
 
 
@@ -77,6 +78,8 @@ def fetch(
         return _fetch_folder(name, required, prefetch)
     except ForerunError as error:
         # A download that broke off is no reason to start another.
+        if prefetch and isinstance(error, HubError):
+            raise
         listing = None if isinstance(error, HubError) else _listing(name)
         file = _nearest_cached(name) if listing is None else _fetch_nearest(name, listing, check, prefetch)
         if file is None:
@@ -85,7 +88,7 @@ def fetch(
 
 
 def _fetch_folder(name: str, required: Callable[[Path], Sequence[str]], prefetch: Prefetch | None) -> Path:
-    folder = _cached_folder(name, required)
+    folder = None if prefetch else _cached_folder(name, required)
     # Another program may have cached only what it needed. Nearly every model has this file, and nearly every
     # encoder its modules, so their absence is worth one question to the hub.
     if folder and (
@@ -97,7 +100,8 @@ def _fetch_folder(name: str, required: Callable[[Path], Sequence[str]], prefetch
     except ForerunError:
         raise
     except Exception as error:  # the HTTP library, and so its errors, differ between the client's versions
-        if folder:
+        # An update that broke off has left the older snapshot whole.
+        if not prefetch and main_snapshot(name) and (folder := folder or whole_snapshot(name, required)):
             return folder
         raise _failure(name, error) from error
 
@@ -107,7 +111,7 @@ def fetch_gguf(name: str, tag: str, check: Callable[[str], object], prefetch: Pr
 
     `check` is given the file's architecture before the download, and raises to refuse it.
     """
-    if file := _cached_gguf(name, tag, loosely=False):
+    if not prefetch and (file := _cached_gguf(name, tag, loosely=False)):
         return file
     from huggingface_hub import list_repo_files
 
@@ -122,7 +126,7 @@ def fetch_gguf(name: str, tag: str, check: Callable[[str], object], prefetch: Pr
     except ForerunError:
         raise
     except Exception as error:  # as in `_fetch_folder`
-        if file := _cached_gguf(name, tag, loosely=True):
+        if not prefetch and (file := _cached_gguf(name, tag, loosely=True)):
             return file
         raise _failure(f"{name}:{tag}", error) from error
 
@@ -172,9 +176,8 @@ def _fetch_nearest(
     others = f"; {name}:TYPE takes any of {offer}" if len(listing.offer()) > 1 else ""
     logger.warning("no type was named, so using %s:%s%s", name, tag, others)
     try:
-        return _cached_gguf(name, model.name, loosely=False) or _download_gguf(
-            name, tag, model, check, prefetch
-        )
+        file = None if prefetch else _cached_gguf(name, model.name, loosely=False)
+        return file or _download_gguf(name, tag, model, check, prefetch)
     except ForerunError:
         raise
     except Exception as error:  # as in `_fetch_folder`
@@ -199,9 +202,10 @@ def _download_gguf(
 
     if architecture := _remote_architecture(name, model.files[0]):
         check(architecture)
-    logger.info("downloading %s:%s", name, tag)
     if prefetch:
         prefetch(name, "main", model.files)
+    else:
+        logger.info("downloading %s:%s", name, tag)
     return Path(snapshot_download(name, allow_patterns=[glob.escape(x) for x in model.files]), model.files[0])
 
 
@@ -257,9 +261,10 @@ def _download(name: str, required: Callable[[Path], Sequence[str]], prefetch: Pr
     # Weights come last, so a snapshot that has them has everything.
     shards = shard_names(folder)
     if not all((folder / shard).exists() for shard in shards):
-        logger.info("downloading %s", name)
         if prefetch:
             prefetch(name, folder.name, shards)
+        else:
+            logger.info("downloading %s", name)
         snapshot_download(name, revision=folder.name, allow_patterns=[glob.escape(shard) for shard in shards])
     require(shards)
     return folder

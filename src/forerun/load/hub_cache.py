@@ -4,14 +4,23 @@ A repository's folder has its files under blobs/, and a folder of links to them 
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote, unquote
 
+from forerun.errors import ForerunError
 from forerun.load.hub_gguf import RepoListing
 
-PARTIAL = ".incomplete"  # ends the name of a blob that is being downloaded
-_TEXT = (".json", ".jinja", ".txt", ".md", "")  # files that are of no use without weights
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+_PARTIAL = ".incomplete"  # ends the name of a blob that is being downloaded
+_LONGEST_HINT = 160  # characters of a file's name in that of its partial blob, which may have 255
+# Files that are of no use without weights.
+_BESIDE_WEIGHTS = (".json", ".jinja", ".txt", ".md", ".model", ".gitattributes", ".DS_Store", "LICENSE")
 
 
 def repositories() -> list[str]:
@@ -50,12 +59,31 @@ def mark_absent(snapshot: Path, file: str) -> None:
     marker.touch()
 
 
-def partial_blobs(name: str) -> list[Path]:
-    return list(repository_folder(name).glob(f"blobs/*{PARTIAL}"))
+def partial_blob(blob: Path, file: str) -> Path:
+    """Where a pull gathers a blob. The name has the file's in it, so that `rm` knows whose it is."""
+    return blob.with_name(f"{blob.name}.{quote(file, safe='')[-_LONGEST_HINT:]}{_PARTIAL}")
 
 
-def delete(name: str, chosen: Callable[[str], bool]) -> None:
-    """The chosen files, in every snapshot. The repository goes with the last of its weights."""
+def partial_blobs(name: str) -> dict[Path, str]:
+    """Each with the file that it is to become. The client's own downloads do not tell theirs."""
+    found = repository_folder(name).glob(f"blobs/*{_PARTIAL}")
+    return {path: unquote(path.stem.partition(".")[2]) for path in found}
+
+
+def blob_lock(blob: Path) -> "BaseFileLock":
+    """The client's own, which whoever downloads a blob holds."""
+    from filelock import FileLock
+
+    repository = blob.parents[1]
+    return FileLock(repository.parent / ".locks" / repository.name / f"{blob.name.partition('.')[0]}.lock")
+
+
+def delete(name: str, chosen: Callable[[str], bool], unfinished: Collection[Path] = ()) -> None:
+    """The chosen files, in every snapshot, and some partial blobs.
+
+    The repository goes with the last of its weights, unless somebody has put a file of their own in it.
+    """
+    from filelock import Timeout
     from huggingface_hub import scan_cache_dir
 
     repository = repository_folder(name)
@@ -63,15 +91,25 @@ def delete(name: str, chosen: Callable[[str], bool]) -> None:
     for snapshot in snapshots(name):
         for file in (x for x in snapshot.rglob("*") if not x.is_dir()):
             (gone if chosen(file.relative_to(snapshot).as_posix()) else kept).append(file)
-    blobs = set(map(_blob, gone)) - set(map(_blob, kept))
+    for folder in (file.parent.resolve() for file in gone):
+        if not folder.is_relative_to(repository.resolve()):
+            raise ForerunError(f"{name} is linked to {folder}, and forerun deletes only in the hub's cache")
+    with ExitStack() as locks:
+        try:
+            for lock in {x.lock_file: x for x in map(blob_lock, unfinished)}.values():
+                locks.enter_context(lock.acquire(timeout=0))
+        except Timeout:
+            raise ForerunError(f"{name} is being downloaded; stop that first") from None
+        for blob in unfinished:
+            blob.unlink(missing_ok=True)
+    blobs = {repository / "blobs" / x for x in set(map(_blob, gone)) - set(map(_blob, kept)) if x}
     # The client does the deleting, since it also knows of the blobs that repositories share.
     nothing = scan_cache_dir(_root()).delete_revisions()
     for file in gone:
         file.unlink()
-    if partial_blobs(name) or any(file.suffix not in _TEXT for file in kept):
-        own = (repository / "blobs" / blob for blob in blobs if blob)
-        replace(nothing, blobs=frozenset(filter(Path.exists, own))).execute()
-    else:
+    replace(nothing, blobs=frozenset(filter(Path.exists, blobs))).execute()
+    needless = all(x.name.endswith(_BESIDE_WEIGHTS) and (x.is_symlink() or x.name[0] == ".") for x in kept)
+    if needless and not partial_blobs(name) and not repository.is_symlink():
         replace(nothing, repos=frozenset([repository])).execute()
 
 

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from forerun.load.hub import HubError
-from forerun.load.hub_cache import PARTIAL, repository_folder
+from forerun.load.hub_cache import blob_lock, partial_blob, repository_folder
 from forerun.load.text import one_line
 from forerun.options import format_size
 
@@ -39,7 +39,7 @@ class Blob:
 
     @property
     def partial(self) -> Path:
-        return self.path.with_name(self.path.name + PARTIAL)
+        return partial_blob(self.path, self.file)
 
     def present(self) -> int:
         for path in (self.path, self.partial):
@@ -81,9 +81,8 @@ class ResumingDownload:
 
     @contextmanager
     def _locked(self, blob: Blob) -> Iterator[None]:
-        """The client's own lock. While another process holds it, that one's progress is reported."""
-        repository = blob.path.parents[1]
-        lock = FileLock(repository.parent / ".locks" / repository.name / f"{blob.path.name}.lock")
+        """While another pull holds the lock, that one's progress is reported."""
+        lock = blob_lock(blob.path)
         while not lock.is_locked:
             try:
                 lock.acquire(_POLL_SECONDS)
@@ -105,9 +104,7 @@ class ResumingDownload:
                 http_get(blob.url, file, resume_size=start, headers=build_hf_headers())
         except HubError:
             raise
-        except (
-            Exception
-        ) as error:  # the HTTP library, and so its errors, differ between the client's versions
+        except Exception as error:  # the HTTP library's errors differ between the client's versions
             raise HubError(
                 f"the download of {name} broke off ({one_line(error)}); pull again to go on"
             ) from error

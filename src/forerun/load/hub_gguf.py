@@ -45,7 +45,7 @@ class GgufModel:
     def identity(self) -> tuple[str, ...]:
         """The same for a model's whole and split copies, though the parts have a folder of their own."""
         *folders, file = self.name.upper().split("/")
-        return (*(x for x in folders if x != "SPLIT" and not GGUF_TYPE.search(x)), file)
+        return (*(x for x in folders if x != "SPLIT" and not GGUF_TYPE.search(x)), file, self.type or "")
 
 
 class RepoListing:
