@@ -51,7 +51,7 @@ def test_list_shows_each_model_and_says_what_it_left_out(stocked, command):
 def test_rm_deletes_only_from_the_hubs_cache(stocked, command):
     assert "only reads" in command("rm", "theirs")[2]
     assert "there is no model 'absent'" in command("rm", "absent")[2]
-    assert command("rm", "o/r:q8_0") == (0, "", "deleted o/r:q8_0\n")
+    assert command("rm", "o/r:q8_0") == (0, "", "deleted o/r:Q8_0\n")
     assert [x["name"] for x in json.loads(command("list", "--json")[1])["models"]] == ["theirs:latest"]
 
 

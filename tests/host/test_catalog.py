@@ -251,9 +251,9 @@ def test_ollamas_layers_are_followed(machine, tiny_gguf):
     )
 
 
-def test_a_go_template_alone_is_said_to_be_of_no_use(machine, gguf):
+def test_a_go_template_that_cannot_be_followed_is_said_to_be_of_no_use(machine, gguf):
     bare = gguf(metadata={"tokenizer.chat_template": None})
-    put_in_ollama(machine / "ollama", f"{LIBRARY}/chat/latest", model=bare, template="<u>{{ .Prompt }}</u>")
+    put_in_ollama(machine / "ollama", f"{LIBRARY}/chat/latest", model=bare, template='{{ template "x" }}')
     put_in_ollama(machine / "ollama", f"{LIBRARY}/base/latest", model=bare, template="{{ .Prompt }}")
     [note] = Catalog().get("chat").notes
     assert "Go syntax" in note

@@ -78,6 +78,12 @@ class ChatTemplate:
 
         return not shows("probe") and shows(_as_parts("probe"))
 
+    @cached_property
+    def _added_bos(self) -> str:
+        """What the tokenizer puts before a plain text, for Ollama's templates, which leave BOS to it."""
+        adds = self.tokenizer.encode("")[:1] == [self.tokenizer.named_id("bos_token")]
+        return self.tokenizer.named["bos_token"] if adds else ""
+
     def _render(self, inputs: Mapping[str, Any]) -> str:
         if self._wants_parts:
             parted = [message | {"content": _as_parts(message["content"])} for message in inputs["messages"]]
@@ -88,7 +94,7 @@ class ChatTemplate:
         render = self._compiled
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return render({**defaults, **self.tokenizer.named, **inputs})
+            return render({**defaults, "added_bos": self._added_bos, **self.tokenizer.named, **inputs})
         except Exception as error:  # a template is a program, and can raise anything
             kind = RunawayTemplateError if isinstance(error, RunawayTemplateError) else ForerunError
             raise kind(f"the chat template failed on these messages: {one_line(error)}") from error

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from forerun.errors import ForerunError
 
 GO_TEMPLATE_ONLY = (
-    "has its chat template only in Ollama's Go syntax, which forerun does not run; give it a Jinja one with "
+    "has a chat template only in Go syntax, and one that forerun cannot follow; give it a Jinja one with "
     "--chat-template or in models.toml, or pull the same model from the Hugging Face hub"
 )
 
@@ -45,6 +45,7 @@ class ModelEntry:
     sampling: Mapping[str, Any] = field(default_factory=dict)  # by the names of `SamplingParams`
     keep_alive: float | None = None  # seconds
     notes: tuple[str, ...] = ()  # what its user should be told when it is loaded
+    as_generator: bool = False  # a reranker that answers yes or no, loaded as the language model that it is
 
 
 @dataclass(frozen=True)

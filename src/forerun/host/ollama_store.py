@@ -17,6 +17,7 @@ from forerun.errors import ForerunError
 from forerun.host.details import details
 from forerun.host.entry import GO_TEMPLATE_ONLY, ModelEntry
 from forerun.host.files import check_runnable
+from forerun.host.go_template import as_jinja
 from forerun.host.names import key_of
 from forerun.load.text import parse_json, printable, read_file
 from forerun.sampling.params import SamplingParams
@@ -98,8 +99,11 @@ def _read(name: str, path: Path) -> ModelEntry:
         settings["context"] = min(context, own.context or context)  # as Ollama does
     sampling, ignored = _sampling(params)
     notes = [f"{name} sets {printable(key)}, which forerun does not follow" for key in ignored]
-    if own.template is None and "completion" in own.capabilities and _writes_turns(layers):
-        notes.append(f"{name} {GO_TEMPLATE_ONLY}")
+    if own.template is None and "completion" in own.capabilities and (go := _go_template(layers)):
+        if template := as_jinja(go):
+            settings["chat_template"] = template
+        else:
+            notes.append(f"{name} {GO_TEMPLATE_ONLY}")
     return replace(
         entry,
         settings=settings,
@@ -147,10 +151,11 @@ def _sampling(params: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     return sampling, ignored
 
 
-def _writes_turns(layers: dict[str, list[Path]]) -> bool:
-    """Whether it has a Go template other than the one that passes the prompt through."""
-    files = layers.get("template") or layers.get("prompt") or ()
-    return any("".join(read_file(file).split()) not in ("", "{{.Prompt}}") for file in files)
+def _go_template(layers: dict[str, list[Path]]) -> str | None:
+    """None if it has none, or the one that passes the prompt through."""
+    files = layers.get("template") or layers.get("prompt")
+    source = read_file(files[-1]) if files else ""
+    return None if "".join(source.split()) in ("", "{{.Prompt}}") else source
 
 
 def _messages(name: str, path: Path) -> tuple[dict[str, str], ...]:

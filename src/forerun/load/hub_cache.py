@@ -108,7 +108,9 @@ def delete(name: str, chosen: Callable[[str], bool], unfinished: Collection[Path
     for file in gone:
         file.unlink()
     replace(nothing, blobs=frozenset(filter(Path.exists, blobs))).execute()
-    needless = all(x.name.endswith(_BESIDE_WEIGHTS) and (x.is_symlink() or x.name[0] == ".") for x in kept)
+    # Among links, a plain file is one that the client did not put there.
+    added = blobs and any(not x.is_symlink() and x.name != ".DS_Store" for x in kept)
+    needless = not added and all(x.name.endswith(_BESIDE_WEIGHTS) for x in kept)
     if needless and not partial_blobs(name) and not repository.is_symlink():
         replace(nothing, repos=frozenset([repository])).execute()
 
