@@ -1,37 +1,28 @@
 """The thread that steps the engine while there is work, on behalf of any number of callers."""
 
-import atexit
-import os
 import threading
 import traceback
-import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from forerun.engine.results import Status
 from forerun.engine.sequence import Sequence
 from forerun.engine.step import EngineCore
+from forerun.engine.work_thread import WorkThread
 from forerun.errors import ForerunError
 
 
-class Driver:
-    """Steps the core on a thread of its own, so that Ctrl-C in a caller never leaves a step half done.
-
-    The thread ends when the work does, and an idle model holds nothing but memory.
-    """
+class Driver(WorkThread):
+    """Steps the core. An idle model holds nothing but memory."""
 
     def __init__(self, core: EngineCore) -> None:
         self._core: EngineCore | None = core  # until it is closed
-        self._lock = threading.Lock()  # guards the three fields below
         self._arrivals: list[Sequence] = []
-        self._thread: threading.Thread | None = None
-        self._failure: ForerunError | None = None
         self._stepping = threading.Lock()
         self._pausing = threading.Lock()  # locks are not fair: this one holds the next step back
-        self._process = os.getpid()
         self._crashed = False
         self._unfinished: list[Sequence] = []  # when it was stopped; they still hold their pages
-        _DRIVERS.add(self)
+        super().__init__("engine")
 
     @property
     def core(self) -> EngineCore:
@@ -51,13 +42,7 @@ class Driver:
                     self._arrivals.append(sequence)
                 else:
                     sequence.deliver(sequence.result)
-            if self._thread is None:
-                thread = threading.Thread(target=self._run, name="forerun-engine", daemon=True)
-                try:
-                    thread.start()
-                except RuntimeError as error:
-                    raise ForerunError(f"could not start the engine's thread ({error}); try again") from error
-                self._thread = thread
+            self._wake()
 
     def status(self) -> Status:
         """Takes no lock, so it answers during a step, and its counts may be a moment apart."""
@@ -79,10 +64,7 @@ class Driver:
         )
 
     def check_open(self) -> None:
-        if os.getpid() != self._process:
-            raise ForerunError(
-                "this process was forked after the model was loaded; make a new LLM in the child"
-            )
+        super().check_open()
         if self._core is None:
             raise ForerunError(str(self._failure))
 
@@ -91,21 +73,6 @@ class Driver:
         """The core, between two steps."""
         with self._pausing, self._stepping:
             yield self.core
-
-    def stop(self, cause: ForerunError) -> None:
-        """Fails every request, now and later, and waits for the step in progress and for the disk cache."""
-        if os.getpid() == self._process:
-            with self._lock:
-                self._failure = self._failure or cause
-                thread = self._thread
-            if thread:
-                thread.join()
-            if (core := self._core) and core.disk:
-                with self._stepping:
-                    unfinished, self._unfinished = self._unfinished, []
-                    if not self._crashed:
-                        core.save_all(unfinished)
-                    core.disk.close(flush=not self._crashed)
 
     def close(self, cause: ForerunError) -> None:
         """Stops, and lets go of the core, which jobs and streams can reach only through here."""
@@ -117,16 +84,24 @@ class Driver:
         self._arrivals.clear()
         self._unfinished = []
 
+    def _after_stop(self) -> None:
+        """Waits for the disk cache."""
+        if (core := self._core) and core.disk:
+            with self._stepping:
+                unfinished, self._unfinished = self._unfinished, []
+                if not self._crashed:
+                    core.save_all(unfinished)
+                core.disk.close(flush=not self._crashed)
+
     def _check_caller(self) -> None:
-        if self._thread is threading.current_thread():
+        if self._is_current():
             raise ForerunError("a drafter cannot call the model that waits for it; load a second LLM")
 
     def _run(self) -> None:
-        thread = threading.current_thread()
         while True:
             with self._lock:
-                if self._thread is not thread:
-                    return  # Ctrl-C cut `submit` short as this thread started; the next call starts another
+                if not self._is_current():
+                    return
                 scheduler = self.core.scheduler
                 for sequence in self._arrivals:
                     scheduler.add(sequence)
@@ -157,13 +132,3 @@ def _stopped_by(error: BaseException) -> ForerunError:
     failure = ForerunError(f"the engine stopped{cause}")
     failure.__cause__ = error
     return failure
-
-
-_DRIVERS: "weakref.WeakSet[Driver]" = weakref.WeakSet()
-
-
-@atexit.register
-def _stop_all() -> None:
-    """A thread must not be inside the kernels while the interpreter frees their memory."""
-    for driver in list(_DRIVERS):
-        driver.stop(ForerunError("the process is exiting"))

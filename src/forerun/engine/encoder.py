@@ -136,7 +136,7 @@ class Encoder:
 
     def close(self) -> None:
         """Fails every call, now and later, and frees the model's memory and threads."""
-        self._queue.close(f"{self.name} has been closed; load it again")
+        self._queue.stop(ForerunError(f"{self.name} has been closed; load it again"))
         gc.collect()  # a backend's parts refer to each other
         give_back_freed()
 

@@ -1,10 +1,7 @@
 """The thread that runs an encoder's batches, on behalf of any number of callers."""
 
-import atexit
-import os
 import threading
 import traceback
-import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +11,7 @@ import numpy as np
 from forerun.engine.encoder_runner import BATCH_ROWS, BATCH_TEXTS, EncoderRunner
 from forerun.engine.encoder_texts import EncoderText
 from forerun.engine.results import Status
+from forerun.engine.work_thread import WorkThread
 from forerun.errors import ForerunError
 from forerun.plan.blocks import Floats
 
@@ -32,23 +30,15 @@ class _EncoderCall:
         self.done.set()
 
 
-class EncoderQueue:
-    """Fills each batch with a text of each call in turn, so that a short call never waits for a long one.
-
-    Batches run on a thread of its own, so that Ctrl-C in one caller costs the others nothing. The thread ends
-    when the work does.
-    """
+class EncoderQueue(WorkThread):
+    """Fills each batch with a text of each call in turn, so that a short call never waits for a long one."""
 
     def __init__(self, runner: EncoderRunner, width: int) -> None:
-        self._runner: EncoderRunner | None = runner  # until it is closed
+        self._runner: EncoderRunner | None = runner  # until it is stopped
         self._width = width
-        self._lock = threading.Lock()  # guards the fields below
         self._calls: deque[_EncoderCall] = deque()  # that have texts left, the next in turn first
         self._running: list[_EncoderCall] = []
-        self._thread: threading.Thread | None = None
-        self._failure: str | None = None
-        self._process = os.getpid()
-        _QUEUES.add(self)
+        super().__init__("encoder")
 
     def run(self, texts: list[EncoderText], check: Callable[[], None]) -> Floats:
         """Waits for a row for each text. `check` is called before each batch, and may raise to give up."""
@@ -68,49 +58,31 @@ class EncoderQueue:
         """It counts calls."""
         with self._lock:
             waiting = sum(call not in self._running for call in self._calls)
-            return Status(
-                running=len(self._running), waiting=waiting, slots=BATCH_TEXTS, failure=self._failure
-            )
+            failure = str(self._failure) if self._failure else None
+            return Status(running=len(self._running), waiting=waiting, slots=BATCH_TEXTS, failure=failure)
 
     def check_open(self) -> None:
-        if os.getpid() != self._process:
-            raise ForerunError(
-                "this process was forked after the model was loaded; make a new LLM in the child"
-            )
+        super().check_open()
         if self._failure:
-            raise ForerunError(self._failure)
+            raise ForerunError(str(self._failure))
 
-    def close(self, cause: str) -> None:
-        """Fails every call, now and later, waits for the batch in progress, and lets go of the runner."""
-        if os.getpid() == self._process:
-            with self._lock:
-                self._failure, thread = cause, self._thread
-            if thread and thread is not threading.current_thread():
-                thread.join()
-            self._runner = None
+    def _after_stop(self) -> None:
+        self._runner = None
 
     def _submit(self, call: _EncoderCall) -> None:
         with self._lock:
             self.check_open()
-            if self._thread is None:
-                thread = threading.Thread(target=self._work, name="forerun-encoder", daemon=True)
-                try:
-                    thread.start()
-                except RuntimeError as error:
-                    raise ForerunError(
-                        f"could not start the encoder's thread ({error}); try again"
-                    ) from error
-                self._thread = thread
+            self._wake()
             self._calls.append(call)
 
-    def _work(self) -> None:
+    def _run(self) -> None:
         while True:
             self._drop_cancelled()
             with self._lock:
-                if self._thread is not threading.current_thread():
-                    return  # Ctrl-C cut `_submit` short as this thread started
+                if not self._is_current():
+                    return
                 while self._failure and self._calls:
-                    self._calls.pop().fail(ForerunError(self._failure))
+                    self._calls.pop().fail(ForerunError(str(self._failure)))
                 batch = self._next_batch()
                 self._running = list(dict.fromkeys(call for call, _ in batch))
                 if not batch:
@@ -160,13 +132,3 @@ class EncoderQueue:
             call.results[number] = row
             if number == len(call.texts) - 1:
                 call.done.set()
-
-
-_QUEUES: "weakref.WeakSet[EncoderQueue]" = weakref.WeakSet()
-
-
-@atexit.register
-def _close_all() -> None:
-    """A thread must not be inside the kernels while the interpreter frees their memory."""
-    for queue in list(_QUEUES):
-        queue.close("the process is exiting")

@@ -23,10 +23,8 @@ _TURN = 4  # in one of this many steps, the oldest prompt goes before the shorte
 _PAUSE = 0.5  # seconds that a step may take while a prompt runs beside sequences that are decoding
 _SLOWDOWN = 1.5  # or this many times their own step, if that is longer
 _LEAST_CHUNK = 8  # rows, whatever they cost, so that the prompt ends
-_IDLE_WAIT, _BUSY_WAIT = (
-    0.02,
-    0.001,
-)  # seconds that a step waits for the disk: with no rows to run, and with some
+_IDLE_WAIT = 0.02  # seconds that a step waits for the disk, if it has no rows to run
+_BUSY_WAIT = 0.001  # and if it has some
 
 
 class Work(NamedTuple):

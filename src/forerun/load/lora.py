@@ -29,14 +29,7 @@ _LACKING = (
     *("alora_invocation_tokens", "invocation_string", "arrow_config", "kasa_config", "layer_replication"),
     *("lora_bias", "target_parameters", "trainable_token_indices", "use_bdlora", "use_qalora"),
 )
-_ALTERED_BASE = (
-    "pissa",
-    "olora",
-    "corda",
-    "astra",
-    "loftq",
-    "lora_ga",
-)  # ways to start, in init_lora_weights
+_ALTERED_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")  # values of init_lora_weights
 
 _log = logging.getLogger("forerun")
 
