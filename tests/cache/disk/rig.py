@@ -3,9 +3,12 @@
 from engine.rig import bits, text
 
 from forerun import LLM, SamplingParams
+from forerun.cache.disk import identity
 
 PARAMS = SamplingParams(max_tokens=6, temperature=1.0, seed=3, logprobs=2, ignore_eos=True)
 PROMPT = text(200)
+# For a child process, which would have another key if a source file were edited while the tests run.
+SAME_BUILD = f"from forerun.cache.disk import identity; identity._build = lambda: {identity._build()!r}"
 _WITHOUT = {}  # the bits that engines with no disk cache gave
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import os
 import shutil
 import signal
@@ -13,14 +14,15 @@ import filelock
 import numpy as np
 import pytest
 import tiny
-from cache.disk.rig import PARAMS, PROMPT, blocks_taken, cached, entries, load, run, warnings
+from cache.disk.rig import PARAMS, PROMPT, SAME_BUILD, blocks_taken, cached, entries, load, run, warnings
 from engine.rig import bits, core_of, settle, text
 
 from forerun import _native
 from forerun.cache.disk import folder, identity, writer
 from forerun.engine import Engine
-from forerun.models import open_checkpoint
+from forerun.models import open_checkpoint, record_plan
 from forerun.options import Options
+from forerun.plan.passes import expose
 
 
 def flip(path, at):
@@ -156,6 +158,7 @@ def start(model, script):
 import json, os, signal
 from forerun import LLM, SamplingParams
 from forerun.cache.disk import folder
+{SAME_BUILD}
 def answers(size, prompts):
     with LLM({str(model)!r}, threads=1, draft="off", disk_cache=size) as llm:
         params = SamplingParams(max_tokens=6, temperature=1.0, seed=3, logprobs=2, ignore_eos=True)
@@ -246,6 +249,12 @@ def test_a_changed_config_is_another_model(own, change):
     assert bits(run(own)) != bits(first)
 
 
+def test_the_layer_that_a_head_reads_is_part_of_the_key(tiny_folder):
+    plan = record_plan(open_checkpoint(tiny_folder))
+    keys = [identity.cache_key([expose(plan, [f"layer {number}"])], []) for number in (0, 1, 0)]
+    assert keys[0] == keys[2] != keys[1]
+
+
 def test_each_adapter_is_another_model(own, tmp_path):
     width, name = (
         tiny.CONFIG["hidden_size"],
@@ -282,11 +291,25 @@ def test_another_build_or_instruction_set_starts_afresh(wide, monkeypatch):
 
 
 def test_the_build_is_known_by_its_kernels_and_not_by_its_number(tmp_path, monkeypatch):
+    monkeypatch.setattr(identity, "_IMPORTED", math.inf)
     before = identity._build.__wrapped__()
     monkeypatch.setattr(_native, "__file__", shutil.copy(_native.__file__, tmp_path / "native"))
     assert identity._build.__wrapped__() == before
     flip(tmp_path / "native", -1)
     assert identity._build.__wrapped__() != before
+
+
+@pytest.mark.parametrize("cause", ["has changed since this process started", "No such file"])
+def test_a_process_that_was_upgraded_as_it_ran_stays_off_the_disk(
+    tiny_folder, disk, tmp_path, monkeypatch, caplog, cause
+):
+    monkeypatch.setattr(identity, "_build", identity._build.__wrapped__)
+    monkeypatch.setattr(_native, "__file__", str(tmp_path / "native"))
+    if cause != "No such file":
+        (tmp_path / "native").write_bytes(b"new kernels")
+    run(tiny_folder)
+    (warning,) = warnings(caplog)
+    assert (cause in warning, entries(disk)) == (True, [])
 
 
 def test_what_changes_no_bit_keeps_the_entries(tiny_folder, tmp_path):

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 import tiny
-from cache.disk.rig import PARAMS, PROMPT, blocks_taken, cached, entries, load, run
+from cache.disk.rig import PARAMS, PROMPT, SAME_BUILD, blocks_taken, cached, entries, load, run
 from engine.rig import Listener, answer, bits, core_of, pages_in_use, settle, text, watch, with_pages
 
 from forerun import ForerunError
@@ -118,6 +118,7 @@ def test_a_process_that_exits_without_closing_writes_its_backlog(tiny_folder):
 import time
 from forerun import LLM, SamplingParams
 from forerun.cache.disk import folder, writer
+{SAME_BUILD}
 write, writer._QUEUE_BYTES = folder.DiskFolder.write, 1
 folder.DiskFolder.write = lambda *entry: time.sleep(0.05) or write(*entry)
 llm = LLM({str(tiny_folder)!r}, threads=1, draft="off", disk_cache="1GB")

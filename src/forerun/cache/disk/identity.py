@@ -1,6 +1,7 @@
 """A model's key in the disk cache: a digest of all that decides the bytes of its pages and states."""
 
 import hashlib
+import time
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from functools import cache
@@ -17,7 +18,9 @@ from forerun.load.weight_file import WeightFile, files_read
 from forerun.plan.ops import Plan, Tensor
 from forerun.plan.weights import Weight
 
-_ARITHMETIC = ("backends", "cache", "load", "mesh", "models", "plan", "speculate")  # their code shapes a page
+# Their code shapes a page.
+_ARITHMETIC = ("backends", "cache", "engine", "load", "mesh", "models", "plan", "runtime", "speculate")
+_IMPORTED = time.time_ns()
 _SAMPLE_EVERY = 64 << 20  # bytes of a weight, so that no shard of a large one is passed over
 _READ_BYTES = 4 << 20
 
@@ -25,7 +28,7 @@ _READ_BYTES = 4 << 20
 def cache_key(plans: Sequence[Plan], facts: Sequence[str]) -> str:
     """It reads a few rows of each weight, and knows the rest by the stamps of the files that those lie in."""
     describer = _Describer(plans)
-    described = [describer.plain((plan.cache, plan.ops)) for plan in plans]
+    described = [describer.plain((plan.cache, plan.ops, sorted(plan.outputs.items()))) for plan in plans]
     for file in describer.files:
         if file.stamp() != file.opened_as:
             raise ForerunError(f"{file.path} changed while it was being loaded")
@@ -74,6 +77,12 @@ def _build() -> str:
     """Of the code itself, since two builds of one version number may round differently."""
     package, digest = Path(__file__).parents[2], xxhash.xxh3_128()
     sources = sorted(path for folder in _ARITHMETIC for path in (package / folder).rglob("*.py"))
-    for path in (Path(_native.__file__), *sources):
-        digest.update(path.read_bytes())
+    try:
+        for path in (Path(_native.__file__), *sources):
+            digest.update(path.read_bytes())
+            # Or the pages of the old code, which is what runs, would be stored under the new code's key.
+            if _IMPORTED < path.stat().st_ctime_ns <= time.time_ns():
+                raise ForerunError(f"{path} has changed since this process started; restart it")
+    except OSError as error:
+        raise ForerunError(f"cannot read {error.filename}: {error.strerror}") from error
     return digest.hexdigest()
