@@ -20,7 +20,11 @@ from server import mixed
 from server.rig import host_of_many, read_metrics, wait_for
 
 from forerun import LLM, SamplingParams, cli
+from forerun.cache.disk import restore, writer
 from forerun.host import loader
+from forerun.host.entry import ModelEntry
+from forerun.options import Options
+from forerun.server.host import Host
 from forerun.server.log import UnreadLogFilter
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -99,6 +103,15 @@ def test_a_models_context_does_not_depend_on_what_else_is_loaded(serve_many, fol
         assert sum(x.size for x in server.host.loaded()) <= room_for(3) - loader.PROCESS_BYTES
         contexts.append(server.http.get("/props?model=long").json()["default_generation_settings"]["n_ctx"])
     assert 4096 < contexts[0] == contexts[1] < 1 << 20
+
+
+def test_the_disk_caches_buffers_are_part_of_a_models_share(folders):
+    def share(**settings):
+        entry = ModelEntry("a", str(folders["a"]), settings=settings)
+        return loader.BudgetLoader(Options(threads=1, memory="1GB")).measure(entry)
+
+    assert share(disk_cache="1GB") - share() >= writer._QUEUE_BYTES + restore._STEP_BYTES
+    assert share(disk_cache=0) == share()
 
 
 def test_one_context_for_many_models_is_cut_to_what_each_reaches(serve_many, folders):
@@ -288,6 +301,23 @@ def test_an_encoder_is_served_beside_a_chat_model_and_stops_for_a_hang_up(serve_
     assert len(batches) == 1
 
 
+@pytest.mark.parametrize("ready", [False, True])
+def test_a_reranker_that_is_a_language_model_still_generates_when_served_alone(serve, tmp_path, ready):
+    folder = encoders.write("qwen3", tmp_path / "Qwen3-Reranker", "AutoModelForCausalLM")
+    with LLM(folder, threads=1, draft="off") as llm:
+        host = Host.around(llm._engine, ModelEntry("q", str(folder))) if ready else None
+        server = serve(host=host or host_of_many({"q": folder}, given="q"))
+        assert text(server, "q") == llm.generate("hello", SamplingParams(max_tokens=8, seed=1)).text
+        reply = server.http.post("/rerank", json={"query": "cat", "documents": ["the cat"]}).json()
+        assert reply["results"][0]["relevance_score"] == llm.rerank("cat", ["the cat"])[0]
+
+
+def test_a_collection_while_serving_passes_over_the_libraries(serve_many, folders):
+    """Each load ends with one, and it holds the GIL."""
+    assert serve_many(folders).http.get("/v1/models").status_code == 200
+    assert not any(x is vars(json) for x in gc.get_objects())
+
+
 def test_a_request_leaves_one_line_that_holds_nothing_of_its_own(serve, caplog):
     server = serve()
     with caplog.at_level(logging.INFO, "forerun.server"):
@@ -300,7 +330,9 @@ def test_a_request_leaves_one_line_that_holds_nothing_of_its_own(serve, caplog):
             with server.http.stream("POST", TEXT, json=ENDLESS):
                 pass
             wait_for(lambda: "499" in caplog.text)
-    lines = [re.sub(r"=\d+\.\d{3}s", "=T", x) for x in caplog.messages if not x.startswith("serving")]
+    assert "secret" not in caplog.text
+    logged = [text for name, _, text in caplog.record_tuples if name == "forerun.server"]
+    lines = [re.sub(r"=\d+\.\d{3}s", "=T", x) for x in logged if not x.startswith("serving")]
     assert lines == [
         "POST /v1/completions 200 model=tiny prompt=3 cached=0 generated=8 first_token=T time=T",
         "POST /v1/completions 400 time=T",
@@ -311,11 +343,11 @@ def test_a_request_leaves_one_line_that_holds_nothing_of_its_own(serve, caplog):
 
 
 def test_a_log_that_nobody_reads_holds_up_nothing_and_says_what_it_lost():
-    reader, writer = os.pipe()
-    with open(reader, "rb", buffering=0) as unread, open(writer, "w") as stream:
+    reader, pipe = os.pipe()
+    with open(reader, "rb", buffering=0) as unread, open(pipe, "w") as stream:
         log = logging.Logger("unread")
         log.addHandler(logging.StreamHandler(stream))
-        log.addFilter(UnreadLogFilter(writer))
+        log.addFilter(UnreadLogFilter(pipe))
         for _ in range(3000):
             log.warning("%s", "x" * 99)
         kept = unread.read(1 << 20).count(b"\n")

@@ -178,6 +178,15 @@ def test_delete_removes_a_model_from_memory_and_disk(machine, repository):
     wait_for(lambda: not api.ps().models)
 
 
+def test_delete_clears_a_pull_that_broke_off(machine, repository):
+    [weights] = repository.glob("snapshots/*/model.safetensors")
+    index = {"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}
+    weights.with_suffix(".safetensors.index.json").write_text(json.dumps(index))
+    shard = weights.rename(weights.with_name("one.safetensors"))
+    assert client(machine()).delete("me/tiny").status == "success"
+    assert not shard.exists()
+
+
 @pytest.mark.parametrize(
     ("headers", "status"),
     [
@@ -274,6 +283,7 @@ def test_nothing_to_embed_only_loads_and_a_model_of_the_other_kind_is_refused(
         [],
         [],
     )
+    assert post(server, "embed", model="", name="e", input="hello").json()["prompt_eval_count"] == 3
     assert "embed" in refusal(server, "embed", input="hello")
     assert "embed" in refusal(server, "chat", model="e", messages=HI)
     assert "input" in refusal(server, "embed", model="e", input=[1, 2])

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -70,7 +70,7 @@ def batch(
                 defaults = replace(defaults, raw=True)
             # Its sampling defaults are among the flags already.
             host = Host.around(engine, replace(entry, sampling={}), ServerLimits(queue=sys.maxsize))
-            with engine, _progress(tally) as report:
+            with engine, closing(host.models), _progress(tally) as report:
                 asyncio.run(work.run(host, defaults, parallel, report))
         elif options.devices == "torchrun":
             Engine(model, options)  # rank 1 leaves only once it has met rank 0

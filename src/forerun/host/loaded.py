@@ -303,4 +303,4 @@ def engine_key(entry: ModelEntry) -> Hashable:
     """Names that differ only in their system prompts or sampling share one engine."""
     # A digest covers those too. Ollama's files are named by their contents.
     version = None if entry.origin == "ollama" else (entry.size, entry.modified)
-    return entry.source, version, repr(sorted(entry.settings.items()))
+    return entry.source, version, repr(sorted(entry.settings.items())), entry.as_generator

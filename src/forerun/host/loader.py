@@ -34,6 +34,7 @@ from forerun.speculate.setup import DraftSetup
 PROCESS_BYTES = 200_000_000
 _TOKEN_BYTES = 900  # for each token of a vocabulary: the tokenizer, and the tables that grammars read
 _DRAFTER_BYTES = 35_000_000
+_DISK_CACHE_BYTES = 70_000_000  # entries that wait to be written, and those that are read ahead
 
 _LEAST_CONTEXT = 4096  # tokens that sharing never takes from a model
 _CACHE_SHARE = 0.25  # of what a model's weights leave of the budget
@@ -96,6 +97,8 @@ class BudgetLoader:
             checkpoint = self._measured.pop(engine_key(entry), None)
             self._measured.clear()
             checkpoint = checkpoint or open_checkpoint(entry.source)
+            if entry.as_generator:
+                checkpoint = replace(checkpoint, pipeline=None)
             options = self._options_of(entry, checkpoint)
             outside = self._outside_of(checkpoint, options)
             memory = self._all_for(entry.name, checkpoint, options) if self._alone else size - outside
@@ -136,8 +139,11 @@ class BudgetLoader:
 
     def _outside_of(self, checkpoint: Checkpoint, options: Options) -> int:
         """The bytes that an engine holds outside its own budget."""
-        drafts = checkpoint.task == "generate" and options.draft not in ("off", ["off"])
-        return checkpoint.tokenizer.size * _TOKEN_BYTES + drafts * _DRAFTER_BYTES if self._on_host else 0
+        outside = checkpoint.tokenizer.size * _TOKEN_BYTES
+        if checkpoint.task == "generate":
+            outside += 0 if options.draft in ("off", ["off"]) else _DRAFTER_BYTES
+            outside += _DISK_CACHE_BYTES if parse_size(options.disk_cache or 0) else 0
+        return outside if self._on_host else 0
 
     def _all_for(self, name: str, checkpoint: Checkpoint, options: Options) -> int | str | None:
         """The engine's budget when it is alone: what the process leaves, unless that is too little."""
@@ -197,10 +203,12 @@ class ReadyLoader:
         return 0
 
     def load(self, entry: ModelEntry, size: int) -> OpenModel:
-        return _opened(self._model, _resident())
+        model = Engine(entry.source, self._model.options) if entry.as_generator else self._model
+        return _opened(model, _resident())
 
     def close(self, opened: OpenModel) -> None:
-        pass
+        if opened.model is not self._model:
+            opened.model.close()
 
 
 def _opened(model: Engine | Encoder, size: int) -> OpenModel:

@@ -117,7 +117,7 @@ class Endpoint:
             return self.handle(host, **given)
         stated = value or {}
         return OnModel(
-            stated.get("model") or model,
+            getattr(given.get("body"), "model", None) or stated.get("model") or model,
             lambda service: self.handle(service, **given),
             stated.get("keep_alive"),
             stream=getattr(given.get("body"), "stream", False) is True,
@@ -132,8 +132,7 @@ async def answer(host: Host, endpoint: Endpoint, body: Any) -> Any:
 
     def handle() -> Any:
         asked = endpoint.receive(host, body)
-        service = hold.take(asked.name, asked.keep_alive)
-        return service and asked.then(service)
+        return hold.use(asked.name, asked.keep_alive, asked.then)
 
     try:
         with closing(ModelHold(host, record)) as hold:

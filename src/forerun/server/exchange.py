@@ -107,10 +107,10 @@ class Exchange(Response):
         asked = QueryParams(self._scope.get("query_string", b"")).get("model")
         result = self._endpoint.receive(self._host, value, asked, self._scope.get("path_params", {}))
         if isinstance(result, OnModel):
-            if (service := hold.take(result.name, result.keep_alive)) is None:
-                self._kind = self._streamed if result.stream else _JSON
+            kind = self._streamed if result.stream else _JSON
+            if (result := hold.use(result.name, result.keep_alive, result.then)) is None:
+                self._kind = kind
                 return None
-            result = result.then(service)
         if isinstance(result, PendingReply | PendingWork | Response):
             return result
         if isinstance(result, bytes):

@@ -4,9 +4,10 @@ import asyncio
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from forerun.engine import Encoder, Engine
@@ -19,7 +20,7 @@ from forerun.options import Options
 from forerun.server.errors import ApiError
 from forerun.server.limits import ServerLimits
 from forerun.server.log import RequestRecord
-from forerun.server.service import Service
+from forerun.server.service import NeedsGeneratorError, Service
 from forerun.server.workload import Workload
 
 
@@ -66,7 +67,7 @@ class Host:
             return self.workload.closed
         if not self._started.done() or self._started.exception():
             return ApiError(503, "the server is loading its models; try again shortly", code="loading")
-        cause = next((x.failure for x in self.models.statuses()), None) if self.only else None
+        cause = next((x.failure for x in self.models.statuses() if x.failure), None) if self.only else None
         return ApiError(503, cause) if cause else None
 
     def start(self) -> "Future[str]":
@@ -127,9 +128,10 @@ class Host:
             self.models.unload(self.find(name))
 
     def remove(self, name: str) -> None:
-        entry = self.find(name)
+        entry = self.catalog.find(name)  # an unfinished download has none
         self.catalog.remove(name)
-        self.models.unload(entry)
+        if entry:
+            self.models.unload(entry)
 
     def _start(self) -> None:
         try:
@@ -154,16 +156,18 @@ class ModelHold:
         self._lock, self._closed = threading.Lock(), False
         self._failure: asyncio.Future[ApiError] = asyncio.get_running_loop().create_future()
 
-    def take(self, name: Any, keep_alive: Any) -> Service | None:
-        """None until the model is loaded."""
-        if (lease := self._lease) is None:
-            lease = self._host.acquire(name, keep_alive)
-            self._record.model = lease.entry.name
-            with self._lock:
-                self._lease = lease
-                if self._closed:  # the client has left meanwhile
-                    self._host.models.release(lease)
-        return self._host.service(lease, self._record) if lease.granted.done() else None
+    def use(self, name: Any, keep_alive: Any, then: Callable[[Service], Any]) -> Any:
+        """What `then` makes of the model, or None until that is loaded."""
+        host = self._host
+        lease = self._lease or self._keep(host.acquire(name, keep_alive))
+        try:
+            return then(host.service(lease, self._record)) if lease.granted.done() else None
+        except NeedsGeneratorError:
+            if not host.only:  # among many, its two forms could push each other out on every request
+                raise
+        host.models.release(lease)
+        self._keep(host.models.acquire(replace(lease.entry, as_generator=True), math.inf))
+        return None
 
     async def wait(self) -> None:
         assert self._lease
@@ -193,3 +197,11 @@ class ModelHold:
             if self._lease:
                 self._host.models.release(self._lease)
                 self._lease = None
+
+    def _keep(self, lease: Lease) -> Lease:
+        self._record.model = lease.entry.name
+        with self._lock:
+            self._lease = lease
+            if self._closed:  # the client has left meanwhile
+                self._host.models.release(lease)
+        return lease

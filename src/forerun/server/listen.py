@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import ipaddress
 import logging
 import os
@@ -81,17 +82,17 @@ class Server(uvicorn.Server):
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         """Answers while the host loads its first models, and raises what kept it from loading them."""
-        started, unread, logs = (
-            self._host.start(),
-            UnreadLogFilter(_STDERR),
-            (_log, logging.getLogger("forerun")),
-        )
+        # Each load and unload collects garbage. That pauses every stream, mostly to walk the libraries.
+        gc.freeze()
+        started, unread = self._host.start(), UnreadLogFilter(_STDERR)
+        logs = (_log, logging.getLogger("forerun"))
         for log in logs:
             log.addFilter(unread)
         try:
             super().run(sockets)
         finally:
             self._host.models.close()
+            gc.unfreeze()
             for log in logs:
                 log.removeFilter(unread)
         started.result()

@@ -21,6 +21,10 @@ _UNSET = {item.name: item.default for item in fields(SamplingParams)}
 _FORMATS = ("json_mode", "json_schema", "regex", "grammar")
 
 
+class NeedsGeneratorError(ApiError):
+    """The model was loaded to rerank, and could be loaded to generate."""
+
+
 class Service:
     """One for each request. Its methods block, and any thread may call them."""
 
@@ -38,7 +42,8 @@ class Service:
     @property
     def engine(self) -> Engine:
         if not isinstance(self.model, Engine):
-            raise ApiError(400, str(wrong_task(self.name, self.model.task, "generate")), "model")
+            kind = NeedsGeneratorError if self.model.also_generates else ApiError
+            raise kind(400, str(wrong_task(self.name, self.model.task, "generate")), "model")
         return self.model
 
     @property
