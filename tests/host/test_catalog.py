@@ -162,6 +162,16 @@ def test_removing_a_checkpoint_leaves_what_other_programs_read(machine, tiny_fol
     assert (files_of(folder), names()) == (files, [])
 
 
+def test_another_branch_is_neither_served_nor_removed(machine, tiny_folder):
+    files = files_of(tiny_folder)
+    branch = put_in_cache(machine / "hub", "a/b", files, "d" * 40)
+    (branch.parents[1] / "refs" / "main").rename(branch.parents[1] / "refs" / "step1000")
+    assert names() == []
+    put_in_cache(machine / "hub", "a/b", files)
+    Catalog().remove("a/b")
+    assert (files_of(branch), names()) == (files, [])
+
+
 def test_models_that_differ_only_in_their_folder_are_removed_apart(machine, tiny_gguf):
     data = tiny_gguf.read_bytes()
     put_in_cache(machine / "hub", "a/b", {"Q4_0/m.gguf": data, "Q8_0/m.gguf": data + b"\0"})

@@ -23,7 +23,8 @@ CASES = {
     """{{ $all := "" }}{{/* }} */}}{{ range .Messages }}{{ if eq .Role `system` }}{{ continue }}{{ end }}
 {{- $all = printf "%s\\t%v" $all .Role }}{{ end }}{{ $all }}""": "\tuser\tassistant\tuser",
     """{{ $n := 1 }}{{ with .System }}{{ $n := . }}{{ $n }}{{ else }}none{{ end }}{{ $n }}
-{{ (index .Messages 1).Content | json }}{{ len .Messages }} {% "}}" %} é\\n""": 'S1\n"a\\n\\nb"4 {% "}}" %} é\\n',
+{{ (index .Messages 1).Content | json }}
+{{- len .Messages }} {% "}}" %}é\\n""": 'S1\n"a\\n\\nb"4 {% "}}" %}é\\n',
     """{{ if .Tools }}{{ range .Tools }}{{ toTypeScriptType . }}{{ end }}{{ end }}
 {{- range .Messages }}{{ or .ToolCalls .Thinking "-" }}{{ end }}""": "----",
 }

@@ -16,6 +16,7 @@ from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
+from forerun.cli.startup import uncollected
 from forerun.errors import ForerunError
 from forerun.host.entry import ModelEntry, Overrides
 from forerun.options import Options, Spec
@@ -121,7 +122,8 @@ def with_flags(
 
 
 def _resolved(model: str, config: Path | None, overrides: Overrides) -> ModelEntry:
-    from forerun.host.catalog import Catalog
+    with uncollected():  # this imports NumPy and every architecture
+        from forerun.host.catalog import Catalog
 
     entry = Catalog(config, overrides).resolve(model)
     for note in entry.notes:

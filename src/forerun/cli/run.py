@@ -1,8 +1,5 @@
 """`forerun run`: one prompt, or a chat."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +7,7 @@ import typer
 
 from forerun.cli.flags import Json, Model
 from forerun.cli.ranks import follow_if_second
+from forerun.cli.startup import uncollected
 from forerun.cli.terminal import note
 from forerun.errors import ForerunError
 from forerun.host.entry import ModelEntry
@@ -47,7 +45,7 @@ def run(
     if raw and needy:
         raise ForerunError(f"{needy} needs the chat template, which --raw turns off; leave one of them out")
     follow_if_second(model, options)
-    with _uncollected():
+    with uncollected():
         from forerun.chat import Chat
         from forerun.cli.chat_state import ChatState
         from forerun.cli.prompt_text import PromptText
@@ -82,14 +80,3 @@ def run(
     pieces = state.told(text).stream(engine, chat) if chat else engine.stream(text, params)
     speaker.speak(pieces, [], reasoning=bool(state.keywords))
     source.warn_if_unread()  # a slow command before the pipe may have written only now
-
-
-@contextmanager
-def _uncollected() -> Iterator[None]:
-    """What loading makes lives as long as the process, so looking for garbage in it only takes time."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()

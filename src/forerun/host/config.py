@@ -17,11 +17,6 @@ from forerun.load.text import read_file
 from forerun.options import Options
 from forerun.sampling.params import SamplingParams
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
 _VERSION = 1
 _OWN_KEYS = ("model", "system", "keep_alive")
 _MAY_BE_PATHS = ("model", "draft", "lora", "chat_template")  # or else names, or source
@@ -47,6 +42,11 @@ def default_config() -> Path:
 
 def read_named_models(path: Path) -> dict[str, NamedModel]:
     """By the key of each name."""
+    if sys.version_info >= (3, 11):  # imported here, since most users have no such file
+        import tomllib
+    else:
+        import tomli as tomllib
+
     try:
         content = tomllib.loads(read_file(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -15,9 +15,12 @@ _TOKEN = re.compile(rf"{_STRING}|\)[.\w]*|:=|[$.\w-]+|\S")
 _PATH = re.compile(r"(\$\w*)?((?:\.\w+)*|\.)")
 _BLANKS = " \t\r\n"
 _LONGEST = 1 << 16  # characters
-_COMPARISONS = {"ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _FUNCTIONS: dict[str, Callable[..., str]] = {
-    **{name: f"{{}} {sign} {{}}".format for name, sign in _COMPARISONS.items()},
+    "ne": "{} != {}".format,
+    "lt": "{} < {}".format,
+    "le": "{} <= {}".format,
+    "gt": "{} > {}".format,
+    "ge": "{} >= {}".format,
     "eq": lambda first, *others: f"{first} in [{', '.join(others)}]",
     "and": lambda *all: " and ".join(all),
     "or": lambda *all: " or ".join(all),

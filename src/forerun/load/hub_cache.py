@@ -32,8 +32,12 @@ def repository_folder(name: str) -> Path:
 
 
 def snapshots(name: str) -> list[Path]:
-    """A repository's folders in the cache, the newest first."""
-    return sorted(repository_folder(name).glob("snapshots/*"), key=lambda path: -path.stat().st_mtime)
+    """A repository's folders in the cache, the newest first, but for those of other branches and tags."""
+    repository = repository_folder(name)
+    refs = {x: x.read_text("ascii", "replace").strip() for x in repository.glob("refs/**/*") if x.is_file()}
+    main = refs.pop(repository / "refs" / "main", None)
+    ours = (x for x in repository.glob("snapshots/*") if x.name == main or x.name not in refs.values())
+    return sorted(ours, key=lambda path: -path.stat().st_mtime)
 
 
 def main_snapshot(name: str) -> Path | None:
@@ -79,7 +83,7 @@ def blob_lock(blob: Path) -> "BaseFileLock":
 
 
 def delete(name: str, chosen: Callable[[str], bool], unfinished: Collection[Path] = ()) -> None:
-    """The chosen files, in every snapshot, and some partial blobs.
+    """The chosen files, in each of its `snapshots`, and some partial blobs.
 
     The repository goes with the last of its weights, unless somebody has put a file of their own in it.
     """
@@ -87,10 +91,11 @@ def delete(name: str, chosen: Callable[[str], bool], unfinished: Collection[Path
     from huggingface_hub import scan_cache_dir
 
     repository = repository_folder(name)
-    gone, kept = list[Path](), list[Path]()
-    for snapshot in snapshots(name):
+    gone, kept, ours = list[Path](), list[Path](), snapshots(name)
+    for snapshot in repository.glob("snapshots/*"):
         for file in (x for x in snapshot.rglob("*") if not x.is_dir()):
-            (gone if chosen(file.relative_to(snapshot).as_posix()) else kept).append(file)
+            is_chosen = snapshot in ours and chosen(file.relative_to(snapshot).as_posix())
+            (gone if is_chosen else kept).append(file)
     for folder in (file.parent.resolve() for file in gone):
         if not folder.is_relative_to(repository.resolve()):
             raise ForerunError(f"{name} is linked to {folder}, and forerun deletes only in the hub's cache")

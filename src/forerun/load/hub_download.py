@@ -94,20 +94,24 @@ class ResumingDownload:
             lock.release()
 
     def _complete(self, name: str, blob: Blob) -> None:
-        from huggingface_hub.file_download import http_get  # which tries again while bytes keep coming
+        from huggingface_hub.file_download import http_get
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-        if (start := blob.present()) == blob.size:
-            return
-        try:
-            with _WatchedFile(blob.partial, lambda count: self._tell(blob, count)) as file:
-                http_get(blob.url, file, resume_size=start, headers=build_hf_headers())
-        except HubError:
-            raise
-        except Exception as error:  # the HTTP library's errors differ between the client's versions
-            raise HubError(
-                f"the download of {name} broke off ({one_line(error)}); pull again to go on"
-            ) from error
+        while (start := blob.present()) < blob.size:
+            try:
+                with _WatchedFile(blob.partial, lambda count: self._tell(blob, count)) as file:
+                    http_get(blob.url, file, resume_size=start, headers=build_hf_headers())
+                    if not start or file.tell() <= blob.size:
+                        return
+                    file.truncate(0)  # an old client appends the whole file, if the server ignores a range
+            except HubError:
+                raise
+            except Exception as error:  # the HTTP library's errors differ between the client's versions
+                # An old client gives up when the connection drops, even while bytes keep coming.
+                if blob.present() <= start or getattr(error, "response", None) is not None:
+                    raise HubError(
+                        f"the download of {name} broke off ({one_line(error)}); pull again to go on"
+                    ) from error
 
     def _verify(self, name: str, blob: Blob) -> None:
         digest = hashlib.sha256()
