@@ -5,9 +5,10 @@ The template is never shown tools or calls, so the chat layer describes those as
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Any
 
 _STRING = r'"(?:\\.|[^"\\\n])*"|`[^`]*`'
 _ACTION = re.compile(rf'\{{\{{(-\s)?(?:/\*.*?\*/|((?:{_STRING}|[^"`{{}}])*?))(\s-)?\}}\}}', re.DOTALL)
@@ -15,7 +16,7 @@ _TOKEN = re.compile(rf"{_STRING}|\)[.\w]*|:=|[$.\w-]+|\S")
 _PATH = re.compile(r"(\$\w*)?((?:\.\w+)*|\.)")
 _BLANKS = " \t\r\n"
 _LONGEST = 1 << 16  # characters
-_FUNCTIONS: dict[str, Callable[..., str]] = {
+_FUNCTIONS: dict[str, Any] = {  # each takes its arguments as Jinja, and gives Jinja
     "ne": "{} != {}".format,
     "lt": "{} < {}".format,
     "le": "{} <= {}".format,
