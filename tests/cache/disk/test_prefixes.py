@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 import tiny
-from cache.disk.rig import PARAMS, PROMPT, SAME_BUILD, blocks_taken, cached, entries, load, run
+from cache.disk.rig import PARAMS, PROMPT, SAME_BUILD, blocks_taken, cached, entries, load, run, warnings
 from engine.rig import Listener, answer, bits, core_of, pages_in_use, settle, text, watch, with_pages
 
 from forerun import ForerunError
@@ -37,6 +37,7 @@ def test_nothing_is_written_unless_it_is_asked_for(tiny_folder, disk, size):
         ({"disk_cache": "lots"}, "disk_cache must be a size such as 4GB"),
         ({"disk_cache": True}, "disk_cache must be a size"),
         ({"disk_cache": -1}, "disk_cache must be a size"),
+        ({"disk_cache": "10"}, "a disk_cache of 10 bytes holds nothing; give a unit"),
         ({"device": "reference"}, "does not work with device=reference"),
         ({"devices": "torchrun", "attention_speculation": 0.1}, "does not work with devices=torchrun"),
     ],
@@ -206,6 +207,12 @@ def test_a_text_that_is_larger_than_the_cache_keeps_its_head(tiny_folder, disk):
     found = [cached(tiny_folder, text(500), disk_cache=limit) for _ in range(3)]
     assert found[0] == 0 < min(found[1:])
     assert blocks_taken(disk) <= limit
+
+
+def test_a_cache_that_is_too_small_for_one_page_says_so(tiny_folder, disk, caplog):
+    size = page_size(tiny_folder, disk)
+    assert [cached(tiny_folder, disk_cache=size // 2) for _ in range(2)] == [0, 0]
+    assert "this model's first 64 tokens take" in warnings(caplog)[0]
 
 
 def test_all_models_share_one_limit_and_a_lower_one_holds_at_once(tiny_folder, kin_folder, disk):

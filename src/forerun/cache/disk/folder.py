@@ -82,7 +82,7 @@ class DiskFolder:
 
     def write(self, name: str, parts: Sequence[Bytes], stamp: int) -> bool:
         """False if there is room for it only in place of entries that were used after `stamp`."""
-        size, path = _charge(entry_bytes(parts)), self.path / name
+        size, path = charge(entry_bytes(parts)), self.path / name
         if size > self.limit:
             return False
         with self._locked():
@@ -153,10 +153,10 @@ class DiskFolder:
                     with suppress(FileNotFoundError):
                         status = file.stat(follow_symlinks=False)
                         stamp = status.st_mtime_ns if status.st_mtime_ns <= time.time_ns() else 0
-                        yield stamp, _charge(status.st_size), file.path
+                        yield stamp, charge(status.st_size), file.path
 
 
-def _charge(size: int) -> int:
+def charge(size: int) -> int:
     """What a file takes of a disk: whole blocks, and one more for its folder."""
     return (-(-size // _BLOCK) + 1) * _BLOCK
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import cast
 
 from forerun.cache.disk.contents import CacheContents
-from forerun.cache.disk.folder import DiskFolder, cache_home
+from forerun.cache.disk.folder import DiskFolder, cache_home, charge
 from forerun.cache.disk.identity import cache_key
 from forerun.cache.disk.names import STATE, beginnings, folders_of, name_of
 from forerun.cache.disk.restore import DiskReaders, Restore
@@ -15,7 +15,7 @@ from forerun.cache.disk.writer import DiskWriter, Unsaved
 from forerun.cache.portable import Bytes, PortableBackend
 from forerun.cache.prefix import PrefixCache
 from forerun.errors import ForerunError
-from forerun.options import Options, parse_size
+from forerun.options import Options, format_size, parse_size
 from forerun.plan.batch import Backend
 from forerun.plan.ops import Plan
 from forerun.plan.shapes import PAGE
@@ -36,6 +36,8 @@ class DiskTier:
         """None unless the options ask for it. `adapter` names the LoRA adapter's content."""
         if not (limit := parse_size(options.disk_cache or 0)):
             return None
+        if limit < charge(1):  # to go on would empty the cache of all models
+            raise ForerunError(f"a disk_cache of {limit} bytes holds nothing; give a unit, such as 10GB")
         if options.device == "reference" or options.devices == "torchrun":
             other = "device=reference" if options.device == "reference" else "devices=torchrun"
             raise ForerunError(f"disk_cache does not work with {other}; leave one of them out")
@@ -56,7 +58,11 @@ class DiskTier:
         except ForerunError as error:
             _log.warning("going on without the disk cache: %s", error)
             return None
-        return StoredCache(self, key, CacheContents(cache, portable, plans[0].cache.state_bytes))
+        state_bytes, limit = plans[0].cache.state_bytes, self.folder.limit
+        if (least := charge(cache.pool.page_bytes + state_bytes)) > limit:
+            sizes = format_size(limit), PAGE, format_size(least)
+            _log.warning("disk_cache is %s, and this model's first %d tokens take %s; raise it", *sizes)
+        return StoredCache(self, key, CacheContents(cache, portable, state_bytes))
 
     def close(self, *, flush: bool) -> None:
         self.writer.close(flush=flush)
