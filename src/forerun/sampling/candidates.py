@@ -46,15 +46,15 @@ class Candidates:
             self._row = self._edits.pop(0)(self._row, slice(None))
         return self._row
 
-    def heads(self, least: int = 1) -> Iterator[bool]:
+    def heads(self, least: int = 0) -> Iterator[bool]:
         """Makes the head ever longer, from `least` tokens on, and says each time whether that is all."""
         if not self.whole:
             yield True
             return
-        if len(self.ids) >= least:
+        if len(self.ids) >= max(least, 1):
             yield False
         row = self.all_values()
-        count = least if least > 1 else 256
+        count = least or 256
         while True:
             self.ids, self.values = _native.top_k(row, min(count, len(row)))
             self._floor = self.values[-1]

@@ -35,9 +35,7 @@ class SamplerChain:
         names, self.greedy = _active(params, vocabulary)
         self._scale = 1 / params.temperature if params.temperature and "temperature" in names else 1.0
         late = "temperature" in names and set(names[names.index("temperature") :]) & set(_PENALTIES)
-        self.scale = (
-            1.0 if late else self._scale
-        )  # what the values that it leaves are yet to be multiplied by
+        self.scale = 1.0 if late else self._scale  # the values that it leaves are yet to be multiplied by it
         self._penalties = Penalties(params, prompt, vocabulary) if {"bias", "penalties"} & {*names} else None
         self.dry = Dry(params, prompt, spell) if "dry" in names else None
         self.mirostat = Mirostat(params, vocabulary) if "mirostat" in names else None

@@ -153,7 +153,7 @@ class Sampler:
     def _best(self, candidates: Candidates) -> int:
         if not self.greedy:
             return _native.gumbel_argmax(candidates.all_values(), None, self.scale, self.key)
-        next(candidates.heads())
+        next(candidates.heads(1))
         return int(candidates.ids[0])
 
     def _survivors(self, candidates: Candidates) -> Survivors:
