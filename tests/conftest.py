@@ -1,5 +1,6 @@
 import gc
 import signal
+from functools import partial
 
 import hypothesis
 import numpy as np
@@ -48,6 +49,12 @@ def _no_files_of_the_user(tmp_path_factory):
         patch.setenv("FORERUN_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
         yield
+
+
+@pytest.fixture
+def quick_closing(monkeypatch):
+    """For tests that close many models, since each full collection would walk all of transformers."""
+    monkeypatch.setattr(gc, "collect", partial(gc.collect, 0))
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,8 @@ from forerun.load import Tokenizer
 from forerun.models import open_checkpoint, task_at
 from forerun.options import Options
 
+pytestmark = pytest.mark.usefixtures("quick_closing")
+
 ONE = Options(threads=1)
 MEAN = {"pooling_mode_mean_tokens": True}
 # Short and long ones, among them one past a span of attention and a batch's rows.

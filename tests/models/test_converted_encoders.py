@@ -15,6 +15,8 @@ from forerun.load.gguf_file import read_gguf
 from forerun.models import locate, task_at
 from forerun.options import Options
 
+pytestmark = pytest.mark.usefixtures("quick_closing")
+
 EXPECTED = json.loads((FOLDER / "encoders" / "expected.json").read_text(encoding="utf-8"))
 
 

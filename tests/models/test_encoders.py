@@ -21,6 +21,8 @@ from forerun.models.locate import required_files
 from forerun.models.registry import architectures
 from forerun.options import Options
 
+pytestmark = pytest.mark.usefixtures("quick_closing")
+
 EXACT = Options(threads=1, weights="bf16", device="cpu")
 MEAN = {"pooling_mode_mean_tokens": True}
 SCORER = "AutoModelForSequenceClassification"

@@ -1,22 +1,13 @@
-import gc
-from functools import partial
-
 import families
 import pytest
 import tiny
 
 
 @pytest.fixture(autouse=True)
-def disk(tmp_path, monkeypatch):
+def disk(tmp_path, monkeypatch, quick_closing):
     """The disk cache's folder, which is not there yet."""
     monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "home"))
     return tmp_path / "home" / "disk-cache"
-
-
-@pytest.fixture(autouse=True)
-def _quick_closing(monkeypatch):
-    """These tests close hundreds of engines, and each full collection would walk all of transformers."""
-    monkeypatch.setattr(gc, "collect", partial(gc.collect, 0))
 
 
 @pytest.fixture(scope="session")
