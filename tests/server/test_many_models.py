@@ -1,6 +1,7 @@
 """One server over several models: names, defaults, the budget, the start, and the log."""
 
 import gc
+import itertools
 import json
 import logging
 import os
@@ -161,7 +162,9 @@ def test_an_unloaded_model_leaves_nothing_behind(serve_many, folders):
         wait_for(lambda: not any(part() for part in parts), 20)
     finally:
         gc.enable()
-    assert server.http.post(TEXT, json=SMALL | {"model": "a", "keep_alive": "soon"}).status_code == 400
+    for path, wrong in itertools.product((TEXT, "/api/generate"), ("soon", True)):
+        reply = server.http.post(path, json=SMALL | {"model": "a", "keep_alive": wrong})
+        assert (reply.status_code, "keep_alive" in reply.text) == (400, True)
 
 
 def test_a_model_that_can_never_fit_is_a_400_with_both_sizes(serve_many, folders):
@@ -285,8 +288,10 @@ def test_an_encoder_is_served_beside_a_chat_model_and_stops_for_a_hang_up(serve_
     server = serve_many(folders | {"bert": encoders.write("bert", tmp_path)})
     usage = server.openai.embeddings.create(model="bert", input=encoders.TEXTS).usage
     assert read_metrics(server.http)["prompt_tokens_total"] == usage.prompt_tokens
-    for path, model in (("/v1/embeddings", "a"), (TEXT, "bert")):
-        assert server.http.post(path, json=SMALL | {"model": model, "input": "x"}).status_code == 400
+    asked = SMALL | {"input": "x", "query": "x", "documents": ["x"]}
+    for path, model in (("/v1/embeddings", "a"), (TEXT, "bert"), ("/rerank", "bert")):
+        reply = server.http.post(path, json=asked | {"model": model})
+        assert (reply.status_code, reply.json()["error"]["message"].split()[0]) == (400, model)
     assert loaded(server) == ["bert", "a"]
 
     runner = server.host.service(server.host.acquire("bert")).encoder._queue._runner

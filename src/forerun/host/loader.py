@@ -72,7 +72,7 @@ class BudgetLoader:
         stated = parse_size(entry.settings.get("memory") or self._whole)
         with _giving_way():
             self._measured.clear()
-            checkpoint = open_checkpoint(entry.source)
+            checkpoint = _checkpoint_of(entry)
             options = self._options_of(entry, checkpoint)
             budget = min(stated, self.room) - self._outside_of(checkpoint, options)
             needs = self._needs(checkpoint, options, max(budget, 1))
@@ -96,9 +96,7 @@ class BudgetLoader:
         with _giving_way():
             checkpoint = self._measured.pop(engine_key(entry), None)
             self._measured.clear()
-            checkpoint = checkpoint or open_checkpoint(entry.source)
-            if entry.as_generator:
-                checkpoint = replace(checkpoint, pipeline=None)
+            checkpoint = checkpoint or _checkpoint_of(entry)
             options = self._options_of(entry, checkpoint)
             outside = self._outside_of(checkpoint, options)
             memory = self._all_for(entry.name, checkpoint, options) if self._alone else size - outside
@@ -209,6 +207,14 @@ class ReadyLoader:
     def close(self, opened: OpenModel) -> None:
         if opened.model is not self._model:
             opened.model.close()
+
+
+def _checkpoint_of(entry: ModelEntry) -> Checkpoint:
+    checkpoint = open_checkpoint(entry.source)
+    if entry.as_generator:
+        return replace(checkpoint, pipeline=None)
+    # An encoder's errors reach clients, who know no path. A generator finds its heads by that name.
+    return checkpoint if checkpoint.task == "generate" else replace(checkpoint, name=entry.name)
 
 
 def _opened(model: Engine | Encoder, size: int) -> OpenModel:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from pydantic import Field, StrictBool, model_validator
+from pydantic import Field, StrictBool, StrictFloat, model_validator
 
 from forerun.chat import Conversation, Tool
 from forerun.chat.conversation import effort_level, thinking_for
@@ -30,7 +30,7 @@ class Named(Body):
 
 
 class Loading(Named):
-    keep_alive: float | str | None = Field(
+    keep_alive: StrictFloat | str | None = Field(
         None, description="How long the model then stays loaded: seconds, or such as 10m. Negative: for ever."
     )
 
