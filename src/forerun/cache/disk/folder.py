@@ -15,7 +15,6 @@ from pathlib import Path
 
 import numpy as np
 import platformdirs
-from filelock import FileLock
 
 from forerun.cache.disk.entries import entry_bytes, parse_entry, write_entry
 from forerun.cache.portable import Bytes
@@ -110,6 +109,8 @@ class DiskFolder:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
+        from filelock import FileLock  # slow to import, and only the disk cache needs it
+
         self.make_private()  # the user may have deleted it
         with FileLock(self.path / "lock", mode=0o600).acquire(_LOCK_SECONDS, poll_interval=0.005):
             yield
