@@ -27,6 +27,7 @@ class Checkpoint:
     format: Literal["safetensors", "gguf"] = "safetensors"
     rotation: Rotation | None = field(default=None, repr=False)
     path: Path | None = None  # of a GGUF file
+    folder: Path | None = None  # of safetensors files
     unquantized: tuple[str, ...] = ()  # how the names end of the matrices that are never quantized
     context: int | None = None  # the user's limit on a text's length, by which LongRoPE picks its factors
     pipeline: Pipeline | None = None  # of a model that embeds or reranks

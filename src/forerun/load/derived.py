@@ -61,6 +61,33 @@ def reordered(weight: Weight, order: NDArray[np.intp]) -> Weight:
     return replace(weight, shape=(len(order), weight.columns), read=read)
 
 
+def padded_rows(weight: Weight, size: int, wider: int) -> Weight:
+    """Each run of `size` rows, or of a vector's entries, is followed by zeros up to `wider`."""
+    if size == wider:
+        return weight
+    if len(weight.shape) == 1:
+        spare, length = ((0, 0), (0, wider - size)), weight.columns // size * wider
+        return vector(weight.name, length, lambda: np.pad(weight.floats().reshape(-1, size), spare))
+    rows = weight.rows // size * wider
+
+    def read(start: int, stop: int) -> NDArray[np.uint8]:
+        check_rows(weight.name, rows, start, stop)
+        first, last = (row // wider * size + min(row % wider, size) for row in (start, stop))
+        out = np.zeros((stop - start, weight.stored.nbytes(weight.columns)), np.uint8)  # zero in any type
+        out[np.arange(start, stop) % wider < size] = weight.read(first, last)
+        return out
+
+    return replace(weight, shape=(rows, weight.columns), read=read)
+
+
+def padded_columns(weight: Weight, columns: int) -> Weight:
+    """A matrix whose rows go on with zeros."""
+    if columns == weight.columns:
+        return weight
+    spare = ((0, 0), (0, weight.stored.nbytes(columns - weight.columns)))
+    return replace(weight, shape=(weight.rows, columns), read=lambda *rows: np.pad(weight.read(*rows), spare))
+
+
 def rearranged(
     weight: Weight, shape: tuple[int, int], change: Callable[[NDArray[Any]], NDArray[Any]]
 ) -> Weight:

@@ -18,6 +18,7 @@ from forerun.load.tokenizer import Tokenizer
 from forerun.plan.weights import Weight, decode
 
 MODELOPT = "hf_quant_config.json"  # NVIDIA's checkpoints may have this in place of a quantization_config
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # how a picture is prepared
 
 _SAMPLING = {
     "temperature": "temperature",
@@ -64,6 +65,7 @@ def open_folder(folder: Path, name: str, renamed: Renames, pipeline: Pipeline | 
         end_tokens=frozenset(token for token in ends if token is not None and token >= 0),
         sampling_defaults=_sampling_defaults(generation, generation_path),
         suppressed=tuple(_ids(generation, generation_path, "suppress_tokens")),
+        folder=folder,
         pipeline=pipeline,
     )
 
@@ -192,6 +194,13 @@ def _add_configured_tokens(backend: tokenizers.Tokenizer, settings: dict[str, An
 
 def _spelling(token: Any) -> str:
     return token if isinstance(token, str) else str(token["content"])
+
+
+def read_processor(folder: Path) -> dict[str, Any]:
+    """The processor's settings, with those of its part for pictures among them."""
+    older, newer = (_optional_json(folder / file) for file in PROCESSOR_FILES)
+    own = config_section(newer, "image_processor", folder / PROCESSOR_FILES[1])
+    return older | own | {key: value for key, value in newer.items() if not isinstance(value, dict)}
 
 
 def read_template(folder: Path) -> str | None:

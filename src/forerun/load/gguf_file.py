@@ -83,6 +83,12 @@ class TensorInfo:
 
 def read_gguf(path: Path) -> tuple[Metadata, list[TensorInfo]]:
     """A model's metadata and its language tensors, given any one of its parts."""
+    metadata, entries = read_whole_gguf(path)
+    return metadata, [entry for entry in entries if not entry.name.startswith(_UNREAD)]
+
+
+def read_whole_gguf(path: Path) -> tuple[Metadata, list[TensorInfo]]:
+    """With the tensors of towers and projectors too."""
     metadata, entries = _read_part(path)
     count = metadata.get("split.count", int) or 1
     if count > 1:
@@ -91,7 +97,7 @@ def read_gguf(path: Path) -> tuple[Metadata, list[TensorInfo]]:
         entries = [entry for _, listed in parts for entry in listed]
         if metadata.get("split.tensors.count", int) not in (None, len(entries)):
             raise ForerunError(f"the parts of {path} do not belong together; download them again")
-    return metadata, [entry for entry in entries if not entry.name.startswith(_UNREAD)]
+    return metadata, entries
 
 
 def architecture_in(start: bytes) -> str | None:

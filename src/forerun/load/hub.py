@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from forerun.errors import ForerunError
-from forerun.load.folder import MODELOPT
+from forerun.load.folder import MODELOPT, PROCESSOR_FILES
 from forerun.load.gguf_file import architecture_in
 from forerun.load.hub_cache import gguf_files, gguf_listing, main_snapshot, mark_absent
 from forerun.load.hub_cache import snapshots as snapshots
@@ -26,6 +26,7 @@ _OPTIONAL = (
     "generation_config.json",
     "chat_template.jinja",
     "chat_template.json",
+    *PROCESSOR_FILES,
     MODELOPT,
     INDEX,
 )
@@ -136,12 +137,12 @@ def repository_files(name: str) -> list[str]:
         raise _failure(name, error) from error
 
 
-def fetch_files(name: str, files: Sequence[str]) -> Path:
+def fetch_files(name: str, files: Sequence[str], revision: str | None = None) -> Path:
     """The folder that holds those of these files that the repository has."""
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=[glob.escape(file) for file in files]))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=[*map(glob.escape, files)]))
     except Exception as error:  # as in `_fetch_folder`
         raise _failure(name, error) from error
 

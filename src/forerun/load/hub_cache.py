@@ -22,6 +22,14 @@ def repository_folder(name: str) -> Path:
     return _root() / "--".join(["models", *name.split("/")])
 
 
+def repository_of(path: Path) -> tuple[str, Path] | None:
+    """The name and the snapshot of the repository that a path of the cache lies in."""
+    for snapshot in (path, *path.parents):
+        if snapshot.parent.name == "snapshots" and snapshot.parent.parent.parent == _root():
+            return snapshot.parents[1].name.removeprefix("models--").replace("--", "/"), snapshot
+    return None
+
+
 def snapshots(name: str) -> list[Path]:
     """A repository's folders in the cache, the newest first."""
     return sorted(repository_folder(name).glob("snapshots/*"), key=lambda path: -path.stat().st_mtime)

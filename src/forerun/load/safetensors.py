@@ -72,12 +72,24 @@ def read_tensors(
     # Renaming comes last, so that a family's patterns need not know a quantized matrix's parts.
     tensors: dict[str, Weight] = {}
     for weight in weights:
-        if (name := _new_name(weight.name, renamed)) is None:
+        if (name := new_name(weight.name, renamed)) is None:
             continue
         if name in tensors:
             raise ForerunError(f"{folder} holds a second copy of {name!r}; download it again")
         tensors[name] = replace(weight, name=name)
     return tensors
+
+
+def other_tensors(folder: Path, renamed: Renames) -> list[StoredTensor]:
+    """Those that are no part of the language model, renamed from their names less "model."."""
+    found = []
+    for shard in shard_names(folder):
+        file = WeightFile(folder / shard)
+        for stated, entry, data in _header(file):
+            name = _NOT_TEXT.match(stated) and new_name(stated.removeprefix("model."), renamed)
+            if name and not name.endswith(".inv_freq"):
+                found.append(_stored(file, name, entry, data))
+    return found
 
 
 def read_constants(folder: Path, pattern: str) -> dict[str, list[int]]:
@@ -117,7 +129,7 @@ def all_tensors(file: WeightFile) -> list[StoredTensor]:
 
 def tensor_name(stated: str, renamed: Renames) -> str | None:
     """What `read_tensors` calls a tensor. None if it is no part of the language model."""
-    return None if _NOT_TEXT.match(stated) else _new_name(_WRAPPER.sub("", stated), renamed)
+    return None if _NOT_TEXT.match(stated) else new_name(_WRAPPER.sub("", stated), renamed)
 
 
 def _entries(file: WeightFile, renamed: Renames) -> Iterator[StoredTensor]:
@@ -144,7 +156,7 @@ def _stored(file: WeightFile, name: str, entry: Any, data: int) -> StoredTensor:
     return StoredTensor(name, entry["dtype"], tuple(entry["shape"]), file, data + start, end - start)
 
 
-def _new_name(name: str, renamed: Renames) -> str | None:
+def new_name(name: str, renamed: Renames) -> str | None:
     for pattern, new in renamed.items():
         if new is not None:
             name = re.sub(pattern, new, name)

@@ -63,9 +63,11 @@ class EncoderRecorder(Recorder):
         turned = self.append(ops.RopeCache(q, k, v, CacheLayer(0, 0), rope))
         return self.append(ops.Attention(turned, CacheLayer(0, 0), scale, mask, sinks))
 
-    def plan(self, hidden: Tensor) -> Plan:
-        [scratch] = self._scratch
-        return replace(self.finish(None, **{HIDDEN: hidden}), cache=CacheShape((scratch,)))
+    def plan(self, hidden: Tensor, **others: Tensor) -> Plan:
+        assert len(self._scratch) <= 1
+        return replace(
+            self.finish(None, **{HIDDEN: hidden}, **others), cache=CacheShape(tuple(self._scratch))
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,9 +50,9 @@ class CheckpointReader:
             raise self.refusal(f"its head size is {size} ({key}); forerun needs a multiple of 16, up to 512")
         return size
 
-    def whole_groups(self, key: str) -> int:
+    def whole_groups(self, key: str, default: int | None = None) -> int:
         """A size that is the length of a matrix's rows, where no stored shape shows that."""
-        size = self.count(key)
+        size = self.count(key, default)
         if size % GROUP:
             raise self.refusal(f"its {key} is {size}; forerun needs a multiple of {GROUP}")
         return size
@@ -123,6 +123,10 @@ class CheckpointReader:
         if len(shape) == 2 and weight.columns % GROUP:
             raise self.refusal(f"{name} has {weight.columns} inputs; forerun needs a multiple of {GROUP}")
         return weight
+
+    def unaligned(self, name: str, *shape: int) -> Weight:
+        """A matrix whose rows need not be whole groups, since it is padded or only looked up."""
+        return self._take(name, shape, lambda stored: stored == shape)
 
     def flat(self, name: str, *shape: int) -> Weight:
         """A small table, such as a convolution's taps, as one vector. The file may hold it so already."""

@@ -10,6 +10,7 @@ from forerun import models
 from forerun.errors import ForerunError
 from forerun.models.architecture import Architecture
 from forerun.models.head import HeadFormat
+from forerun.models.vision import VisionFamily
 
 
 @cache
@@ -23,10 +24,19 @@ def head_formats() -> dict[str, HeadFormat]:
     return _defined("HEAD_FORMAT")
 
 
+@cache
+def vision_families() -> list[VisionFamily]:
+    return _each("VISION")
+
+
 def _defined(name: str) -> dict[str, Any]:
+    return {x.model_type: x for x in _each(name)}
+
+
+def _each(name: str) -> list[Any]:
     listed = pkgutil.iter_modules(models.__path__, "forerun.models.")
     found = (getattr(importlib.import_module(module.name), name, None) for module in listed)
-    return {x.model_type: x for x in found if x}
+    return [x for x in found if x]
 
 
 def architecture_of(config: Mapping[str, Any], model: str) -> Architecture:
