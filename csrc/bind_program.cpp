@@ -10,9 +10,11 @@ namespace {
 using NormTuple = std::tuple<Input<float>, float, int>;
 using InputRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Positions = nb::ndarray<const int32_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Pair = std::pair<int, int>;
 using SegmentTuple = std::tuple<std::vector<int>, int, std::vector<std::vector<int>>, std::vector<int>, int,
-                                int, std::vector<Pair>, std::vector<InputRows>>;
+                                int, std::vector<Pair>, std::vector<InputRows>,
+                                std::vector<std::pair<int, InputRows>>, std::optional<Positions>, int>;
 
 std::vector<float> copied(const Input<float>& values) {
   return {values.data(), values.data() + values.size()};
@@ -46,7 +48,9 @@ void bind_parts(nb::module_& m) {
       .value("SIGMOID", Finish::sigmoid)
       .value("CLAMPED_SWIGLU", Finish::clamped_swiglu)
       .value("ROOT_SIGMOID", Finish::root_sigmoid)
-      .value("GELU_ERF", Finish::gelu_erf);
+      .value("GELU_ERF", Finish::gelu_erf)
+      .value("AT_LEAST", Finish::at_least)
+      .value("AT_MOST", Finish::at_most);
   nb::enum_<Recurrence::Rule>(m, "Rule")
       .value("ShortConvolution", Recurrence::Rule::short_convolution)
       .value("DeltaNet", Recurrence::Rule::delta_net)
@@ -99,9 +103,11 @@ void bind_instructions(nb::class_<Program>& program) {
   program.def("add_buffer", &Program::add_buffer)
       .def("add_constant", [](Program& self, const Input<float>& values,
                               bool selected) { return self.add_constant(copied(values), selected); })
-      .def("add_rope", &Program::add_rope)
+      .def("add_rope", &Program::add_rope, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg() = std::vector<int>())
       .def("add_state_group", &Program::add_state_group)
-      .def("embed", &Program::embed)
+      .def("embed", &Program::embed, nb::arg(), nb::arg(), nb::arg(), nb::arg().none() = nb::none())
+      .def("stand_in", &Program::stand_in)
       .def("input", &Program::input)
       .def("norm",
            [](Program& self, int out, int x, const NormTuple& norm) { self.norm(out, x, norm_of(norm)); })
@@ -172,15 +178,32 @@ void bind_instructions(nb::class_<Program>& program) {
       });
 }
 
-void run(Program& self, std::vector<SegmentTuple> tuples) {
+// It points into the tuples' arrays.
+std::vector<Segment> batch_of(std::vector<SegmentTuple>& tuples) {
   std::vector<Segment> batch;
-  for (auto& [tokens, start, tables, parents, logits, state, spans, inputs] : tuples) {
-    batch.push_back(
-        {std::move(tokens), start, std::move(tables), std::move(parents), logits, state, std::move(spans)});
-    for (const InputRows& input : inputs) batch.back().inputs.emplace_back(input.data(), input.size());
+  for (auto& [tokens, start, tables, parents, logits, state, spans, inputs, stand_ins, positions, shift] :
+       tuples) {
+    Segment& segment = batch.emplace_back(Segment{std::move(tokens), start, std::move(tables),
+                                                  std::move(parents), logits, state, std::move(spans)});
+    for (const InputRows& input : inputs) segment.inputs.emplace_back(input.data(), input.size());
+    for (const auto& [first, rows] : stand_ins)
+      segment.stand_ins.push_back({first, int(rows.shape(0)), {rows.data(), rows.size()}});
+    if (positions) segment.positions.emplace(positions->data(), positions->size());
+    segment.shift = shift;
   }
+  return batch;
+}
+
+void run(Program& self, std::vector<SegmentTuple> tuples) {
+  const std::vector<Segment> batch = batch_of(tuples);
   const nb::gil_scoped_release unlocked;
   self.run(batch);
+}
+
+void begin(Program& self, std::vector<SegmentTuple> tuples) {
+  const std::vector<Segment> batch = batch_of(tuples);
+  const nb::gil_scoped_release unlocked;
+  self.begin(batch);
 }
 
 }  // namespace
@@ -224,7 +247,9 @@ void bind_program(nb::module_& m) {
           "accept",
           [](Program& self, int state, const std::vector<int>& nodes) { self.accept(state, nodes); },
           Unlocked())
-      .def("run", run);
+      .def("run", run)
+      .def("begin", begin)
+      .def("resume", &Program::resume, Unlocked());
 }
 
 }  // namespace forerun

@@ -9,7 +9,7 @@
 namespace forerun {
 namespace {
 
-constexpr int kAxes[] = {0, 1, 2, 3};
+constexpr int kLogicalAxes[] = {0, 1, 2, 3};
 constexpr size_t kLine = 64;
 
 // What one position of one head has in an array.
@@ -68,7 +68,8 @@ Geometry Cache::geometry_of(int count, std::span<const int> order, int& heads_in
 
 void Cache::add_pages(int count, std::span<const int> order) {
   require(count > 0 && count <= 65536, "a slab has 1 to 65536 pages");
-  require(order.empty() || std::ranges::is_permutation(order, kAxes), "a layout orders the axes 0 to 3");
+  require(order.empty() || std::ranges::is_permutation(order, kLogicalAxes),
+          "a layout orders the axes 0 to 3");
   int heads_in_line = heads_in_line_;
   const Geometry geometry = geometry_of(count, order, heads_in_line);
   uint8_t* const slab = arena_.take<uint8_t>(layers * geometry.layer * (geometry.tiled ? count : 1));

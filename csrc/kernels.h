@@ -49,6 +49,8 @@ enum class Finish {
   clamped_swiglu,
   root_sigmoid,
   gelu_erf,
+  at_least,
+  at_most,
 };
 
 struct Product {

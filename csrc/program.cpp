@@ -35,7 +35,7 @@ Program::Program(std::shared_ptr<Pool> pool, int most_rows, std::shared_ptr<Weig
       limits_{most_rows},
       attention_(kernels_, *pool_, groups_, step_),
       experts_(kernels_, *pool_, most_rows) {
-  require(most_rows > 0 && most_rows <= 8192, "a program has 1 to 8192 rows");
+  require(most_rows > 0 && most_rows <= 16384, "a program has 1 to 16384 rows");
   for (const auto& group : groups_)
     require(&present(group)->kernels == &kernels_, "weights and cache must be for one instruction set");
   if (states) add_state_group(std::move(states));
@@ -62,15 +62,20 @@ int Program::add_constant(std::span<const float> values, bool selected) {
   return int(buffers_.size()) - 1;
 }
 
-int Program::add_rope(std::vector<double> frequencies, double scale, double growth, int period) {
+int Program::add_rope(std::vector<double> frequencies, double scale, double growth, int period,
+                      std::vector<int> axes) {
   const size_t size = 2 * frequencies.size();
   require(size <= kMaxHeadSize, "a rope is wider than a head");
   for (const double frequency : frequencies)
     require(std::abs(frequency) <= 1024, "a frequency is out of range");
   require(period > 0, "a rope's period is a position or more");
+  if (axes.empty()) axes.resize(frequencies.size());
+  require(axes.size() == frequencies.size() &&
+              std::ranges::all_of(axes, [](int x) { return x >= 0 && x < kAxes; }),
+          "a rope has an axis from 0 to 2 for each frequency, or none");
   const Turns turns = {activations_.take<float>(most_rows() * size + 1),
                        growth ? activations_.take<float>(most_rows()) : nullptr, size};
-  ropes_.push_back({std::move(frequencies), scale, growth, period, turns});
+  ropes_.push_back({std::move(frequencies), scale, growth, period, std::move(axes), turns});
   return int(ropes_.size()) - 1;
 }
 
@@ -348,31 +353,65 @@ void Program::trace(bool on) {
   tracing_ = on;
 }
 
-void Program::run(std::span<const Segment> batch) {
-  const auto claim = pool_->claim();
+void Program::fill_turns(const Rope& rope, size_t row) const {
+  const size_t half = rope.frequencies.size();
+  const auto& positions = step_.rows[row].axes;
+  if (rope.turns.factors)
+    rope.turns.factors[row] = float(1 + rope.growth * exact::log(1.0 + positions[0] / rope.period));
+  for (size_t i = 0; i < half; ++i) {
+    const exact::Turn turn = exact::turn(positions[rope.axes[i]] * rope.frequencies[i]);
+    rope.turns.data[2 * half * row + i] = float(turn.cos * rope.scale);
+    rope.turns.data[2 * half * row + half + i] = float(turn.sin * rope.scale);
+  }
+}
+
+void Program::prepare(std::span<const Segment> batch) {
+  next_.reset();
   step_.prepare(batch, groups_, limits_);
   for (Recurrence& recurrence : recurrences_) recurrence.begin_step(batch);
   attention_.begin_step();
   for (const Rope& rope : ropes_) {
-    const size_t half = rope.frequencies.size();
-    for (size_t row = 0; row < step_.rows.size(); ++row) {
-      if (rope.turns.factors)
-        rope.turns.factors[row] =
-            float(1 + rope.growth * exact::log(1 + step_.rows[row].position / rope.period));
-      for (size_t i = 0; i < half; ++i) {
-        const exact::Turn turn = exact::turn(step_.rows[row].position * rope.frequencies[i]);
-        rope.turns.data[2 * half * row + i] = float(turn.cos * rope.scale);
-        rope.turns.data[2 * half * row + half + i] = float(turn.sin * rope.scale);
-      }
-    }
+    for (size_t row = 0; row < step_.rows.size(); ++row) fill_turns(rope, row);
   }
   times_.assign(tracing_ ? instructions_.size() : 0, {});
-  for (size_t i = 0; i < instructions_.size(); ++i) {
-    if (instructions_[i].guard && !instructions_[i].guard()) continue;
-    const double start = tracing_ ? now() : 0;
-    instructions_[i].run();
-    if (tracing_) times_[i] = {start, now()};
+}
+
+void Program::run_instruction(size_t i) {
+  if (instructions_[i].guard && !instructions_[i].guard()) return;
+  const bool timed = i < times_.size();
+  const double start = timed ? now() : 0;
+  instructions_[i].run();
+  if (timed) times_[i] = {start, now()};
+}
+
+void Program::run(std::span<const Segment> batch) {
+  const auto claim = pool_->claim();
+  prepare(batch);
+  for (size_t i = 0; i < instructions_.size(); ++i) run_instruction(i);
+}
+
+void Program::begin(std::vector<Segment> batch) {
+  const auto claim = pool_->claim();
+  next_.reset(), held_.clear();
+  const auto hold = [&](std::span<const float>& x) { x = held_.emplace_back(x.begin(), x.end()); };
+  for (Segment& segment : batch) {
+    for (auto& input : segment.inputs) hold(input);
+    for (StandIns& run : segment.stand_ins) hold(run.values);
   }
+  prepare(batch);
+  next_ = 0;
+}
+
+bool Program::resume(double seconds) {
+  const auto claim = pool_->claim();
+  require(next_.has_value(), "no step has begun");
+  const double end = now() + seconds;
+  while (*next_ < instructions_.size()) {
+    run_instruction((*next_)++);
+    if (*next_ < instructions_.size() && now() >= end) return false;
+  }
+  next_.reset(), held_.clear();
+  return true;
 }
 
 }  // namespace forerun

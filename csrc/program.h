@@ -62,12 +62,14 @@ class Program {
   int add_buffer(int width, bool selected);
   // A buffer whose every row is these values.
   int add_constant(std::span<const float> values, bool selected);
-  int add_rope(std::vector<double> frequencies, double scale, double growth = 0, int period = 1);
+  int add_rope(std::vector<double> frequencies, double scale, double growth = 0, int period = 1,
+               std::vector<int> axes = {});
   // One more group of states, of another shape. The constructor's is the first.
   void add_state_group(std::shared_ptr<States> states);
 
   // Each of these checks its shapes and appends one instruction, which forerun.plan.ops describes.
-  void embed(int out, int table, float scale);
+  void embed(int out, int table, float scale, std::optional<int> stand_in_token = {});
+  void stand_in(int out, int x, int part);
   void input(int out);
   void norm(int out, int x, Norm norm);
   void layer_norm(int out, int x, Norm norm, std::vector<float> bias);
@@ -96,7 +98,10 @@ class Program {
   void softmax(int logits, int k);
 
   // For instructions that are defined elsewhere. Those appended after a guard run only while it holds.
-  void append(std::function<void()> run) { instructions_.push_back({guard_, std::move(run)}); }
+  void append(std::function<void()> run) {
+    next_.reset();  // an unfinished step was checked for the other instructions only
+    instructions_.push_back({guard_, std::move(run)});
+  }
   void guard(std::function<bool()> holds) { guard_ = std::move(holds); }
 
   void schedule(Schedule schedule);
@@ -107,6 +112,10 @@ class Program {
   void copy_state(int source, int target);
   void accept(int state, std::span<const int> nodes);
   void run(std::span<const Segment> batch);
+  // The same in slices. `begin` copies the batch's arrays. `resume` runs one instruction, and more until so
+  // many seconds have passed, and says whether the step is done.
+  void begin(std::vector<Segment> batch);
+  bool resume(double seconds);
   // Whether `run` notes when each instruction starts and ends.
   void trace(bool on);
 
@@ -134,6 +143,7 @@ class Program {
     std::vector<double> frequencies;
     double scale, growth;
     int period;
+    std::vector<int> axes;  // by frequency
     Turns turns;
   };
 
@@ -150,6 +160,9 @@ class Program {
   Picks picks_in(int index, int block, CacheLayer at) const;
   const std::vector<std::shared_ptr<States>>& states() const;
   Cache& cache(int group) const;
+  void prepare(std::span<const Segment> batch);
+  void fill_turns(const Rope& rope, size_t row) const;
+  void run_instruction(size_t i);
 
   const std::shared_ptr<Pool> pool_;
   const std::shared_ptr<Weights> weights_;
@@ -164,6 +177,8 @@ class Program {
   std::function<bool()> guard_;
 
   Step step_;
+  std::optional<size_t> next_;            // the instruction that an unfinished step runs next
+  std::vector<std::vector<float>> held_;  // its inputs and stand-ins
   AttentionOps attention_;
   Experts experts_;
   std::deque<Recurrence> recurrences_;  // one for each group of states

@@ -7,15 +7,33 @@
 
 namespace forerun {
 
-void Program::embed(int out_index, int table_index, float scale) {
+void Program::embed(int out_index, int table_index, float scale, std::optional<int> stand_in_token) {
   const Buffer out = buffer(out_index);
   const Matrix table = weights_->matrix(table_index);
   require(out.width == table.columns && !out.selected, "an embedding must match its buffer");
+  require(!stand_in_token || (*stand_in_token >= 0 && *stand_in_token < table.rows),
+          "a token id is out of range");
   limits_.vocabulary = std::min(limits_.vocabulary, table.rows);
   for_rows(out, [=, this](int row) {
     float* const to = out.row(row);
-    kernels_.unpack_row(table, step_.rows[row].token, to);
+    const Step::Row& own = step_.rows[row];
+    kernels_.unpack_row(table, own.stand_in ? stand_in_token.value_or(own.token) : own.token, to);
     for (int i = 0; i < out.width; ++i) to[i] *= scale;
+  });
+}
+
+void Program::stand_in(int out_index, int x_index, int part) {
+  const Buffer x = buffer(x_index), out = buffer_like(out_index, x);
+  require(part >= 0 && part < 64 && out.stride && out.data != x.data,
+          "a stand-in has up to 64 parts, and each needs a buffer of its own");
+  const size_t start = size_t(part) * x.width;
+  limits_.stand_in = std::max(limits_.stand_in, start + x.width);
+  for_rows(out, [=, this](int row) {
+    const float *const own = x.row(row), *const given =
+                                             step_.rows[x.selected ? step_.selected[row] : row].stand_in;
+    float* const to = out.row(row);
+    if (!given || !part) return void(std::copy_n(given ? given : own, x.width, to));
+    for (int i = 0; i < x.width; ++i) to[i] = own[i] + given[start + i];
   });
 }
 

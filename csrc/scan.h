@@ -23,8 +23,7 @@ struct Mask {
   bool symmetric = false;
 
   int first_seen(const Step::Row& row) const {
-    int first = row.position < window ? 0 : row.position + 1 - window;
-    if (spans && !symmetric && row.span_first < first) first = row.span_first;
+    const int first = row.position < window ? 0 : row.position + 1 - window;
     return prefix ? first / kPage * kPage : first;
   }
   int last_seen(const Step::Row& row) const {

@@ -28,6 +28,17 @@ int check(const Segment& segment, const Step::Limits& limits) {
     require(free <= first && first < end && end <= slots - nodes, "spans lie in order among a trunk's rows");
     free = end;
   }
+  free = segment.start;
+  for (const auto& [first, rows, values] : segment.stand_ins) {
+    require(free <= first && rows > 0 && int64_t{first} + rows <= slots - nodes,
+            "stand-ins lie in order among a trunk's rows");
+    require(limits.stand_in && values.size() == rows * limits.stand_in,
+            "a segment's stand-ins must match the plan");
+    free = first + rows;
+  }
+  require(segment.shift > -(1 << 29) && segment.shift < 1 << 29, "a segment's shift is out of range");
+  require(!segment.positions || segment.positions->size() == size_t(count) * kAxes,
+          "a segment has three positions for each row, or none");
   return slots - nodes;
 }
 
@@ -46,7 +57,7 @@ void Step::prepare(std::span<const Segment> batch, const Groups& groups, const L
     const Run wanted = {int(rows.size()) + count - segment.logits, segment.logits, int(selected.size())};
     sequences.push_back({int(rows.size()), count, pages.empty() ? 0 : int(pages[0].size()), trunk, wanted});
     add_pages(segment, groups);
-    add_rows(segment);
+    add_rows(segment, limits);
     for (size_t input = 0; input < inputs.size(); ++input) {
       for (int i = 0; i < count; ++i)
         inputs[input].push_back(segment.inputs[input].data() + i * limits.inputs[input]);
@@ -67,7 +78,7 @@ void Step::add_pages(const Segment& segment, const Groups& groups) {
   }
 }
 
-void Step::add_rows(const Segment& segment) {
+void Step::add_rows(const Segment& segment, const Limits& limits) {
   const auto [first_row, count, first_page, trunk, wanted] = sequences.back();
   for (int i = 0; i < count; ++i) {
     const int slot = segment.start + i, branch = int(branches.size());
@@ -75,12 +86,21 @@ void Step::add_rows(const Segment& segment) {
     std::reverse(branches.begin() + branch, branches.end());
     const int position = slot < trunk ? slot : trunk + int(branches.size()) - branch - 1;
     if (i >= count - segment.logits) selected.push_back(int(rows.size()));
-    rows.push_back({segment.tokens[i], position, position, position, first_page + slot / kPage, slot % kPage,
+    rows.push_back({segment.tokens[i], position, position, first_page + slot / kPage, slot % kPage,
                     position == slot ? -1 : branch});
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const int turned =
+          segment.positions ? (*segment.positions)[i * kAxes + axis] : position + segment.shift;
+      require(turned >= 0, "a rope's position is negative");
+      rows.back().axes[axis] = turned;
+    }
+  }
+  for (const StandIns& run : segment.stand_ins) {
+    for (int i = 0; i < run.count; ++i)
+      rows[first_row + run.first - segment.start + i].stand_in = &run.values[i * limits.stand_in];
   }
   for (const auto& [first, end] : segment.spans) {
-    for (Row& row : std::span(&rows[first_row + first - segment.start], end - first))
-      row.span_first = first, row.span_last = end - 1;
+    for (Row& row : std::span(&rows[first_row + first - segment.start], end - first)) row.span_last = end - 1;
   }
 }
 

@@ -119,6 +119,29 @@ def sparse_plan(rng, kv_heads, group, head_size, block, count, kv="f16"):
     return f.finish(out, picks=f._ops[-2].out)
 
 
+def picture_plan():
+    """A decoder with a deep stack, a second table, a rope on three axes, and spans in a window."""
+    rng, f = np.random.default_rng(0), recorder(32)
+    tables = [weight(rng.standard_normal((TOKENS, 32))) for _ in range(2)]
+    x = f.add(f.stand_in(f.embed(tables[0], 1.5)), f.embed(tables[1], stand_in_token=3), 0.5)
+    rope = replace(f.rope, axes=(0, 1, 2, 1) * 4)
+    x = f.stand_in(f.add(x, f.attend(x, x, x, 0.05, 9, rope, spans=True)), 1)
+    x = f.add(x, f.attend(x, x, x, 0.05, None, rope))
+    return f.finish(f.clamp(f.stand_in(x, 1), -2.0, 3.0))
+
+
+def picture_batch():
+    """For `picture_plan`: a prompt with two pictures, and a shifted text that ends in a tree."""
+    rng = np.random.default_rng(1)
+    rows, positions = (
+        rng.standard_normal((15, 64), np.float32),
+        rng.integers(20, size=(24, 3), dtype=np.int32),
+    )
+    prompt = Segment(list(range(24)), 0, [0], [], 20, spans=[(2, 14), (18, 21)], positions=positions)
+    prompt = prompt._replace(stand_ins=[(2, rows[:12]), (18, rows[12:])])
+    return [prompt, Segment([5, 6, 7, 8], 0, [1], [-1, -1], 4, stand_ins=[(1, rows[:1])], shift=7)]
+
+
 def random_tree(rng, nodes):
     return [int(rng.integers(-1, node)) if rng.random() < 0.4 else node - 1 for node in range(nodes)]
 

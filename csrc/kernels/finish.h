@@ -32,10 +32,14 @@ inline Floats combined(Finish how, Floats other, Floats y, float constant = 1) {
       return other / (1.0f + exp(other * fma(other * other, splat(-0.0713548163f), splat(-1.59576912f)))) * y;
     case Finish::gelu_erf:
       return other / (1.0f + exp(-other * normal_slope(other))) * y;
+    case Finish::at_least:  // in this order, min and max keep a NaN
+      return max(splat(constant), other) * y;
+    case Finish::at_most:
+      return min(splat(constant), other) * y;
     case Finish::relu2:
       other = other < 0.0f ? Floats{} : other;
       return other * other * y;
-    case Finish::clamped_swiglu:  // in this order, min and max keep a NaN
+    case Finish::clamped_swiglu:
       other = min(splat(7.0f), other), y = max(splat(-7.0f), min(splat(7.0f), y));
       return other / (1.0f + exp(other * -1.702f)) * (y + 1.0f);
     case Finish::root_sigmoid:

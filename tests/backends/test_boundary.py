@@ -179,7 +179,7 @@ def test_whatever_program_is_accepted_stays_in_its_own_memory(calls):
         with contextlib.suppress(ValueError):
             getattr(mesh if name == "choose" else program, name)(*arguments)
     assert (
-        program.run([([0, 1, 31], 63, [[1, 0]], [-1, -1], 2, 0, [], [])]) is None
+        program.run([([0, 1, 31], 63, [[1, 0]], [-1, -1], 2, 0, [], [], [], None, 0)]) is None
     )  # the sanitizers are the judge
     program.accept(0, [1])
 

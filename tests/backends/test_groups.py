@@ -26,11 +26,10 @@ def test_a_mask_without_a_rope_is_torchs_attention(isa, mask):
     found = [outputs(made, text(range(10))), outputs(made, text(range(10, 150), 10)._replace(spans=spans))]
 
     back = np.subtract.outer(np.arange(150), np.arange(150))
-    seen = (back >= 0) & (back < (mask.window or 150))
+    seen = back >= 0
     for first, end in spans if mask.spans else ():
         seen[first:end, first:end] = True
-    if mask.symmetric:
-        seen &= abs(back) < mask.window
+    seen &= (abs(back) if mask.symmetric else back) < (mask.window or 150)
     expected = torch.nn.functional.scaled_dot_product_attention(
         *torch.from_numpy(tables), attn_mask=torch.from_numpy(seen), scale=0.2
     )

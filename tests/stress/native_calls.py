@@ -159,7 +159,9 @@ class Case:
         x, q, turned, both = (buffer(WIDTH) for _ in range(4))
         k, few, half, last = buffer(size * kv_heads), buffer(4), buffer(WIDTH // 2), buffer(WIDTH, True)
         norm, table = (self.floats(WIDTH), 1e-5, random.choice([1, 4])), self.matrix(VOCABULARY, WIDTH)
-        call(program.embed, x, table, 1.0)
+        call(program.embed, q, table, 1.0, random.choice([None, 2]))
+        call(program.stand_in, x, q, random.randrange(2))
+        call(program.stand_in, q, x, 1)
         self.mesh = native.MeshOps(program)
         call(program.input, half)
         constant = call(program.add_constant, self.floats(WIDTH), False)
@@ -174,7 +176,7 @@ class Case:
                 for out, n in ((k, size * kv_heads), (few, 4))
             ]
             call(program.matmul, x, random.choice([norm, None]), parts, 1)
-            rope = call(program.add_rope, [0.5] * 4, 1.0, 0.1 * layer, 7)
+            rope = call(program.add_rope, [0.5] * 4, 1.0, 0.1 * layer, 7, [0, 1, 2, 1] * layer)
             call(program.rope_cache, turned, q, [k] * (2 - latent), (0, layer), rope)
             mask = (
                 random.choice([None, 5, 100]),
@@ -245,6 +247,9 @@ class Case:
             state,
             spans,
             [self.floats(count, WIDTH // 2)],
+            [(first, self.floats(end - first, 2 * WIDTH)) for first, end in spans],
+            random.choice([None, np.arange(3 * count, dtype=np.int32).reshape(-1, 3)]),
+            random.choice([0, 9]),
         )
 
     def step(self):
@@ -255,6 +260,9 @@ class Case:
         for _ in range(3 if self.errs else 0):  # or each field of a segment would seldom get its turn
             call(program.run, [wrong(self.segment(0), random)], errs=0)
         call(program.accept, 0, [0], errs=0.5)
+        call(program.begin, [self.segment(0)], errs=0.5)
+        for _ in range(random.randrange(3)):
+            call(program.resume, random.choice([0.0, math.inf]))
         call(program.copy_state, 0, 1, errs=0.5)
         call(program.copy_slots, 0, self.cache, [0, 65], [PAGES * 64 - 1, 3], errs=0.5)
         for reader in program.counts, program.times:
@@ -278,7 +286,7 @@ class Case:
 def main(first, end):
     bystander = Case(1, errs=0)
     bystander.build()
-    batch = [([1, 2, 3], 0, [[0]], [], 3, 0, [], [bystander.floats(3, WIDTH // 2)])]
+    batch = [([1, 2, 3], 0, [[0]], [], 3, 0, [], [bystander.floats(3, WIDTH // 2)], [], None, 0)]
 
     def result():
         bystander.program.run(batch)

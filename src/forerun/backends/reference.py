@@ -1,6 +1,8 @@
 """Runs each op's own reference, one row at a time. The other backends are tested against it."""
 
-from collections.abc import Hashable, Sequence
+import math
+import time
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ class ReferenceBackend:
         self.slots: list[Floats] = cache_of.slots if cache_of else empty
         self.states: list[_State] = cache_of.states if cache_of else []
         self._nodes: dict[int, list[_State]] = {}  # by state: what each node of its last tree left
+        self._step: Iterator[Outputs | None] = iter(())
 
     def companion(self, plan: Plan, capacity: Capacity, *, own_cache: bool) -> "ReferenceBackend":
         return ReferenceBackend(plan, capacity, None if own_cache else self)
@@ -47,8 +50,24 @@ class ReferenceBackend:
         if nodes:
             self.states[state] = self._nodes.pop(state)[nodes[-1]]
 
-    @np.errstate(all="ignore")  # logits that are not finite are reported by whoever reads them
     def run(self, batch: Batch) -> Outputs:
+        self.begin(batch)
+        outputs = self.resume(math.inf)
+        assert outputs is not None
+        return outputs
+
+    def begin(self, batch: Batch) -> None:
+        self._step = self._op_by_op(batch)
+
+    @np.errstate(all="ignore")  # logits that are not finite are reported by whoever reads them
+    def resume(self, seconds: float) -> Outputs | None:
+        end = time.monotonic() + seconds
+        for outputs in self._step:
+            if outputs or time.monotonic() >= end:
+                return outputs
+        raise ValueError("no step has begun")
+
+    def _op_by_op(self, batch: Batch) -> Iterator[Outputs | None]:
         self._nodes = {}
         plan, each = self._plan, [self._rows(segment) for segment in batch]
         rows = [row for own in each for row in own]
@@ -56,6 +75,7 @@ class ReferenceBackend:
         for op in plan.ops:
             for row in wanted if op.out.selected else rows:
                 row.values[op.out] = np.asarray(op.reference(row), np.float32).reshape(-1)
+            yield None
 
         named = {}
         for name, x in plan.outputs.items():
@@ -65,13 +85,16 @@ class ReferenceBackend:
         ids = np.argsort(-whole, axis=1, kind="stable")[:, : self._top_k].astype(np.int32)
         largest = whole.max(axis=1, initial=-np.inf).astype(np.float64)
         log_sums = largest + np.log(np.exp(whole - largest[:, None]).sum(axis=1))
-        return Outputs(ids, np.take_along_axis(whole, ids, axis=1), log_sums, whole, named)
+        yield Outputs(ids, np.take_along_axis(whole, ids, axis=1), log_sums, whole, named)
 
     def _rows(self, segment: Segment) -> list[Row]:
         """Each row's state is filled in as the ops run, and the rows after it then read that."""
         shape, trunk = self._plan.cache, len(segment.tokens) - len(segment.parents)
         state = self.states[segment.state] if shape.state and segment.start else {}
         nodes = self._nodes[segment.state] = []
+        stand_ins = {first + i: x for first, run in segment.stand_ins for i, x in enumerate(run)}
+        if any(run.shape[1] != self._plan.stand_in_width for _, run in segment.stand_ins):
+            raise ValueError("a segment's stand-ins must match the plan")
         rows = []
         for i, token in enumerate(segment.tokens):
             slot = segment.start + i
@@ -84,7 +107,10 @@ class ReferenceBackend:
             parent = segment.parents[i - trunk] if shape.state and i >= trunk else -1
             inputs = {name: values[i] for name, values in segment.inputs.items()}
             before = state if parent < 0 else nodes[parent]
-            rows.append(Row(token, position, span, inputs, self._weights, shape, self.slots, paths, before))
+            given = segment.positions
+            axes = np.full(3, position + segment.shift, np.int32) if given is None else given[i]
+            cached = shape, self.slots, paths, before
+            rows.append(Row(token, position, span, inputs, self._weights, *cached, axes, stand_ins.get(slot)))
             if i < trunk:
                 state = rows[-1].after
             else:

@@ -54,6 +54,12 @@ class Emulation:
             return self.guessing.run(self.offered(batch))
         return with_hits(self.plain.run(batch), self._no_hits)
 
+    def begin(self, batch: Batch) -> None:
+        raise NotImplementedError("a plan that runs in slices is a companion, which has one device")
+
+    def resume(self, seconds: float) -> Outputs | None:
+        raise ValueError("no step has begun")
+
     def offered(self, batch: Batch) -> Batch:
         return offered(batch, self._guessed)
 

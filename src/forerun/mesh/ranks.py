@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
 from forerun.mesh.backend import Device, Emulation, Mesh, Timeline, may_skip, with_hits
-from forerun.mesh.messages import pack, unpack
+from forerun.mesh.messages import batch_as_message, batch_from, pack, unpack
 from forerun.mesh.rewrite import HITS, Speculation, on_two_devices
 from forerun.mesh.transport import TorchLink
-from forerun.plan.batch import Backend, Batch, Capacity, Outputs, Segment
+from forerun.plan.batch import Backend, Batch, Capacity, Outputs
 from forerun.plan.mesh_ops import Handshake
 from forerun.plan.ops import HIDDEN, Plan
 
@@ -55,20 +55,19 @@ class Follower(_Rank):
         """Until rank 0 has finished."""
         with self._link.patient():
             self._link.post(pack("ready"))
-        while (command := unpack(self._link.fetch())[0]) != ["stop"]:
+        while (message := unpack(self._link.fetch()))[0] != ["stop"]:
             try:
-                answer = pack("done", self._obey(command))
+                answer = pack("done", self._obey(*message))
             except MemoryError:
-                if command[0] != "add_pages":
+                if message[0][0] != "add_pages":
                     raise
                 answer = pack("no memory")
             self._link.post(answer)
 
-    def _obey(self, command: list[Any]) -> _Arrays:
+    def _obey(self, command: list[Any], arrays: _Arrays) -> _Arrays:
         match command:
             case ["run", segments]:
-                batch = [Segment(*x)._replace(windows=dict(own), spans=spans) for x, own, spans in segments]
-                return self._run(batch)
+                return self._run(batch_from(segments, arrays))
             case ["add_pages", count, layout, groups]:
                 self.add_pages(count, layout, groups)
             case ["copy_slots", sources, targets, groups]:
@@ -108,11 +107,13 @@ class _Line:
         self._heart = threading.Thread(target=self._beat, name="forerun-heartbeat", daemon=True)
         self._heart.start()
 
-    def ask(self, command: list[Any], meanwhile: Callable[[], T]) -> tuple[T, _Arrays]:
+    def ask(
+        self, command: list[Any], meanwhile: Callable[[], T], sent: Sequence[NDArray[Any]] = ()
+    ) -> tuple[T, _Arrays]:
         with self._lock:
             if self._closing.is_set():
                 raise ForerunError("the mesh has stopped; start both ranks again")
-            self._link.post(pack(command))
+            self._link.post(pack(command, sent))
             try:
                 own = meanwhile()
                 status, arrays = unpack(self._link.fetch())
@@ -157,11 +158,11 @@ class Leader(_Rank, Mesh):
         return self._link.failure
 
     def run(self, batch: Batch) -> Outputs:
-        fields = Segment._fields.index("inputs")  # no target's plan takes any
-        command = ["run", [(x[:fields], list(x.windows.items()), x.spans) for x in batch]]
+        segments, arrays = batch_as_message(batch)
+        command = ["run", segments]
         if not may_skip(batch):
-            return self._line.ask(command, lambda: Emulation.run(self, batch))[0]
-        own, (hits, *rest) = self._line.ask(command, lambda: self.device.run(self.offered(batch)))
+            return self._line.ask(command, lambda: Emulation.run(self, batch), arrays)[0]
+        own, (hits, *rest) = self._line.ask(command, lambda: self.device.run(self.offered(batch)), arrays)
         hits = np.maximum(own.named[HITS][: len(hits)], hits)
         if rest:
             ids, values, log_sums, whole, *hidden = rest

@@ -32,6 +32,11 @@ class Segment(NamedTuple):
     windows: Mapping[int, list[int]] = {}  # by group, in place of `pages`; those behind the window go unread
     # Ranges of the trunk's new slots, in order, that see themselves whole.
     spans: Sequence[tuple[int, int]] = ()
+    # Runs of the trunk's new slots, in order: the first slot, and the rows that the StandIn ops read.
+    stand_ins: Sequence[tuple[int, NDArray[np.float32]]] = ()
+    # What a rope turns each row by, [rows, 3]. By default that is its position plus `shift`, on every axis.
+    positions: NDArray[np.int32] | None = None
+    shift: int = 0
 
     def table(self, group: int) -> list[int]:
         return self.windows.get(group, self.pages)
@@ -100,6 +105,15 @@ class Backend(Protocol):
     """Replays one plan, and holds the pages of its cache."""
 
     def run(self, batch: Batch) -> Outputs: ...
+
+    def begin(self, batch: Batch) -> None:
+        """Starts a step that `resume` runs in slices. Any step that is unfinished is dropped."""
+
+    def resume(self, seconds: float) -> Outputs | None:
+        """Runs an op, and more until the time is up. It gives None if some are left.
+
+        Companions with caches of their own may run between two slices.
+        """
 
     def add_pages(self, count: int, layout: str = "tiled", groups: Sequence[int] | None = None) -> None:
         """Adds one slab to these paged groups, or to all. A group numbers its pages in the order added."""

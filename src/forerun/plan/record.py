@@ -37,6 +37,7 @@ class Recorder:
         self._convolutions: dict[StateGroup, int] = {}  # as `_paged`
 
     embed = _records(ops.Embed)
+    stand_in = _records(ops.StandIn)
     input = _records(ops.Input)
     ngram_embed = _records(ops.NgramEmbed)
     norm = _records(ops.Norm)
@@ -69,6 +70,11 @@ class Recorder:
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self.elementwise(x, constant=factor)
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        for function, bound in ((Activation.AT_LEAST, low), (Activation.AT_MOST, high)):
+            x = x if math.isinf(bound) else self.elementwise(x, function, bound)
+        return x
 
     def gated(self, x: Tensor, gate: Tensor, function: Activation) -> Tensor:
         """function(gate) * x"""

@@ -4,7 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from plans import TOKENS, assert_same_bits, outputs, recorder, sparse_plan, text, weight
+from plans import (
+    TOKENS,
+    assert_same_bits,
+    outputs,
+    picture_batch,
+    picture_plan,
+    recorder,
+    sparse_plan,
+    text,
+    weight,
+)
 
 from forerun.backends.cuda import trial
 from forerun.backends.cuda.backend import CudaBackend
@@ -71,6 +81,14 @@ def test_masks_with_and_without_spans_read_a_layer_that_another_op_wrote():
         spans = [(2, 4), (10, 70), (70, 72)]
         found.append(outputs(backend, Segment(tokens, 0, [1, 0], [-1, -1], len(tokens), spans=spans)))
     np.testing.assert_allclose(*found, atol=3e-3)
+
+
+def test_stand_ins_and_positions_on_three_axes():
+    made, reference = both(picture_plan(), 2)
+    for batch in [text([1, 2])], picture_batch():  # the second outgrows the room for stand-ins
+        made.begin(batch)
+        expected = outputs(reference, *batch)
+        np.testing.assert_allclose(made.resume(0).whole[: len(expected)], expected, atol=5e-3)
 
 
 def test_a_layer_that_shares_a_cache_runs_only_the_rows_that_want_logits():

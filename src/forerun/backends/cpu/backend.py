@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,15 +80,26 @@ class CpuBackend:
         return other
 
     def run(self, batch: Batch) -> Outputs:
+        self._program.run(self._segments(batch))
+        return self._outputs
+
+    def begin(self, batch: Batch) -> None:
+        self._program.begin(self._segments(batch))
+
+    def resume(self, seconds: float) -> Outputs | None:
+        return self._outputs if self._program.resume(seconds) else None
+
+    def _segments(self, batch: Batch) -> list[Any]:
+        """As the native program takes them."""
         segments = []
         for x in self.ngrams.fed(batch):
             if x.inputs.keys() != set(self._inputs):
                 raise ValueError("a segment's inputs must match the plan")
             inputs = [x.inputs[name] for name in self._inputs]
             tables = x.tables(len(self.groups))
-            segments.append((x.tokens, x.start, tables, x.parents, x.logits, x.state, x.spans, inputs))
-        self._program.run(segments)
-        return self._outputs
+            text = x.tokens, x.start, tables, x.parents, x.logits, x.state
+            segments.append((*text, x.spans, inputs, x.stand_ins, x.positions, x.shift))
+        return segments
 
     def add_pages(self, count: int, layout: str = "tiled", groups: Sequence[int] | None = None) -> None:
         for group in range(len(self.groups)) if groups is None else groups:

@@ -46,7 +46,9 @@ class CpuCompiler:
         program, matrix = self._program, self._matrix
         match op:
             case ops.Embed():
-                program.embed(out, matrix[op.table], op.scale)
+                program.embed(out, matrix[op.table], op.scale, op.stand_in_token)
+            case ops.StandIn():
+                program.stand_in(out, x[0], op.part)
             case ops.Input():
                 program.input(out)
             case ops.Select():
@@ -111,7 +113,7 @@ class CpuCompiler:
     def _rope(self, rope: ops.Rope | None) -> int:
         if rope not in self._ropes:
             turn = rope or ops.Rope(np.empty(0))
-            numbers = turn.frequencies.tolist(), turn.scale, turn.growth, turn.period
+            numbers = turn.frequencies.tolist(), turn.scale, turn.growth, turn.period, turn.axes
             self._ropes[rope] = self._program.add_rope(*numbers)
         return self._ropes[rope]
 

@@ -35,6 +35,7 @@ class CudaBackend:
         """It packs only what `weights_of` lacks. Backends that share a cache must share their `gpu`."""
         self.gpu = gpu or Gpu()
         self._settings: tuple[str, Switches] | None = None
+        self._begun: Batch | None = None
         self.ngrams: NgramFeed = NgramFeed(plan, cache_of.ngrams if cache_of else None)
         named = {name: x for name, x in plan.outputs.items() if name != LOGITS}
         with self.gpu.working():
@@ -66,7 +67,7 @@ class CudaBackend:
         return other
 
     def run(self, batch: Batch) -> Outputs:
-        program, step = self.program, self.program.step
+        program, step, self._begun = self.program, self.program.step, None
         with self.gpu.working():
             bucket = step.prepare(self.ngrams.fed(batch))
             for recurrence in program.recurrences.values():
@@ -80,6 +81,15 @@ class CudaBackend:
                 copy.pull(len(rows := program.written(x)), rows)
             self.gpu.wait()
         return replace(self._outputs, cold=True) if cold else self._outputs
+
+    def begin(self, batch: Batch) -> None:
+        self._begun = batch
+
+    def resume(self, seconds: float) -> Outputs | None:
+        """A step is one graph, and so one slice."""
+        if self._begun is None:
+            raise ValueError("no step has begun")
+        return self.run(self._begun)
 
     def add_pages(self, count: int, layout: str = "tiled", groups: Sequence[int] | None = None) -> None:
         with self.gpu.working(MemoryError):

@@ -70,7 +70,8 @@ class CudaProgram:
     def version(self) -> tuple[object, ...]:
         """It changes with the schedule, and when something has moved whose address a launch holds."""
         step, attention = self.step, self.attention
-        moved = [x.version for x in step.cache.groups], [x.moves for x in step.visits + step.moves]
+        growing = *step.visits, *step.moves, step.stand_ins
+        moved = [x.version for x in step.cache.groups], [x.moves for x in growing]
         grown = [x.version for x in self.recurrences.values()], self.sparse and self.sparse.version
         return *moved, *grown, attention.heads_outermost, attention.switches
 
@@ -142,7 +143,7 @@ class CudaProgram:
                 table = self._weights.matrix(op.table)
                 own = (
                     out,
-                    step.field("tokens"),
+                    step.field(("tokens", op.stand_in_token)),
                     count,
                     float(op.scale),
                     table.data,
@@ -153,6 +154,12 @@ class CudaProgram:
                 return [
                     KernelLaunch(embed, grid, own, {"FORM": table.packing, "ROWS": tiles.rows, "WARPS": 4})
                 ]
+            case ops.StandIn():
+                given = step.stand_ins.device[op.part * width :], step.field("stand-ins")
+                picked = step.field("selected") if op.out.selected else None
+                own = (out, x[0], *given, picked, count, width, step.stand_in_width, int(op.part > 0))
+                grid = (divide_up(size, tiles.rows), divide_up(width, tiles.columns))
+                return [KernelLaunch(rows.stand_in, grid, own, {"ROWS": tiles.rows, "WIDE": tiles.columns})]
             case ops.Input():
                 return [place(out, step.inputs[op.name].device, width, width)]
             case ops.Select():

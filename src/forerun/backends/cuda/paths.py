@@ -64,7 +64,7 @@ class RowPaths:
         self._slots: list[int] = []
         self._moved: list[int] = []  # before each row, and after the last
         self._shared_ends: dict[int, int] = {}  # of the rows off the main line
-        self._spans: dict[int, tuple[int, int]] = {}  # by row
+        self._span_ends: dict[int, int] = {}  # by row
         for segment, first_page in zip(batch, self._first_pages, strict=False):
             self._add_rows(segment, first_page * PAGE)
         self._moved.append(len(self.moves))
@@ -92,11 +92,8 @@ class RowPaths:
         """A row sees the prefix, and `firsts` to `ends`. Shared pages serve it up to `shared_ends`."""
         mask, ends = view.mask, [position + 1 for position in self.positions]
         firsts = [max(end - mask.window, 0) for end in ends] if mask.window else [0] * len(ends)
-        for row, (first, end) in self._spans.items() if mask.spans else ():
-            if mask.symmetric and mask.window:
-                ends[row] = min(self.positions[row] + mask.window, end)
-            else:
-                firsts[row], ends[row] = min(firsts[row], first), end
+        for row, end in self._span_ends.items() if mask.spans else ():
+            ends[row] = min(self.positions[row] + mask.window, end) if mask.symmetric and mask.window else end
         if mask.prefix:
             firsts = [first - first % PAGE for first in firsts]
         blocks, last, asked, each = list[int](), 0, 0, view.queries // view.heads
@@ -118,7 +115,7 @@ class RowPaths:
         self._slots += range(base + start, base + end)
         self.positions += text
         self._moved += [len(self.moves)] * len(text)
-        self._spans |= {first_row + slot - start: span for span in segment.spans for slot in range(*span)}
+        self._span_ends |= {first_row + slot - start: x[1] for x in segment.spans for slot in range(*x)}
         for slot in range(max(start, trunk), end):
             row, branch = first_row + slot - start, segment.branch(slot)
             self.positions.append(position := trunk + len(branch) - 1)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from forerun.backends.cuda.cache import DeviceCache, require
 from forerun.backends.cuda.gpu import PinnedBuffer, divide_up, power_of_two
@@ -48,11 +49,16 @@ class Step:
         gpu, groups = cache.gpu, range(len(cache.groups))
         self.cache, self.capacity, self.room = cache, rows, divide_up(rows, 16) * 16
         self._vocabulary = min((op.table.rows for op in plan.ops_of(ops.Embed)), default=1 << 31)
+        self._stand_in_tokens = dict.fromkeys(op.stand_in_token for op in plan.ops_of(ops.Embed))
+        for op in plan.ops_of(ops.Embed):
+            require(0 <= (op.stand_in_token or 0) < op.table.rows, "a token id is out of range")
+        self.stand_in_width = plan.stand_in_width
         self._widths = {op.name: op.size for op in plan.ops_of(ops.Input)}
         views = dict.fromkeys(view_of(op, plan.cache) for op in plan.ops_of(ops.Attention) if not op.picks)
         self.views = {view: Count.BLOCKS + 4 * i for i, view in enumerate(views)}  # its count of blocks
 
-        fields: dict[Hashable, int] = {"tokens": 1, "selected": 1}  # numbers a row
+        fields: dict[Hashable, int] = {"stand-ins": 1, "selected": 1}  # numbers a row
+        fields |= {("tokens", token): 1 for token in self._stand_in_tokens}
         fields |= {("slots", group): 1 for group in groups}
         fields |= {(name, view): size for view in views for name, size in VIEW_FIELDS.items()}
         counted = power_of_two(Count.BLOCKS + 4 * len(views))
@@ -64,6 +70,7 @@ class Step:
         self.visits = [PinnedBuffer(gpu, 3 << 14, torch.int32) for _ in groups]
         self.moves = [PinnedBuffer(gpu, 2 * PAGE * 128, torch.int32) for _ in groups]
         self.inputs = {name: PinnedBuffer(gpu, rows * n, torch.float32) for name, n in self._widths.items()}
+        self.stand_ins = PinnedBuffer(gpu, self.stand_in_width or 1, torch.float32)  # it grows with a picture
         ropes = dict.fromkeys(op.rope for op in plan.ops_of(ops.RopeCache) if op.rope)
         self.turns = {x: PinnedBuffer(gpu, rows * (2 * len(x.frequencies) + 1), torch.float32) for x in ropes}
         self.rows = self.selected = 0
@@ -85,7 +92,7 @@ class Step:
         branches = len(paths.moves) if self.cache.groups else 0
         host[Count.ROWS], host[Count.SELECTED] = self.rows, self.selected
         host[Count.MOVES], host[Count.RUNS] = branches, len(batch)
-        self._put("tokens", tokens)
+        self._put_tokens(batch, tokens)
         self._put("selected", selected)
         for group, pages in enumerate(self.cache.groups):
             slots, visits, moves = paths.in_group(group, pages)
@@ -97,12 +104,12 @@ class Step:
             host[count] = len(fields["blocks"]) // VIEW_FIELDS["blocks"]
             for name, values in fields.items():
                 self._put((name, view), values)
-        positions = np.array(paths.positions)
+        positions = _rope_positions(batch, paths.positions)
         for rope, turns in self.turns.items():
-            angles, half = positions[:, None] * rope.frequencies, len(rope.frequencies)
+            angles, half = rope.angles(positions), len(rope.frequencies)
             own = turns.host.reshape(-1, 2 * half + 1)[: self.rows]
             own[:, :half], own[:, half:-1] = np.cos(angles) * rope.scale, np.sin(angles) * rope.scale
-            own[:, -1] = 1 + rope.growth * np.log1p(positions // rope.period) if rope.growth else 1
+            own[:, -1] = 1 + rope.growth * np.log1p(positions[:, 0] // rope.period) if rope.growth else 1
             turns.push(own.size)
         for name, rows in self.inputs.items():
             rows.fill(np.concatenate([segment.inputs[name].reshape(-1) for segment in batch]))
@@ -114,6 +121,25 @@ class Step:
     def _put(self, name: Hashable, values: list[int]) -> None:
         start = self._starts[name]
         self._fixed.host[start : start + len(values)] = values
+
+    def _put_tokens(self, batch: Batch, tokens: list[int]) -> None:
+        """With the stand-ins, end to end, and each row's place among them or -1."""
+        places, runs, row, count = [-1] * len(tokens), [], 0, 0
+        for segment in batch:
+            for first, run in segment.stand_ins:
+                at = row + first - segment.start
+                places[at : at + len(run)] = range(count, count + len(run))
+                runs.append(run)
+                count += len(run)
+            row += len(segment.tokens)
+        self._put("stand-ins", places)
+        if runs:
+            self.stand_ins.fill(np.concatenate(runs))
+        for other in self._stand_in_tokens:
+            own = tokens
+            if runs and other is not None:
+                own = [token if place < 0 else other for token, place in zip(tokens, places, strict=True)]
+            self._put(("tokens", other), own)
 
     def _check(self, segment: Segment, before: int) -> None:
         tokens, count, parents = segment.tokens, len(segment.tokens), segment.parents
@@ -130,5 +156,30 @@ class Step:
         for first, end in segment.spans:
             require(free <= first < end <= slots - len(parents), "spans lie in order among a trunk's rows")
             free = end
+        free = segment.start
+        for first, run in segment.stand_ins:
+            end = first + len(run)
+            require(
+                free <= first < end <= slots - len(parents), "stand-ins lie in order among a trunk's rows"
+            )
+            require(
+                run.shape[1:] == (self.stand_in_width or -1,), "a segment's stand-ins must match the plan"
+            )
+            free = end
+        require(abs(segment.shift) < 1 << 29, "a segment's shift is out of range")
+        shape = (count, 3) if segment.positions is None else segment.positions.shape
+        require(shape == (count, 3), "a segment has three positions for each row, or none")
         for table in segment.tables(len(self.cache.groups)):
             require(len(table) * PAGE >= slots, "a page table is too short for its segment")
+
+
+def _rope_positions(batch: Batch, as_text: list[int]) -> NDArray[np.int32]:
+    """[row, axis]"""
+    positions, end = np.array(as_text, np.int32).repeat(3).reshape(-1, 3), 0
+    for segment in batch:
+        start, end = end, end + len(segment.tokens)
+        if segment.positions is not None or segment.shift:
+            own = positions[start:end]
+            own[:] = own + segment.shift if segment.positions is None else segment.positions
+            require(own.min() >= 0, "a rope's position is negative")
+    return positions

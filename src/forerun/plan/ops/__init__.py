@@ -6,7 +6,7 @@ from forerun.plan.ops.elementwise import Activation, Elementwise
 from forerun.plan.ops.ngrams import NgramEmbed, NgramTable
 from forerun.plan.ops.products import Experts, GatedMatmul, Matmul, Route
 from forerun.plan.ops.recurrent import DeltaNet, Mamba2, Recurrent, ShortConvolution
-from forerun.plan.ops.rows import Concat, Embed, Hadamard, Input, LayerNorm, Norm, Select, Slice
+from forerun.plan.ops.rows import Concat, Embed, Hadamard, Input, LayerNorm, Norm, Select, Slice, StandIn
 
 __all__ = [
     "CAUSAL",
@@ -41,5 +41,6 @@ __all__ = [
     "Select",
     "ShortConvolution",
     "Slice",
+    "StandIn",
     "Tensor",
 ]

@@ -30,9 +30,14 @@ class Rope:
     # Llama 4's scaling: a whole query is multiplied by 1 + growth * ln(1 + position // period).
     growth: float = 0.0
     period: int = 1
+    axes: tuple[int, ...] = ()  # for each frequency, which of a row's three positions turns it; or the first
 
-    def turn(self, heads: Floats, position: int) -> Floats:
-        half, angles = len(self.frequencies), position * self.frequencies
+    def angles(self, positions: NDArray[np.int32]) -> NDArray[np.float64]:
+        """From [..., axis] to [..., frequency]."""
+        return np.asarray(positions[..., list(self.axes or [0])] * self.frequencies)
+
+    def turn(self, heads: Floats, positions: NDArray[np.int32]) -> Floats:
+        half, angles = len(self.frequencies), self.angles(positions)
         first, second, rest = np.split(heads, [half, 2 * half], axis=1)
         cos, sin = ((f(angles) * self.scale).astype(np.float32) for f in (np.cos, np.sin))
         return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=1)
@@ -44,15 +49,15 @@ class Mask:
 
     window: int | None = None  # only this many, its own included
     prefix: int = 0  # and this many first positions; the window then reaches back to the start of a page
-    spans: bool = False  # and all of its span, if the segment puts it in one
-    symmetric: bool = False  # but of that span, only what the window reaches in either direction
+    spans: bool = False  # and the rest of its span, if the segment puts it in one
+    symmetric: bool = False  # but of that rest, only as much as the window holds
 
     def seen(self, position: int, span: range) -> list[int]:
         first, end = max(position + 1 - self.window, 0) if self.window else 0, position + 1
         if self.spans and self.symmetric and self.window:
             end = min(position + self.window, span.stop)
         elif self.spans:
-            first, end = min(first, span.start), span.stop
+            end = span.stop
         first -= first % PAGE if self.prefix else 0
         return [*range(min(self.prefix, first)), *range(first, end)]
 
@@ -82,8 +87,8 @@ class RopeCache(Op):
         shape = row.cache.paged[group]
         q, k, v = (row[x or self.q].reshape(-1, shape.head_size) for x in (self.q, self.k, self.v))
         if rope := self.rope:
-            q, k = (rope.turn(x, row.position) for x in (q, k))
-            q *= np.float32(1 + rope.growth * np.log1p(row.position // rope.period))
+            q, k = (rope.turn(x, row.axes) for x in (q, k))
+            q *= np.float32(1 + rope.growth * np.log1p(int(row.axes[0]) // rope.period))
         if self.k:
             slot = row.paths[group][row.position]
             row.slots[group][slot, layer] = stored(k, shape.keys), stored(v if self.v else k, shape.values)

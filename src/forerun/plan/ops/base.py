@@ -38,6 +38,8 @@ class Row:
     slots: list[Floats]  # by group: [slot, layer, side, KV head, dimension]
     paths: list[list[int]]  # by group: the slot of each position, up to the span's end
     before: dict[Hashable, Any]  # by recurrent layer: the state that the text before it left
+    axes: NDArray[np.int32]  # the three positions that a rope turns it by
+    stand_in: Floats | None
     after: dict[Hashable, Any] = field(default_factory=dict)
     values: dict[Tensor, Floats] = field(default_factory=dict)
 
@@ -58,6 +60,11 @@ class Op:
     def every_row(self) -> bool:
         """Whether it reads the batch or fills the cache, and so cannot run on selected rows."""
         return False
+
+    @property
+    def stand_in_width(self) -> int:
+        """How far into a row's stand-in it reads."""
+        return 0
 
     def __post_init__(self) -> None:
         if self.out is _UNSET:
@@ -108,6 +115,11 @@ class Plan:
     @property
     def vocabulary(self) -> int:
         return self.outputs[LOGITS].width if LOGITS in self.outputs else 0
+
+    @property
+    def stand_in_width(self) -> int:
+        """Of a row that stands in for a token. It is 0 if the plan takes none."""
+        return max((op.stand_in_width for op in self.ops), default=0)
 
     @property
     def weights(self) -> list[Weight]:

@@ -26,6 +26,8 @@ class Activation(Enum):
     SIGMOID = "sigmoid"
     CLAMPED_SWIGLU = "clamped_swiglu"  # gpt-oss's, which also bounds what it gates, and adds 1 to that
     ROOT_SIGMOID = "root_sigmoid"  # the sigmoid of a square root that keeps the sign
+    AT_LEAST = "at_least"
+    AT_MOST = "at_most"
 
     def of(
         self, x: NDArray[Any], constant: float = 1.0, times: NDArray[Any] | float = 1.0
@@ -45,6 +47,8 @@ _MEANINGS: dict[Activation, Callable[[NDArray[np.float64], float], NDArray[np.fl
     Activation.SIGMOID: lambda x, c: 1 / (1 + np.exp(-x)),
     Activation.CLAMPED_SWIGLU: lambda x, c: (y := np.minimum(x, SWIGLU_LIMIT)) / (1 + np.exp(-1.702 * y)),
     Activation.ROOT_SIGMOID: lambda x, c: 1 / (1 + np.exp(-np.sign(x) * np.sqrt(np.maximum(abs(x), 1e-6)))),
+    Activation.AT_LEAST: lambda x, c: np.maximum(x, c),
+    Activation.AT_MOST: lambda x, c: np.minimum(x, c),
 }
 
 

@@ -13,17 +13,40 @@ from forerun.plan.weights import Weight
 
 @dataclass(frozen=True)
 class Embed(Op):
-    """table[token] * scale"""
+    """table[token] * scale. For a row that has a stand-in, `stand_in_token` may replace the token."""
 
     table: Weight
     scale: float = 1.0
+    stand_in_token: int | None = None
     every_row = True
 
     def width(self) -> int:
         return self.table.columns
 
     def reference(self, row: Row) -> NDArray[Any]:
-        return np.asarray(row[self.table][row.token] * np.float32(self.scale))
+        own = row.stand_in is None or self.stand_in_token is None
+        return np.asarray(row[self.table][row.token if own else self.stand_in_token] * np.float32(self.scale))
+
+
+@dataclass(frozen=True)
+class StandIn(Op):
+    """Lets in the rows that a segment gives in place of tokens, such as a picture's. Other rows pass.
+
+    A stand-in is made of parts as wide as x. Part 0 replaces x, and a later part is added to x.
+    """
+
+    x: Tensor
+    part: int = 0
+
+    @property
+    def stand_in_width(self) -> int:
+        return (self.part + 1) * self.x.width
+
+    def reference(self, row: Row) -> NDArray[Any]:
+        if row.stand_in is None:
+            return row[self.x]
+        given = row.stand_in[self.part * self.x.width : self.stand_in_width]
+        return row[self.x] + given if self.part else given.copy()
 
 
 @dataclass(frozen=True)

@@ -180,6 +180,34 @@ def place(
     tl.store(out + row.to(tl.int64) * out_stride + column, values, inside)
 
 
+@kernel("adds")
+def stand_in(
+    out: Value,
+    x: Value,
+    given: Value,
+    places: Value,
+    sources: Value,
+    count: Value,
+    width: Value,
+    given_stride: Value,
+    adds: Value,
+    ROWS: tl.constexpr,
+    WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """`places` has each row's place in `given`, or -1. If there are `sources`, they list the rows of x."""
+    begin(OVERLAP)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * WIDE + tl.arange(0, WIDE)[None, :]
+    live = row < tl.load(count)
+    source = row if sources is None else tl.load(sources + row, live, 0)
+    found, inside = tl.load(places + source, live, -1), live & (column < width)
+    at = row.to(tl.int64) * width + column
+    own = tl.load(x + at, inside, 0.0)
+    other = tl.load(given + found.to(tl.int64) * given_stride + column, inside & (found >= 0), 0.0)
+    tl.store(out + at, tl.where(found < 0, own, tl.where(adds != 0, own, 0.0) + other), inside)
+
+
 @kernel("blocks", "inverse")
 def hadamard(
     out: Value,

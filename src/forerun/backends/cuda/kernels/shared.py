@@ -25,6 +25,8 @@ FINISHES = (
     "clamped_swiglu",
     "root_sigmoid",
     "gelu_erf",
+    "at_least",
+    "at_most",
 )
 _LIMIT = tl.constexpr(elementwise.SWIGLU_LIMIT)
 
@@ -148,6 +150,10 @@ def activated(how: Value, x: Value, constant: Value, times: Value) -> Value:
         y = 1 / (1 + tl.exp(tl.where(x == 0, 0.0, tl.where(x < 0, root, -root))))
     elif how == 10:
         y = x * 0.5 * (1 + tl.erf(x * 0.7071067811865476))
+    elif how == 11:
+        y = tl.where(x < constant, constant, x)
+    elif how == 12:
+        y = tl.where(x > constant, constant, x)
     else:
         y = tl.where(x > _LIMIT, _LIMIT, x)
         y /= 1 + tl.exp(-1.702 * y)
