@@ -2,6 +2,8 @@
 
 import json
 import math
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,7 @@ import tiny
 from PIL import Image, ImageDraw
 
 from forerun.backends.cpu import CpuBackend
-from forerun.plan.batch import Capacity
+from forerun.plan.batch import Capacity, Segment
 from forerun.plan.shapes import pages_for
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -83,6 +85,13 @@ FAMILIES = {
         "processor": {"patch_size": 7, "spatial_merge_size": 2},
     },
 }
+# What llama.cpp was shown: a picture of a size that needs little resizing, and a prompt; and what differs.
+CONVERTED = Path(__file__).parent / "converted" / "vision"
+CONVERTED_CASES = {
+    "idefics3": ((64, 64), "the{} hello", {"architectures": ["VLlama3ForCausalLM"]}),
+    "gemma3": ((56, 56), "the\n\n{}\n\n hello", {"layer_types": ["sliding_attention"] * 2}),
+    "mistral3": ((70, 42), "the{} hello", {"tower": {"num_hidden_layers": 3}}),  # the converter needs three
+}
 _PROCESSORS = {"idefics3": "Idefics3", "gemma3": "Gemma3", "mistral3": "Pixtral"}
 _GEMMA_ROLES = ("boi_token", "eoi_token", "image_token")
 
@@ -91,8 +100,8 @@ def seeing_folder(path, family="idefics3", *, seed=0, dtype="bf16", outer=(), to
     """Write a checkpoint. `outer`, `tower` and `text` go into its config, `pixels` into its processor's."""
     path, own, rng = Path(path), FAMILIES[family], np.random.default_rng(seed + 1)
     path.mkdir(parents=True, exist_ok=True)
-    text = tiny.CONFIG | {"vocab_size": tiny.VOCAB_SIZE + len(own["tokens"])} | own["text"] | text
-    del text["architectures"]
+    usual = {key: value for key, value in tiny.CONFIG.items() if key != "architectures"}
+    text = usual | {"vocab_size": tiny.VOCAB_SIZE + len(own["tokens"])} | own["text"] | text
     config = {"model_type": family, "tie_word_embeddings": text["tie_word_embeddings"], **own["outer"]}
     config |= {"text_config": text, "vision_config": own["tower"] | dict(tower), **dict(outer)}
 
@@ -208,3 +217,38 @@ def picture_rows(vision, *images):
         named = projector.run([merged]).named
         rows.append(np.hstack([named[name][: len(merged.tokens)] for name in vision.projector.outputs]))
     return np.concatenate(rows)
+
+
+def prefilled(plan, vision, text, images, room=0):
+    """A backend that has read a prompt with pictures, that segment, and the last token's logits."""
+    tokens, placed = vision.encode(text, [image.size for image in images])
+    runs, rows = [run for picture in placed for run in picture.runs], picture_rows(vision, *images)
+    ends = np.cumsum([stop - start for start, stop in runs])
+    stand_ins = [(start, part) for (start, _), part in zip(runs, np.split(rows, ends[:-1]), strict=True)]
+    backend, pages = CpuBackend(plan, Capacity(len(tokens), 1), threads=1), pages_for(len(tokens) + room)
+    backend.add_pages(pages)
+    spans = runs if vision.bidirectional else ()
+    segment = Segment(tokens, 0, list(range(pages)), [], 1, spans=spans, stand_ins=stand_ins)
+    return backend, segment, backend.run([segment]).whole[0].copy()
+
+
+def last_logits(plan, vision, text, images):
+    return prefilled(plan, vision, text, images)[-1]
+
+
+def their_processor(folder):
+    import transformers
+
+    if "Pixtral" not in Path(folder, "processor_config.json").read_text(encoding="utf-8"):
+        return transformers.AutoProcessor.from_pretrained(folder, backend="pil")
+    # It imports one function from a module that needs torchvision. The module for Pillow has the same one.
+    package = "transformers.models.pixtral"
+    pillow = import_module(f"{package}.image_processing_pil_pixtral")
+    sys.modules.setdefault(f"{package}.image_processing_pixtral", pillow)
+    return import_module(f"{package}.processing_pixtral").PixtralProcessor.from_pretrained(
+        folder, backend="pil"
+    )
+
+
+def their_inputs(processor, text, images, **settings):
+    return processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt", **settings)

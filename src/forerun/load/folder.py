@@ -102,7 +102,7 @@ def config_section(config: dict[str, Any], key: str, path: Path) -> dict[str, An
 def text_config(outer: dict[str, Any], path: Path) -> dict[str, Any]:
     """The language model's own config, with rope's old and new spellings as one."""
     config = config_section(outer, "text_config", path) or dict(outer)
-    for key in ("tie_word_embeddings", "quantization_config"):
+    for key in ("tie_word_embeddings", "quantization_config", "vision_config"):
         if key in outer and not config.get(key):
             config[key] = outer[key]
     if quantization := config_section(config, "quantization_config", path):

@@ -15,7 +15,10 @@ from forerun.load.hub_cache import gguf_files, repository_of, snapshots
 from forerun.load.hub_gguf import ACCESSORY, GgufModel, RepoListing
 from forerun.load.side_files import is_subfolder, words
 
+IN_OLLAMA = "in Ollama's form"  # follows the architecture, as the projector type of a whole model's file
+
 _TYPES = ("F16", "BF16", "Q8_0", "F32")  # the best first: exact, and then small
+_START = 1 << 16  # bytes of a file, which hold its keys up to the vocabulary
 _AUDIO = ("a.", "mm.a.")
 _SWAPS = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
 _CONFIG = {
@@ -54,7 +57,10 @@ def _words(file: str) -> set[str]:
 
 
 def mmproj_beside(path: Path) -> Path | None:
-    """The companion of a GGUF file, if it is on this machine."""
+    """The file on this machine that holds a GGUF model's tower. In Ollama's form, that is its own."""
+    with path.open("rb") as stream:
+        if b".vision.block_count" in stream.read(_START):
+            return path
     if cached := repository_of(path):  # each file lies in the snapshot that was newest at its download
         for folder in (cached[1], *snapshots(cached[0])):
             if found := mmproj_among(path.name, gguf_files(folder), alone=True):
@@ -77,7 +83,13 @@ def fetch_mmproj(path: Path, prefetch: hub.Prefetch | None = None) -> Path | Non
 def read_mmproj(path: Path) -> tuple[Metadata, list[TensorInfo]]:
     """Its metadata, and its tensors for pictures."""
     metadata, entries = read_whole_gguf(path)
-    if metadata.get("general.architecture", str) != "clip":
+    kind = metadata.need("general.architecture", str)
+    if kind != "clip" and f"{kind}.vision.block_count" in metadata.values:
+        own = {key.replace(kind, "clip", 1): x for key, x in metadata.values.items() if key.startswith(kind)}
+        implied = {"clip.has_vision_encoder": True, "clip.projector_type": f"{kind} {IN_OLLAMA}"}
+        metadata = replace(metadata, values=own | implied)
+        entries = [x for x in entries if x.name.startswith(("v.", "mm."))]
+    elif kind != "clip":
         raise ForerunError(f"{path} is no mmproj file; name the one that was published with the model")
     if not metadata.get("clip.has_vision_encoder", bool):
         raise ForerunError(f"{path} holds no vision tower")

@@ -57,7 +57,7 @@ class Decoder:
     def stack(self, block: Callable[[Tensor, "Layer"], Tensor], embedding_scale: float = 1.0) -> Tensor:
         """From the tokens to the normed last hidden state."""
         f = self.f
-        x = f.embed(self.table(), embedding_scale)
+        x = f.stand_in(f.embed(self.table(), embedding_scale))
         for number in range(self.reader.layers):
             x = block(f.mark(f"layer {number}", x), Layer(self, f"model.layers.{number}.", number))
         return f.mark("final", Layer(self, "model.").norm(x, "norm"))
@@ -144,12 +144,16 @@ class Layer:
         rope: Rope | bool = True,
         scale: float | None = None,
         sinks: Weight | None = None,
+        spans: bool = False,
     ) -> Tensor:
-        """`rope` is the layer's own, or True for the model's, or False for no positions at all."""
+        """`rope` is the layer's own, or True for the model's, or False for no positions at all.
+
+        With `spans`, the rows of a picture see each other.
+        """
         model = self.model
         turn = rope if isinstance(rope, Rope) else model.rope if rope else None
         scale = scale or 1 / math.sqrt(model.head_size)
-        return model.f.attention(*qkv, model.head_size, scale, turn, Mask(window), sinks)
+        return model.f.attention(*qkv, model.head_size, scale, turn, Mask(window, spans=spans), sinks)
 
     def gated(
         self, x: Tensor, function: Activation = Activation.SILU, module: str = "mlp", inner: int | None = None

@@ -46,7 +46,7 @@ def _block(model: Decoder) -> Callable[[Tensor, Layer], Tensor]:
     def block(x: Tensor, layer: Layer) -> Tensor:
         window = windows[layer.number]
         q, k, v = layer.qkv(layer.norm(x, "input_layernorm"))
-        h = layer.attention(layer.qk_norm(q, k, v), window, local_rope if window else True, scale)
+        h = layer.attention(layer.qk_norm(q, k, v), window, local_rope if window else True, scale, spans=True)
         x = model.f.add(x, layer.norm(layer.output(h, "self_attn.o_proj"), "post_attention_layernorm"))
 
         h = layer.gated(layer.norm(x, "pre_feedforward_layernorm"), Activation.GELU)

@@ -118,6 +118,9 @@ class CheckpointReader:
     def has(self, name: str) -> bool:
         return name in self._tensors
 
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self._tensors[name].shape if self.has(name) else None
+
     def weight(self, name: str, *shape: int) -> Weight:
         weight = self._take(name, shape, lambda stored: stored == shape)
         if len(shape) == 2 and weight.columns % GROUP:

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,12 +75,17 @@ def sees_at(path: Path, mmproj: str | None = None) -> bool:
         if not mmproj and path.is_dir():
             _folder_family(read_json(path / "config.json"), str(path))
         elif file := Path(os.path.expanduser(mmproj)) if mmproj else mmproj_beside(path):
-            _gguf_family(projector_type(read_mmproj(file)[0]), str(file))
+            _gguf_family(_projector_in(file, file.stat().st_mtime_ns), str(file))
         else:
             return False
     except (ForerunError, OSError):
         return False
     return True
+
+
+@lru_cache(maxsize=1024)
+def _projector_in(file: Path, modified: int) -> str:
+    return projector_type(read_mmproj(file)[0])
 
 
 def _tower_of(checkpoint: Checkpoint, mmproj: str | None) -> _TowerFiles:

@@ -17,12 +17,11 @@ if TYPE_CHECKING:
 
 NAMES = {r"^(vision_tower\.)?(vision_model\.)?": "", r"^head\.": None}
 GGUF_NAMES = {
-    r"^v\.patch_embd\.": "embeddings.patch_embedding.",
-    r"^v\.position_embd\.": "embeddings.position_embedding.",
-    r"^v\.post_ln\.": "post_layernorm.",
+    r"^v\.(patch|position)_emb(?:d|edding)\.": r"embeddings.\1_embedding.",  # the longer names are Ollama's
+    r"^v\.post_(ln|layernorm)\.": "post_layernorm.",
     r"^v\.blk\.": "encoder.layers.",
     r"\.ln([12])\.": r".layer_norm\1.",
-    r"\.attn_(q|k|v|out)\.": r".self_attn.\1_proj.",
+    r"\.attn_(q|k|v|out)(?:put)?\.": r".self_attn.\1_proj.",
     r"\.ffn_up\.": ".mlp.fc1.",
     r"\.ffn_down\.": ".mlp.fc2.",
 }
