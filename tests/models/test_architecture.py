@@ -36,7 +36,7 @@ def define(monkeypatch):
 
 def test_every_family_is_compared_with_transformers():
     writing = {name for name, architecture in architectures().items() if architecture.plan}
-    assert writing == {"llama", *families.FAMILIES}
+    assert writing == {"llama", *families.FAMILIES, "qwen3_vl_text", "qwen3_vl_moe_text"}  # with their towers
 
 
 def test_one_new_file_adds_a_family_in_both_formats(tmp_path):

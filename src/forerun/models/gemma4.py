@@ -5,6 +5,7 @@ layer may have an embedding of its own.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -49,7 +50,8 @@ def _plan(reader: CheckpointReader) -> Plan:
         h = layer.norm(x, "input_layernorm")
         if layer.number < unshared:
             turn = rope(layer.model.head_size, bool(window))
-            h = attended[window] = layer.attention(_qkv(h, layer, bool(window)), window, turn, scale=1)
+            qkv, spans = _qkv(h, layer, bool(window)), bool(window) and pictures_see_themselves(reader.config)
+            h = attended[window] = layer.attention(qkv, window, turn, scale=1, spans=spans)
         else:
             h = f.attention_like(attended[window], _query(h, layer, attended[window]))
         x = f.add(x, layer.norm(layer.output(h, "self_attn.o_proj"), "post_attention_layernorm"))
@@ -66,6 +68,12 @@ def _plan(reader: CheckpointReader) -> Plan:
     if reader.config.get("final_logit_softcapping"):
         logits = f.elementwise(logits, Activation.SOFTCAP, reader.number("final_logit_softcapping"))
     return f.finish(logits)
+
+
+def pictures_see_themselves(config: Mapping[str, Any]) -> bool:
+    """Whether the sliding layers let a picture's rows see each other. The 12B's config need not say so."""
+    usual = "vision" if config.get("model_type") == "gemma4_unified_text" else None
+    return bool(config.get("use_bidirectional_attention", usual) == "vision")
 
 
 def _layer_settings(
@@ -99,7 +107,11 @@ def _per_layer_inputs(embedded: Tensor, model: Decoder) -> list[Tensor]:
     projected = f.scale(
         outer.linear(embedded, "per_layer_model_projection", table.columns), 1 / math.sqrt(model.width)
     )
-    both = f.add(f.embed(table, math.sqrt(size)), outer.norm(projected, "per_layer_projection_norm", size))
+    pad = reader.config.get("pad_token_id")  # whose row a picture takes
+    own = f.embed(
+        table, math.sqrt(size), stand_in_token=pad if type(pad) is int and 0 <= pad < table.rows else 0
+    )
+    both = f.add(own, outer.norm(projected, "per_layer_projection_norm", size))
     both = f.scale(both, math.sqrt(0.5))
     return [f.slice(both, start, start + size) for start in range(0, both.width, size)]
 
@@ -172,12 +184,14 @@ def _gguf_config(keys: GgufKeys) -> dict[str, Any]:
             "enable_moe_block": True,
             "top_k_experts": keys.size("expert_used_count"),
         }
+    own_inputs = keys.count("embedding_length_per_layer_input")
     return config | {
+        "use_bidirectional_attention": None if own_inputs else "vision",  # no key states it
         "layer_types": kinds,
         "per_layer_config": settings,
         "sliding_window": keys.size("attention.sliding_window"),
         "num_kv_shared_layers": keys.count("attention.shared_kv_layers"),
-        "hidden_size_per_layer_input": keys.count("embedding_length_per_layer_input"),
+        "hidden_size_per_layer_input": own_inputs,
         "final_logit_softcapping": keys.number("final_logit_softcapping"),
         "local_rope_parameters": {
             "rope_theta": keys.number("rope.freq_base_swa"),

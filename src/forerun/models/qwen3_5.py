@@ -12,12 +12,13 @@ from forerun.load.gguf_config import GgufKeys, decoder_config
 from forerun.load.gguf_file import Metadata
 from forerun.load.gguf_mapping import GgufMapping, weight_names
 from forerun.load.gguf_vocabulary import PRE_TOKENIZERS
-from forerun.models import mtp, qwen3
+from forerun.models import mtp, qwen3, qwen3_vl
 from forerun.models.architecture import Architecture, PublishedHead
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.head import Head
 from forerun.models.mamba2 import decay_rates
 from forerun.models.reader import MOST_PARTS, CheckpointReader
+from forerun.models.rope import on_three_axes
 from forerun.plan.ops import Activation, Plan, Tensor
 from forerun.plan.shapes import StateGroup
 from forerun.plan.weights import Weight
@@ -51,7 +52,9 @@ def mtp_head(reader: CheckpointReader, mlp: Sublayer = Layer.swiglu) -> Head:
 def _decoder(reader: CheckpointReader) -> Decoder:
     if reader.config.get("output_gate_type") != "swish":
         reader.require(output_gate_type="silu")
-    return Decoder(reader, zero_centred=True)
+    model = Decoder(reader, zero_centred=True)
+    model.rope = on_three_axes(model.rope, reader, (11, 11, 10))
+    return model
 
 
 def linear_layers(reader: CheckpointReader) -> list[bool]:
@@ -109,7 +112,7 @@ def state_shape(reader: CheckpointReader, layers: int) -> StateGroup:
 
 
 def gguf_config(keys: GgufKeys) -> dict[str, Any]:
-    config, value_heads = decoder_config(keys), keys.size("ssm.time_step_rank")
+    config, value_heads = qwen3_vl.with_sections(decoder_config(keys), keys), keys.size("ssm.time_step_rank")
     kinds = keys.layer_types("attention.recurrent_layers", "linear_attention", config["num_hidden_layers"])
     return config | {
         "partial_rotary_factor": config.get("partial_rotary_factor", 1),

@@ -1,7 +1,8 @@
 """Rotary position embedding. Decimal's power and log are the same on every machine; libm's are not."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from decimal import Context, Decimal
 from typing import Any
 
@@ -18,7 +19,6 @@ _KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 @np.errstate(all="ignore")  # what overflows is refused below
 def read_rope(reader: CheckpointReader, head_size: int, key: str = "rope_parameters") -> Rope:
-    """Text has one position on every axis, so a multimodal rope's sections change nothing."""
     rope = {name: value for name, value in (reader.config.get(key) or {}).items() if value is not None}
     kind = rope.get("rope_type", "default")
     if kind not in _KINDS:
@@ -36,8 +36,7 @@ def read_rope(reader: CheckpointReader, head_size: int, key: str = "rope_paramet
 
     assumed = reader.config.get("rope_theta", 10000.0) if main else 10000.0
     theta, scale = reader.number("rope_theta", assumed, rope), 1.0
-    ratio = _EXACT.power(Decimal(theta), _EXACT.divide(-2, turned))
-    frequencies = np.array([float(_EXACT.power(ratio, i)) for i in range(turned // 2)])
+    frequencies = _frequencies(theta, turned // 2)
     frequencies[moving:] = 0
 
     # Each scaling stretches slow waves by its factor, keeps fast ones, and blends those between.
@@ -63,6 +62,35 @@ def read_rope(reader: CheckpointReader, head_size: int, key: str = "rope_paramet
     if not (np.all(np.abs(frequencies) <= 1024) and 0 < scale <= 1024):
         raise reader.refusal("its rope settings give frequencies out of range; the checkpoint is damaged")
     return Rope(frequencies, scale)
+
+
+def on_three_axes(rope: Rope, reader: CheckpointReader, usual: Sequence[int]) -> Rope:
+    """Qwen's interleaved M-RoPE: pairs take time, down and across in turn, and time takes any left over.
+
+    Text has the same position on every axis, so only pictures feel this.
+    """
+    sections = reader.counts("mrope_section", reader.config.get("rope_parameters") or {}) or usual
+    if len(sections) < 3:
+        raise reader.refusal(f"its rope's mrope_section must list three sizes, not {sections}")
+    pairs = range(len(rope.frequencies))
+    return replace(rope, axes=tuple(i % 3 if i // 3 < sections[i % 3] else 0 for i in pairs))
+
+
+def axial_rope(reader: CheckpointReader, head_size: int, theta: float) -> Rope:
+    """A tower's: the first half of the pairs turn by axis 0, and the rest by axis 1. `theta` is a default."""
+    stated = reader.config.get("rope_parameters") or {}
+    if not isinstance(stated, dict) or stated.get("rope_type") not in (None, "default", "axial"):
+        raise reader.refusal(f"forerun lacks the rope {stated!r:.60} in a tower")
+    theta = reader.number("rope_theta", reader.number("rope_theta", theta), stated)
+    if head_size % 4 or theta < 1:
+        raise reader.refusal(f"its tower's heads of {head_size} and rope_theta of {theta} make no axial rope")
+    pairs = head_size // 4
+    return Rope(np.tile(_frequencies(theta, pairs), 2), axes=(0,) * pairs + (1,) * pairs)
+
+
+def _frequencies(theta: float, pairs: int) -> NDArray[np.float64]:
+    ratio = _EXACT.power(Decimal(theta), _EXACT.divide(-1, pairs))
+    return np.array([float(_EXACT.power(ratio, i)) for i in range(pairs)])
 
 
 def turning(rope: Rope, size: int, positions: int) -> NDArray[np.float64]:
