@@ -209,6 +209,9 @@ class Options:
         "Keep up to this much of the cache on disk, such as 10GB, so that it outlives a restart. "
         "It holds the text of prompts and answers. Default: off.",
     )
+    mmproj: str | os.PathLike[str] | None = option(
+        None, str, "The GGUF file that holds the model's vision tower. Default: the one beside the model."
+    )
     _switches: Switches = Switches()
 
     def __post_init__(self) -> None:
@@ -219,6 +222,8 @@ class Options:
             parse_size(self.disk_cache, "disk_cache")
         if not isinstance(self.lora, str | os.PathLike | None):
             raise ForerunError(f"lora must be a path or a hub name, not {self.lora!r}")
+        if not isinstance(self.mmproj, str | os.PathLike | None):
+            raise ForerunError(f"mmproj must be the path of a file, not {self.mmproj!r}")
         if not isinstance(self.draft_costs, str | os.PathLike | None):
             raise ForerunError(f"draft_costs must be the path of a file, not {self.draft_costs!r}")
         if not isinstance(self.chat_template, str | None):

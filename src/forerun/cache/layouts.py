@@ -22,7 +22,7 @@ class TwoLayoutPool(PagePool):
             if self._layout_of[page] == self._layout:
                 self._free.remove(page)
                 return page
-        if self.size < self.limit:
+        if self.held < self.limit:
             try:
                 self._grow()
             except MemoryError:

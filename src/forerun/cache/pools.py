@@ -18,13 +18,19 @@ class BlockPool(ABC):
 
     def __init__(self, backend: Backend, limit: int, slab: int = 1) -> None:
         self.limit = limit
-        self.size = 0  # blocks that hold memory
+        self.size = 0  # blocks that have a number
+        self._discarded = 0  # those of them that hold no memory any more
         self._backend, self._slab = backend, slab
         self._free: list[int] = []
 
     @property
+    def held(self) -> int:
+        """Blocks that hold memory."""
+        return self.size - self._discarded
+
+    @property
     def taken(self) -> int:
-        return self.size - len(self._free)
+        return self.size - self._discarded - len(self._free)
 
     def take(self, for_prompt: bool = False) -> int:
         """A block; the caller has seen that `taken < limit`."""
@@ -36,7 +42,7 @@ class BlockPool(ABC):
         self._free.append(block)
 
     def _grow(self) -> None:
-        count = min(self._slab, self.limit - self.size)
+        count = min(self._slab, self.limit - self.held)
         self._add(count)
         self._free += reversed(range(self.size, self.size + count))
         self.size += count
@@ -70,6 +76,13 @@ class PagePool(BlockPool):
     def copy(self, sources: list[int], targets: list[int]) -> None:
         self._backend.copy_slots(sources, targets, self.groups)
         self.observer.copied(sources, targets)
+
+    def shrink(self, limit: int) -> None:
+        """Lowers the limit to no less than is taken, and gives the system the memory past it."""
+        pages = [self._free.pop() for _ in range(self.held - limit)]
+        self.limit, self._discarded = limit, self._discarded + len(pages)
+        if pages:
+            self._backend.discard_pages(pages, self.groups)
 
     def _add(self, count: int) -> None:
         self.observer.growing(self.size, count, self._layout)

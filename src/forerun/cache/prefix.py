@@ -46,7 +46,7 @@ class PrefixCache:
     @property
     def nbytes(self) -> int:
         """The memory that its pages hold."""
-        return sum(pool.size * pool.page_bytes for pool in self.pools)
+        return sum(pool.held * pool.page_bytes for pool in self.pools)
 
     @property
     def most_tables(self) -> int:
@@ -167,6 +167,19 @@ class PrefixCache:
         """Forgets every prefix that no sequence is using."""
         while self._idle:
             self._remove(next(iter(self._idle)))
+
+    def shrink(self, limits: Sequence[int], rows: int) -> bool:
+        """Lowers each pool's limit, unless sequences are using more. A step may now have so many rows."""
+        if any(
+            x.limit - room > limit for x, room, limit in zip(self.pools, self.room(), limits, strict=True)
+        ):
+            return False
+        while self.pool.taken > limits[0]:
+            self._remove(next(iter(self._idle)))
+        self.pool.shrink(limits[0])
+        for window, limit in zip(self.windows, limits[1:], strict=True):
+            window.shrink(limit, rows)
+        return True
 
     def following(self, nodes: list[PageNode], tokens: list[int]) -> PageNode | None:
         """A page after those that begins with all these tokens."""

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+# A picture's row has a key in place of a token: the complement of a digest of this size, and so negative.
+KEY_BYTES = 16
+
 _TOKENS = attrgetter("tokens")
 
 
@@ -45,6 +48,7 @@ class PageTable:
     nodes: list[PageNode] = field(default_factory=list)
     windows: dict[int, list[int]] = field(default_factory=dict)  # as in a Segment
     state: int = -1  # of a recurrent model, once it has pages
+    shift: int = 0  # as in a Segment, for the rows after its prompt's pictures
 
     @property
     def lists(self) -> list[list[int]]:

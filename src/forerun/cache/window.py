@@ -31,6 +31,7 @@ class WindowPages:
     def __init__(self, group: int, window: int, rows: int, pool: PagePool, idle_limit: int) -> None:
         self.group, self.pool = group, pool
         self.reach, self._most_held, self._idle_limit = reach(window), most_held(window, rows), idle_limit
+        self._window = window
         self._own: dict[int, int] = {}  # the group's page, for each that has one
         self._held: dict[PageTable, tuple[int, list[int]]] = {}  # the first page in sight, and on from it
         self._users: Counter[int] = Counter()
@@ -49,6 +50,17 @@ class WindowPages:
         unheld = min(pages_for(slots), self._most_held) - len(self._held.get(table, (0, ()))[1])
         out_of_sight = sum(page not in self._users for page in shared[-self.reach - 1 :])
         return max(min(unheld, own + out_of_sight), 0)
+
+    def held_in(self, rows: int) -> int:
+        """The pages that one sequence needs for a step of so many rows."""
+        return max(most_held(self._window, rows), self._most_held)
+
+    def shrink(self, limit: int, rows: int) -> None:
+        """As `PrefixCache.shrink`."""
+        while self.pool.taken > limit:
+            self.forget(next(iter(self._idle)))
+        self.pool.shrink(limit)
+        self._most_held = self.held_in(rows)
 
     def own(self, page: int) -> int | None:
         return self._own.get(page)

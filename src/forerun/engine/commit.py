@@ -41,6 +41,6 @@ def _store(rows: SequenceRows, accepted: list[int], runner: Runner) -> None:
     for read in runner.readers:
         answered = len(accepted) + 1 if rows.work.wanted else 0
         read(KeptRows(table, tokens, rows.logits, rows.kept(accepted), answered, sequence.stats, last))
-    cache.advance(table, tokens)
+    cache.advance(table, sequence.keys[table.length : tree + len(accepted)] if sequence.pictured else tokens)
     if cache.recurrent and table.length in sequence.boundaries:
         cache.checkpoint(table)

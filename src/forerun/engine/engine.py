@@ -13,6 +13,8 @@ from forerun.cache.disk.tier import DiskTier
 from forerun.engine.driver import Driver
 from forerun.engine.generation import Generation
 from forerun.engine.job import EngineJob, Unstarted, wait
+from forerun.engine.picture_intake import PictureIntake
+from forerun.engine.pictures import PicturePrompt, Viewable
 from forerun.engine.request import Extras, GenerationRequest, Intake
 from forerun.engine.results import Output, Piece, Status
 from forerun.engine.scheduler import Scheduler
@@ -21,7 +23,7 @@ from forerun.engine.step import EngineCore
 from forerun.errors import ContextOverflowError, ForerunError, context_overflow
 from forerun.load import Checkpoint, choose_forms, template_source
 from forerun.load.template import end_tokens
-from forerun.models import open_checkpoint
+from forerun.models import Vision, open_checkpoint
 from forerun.models.lora import with_lora
 from forerun.options import Options, Spec, Switches
 from forerun.runtime.loading import load_runners
@@ -30,7 +32,7 @@ from forerun.sampling.params import SamplingParams, check_tokens
 from forerun.speculate.memory import DrafterMemory
 from forerun.speculate.setup import DraftSetup
 
-Prompt = str | Sequence[int]
+Prompt = str | Sequence[int]  # which may be a PicturePrompt
 
 _log = logging.getLogger("forerun")
 
@@ -38,7 +40,8 @@ _log = logging.getLogger("forerun")
 class Engine:
     """A loaded model. Any thread may call it, and requests that overlap share batches.
 
-    Its attributes are facts of the model, which outlive `close`.
+    Its attributes are facts of the model, which outlive `close`. If the budget holds a vision tower only in
+    place of some context, the first picture lowers `context`.
     """
 
     def __init__(self, model: str | os.PathLike[str] | Checkpoint, options: Options) -> None:
@@ -79,6 +82,7 @@ class Engine:
         self._late = speculator.late if speculator else None
         self._driver = Driver(EngineCore(runner, scheduler, speculator, disk))
         self._intake = Intake(checkpoint, self.vocabulary, self.context, options.switches.prefilter)
+        self._pictures = PictureIntake(checkpoint, options, self._driver)
         _log.info("%s: weights in %s", self.name, self.weights)
         if self.short_of_memory:
             _log.info("the memory budget holds a context of %d tokens", self.context)
@@ -88,6 +92,15 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @property
+    def sees(self) -> bool:
+        """Whether this machine has a vision tower for the model."""
+        return self._pictures.sees
+
+    def vision(self) -> Vision:
+        """The model's vision half, with no weights read, or an error that says why it has none."""
+        return self._pictures.vision()
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Text or ids, as ids that the model knows and the context holds."""
@@ -102,6 +115,11 @@ class Engine:
         tokens = check_tokens("the prompt", prompt, self.vocabulary)
         if not tokens:
             raise ForerunError("the prompt is empty; give at least one token")
+        if isinstance(prompt, PicturePrompt):
+            self._pictures.check(prompt)
+            if len(tokens) > self._pictures.context:
+                raise self._overflow(len(tokens), context=self._pictures.context)
+            return PicturePrompt(tokens, prompt.pictures, prompt.tower)
         if len(tokens) > self.context:
             raise self._overflow(len(tokens))
         return tokens
@@ -113,6 +131,15 @@ class Engine:
         except ContextOverflowError as error:
             raise self._overflow(error.tokens, error.estimated) from None
         return self.encode(tokens)
+
+    def encode_pictures(self, quoted: str, pictures: Sequence[Viewable]) -> list[int]:
+        """A chat template's output, with a placeholder for each picture, as a `PicturePrompt`."""
+        if not pictures:
+            return self.encode_with(partial(self.tokenizer.encode_quoted, quoted))
+        try:
+            return self.encode(self._pictures.prompt(quoted, pictures))
+        except ContextOverflowError as error:
+            raise self._overflow(error.tokens, error.estimated, self._pictures.context) from None
 
     def prepare(self, prompt: Prompt, params: SamplingParams | None, extras: Extras) -> EngineJob:
         """A request whose events will arrive by callback. This does all that is slow, on any thread."""
@@ -143,6 +170,7 @@ class Engine:
 
     def score(self, text: Prompt) -> list[float]:
         """The log-probability of each token after the first."""
+        _refuse_pictures(text)
         [(_, scores)] = wait(self._driver, [partial(Scoring, self.encode(text))])
         return cast(list[float], scores)
 
@@ -177,18 +205,32 @@ class Engine:
         """Fails every request, now and later, and frees the model's memory, threads and processes."""
         self._driver.close(ForerunError(f"{self.name} has been closed; load it again"))
         self._intake.close()
+        self._pictures.close()
         if self._late:
             self._late.stop()
         gc.collect()  # the runner's parts refer to each other
 
-    def _overflow(self, tokens: int, estimated: bool = False) -> ContextOverflowError:
-        remedy = "shorten it or raise memory" if self.short_of_memory else "shorten it"
-        return context_overflow(tokens, self.context, estimated, remedy)
+    def _overflow(self, tokens: int, estimated: bool = False, context: int = 0) -> ContextOverflowError:
+        context = context or self.context
+        short = self.short_of_memory or context < self.context
+        remedy = "shorten it or raise memory" if short else "shorten it"
+        return context_overflow(tokens, context, estimated, remedy)
+
+    def _enlist_tower(self) -> None:
+        self._pictures.enlist()
+        if (context := self._pictures.context) < self.context:
+            self.context = self._intake.context = context
+            self.short_of_memory = True
+            _log.warning("beside the vision tower, the memory budget holds a context of %d tokens", context)
 
     def _request(self, prompt: Prompt, params: SamplingParams | None, extras: Extras) -> GenerationRequest:
         self._driver.check_open()  # a fork must not speak to its parent's grammars
         try:
-            return self._intake.request(self.encode(prompt), params, extras)
+            if extras.prompt_logprobs is not None:
+                _refuse_pictures(prompt)
+            if isinstance(tokens := self.encode(prompt), PicturePrompt):
+                self._enlist_tower()
+            return self._intake.request(tokens, params, extras)
         finally:
             self._driver.check_open()  # or a grammar would be blamed when closing ends its compilation
 
@@ -196,3 +238,8 @@ class Engine:
         with closing(wait(self._driver, [partial(Generation, request)])) as events:
             for _, piece in events:
                 yield cast(Piece, piece)
+
+
+def _refuse_pictures(prompt: Prompt) -> None:
+    if isinstance(prompt, PicturePrompt):
+        raise ForerunError("a prompt with pictures cannot be scored, since their rows are not tokens")

@@ -50,11 +50,16 @@ class Generation(Sequence):
         """Where its last messages end, since templates rewrite earlier turns, and where a repeat resumes."""
         last = self.stats.prompt_tokens - 1
         controls = set(self._tokenizer.controls.values())
+        seen = [self.pictured.pictures[-1].stop] if self.pictured else []  # for another question about it
         ends = [0]
-        for length, token in enumerate(self.tokens[: max(last - 1, 0)], 1):
-            if token in controls and length >= ends[-1] + _LEAST_MESSAGE:
+        for length, token in enumerate(self.keys[: max(last - 1, 0)], 1):
+            if length in seen or (token in controls and length >= ends[-1] + _LEAST_MESSAGE):
                 ends.append(length)
-        return [*ends[1:][-_MESSAGES:], last] if last >= _LEAST_MESSAGE else []
+        return sorted({*seen, *ends[1:][-_MESSAGES:], last}) if last >= _LEAST_MESSAGE else seen
+
+    def confine(self, context: int) -> None:
+        super().confine(context)
+        self.limit = min(self.limit, context)
 
     def open(self) -> bool:
         return self.sampler.constraint is None or self.sampler.constraint.open()
@@ -88,6 +93,7 @@ class Generation(Sequence):
                 self.limit,
                 request.prediction,
                 request.extras.use_cache,
+                request.picture_runs,
             )
         self.tokens.append(token)
         self.sampler.observe(token)

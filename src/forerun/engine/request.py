@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
+from forerun.engine.pictures import PicturePrompt
 from forerun.load import Checkpoint
 from forerun.load.tokenizer import Tokenizer
 from forerun.options import check_fields, option
@@ -16,6 +17,7 @@ from forerun.sampling.matcher import Session
 from forerun.sampling.params import SamplingParams, complete
 from forerun.sampling.sampler import Sampler
 from forerun.sampling.thinking import Tags, Thinking
+from forerun.speculate.tree import without_runs
 
 _CHARACTERS_PER_TOKEN = 6  # more than prose or code has
 
@@ -54,11 +56,16 @@ class GenerationRequest:
     vocabulary: int
     prefilter: bool
 
+    @property
+    def picture_runs(self) -> list[tuple[int, int]]:
+        return self.prompt.runs if isinstance(self.prompt, PicturePrompt) else []
+
     def sampler(self, choice: int) -> Sampler:
+        """A picture's rows are no text, so they push no word out of a penalty's window."""
         constraint = Constraint(self.rules) if self.rules else None
-        spell = self.tokenizer.token_bytes
+        text, spell = without_runs(self.prompt, self.picture_runs), self.tokenizer.token_bytes
         return Sampler(
-            self.params, self.prompt, self.vocabulary, self.prefilter, choice, constraint, self.bans, spell
+            self.params, text, self.vocabulary, self.prefilter, choice, constraint, self.bans, spell
         )
 
 
@@ -66,7 +73,7 @@ class Intake:
     """Makes one model's requests. It shares nothing with the engine, so any thread may call it."""
 
     def __init__(self, checkpoint: Checkpoint, vocabulary: int, context: int, prefilter: bool) -> None:
-        self.prefilter, self._context = prefilter, context
+        self.prefilter, self.context = prefilter, context
         self._tokenizer, self._end_tokens = checkpoint.tokenizer, checkpoint.end_tokens
         self._defaults = checkpoint.sampling_defaults
         self._banned = {token: -math.inf for token in checkpoint.suppressed if 0 <= token < vocabulary}
@@ -82,17 +89,17 @@ class Intake:
             biases = {**self._banned, **(params.logit_bias or {})}
             params = complete(replace(params, logit_bias=biases), {}, vocabulary)
         # The engine searches it in every step, and no answer could use more. The text is the same.
-        predicted = (params.prediction or "")[: _CHARACTERS_PER_TOKEN * self._context]
+        predicted = (params.prediction or "")[: _CHARACTERS_PER_TOKEN * self.context]
         prediction = tokenizer.encode_quoted(tokenizer.quote(predicted)) if predicted else []
         ends = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._end_tokens)}
         # A control token adds no text, so a stop string that spells one could never match.
         ends.update(tokenizer.controls[stop] for stop in params.stop or () if stop in tokenizer.controls)
-        room = self._context if params.max_tokens is None else len(prompt) + params.max_tokens
+        room = self.context if params.max_tokens is None else len(prompt) + params.max_tokens
         return GenerationRequest(
             prompt=prompt,
             params=params,
             extras=extras,
-            limit=min(room, self._context),
+            limit=min(room, self.context),
             prediction=[token for token in prediction if token < vocabulary],
             end_tokens=ends,
             shown=self._shown(extras),

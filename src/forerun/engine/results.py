@@ -27,6 +27,8 @@ class Stats:
     attention_rows: int = 0  # tokens of the answer that were run with a guess of attention on offer
     # For each layer with attention, the share of `attention_rows` that took the guess.
     attention_hit_rates: list[float] = field(default_factory=list)
+    pictures_encoded: int = 0  # for this request: not those that were cached, or encoded for another
+    picture_seconds: float = 0.0  # that the vision tower ran for them; a part of `prefill_seconds`
 
 
 @dataclass(frozen=True, kw_only=True)

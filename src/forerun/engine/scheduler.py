@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from forerun.cache.disk.restore import Restore, StepShare
 from forerun.cache.disk.tier import StoredCache
 from forerun.cache.prefix import PrefixCache
+from forerun.engine.picture_queue import PictureQueue
 from forerun.engine.sequence import Event, Sequence
 from forerun.errors import ForerunError
 from forerun.runtime.costs import CostCurve
 from forerun.runtime.runner import MAX_SEQUENCES
+from forerun.runtime.tower import longest_span
 from forerun.speculate.tree import DraftContext
 
 _SHARED = 8  # tokens in common that make it cheaper to wait a step for another sequence than to compute them
@@ -59,6 +61,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self.cache = cache
+        self.pictures: PictureQueue | None = None  # from the first picture on; any thread may set it
         self._chunk = prefill_chunk
         self.most_running = most_running
         self._costs = costs
@@ -71,9 +74,13 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self._ranks[sequence] = next(self._arrivals)
         self.waiting.append(sequence)
+        if self.pictures and self.pictures.has_room:
+            sequence.confine(self.pictures.room.context)
 
     def next(self) -> list[Work]:
         """One row for each sequence that is decoding, and a chunk's worth for those with prompts to run."""
+        if self.pictures and not self.pictures.has_room:
+            self._make_room_for_tower(self.pictures)
         for sequence in self.running + self.waiting:
             if sequence.cancelled:
                 self.finish(sequence, None)
@@ -87,6 +94,8 @@ class Scheduler:
                 prefilling.append(sequence)
             elif self._make_room(sequence):
                 work.append(Work(sequence, 1, 1))
+        if self.pictures:
+            self.pictures.keep_for(prefilling)
         if self._disk:
             prefilling = self._restored(self._disk, prefilling)
         return work + self._prefill(prefilling, work) if prefilling else work
@@ -119,7 +128,7 @@ class Scheduler:
         return self.cache.room() - sum(self._missing(sequence) for sequence in self.running)
 
     def _missing(self, sequence: Sequence) -> NDArray[np.int64]:
-        return self.cache.missing(sequence.table, sequence.tokens, sequence.reusable)
+        return self.cache.missing(sequence.table, sequence.keys, sequence.reusable)
 
     def _admit(self) -> None:
         spare, places = self._spare(), min(self.most_running, self.cache.most_tables) - len(self.running)
@@ -144,6 +153,16 @@ class Scheduler:
             if sequence.result is not None or self._preempt() is sequence:
                 return False
         return True
+
+    def _make_room_for_tower(self, pictures: PictureQueue) -> None:
+        """Shrinks the cache, once no running sequence is longer than the context that will be left."""
+        limits, context = pictures.room
+        if all(len(x.tokens) <= context for x in self.running):
+            while not self.cache.shrink(limits, longest_span(pictures.tower.vision)):
+                self._preempt()
+            for sequence in self.running + self.waiting:
+                sequence.confine(context)
+            pictures.has_room = True
 
     def _reserve(self, sequence: Sequence, slots: int) -> bool:
         return bool(self._allocating(sequence, lambda: self.cache.reserve(sequence.table, slots)))
@@ -173,7 +192,7 @@ class Scheduler:
         for sequence in sequences:
             if sequence not in self._restores:
                 most = min(sequence.reusable, self.cache.exact_length(sequence.table))
-                self._restores[sequence] = disk.restore(sequence.tokens[:most])
+                self._restores[sequence] = disk.restore(sequence.keys[:most])
         restoring = {x: restore for x in sequences if (restore := self._restores[x])}
         share = StepShare(_IDLE_WAIT if len(restoring) == len(self.running) else _BUSY_WAIT)
         for sequence in sorted(restoring, key=lambda x: x.pending):
@@ -186,22 +205,35 @@ class Scheduler:
         """The shortest go first, so none waits behind a long prompt; the oldest has its turns, so it ends."""
         for sequence in sequences:
             self._adopt(sequence)  # a long prompt that is mostly cached is a short one
-        favoured = None if next(self._prefills) % _TURN else sequences[0]
+        ready, pictures = sequences, self.pictures
+        if pictures:
+            if pictures.take_turn(sequences, self._chunk_seconds(), alone=not decoding):
+                return []
+            ready = list(itertools.filterfalse(pictures.lacks, sequences))
+        favoured = ready[0] if ready and not next(self._prefills) % _TURN else None
         rows = self._chunk
         work: list[Work] = []
-        for sequence in sorted(sequences, key=lambda x: 0 if x is favoured else x.pending):
-            if not rows:
+        for sequence in sorted(ready, key=lambda x: 0 if x is favoured else x.pending):
+            if rows <= 0:
                 break
             follows = (self._about_to_compute(other.sequence, sequence) for other in work)
             if sequence.result is not None or any(follows):
                 continue
             count = self._affordable(sequence, min(self._stretch(sequence), rows), decoding, work)
+            if pictures:
+                count = pictures.fit(sequence, count, first=not work)
             if count and self._reserve(sequence, sequence.table.length + count):
                 work.append(_chunk(sequence, count))
                 rows -= count
-        if not work and len(sequences) == len(self.running) and all(x.result is None for x in sequences):
+        stalled = not work and len(sequences) == len(self.running) and not (pictures and pictures.busy)
+        if stalled and all(x.result is None for x in sequences):
             self._preempt()  # all hold part of their pages and wait for more
         return work
+
+    def _chunk_seconds(self) -> float:
+        """How long a prompt's chunk holds up the answers that are under way."""
+        costs = self._costs
+        return min(costs.seconds(*costs.load([(0, self._chunk, 0)])), _PAUSE) if costs else _PAUSE
 
     def _stretch(self, sequence: Sequence) -> int:
         """Its rows up to the next place where a recurrent state is to be kept."""
@@ -217,7 +249,7 @@ class Scheduler:
             end = next(ahead, len(follower.tokens))
         if end > follower.reusable or leader.table.length >= end:
             return False
-        ours, theirs = follower.tokens, leader.tokens
+        ours, theirs = follower.keys, leader.keys
         return theirs[start:end] == ours[start:end] and theirs[:start] == ours[:start]
 
     def _affordable(self, sequence: Sequence, most: int, decoding: list[Work], chunks: list[Work]) -> int:
@@ -237,7 +269,7 @@ class Scheduler:
 
     def _adopt(self, sequence: Sequence) -> None:
         table, before = sequence.table, sequence.table.length
-        self._allocating(sequence, lambda: self.cache.adopt(table, sequence.tokens, sequence.reusable))
+        self._allocating(sequence, lambda: self.cache.adopt(table, sequence.keys, sequence.reusable))
         if not sequence.stats.preemptions:
             sequence.stats.cached_tokens += table.length - before
 

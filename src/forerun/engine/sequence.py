@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from forerun.cache.table import PageTable
+from forerun.engine.pictures import PicturePrompt
 from forerun.engine.results import Echo, Output, Piece, Stats
+from forerun.errors import context_overflow
 from forerun.plan.batch import Logits
 from forerun.speculate.tree import DraftContext, DraftTree
 from forerun.speculate.verify import Draw
@@ -16,7 +18,9 @@ Event = Piece | Output | Echo | list[float] | Exception
 class Sequence(ABC):
     def __init__(self, prompt: list[int], deliver: Callable[[Event], None]) -> None:
         self.tokens = list(prompt)
-        self.table = PageTable(prompt=len(prompt))
+        self.pictured = prompt if isinstance(prompt, PicturePrompt) else None
+        self._keys = self.pictured.keys() if self.pictured else self.tokens
+        self.table = PageTable(prompt=len(prompt), shift=self.pictured.shift if self.pictured else 0)
         self.stats = Stats(prompt_tokens=len(prompt))
         self.deliver = deliver
         self.result: Event | None = None  # delivered once the pages are back
@@ -25,6 +29,13 @@ class Sequence(ABC):
         self.may_draft = True
         self.use_cache = True
         self.leader: Sequence | None = None  # one with the same prompt, which runs it first
+
+    @property
+    def keys(self) -> list[int]:
+        """Its tokens as the cache knows them, with each picture's key in place of that picture's rows."""
+        if self.pictured:
+            self._keys += self.tokens[len(self._keys) :]
+        return self._keys
 
     @property
     def pending(self) -> int:
@@ -45,6 +56,11 @@ class Sequence(ABC):
     def boundaries(self) -> list[int]:
         """Lengths, in rising order, at which a later request is likely to part from its prompt."""
         return []
+
+    def confine(self, context: int) -> None:
+        """The context may have been cut since its request was checked."""
+        if len(self.tokens) > context and self.result is None:
+            self.result = context_overflow(len(self.tokens), context, remedy="shorten it or raise memory")
 
     def open(self) -> bool:
         """Takes what it needs to run, besides pages. False if that is still on its way."""

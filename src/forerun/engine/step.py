@@ -78,8 +78,13 @@ class EngineCore:
 
     def _run(self, work: list[Work], trees: list[DraftTree]) -> list[SequenceRows]:
         segments = [segment(self.runner, item, tree) for item, tree in zip(work, trees, strict=True)]
+        runner = self.runner
+        if pictures := self.scheduler.pictures:
+            segments = [pictures.placed(x, item.sequence) for x, item in zip(segments, work, strict=True)]
+            if sum(len(x.tokens) for x in segments) > runner.capacity.rows:
+                runner = pictures.tower.wide
         started = perf_counter()
-        logits = self.runner.run(segments)
+        logits = runner.run(segments)
         for stats in _decoding(work):
             stats.target_seconds += perf_counter() - started
         return share_out(logits, work, trees)

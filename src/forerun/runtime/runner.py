@@ -75,8 +75,9 @@ class Runner:
         """Rows for slots that the table has reserved: from `start`, or else from its end."""
         start = table.length if start is None else start
         lossy = min(max(start + len(tokens) - self.cache.exact_length(table), 0), len(tokens))
+        pages, windows = table.pages, table.windows
         return Segment(
-            tokens, start, table.pages, list(parents), logits, table.state, lossy, {}, table.windows
+            tokens, start, pages, list(parents), logits, table.state, lossy, {}, windows, shift=table.shift
         )
 
     def prefill(self, table: PageTable, tokens: list[int]) -> bool:

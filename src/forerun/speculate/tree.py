@@ -1,7 +1,8 @@
 """Trees of guesses: as they grow, and as the target is given them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import compress
 from typing import NamedTuple
 
@@ -23,6 +24,27 @@ class DraftContext:
     limit: int  # the most tokens that it will ever hold
     prediction: list[int]
     shares: bool = True  # whether it may use, and add to, the memory of other requests' text
+    picture_runs: Sequence[tuple[int, int]] = ()  # [start, stop) of the tokens that stand for pictures
+
+    @cached_property
+    def picture_rows(self) -> int:
+        return sum(stop - start for start, stop in self.picture_runs)
+
+    @property
+    def text(self) -> list[int]:
+        """Its tokens for a drafter that cannot see. A picture's markers stay."""
+        return without_runs(self.tokens, self.picture_runs)
+
+
+def without_runs(tokens: list[int], runs: Sequence[tuple[int, int]]) -> list[int]:
+    """The list itself, if there are none."""
+    if not runs:
+        return tokens
+    kept, start = [], 0
+    for stop, resumed in runs:
+        kept += tokens[start:stop]
+        start = resumed
+    return kept + tokens[start:]
 
 
 class Proposal(NamedTuple):

@@ -6,18 +6,32 @@ from collections.abc import Sequence
 import numpy as np
 
 from forerun.cache.portable import Bytes
+from forerun.cache.table import KEY_BYTES
 from forerun.plan.shapes import PAGE
 
 STATE = -1  # the kind of a recurrent state's entry. A page's kind is its pool's place in the cache.
 _LETTERS = "abcdefghijklmnopqrstuvwxyz234567"
+_ROW = -1  # in place of a token: a picture's row, whose digest follows
 
 
 def packed(tokens: Sequence[int]) -> Bytes:
-    return np.array(tokens, "<i4").view(np.uint8)
+    if min(tokens, default=0) >= 0:
+        return np.array(tokens, "<i4").view(np.uint8)
+    words = (_word(x) if x >= 0 else _word(_ROW) + (~x).to_bytes(KEY_BYTES, "little") for x in tokens)
+    return np.frombuffer(b"".join(words), np.uint8)
 
 
 def unpacked(data: Bytes) -> list[int]:
-    tokens: list[int] = data.view("<i4").tolist()
+    words: list[int] = data.view("<i4").tolist()
+    if _ROW not in words:
+        return words
+    tokens, at = [], 0
+    while at < len(words):
+        token, at = words[at], at + 1
+        if token == _ROW:
+            token = ~int.from_bytes(data[4 * at : 4 * at + KEY_BYTES].tobytes(), "little")
+            at += KEY_BYTES // 4
+        tokens.append(token)
     return tokens
 
 
@@ -51,6 +65,10 @@ def beginnings(folder: str, files: list[str], tokens: list[int], kind: int) -> d
         if letters.startswith(own) and f"{folder}/{file}" == name_of(folder, tokens[: len(own)], kind):
             found[len(own)] = f"{folder}/{file}"
     return found
+
+
+def _word(value: int) -> bytes:
+    return value.to_bytes(4, "little", signed=True)
 
 
 def _digest(folder: str, tokens: list[int]) -> str:

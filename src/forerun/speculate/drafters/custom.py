@@ -38,7 +38,7 @@ class Custom(InstantProposer):
         if self._drafter is None:
             return None
         try:
-            guesses = self._drafter.guess([*node.context.tokens, *node.path])
+            guesses = self._drafter.guess([*node.context.text, *node.path])
             if not isinstance(guesses, Mapping):
                 raise TypeError(
                     f"guess returned {type(guesses).__name__}, not a mapping of token ids to chances"
@@ -57,7 +57,7 @@ class Custom(InstantProposer):
     def learn(self, root: Node, rows: list[Node], logits: Logits, first_row: int) -> None:
         try:
             if learn := getattr(self._drafter, "learn", None):
-                learn(list(root.context.tokens), len(root.context.tokens) - root.length)
+                learn(list(root.context.text), len(root.context.tokens) - root.length)
         except BaseException as error:
             self._dismiss(error)
 

@@ -142,13 +142,11 @@ class ForeignDraft(ModelProposer):
         context, bridge = root.context, self._bridge
         if (shadow := self._shadows.get(context)) is None:
             # The draft reads no more than its context, so a longer prompt is not worth encoding.
-            prompt = context.tokens[: context.prompt_length][-2 * self.runner.context :]
+            prompt = context.text[: context.prompt_length - context.picture_rows][-2 * self.runner.context :]
             tokens, rest = bridge.settle(bridge.retemplated(bridge.ours.join(prompt)))
             own = [0] * (2 - len(tokens)) + list(tokens)  # a node looks two tokens back
-            shadow = _Shadow(
-                replace(context, tokens=own, prompt_length=len(own)), rest, context.prompt_length
-            )
-            self._shadows[context] = shadow
+            theirs = replace(context, tokens=own, prompt_length=len(own), picture_runs=())
+            shadow = self._shadows[context] = _Shadow(theirs, rest, context.prompt_length)
         if shadow.followed < root.length:
             self._follow(shadow, context)
         shadow.root = shadow.root or Node(shadow.context)

@@ -40,20 +40,19 @@ class DraftModel(ModelProposer):
         """It waits for the disk, so that the clock does not decide in which step the draft is ready."""
         context = root.context
         if self._disk and context.shares and context not in self._restores:
-            self._restores[context] = self._disk.restore(self._known(context.tokens[:-1]))
+            self._restores[context] = self._disk.restore(self._known(context.text[:-1]))
         if (restore := self._restores.get(context)) and restore.advance(StepShare(None)):
             self._restores[context] = restore = None
         return restore is None
 
     def uncached(self, root: Node) -> int:
         reading, runner = self._readings.get(root.context), self.runner
-        if root.length >= runner.context:
-            return (
-                0 if reading and root.length - reading.skipped >= runner.context // 2 else runner.context // 2
-            )
+        length, half = root.length - root.context.picture_rows, runner.context // 2
+        if length >= runner.context:
+            return 0 if reading and length - reading.skipped >= half else half
         if reading and not reading.skipped:
-            return root.length - reading.table.length
-        return root.length - runner.cache.held(root.context.tokens)
+            return length - reading.table.length
+        return length - runner.cache.held(root.context.text)
 
     def catch_up(self, root: Node, window: int, most: int = CATCH_UP) -> bool:
         """Reads all but the last few tokens, of at most about `window`. False if it is not yet ready.
@@ -68,15 +67,14 @@ class DraftModel(ModelProposer):
             pass
         if reading is None and self._disk and self.uncached(root) <= LEAST_WINDOW:
             window = root.length  # what was restored leaves less to read than any window would
-        room = self.runner.context
-        window = min(max(window, LEAST_WINDOW), room if root.length < room else room // 2)
-        if reading is None or self._should_restart(reading, root.length, window):
+        room, length, text = self.runner.context, root.length - context.picture_rows, context.text
+        window = min(max(window, LEAST_WINDOW), room if length < room else room // 2)
+        if reading is None or self._should_restart(reading, length, window):
             self._stop_reading(context)
-            skipped = max(root.length - max(window, _SINKS + 1), 0)
-            reading = self._readings[context] = _Reading(
-                PageTable(prompt=max(context.prompt_length - skipped, 0)), skipped
-            )
-        text = context.tokens[:_SINKS] + context.tokens[_SINKS + reading.skipped :]
+            skipped = max(length - max(window, _SINKS + 1), 0)
+            prompt = max(context.prompt_length - context.picture_rows - skipped, 0)
+            reading = self._readings[context] = _Reading(PageTable(prompt=prompt), skipped)
+        text = text[:_SINKS] + text[_SINKS + reading.skipped :]
         if max(text[reading.table.length :], default=0) >= self._vocabulary:
             text = self._known(text)
         reading.text, table = text, reading.table

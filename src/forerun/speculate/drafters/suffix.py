@@ -36,7 +36,7 @@ class Suffix(InstantProposer):
 
     def release(self, context: DraftContext) -> None:
         if context.shares:
-            self._add(context.tokens)
+            self._add(context.text)
 
     def forget(self) -> None:
         self._index, self._text_bytes = None, 0
