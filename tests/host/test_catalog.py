@@ -6,12 +6,16 @@ import pytest
 import tiny
 from huggingface_hub import scan_cache_dir
 from stores import files_of, put_in_cache, put_in_ollama
+from vision import CONVERTED, seeing_folder
 
 from forerun import ForerunError
 from forerun.host import ollama_store
 from forerun.host.catalog import Catalog
 from forerun.host.details import details
 from forerun.host.entry import ModelEntry, Overrides, ReadOnlyModelError, UnknownModelError
+from forerun.host.files import entry_at
+from forerun.host.loader import BudgetLoader
+from forerun.options import Options
 
 LIBRARY = "registry.ollama.ai/library"
 
@@ -128,7 +132,7 @@ def test_removing_one_model_frees_its_bytes_and_leaves_the_repositorys_others(ca
         Catalog().remove(name)
         assert set(before) - set(names()) == {gone.name}
         assert sum(x.stat().st_size for x in machine.glob("hub/*/blobs/*")) <= size - gone.size
-    (cached / "mmproj-F16.gguf").unlink()
+    assert (cached / "mmproj-F16.gguf").exists()
     Catalog().remove("Owner/Repo")  # which now can mean only one
     assert list(machine.glob("hub/models*")) == []
 
@@ -171,6 +175,24 @@ def test_ollamas_models_go_by_its_names(machine, tiny_gguf, place, listed, spell
     assert names() == [listed]
     for name in (listed, *spellings):
         assert Catalog().get(name).source == Catalog().resolve(name).source == str(blobs["model"])
+
+
+def test_a_model_that_sees_says_so_and_ollamas_gets_its_projector(machine, tiny_gguf):
+    files = {"model": CONVERTED / "gemma3.gguf", "projector": CONVERTED / "mmproj-gemma3.gguf"}
+    blobs = put_in_ollama(machine / "ollama", f"{LIBRARY}/seeing/latest", **files)
+    put_in_ollama(machine / "ollama", f"{LIBRARY}/blind/latest", model=files["model"])
+    put_in_cache(machine / "hub", "a/b", files_of(seeing_folder(machine / "seeing")))
+    assert Catalog().get("seeing").settings == {"mmproj": str(blobs["projector"])}
+    seeing = {x.name for x in Catalog().entries() if "vision" in details(x).capabilities}
+    assert seeing == {"seeing:latest", "a/b"}
+
+
+def test_a_models_share_of_memory_holds_its_tower_if_that_can_run(machine):
+    folder, loader = seeing_folder(machine / "seeing"), BudgetLoader(Options(memory="4GB", draft="off"))
+    with_tower = loader.measure(entry_at(folder))
+    (folder / "preprocessor_config.json").write_text("{")
+    kept_rows = 2048 * 64 * 4
+    assert kept_rows < with_tower - loader.measure(entry_at(folder)) < 4 * kept_rows
 
 
 def test_an_unknown_name_is_told_what_to_do(machine, tiny_gguf):

@@ -12,12 +12,14 @@ import numpy as np
 import pytest
 import tiny
 from huggingface_hub import constants, file_download, hf_api
-from stores import MockHub, files_of
+from stores import MockHub, files_of, put_in_cache
+from vision import CONVERTED, seeing_folder
 
 from forerun import ForerunError
 from forerun.host.catalog import Catalog
+from forerun.host.details import details
 from forerun.load.hub_download import PullCancelledError
-from forerun.models import open_checkpoint
+from forerun.models import open_checkpoint, record_vision
 
 CHUNK = 4096
 NAME = "owner/quants:Q8_0"
@@ -169,3 +171,40 @@ def test_the_command_goes_on_after_it_was_killed(hub, machine):
     second = subprocess.run(command, env=env, capture_output=True, text=True)
     assert f"m-Q8_0.gguf: 100% of 10.6 MB\n{NAME} is ready" in second.stderr
     assert (hub.starts[-1], stored(Catalog().get(NAME))) == (chunk, data)
+
+
+@pytest.fixture
+def seeing(hub):
+    model, mmproj = ((CONVERTED / f"{name}.gguf").read_bytes() for name in ("idefics3", "mmproj-idefics3"))
+    hub.repositories["owner/seeing"] = {
+        "m-F16.gguf": model,
+        "mmproj-F16.gguf": mmproj,
+        "mmproj-F32.gguf": b"",
+    }
+    return "owner/seeing:F16"
+
+
+def test_a_pull_brings_one_mmproj_file_which_goes_with_the_last_model(hub, seeing, machine):
+    entry, steps = pull(seeing)
+    assert {x.file for x in steps} == {None, "m-F16.gguf", "mmproj-F16.gguf"}
+    assert details(entry).capabilities == ("completion", "vision")
+    Catalog().remove(seeing)
+    assert list(machine.glob("hub/models*")) == []
+
+
+def test_a_hub_name_fetches_its_mmproj_file_for_the_first_picture_only(hub, seeing):
+    checkpoint = open_checkpoint(seeing)
+    assert (hub.starts, details(Catalog().get(seeing)).capabilities) == ([0], ("completion",))
+    files = hub.repositories.pop("owner/seeing")
+    with pytest.raises(ForerunError, match=r"reads no pictures: .* none could be fetched"):
+        record_vision(checkpoint)
+    hub.repositories["owner/seeing"] = files
+    assert record_vision(checkpoint).identity == record_vision(checkpoint).identity
+    assert (hub.starts, details(Catalog().get(seeing)).capabilities) == ([0, 0], ("completion", "vision"))
+
+
+def test_a_checkpoint_that_was_cached_without_its_processor_fetches_it(hub, machine):
+    files = hub.repositories["owner/seeing"] = files_of(seeing_folder(machine / "seeing"))
+    put_in_cache(machine / "hub", "owner/seeing", {x: files[x] for x in files if "processor" not in x})
+    assert record_vision(open_checkpoint("owner/seeing")).layout(60, 40).rows == 20
+    assert hub.starts == []

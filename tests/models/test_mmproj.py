@@ -111,7 +111,7 @@ def test_a_companion_lies_beside_the_model_or_is_named(tmp_path):
     (tmp_path / "Q8_0").mkdir()
     model = shutil.copy(CONVERTED / "idefics3.gguf", tmp_path / "Q8_0" / "m-Q8_0.gguf")
     assert not sees(open_checkpoint(model))
-    with pytest.raises(ForerunError, match=r"cannot read pictures: no mmproj file .* name one with mmproj"):
+    with pytest.raises(ForerunError, match=r"reads no pictures: no mmproj file .* name one with mmproj"):
         rows_of(model)
     named = rows_of(model, str(CONVERTED / "mmproj-idefics3.gguf"))
     shutil.copy(CONVERTED / "mmproj-idefics3.gguf", tmp_path / "mmproj-F16.gguf")

@@ -145,7 +145,7 @@ def test_a_tower_that_cannot_run_says_why_and_leaves_the_text_half_alone(tmp_pat
 def test_a_model_of_text_alone_says_so(tiny_folder, tmp_path):
     assert sees(open_checkpoint(seeing_folder(tmp_path)))
     assert not sees(open_checkpoint(tiny_folder))
-    with pytest.raises(ForerunError, match="cannot read pictures: it is a model of text alone"):
+    with pytest.raises(ForerunError, match="reads no pictures: it is a model of text alone"):
         record_vision(open_checkpoint(tiny_folder))
 
 

@@ -24,7 +24,7 @@ else:
 
 _VERSION = 1
 _OWN_KEYS = ("model", "system", "keep_alive")
-_MAY_BE_PATHS = ("model", "draft", "lora", "chat_template")  # or else names, or source
+_MAY_BE_PATHS = ("model", "draft", "lora", "mmproj", "chat_template")  # or else names, or source
 _MODELFILE = {"from": "model", "adapter": "lora", "num_ctx": "context", "num_predict": "max_tokens"}
 
 

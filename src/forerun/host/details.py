@@ -21,6 +21,7 @@ from forerun.load.sentence_files import transformer_folder
 from forerun.load.text import read_file
 from forerun.models import task_at
 from forerun.models.registry import architecture_of
+from forerun.models.sight import sees_at
 
 _THINKS = re.compile(r"think>|enable_thinking|reasoning_content|reasoning_effort|\[THINK\]")
 _CAPABILITIES = {"generate": "completion", "embed": "embedding", "rerank": "rerank"}
@@ -44,7 +45,7 @@ class ModelDetails:
     context: int  # as trained; 0 if it is not stated
     width: int
     template: str | None
-    capabilities: tuple[str, ...]  # completion, tools, thinking and insert; or embedding; or rerank
+    capabilities: tuple[str, ...]  # completion, tools, thinking, insert and vision; or embedding; or rerank
     info: Mapping[str, Any]  # its numbers and names, under GGUF's keys
     license: str | None
 
@@ -56,15 +57,17 @@ def details(entry: ModelEntry) -> ModelDetails:
         if not path.exists() and (cached := HubModels().entry(entry.source)):  # a hub name given to `serve`
             path = Path(cached.source)
         own = _read(path, entry.name, entry.digest)
-        if (template := entry.settings.get("chat_template")) is None:
+        if "completion" not in own.capabilities:
             return own
-        text = read_file(Path(file)) if os.path.isfile(file := os.path.expanduser(template)) else template
+        if (template := entry.settings.get("chat_template")) is not None:
+            text = read_file(Path(file)) if os.path.isfile(file := os.path.expanduser(template)) else template
+            insert = "insert" in own.capabilities
+            own = replace(own, template=text, capabilities=_capabilities("generate", text, insert))
     except OSError as error:
         raise ForerunError(f"cannot read {entry.name}: {error.strerror}") from error
-    if "completion" not in own.capabilities:
-        return own
-    insert = "insert" in own.capabilities
-    return replace(own, template=text, capabilities=_capabilities("generate", text, insert))
+    # Its mmproj file may come later, and leaves the digest as it was.
+    seeing = sees_at(path, entry.settings.get("mmproj"))
+    return replace(own, capabilities=(*own.capabilities, "vision")) if seeing else own
 
 
 @lru_cache(maxsize=1024)

@@ -9,6 +9,7 @@ from forerun.host.entry import ModelEntry, with_files
 from forerun.host.files import check_runnable
 from forerun.host.names import hub_spelling
 from forerun.load import hub, hub_cache
+from forerun.load.hub_gguf import ACCESSORY
 from forerun.load.safetensors import shard_names
 from forerun.models.locate import required_files
 
@@ -49,6 +50,8 @@ def remove_from_hub(entry: ModelEntry) -> None:
         return
     [model] = listing.find(tag)
     files = {file for copy in listing.everything if copy.identity == model.identity for file in copy.files}
+    if len(listing.offer()) == 1:  # an mmproj file goes with the last model
+        files |= {file for x in listing.everything if ACCESSORY.search(x.name) for file in x.files}
     hub_cache.delete(repository, files.__contains__)
 
 

@@ -22,12 +22,13 @@ from forerun.errors import ForerunError
 from forerun.host.entry import ModelEntry
 from forerun.host.loaded import OpenModel, engine_key
 from forerun.load import Checkpoint, choose_forms
-from forerun.models import open_checkpoint, record_encoder, trained_context
+from forerun.models import open_checkpoint, record_encoder, record_vision, trained_context
 from forerun.models.lora import with_lora
 from forerun.options import Options, format_size, parse_size
 from forerun.runtime.costs import GPU_PRICES
 from forerun.runtime.loading import least_budget, memory_budget
 from forerun.runtime.runner import Model
+from forerun.runtime.tower import tower_bytes
 from forerun.speculate.setup import DraftSetup
 
 # Bytes that an engine's own budget leaves out. docs/server.md says what they hold.
@@ -86,7 +87,8 @@ class BudgetLoader:
         if stated < self._whole:
             return min(max(stated, least), room)
         share = needs.least + int((room - least) * _CACHE_SHARE)
-        return min(min(max(share, needs.usual), needs.ample) + needs.outside, room)
+        for_text = min(max(share, needs.usual), needs.ample) + needs.outside
+        return min(for_text + _for_pictures(checkpoint, options), room)
 
     def load(self, entry: ModelEntry, size: int) -> OpenModel:
         started = perf_counter()
@@ -201,6 +203,15 @@ class ReadyLoader:
 
     def close(self, opened: OpenModel) -> None:
         pass
+
+
+def _for_pictures(checkpoint: Checkpoint, options: Options) -> int:
+    """What an engine will take from its budget at the first picture, which is when a fault is told."""
+    try:
+        vision = record_vision(checkpoint, options.weights, options.mmproj, cached_only=True)
+        return tower_bytes(vision, Model.of(checkpoint), options)
+    except ForerunError:
+        return 0
 
 
 def _opened(model: Engine | Encoder, size: int) -> OpenModel:

@@ -94,6 +94,8 @@ def _read(name: str, path: Path) -> ModelEntry:
     own = details(entry)
     params = parse_json(read_file(layers["params"][-1]), f"{name}'s params") if "params" in layers else {}
     settings: dict[str, Any] = {"lora": str(layers["adapter"][0])} if "adapter" in layers else {}
+    if "projector" in layers:
+        settings["mmproj"] = str(layers["projector"][0])
     if type(context := params.pop("num_ctx", None)) is int and context > 0:
         settings["context"] = min(context, own.context or context)  # as Ollama does
     sampling, ignored = _sampling(params)

@@ -1,6 +1,7 @@
 """Brings a model from the Hugging Face hub into its cache."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from forerun.host.hub_models import cached_spelling
 from forerun.host.names import not_on_the_hub
 from forerun.load import hub
 from forerun.load.hub_download import Blob, ResumingDownload
+from forerun.load.mmproj import fetch_mmproj
 from forerun.models.locate import HUB_GGUF, HUB_NAME, check_gguf, required_files
 
 
@@ -39,5 +41,10 @@ def pull_from_hub(name: str, progress: Callable[[PullProgress], None], cancelled
     progress(PullProgress("pulling manifest"))
     check, download = partial(check_gguf, name=spelled), ResumingDownload(report, cancelled)
     if tagged:
-        return hub.fetch_gguf(tagged[1], tagged[2], check, download)
-    return hub.fetch(spelled, partial(required_files, name=spelled), check, download)
+        path = hub.fetch_gguf(tagged[1], tagged[2], check, download)
+    else:
+        path = hub.fetch(spelled, partial(required_files, name=spelled), check, download)
+    if path.is_file():
+        with suppress(hub.HubError):  # the model is here, and its first picture will ask again
+            fetch_mmproj(path, download)
+    return path

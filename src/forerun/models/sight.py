@@ -29,6 +29,8 @@ from forerun.models.vision import MOST_PATCHES, Vision, VisionFamily, VisionSour
 from forerun.plan.ops import HIDDEN
 from forerun.plan.weights import QuantType, Weight
 
+_Named = str | os.PathLike[str] | None
+
 
 class _TowerFiles(NamedTuple):
     name: str  # for messages
@@ -38,13 +40,15 @@ class _TowerFiles(NamedTuple):
     tensors: list[tuple[WeightFile, Weight]]
 
 
-def record_vision(checkpoint: Checkpoint, weights: str = "auto", mmproj: str | None = None) -> Vision:
-    """No weight is read. What the hub's cache lacks for pictures is fetched.
+def record_vision(
+    checkpoint: Checkpoint, weights: str = "auto", mmproj: _Named = None, cached_only: bool = False
+) -> Vision:
+    """No weight is read. Unless `cached_only`, what the hub's cache lacks for pictures is fetched.
 
     `mmproj` names the file that holds the tower. A model that cannot see raises an error that says why.
     """
     try:
-        found = _tower_of(checkpoint, mmproj)
+        found = _tower_of(checkpoint, mmproj, cached_only)
     except OSError as error:
         raise ForerunError(f"cannot read {error.filename or checkpoint.name}: {error.strerror}") from error
     wanted = _form(checkpoint, weights)
@@ -64,12 +68,12 @@ def record_vision(checkpoint: Checkpoint, weights: str = "auto", mmproj: str | N
     return replace(vision, identity=hashlib.sha256(identity.encode()).hexdigest())
 
 
-def sees(checkpoint: Checkpoint, mmproj: str | None = None) -> bool:
+def sees(checkpoint: Checkpoint, mmproj: _Named = None) -> bool:
     path = checkpoint.folder or checkpoint.path
     return path is not None and sees_at(path, mmproj)
 
 
-def sees_at(path: Path, mmproj: str | None = None) -> bool:
+def sees_at(path: Path, mmproj: _Named = None) -> bool:
     """Whether this machine has a tower of a known family for the model in this folder or GGUF file."""
     try:
         if not mmproj and path.is_dir():
@@ -88,28 +92,28 @@ def _projector_in(file: Path, modified: int) -> str:
     return projector_type(read_mmproj(file)[0])
 
 
-def _tower_of(checkpoint: Checkpoint, mmproj: str | None) -> _TowerFiles:
+def _tower_of(checkpoint: Checkpoint, mmproj: _Named, cached_only: bool) -> _TowerFiles:
     if mmproj:
         return _of_mmproj(Path(os.path.expanduser(mmproj)), checkpoint)
     if checkpoint.folder:
-        return _of_folder(checkpoint.folder, checkpoint.name)
+        return _of_folder(checkpoint.folder, checkpoint.name, cached_only)
     cause = "no mmproj file of its name lies beside it; if it is a model that sees, name one with mmproj"
     try:
-        if checkpoint.path and (file := fetch_mmproj(checkpoint.path)):
+        if checkpoint.path and (file := (mmproj_beside if cached_only else fetch_mmproj)(checkpoint.path)):
             return _of_mmproj(file, checkpoint)
     except hub.HubError as error:
         cause = f"no mmproj file is in the cache, and none could be fetched: {error}"
     raise _blind(checkpoint.name, cause)
 
 
-def _of_folder(folder: Path, name: str) -> _TowerFiles:
+def _of_folder(folder: Path, name: str, cached_only: bool) -> _TowerFiles:
     outer = read_json(folder / "config.json")
     family = _folder_family(outer, name)
     stored = other_tensors(folder, family.renamed)
     if not stored:
         raise _blind(name, "its files hold only its text half")
     # Earlier releases left the processor's files on the hub.
-    if not (processor := read_processor(folder)) and (cached := repository_of(folder)):
+    if not (processor := read_processor(folder)) and not cached_only and (cached := repository_of(folder)):
         processor = read_processor(hub.fetch_files(cached[0], PROCESSOR_FILES, cached[1].name))
     if not processor:
         raise _blind(name, f"it lacks {PROCESSOR_FILES[0]}; copy that from the model that it was made from")
@@ -146,7 +150,7 @@ def _among(families: list[tuple[VisionFamily, Iterable[str]]], kind: Any, name: 
 
 
 def _blind(name: str, cause: str) -> ForerunError:
-    return ForerunError(f"{name} cannot read pictures: {cause}")
+    return ForerunError(f"{name} reads no pictures: {cause}")
 
 
 def _of_another_model(name: str, checkpoint: Checkpoint) -> ForerunError:
