@@ -20,6 +20,7 @@ BENCHMARKS: dict[str, tuple[type[BenchSettings], str]] = {
     "grammar": (settings.GrammarSettings, "grammar"),
     "restart": (settings.RestartSettings, "restart"),
     "embed": (settings.EmbedSettings, "embed"),
+    "picture": (settings.PictureSettings, "picture"),
     "serving": (settings.ServingSettings, "serving.bench"),
     "attention": (settings.AttentionSettings, "attention"),
     "switch": (settings.SwitchSettings, "switches"),

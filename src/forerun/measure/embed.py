@@ -13,7 +13,7 @@ from forerun.backends.cpu import chosen_isa
 from forerun.engine import Encoder
 from forerun.errors import ForerunError
 from forerun.measure.passage import PASSAGE
-from forerun.measure.peers.embedders import Calls, Embedded, PeerEmbedder, embedder_setups
+from forerun.measure.peers.libraries import PeerLibrary, TimedResult, library_setups
 from forerun.measure.prompts import read_plain
 from forerun.measure.report import SPREAD, Report
 from forerun.measure.rounds import Figure, Finding, Progress, Rounds
@@ -21,17 +21,22 @@ from forerun.measure.settings import EmbedSettings
 from forerun.options import Options
 from forerun.runtime.machine import cpu_name
 
+Calls = list[list[str]]
+
 _OURS = "forerun"
 _TEXTS_FOR_A_PASSAGE = 4  # passages are longer, so fewer of them are timed
 
 
 def run(model: str, options: Options, settings: EmbedSettings, progress: Progress) -> Report:
-    setups, work = embedder_setups(model, settings), _work(settings)
+    setups, work = library_setups(model, settings), _work(settings)
     rounds = Rounds(settings.rounds, progress)
     progress("loading")
     with ExitStack() as stack:
         encoder = stack.enter_context(Encoder(model, options))
-        peers = [stack.enter_context(closing(PeerEmbedder(x, encoder.threads))) for x in setups]
+        peers = [
+            stack.enter_context(closing(PeerLibrary("embedding_libraries", x, encoder.threads)))
+            for x in setups
+        ]
         sections = {title: _compare(title, calls, encoder, peers, rounds) for title, calls in work.items()}
     ran = Finding(model=model, weights=encoder.weights, cpu=cpu_name(), isa=chosen_isa())
     report = Report(conditions=ran.plus(threads=encoder.threads, rounds=rounds.count), sections=sections)
@@ -66,13 +71,13 @@ def _work(settings: EmbedSettings) -> dict[str, Calls]:
 
 
 def _compare(
-    title: str, calls: Calls, encoder: Encoder, peers: Sequence[PeerEmbedder], rounds: Rounds
+    title: str, calls: Calls, encoder: Encoder, peers: Sequence[PeerLibrary], rounds: Rounds
 ) -> Finding:
     tokens = [count for texts in calls for count in encoder.embed(texts).tokens]
     for peer in peers:
         rounds.progress(f"{title}: finding the best settings of {peer.name}")
-        peer.settle(calls)
-    arms = {_OURS: partial(_embed, encoder, calls)} | {x.name: partial(x.embed, calls) for x in peers}
+        peer.settle(calls=calls)
+    arms = {_OURS: partial(_embed, encoder, calls)} | {x.name: partial(x.run, calls=calls) for x in peers}
     found = rounds.run(title, arms)
     speeds = {name: Figure.of(len(tokens) / x.seconds for x in each) for name, each in found.items()}
     rows = [Finding(arm=_OURS, texts_per_second=speeds[_OURS], setting=None, times=None, least_cosine=None)]
@@ -81,7 +86,7 @@ def _compare(
             Finding(
                 arm=peer.name,
                 texts_per_second=speeds[peer.name],
-                setting=", ".join(f"{name} {value}" for name, value in peer.setting.items()),
+                setting=peer.setting,
                 times=speeds[_OURS].over(speeds[peer.name]),
                 least_cosine=_least_cosine(found[_OURS][0], found[peer.name][0]),
             )
@@ -89,12 +94,12 @@ def _compare(
     return Finding(texts=len(tokens), mean_tokens=sum(tokens) / len(tokens), calls=len(calls), arms=rows)
 
 
-def _embed(encoder: Encoder, calls: Calls) -> Embedded:
+def _embed(encoder: Encoder, calls: Calls) -> TimedResult:
     started = perf_counter()
     vectors = [encoder.embed(texts).vectors for texts in calls]
-    return Embedded(perf_counter() - started, np.concatenate(vectors))
+    return TimedResult(perf_counter() - started, np.concatenate(vectors))
 
 
-def _least_cosine(ours: Embedded, theirs: Embedded) -> float:
-    a, b = (x.vectors / np.linalg.norm(x.vectors, axis=1, keepdims=True) for x in (ours, theirs))
+def _least_cosine(ours: TimedResult, theirs: TimedResult) -> float:
+    a, b = (x.result / np.linalg.norm(x.result, axis=1, keepdims=True) for x in (ours, theirs))
     return float((a * b).sum(axis=1).min())

@@ -12,7 +12,6 @@ ROUNDS = 5
 SWITCHES = tuple(item.name.replace("_", "-") for item in fields(Switches))
 BUILTIN = "builtin"
 LIBRARY = "library"
-SENTENCE_TRANSFORMERS = "sentence-transformers"
 TUNED_DEPTH, LEAST_TUNED_DEPTH = 4096, 128
 # The options that a record of the gate fixes, and what else shapes a new record.
 RECORDED = (
@@ -253,27 +252,49 @@ class RestartSettings(BenchSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbedSettings(BenchSettings):
+class LibrarySettings(BenchSettings):
+    """What the benchmarks share whose peers are given texts or pictures, and not tokens."""
+
+    LIBRARY: ClassVar[str]  # the peer that is not llama.cpp
+
+    peer: Sequence[str] | None = option(
+        None,
+        list[str],
+        "Compare with a package that is installed here, by its name, or with the llama_cpp of the Python at "
+        "this path.",
+    )
+    peer_file: Sequence[str] | None = option(None, list[str], "A GGUF file of the model, for llama.cpp.")
+
+    def check(self, options: Options) -> None:
+        super().check(options)
+        if self.peer_file and {*(self.peer or ())} <= {self.LIBRARY}:
+            raise ForerunError("--peer-file is for llama.cpp; add --peer llama.cpp")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PictureSettings(LibrarySettings):
+    """The time to the first token after a picture, beside transformers and llama.cpp."""
+
+    LIBRARY = "transformers"
+    OPTIONS = _OPTIONS - _MESH
+
+    image: str | None = option(None, str, "A picture's file. Default: a drawing of 1024 by 768 pixels.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedSettings(LibrarySettings):
     """Texts embedded a second, beside sentence-transformers and llama.cpp."""
 
+    LIBRARY = "sentence-transformers"
     OPTIONS = ("weights", "threads", "device", "memory", "context")
     SECTIONS = ("batch", "passages", "single")
 
     only: Sequence[str] | None = _only(SECTIONS)
     texts: str | None = option(None, str, "A file with a text on each line. Default: some that ship.")
     count: int = option(512, int, "Texts in the batch. The other sections take a quarter as many.", low=1)
-    peer: Sequence[str] | None = option(
-        None,
-        list[str],
-        f"Compare with a package: {SENTENCE_TRANSFORMERS} or llama.cpp if it is installed here, or the path "
-        "of a Python that has llama_cpp.",
-    )
-    peer_file: Sequence[str] | None = option(None, list[str], "A GGUF file of the model, for llama.cpp.")
 
     def check(self, options: Options) -> None:
         super().check(options)
-        if self.peer_file and {*(self.peer or ())} <= {SENTENCE_TRANSFORMERS}:
-            raise ForerunError("--peer-file is for llama.cpp; add --peer llama.cpp")
         if self.texts is not None and "passages" in listed(self.only):
             raise ForerunError("the passages are the shipped ones; with --texts, ask for batch or single")
 

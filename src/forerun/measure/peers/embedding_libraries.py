@@ -1,17 +1,10 @@
-"""Times another library's embeddings. It is run as a script by a Python that may have only that library.
-
-The first line of input names the library, its model and its threads. Each later one gives calls, which are
-lists of texts, and one of the library's settings. Tokenizing is timed too, as it is for forerun.
-"""
+"""How other libraries embed calls, which are lists of texts, for library_worker.py."""
 
 from __future__ import annotations
 
 import ctypes
-import json
 import os
-import sys
 from importlib import import_module
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -27,8 +20,10 @@ class SentenceTransformersEmbedder:
         self.settings = [{"batch": size} for size in (4, 8, 16, 32, 64)]
         self._model = library.SentenceTransformer(model, device="cpu")
 
-    def embed(self, texts: list[str], batch: int) -> Any:
-        return self._model.encode(texts, batch_size=batch, show_progress_bar=False)
+    def run(self, calls: list[list[str]], batch: int) -> Any:
+        return np.concatenate(
+            [self._model.encode(x, batch_size=batch, show_progress_bar=False) for x in calls]
+        )
 
 
 class LlamaEmbedder:
@@ -52,14 +47,19 @@ class LlamaEmbedder:
         self._contexts = {on: self._context(threads, on) for on in (False, True)}
         self._batch, self._ids = api.llama_batch_init(room, 0, 1), (ctypes.c_int32 * room)()
 
-    def embed(self, texts: list[str], tokens: int, flash: bool) -> Any:
+    def run(self, calls: list[list[str]], tokens: int, flash: bool) -> Any:
+        return np.concatenate([self._embed(texts, tokens, flash) for texts in calls])
+
+    def _embed(self, texts: list[str], tokens: int, flash: bool) -> Any:
         batches: list[list[list[int]]] = [[]]
         for ids in map(self._tokenize, texts):
             last = batches[-1]
             if last and (sum(map(len, last), len(ids)) > tokens or len(last) == _MOST_SEQUENCES):
                 batches.append([])
             batches[-1].append(ids)
-        return np.array([vector for batch in batches for vector in self._run(self._contexts[flash], batch)])
+        return np.array(
+            [vector for batch in batches for vector in self._decode(self._contexts[flash], batch)]
+        )
 
     def _context(self, threads: int, flash: bool) -> Any:
         params = self._api.llama_context_default_params()
@@ -76,7 +76,7 @@ class LlamaEmbedder:
         )
         return list(self._ids[:count])
 
-    def _run(self, context: Any, texts: list[list[int]]) -> list[Any]:
+    def _decode(self, context: Any, texts: list[list[int]]) -> list[Any]:
         api, batch, row = self._api, self._batch, 0
         token, place, counts, owners, wanted = (
             batch.token,
@@ -104,20 +104,4 @@ class LlamaEmbedder:
         return [np.ctypeslib.as_array(pointer, (self._width,)).copy() for pointer in found]
 
 
-def main() -> None:
-    # Native code may print, so answers go to a copy of standard output and all else to standard error.
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-    setup = json.loads(sys.stdin.readline())
-    kind = LlamaEmbedder if setup["library"] == "llama.cpp" else SentenceTransformersEmbedder
-    embedder: Any = kind(setup["model"], setup["threads"])
-    print(json.dumps({"name": embedder.name, "settings": embedder.settings}), file=answers)
-    for question in map(json.loads, sys.stdin):
-        started = perf_counter()
-        vectors = [embedder.embed(texts, **question["setting"]) for texts in question["calls"]]
-        seconds = perf_counter() - started
-        print(json.dumps({"seconds": seconds, "vectors": np.concatenate(vectors).tolist()}), file=answers)
-
-
-if __name__ == "__main__":
-    main()
+LIBRARIES = {"sentence-transformers": SentenceTransformersEmbedder, "llama.cpp": LlamaEmbedder}
