@@ -48,8 +48,8 @@ def replayed(checkpoint, text, images, weights="bf16"):
 
 
 @torch.no_grad()
-def their_logits(model, inputs):
-    """Of the prompt, and of FOLLOWING as transformers decodes it from its cache."""
+def their_logits(model, inputs, following=FOLLOWING):
+    """Of the prompt, and of the tokens after it as transformers decodes them from its cache."""
     if model.config.model_type == "gemma4_unified":
         # Left alone, its forward lets the global layers see ahead too. generate and llama.cpp do not.
         kinds = inputs["mm_token_type_ids"]
@@ -58,7 +58,7 @@ def their_logits(model, inputs):
         inputs = inputs | {"attention_mask": masks}
     out = model(**inputs, use_cache=True)
     logits = [out.logits[0]]
-    for token in FOLLOWING:
+    for token in following:
         out = model(input_ids=torch.tensor([[token]]), cache=out.cache, use_cache=True)
         logits.append(out.logits[0])
     return torch.cat(logits).numpy()

@@ -14,11 +14,15 @@ import vision_qwen_gemma as models
 from models import replay
 from models.replay import checkpoint_of
 from models.replay_pictures import FOLLOWING, replayed, their_logits
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 from vision import CONVERTED, drawn, picture_rows
 
-from forerun import ForerunError
+from forerun import LLM, ForerunError, SamplingParams
 from forerun.models import record_plan, record_vision
 from forerun.models.tower import PIXELS
+from forerun.options import Options
+from forerun.runtime.runner import Model
+from forerun.runtime.tower import tower_bytes
 
 each_model = pytest.mark.parametrize("name", models.CASES)
 PICTURES = [drawn(1, 61, 37), drawn(2, 30, 90), drawn(3, 9, 9)]
@@ -57,6 +61,31 @@ def test_a_prompt_with_pictures_and_what_is_decoded_after_it_match_transformers(
     tokens, logits = replayed(checkpoint_of(folder), text, images)
     assert tokens == inputs["input_ids"][0].tolist()
     assert np.abs(logits - their_logits(model, inputs)).max() < 0.02  # the cache is f16
+
+
+@each_model
+def test_a_chat_that_goes_on_with_a_second_picture_has_transformers_logprobs(made, name):
+    (model, folder), one = made(name), models.placeholder(name)
+    messages = [
+        {"role": "user", "content": [PICTURES[0], "What is this?"]},
+        {"role": "assistant", "content": "Boxes."},
+        {"role": "user", "content": ["And this?", PICTURES[1]]},
+    ]
+    turns = f"user\n{one}What is this?", "assistant\nBoxes.", f"user\nAnd this?{one}"
+    text = "".join(f"<|im_start|>{x}<|im_end|>\n" for x in turns) + "<|im_start|>assistant\n"
+    params = SamplingParams(max_tokens=6, seed=1, logprobs=0, ignore_eos=True)
+    with LLM(folder, weights="bf16", threads=1, draft_rows=4, prefill_chunk=32) as llm:
+        llm.chat(messages[:1], params)
+        out = llm.chat(messages, params)
+    assert out.stats.pictures_encoded == 1
+    assert out.stats.cached_tokens > 0
+
+    inputs = models.their_inputs(name, folder, text, PICTURES[:2])
+    assert out.stats.prompt_tokens == inputs["input_ids"].shape[1]
+    theirs = torch.from_numpy(their_logits(model, inputs, out.token_ids[:-1])[-6:]).log_softmax(-1)
+    assert [x.logprob for x in out.logprobs] == pytest.approx(
+        theirs[range(6), out.token_ids].tolist(), abs=0.02
+    )
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_vl_moe"])
@@ -113,6 +142,20 @@ def test_qwen_makes_at_most_2048_rows_of_a_picture_of_any_shape(made, tmp_path, 
     layout = vision.layout(*size)
     assert layout.grid == grid
     assert layout.patches[0] <= vision.most_patches == 4 * 2048
+
+
+@pytest.mark.parametrize(("least", "most"), [(1, 1), (4, 64), (64, 64), (256, 1280)])
+def test_qwens_sizes_are_transformers_and_a_lower_limit_takes_less_memory(made, tmp_path, least, most):
+    stated = {"min_pixels": 64 * least, "max_pixels": 64 * most}
+    vision = vision_of(
+        edited(made("qwen3_5")[1], tmp_path, "preprocessor_config.json", lambda x: x.update(stated))
+    )
+    assert vision.most_patches < 4 * 2048
+    sides = np.exp(np.random.default_rng(0).uniform(0, 9, (2000, 2))).astype(int).tolist()
+    for height, width in (x for x in sides if max(x) <= 200 * min(x)):
+        layout = vision.layout(width, height)
+        assert tuple(8 * x for x in layout.grid) == smart_resize(height, width, 8, **stated)
+        assert layout.patches[0] <= vision.most_patches
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma4_large", "gemma4_unified"])
@@ -288,7 +331,7 @@ PUBLISHED = {
 
 
 @pytest.mark.parametrize("published", PUBLISHED)
-def test_the_published_sizes_record_and_take_about_a_byte_a_weight(made, tmp_path, published):
+def test_the_published_sizes_record_and_fit(made, tmp_path, published):
     name, text, tower = PUBLISHED[published]
     tower = tower | ({"out_hidden_size": text["hidden_size"]} if models.is_qwen(name) else {})
     config = transformers.AutoConfig.for_model(models.CASES[name][0], text_config=text, vision_config=tower)
@@ -314,3 +357,4 @@ def test_the_published_sizes_record_and_take_about_a_byte_a_weight(made, tmp_pat
     theirs = sum(x.numel() for key, x in model.named_parameters() if "vis" in key and "pos" not in key)
     most = 2 if name == "gemma4_unified" else 1.2  # whose first matrix is most of it, and keeps its type
     assert theirs < vision.tower.weight_bytes + vision.projector.weight_bytes < most * theirs
+    assert tower_bytes(vision, Model(published, plan, 4096, 64), Options()) < 2e9  # with the largest picture

@@ -53,6 +53,9 @@ class QwenTower:
         source.processor.require(patch_size=self._patch, merge_size=self._block)
         self._pixels = source.pixels(BICUBIC, _CLIP_MEAN, _CLIP_DEVIATION)
         self._areas = self._read_areas(source.processor)
+        # Rounding up may add a line of blocks each way, and transformers takes shapes up to 200 to 1.
+        rows = max(self._areas) // (self.merge * self._patch**2)
+        self.most_rows = min(rows + 15 * (math.isqrt(rows) + 2), _MOST_PATCHES // self.merge)
         self._stacked = self._read_stack()
 
         self._table = reader.unloaded("pos_embed.weight", self._width)
@@ -169,7 +172,7 @@ class QwenTower:
         elif rows * columns * step**2 < least:
             stretch = math.sqrt(least / (height * width))
             rows, columns = (math.ceil(side * stretch / step) for side in (height, width))
-        longest = _MOST_PATCHES // self.merge // min(rows, columns)
+        longest = self.most_rows // min(rows, columns)
         return min(rows, longest), min(columns, longest)
 
     def tiles(self, image: "Image") -> list[Segment]:
@@ -205,7 +208,7 @@ def _record(source: VisionSource) -> Vision:
         tower=own.tower(),
         projector=own.projector(),
         merge=own.merge,
-        most_patches=_MOST_PATCHES,
+        most_patches=own.most_rows * own.merge,
         layout=own.layout,
         tiles=own.tiles,
     )
