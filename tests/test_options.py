@@ -31,6 +31,7 @@ BAD = {
     "devices": ["tpu,tpu", 2],
     "device_timeout": [-1, "60", None],
     "lora": [3, b"adapter", ["a"]],
+    "mmproj": [3],
     "disk_cache": ["lots", "", -1, True, [1]],
 }
 

@@ -112,11 +112,12 @@ class Engine:
             or getattr(prompt, "ndim", 1) != 1
         ):
             raise ForerunError(f"a prompt is text or a list of token ids, not {type(prompt).__name__}")
+        if isinstance(prompt, PicturePrompt):
+            self._pictures.check(prompt)
         tokens = check_tokens("the prompt", prompt, self.vocabulary)
         if not tokens:
             raise ForerunError("the prompt is empty; give at least one token")
         if isinstance(prompt, PicturePrompt):
-            self._pictures.check(prompt)
             if len(tokens) > self._pictures.context:
                 raise self._overflow(len(tokens), context=self._pictures.context)
             return PicturePrompt(tokens, prompt.pictures, prompt.tower)

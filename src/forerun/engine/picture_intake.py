@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from forerun.engine.driver import Driver
 from forerun.engine.picture_queue import PictureQueue
 from forerun.engine.pictures import PicturePrompt, PlacedPicture, Viewable
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, context_overflow
 from forerun.load import Checkpoint
 from forerun.models import Vision, record_vision
 from forerun.models.sight import sees_at
@@ -46,8 +46,10 @@ class PictureIntake:
         return vision
 
     def prompt(self, quoted: str, pictures: Sequence[Viewable]) -> PicturePrompt:
-        vision = self.vision()
-        tokens, places = vision.encode(quoted, [(x.width, x.height) for x in pictures], self.context)
+        vision, context = self.vision(), self.context
+        tokens, places = vision.encode(quoted, [(x.width, x.height) for x in pictures], context)
+        if len(tokens) > context:  # before any picture is decoded for its digest
+            raise context_overflow(len(tokens), context)
         placed = [PlacedPicture.of(*pair, vision.identity) for pair in zip(pictures, places, strict=True)]
         return PicturePrompt(tokens, placed, vision.identity)
 

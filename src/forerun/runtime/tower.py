@@ -3,7 +3,6 @@
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -94,7 +93,8 @@ class VisionTower:
     def __init__(self, vision: Vision, runner: Runner, options: Options) -> None:
         self.vision = vision
         self.deadline = 0.0  # of the slice in progress, by `perf_counter`
-        self._runner, self._switches = runner, options.switches
+        self.wide = runner  # the model, for a step whose span is longer than a chunk
+        self._runner, self._options = runner, options
         self._worker = ThreadPoolExecutor(1, "forerun-pictures")  # loads, and resizes
         self._loading: Future[list[Backend]] | None = None
         self._backends: list[Backend] = []
@@ -102,12 +102,6 @@ class VisionTower:
     @property
     def loaded(self) -> bool:
         return bool(self._backends)
-
-    @cached_property
-    def wide(self) -> Runner:
-        """The model, for a step whose span is longer than a chunk."""
-        runner = self._runner
-        return runner.companion(runner.plan, _wide(longest_span(self.vision), runner.capacity.top_k))
 
     def encode(self, image: Callable[[], "Image"]) -> Slices[Floats]:
         """A picture's rows, with any deep stack beside them. Starting another picture drops this one."""
@@ -140,8 +134,8 @@ class VisionTower:
 
     def _load(self) -> Slices[None]:
         """A load outlives the request that began it. One that fails is tried again for the next picture."""
-        first, parts = self._runner.backend, _parts(self.vision)
-        if isinstance(first, CpuBackend):
+        runner, parts = self._runner, _parts(self.vision)
+        if isinstance(first := runner.backend, CpuBackend):
             self._loading = loading = self._loading or self._worker.submit(self._beside, first)
             while not loading.done():
                 yield loading
@@ -150,6 +144,8 @@ class VisionTower:
         else:  # a GPU is used from one thread at a time
             backends = [first.companion(plan, capacity, own_cache=True) for plan, capacity in parts]
         backends[0].add_pages(pages_for(self.vision.most_patches))
+        if (span := longest_span(self.vision)) > self._options.prefill_chunk:
+            self.wide = runner.companion(runner.plan, _wide(span, runner.capacity.top_k))
         self._backends = backends
 
     def _beside(self, first: CpuBackend) -> list[Backend]:
@@ -157,7 +153,7 @@ class VisionTower:
         runner = self._runner
         made = [CpuBackend(*part, runner.threads, first.pool) for part in _parts(self.vision)]
         for backend in made:
-            backend.configure(runner.layouts.compute, self._switches)
+            backend.configure(runner.layouts.compute, self._options.switches)
         return [*made]
 
 

@@ -10,7 +10,7 @@ import xxhash
 from cache.disk.rig import PROMPT, entries, run
 
 from forerun.cache.disk.entries import parse_entry, write_entry
-from forerun.cache.disk.names import STATE, folders_of, name_of
+from forerun.cache.disk.names import STATE, folders_of, name_of, packed_text, unpacked_text
 
 FIXTURE = Path(__file__).with_name("version1.entry")
 NAME = "3b579f605071bc8b876421cf6e1ae160/abc-81f337efa7889f02435e2cd820d6ec4a.state"
@@ -23,6 +23,16 @@ def test_the_committed_entry_opens_and_is_written_alike():
     assert [part.tobytes() for part in parts] == PARTS
     write_entry(file := io.BytesIO(), NAME, parts)
     assert file.getvalue() == content
+
+
+def test_the_committed_entry_with_a_picture_opens_and_is_written_alike():
+    digest = b"\xff" * 4 + bytes(range(12))  # which begins as the mark of a row does
+    keys = [7, *[~int.from_bytes(digest, "little")] * 2, 8]
+    stored = struct.pack("<2i16si16si", 7, -1, digest, -1, digest, 8)
+    name = f"{'0' * 32}/haai-{hashlib.blake2b(b'0' * 32 + stored, digest_size=16).hexdigest()}.page0"
+    parts = parse_entry(np.fromfile(FIXTURE.with_name("version1-picture.entry"), np.uint8), name)
+    assert parts[0].tobytes() == packed_text(keys).tobytes() == stored
+    assert (unpacked_text(parts[0]), name_of("0" * 32, keys, 0)) == (keys, name)
 
 
 def test_names_stay_as_they_were():

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import cast
 
-from forerun.cache.disk.names import STATE, packed, unpacked
+from forerun.cache.disk.names import STATE, packed, packed_text, unpacked, unpacked_text
 from forerun.cache.hybrid import HybridCache
 from forerun.cache.portable import Bytes, PortableBackend
 from forerun.cache.prefix import PrefixCache
@@ -38,7 +38,7 @@ class CacheContents:
             own = [self._backend.read_page(group, block, length) for group in self.cache.pools[kind].groups]
         if added is None:
             return None
-        return [packed(node.tokens[:length]), packed([len(added)]), *added, *own]
+        return [packed_text(node.tokens[:length]), packed([len(added)]), *added, *own]
 
     def has(self, node: PageNode | None, kind: int, length: int) -> bool:
         if node and kind > 0:
@@ -49,7 +49,7 @@ class CacheContents:
         self, holder: PageTable, node: PageNode | None, kind: int, length: int, parts: list[Bytes]
     ) -> bool:
         """Adds an entry to its node. With no node yet, a page follows the holder's. False if it cannot."""
-        tokens, (count,) = unpacked(parts[0]), unpacked(parts[1])
+        tokens, (count,) = unpacked_text(parts[0]), unpacked(parts[1])
         added, own, observer = parts[2 : 2 + count], parts[2 + count :], self.cache.pool.observer
         if kind == 0:
             node = self.cache.graft(holder, tokens[:length], partial(self._write, 0, length, own))

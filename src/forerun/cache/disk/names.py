@@ -15,17 +15,24 @@ _ROW = -1  # in place of a token: a picture's row, whose digest follows
 
 
 def packed(tokens: Sequence[int]) -> Bytes:
+    return np.array(tokens, "<i4").view(np.uint8)
+
+
+def unpacked(data: Bytes) -> list[int]:
+    tokens: list[int] = data.view("<i4").tolist()
+    return tokens
+
+
+def packed_text(tokens: Sequence[int]) -> Bytes:
+    """As `packed`, for a text of the cache, in which a picture's rows have keys."""
     if min(tokens, default=0) >= 0:
-        return np.array(tokens, "<i4").view(np.uint8)
+        return packed(tokens)
     words = (_word(x) if x >= 0 else _word(_ROW) + (~x).to_bytes(KEY_BYTES, "little") for x in tokens)
     return np.frombuffer(b"".join(words), np.uint8)
 
 
-def unpacked(data: Bytes) -> list[int]:
-    words: list[int] = data.view("<i4").tolist()
-    if _ROW not in words:
-        return words
-    tokens, at = [], 0
+def unpacked_text(data: Bytes) -> list[int]:
+    words, tokens, at = unpacked(data), [], 0
     while at < len(words):
         token, at = words[at], at + 1
         if token == _ROW:
@@ -73,4 +80,4 @@ def _word(value: int) -> bytes:
 
 def _digest(folder: str, tokens: list[int]) -> str:
     """Clients choose the tokens, so it must be hard to make two texts collide."""
-    return hashlib.blake2b(folder.encode() + packed(tokens).tobytes(), digest_size=16).hexdigest()
+    return hashlib.blake2b(folder.encode() + packed_text(tokens).tobytes(), digest_size=16).hexdigest()

@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from forerun.cache.disk.folder import DiskFolder
-from forerun.cache.disk.names import STATE, beginnings, folders_of, name_of, sketch, suffix, unpacked
+from forerun.cache.disk.names import STATE, beginnings, folders_of, name_of, sketch, suffix, unpacked_text
 from forerun.cache.table import shared_length
 from forerun.plan.shapes import PAGE, pages_for
 
@@ -88,5 +88,5 @@ class PrefixSearch:
         hopes = sorted(((shared_length(x, letters), f"{folder}/{x}") for x in files), reverse=True)
         for hope, name in hopes[:_MOST_TRIED]:
             if hope > best[0] and name not in self._lost and (parts := self._disk.read(name)):
-                best = max(best, (shared_length(unpacked(parts[0]), tokens), name))
+                best = max(best, (shared_length(unpacked_text(parts[0]), tokens), name))
         return best
