@@ -14,6 +14,7 @@ import pytest
 import tiny
 from markdown_it import MarkdownIt
 from typer.core import TyperCommand
+from vision import SMOLVLM, seeing_folder
 
 from forerun import Output, Piece, SamplingParams, Stats, cli
 from forerun.options import Options
@@ -65,7 +66,9 @@ def resolves(page, link):
 
 
 @pytest.mark.parametrize("code", blocks("python"))
-def test_an_example_runs_and_prints_something(code, capsys):
+def test_an_example_runs_and_prints_something(code, capsys, tmp_path):
+    if SMOLVLM in code:
+        code = code.replace(SMOLVLM, str(seeing_folder(tmp_path)))
     exec(re.sub(r"HuggingFaceTB/[\w.-]+", tiny.REAL, code), {})
     assert capsys.readouterr().out.strip()
 

@@ -86,6 +86,9 @@ class LLM:
         The keywords are `tools`, `tool_choice`, `parallel_tool_calls`, `thinking`, `thinking_budget` and
         `continue_final_message`. With any of them, `text` is the answer alone, as the server gives it. With
         none, it is all that the model wrote, its reasoning included.
+
+        A message's content may be a list of texts and pictures. A picture is a `pathlib.Path`, a file's bytes
+        or a Pillow image, or a part such as `{"type": "image", "image": "cat.jpg"}`.
         """
         question = self._chat.ask(messages, params, chat_template_kwargs, keywords)
         return question.output(self._all([question.request])[0])

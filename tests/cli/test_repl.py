@@ -227,7 +227,7 @@ def test_a_chat_of_version_1_opens(chat, encoding, newline):
         (b"[]", "JSON object"),
         (b"caf\xe9 noir", "UTF-8"),
         ({"format": None}, "not a saved chat"),
-        ({"version": 2}, "upgrade forerun"),
+        ({"version": 3}, "upgrade forerun"),
         ({"version": "1"}, '"version" must be'),
         ({"setings": {}}, "no field 'setings'"),
         ({"system": 5}, '"system" must be text'),
@@ -255,7 +255,7 @@ def test_a_damaged_file_is_refused_and_the_chat_goes_on(chat, change, cause):
 def test_a_huge_file_is_refused_unread(chat):
     with open("weights", "wb") as file:
         file.truncate(1 << 36)
-    assert "not a saved chat: it is over 64 MB" in chat("/load weights")[2]
+    assert "not a saved chat: it is over 256 MB" in chat("/load weights")[2]
 
 
 def test_a_full_chat_offers_to_drop_its_oldest_turns(chat, llm):

@@ -95,7 +95,7 @@ def test_llama_servers_flags_become_ours(theirs, ours):
             (x, f"cannot follow {x.split()[0]}:")
             for x in ("--rope-scale 2", "--dynatemp-range 1", "--context-shift")
         ),
-        *((x, f"cannot follow {x.split()[0]}:") for x in ("--lora-scaled a:2", "--mmproj a")),
+        *((x, f"cannot follow {x.split()[0]}:") for x in ("--lora-scaled a:2", "--mmproj-url a")),
     ],
 )
 def test_a_wrong_llama_server_flag_is_named(line, cause):

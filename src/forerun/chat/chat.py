@@ -29,7 +29,8 @@ class Chat:
         self.format: ChatFormat | None = None
         if engine.chat_template is not None:
             template = ChatTemplate(engine.chat_template, engine.tokenizer)
-            self.format = ChatFormat(template, engine.options.chat_template_kwargs, engine.response_template)
+            variables = engine.options.chat_template_kwargs
+            self.format = ChatFormat(template, variables, engine.response_template, engine)
 
     def encode(self, messages: Messages, variables: _Variables = None) -> list[int]:
         """The prompt for the assistant's next turn, as ids that the context holds."""
@@ -64,6 +65,10 @@ class Chat:
         if given:
             return Question(turns[0], given.get("thinking_budget"))
         return PlainQuestion(turns[0], params, engine.tokenizer)
+
+    def check_sight(self) -> None:
+        """Raises with the reason if the model reads no pictures."""
+        self._format.check_sight()
 
     def trimmed(self, messages: Messages, keywords: Mapping[str, Any], limit: int) -> Messages:
         """Without the oldest turns, as far as the prompt would pass `limit` tokens."""

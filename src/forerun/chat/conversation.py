@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from forerun.errors import ForerunError
+from forerun.load.picture_sources import PictureSources
 
 Message = dict[str, Any]
 
@@ -54,9 +55,13 @@ def tool_call(call_id: str, name: str, arguments: str | Mapping[str, Any]) -> di
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def tool_result(call_id: str, content: str) -> dict[str, Any]:
+def tool_result(call_id: str, content: str | list[Any]) -> dict[str, Any]:
     """The message that answers a call."""
     return {"role": "tool", "tool_call_id": call_id, "content": content}
+
+
+def is_picture_part(part: object) -> bool:
+    return _medium(part) in ("image", "screenshot")
 
 
 def left_out(part: object) -> str | None:
@@ -64,9 +69,14 @@ def left_out(part: object) -> str | None:
 
     An agent cannot take back what a tool returned, so a refusal would end its whole task.
     """
+    medium = _medium(part)
+    return f"[{medium} left out: this model reads only text]" if medium else None
+
+
+def _medium(part: object) -> str | None:
     kind = part.get("type") if isinstance(part, Mapping) else None
     found = _MEDIA.search(kind) if isinstance(kind, str) else None
-    return f"[{found[0]} left out: this model reads only text]" if found else None
+    return found[0] if found else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +91,7 @@ class Conversation:
     continue_final: bool | None = None  # None continues a final assistant message that has no calls
     other_roles: bool = False  # a message may have any role that the template shows
     variables: Mapping[str, Any] | None = None
+    sources: PictureSources = field(default_factory=PictureSources, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         names: set[str] = set()

@@ -13,7 +13,7 @@ from typing import Any
 from forerun.chat.conversation import Message, left_out, tool_call
 from forerun.chat.dialects.dialect import CallForm
 from forerun.chat.dialects.writing import with_calls_as_text, with_results_as_text, with_tools_as_text
-from forerun.chat.template import plain_messages
+from forerun.chat.template import plain_message, plain_messages
 from forerun.chat.traits import Traits
 from forerun.chat.transcript import json_text, json_value
 from forerun.chat.turns import in_order
@@ -59,26 +59,39 @@ def fitted(messages: list[Message], tools: list[Message], traits: Traits, form: 
     return result
 
 
+def is_result(message: Mapping[str, Any]) -> bool:
+    return message.get("role") in ("tool", "function", "ipython")
+
+
+def text_of(message: Mapping[str, Any], index: int) -> str:
+    """Its content, as `normalised` would make it."""
+    return str(plain_message(_with_content(message), index)["content"])
+
+
 def _with_content(message: Any) -> Any:
     """An assistant's message may hold only reasoning, a call in the older form, or a refusal."""
     if isinstance(message, Mapping) and message.get("refusal") and not message.get("content"):
         return {**message, "content": message["refusal"]}
     if isinstance(message, Mapping) and message.get("role") == "assistant":
         return {"content": None, **message}
-    if isinstance(message, Mapping) and message.get("role") in ("tool", "function", "ipython"):
+    if isinstance(message, Mapping) and is_result(message):
         return _without_media(message)
     return message
 
 
 def _without_media(result: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A note takes a line of its own, since the parts are joined with nothing between them."""
+    """A note takes a line of its own, since the parts are joined with nothing between them.
+
+    A protocol that sets its blocks apart by blank lines marks a picture as a `paragraph`.
+    """
     if not isinstance(parts := result.get("content"), list | tuple):
         return result
     notes = [left_out(part) for part in parts]
     for n, note in enumerate(notes):
         if note:
             before, after = n > 0 and not notes[n - 1], n + 1 < len(notes)
-            notes[n] = "\n" * before + note + "\n" * after
+            gap = "\n\n" if parts[n].get("paragraph") else "\n"
+            notes[n] = gap * before + note + gap * after
     return {**result, "content": [note or part for note, part in zip(notes, parts, strict=True)]}
 
 

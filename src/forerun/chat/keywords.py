@@ -7,6 +7,7 @@ from forerun.chat.conversation import EFFORTS, Conversation, effort_level, think
 from forerun.chat.template import Messages
 from forerun.chat.tools import ToolLike, tool_of
 from forerun.errors import ForerunError
+from forerun.load.picture_sources import PictureSources
 from forerun.options import Spec
 
 _Choice = Literal["auto", "none", "required"]
@@ -67,6 +68,7 @@ def conversation_of(
         continue_final=bool(keywords.get("continue_final_message")),
         other_roles=True,
         variables=variables,
+        sources=PictureSources(paths=True),
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from forerun.chat.conversation import Message, Tool, tool_call, tool_result
 from forerun.chat.dialects.samples import ARGUMENTS, NAMES
-from forerun.chat.template import ChatTemplate
+from forerun.chat.template import ChatTemplate, Parted
 
 _SCHEMA = {
     "type": "object",
@@ -31,6 +31,9 @@ class Prober:
 
     def render(self, messages: Sequence[Message], **variables: Any) -> str:
         return self._template.probe(messages, self._variables | variables)
+
+    def render_parted(self, messages: Sequence[Message], parted: Parted) -> str:
+        return self._template.probe(messages, self._variables, parted)
 
     def after_user(self, *messages: Message, **variables: Any) -> str:
         """What follows a user's words, where there are tools. With no message: the generation prompt."""

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from forerun.load.sandbox import Render
 
 Messages = Sequence[Mapping[str, Any]]
+Parted = Callable[[dict[str, Any]], dict[str, Any]]  # may turn a message's text into a list of parts
 
 _HTML = re.compile(r"(</?[a-z][a-z0-9]*>)")
 
@@ -24,13 +25,17 @@ class ChatTemplate:
         self.source = source
         self.tokenizer = tokenizer
 
-    def render(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> str:
+    def render(
+        self, messages: Messages, variables: Mapping[str, Any] | None = None, parted: Parted = dict
+    ) -> str:
         """The prompt as text, ready for the assistant's turn unless `add_generation_prompt` is false."""
-        return self._render(_inputs(messages, variables))
+        return self._render(_inputs(messages, variables, parted))
 
-    def probe(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> str:
+    def probe(
+        self, messages: Messages, variables: Mapping[str, Any] | None = None, parted: Parted = dict
+    ) -> str:
         """The prompt as text, or nothing if the template refuses these messages."""
-        return _or_nothing(self._render, _inputs(messages, variables))
+        return _or_nothing(self._render, _inputs(messages, variables, parted))
 
     def encode(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> list[int]:
         """The prompt as ids. Only the template makes control tokens, BOS among them."""
@@ -130,7 +135,7 @@ def chat_template(checkpoint: Checkpoint, override: str | None) -> ChatTemplate 
 def plain_messages(messages: object) -> list[dict[str, Any]]:
     if not isinstance(messages, list | tuple) or not messages:
         raise ForerunError('messages must be a list of at least one {"role": ..., "content": ...}')
-    return [_message(message, n) for n, message in enumerate(messages)]
+    return [plain_message(message, n) for n, message in enumerate(messages)]
 
 
 def _or_nothing(render: "Render", inputs: dict[str, Any]) -> str:
@@ -142,8 +147,8 @@ def _or_nothing(render: "Render", inputs: dict[str, Any]) -> str:
         return ""
 
 
-def _inputs(messages: object, variables: object) -> dict[str, Any]:
-    plain = plain_messages(messages)
+def _inputs(messages: object, variables: object, parted: Parted = dict) -> dict[str, Any]:
+    plain = list(map(parted, plain_messages(messages)))
     if variables is None:
         variables = {}
     if not isinstance(variables, Mapping) or not all(isinstance(key, str) for key in variables):
@@ -153,7 +158,7 @@ def _inputs(messages: object, variables: object) -> dict[str, Any]:
     return {**variables, "messages": plain}
 
 
-def _message(message: object, index: int) -> dict[str, Any]:
+def plain_message(message: object, index: int) -> dict[str, Any]:
     """A message whose content is one string, which is what text models' templates expect."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ForerunError(f'message {index} needs a role, as in {{"role": "user", "content": "Hi"}}')
@@ -169,8 +174,8 @@ def _message(message: object, index: int) -> dict[str, Any]:
     return {**message, "content": content}
 
 
-def _as_parts(text: str) -> list[dict[str, str]]:
-    return [{"type": "text", "text": text}]
+def _as_parts(content: str | list[dict[str, str]]) -> list[dict[str, str]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _part_text(part: object, index: int) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from forerun.cli.flags import Model
+from forerun.cli.flags import Model, PictureHosts
 from forerun.cli.ranks import follow_if_second
 from forerun.cli.terminal import note
 from forerun.errors import ForerunError
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _IN_HELP = "JSON Lines of prompts, messages or OpenAI batch requests; - is standard input."
 _OUT_HELP = "JSON Lines of results. If it exists, the run goes on where it stopped."
 # The options that change a text.
-_SHAPING = ("weights", "kv", "recurrent_state", "chat_template", "chat_template_kwargs", "lora")
+_SHAPING = ("weights", "kv", "recurrent_state", "chat_template", "chat_template_kwargs", "lora", "mmproj")
 _GUESSING = ("attention_speculation", "attention_window")
 _LOG_SECONDS = 10.0
 
@@ -37,6 +37,7 @@ def batch(
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Run again the requests that have error records.")
     ] = False,
+    picture_host: PictureHosts = None,
     params: SamplingParams,
     options: Options,
     entry: ModelEntry,
@@ -46,6 +47,7 @@ def batch(
     from dataclasses import replace
 
     from forerun.engine import Engine, open_engine
+    from forerun.load.picture_fetch import listed_hosts
     from forerun.server.batch.bodies import Defaults
     from forerun.server.batch.requests import digest_of
     from forerun.server.batch.run import open_batch
@@ -53,6 +55,7 @@ def batch(
     from forerun.server.limits import ServerLimits
 
     follow_if_second(model, options)
+    limits = ServerLimits(queue=sys.maxsize, picture_hosts=listed_hosts(picture_host or ()))
     defaults = Defaults(entry.name, params, raw)
     # Only what was changed, so that a release with a new option still resumes an older one's file.
     names = _SHAPING + (() if options.attention_speculation is None else _GUESSING)
@@ -69,7 +72,7 @@ def batch(
                 note(f"{model} has no chat template, so prompts are continued as plain text")
                 defaults = replace(defaults, raw=True)
             # Its sampling defaults are among the flags already.
-            host = Host.around(engine, replace(entry, sampling={}), ServerLimits(queue=sys.maxsize))
+            host = Host.around(engine, replace(entry, sampling={}), limits)
             with engine, _progress(tally) as report:
                 asyncio.run(work.run(host, defaults, parallel, report))
         elif options.devices == "torchrun":

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from forerun.chat import Chat
@@ -9,6 +10,9 @@ from forerun.chat.keywords import ChatKeywords, checked
 from forerun.engine import Engine
 from forerun.engine.results import Piece
 from forerun.errors import ForerunError
+from forerun.load.picture import Picture
+from forerun.load.picture_sources import data_url, read_picture_file
+from forerun.load.text import printable
 from forerun.sampling.params import SamplingParams
 
 
@@ -19,6 +23,7 @@ class ChatState:
     params: SamplingParams
     thinking: bool | str | None
     thinking_budget: int | None
+    attached: Sequence[Mapping[str, Any]] = ()  # pictures' parts, which wait for the next message
 
     def __post_init__(self) -> None:
         _check_encoding("system", self.system or "")
@@ -35,7 +40,8 @@ class ChatState:
 
     def told(self, text: str) -> "ChatState":
         _check_encoding("user", text)
-        return replace(self, messages=[*self.messages, {"role": "user", "content": text}])
+        content = [*self.attached, {"type": "text", "text": text}] if self.attached else text
+        return replace(self, messages=[*self.messages, {"role": "user", "content": content}], attached=())
 
     def answered(self, said: Sequence[Piece]) -> "ChatState | None":
         """With as much of an answer as was said. None if that is nothing."""
@@ -55,6 +61,16 @@ class ChatState:
     def trimmed(self, chat: Chat, limit: int) -> "ChatState":
         kept = chat.trimmed(self.conversation, self.keywords, limit)
         return replace(self, messages=kept if self.system is None else kept[1:])
+
+
+def attachment(path: Path) -> dict[str, Any]:
+    """A part that holds the picture itself, so that the chat does not change with the file."""
+    name = printable(str(path))
+    return picture_part(data_url(Picture(read_picture_file(path, name), name)))
+
+
+def picture_part(url: str) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _check_encoding(role: str, content: str) -> None:

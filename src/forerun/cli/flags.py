@@ -36,6 +36,14 @@ Config = Annotated[
         help="The TOML file that names models. Default: models.toml in FORERUN_HOME or your config folder.",
     ),
 ]
+PictureHosts = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME[:PORT]",
+        envvar=["FORERUN_PICTURE_HOST"],
+        help="A host that requests' pictures may be fetched from. Repeatable. Default: none.",
+    ),
+]
 
 
 class LogLevel(str, Enum):

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from prompt_toolkit.completion import PathCompleter
 
 from forerun.chat import Chat
+from forerun.chat.picture_parts import picture_parts, texts_in
 from forerun.cli.chat_settings import SETTINGS, setting_name, setting_value, settings_of, with_settings
-from forerun.cli.chat_state import ChatState
+from forerun.cli.chat_state import ChatState, attachment
 from forerun.cli.line_editor import LineEditor
 from forerun.cli.saved_chat import load_chat, save_chat
 from forerun.cli.speaker import Speaker
@@ -50,6 +51,9 @@ class Repl:
             "/set": _Command(self._set, "[NAME VALUE]", "Change a setting, or show them. See /help set."),
             "/unset": _Command(self._unset, "NAME", "Put a setting back as it was at the start."),
             "/system": _Command(self._system, "[TEXT]", "Set the system message, or show it."),
+            "/image": _Command(
+                self._image, "[FILE]", "Add a picture to the next message. Alone: take them off."
+            ),
             "/save": _Command(self._save, "FILE", "Write the conversation and its settings to a file."),
             "/load": _Command(self._load, "FILE", "Go on from a saved conversation, in place of this one."),
             "/clear": _Command(self._clear, "", "Forget the conversation, and keep the settings."),
@@ -58,6 +62,7 @@ class Repl:
         }
         names, paths = dict.fromkeys([*SETTINGS, "system"]), PathCompleter(expanduser=True)
         following = {"/set": {**names, "parameter": names}, "/unset": names, "/save": paths, "/load": paths}
+        following["/image"] = paths
         self._editor = LineEditor({name: following.get(name) for name in self._commands})
 
     def run(self) -> None:
@@ -164,6 +169,8 @@ class Repl:
         """A token id or a grammar that the model cannot take is refused now, and not with each message."""
         if state.keywords:
             self._need_template("reasoning")
+        if self._chat and any(x["role"] == "user" for _, x, _ in picture_parts(state.conversation)):
+            self._chat.check_sight()
         self._engine.prepare([0], state.params, Extras())
         return state
 
@@ -174,6 +181,13 @@ class Repl:
             note("the system message is set")
         else:
             note("there is no system message" if self._state.system is None else self._state.system)
+
+    def _image(self, rest: str) -> None:
+        self._need_template("a picture")
+        cast(Chat, self._chat).check_sight()
+        attached = [*self._state.attached, attachment(_dropped(rest))] if rest else []
+        self._state = replace(self._state, attached=attached)
+        note(f"the next message has {len(attached) or 'no'} picture{'s' * (len(attached) != 1)}")
 
     def _save(self, rest: str) -> None:
         self._need_template("saving a chat")
@@ -189,17 +203,18 @@ class Repl:
         self._need_template("loading a chat")
         path = _path(rest)
         try:
-            model, state = load_chat(path, self._start)
+            model, state = load_chat(path, replace(self._start, attached=self._state.attached))
             self._state, self._file = self._checked(state), path
         except ForerunError as error:
             raise ForerunError(f"{error}\nnothing was loaded, and this chat goes on") from error
         other = f", which was saved with {printable(model)}" if model and model != self._model else ""
         note(f"loaded {_messages(len(state.messages))} from {path}{other}")
         for message in state.messages[-2:]:
-            note(f"{message['role']}: {textwrap.shorten(message['content'][:1000], 200, placeholder=' ...')}")
+            words = ["[picture]" for _ in picture_parts([message])] + texts_in(message["content"])
+            note(f"{message['role']}: {textwrap.shorten(' '.join(words)[:1000], 200, placeholder=' ...')}")
 
     def _clear(self, rest: str) -> None:
-        self._state, self._file = replace(self._state, messages=self._start.messages), None
+        self._state, self._file = replace(self._state, messages=self._start.messages, attached=()), None
         note("the conversation is cleared")
 
     def _help(self, rest: str) -> None:
@@ -237,6 +252,12 @@ def _path(text: str) -> Path:
     if "\0" in text:
         raise ForerunError("a file's name cannot hold a null character")
     return Path(os.path.expanduser(_unquoted(text)))
+
+
+def _dropped(text: str) -> Path:
+    """A terminal writes the name of a file that is dropped on it as a shell would take it."""
+    path = _path(text)
+    return path if os.path.exists(path) else _path(re.sub(r"\\(.)", r"\1", text))
 
 
 def _shown(value: object) -> str:

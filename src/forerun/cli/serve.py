@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from forerun.cli import address, llama_flags
-from forerun.cli.flags import MODEL_HELP, Config
+from forerun.cli.flags import MODEL_HELP, Config, PictureHosts
 from forerun.cli.ranks import follow_if_second
 from forerun.cli.terminal import note
 from forerun.errors import ForerunError
@@ -65,6 +65,7 @@ def serve(
     api_key: Annotated[list[str] | None, _KEY] = None,
     allowed_host: Annotated[list[str] | None, _ALLOWED] = None,
     cors_origin: Annotated[list[str] | None, _ORIGIN] = None,
+    picture_host: PictureHosts = None,
     parallel: Annotated[int | None, _PARALLEL] = None,
     queue: Annotated[int, _QUEUE] = QUEUE,
     drain: Annotated[int, _DRAIN] = 25,
@@ -87,6 +88,7 @@ def serve(
     if hf_token:
         os.environ["HF_TOKEN"] = hf_token
     from forerun.host.catalog import Catalog
+    from forerun.load.picture_fetch import listed_hosts
     from forerun.models import open_checkpoint
     from forerun.server import listen
     from forerun.server.app import create_app
@@ -107,6 +109,7 @@ def serve(
     if len(given) == 1:
         follow_if_second(given[0].source, Options(**given[0].settings))
     guard = AccessGuard.from_flags(host, api_key or (), allowed_host or (), cors_origin or ())
+    limits = ServerLimits(queue=queue, picture_hosts=listed_hosts(picture_host or ()))
     # Before any model, so that a port in use is reported at once.
     with listen.listen(host, port) as listener:
         if len(given) > 1:
@@ -120,7 +123,7 @@ def serve(
             replace(options, _switches=Switches(prefilter=not no_prefilter)),
             given=given,
             parallel=parallel,
-            limits=ServerLimits(queue=queue),
+            limits=limits,
         )
         if not guard.keys and not listen.is_loopback(listener):
             note(f"warning: anyone who can reach {host} can use this server; give --api-key")
@@ -139,6 +142,7 @@ def _refuse_what_is_one_models(options: Options, alias: str | None, pooling: str
         "--alias": alias,
         "--pooling": pooling,
         "--lora": options.lora,
+        "--mmproj": options.mmproj,
         "--chat-template": options.chat_template,
         "--draft-costs": options.draft_costs,
         **{f"--draft {name}": True for name in drafts if name not in _ANY_MODELS_DRAFTS},

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing
 from time import monotonic
 from typing import Any
 
@@ -69,13 +69,17 @@ class Exchange(Response):
         return None
 
     async def _answer(self, hold: ModelHold, receive: Receive) -> None:
-        workload, data = self._workload, b""
-        with workload.admitted() if self._endpoint.body else nullcontext():
-            if self._endpoint.body:
-                if (read := await read_body(Headers(scope=self._scope), receive, workload.limits)) is None:
-                    return
-                data = read
+        workload = self._workload
+        data: bytes | None = b""
+        with ExitStack() as places:
+            if body := self._endpoint.body:
+                places.enter_context(workload.admitted())
+                large = (lambda: places.enter_context(workload.large_body())) if body.holds_pictures else None
+                data = await read_body(Headers(scope=self._scope), receive, workload.limits, large)
+            if data is None:
+                return
             result = await _first(self._prepare(hold, data), _hang_up(receive))
+        del data  # an answer may take minutes
         if isinstance(result, PendingReply | PendingWork):
             self._kind = self._streamed if result.stream else _JSON
         if isinstance(result, PendingReply):
@@ -180,20 +184,26 @@ class Exchange(Response):
             self._writing, self._last_write = False, monotonic()
 
 
-async def read_body(headers: Headers, receive: Receive, limits: ServerLimits) -> bytes | None:
-    """None if the client left."""
-    data = bytearray()
-    too_large = ApiError(413, f"the body is over the limit of {limits.body} bytes; send less")
-    if int(headers.get("content-length", 0)) > limits.body:
+async def read_body(
+    headers: Headers, receive: Receive, limits: ServerLimits, large: Callable[[], object] | None = None
+) -> bytes | None:
+    """None if the client left. With `large` there is room for pictures, and it is called if that is used."""
+    data, most = bytearray(), limits.body + (limits.pictures if large else 0)
+    more = f", and {limits.pictures} more for pictures" if large else ""
+    too_large = ApiError(413, f"the body is over the limit of {limits.body} bytes{more}; send less")
+    if int(headers.get("content-length", 0)) > most:
         raise too_large
     if headers.get("content-encoding", "identity").lower() != "identity":
         raise ApiError(415, "a compressed body is not supported; send plain JSON")
 
     async def gather() -> bytes | None:
         while (message := await receive())["type"] == "http.request":
+            before = len(data)
             data.extend(message.get("body", b""))
-            if len(data) > limits.body:
+            if len(data) > most:
                 raise too_large
+            if large and before <= limits.body < len(data):
+                large()
             if not message.get("more_body"):
                 return bytes(data)
         return None

@@ -10,6 +10,9 @@ from forerun.server.errors import ApiError
 @dataclass(frozen=True, kw_only=True)
 class ServerLimits:
     body: int = 8 << 20  # bytes
+    pictures: int = 64 << 20  # more bytes of a conversation's body, for pictures in base64
+    large_bodies: int = 8  # that are over `body`, and are being read or prepared at once
+    picture_hosts: tuple[str, ...] = ()  # that a picture's URL may name
     nesting: int = 64
     values: int = 1_000_000  # in one body's JSON
     n: int = 128

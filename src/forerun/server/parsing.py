@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from itertools import islice
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
@@ -25,6 +26,9 @@ ListOf = Annotated[list[_T], Field(fail_fast=True)]  # one wrong item is enough 
 Refusals = dict[str, tuple[Any, ...]]
 
 _LARGEST_INTEGER = 10**38
+# A PNG, JPEG, WebP or GIF in base64, with any of JSON's escapes but that of a quote.
+_PICTURE = re.compile(rb"(?:iVBORw0KGg|9j\\?[/_]|UklGR|R0lGOD)[\w+/\\%-]*")
+_MOST_FOUND = 10_000  # such runs, which text holds by chance too
 _PREAMBLE = re.compile("^(Input should be|Value error,) ")
 
 
@@ -34,6 +38,7 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="allow", protected_namespaces=())
     # What would change the result and we lack, each with the values that change nothing. Subclasses add.
     refused: ClassVar[Refusals] = {}
+    holds_pictures: ClassVar[bool] = False  # so it may be larger
 
     @model_validator(mode="before")
     @classmethod
@@ -59,7 +64,17 @@ def aliased(default: Any, *names: str, **settings: Any) -> Any:
     return Field(default, validation_alias=AliasChoices(*names), **settings)
 
 
+def size_without_pictures(data: bytes) -> int:
+    return len(data) - sum(
+        found.end() - found.start() for found in islice(_PICTURE.finditer(data), _MOST_FOUND)
+    )
+
+
 def parse_json(data: bytes, limits: ServerLimits) -> Any:
+    # Only pictures may take a body over the limit. Other JSON costs many times its size to read.
+    if len(data) > limits.body and size_without_pictures(data) > limits.body:
+        most = f"{limits.body} bytes, not counting pictures in PNG, JPEG, WebP or GIF"
+        raise ApiError(413, f"the body is over the limit of {most}; send less")
     try:
         return json.loads(data)
     except RecursionError:

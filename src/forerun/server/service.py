@@ -5,9 +5,10 @@ from dataclasses import fields, replace
 from forerun.chat import ChatFormat, Conversation, Turn
 from forerun.engine import Encoder, Engine
 from forerun.engine.request import Extras
-from forerun.errors import ContextOverflowError
+from forerun.errors import ContextOverflowError, ForerunError, UnavailableError
 from forerun.host.entry import ModelEntry
 from forerun.host.loaded import OpenModel
+from forerun.load.picture_sources import PictureSources
 from forerun.models import wrong_task
 from forerun.sampling.params import SamplingParams, complete
 from forerun.server.errors import ApiError, Overflow
@@ -34,6 +35,7 @@ class Service:
         self.tokenizer = self.model.tokenizer
         self.vocabulary = self.model.vocabulary
         self._format = opened.format
+        self._sources = PictureSources(hosts=self.limits.picture_hosts)
 
     @property
     def engine(self) -> Engine:
@@ -53,9 +55,22 @@ class Service:
             raise ApiError(400, f"{self.name} has no chat template; start the server with --chat-template")
         return self._format
 
+    @property
+    def sees(self) -> bool:
+        return isinstance(self.model, Engine) and self.model.sees
+
     def defaults(self) -> SamplingParams:
         """What a request that states nothing runs with."""
         return complete(SamplingParams(**self.sampling), self.engine.sampling_defaults, self.vocabulary)
+
+    def sighted(self, conversation: Conversation) -> Conversation:
+        """With its pictures held to the server's rules. A user's are refused if the model reads none."""
+        try:
+            self.format.shows_pictures(conversation)
+        except ForerunError as error:  # clients need not know where a file lies
+            cause = str(error).replace(self.engine.name, self.name, 1)
+            raise ApiError(503 if isinstance(error, UnavailableError) else 400, cause, "messages") from None
+        return replace(conversation, sources=self._sources)
 
     def completed(self, conversation: Conversation) -> Conversation:
         """With the entry's system prompt, unless it has its own, and with the entry's first turns."""
@@ -66,7 +81,7 @@ class Service:
             messages[opening:opening] = first
         if self.entry.system and not any(roles):
             messages.insert(0, {"role": "system", "content": self.entry.system})
-        return replace(conversation, messages=messages)
+        return replace(self.sighted(conversation), messages=messages)
 
     def render(self, conversation: Conversation) -> str:
         return self.format.render(self.completed(conversation))

@@ -29,6 +29,7 @@ class Workload:
         self.load = 0  # answers waiting or running, and requests that are being read or prepared
         self.metrics = Metrics(statuses, lambda: self.load)
         self.closed: ApiError | None = None
+        self._large_bodies = 0
         self._under_way: set[Failable] = set()
         self._lanes = {most: ThreadPoolExecutor(n, "forerun-request") for most, n in _LANES.items()}
 
@@ -47,6 +48,18 @@ class Workload:
             yield
         finally:
             self.load -= count
+
+    @contextmanager
+    def large_body(self) -> Iterator[None]:
+        """Holds a place for one, since a queue full of them would not fit in memory."""
+        if self._large_bodies >= self.limits.large_bodies:
+            message = f"{self._large_bodies} large bodies are being read already; try again shortly"
+            raise ApiError(429, message, code="queue_full")
+        self._large_bodies += 1
+        try:
+            yield
+        finally:
+            self._large_bodies -= 1
 
     @contextmanager
     def watching(self, work: Failable) -> Iterator[None]:

@@ -15,10 +15,11 @@ from typing import IO, Any
 from forerun.errors import ForerunError
 from forerun.server.errors import ApiError
 from forerun.server.limits import ServerLimits
-from forerun.server.parsing import check_json
+from forerun.server.parsing import check_json, size_without_pictures
 
 Key = str | int  # a request's id as JSON, or else its index
 _LIMITS = ServerLimits()
+_LONGEST = _LIMITS.body + _LIMITS.pictures  # characters in a line
 
 
 @dataclass(frozen=True)
@@ -82,12 +83,12 @@ class Requests:
             text.seek(0)
             number = 0
             try:
-                while line := text.readline(_LIMITS.body + 1):
+                while line := text.readline(_LONGEST + 1):
                     number += 1
                     rest = line
                     while rest and not rest.endswith("\n"):
                         rest = text.readline(io.DEFAULT_BUFFER_SIZE)
-                    if len(line) <= _LIMITS.body:
+                    if len(line) <= _LONGEST:
                         line = line.lstrip("\ufeff").strip()  # joined files have a mark each
                     if line:
                         yield number, line
@@ -108,8 +109,9 @@ class Requests:
         return InputLine(index, line, digest_of(request), custom_id, request)
 
     def _parse(self, text: str) -> dict[str, Any]:
-        if len(text) > _LIMITS.body:
-            raise ApiError(413, f"the line is longer than {_LIMITS.body:,} characters; shorten it")
+        if len(text) > _LIMITS.body and _is_too_long(text):
+            most = f"{_LIMITS.body:,} characters, and {_LIMITS.pictures:,} more for pictures"
+            raise ApiError(413, f"the line is longer than {most}; shorten it")
         try:
             value = json.loads(text.encode().decode())  # a byte that was not text fails to encode
         except UnicodeEncodeError as error:
@@ -127,6 +129,10 @@ class Requests:
         if type(request.get("custom_id", request.get("id"))) not in (str, int, type(None)):
             raise ApiError(400, "an id must be a string or an integer")
         return request
+
+
+def _is_too_long(line: str) -> bool:
+    return len(line) > _LONGEST or size_without_pictures(line.encode("ascii", "replace")) > _LIMITS.body
 
 
 @contextmanager

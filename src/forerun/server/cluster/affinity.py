@@ -1,13 +1,15 @@
 """Which conversation a request belongs to, and which replica should get it."""
 
 import hashlib
-import json
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+from forerun.server.errors import ApiError
+from forerun.server.limits import ServerLimits
 from forerun.server.messages import without_billing
+from forerun.server.parsing import parse_json
 
 _PROMPTS = 1024  # raw prompts remembered; each costs a digest in every look-up
 _HOMES = 1 << 16
@@ -24,11 +26,11 @@ class Conversations:
     def name(self, data: bytes) -> str:
         """Empty if the body holds no prompt. Faults in it are the replica's to report."""
         try:
-            body = json.loads(data)
+            body = parse_json(data, ServerLimits())
             if not isinstance(body, dict):
                 return ""
             opening, prompt = _opening(body), _text(body.get("prompt"))
-        except (ValueError, RecursionError):
+        except (ApiError, RecursionError):
             return ""
         if opening:
             return _digest(opening.encode(errors="replace")).hex()

@@ -43,8 +43,10 @@ class Gateway:
                 await self._relay(scope, b"", send)
             elif (scope["method"], path) == ("GET", "/metrics"):
                 await with_cors(await self._metrics(), self._guard)(scope, receive, send)
-            elif (body := await read_body(Headers(scope=scope), receive, self._limits)) is not None:
-                await self._relay(scope, body, send)
+            else:  # with room for pictures; the replica knows which routes take them
+                body = await read_body(Headers(scope=scope), receive, self._limits, large=lambda: None)
+                if body is not None:
+                    await self._relay(scope, body, send)
         except ApiError as error:
             await with_cors(refusal_at(path, error), self._guard)(scope, receive, send)
 

@@ -16,7 +16,6 @@ from forerun.server.app import create_app
 from forerun.server.cluster.settings import Settings
 from forerun.server.guard import AccessGuard
 from forerun.server.host import Host
-from forerun.server.limits import ServerLimits
 
 
 class Replica:
@@ -30,7 +29,7 @@ class Replica:
         if settings.parallel and isinstance(engine, Engine):
             engine.limit_running(settings.parallel)
         name = settings.alias or _model_name(settings.model)
-        self._host = Host.around(engine, ModelEntry(name, settings.model), ServerLimits(queue=settings.queue))
+        self._host = Host.around(engine, ModelEntry(name, settings.model), settings.limits())
         self._app = create_app(self._host, guard)
         self._id = serve.get_replica_context().replica_id.unique_id
         self._exchanges: set[asyncio.Future[None]] = set()  # the loop holds a task only weakly

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
+from forerun.load.picture_fetch import listed_hosts
 from forerun.options import Options
 from forerun.server.guard import AccessGuard
 from forerun.server.limits import ServerLimits
@@ -21,6 +22,7 @@ class Settings(BaseModel):
     api_key: str | list[str] = []
     allowed_host: str | list[str] = []
     cors_origin: str | list[str] = []
+    picture_host: str | list[str] = []
     parallel: PositiveInt | None = None
     queue: PositiveInt = ServerLimits.queue
     spill_at: PositiveInt | None = None
@@ -30,6 +32,7 @@ class Settings(BaseModel):
         # YAML reads a bare `off` as false.
         settings = parse_body(cls, args | {"draft": "off"} if args.get("draft") is False else args)
         Options.from_keywords(settings.options)
+        settings.limits()
         return settings
 
     @property
@@ -40,6 +43,9 @@ class Settings(BaseModel):
     def full(self) -> int:
         """The requests at which a replica is passed over."""
         return min(self.spill_at or self.parallel or _FULL, self.queue)
+
+    def limits(self) -> ServerLimits:
+        return ServerLimits(queue=self.queue, picture_hosts=listed_hosts(_listed(self.picture_host)))
 
     def guard(self) -> AccessGuard:
         inherited = os.getenv("FORERUN_API_KEY") or os.getenv("LLAMA_API_KEY") or ""

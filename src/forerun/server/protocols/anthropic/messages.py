@@ -6,7 +6,7 @@ from typing import Any
 from forerun.chat import Tool, tool_call, tool_result
 from forerun.chat.conversation import left_out
 from forerun.server.errors import ApiError
-from forerun.server.messages import joined, without_billing
+from forerun.server.messages import content_of, joined, without_billing
 from forerun.server.parsing import Json
 from forerun.server.protocols.anthropic.writer import unsign
 
@@ -17,7 +17,7 @@ _NEEDS = {
     "tool_result": "tool_use_id",
     "tool_reference": "tool_name",
     "search_result": "source, title and content",
-    "document": "a source of type 'text' or 'content', as this server reads text only",
+    "document": "a source of type 'text' or 'content', as this server reads documents of text only",
 }
 
 
@@ -71,16 +71,19 @@ class _Blocks:
 
     def user(self, blocks: list[tuple[Any, str]]) -> Iterator[Json]:
         """Results go first, since templates want them right after their calls."""
-        texts = []
+        own: list[str | Json] = []
         for block, where in blocks:
             match block:
                 case {"type": "tool_result", "tool_use_id": str(call)}:
-                    result = self._texts(block.get("content") or "", f"{where}.content", in_result=True)
-                    yield tool_result(call, f"Error: {result}" if block.get("is_error") else result)
+                    placed = _placed(block.get("content") or "", f"{where}.content")
+                    result = content_of(self._shown(placed, in_result=True))
+                    if block.get("is_error"):
+                        result = f"Error: {result}" if isinstance(result, str) else ["Error: ", *result]
+                    yield tool_result(call, result)
                 case _:
-                    texts.append(self._text(block, where))
-        if texts or not blocks:
-            yield {"role": "user", "content": joined(texts)}
+                    own += self._shown([(block, where)])
+        if own or not blocks:
+            yield {"role": "user", "content": content_of(own)}
 
     def assistant(self, blocks: list[tuple[Any, str]]) -> Iterator[Json]:
         texts, thoughts, calls = [], [], []
@@ -98,6 +101,18 @@ class _Blocks:
         extras = {"reasoning_content": joined(thoughts), "tool_calls": calls}
         yield {"role": "assistant", "content": joined(texts)} | {k: v for k, v in extras.items() if v}
 
+    def _shown(self, blocks: list[tuple[Any, str]], in_result: bool = False) -> Iterator[str | Json]:
+        """Texts and pictures."""
+        for block, where in blocks:
+            match block:
+                case {"type": "image"}:
+                    yield block
+                case {"type": "document", "source": {"type": "content", "content": content}}:
+                    yield joined(_heading(block))
+                    yield from self._shown(_placed(content, f"{where}.source"), in_result)
+                case _:
+                    yield self._text(block, where, in_result)
+
     def _texts(self, content: Any, where: str, in_result: bool = False) -> str:
         return joined([self._text(*placed, in_result) for placed in _placed(content, where)])
 
@@ -114,8 +129,7 @@ class _Blocks:
                 "type": "document",
                 "source": {"type": "text", "data": content} | {"type": "content", "content": content},
             }:
-                heading = [text for key in ("title", "context") if isinstance(text := block.get(key), str)]
-                return joined([*heading, self._texts(content, f"{where}.source", in_result)])
+                return joined([*_heading(block), self._texts(content, f"{where}.source", in_result)])
             case _ if in_result and (note := left_out(block)):
                 return note
             case {"type": str(kind)} if kind in _NEEDS:
@@ -125,6 +139,10 @@ class _Blocks:
             case {"type": str(kind)}:
                 raise ApiError(400, f"{where}: a block of type {kind!r:.80} is not supported; send text only")
         raise ApiError(400, f"{where}: a content block must be an object with a type")
+
+
+def _heading(document: Json) -> list[str]:
+    return [text for key in ("title", "context") if isinstance(text := document.get(key), str)]
 
 
 def _placed(content: Any, where: str) -> list[tuple[Any, str]]:

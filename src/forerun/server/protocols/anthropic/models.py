@@ -7,7 +7,7 @@ from forerun.server.parsing import Json
 _YES, _NO = {"supported": True}, {"supported": False}
 # What a request may ask for. A template that has no thinking, or no levels, is not an error.
 _CAPABILITIES = {
-    **dict.fromkeys(("async_tools", "batch", "citations", "code_execution", "image_input", "pdf_input"), _NO),
+    **dict.fromkeys(("async_tools", "batch", "citations", "code_execution", "pdf_input"), _NO),
     "context_management": _YES
     | {"clear_thinking_20251015": _YES, "clear_tool_uses_20250919": _NO, "compact_20260112": _NO},
     "effort": _YES | dict.fromkeys(("low", "medium", "high", "xhigh", "max"), _YES),
@@ -17,7 +17,7 @@ _CAPABILITIES = {
 }
 
 
-def model_info(name: str, created: int, context: int | None) -> Json:
+def model_info(name: str, created: int, context: int | None, sees: bool) -> Json:
     return {
         "type": "model",
         "display_name": name,
@@ -26,5 +26,5 @@ def model_info(name: str, created: int, context: int | None) -> Json:
         **dict.fromkeys(("deprecated_at", "retires_at", "line")),
         "max_input_tokens": context,
         "max_tokens": context,
-        "capabilities": _CAPABILITIES,
+        "capabilities": _CAPABILITIES | {"image_input": _YES if sees else _NO},
     }

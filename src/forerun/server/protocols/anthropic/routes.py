@@ -48,6 +48,7 @@ class ContextManagement(Body):
 class MessagesPrompt(Body):
     """The fields that make the prompt."""
 
+    holds_pictures: ClassVar[bool] = True
     refused: ClassVar[Refusals] = {
         "compaction": (),
         "container": (),

@@ -56,7 +56,7 @@ def _detokenize(service: Service, body: DetokenizeBody) -> Json:
 
 
 def _apply_template(service: Service, body: ChatBody) -> Json:
-    return {"prompt": service.format.render(body.conversation())}
+    return {"prompt": service.format.render(service.sighted(body.conversation()))}
 
 
 def _props(service: Service) -> Json:
@@ -67,7 +67,7 @@ def _props(service: Service) -> Json:
         "total_slots": service.engine.status().slots,
         "model_alias": service.name,
         "model_path": service.name,  # clients show it; where the file lies is none of their business
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": service.sees, "audio": False},
         "endpoint_slots": False,
         "endpoint_props": False,
         "endpoint_metrics": True,

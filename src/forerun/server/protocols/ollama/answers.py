@@ -18,7 +18,7 @@ from forerun.server.host import Host
 from forerun.server.job import check_limits
 from forerun.server.parsing import Body, Json, ListOf
 from forerun.server.protocols.ollama.bodies import Generating
-from forerun.server.protocols.ollama.messages import OllamaMessage, chat_messages, no_pictures
+from forerun.server.protocols.ollama.messages import OllamaMessage, chat_messages, with_images
 from forerun.server.protocols.ollama.window import PromptWindow
 from forerun.server.protocols.ollama.writer import LineMaker, OllamaWriter, chat_line, generate_line
 from forerun.server.protocols.openai.chat import Function
@@ -46,13 +46,13 @@ class GenerateBody(Generating):
     template: str = Field("", description="Only `{{ .Prompt }}`, which is no template, is supported.")
     raw: bool = False
     context: ListOf[StrictInt] = Field(default_factory=list, description="From an earlier reply.")
-    images: ListOf[str] = Field(default_factory=list, description="Refused: no model here reads pictures.")
+    images: ListOf[str] = Field(default_factory=list, description="In base64.")
 
 
 def chat(host: Host, body: OllamaChatBody) -> Any:
     if not body.messages:
         return _load(host, body, chat_line)
-    messages = chat_messages(body.messages, body.model)
+    messages = chat_messages(body.messages)
     if body.system and all(message["role"] != "system" for message in messages):
         messages.insert(0, {"role": "system", "content": body.system})
     functions = [tool.function for tool in body.tools]
@@ -61,9 +61,7 @@ def chat(host: Host, body: OllamaChatBody) -> Any:
 
 
 def generate(host: Host, body: GenerateBody) -> Any:
-    if body.images:
-        raise no_pictures(body.model)
-    if not body.prompt and not body.suffix:
+    if not body.prompt and not body.suffix and not body.images:
         return _load(host, body, generate_line)
     if "".join(body.template.split()) not in ("", "{{.Prompt}}"):
         message = "template is not supported; send the finished prompt with raw, or use --chat-template"
@@ -72,7 +70,11 @@ def generate(host: Host, body: GenerateBody) -> Any:
     if bare and (body.system or (body.context and bare != ["template"])):
         other = "system" if body.system else "context"
         raise ApiError(400, f"{bare[0]} leaves no place for {other}; leave one of them out", other)
-    return _answer(body, generate_line, partial(_generate_request, body), not body.raw and not body.suffix)
+    if body.images and (unfit := bare or ["context"] * bool(body.context)):
+        message = f"{unfit[0]} leaves no place for images; leave one of them out, or use /api/chat"
+        raise ApiError(400, message, "images")
+    context = not (body.raw or body.suffix or body.images)  # ids cannot hold a picture
+    return _answer(body, generate_line, partial(_generate_request, body), context)
 
 
 def _load(host: Host, body: Generating, line: LineMaker) -> Any:
@@ -121,11 +123,14 @@ def _generate_request(body: GenerateBody, service: Service, window: PromptWindow
         infill = Infill(service.tokenizer, body.model)
         tokens = engine.encode_with(partial(infill.encode, body.prompt, body.suffix))
         request = replace(request, params=infill.ending(request.params))
-    elif body.raw or body.template or (_is_base_model(service) and not body.system):
+    elif body.raw or body.template or (_is_base_model(service) and not body.system and not body.images):
         tokens = engine.encode(body.prompt)
     else:
         system = [{"role": "system", "content": body.system}] if body.system else []
-        turn = service.turn(body.conversation([*system, {"role": "user", "content": body.prompt}]), request)
+        asked = {"role": "user", "content": with_images(body.prompt, body.images)}
+        turn = service.turn(body.conversation([*system, asked]), request)
+        if body.images:
+            return _bounded(request, turn, window), {}
         tokens = turn.tokens
     if earlier and (start := service.tokenizer.encode("")[:1]) == tokens[:1] == earlier[:1]:
         tokens = tokens[len(start) :]  # one BOS

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, StrictBool, model_validator
 
@@ -36,6 +36,8 @@ class Loading(Named):
 
 
 class Generating(Loading):
+    holds_pictures: ClassVar[bool] = True
+
     stream: bool = True
     format: Literal["", "json"] | Json = ""
     think: StrictBool | Literal["low", "medium", "high", "max"] | None = None

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from forerun.chat import tool_call
-from forerun.server.errors import ApiError
 from forerun.server.messages import joined
 from forerun.server.parsing import Body, Json, ListOf
 
@@ -25,33 +24,32 @@ class OllamaMessage(Body):
     role: str = Field(json_schema_extra={"enum": ["user", "assistant", "system", "tool"]})
     content: str = ""
     thinking: str = ""
-    images: ListOf[str] = Field(default_factory=list, description="Refused: no model here reads pictures.")
+    images: ListOf[str] = Field(default_factory=list, description="In base64.")
     tool_calls: ListOf[OllamaCall] = Field(default_factory=list)
     tool_name: str = ""
     tool_call_id: str = ""
 
 
-def no_pictures(model: str) -> ApiError:
-    return ApiError(400, f"{model} reads no pictures; leave the images out", "images")
+def with_images(text: str, images: Sequence[str], role: str = "user") -> str | list[Json]:
+    """A message's content. As in Ollama, pictures go before the question about them."""
+    pictures, words = [{"type": "image", "data": x} for x in images], [{"type": "text", "text": text}]
+    return text if not pictures else words + pictures if role == "tool" else pictures + words
 
 
-def chat_messages(messages: Sequence[OllamaMessage], model: str) -> list[Json]:
+def chat_messages(messages: Sequence[OllamaMessage]) -> list[Json]:
     """Every call gets an id, and every result that of its call: most of Ollama's clients send neither."""
     converted: list[Json] = []
     unanswered = _Unanswered([])
     thoughts: list[str] = []
     for n, message in enumerate(messages):
         role = message.role.lower()
-        if message.images and role != "tool":
-            raise no_pictures(model)
-        if role == "thinking":  # Continue sends an answer's reasoning as a message of its own, before it
+        # Continue sends an answer's reasoning as a message of its own, before it.
+        if role == "thinking" and not message.images:
             thoughts.append(message.content)
             continue
-        result: Json = {"role": role, "content": message.content}
+        result: Json = {"role": role, "content": with_images(message.content, message.images, role)}
         if role == "tool":
             result |= unanswered.take(message)
-            if message.images:  # the chat layer puts a note in their place
-                result["content"] = [{"type": "text", "text": message.content}, {"type": "image"}]
         else:
             calls = [
                 tool_call(call.id or f"call_{n}_{place}", call.function.name, call.function.arguments)

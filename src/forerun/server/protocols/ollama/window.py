@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 from forerun.chat import Conversation, trimmed
+from forerun.chat.picture_parts import texts_in
 from forerun.errors import ContextOverflowError, context_overflow
 from forerun.host.details import details
 from forerun.sampling.params import SamplingParams
@@ -85,7 +86,8 @@ def _steadied(whole: _Messages, kept: _Messages) -> _Messages:
 
     The next few requests then begin with the same turn, and find their prefix in the cache.
     """
-    offsets = list(accumulate((len(str(message["content"]).encode()) for message in whole), initial=0))
+    sizes = (len("".join(texts_in(message["content"])).encode()) for message in whole)
+    offsets = list(accumulate(sizes, initial=0))
     staying = set(map(id, kept))
     turns = [n for n, x in enumerate(whole) if x["role"] == "user" and id(x) in staying]
     if len(turns) < 2:

@@ -78,6 +78,7 @@ class ThinkingSetting(Body):
 
 
 class ChatBody(CompletionFields):
+    holds_pictures: ClassVar[bool] = True
     refused: ClassVar[Refusals] = {
         "audio": (),
         "best_of": (1,),

@@ -19,7 +19,7 @@ _TASKS = {"completion": "generate", "embedding": "embed", "rerank": "rerank"}  #
 
 
 def _described(
-    name: str, created: int, task: str | None, loaded: bool, context: int | None, meta: Json
+    name: str, created: int, task: str | None, loaded: bool, context: int | None, meta: Json, sees: bool
 ) -> Json:
     """With the fields that OpenAI's, Anthropic's and llama-server's clients each look for."""
     return {
@@ -27,7 +27,8 @@ def _described(
         "object": "model",
         "created": created,
         "owned_by": "forerun",
-        **model_info(name, created, context),
+        **model_info(name, created, context, sees),
+        "architecture": {"input_modalities": ["text", "image"] if sees else ["text"]},
         "max_model_len": context,
         "meta": meta,
         "task": task,
@@ -38,21 +39,22 @@ def _described(
 def _served(host: Host, service: Service) -> Json:
     task = "generate" if isinstance(service.model, Engine) else service.model.task
     meta = {"n_vocab": service.vocabulary, "n_ctx": service.context, "n_ctx_train": service.context}
-    return _described(service.name, host.created, task, True, service.context, meta)
+    return _described(service.name, host.created, task, True, service.context, meta, service.sees)
 
 
 def _listed(host: Host, entry: ModelEntry) -> Json:
     """Loads nothing. Until a model has been loaded, only its options can tell its context."""
     context = host.models.context_of(entry)
     loaded, context = context is not None, context or entry.settings.get("context")
-    task = trained = None
+    task, trained, sees = None, None, False
     with suppress(ForerunError):  # a damaged model is listed, and says what is wrong when it is used
         found = details(entry)
         task, trained = next((_TASKS[x] for x in found.capabilities if x in _TASKS), None), found.context
+        sees = "vision" in found.capabilities
         if context and trained and not loaded:
             context = min(context, trained)
     meta = {"n_ctx": context, "n_ctx_train": trained}
-    return _described(entry.name, int(entry.modified) or host.created, task, loaded, context, meta)
+    return _described(entry.name, int(entry.modified) or host.created, task, loaded, context, meta, sees)
 
 
 def _page(models: list[Json]) -> Json:

@@ -3,9 +3,9 @@
 from typing import Any
 
 from forerun.chat import tool_call, tool_result
-from forerun.chat.conversation import left_out
+from forerun.chat.conversation import is_picture_part, left_out
 from forerun.server.errors import ApiError
-from forerun.server.messages import joined, without_billing
+from forerun.server.messages import content_of, joined, without_billing
 from forerun.server.parsing import Json
 from forerun.server.protocols.responses.tools import Toolbox, fault, flat_name
 
@@ -49,9 +49,11 @@ def _append(messages: list[Json], message: Json) -> None:
 def _message(item: Json, where: str, toolbox: Toolbox) -> Json | None:
     kind = item.get("type") or ("item_reference" if item.keys() - {"type"} == {"id"} else "message")
     match kind, item:
-        case "message", {"role": "user" | "assistant" | "system" | "developer" as role, "content": content}:
+        case "message", {"role": "user", "content": content}:
+            return {"role": "user", "content": _content(content, f"{where}.content")}
+        case "message", {"role": "assistant" | "system" | "developer" as role, "content": content}:
             text = _text(content, f"{where}.content")
-            return {"role": role, "content": text if role in ("user", "assistant") else without_billing(text)}
+            return {"role": role, "content": text if role == "assistant" else without_billing(text)}
         case "reasoning", _:  # another server's may hold only a summary, or nothing that we can read
             thought = _text(item.get("content") or item.get("summary"), where)
             return {"role": "assistant", "reasoning_content": thought} if thought else None
@@ -60,9 +62,7 @@ def _message(item: Json, where: str, toolbox: Toolbox) -> Json | None:
         case "custom_tool_call", {"call_id": str(call), "name": str(name), "input": str(text)}:
             return _call(call, flat_name(name, item.get("namespace")), {"input": text})
         case "function_call_output" | "custom_tool_call_output", {"call_id": str(call), "output": output}:
-            if isinstance(output, list):
-                output = [{"text": note} if (note := left_out(part)) else part for part in output]
-            return tool_result(call, _text(output, f"{where}.output"))
+            return tool_result(call, _content(output, f"{where}.output", in_result=True))
         case "tool_search_call", {"arguments": dict(query)}:
             return _call(str(item.get("call_id")), "tool_search", query)
         case "tool_search_output" | "additional_tools", {"tools": list(tools)}:
@@ -86,6 +86,16 @@ def _message(item: Json, where: str, toolbox: Toolbox) -> Json | None:
 
 def _call(call: str, name: str, arguments: str | Json) -> Json:
     return {"role": "assistant", "tool_calls": [tool_call(call, name, arguments)]}
+
+
+def _content(content: Any, where: str, in_result: bool = False) -> str | list[Any]:
+    """Texts and pictures."""
+    if not isinstance(content, list):
+        return _text(content, where)
+    return content_of(
+        part if is_picture_part(part) else (in_result and left_out(part)) or _part(part, f"{where}[{n}]")
+        for n, part in enumerate(content)
+    )
 
 
 def _text(content: Any, where: str) -> str:

@@ -34,6 +34,7 @@ class ReasoningConfig(Body):
 class ResponsesPrompt(Body):
     """The fields that make the prompt."""
 
+    holds_pictures: ClassVar[bool] = True
     refused: ClassVar[Refusals] = {
         "background": (False,),
         "context_management": ([],),
