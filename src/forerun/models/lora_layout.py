@@ -110,7 +110,7 @@ def _from_peft(checkpoint: Checkpoint, adapter: Adapter) -> Adapter:
         renamed(adapter.originals),
     )
     if unread:
-        message = "%s also changes %d tensors that forerun does not run, such as %s"
+        message = "%s also changes %d tensors that forerun leaves as they are, such as %s"
         _log.warning(message, adapter.name, len(unread), printable(unread[0]))
     return replace(adapter, updates=updates, replacements=whole, originals=originals)
 
