@@ -19,7 +19,7 @@ from forerun.sampling.params import SamplingParams
 
 _VERSION = 1
 _OWN_KEYS = ("model", "system", "keep_alive")
-_MAY_BE_PATHS = ("model", "draft", "lora", "chat_template")  # or else names, or source
+_MAY_BE_PATHS = ("model", "draft", "lora", "mmproj", "chat_template")  # or else names, or source
 _MODELFILE = {"from": "model", "adapter": "lora", "num_ctx": "context", "num_predict": "max_tokens"}
 
 

@@ -49,6 +49,8 @@ def remove_from_hub(entry: ModelEntry) -> None:
         listing = hub_cache.gguf_listing(repository)
         [model] = listing.find(tag)
         files = {x for copy in listing.everything if copy.identity == model.identity for x in copy.files}
+        if len(listing.offer()) == 1:  # an mmproj file goes with the last model
+            files |= {file for x in listing.everything if "mmproj" in x.name.lower() for file in x.files}
     else:
         files = {file for folder in hub_cache.snapshots(repository) for file in _weights(folder, repository)}
     hub_cache.delete(repository, files.__contains__)
