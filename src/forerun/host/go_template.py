@@ -112,7 +112,7 @@ def _literal(text: str) -> str:
 
 
 @dataclass
-class _Block:
+class _GoBlock:
     kind: str  # Jinja's word for it
     dot: str
     variables: dict[str, str] = field(default_factory=dict)
@@ -122,7 +122,7 @@ class _Translator:
     """Each variable becomes a member of one namespace, since Jinja's own cannot be set from within a loop."""
 
     def __init__(self) -> None:
-        self._blocks = [_Block("macro", "root", {"$": "root"})]
+        self._blocks = [_GoBlock("macro", "root", {"$": "root"})]
         self._numbers = count()
 
     def macro(self, name: str, parts: list[_Part], cut: bool = False) -> str:
@@ -139,7 +139,7 @@ class _Translator:
             case ["break" | "continue" as word] if any(x.kind == "for" for x in self._blocks):
                 return f"{{% {word} %}}"
             case ["else", *rest] if rest[:1] in ([], ["if"]):
-                self._blocks[-1] = _Block(self._blocks[-1].kind, self._blocks[-2].dot)
+                self._blocks[-1] = _GoBlock(self._blocks[-1].kind, self._blocks[-2].dot)
                 return f"{{% elif {self._pipeline(rest[1:])} %}}" if rest else "{% else %}"
             case ["if" | "with" | "range" as word, *rest]:
                 return self._opened(word, rest)
@@ -156,7 +156,7 @@ class _Translator:
         split = tokens.index(":=") + 1 if ":=" in tokens else 0
         names, value = tokens[:split:2], self._pipeline(tokens[split:])
         own = f"dot{next(self._numbers)}"
-        self._blocks.append(_Block("for" if word == "range" else "if", own))
+        self._blocks.append(_GoBlock("for" if word == "range" else "if", own))
         if word == "if":
             self._blocks[-1].dot = self._blocks[-2].dot
         declared = "".join(map(self._declared, reversed(names), (own, "loop.index0")))
