@@ -1,6 +1,7 @@
 #include "arena.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <new>
@@ -55,6 +56,13 @@ void* Arena::take_bytes(size_t bytes) {
   next_ += padded;
   left_ -= padded;
   return taken;
+}
+
+void discard(uint8_t* data, size_t bytes) {
+  const uintptr_t page = uintptr_t(sysconf(_SC_PAGESIZE));
+  const uintptr_t first = (uintptr_t(data) + page - 1) / page * page,
+                  end = (uintptr_t(data) + bytes) / page * page;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
 }
 
 }  // namespace forerun

@@ -33,4 +33,7 @@ class Arena {
   size_t left_ = 0;
 };
 
+// Frees the system's pages that lie wholly in this part of an arena. They may still be read and written.
+void discard(uint8_t* data, size_t bytes);
+
 }  // namespace forerun

@@ -14,11 +14,13 @@ void fetch(const float* x, size_t count) {
 
 }  // namespace
 
-AttentionOps::AttentionOps(const Kernels& kernels, Pool& pool, const Groups& groups, const Step& step)
+AttentionOps::AttentionOps(const Kernels& kernels, Pool& pool, const Groups& groups, const Step& step,
+                           Pacer& pacer)
     : kernels_(kernels),
       pool_(pool),
       groups_(groups),
       step_(step),
+      pacer_(pacer),
       scratch_(arena_.take<Scratch>(pool.threads())),
       listed_(pool.threads()) {}
 
@@ -53,7 +55,7 @@ void AttentionOps::rope_cache(Rows out, Rows q, Rows k, Rows v, const Turns& tur
   const int rows = int(rows_of(selected)), blocks = (rows + kRowsAtOnce - 1) / kRowsAtOnce;
   const QueryOrder order = query_order(out, size, selected);
   pool_.run(cache.kv_heads * blocks, [&](int task, int) {
-    const int head = task / blocks, first = task % blocks * kRowsAtOnce;
+    const int head = task % cache.kv_heads, first = task / cache.kv_heads * kRowsAtOnce;
     const int end = std::min(first + kRowsAtOnce, rows);
     for (int row = first; row < end; ++row) {  // short pieces, far apart, and often in another core's cache
       fetch(q.data + row * q.stride + head * group * size, group * size);
@@ -92,8 +94,8 @@ void AttentionOps::attend(Rows out, Rows q, Scan& scan, int layer, float scale, 
   const Cache& cache = *groups_[scan.key.cache];
   const Mask mask = scan.key.mask;
   const size_t size = cache.shape.size, partial_size = size + kPartialExtra;
-  if (!scan.fresh) {
-    scan.build(step_, cache, schedule, pool_.threads());
+  if (!scan.fresh && !pacer_.unfinished()) {
+    scan.build(step_, cache, schedule, pool_.threads(), pacer_.deadline.has_value());
     scan.fresh = schedule.scan_once;
     ++counts.scans;
     counts.fix_ups += int(scan.fix_ups.size());
@@ -138,11 +140,12 @@ void AttentionOps::attend(Rows out, Rows q, Scan& scan, int layer, float scale, 
             .role = piece.role,
             .partials = partials + piece.partials * partial_size};
   };
-  pool_.run(int(scan.shares.size()) - 1, [&](int share, int thread) {
+  pacer_.run(pool_, int(scan.shares.size()) - 1, [&](int share, int thread) {
     Query queries[kMaxQueries];
     for (int piece = scan.shares[share]; piece < scan.shares[share + 1]; ++piece)
       kernels_.attend(describe(scan.pieces[piece], queries), scratch_[thread]);
   });
+  if (pacer_.unfinished()) return;
   pool_.run(int(scan.fix_ups.size()), [&](int fix_up, int) {
     Query queries[kMaxQueries];
     kernels_.close(describe(scan.fix_ups[fix_up], queries));

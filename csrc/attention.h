@@ -3,6 +3,7 @@
 
 #include <deque>
 
+#include "pacer.h"
 #include "scan.h"
 
 namespace forerun {
@@ -36,7 +37,7 @@ struct Picks : Rows {
 
 class AttentionOps {
  public:
-  AttentionOps(const Kernels& kernels, Pool& pool, const Groups& groups, const Step& step);
+  AttentionOps(const Kernels& kernels, Pool& pool, const Groups& groups, const Step& step, Pacer& pacer);
 
   // The scan that all layers with this key share.
   Scan& scan_for(Scan::Key key);
@@ -69,6 +70,7 @@ class AttentionOps {
   Pool& pool_;
   const Groups& groups_;
   const Step& step_;
+  Pacer& pacer_;
   Arena arena_;
   Scratch* scratch_;  // [thread]
   std::deque<Scan> scans_;

@@ -241,6 +241,10 @@ void bind_program(nb::module_& m) {
           [](Program& self, int group, const Cache& from, const std::vector<int64_t>& sources,
              const std::vector<int64_t>& targets) { self.copy_slots(group, from, sources, targets); },
           Unlocked())
+      .def(
+          "discard_pages",
+          [](Program& self, int group, const std::vector<int>& pages) { self.discard_pages(group, pages); },
+          Unlocked())
       .def("add_states", &Program::add_states, Unlocked())
       .def("copy_state", &Program::copy_state, Unlocked())
       .def(

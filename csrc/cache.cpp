@@ -78,6 +78,18 @@ void Cache::add_pages(int count, std::span<const int> order) {
   heads_in_line_ = heads_in_line;
 }
 
+void Cache::discard_page(int64_t index) {
+  const auto [slab, geometry, place] = page(index);
+  if (geometry->tiled) return discard(slab + place * layers * geometry->layer, layers * geometry->layer);
+  for (const Grid* grids : {geometry->scales, geometry->numbers}) {
+    for (const Grid& grid : std::span(grids, 2)) {
+      if (grid.page <= std::max({grid.position, grid.head, grid.element})) continue;  // pages are interleaved
+      for (int layer = 0; layer < layers; ++layer)
+        discard(slab + layer * geometry->layer + grid.start + place * grid.page, grid.page);
+    }
+  }
+}
+
 Page Cache::page(int64_t index) const {
   require(index >= 0 && index < int64_t(pages_.size()), "a page is out of range");
   return pages_[index];

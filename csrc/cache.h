@@ -19,6 +19,8 @@ class Cache {
 
   // One slab. Stored axis i is logical axis order[i]; with no order it is tiled.
   void add_pages(int count, std::span<const int> order);
+  // Gives the system the memory that only this page has. Its contents are lost.
+  void discard_page(int64_t index);
   // Pair by pair, in order. A slot's address is page * kPage + offset.
   void copy_slots(const Cache& from, std::span<const int64_t> sources, std::span<const int64_t> targets,
                   Pool& pool);

@@ -15,6 +15,7 @@ enum class Form {
   bf16,
   q8,
   q4,
+  q8_headroom,  // q8, for activations that are rounded with headroom: forerun.plan.rounding says how
   q4_1,
   q5_0,
   q5_1,
@@ -65,7 +66,7 @@ struct CodebookShape {
   bool kept = true;   // whether memory holds the indices; if not, packing looks them up
 };
 
-// What a coded form, which is any after q4, becomes in memory. A weight is
+// What a coded form, which is any from q4_1 on, becomes in memory. A weight is
 //   scale * unit * sub_scale * level + minimum * sub_minimum,
 // where the level is its code less the offset, or the code's entry in the table.
 struct Coding {
@@ -97,6 +98,7 @@ inline constexpr FormFacts kForms[] = {
     {"BF16", 32, 64},
     {"Q8", 32, 34},
     {"Q4", 32, 18},
+    {"Q8_HEADROOM", 32, 34},
     {"Q4_1", 32, 20, {.bits = 4, .span = 32, .minima = true}},
     {"Q5_0", 32, 22, {.bits = 5, .span = 32, .offset = 16}},
     {"Q5_1", 32, 24, {.bits = 5, .span = 32, .minima = true}},
@@ -126,6 +128,8 @@ inline constexpr FormFacts kForms[] = {
 
 // These are static so that no instruction set's copy can stand in for another's.
 static constexpr bool is_coded(Form form) { return kForms[int(form)].coding.bits != 0; }
+
+static constexpr Form as_stored(Form form) { return form == Form::q8_headroom ? Form::q8 : form; }
 
 static constexpr bool has_codebook(const Coding& coding) { return coding.codebook.width != 0; }
 static constexpr bool is_indexed(const Coding& coding) {

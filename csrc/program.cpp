@@ -1,7 +1,6 @@
 #include "program.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 
 #include "exact.h"
@@ -11,17 +10,27 @@ namespace forerun {
 namespace {
 
 constexpr int64_t kTaskProducts = 1 << 18;
+constexpr int64_t kBlockBytes = 160 << 10;  // of activations, and of weights: together they fit an L2 cache
+constexpr int kBlockStep = 40;              // rows; whole tiles on every instruction set
 
 int divide_up(int count, int size) { return (count + size - 1) / size; }
+
+int64_t bytes_of(Form form, int64_t weights) {
+  return weights * kForms[int(form)].block_bytes / kForms[int(form)].block;
+}
+
+// How many rows meet a panel at a time. All of them do, if they are few.
+int rows_in_block(Form form, int rows, int columns) {
+  if (rows <= 4 * kBlockStep) return rows;
+  const int staged = form == Form::q8 ? 2 : form < Form::q8 ? 4 : 1;  // bytes for an input, at most
+  const int most = std::max(int(kBlockBytes / (int64_t{columns} * staged)) / kBlockStep, 1) * kBlockStep;
+  return divide_up(divide_up(rows, divide_up(rows, most)), kBlockStep) * kBlockStep;
+}
 
 template <class T>
 std::shared_ptr<T> present(std::shared_ptr<T> part) {
   require(part != nullptr, "a program has a pool, weights and a cache");
   return part;
-}
-
-double now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
 }  // namespace
@@ -33,7 +42,7 @@ Program::Program(std::shared_ptr<Pool> pool, int most_rows, std::shared_ptr<Weig
       groups_(std::move(groups)),
       kernels_(weights_->kernels),
       limits_{most_rows},
-      attention_(kernels_, *pool_, groups_, step_),
+      attention_(kernels_, *pool_, groups_, step_, pacer_),
       experts_(kernels_, *pool_, most_rows) {
   require(most_rows > 0 && most_rows <= 16384, "a program has 1 to 16384 rows");
   for (const auto& group : groups_)
@@ -128,24 +137,33 @@ void Program::matmul(int x_index, std::optional<Norm> norm, const std::vector<Pa
     const int rows = rows_of(x);
     if (!rows) return;
     const int columns = x.width / heads;
-    const auto staged = [&](size_t head) {
-      return staged_ + head * rows * (columns / kGroup) * kStagedBytes;
+    const int block = rows_in_block(form, rows, columns), blocks = divide_up(rows, block);
+    const auto staged = [&](size_t head, int first) {
+      return staged_ + (head * rows + first) * (columns / kGroup) * kStagedBytes;
     };
-    pool_->run(rows, [&](int row, int thread) {
+    pool_->run(pacer_.unfinished() ? 0 : rows, [&](int row, int thread) {
       float* const input = norm ? normed_ + size_t(thread) * staged_width_ : x.row(row);
       if (norm) normalize(*norm, x.row(row), x.width, input);
+      const int first = row / block * block, count = std::min(block, rows - first);
       for (int head = 0; head < heads; ++head)
-        kernels_.stage(form, input + head * columns, columns, row, rows, staged(head));
+        kernels_.stage(form, input + head * columns, columns, row - first, count, staged(head, first));
     });
-    // Taking a task stalls the reads in flight, so small panels go several at a time.
-    const int64_t wanted = kTaskProducts / (int64_t{rows} * columns * kernels_.panel);
-    const int size = std::max(int(std::min<int64_t>(wanted, panels / (4 * pool_->threads()))), 1);
-    pool_->run(divide_up(panels, size), [&](int task, int) {
-      for (int panel = task * size; panel < std::min((task + 1) * size, panels); ++panel) {
+    // Taking a task stalls the reads in flight, so small panels go several at a time. Among blocks, as many
+    // go as stay in the cache for the thread's next task, which has the same panels and the next block.
+    const int64_t weights = int64_t{columns} * kernels_.panel;
+    const int64_t wanted =
+        blocks == 1 ? kTaskProducts / (rows * weights) : kBlockBytes / bytes_of(form, weights);
+    const int size = std::max(int(std::min<int64_t>(wanted, panels * blocks / (4 * pool_->threads()))), 1);
+    pacer_.run(*pool_, divide_up(panels, size) * blocks, [&](int task, int) {
+      const int first = task % blocks * block, count = std::min(block, rows - first), run = task / blocks;
+      for (int panel = run * size; panel < std::min((run + 1) * size, panels); ++panel) {
         const Chain* chain = &chains.back();
         while (chain->first_panel > panel) --chain;
-        for (const Product& product : chain->products)
-          kernels_.matmul(product, panel - chain->first_panel, staged(panel / (panels / heads)), rows);
+        for (Product product : chain->products) {
+          for (Rows* own : {&product.out, &product.other}) own->data += first * own->stride;
+          kernels_.matmul(product, panel - chain->first_panel, staged(panel / (panels / heads), first),
+                          count);
+        }
       }
     });
   });
@@ -312,12 +330,18 @@ void Program::softmax(int logits_index, int k) {
 
 void Program::schedule(Schedule schedule) {
   const auto claim = pool_->claim();
+  next_.reset();  // an unfinished step's queries lie in the old order
   attention_.schedule = schedule;
 }
 
 void Program::add_pages(int group, int count, std::span<const int> order) {
   const auto claim = pool_->claim();
   cache(group).add_pages(count, order);
+}
+
+void Program::discard_pages(int group, std::span<const int> pages) {
+  const auto claim = pool_->claim();
+  for (const int page : pages) cache(group).discard_page(page);
 }
 
 void Program::copy_slots(int group, const Cache& from, std::span<const int64_t> sources,
@@ -366,7 +390,7 @@ void Program::fill_turns(const Rope& rope, size_t row) const {
 }
 
 void Program::prepare(std::span<const Segment> batch) {
-  next_.reset();
+  next_.reset(), pacer_.reset();
   step_.prepare(batch, groups_, limits_);
   for (Recurrence& recurrence : recurrences_) recurrence.begin_step(batch);
   attention_.begin_step();
@@ -379,9 +403,9 @@ void Program::prepare(std::span<const Segment> batch) {
 void Program::run_instruction(size_t i) {
   if (instructions_[i].guard && !instructions_[i].guard()) return;
   const bool timed = i < times_.size();
-  const double start = timed ? now() : 0;
+  const double start = timed ? steady_seconds() : 0;
   instructions_[i].run();
-  if (timed) times_[i] = {start, now()};
+  if (timed) times_[i] = {start, steady_seconds()};
 }
 
 void Program::run(std::span<const Segment> batch) {
@@ -405,10 +429,12 @@ void Program::begin(std::vector<Segment> batch) {
 bool Program::resume(double seconds) {
   const auto claim = pool_->claim();
   require(next_.has_value(), "no step has begun");
-  const double end = now() + seconds;
+  pacer_.deadline = steady_seconds() + seconds;
   while (*next_ < instructions_.size()) {
-    run_instruction((*next_)++);
-    if (*next_ < instructions_.size() && now() >= end) return false;
+    run_instruction(*next_);
+    if (pacer_.unfinished()) return false;
+    ++*next_;
+    if (*next_ < instructions_.size() && steady_seconds() >= *pacer_.deadline) return false;
   }
   next_.reset(), held_.clear();
   return true;

@@ -106,13 +106,14 @@ class Program {
 
   void schedule(Schedule schedule);
   void add_pages(int group, int count, std::span<const int> order);
+  void discard_pages(int group, std::span<const int> pages);
   void copy_slots(int group, const Cache& from, std::span<const int64_t> sources,
                   std::span<const int64_t> targets);
   void add_states(int count);
   void copy_state(int source, int target);
   void accept(int state, std::span<const int> nodes);
   void run(std::span<const Segment> batch);
-  // The same in slices. `begin` copies the batch's arrays. `resume` runs one instruction, and more until so
+  // The same in slices. `begin` copies the batch's arrays. `resume` runs one task, and more until so
   // many seconds have passed, and says whether the step is done.
   void begin(std::vector<Segment> batch);
   bool resume(double seconds);
@@ -177,6 +178,7 @@ class Program {
   std::function<bool()> guard_;
 
   Step step_;
+  Pacer pacer_;
   std::optional<size_t> next_;            // the instruction that an unfinished step runs next
   std::vector<std::vector<float>> held_;  // its inputs and stand-ins
   AttentionOps attention_;

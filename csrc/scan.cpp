@@ -9,6 +9,7 @@ constexpr int kSharesEach = 8;  // for a thread, so that a faster one has someth
 constexpr int kReadCost = 3;    // reading a tile takes about as long as multiplying it for this many queries
 
 constexpr size_t kMostPartialBytes = 32 << 20;
+constexpr int64_t kSliceProducts = 1 << 28;  // about 10 ms of one core
 
 int divide_up(int count, int size) { return (count + size - 1) / size; }
 
@@ -20,13 +21,14 @@ int64_t cost(const Scan::Output& output, int first, int end) {
 
 }  // namespace
 
-void Scan::build(const Step& step, const Cache& cache, const Schedule& schedule, int threads) {
+void Scan::build(const Step& step, const Cache& cache, const Schedule& schedule, int threads, bool sliced) {
+  const int64_t longest = sliced ? kSliceProducts / (2 * kPage * cache.shape.size) : INT64_MAX;
   outputs.clear();
   list_outputs(step, cache, schedule, threads);
   // Partials grow as queries times depth. So many queries make enough outputs to be shared out whole.
   for (const bool splits : {true, false}) {
     pieces.clear(), shares.clear(), fix_ups.clear();
-    cut(threads == 1 ? 1 : threads * kSharesEach, schedule.alignment, splits && !key.mask.prefix);
+    cut(threads == 1 ? 1 : threads * kSharesEach, longest, schedule.alignment, splits && !key.mask.prefix);
     assign_partials();
     if (partials * (cache.shape.size + kPartialExtra) * sizeof(float) <= kMostPartialBytes) break;
   }
@@ -65,10 +67,11 @@ void Scan::list_outputs(const Step& step, const Cache& cache, const Schedule& sc
 }
 
 // A cut falls at the nearest edge of a span. Aligned, it moves to the edge of an output tile that is close.
-void Scan::cut(int count, bool aligned, bool splits) {
+void Scan::cut(int count, int64_t longest, bool aligned, bool splits) {
   int64_t total = 0, done = 0;
   for (const Output& output : outputs) total += cost(output, 0, output.end);
-  const int64_t share = std::max<int64_t>((total + count - 1) / count, 1), slack = aligned ? share / 2 : 0;
+  const int64_t share = std::clamp<int64_t>((total + count - 1) / count, 1, longest),
+                slack = aligned ? share / 2 : 0;
   int64_t due = 0;  // where the next share should begin
   for (int number = 0; number < int(outputs.size()); ++number) {
     const Output& output = outputs[number];

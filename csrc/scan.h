@@ -58,7 +58,8 @@ struct Scan {
     size_t partials;  // the number of its first
   };
 
-  void build(const Step& step, const Cache& cache, const Schedule& schedule, int threads);
+  // If the step runs in slices, no share is long.
+  void build(const Step& step, const Cache& cache, const Schedule& schedule, int threads, bool sliced);
 
   Key key;
   bool fresh = false;  // built for the step in hand
@@ -70,7 +71,7 @@ struct Scan {
 
  private:
   void list_outputs(const Step& step, const Cache& cache, const Schedule& schedule, int threads);
-  void cut(int count, bool aligned, bool splits);
+  void cut(int count, int64_t longest, bool aligned, bool splits);
   void assign_partials();
 };
 

@@ -47,7 +47,7 @@ void Weights::pack(int index, int first_row, Form stored, std::span<const uint8_
   const size_t rows = source.size() / row_bytes;
   require(source.size() % row_bytes == 0, "weights must come in whole rows");
   require(first_row >= 0 && first_row + rows <= size_t(target.rows), "rows to pack are out of range");
-  kernels.pack(target, first_row, int(rows), stored, codebook(stored), source.data());
+  kernels.pack(target, first_row, int(rows), as_stored(stored), codebook(stored), source.data());
 }
 
 Matrix Weights::matrix(int index) const {

@@ -249,6 +249,8 @@ class Attender {
   // are those of held queries `step` apart.
   void soften(int first, int step, int count, const Seen* seen) {
     const float scale = piece_.scale;
+    float fades[kMaxQueries + kLanes];
+    int risen[kMaxQueries], rises = 0;
     for (int q = 0; q < count; ++q) {
       float* const x = scratch_.scores[q];
       Floats peaks = splat(-kInfinity);
@@ -262,23 +264,32 @@ class Attender {
         peaks = max(scores, peaks);  // passes NaN over
         store(x + i, scores);
       }
-      const Partial span = partial(spans_, first + q * step, size_);
-      if (const float largest = largest_lane(peaks); largest > span.largest()) {
-        const float fade = exp(span.largest() - largest);
-        rescale(scratch_.sums[first + q * step], 16, fade);
-        rescale(span.values, size_, fade);
-        span.largest() = largest;
-      }
+      // A branch here would often be mispredicted, so those whose largest score has risen are listed.
+      float& largest = partial(spans_, first + q * step, size_).largest();
+      const float before = largest, peak = largest_lane(peaks);
+      risen[rises] = first + q * step, fades[rises] = before - peak;
+      rises += peak > before;
+      largest = max(peak, before);
+    }
+    store(fades + rises, Floats{});
+    for (int i = 0; i < rises; i += kLanes) store(fades + i, exp(load<Floats>(fades + i)));
+    for (int i = 0; i < rises; ++i) {
+      rescale(scratch_.sums[risen[i]], 16, fades[i]);
+      rescale(partial(spans_, risen[i], size_).values, size_, fades[i]);
     }
     for (int q = 0; q < count; ++q) {
       float* const x = scratch_.scores[q];
       const float largest = partial(spans_, first + q * step, size_).largest();
       Sum16 sum = load<Sum16>(scratch_.sums[first + q * step]);
       FORERUN_UNROLL
-      for (int v = 0; v < kPage / kLanes; ++v) {
-        const Floats share = exp(load<Floats>(x + v * kLanes) - largest);
-        sum.parts[v % Sum16::kParts] += share;
-        store(x + v * kLanes, share);
+      for (int at = 0; at < kPage; at += 4 * kLanes) {
+        Floats shares[4];
+        for (int v = 0; v < 4; ++v) shares[v] = load<Floats>(x + at + v * kLanes) - largest;
+        exp_each<false>(shares);
+        for (int v = 0; v < 4; ++v) {
+          sum.parts[v % Sum16::kParts] += shares[v];
+          store(x + at + v * kLanes, shares[v]);
+        }
       }
       store(scratch_.sums[first + q * step], sum);
     }

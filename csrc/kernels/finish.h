@@ -16,6 +16,12 @@ FORERUN_INLINE Floats normal_slope(Floats x) {
   return fma(series, square, splat(1.59565513f));
 }
 
+// Either GELU is x / (1 + exp(this)). For the one with tanh, (1 + tanh(u)) / 2 is the sigmoid of 2u.
+FORERUN_INLINE Floats gelu_exponent(Finish how, Floats x) {
+  return how == Finish::gelu ? x * fma(x * x, splat(-0.0713548163f), splat(-1.59576912f))
+                             : -x * normal_slope(x);
+}
+
 inline Floats combined(Finish how, Floats other, Floats y, float constant = 1) {
   switch (how) {
     case Finish::store:
@@ -28,10 +34,9 @@ inline Floats combined(Finish how, Floats other, Floats y, float constant = 1) {
       return (1.0f - 2.0f / (exp(other * (2 / constant)) + 1.0f)) * constant * y;
     case Finish::silu:
       return silu(other) * y;
-    case Finish::gelu:  // (1 + tanh(u)) / 2 is the sigmoid of 2u
-      return other / (1.0f + exp(other * fma(other * other, splat(-0.0713548163f), splat(-1.59576912f)))) * y;
+    case Finish::gelu:
     case Finish::gelu_erf:
-      return other / (1.0f + exp(-other * normal_slope(other))) * y;
+      return other / (1.0f + exp(gelu_exponent(how, other))) * y;
     case Finish::at_least:  // in this order, min and max keep a NaN
       return max(splat(constant), other) * y;
     case Finish::at_most:

@@ -55,6 +55,10 @@ struct Quantized {
 using Q8 = Quantized<WideDot, 8, WideDot::kBias>;
 using Q4 = Quantized<NarrowDot, 4, 8>;
 
+struct Q8Headroom : Quantized<HeadroomDot, 8, HeadroomDot::kBias> {
+  using Dot = HeadroomDot;
+};
+
 template <Form kForm>
 struct Floating {
   using Input = float;
@@ -84,6 +88,8 @@ FORERUN_INLINE auto with_form(Form form, Visitor visit) {
       return visit(Floating<Form::bf16>{});
     case Form::q8:
       return visit(Q8{});
+    case Form::q8_headroom:
+      return visit(Q8Headroom{});
     default:
       return visit(Q4{});
   }

@@ -75,21 +75,33 @@ struct Sum16 {
 };
 
 // Within 2 ulp. exp(0) is 1 and NaN stays NaN; below -64 it is 0, which keeps slow subnormals out of sums.
+// It is one long chain, so several vectors go side by side. Unless `kBounded`, none may be above 88.
+template <bool kBounded = true, int kCount>
+FORERUN_INLINE void exp_each(Floats (&x)[kCount]) {
+  constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+  Floats r[kCount], power[kCount], series[kCount];
+  FORERUN_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const Floats bounded = kBounded ? min(splat(88.0f), x[i]) : x[i];
+    const Floats rounded = fma(bounded, splat(1.44269504f), splat(kRounder));
+    const Floats n = rounded - kRounder;
+    r[i] = fma(n, splat(-1.42860677e-6f), fma(n, splat(-0.693145752f), bounded));  // x - n ln 2
+    power[i] = Floats((Words(rounded) + 127) << 23);
+    series[i] = splat(1.0f / 5040);
+  }
+  FORERUN_UNROLL
+  for (const float term : kTerms) {
+    FORERUN_UNROLL
+    for (int i = 0; i < kCount; ++i) series[i] = fma(series[i], r[i], splat(term));
+  }
+  FORERUN_UNROLL
+  for (int i = 0; i < kCount; ++i) x[i] = x[i] < -64.0f ? Floats{} : series[i] * power[i];
+}
+
 FORERUN_INLINE Floats exp(Floats x) {
-  const Floats bounded = min(splat(88.0f), x);
-  const Floats rounded = fma(bounded, splat(1.44269504f), splat(kRounder));
-  const Floats n = rounded - kRounder;
-  const Floats r = fma(n, splat(-1.42860677e-6f), fma(n, splat(-0.693145752f), bounded));  // x - n ln 2
-  Floats series = splat(1.0f / 5040);
-  series = fma(series, r, splat(1.0f / 720));
-  series = fma(series, r, splat(1.0f / 120));
-  series = fma(series, r, splat(1.0f / 24));
-  series = fma(series, r, splat(1.0f / 6));
-  series = fma(series, r, splat(0.5f));
-  series = fma(series, r, splat(1.0f));
-  series = fma(series, r, splat(1.0f));
-  const Floats power = Floats((Words(rounded) + 127) << 23);
-  return x < -64.0f ? Floats{} : series * power;
+  Floats one[] = {x};
+  exp_each(one);
+  return one[0];
 }
 
 FORERUN_INLINE float exp(float x) { return exp(splat(x))[0]; }

@@ -9,15 +9,43 @@
 namespace forerun {
 namespace {
 
+template <class F>
+constexpr bool kTwoSteps = requires { F::Dot::add_two; };
+
+// Two steps at once hold twice the weights and inputs, and AVX2 has 16 registers.
+template <class F>
+constexpr int kUsualTile = kTwoSteps<F> && kLanes == 8 ? 4 : kTileRows;
+
 // While reading the weights takes longer than the arithmetic, one tile that spills its totals beats two.
 template <class F>
-constexpr int kLoneTile = std::is_same_v<F, Q8> && kStreams == 1 ? 12 : kTileRows;
+constexpr int kLoneTile = std::is_same_v<F, Q8> && kStreams == 1 ? 12 : kUsualTile<F>;
+
+// The largest sum of like-signed inputs among those at 0, 1, 4 and 5 of each eight, or at 2, 3, 6 and 7.
+FORERUN_INLINE float largest_quad(const float* x) {
+  Ints largest = {};  // compared as integers, so that a NaN is never lost
+  FORERUN_UNROLL
+  for (int i = 0; i < kGroup; i += max(kLanes, 8)) {
+    const auto sums = [&](float sign) {
+      const auto part = [&](int at) { return max(Floats{}, load<Floats>(x + at) * sign); };
+      Floats both = part(i);
+      if constexpr (kLanes == 4)
+        both += part(i + 4);
+      else
+        both += swap_lanes<4>(both);
+      return Ints(both + swap_lanes<1>(both)) & 0x7fffffff;
+    };
+    largest = max(largest, max(sums(1), sums(-1)));
+  }
+  return __builtin_bit_cast(float, largest_lane(largest));
+}
 
 template <class F>
 FORERUN_INLINE void stage_group(const float* x, Staged<typename F::Input>& out) {
   if constexpr (F::kQuantized) {
-    const float largest = magnitude(x);
-    const float inverse = inverse_scale(largest);
+    constexpr bool kHeadroom = std::is_same_v<F, Q8Headroom>;
+    constexpr float kReach = kHeadroom ? 126 : 127;  // rounding adds at most 2 to a sum of four
+    const float largest = kHeadroom ? largest_quad(x) : magnitude(x);
+    const float inverse = inverse_scale(largest, kReach);
     int32_t integers[kGroup];
     Ints total = {};
     for (int i = 0; i < kGroup; i += kLanes) {
@@ -26,7 +54,7 @@ FORERUN_INLINE void stage_group(const float* x, Staged<typename F::Input>& out) 
       total += rounded;
     }
     for (int i = 0; i < kGroup; ++i) out.x[i] = typename F::Input(integers[i]);
-    out.scale = largest / 127;
+    out.scale = largest / kReach;
     if constexpr (F::kOffset != 0) out.seed = F::seed(sum_of_lanes(total));
   } else {
     __builtin_memcpy(out.x, x, sizeof out.x);
@@ -36,7 +64,7 @@ FORERUN_INLINE void stage_group(const float* x, Staged<typename F::Input>& out) 
 void stage_plain(Form form, const float* x, int columns, int row, int rows, void* staged) {
   with_form(form, [&]<class F>(F) {
     static_assert(sizeof(Staged<typename F::Input>) <= kStagedBytes);
-    const Tiling tiling(rows, kLoneTile<F>);
+    const Tiling tiling(rows, kLoneTile<F>, kUsualTile<F>);
     const size_t groups = columns / kGroup;
     const int tile = tiling.tile_of(row), first = tiling.first_row(tile), stride = tiling.rows(tile);
     auto* out = static_cast<Staged<typename F::Input>*>(staged) + first * groups + (row - first);
@@ -49,9 +77,10 @@ template <class F, int kRows>
                                      Prefetcher ahead, Floats (*out)[kVectors]) {
   using P = Panel<F>;
   constexpr int kUnits = P::kUnits;
+  constexpr bool kFetches = !kTwoSteps<F>;  // those meet many rows, and fetching only slows the arithmetic
   Floats totals[kRows][kVectors] = {};
   for (size_t g = 0; g < panel.groups; ++g, x += kRows, ahead.lead += ahead.hop * P::kSliceBytes / 64) {
-    if constexpr (F::kQuantized)
+    if constexpr (F::kQuantized && kFetches)
       ahead.fetch(panel.scales, ahead.lead / (P::kSliceBytes / P::kScaleBytes) + 128);
     typename F::Sum sums[kRows][kVectors];
     FORERUN_UNROLL
@@ -63,14 +92,27 @@ template <class F, int kRows>
       const int unit = step / F::kFields, field = step % F::kFields;
       for (size_t at = unit % P::kSliceUnits * P::kUnitBytes, end = at + P::kUnitBytes; !field && at < end;
            at += 64) {
-        if (at % 64 == 0) ahead.fetch(panel.streams[unit / P::kSliceUnits], ahead.lead + at / 64 * ahead.hop);
+        if (kFetches && at % 64 == 0)
+          ahead.fetch(panel.streams[unit / P::kSliceUnits], ahead.lead + at / 64 * ahead.hop);
       }
-      typename F::Sum weights[kVectors];
-      for (int v = 0; v < kVectors; ++v) weights[v] = F::weights(panel.unit(g, unit, v * kLanes), field);
+      if (kTwoSteps<F> && unit % 2 == 0) continue;  // the next step takes both
+      typename F::Sum weights[kVectors], earlier[kVectors];
+      for (int v = 0; v < kVectors; ++v) {
+        weights[v] = F::weights(panel.unit(g, unit, v * kLanes), field);
+        if constexpr (kTwoSteps<F>) earlier[v] = F::weights(panel.unit(g, unit - 1, v * kLanes), field);
+      }
       FORERUN_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const auto inputs = F::inputs(x[r].x + (field * kUnits + unit) * F::kStep);
-        for (int v = 0; v < kVectors; ++v) sums[r][v] = F::add(sums[r][v], weights[v], inputs);
+        const auto* const own = x[r].x + (field * kUnits + unit) * F::kStep;
+        const auto inputs = F::inputs(own);
+        for (int v = 0; v < kVectors; ++v) {
+          if constexpr (kTwoSteps<F>) {
+            sums[r][v] =
+                F::Dot::add_two(sums[r][v], earlier[v], F::inputs(own - F::kStep), weights[v], inputs);
+          } else {
+            sums[r][v] = F::add(sums[r][v], weights[v], inputs);
+          }
+        }
       }
     }
     FORERUN_UNROLL
@@ -95,7 +137,7 @@ template <class F, int kRows>
 void matmul_plain(const Product& product, int index, const void* staged, int rows) {
   with_form(product.matrix.form, [&]<class F>(F) {
     const Panel<F> panel(product.matrix, index);
-    for_tiles<kLoneTile<F>>(
+    for_tiles<kLoneTile<F>, kUsualTile<F>>(
         product, index, rows, panel.groups * panel.kSliceBytes,
         [&](int first, int count, Prefetcher ahead, Floats(*totals)[kVectors]) {
           const auto* x = static_cast<const Staged<typename F::Input>*>(staged) + first * panel.groups;

@@ -249,9 +249,9 @@ void pack(const Matrix& matrix, int first_row, int rows, Form stored, const uint
         const int columns = min(kMaxBlock, matrix.columns - column);
         const uint8_t* from = source + stored_bytes(stored, column);
         size_t stride = row_bytes;
-        if (stored != matrix.form) {
+        if (const Form form = as_stored(matrix.form); stored != form) {
           for (int i = 0; i < count; ++i)
-            convert(stored, codebook, from + i * stride, matrix.form, converted[i], columns);
+            convert(stored, codebook, from + i * stride, form, converted[i], columns);
           from = reinterpret_cast<const uint8_t*>(converted), stride = sizeof converted[0];
         }
         for (int at = column; at < column + columns; at += kGroup, from += group_bytes)
@@ -280,7 +280,7 @@ void unpack_row(const Matrix& matrix, int row, float* out) {
         to += sizeof(Half);
       }
       for (int u = 0; u < panel.kUnits; ++u) copy_unit<F>(to + u * F::kUnit, panel.unit(g, u, row % kPanel));
-      decode_block(matrix.form, nullptr, group, out + g * kGroup);
+      decode_block(as_stored(matrix.form), nullptr, group, out + g * kGroup);
     }
   });
 }

@@ -73,8 +73,8 @@ template <int kQueries, int kWide>
         sums[q][v] = job.fresh ? Floats{} : load<Floats>(c + q * job.c.stride + v * kLanes);
     }
     const Half* b = job.b + column;
-    for (size_t i = 0, depth = job.depth, width = job.width; i < depth; ++i, b += width) {
-      ahead.step<kWide * kLanes * sizeof(Half)>();
+    const size_t depth = job.depth, width = job.width;
+    const auto add = [&](size_t i) __attribute__((always_inline)) {
       if constexpr (kQueries < kWide) {
         FORERUN_UNROLL
         for (int v = 0; v < kWide; ++v) {
@@ -89,6 +89,17 @@ template <int kQueries, int kWide>
           for (int v = 0; v < kWide; ++v) sums[q][v] = fma(splat(a[q][i]), row[v], sums[q][v]);
         }
       }
+      b += width;
+    };
+    size_t i = 0;
+    // Many queries leave arithmetic as the limit, and the loop's own instructions then count.
+    for (; kQueries >= kWide && kQueries > 2 && i + 4 <= depth; i += 4) {
+      ahead.step<4 * kWide * kLanes * sizeof(Half)>();
+      add(i), add(i + 1), add(i + 2), add(i + 3);
+    }
+    for (; i < depth; ++i) {
+      ahead.step<kWide * kLanes * sizeof(Half)>();
+      add(i);
     }
     FORERUN_UNROLL
     for (int q = 0; q < kQueries; ++q) {

@@ -38,7 +38,19 @@ void layer_norm(const float* x, const float* gain, const float* bias, float eps,
 
 void elementwise(Finish how, float constant, const float* x, const float* times, const float* plus, int width,
                  float* out) {
-  for (int i = 0; i < width; i += kLanes) {
+  int i = 0;
+  // An encoder's widest rows come here, so their chains go side by side.
+  const bool lone_gelu = (how == Finish::gelu || how == Finish::gelu_erf) && !times && !plus;
+  for (; lone_gelu && i + 4 * kLanes <= width; i += 4 * kLanes) {
+    Floats powers[4];
+    FORERUN_UNROLL
+    for (int v = 0; v < 4; ++v) powers[v] = gelu_exponent(how, load<Floats>(x + i + v * kLanes));
+    exp_each(powers);
+    FORERUN_UNROLL
+    for (int v = 0; v < 4; ++v)
+      store(out + i + v * kLanes, load<Floats>(x + i + v * kLanes) / (1.0f + powers[v]));
+  }
+  for (; i < width; i += kLanes) {
     const Floats y =
         combined(how, load<Floats>(x + i), times ? load<Floats>(times + i) : splat(1.0f), constant);
     store(out + i, plus ? load<Floats>(plus + i) + y : y);

@@ -10,10 +10,8 @@ namespace {
 // Rows are dealt evenly into tiles; the first `longer` of them have one more. Staged activations lie
 // [tile][group][row], so a tile reads one stream.
 struct Tiling {
-  explicit Tiling(int rows, int lone = kTileRows)  // up to `lone` rows are one tile
-      : tiles(rows <= lone ? 1 : (rows + kTileRows - 1) / kTileRows),
-        size(rows / tiles),
-        longer(rows % tiles) {}
+  explicit Tiling(int rows, int lone = kTileRows, int most = kTileRows)  // up to `lone` rows are one tile
+      : tiles(rows <= lone ? 1 : (rows + most - 1) / most), size(rows / tiles), longer(rows % tiles) {}
   int first_row(int tile) const { return tile * size + min(tile, longer); }
   int rows(int tile) const { return size + (tile < longer); }
   int tile_of(int row) const { return row < longer * (size + 1) ? row / (size + 1) : (row - longer) / size; }
@@ -21,7 +19,9 @@ struct Tiling {
   int tiles, size, longer;
 };
 
-FORERUN_INLINE float inverse_scale(float largest) { return largest > 1e-30f ? 127 / largest : 0; }
+FORERUN_INLINE float inverse_scale(float largest, float reach = 127) {
+  return largest > 1e-30f ? reach / largest : 0;
+}
 FORERUN_INLINE Ints nearest_byte(Floats x) { return Ints(Words(x + kRounder) << 24) >> 24; }
 
 // Fetches weights ahead at an even pace through all of a panel's tiles, so that memory never waits for
@@ -45,10 +45,10 @@ FORERUN_INLINE void with_count(int count, Visitor visit) {
 }
 
 // `bytes` is the panel's size in each stream.
-template <int kLone = kTileRows, class Multiply>
+template <int kLone = kTileRows, int kMost = kTileRows, class Multiply>
 FORERUN_INLINE void for_tiles(const Product& product, size_t panel, int rows, size_t bytes,
                               Multiply multiply) {
-  const Tiling tiling(rows, kLone);
+  const Tiling tiling(rows, kLone, kMost);
   const size_t hop = (64 + tiling.tiles - 1) / tiling.tiles, share = bytes / tiling.tiles;
   // The first tile reads the whole panel, so the other tiles' shares must have arrived before it starts.
   const size_t lead = (tiling.tiles - 1) * share + kPrefetchAhead;

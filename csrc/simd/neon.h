@@ -38,6 +38,7 @@ struct NarrowDot : ByteDot {
 };
 
 using WideDot = NarrowDot;
+using HeadroomDot = WideDot;
 
 template <int kBits>
 using Indices = SingleIndices<kBits>;

@@ -58,6 +58,7 @@ struct NarrowDot : ByteDot {
 };
 
 using WideDot = NarrowDot;
+using HeadroomDot = WideDot;
 
 template <int kBits>
 using Indices = SingleIndices<kBits>;

@@ -9,6 +9,7 @@
 //   Indices                      a vector of indices into a table of 2^kBits halves, as SingleIndices is
 //   narrow                       two vectors whose lanes fit 16 bits, as one
 //   NarrowDot, WideDot           exact dot products of int8 activations with 4-bit and 8-bit weights
+//   HeadroomDot                  as WideDot, for activations with headroom; it may take two steps at once
 //
 // Each build lives in an unnamed namespace and uses no standard templates: the linker would be free to pick
 // one set's copy of those for all.

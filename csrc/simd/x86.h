@@ -220,6 +220,16 @@ struct WideDot : ByteDot {
   static Ints add(Ints sum, Ints w, Ints x) { return dot_pairs(sum, Shorts(w), x); }
 };
 
+// The four activations that meet in half a lane over two steps add up to at most 128 in each direction, so
+// their products with unsigned bytes fit 16 bits. That takes five instructions where WideDot takes eight.
+struct HeadroomDot : ByteDot {
+  static constexpr int kBias = 128;
+  static Ints add(Ints sum, Ints w, Ints x) { return dot_pairs(sum, byte_pairs(w, x), splat(0x10001)); }
+  static Ints add_two(Ints sum, Ints w0, Ints x0, Ints w1, Ints x1) {
+    return dot_pairs(sum, Shorts(Halves(byte_pairs(w0, x0)) + Halves(byte_pairs(w1, x1))), splat(0x10001));
+  }
+};
+
 #else
 
 struct NarrowDot : ByteDot {
@@ -229,6 +239,8 @@ struct NarrowDot : ByteDot {
 struct WideDot : NarrowDot {
   static constexpr int kBias = 128;
 };
+
+using HeadroomDot = WideDot;
 
 #endif
 

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from plans import (
     on_every_isa,
     on_reference,
     outputs,
+    random_weight,
     recorder,
+    stored_weight,
     text,
     weight,
 )
@@ -40,6 +43,44 @@ def test_matmul_matches_the_reference(form, seed, rows, width, groups):
     x = f.embed(weight(activations(rng, rows, 32 * groups)))
     plan = f.finish(f.matmul(x, weight(rng.standard_normal((width, 32 * groups)), form)))
     assert_close(on_every_isa(plan, rows), on_reference(plan, rows))
+
+
+@pytest.mark.parametrize("stored", [QuantType.Q8, QuantType.BF16])
+@pytest.mark.parametrize("rows", [1, 7, 203])
+def test_a_matrix_with_headroom_matches_the_reference_and_nearly_the_exact_product(stored, rows):
+    rng, f = np.random.default_rng(rows), recorder()
+    x, matrix = activations(rng, rows, 96), weight(rng.standard_normal((45, 96)), stored, QuantType.Q8)
+    inputs = f.embed(weight(x))
+    plan = f.finish(f.concat(f.matmul(inputs, replace(matrix, headroom=True)), f.matmul(inputs, matrix)))
+    found, exact = on_every_isa(plan, rows), x @ matrix.floats().T
+    assert_close(found, on_reference(plan, rows))
+    assert np.linalg.norm(found[:, :45] - exact) < 0.02 * np.linalg.norm(exact)
+    assert not np.array_equal(found[:, :45], found[:, 45:])
+
+
+def test_headroom_is_enough_for_the_extreme_bytes_and_keeps_a_nan():
+    """Each row is one quad over and over. The last two have sums that rounding takes to the very limit."""
+    quads = [*itertools.product([-1, 0, 1], repeat=4), (31.5, 31.5, 31.5, 31.5), (-61.5, -61.5, -1.5, -1.5)]
+    x = np.tile(np.array(quads)[:, [0, 1, 0, 1, 2, 3, 2, 3]], 4)
+    x[0, 9] = np.nan
+    raw = np.repeat(np.array([[0x7F], [0x80]], np.uint8), 34, axis=1)
+    raw[:, :2] = np.ones(1, np.float16).view(np.uint8)
+    matrix, f = replace(stored_weight(raw, QuantType.Q8), headroom=True), recorder()
+    plan = f.finish(f.matmul(f.embed(weight(x)), matrix))
+    found = on_every_isa(plan, len(x))
+    np.testing.assert_allclose(found[1:], on_reference(plan, len(x))[1:], rtol=1e-6)
+    assert np.isnan(found[0]).all()
+
+
+@pytest.mark.parametrize("form", [QuantType.BF16, QuantType.Q8, QuantType.Q4_K, QuantType.IQ2_XS])
+def test_rows_that_go_in_blocks_have_the_bits_that_they_have_alone(form):
+    rng, f, width = np.random.default_rng(0), recorder(), 2048
+    x = f.embed(weight(activations(rng, 50, width)))
+    gate, up, by_heads = (random_weight(rng, 64, n, form, size=0.01) for n in (width, width, width // 2))
+    both = f.matmul(x, by_heads, f.gated_matmul(x, gate, up), heads=2)
+    plan = f.finish(f.matmul(x, gate, both, weight(rng.standard_normal(64))))
+    made, tokens = backend(plan, ISAS[0], threads=3), np.arange(243) % 50
+    assert_same_bits(outputs(made, text(tokens)), outputs(made, text(range(50)))[tokens])
 
 
 @pytest.mark.parametrize(("stored", "form"), list(itertools.product(WRITABLE, WRITABLE)))

@@ -1,6 +1,8 @@
 """What pictures need of a backend: stand-ins, positions on three axes, clamps, and steps in slices."""
 
 import math
+import mmap
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +12,7 @@ from plans import (
     ISAS,
     TOKENS,
     assert_same_bits,
+    attention_plan,
     backend,
     on_every_isa,
     on_reference,
@@ -28,7 +31,7 @@ from forerun.backends.cpu import CpuBackend
 from forerun.mesh.messages import batch_as_message, batch_from, pack, unpack
 from forerun.plan.batch import Capacity, Segment
 from forerun.plan.ops import Mask
-from forerun.plan.shapes import pages_for
+from forerun.plan.shapes import PAGE, pages_for
 
 EVERY = [*ISAS, "reference"]
 BOTH = [ISAS[0], "reference"]
@@ -143,6 +146,39 @@ def test_a_step_in_slices_has_the_bits_of_a_whole_one_whatever_runs_between(isa)
         made.resume(0)
     made.begin(batch)
     assert made.resume(math.inf) is not None
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_slice_may_end_inside_a_long_matmul_or_attention(threads):
+    f, rows = recorder(), 1200
+    x = f.matmul(f.input("x", 128), weight(noise(128, 128) / 12))
+    plan = f.finish(out=f.attention(x, x, x, 64, 0.1, None, Mask(spans=True)))
+    made = CpuBackend(plan, Capacity(rows, 1), threads)
+    made.add_pages(pages_for(rows))
+    segment = text([0] * rows)._replace(logits=0, spans=[(0, rows)])
+    expected = made.run([segment._replace(inputs={"x": noise(rows, 128)})]).named["out"].copy()
+    made.run([segment._replace(inputs={"x": np.zeros((rows, 128), np.float32)})])
+
+    made.begin([segment._replace(inputs={"x": noise(rows, 128)})])
+    slices = 1
+    while (found := made.resume(0)) is None:
+        slices += 1
+    assert slices >= 2 * len(plan.ops)
+    assert_same_bits(found.named["out"], expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems may keep what discarded memory held")
+@pytest.mark.parametrize("layout", ["tiled", "0213", "3120"])
+def test_discarding_a_page_spares_its_neighbours(layout):
+    made = backend(attention_plan(np.random.default_rng(0), 3, 1, 32), ISAS[0], pages=0)
+    made.add_pages(3, layout)
+    made.run([text(np.arange(3 * PAGE) % TOKENS, pages=[0, 1, 2])])
+    before = [made.read_page(0, page, PAGE) for page in range(3)]
+    made.discard_pages([1])
+    kept = [np.array_equal(made.read_page(0, page, PAGE), before[page]) for page in range(3)]
+    assert kept[0] == kept[2] is True
+    if mmap.PAGESIZE == 4096:
+        assert kept[1] == (layout == "3120")  # there a page's numbers lie among the others'
 
 
 @pytest.mark.parametrize(

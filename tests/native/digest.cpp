@@ -27,7 +27,8 @@ constexpr Model kModels[] = {{Form::f32, Form::f16, Form::f16, 48, Recurrence::R
                              {Form::bf16, Form::q4, Form::q4, 64},
                              {Form::q8, Form::q8, Form::q4, 32},
                              {Form::q4, Form::q4, Form::f16, 96},
-                             {Form::q5_0, Form::f16, Form::q8, 32}};
+                             {Form::q5_0, Form::f16, Form::q8, 32},
+                             {Form::q8_headroom, Form::f16, Form::f16, 64}};
 
 StateShape state_of(const Model& model) {
   return {1, 2, 4, 32, kWidth / 4, 4, model.keys == Form::q8 ? Form::f16 : Form::f32, false};
@@ -62,15 +63,16 @@ void build(Program& program, Weights& weights, const Model& model, Random& rando
   const int x = buffer(kWidth), q = buffer(kWidth), k = buffer(head), v = buffer(head);
   const int turned = buffer(kWidth), inner = buffer(kInner), last = buffer(kWidth, true);
   const int logits = buffer(kVocabulary, true), table = matrix(kVocabulary, kWidth);
-  program.embed(x, table, 1);
+  program.embed(q, table, 1, 7);
+  program.stand_in(x, q, 0);
   for (int layer = 0; layer < 2; ++layer) {
     program.matmul(x, norm,
                    {{q, matrix(kWidth, kWidth), Finish::store, 0},
                     {k, matrix(head, kWidth), Finish::store, 0},
                     {v, matrix(head, kWidth), Finish::store, 0}});
-    program.rope_cache(
-        turned, q, model.latent ? std::vector{k} : std::vector{k, v}, {0, layer},
-        program.add_rope(frequencies(head / (2 + 2 * layer)), 1 + 0.1 * layer, 0.1 * layer, 90));
+    program.rope_cache(turned, q, model.latent ? std::vector{k} : std::vector{k, v}, {0, layer},
+                       program.add_rope(frequencies(head / (2 + 2 * layer)), 1 + 0.1 * layer, 0.1 * layer, 90,
+                                        std::vector(layer * head / 4, 2)));
     program.attention(q, turned, {0, layer}, 0.1f, {layer ? 150 : INT32_MAX, layer * (head - 32), !layer},
                       random.floats(layer * kWidth / head, 3));
     if (model.latent && layer) {  // its latents serve as an indexer's keys too
@@ -105,6 +107,10 @@ void build(Program& program, Weights& weights, const Model& model, Random& rando
   program.elementwise(turned, a, Finish::root_sigmoid, 1, q, x);
   program.elementwise(turned, turned, Finish::gelu_erf, 1, {}, turned);
   program.elementwise(q, turned, Finish::scale, 1, {}, q);
+  program.elementwise(turned, q, Finish::gelu, 1, {}, {});
+  program.elementwise(turned, turned, Finish::at_least, 0.01f, {}, q);
+  program.elementwise(turned, turned, Finish::at_most, 9, {}, {});
+  program.stand_in(q, turned, 1);
   program.hadamard(turned, q, 64, {}, false);
   program.elementwise(x, turned, Finish::softcap, 3, {}, x);
   program.concat(turned, {{x, 64, kWidth - 64}, {q, 3, 64}});
@@ -150,11 +156,11 @@ uint64_t digest_forms(const Kernels& kernels, int threads) {
     }
     const int matrix = weights->add(Form(form), kOutputs, kInputs);
     weights->pack(matrix, 0, Form(form), stored);
-    Program program(std::make_shared<Pool>(threads), kRows, weights, {}, nullptr);
+    Program program(std::make_shared<Pool>(threads), 2 * kRows, weights, {}, nullptr);
     const int x = program.add_buffer(kInputs, false), out = program.add_buffer(kOutputs, false);
     program.embed(x, matrix, 1);
     program.matmul(x, {}, {{out, matrix, Finish::store, 0}});
-    for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 19}) {
+    for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 19, 2 * kRows}) {
       Segment segment = {{}, 0, {}, {}, 0};
       for (int i = 0; i < rows; ++i) segment.tokens.push_back(random.below(kOutputs));
       program.run({&segment, 1});
@@ -181,8 +187,20 @@ uint64_t digest(const Kernels& kernels, int threads) {
       Segment segment = {{}, start, {{10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0}}, {}, rows < 50 ? rows : 1, 0};
       for (int i = 0; i < rows; ++i) segment.tokens.push_back(random.below(kVocabulary));
       for (int i = 0; rows % 3 == 0 && i < rows; ++i) segment.parents.push_back(random.below(i + 1) - 1);
-      if (rows == 100) segment.spans = {{start + 10, start + 90}};
-      program.run({&segment, 1});
+      const std::vector<float> picture = random.floats(rows == 100 ? 80 * 2 * kWidth : 0, 1);
+      std::vector<int32_t> positions(rows * kAxes);
+      for (int32_t& position : positions) position = random.below(500);
+      segment.shift = -start / 3;
+      if (rows == 100) {
+        segment.spans = {{start + 10, start + 90}}, segment.stand_ins = {{start + 10, 80, picture}};
+        segment.positions = positions;
+      }
+      if (threads == 2) {  // slices change no bit either
+        program.begin({segment});
+        while (!program.resume(0)) continue;
+      } else {
+        program.run({&segment, 1});
+      }
       if (!segment.parents.empty()) program.accept(0, std::array{0});
       start += rows;
       for (int row = 0; row < segment.logits; ++row) {

@@ -128,13 +128,15 @@ class Case:
 
     def matrix(self, rows, columns, forms=tuple(Form)):
         form = self.random.choice(forms)
-        if codebook := Stored[form.name].codebook:  # refused from the second time on
+        if codebook := Stored[
+            form.name.removesuffix("_HEADROOM")
+        ].codebook:  # refused from the second time on
             self.call(self.weights.set_codebook, form, codebook.grid.reshape(-1))
         index = self.call(self.weights.add, form, rows, columns)
         if form.name in ("F16", "BF16", "Q8", "Q4") and self.random.random() < 0.5:
             stored, data = Form.F32, self.floats(rows * columns).view(np.uint8)
         else:
-            size = Stored[form.name].nbytes(rows * columns)
+            size = Stored[form.name.removesuffix("_HEADROOM")].nbytes(rows * columns)
             stored, data = form, self.rng.integers(0, 48, size, np.uint8)  # any float in them is small
         self.call(self.weights.pack, index, 0, stored, data)
         return index
@@ -261,9 +263,10 @@ class Case:
             call(program.run, [wrong(self.segment(0), random)], errs=0)
         call(program.accept, 0, [0], errs=0.5)
         call(program.begin, [self.segment(0)], errs=0.5)
-        for _ in range(random.randrange(3)):
+        for _ in range(random.randrange(5)):
             call(program.resume, random.choice([0.0, math.inf]))
         call(program.copy_state, 0, 1, errs=0.5)
+        call(program.discard_pages, 0, [0, PAGES - 1], errs=0.5)
         call(program.copy_slots, 0, self.cache, [0, 65], [PAGES * 64 - 1, 3], errs=0.5)
         for reader in program.counts, program.times:
             call(reader)

@@ -35,6 +35,9 @@ class ReferenceBackend:
             unwritten = np.full((count * PAGE, *self.slots[i].shape[1:]), np.nan, np.float32)
             self.slots[i] = np.concatenate([self.slots[i], unwritten])
 
+    def discard_pages(self, pages: list[int], groups: Sequence[int] | None = None) -> None:
+        """A group is one array, which stays whole."""
+
     def copy_slots(self, sources: list[int], targets: list[int], groups: Sequence[int] | None = None) -> None:
         for i in range(len(self.slots)) if groups is None else groups:
             for source, target in zip(sources, targets, strict=True):

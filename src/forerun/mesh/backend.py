@@ -66,6 +66,10 @@ class Emulation:
     def add_pages(self, count: int, layout: str = "tiled", groups: Sequence[int] | None = None) -> None:
         self.plain.add_pages(count, layout, groups)
 
+    def discard_pages(self, pages: list[int], groups: Sequence[int] | None = None) -> None:
+        """On the first device, which is where companions lie."""
+        self.plain.discard_pages(pages, groups)
+
     def copy_slots(self, sources: list[int], targets: list[int], groups: Sequence[int] | None = None) -> None:
         self.plain.copy_slots(sources, targets, groups)
 

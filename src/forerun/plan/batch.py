@@ -110,13 +110,16 @@ class Backend(Protocol):
         """Starts a step that `resume` runs in slices. Any step that is unfinished is dropped."""
 
     def resume(self, seconds: float) -> Outputs | None:
-        """Runs an op, and more until the time is up. It gives None if some are left.
+        """Does some of the step, and more until the time is up. It gives None if any is left.
 
         Companions with caches of their own may run between two slices.
         """
 
     def add_pages(self, count: int, layout: str = "tiled", groups: Sequence[int] | None = None) -> None:
         """Adds one slab to these paged groups, or to all. A group numbers its pages in the order added."""
+
+    def discard_pages(self, pages: list[int], groups: Sequence[int] | None = None) -> None:
+        """Gives the system what it can of the memory of pages that will never be used again."""
 
     def copy_slots(self, sources: list[int], targets: list[int], groups: Sequence[int] | None = None) -> None:
         """Copies keys and values pair by pair, in order. A slot's address is page * PAGE + offset."""

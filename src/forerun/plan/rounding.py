@@ -27,6 +27,20 @@ def quantize(x: Floats, span: int = GROUP) -> NDArray[np.float64]:
     return (integers.astype(np.float64) * scales).reshape(x.shape)
 
 
+def quantize_with_headroom(x: Floats) -> NDArray[np.float64]:
+    """As `quantize`, with steps so long that the like-signed integers of any quad add up to 128 at most.
+
+    Of each eight inputs, 0, 1, 4 and 5 are one quad and the rest another. A CPU without VNNI can then add a
+    quad's products with 8-bit weights in 16 bits. A step is about half as long again.
+    """
+    groups = x.reshape(-1, GROUP)
+    signed = np.maximum(np.stack([groups, -groups], axis=1), 0).reshape(len(groups), -1, 2, 2, 2)
+    largest = signed.sum(axis=2).sum(axis=3).max(axis=(1, 2))[:, None]
+    inverse = np.divide(np.float32(126), largest, out=np.zeros_like(largest), where=largest > 1e-30)
+    steps = (largest / np.float32(126)).astype(np.float64)
+    return np.asarray(np.rint(groups * inverse) * steps).reshape(x.shape)
+
+
 def hadamard(heads: Floats) -> Floats:
     """Turns each head, in blocks of the largest power of two that divides it. It is its own inverse."""
     block, x = heads.shape[-1] & -heads.shape[-1], heads

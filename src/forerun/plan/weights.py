@@ -96,6 +96,7 @@ class Weight:
     form: QuantType  # the encoding to compute in; a backend converts while it packs
     read: Callable[[int, int], NDArray[np.uint8]]  # rows [start, stop) as contiguous bytes; thread-safe
     origin: str | None = None  # the file's own type, if no form holds it: `read` gives its floats, or q8
+    headroom: bool = False  # in q8, it may meet activations that are rounded more coarsely, which is faster
 
     @property
     def rows(self) -> int:
@@ -104,6 +105,10 @@ class Weight:
     @property
     def columns(self) -> int:
         return self.shape[-1]
+
+    @property
+    def takes_headroom(self) -> bool:
+        return self.headroom and self.form is QuantType.Q8
 
     @property
     def nbytes(self) -> int:

@@ -105,6 +105,10 @@ class CpuBackend:
         for group in range(len(self.groups)) if groups is None else groups:
             self._program.add_pages(group, count, [] if layout == "tiled" else [int(axis) for axis in layout])
 
+    def discard_pages(self, pages: list[int], groups: Sequence[int] | None = None) -> None:
+        for group in range(len(self.groups)) if groups is None else groups:
+            self._program.discard_pages(group, pages)
+
     def configure(self, compute_layout: str, switches: Switches) -> None:
         """Sets how attention is scheduled, from the next step on."""
         self._settings = compute_layout, switches

@@ -10,6 +10,7 @@ from forerun import _native
 from forerun._native import Finish
 from forerun.backends.buffers import assign_buffers
 from forerun.backends.cpu.mesh import lower_mesh_op
+from forerun.backends.cpu.packing import packed_form
 from forerun.backends.fusion import Fused, fuse, heads_of, parts_of
 from forerun.options import MAX_GUESSES
 from forerun.plan import ops
@@ -100,7 +101,7 @@ class CpuCompiler:
             for op in fused.products
             for weight, how, other in parts_of(op)
         ]
-        for _, alike in groupby(every, key=lambda part: part[0].form):
+        for _, alike in groupby(every, key=lambda part: packed_form(part[0])):
             parts = [(out, self._matrix[weight], how, other) for weight, out, how, other in alike]
             self._program.matmul(self.buffer[fused.x], norm, parts, heads_of(fused.products[0]))
 

@@ -24,7 +24,7 @@ class PackedWeights:
             if form.codebook:
                 self.native.set_codebook(_native.Form[form.name], form.codebook.grid.reshape(-1))
             self._forms.add(form)
-        added = {w: self.native.add(_native.Form[w.form.name], w.rows, w.columns) for w in lacking}
+        added = {w: self.native.add(packed_form(w), w.rows, w.columns) for w in lacking}
         loaders = ThreadPoolExecutor(min(threads, _LOADERS))
         try:
             tasks = [
@@ -42,6 +42,10 @@ class PackedWeights:
         stored = _native.Form[weight.stored.name]
         for piece in _pieces(weight, rows, _READ_BYTES):
             self.native.pack(matrix, piece.start, stored, weight.read(piece.start, piece.stop).reshape(-1))
+
+
+def packed_form(weight: Weight) -> _native.Form:
+    return _native.Form["Q8_HEADROOM" if weight.takes_headroom else weight.form.name]
 
 
 def _in_order_of_use(plan: Plan) -> list[Weight]:

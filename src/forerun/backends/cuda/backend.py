@@ -96,6 +96,9 @@ class CudaBackend:
             for group in self._chosen(groups):
                 self.groups[group].add(count, layout)
 
+    def discard_pages(self, pages: list[int], groups: Sequence[int] | None = None) -> None:
+        """A slab is one allocation, which stays whole."""
+
     def configure(self, compute_layout: str, switches: Switches) -> None:
         """Sets how attention is scheduled, from the next step on."""
         self._settings = compute_layout, switches

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from forerun.plan.blocks import Floats
 from forerun.plan.ops.base import Op, Row, Tensor, wide
 from forerun.plan.ops.elementwise import Activation
-from forerun.plan.rounding import quantize
+from forerun.plan.rounding import quantize, quantize_with_headroom
 from forerun.plan.weights import GROUP, Weight
 
 
@@ -137,7 +137,10 @@ class Experts(Op):
 
 
 def _product(row: Row, x: Floats, weight: Weight, heads: int = 1) -> Floats:
-    met = quantize(x, weight.form.span) if weight.form.quantized else wide(x)
+    if weight.takes_headroom:
+        met = quantize_with_headroom(x)
+    else:
+        met = quantize(x, weight.form.span) if weight.form.quantized else wide(x)
     parts = row[weight].reshape(heads, -1, weight.columns), met.reshape(heads, -1)
     return np.concatenate(
         [np.einsum("oi,i->o", *part) for part in zip(*parts, strict=True)], dtype=np.float32
