@@ -165,6 +165,7 @@ def _form(checkpoint: Checkpoint, weights: str) -> QuantType | None:
 
 
 def _in_form(weight: Weight, wanted: QuantType | None) -> Weight:
+    """A tower's time is all arithmetic, so its q8 matrices take the faster, coarser activations."""
     if wanted is None or len(weight.shape) < 2 or (wanted.quantized and weight.stored.quantized):
-        return weight
-    return replace(weight, form=wanted)
+        wanted = weight.stored
+    return replace(weight, form=wanted, headroom=True)
