@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import unquote, unquote_to_bytes
 
 from forerun.errors import ForerunError
 from forerun.load.picture import MOST_BYTES, Picture, check_bytes
@@ -104,7 +104,9 @@ def _path_in(source: object) -> str | None:
     if not isinstance(source, str) or _DATA_URL.match(source):
         return None
     if scheme := _SCHEME.match(source):
-        return unquote(urlsplit(source).path) if scheme[1].lower() == "file" else None
+        return (
+            unquote(source[scheme.end() :].removeprefix("localhost")) if scheme[1].lower() == "file" else None
+        )
     return None if source.startswith(_SIGNATURES) or len(source) > 4096 else source
 
 
