@@ -87,6 +87,8 @@ def launches() -> dict[str, KernelLaunch]:
     for kv, suffix in (("f16", ""), ("q8-q4", " q8-q4")):
         found["attend_picked" + suffix] = next(_of(_sparse(kv), "attend_picked"))
     found |= {name: next(_of(_sparse("f16"), name)) for name in ("score_blocks", "pick_blocks")}
+    f = Recorder()
+    found["stand_in"] = next(_of(f.finish(out=f.stand_in(f.input("x", 4096), 1)), "stand_in"))
     wide = plans.attention(_WIDE_HEADS, "q8-q4")
     return found | {f"{name} q8-q4": next(_of(wide, name)) for name in ("rope_cache", "attend", "fix_up")}
 

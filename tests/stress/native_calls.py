@@ -16,6 +16,7 @@ if "FORERUN_TEST_BUILD" in os.environ:
     import swap_module  # noqa: F401
 
 from forerun import _native as native
+from forerun.plan.shapes import PagedGroup
 from forerun.plan.weights import QuantType as Stored
 
 Form, Finish = native.Form, native.Finish
@@ -149,8 +150,11 @@ class Case:
         self.weights = call(native.Weights, self.isa)
         window, latent = random.choice([None, None, 100]), forms == [Form.F16] * 2 and random.random() < 0.5
         self.cache = call(native.Cache, self.isa, 2, kv_heads, size, *forms, window, latent)
+        self.page_bytes = PagedGroup(
+            2, kv_heads, size, None, *(Stored[x.name] for x in forms), latent
+        ).page_bytes
         states = self.state and call(native.States, *self.state)
-        pool = call(native.Pool, random.randint(1, 3))
+        pool = self.pool = call(native.Pool, random.randint(1, 3))
         program = self.program = call(native.Program, pool, ROWS, self.weights, [self.cache], states)
         if program is None:
             return
@@ -268,6 +272,9 @@ class Case:
         call(program.copy_state, 0, 1, errs=0.5)
         call(program.discard_pages, 0, [0, PAGES - 1], errs=0.5)
         call(program.copy_slots, 0, self.cache, [0, 65], [PAGES * 64 - 1, 3], errs=0.5)
+        page = np.zeros(self.page_bytes, np.uint8)
+        call(self.cache.read_page, 0, 64, page, self.pool, errs=0.5)
+        call(self.cache.write_page, 1, 7, page, self.pool, errs=0.5)
         for reader in program.counts, program.times:
             call(reader)
 
@@ -282,7 +289,7 @@ class Case:
             for _ in range(6):
                 self.step()
         self.draft()
-        self.program = self.mesh = self.cache = self.weights = None
+        self.program = self.mesh = self.cache = self.weights = self.pool = None
         return [view[:ROWS].tobytes() for view in self.views if view is not None]
 
 
