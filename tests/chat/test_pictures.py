@@ -99,6 +99,12 @@ def test_a_path_bytes_and_a_pillow_image_give_one_answer_and_another_picture_ano
     assert bits(llm.chat([user(path, "What?")], PARAMS, thinking="auto")) == bits(wanted)
 
 
+def test_the_ids_of_a_chat_with_pictures_are_no_prompt(llm):
+    with pytest.raises(ForerunError, match="cannot hold the picture itself; send the messages as a chat"):
+        llm.generate(llm.tokenize([user(ONE, "What?")]), PARAMS)
+    assert len(llm.generate("<image> is a tag", PARAMS).token_ids) == 2
+
+
 def test_text_that_spells_a_placeholder_stays_text(llm):
     [placeholder] = llm.tokenize("<image>")
     rows = llm.tokenize([user(ONE)]).count(placeholder)
@@ -147,6 +153,7 @@ def test_old_turns_are_dropped_by_their_pictures_tokens_and_nothing_is_decoded(l
         ([user(ONE), user("and", png(TWO)[:-40])], "picture 2 is damaged"),
         ([user(*[ONE] * 101)], "there are 101 pictures, and the limit is 100"),
         ([{"role": "system", "content": [ONE]}, user("Hi")], "message 0 has a picture, which only a user"),
+        ([user("Hi") | {"images": [ONE]}], "message 0 has images, which only Ollama's routes read"),
         ([user({"type": "image"})], "picture 1 has no data"),
         ([user({"type": "image", "image": 5})], "must be a path, bytes or a Pillow image, not int"),
         ([user({"type": "image", "url": "http://127.0.0.1:1/a.png"})], "is a URL; download it"),
@@ -159,10 +166,11 @@ def test_a_bad_picture_is_named(llm, messages, cause):
         llm.chat(messages, PARAMS)
 
 
-def test_a_model_or_a_template_that_reads_none_says_why(folder, tiny_folder):
+def test_a_model_or_a_template_that_reads_none_says_why(folder, tiny_folder, caplog):
     for source, cause in ((tiny_folder, "text alone"), (folder, "its chat template does not show them")):
         with LLM(source, threads=1, draft="off", chat_template=tiny.TEMPLATE) as blind:
             with pytest.raises(ForerunError, match=f"reads no pictures: .*{cause}"):
                 blind.chat([user(ONE)], PARAMS)
             noted = blind.tokenize([user("Hi"), CALLS, result("a", {"type": "image", "image": ONE})])
             assert "[image left out" in blind.detokenize(noted)
+            assert f"{cause}; those in tools' results are left out" in caplog.text

@@ -1,6 +1,7 @@
 """Pictures in the engine: what is encoded and when, the tower's memory, and what is refused."""
 
 import gc
+import shutil
 import threading
 import weakref
 from dataclasses import replace
@@ -15,6 +16,7 @@ from forerun import LLM, ForerunError
 from forerun.engine.pictures import PicturePrompt
 from forerun.engine.request import Extras
 from forerun.errors import ContextOverflowError
+from forerun.load.hub import HubError
 from forerun.load.picture import Picture
 from forerun.models import open_checkpoint, record_vision
 from forerun.options import Options
@@ -79,6 +81,20 @@ def test_text_alone_reads_nothing_of_the_tower(smol, monkeypatch):
     assert core_of(llm).scheduler.pictures is None
 
 
+def test_the_hub_is_not_asked_again_for_each_picture_but_the_disk_is(tmp_path, monkeypatch):
+    def refuse(path):
+        asked_for.append(path)
+        raise HubError("no route")
+
+    asked_for, llm = [], load(shutil.copy(vision.CONVERTED / "idefics3.gguf", tmp_path / "m.gguf"))
+    monkeypatch.setattr("forerun.models.sight.fetch_mmproj", refuse)
+    for _ in range(3):
+        with pytest.raises(ForerunError, match="none could be fetched: no route"):
+            llm._engine.vision()
+    shutil.copy(vision.CONVERTED / "mmproj-idefics3.gguf", tmp_path / "mmproj-m.gguf")
+    assert (llm._engine.vision().placeholder, len(asked_for)) == ("<image>", 1)
+
+
 def test_a_picture_is_encoded_once_wherever_it_comes_unless_the_cache_is_refused(smol):
     llm = load(smol)
     first, moved = cold(llm, asked(llm, "{} hello", 1)), answer(llm, asked(llm, "the {} hello", 1), GREEDY)
@@ -96,7 +112,6 @@ def test_one_pixel_makes_another_picture_from_its_first_row(smol):
     second = llm._engine.encode_pictures(turn(llm, "{} hello"), [Picture(image)])
     cold(llm, first)
     assert answer(llm, second, GREEDY).stats.cached_tokens == first.runs[0][0]
-    assert answer(llm, list(first), GREEDY).stats.cached_tokens == first.runs[0][0]  # its ids, as mere text
 
 
 def test_a_picture_pushes_no_word_out_of_a_penalty_s_window(smol):
@@ -211,6 +226,8 @@ def test_a_budget_that_holds_the_tower_only_in_place_of_context_cuts_that_at_the
     llm = load(smol, memory=for_text + -(-for_tower // page) * page)
     with pytest.raises(ContextOverflowError, match="holds 256; shorten it or raise memory"):
         asked(llm, "0123456789" * 26 + "{} hello", 1)
+    with pytest.raises(ContextOverflowError, match="holds 256; shorten it or raise memory"):
+        llm.chat([{"role": "user", "content": ["0123456789" * 26, vision.drawn(1)]}])
     assert llm.context > 600
     endless, prompt = replace(GREEDY, max_tokens=None), asked(llm, "{} hello", 1)
     long, middling, short, late = (
@@ -241,6 +258,8 @@ def test_what_cannot_be_done_with_pictures_is_refused(smol, tiny_folder, tmp_pat
     stop = prompt.pictures[0].stop
     calls = [
         (lambda: engine.score(prompt), "cannot be scored"),
+        (lambda: engine.generate([*prompt, 5]), "token ids cannot hold the picture"),
+        (lambda: engine.score(prompt[:]), "token ids cannot hold the picture"),
         (lambda: Listener(llm, prompt, GREEDY, prompt_logprobs=1), "cannot be scored"),
         (lambda: engine.generate(PicturePrompt(prompt[:stop], prompt.pictures, prompt.tower)), "cannot end"),
         (lambda: engine.generate(PicturePrompt([5, *prompt], prompt.pictures, prompt.tower)), "been changed"),

@@ -6,9 +6,10 @@ import pytest
 import tiny
 from huggingface_hub import scan_cache_dir
 from stores import files_of, put_in_cache, put_in_ollama
-from vision import CONVERTED, seeing_folder
+from vision import CONVERTED, drawn, seeing_folder
 
-from forerun import ForerunError
+from forerun import ForerunError, SamplingParams
+from forerun.chat import Chat
 from forerun.host import ollama_store
 from forerun.host.catalog import Catalog
 from forerun.host.details import details
@@ -193,6 +194,23 @@ def test_a_models_share_of_memory_holds_its_tower_if_that_can_run(machine):
     (folder / "preprocessor_config.json").write_text("{")
     kept_rows = 2048 * 64 * 4
     assert kept_rows < with_tower - loader.measure(entry_at(folder)) < 4 * kept_rows
+
+
+@pytest.mark.parametrize("family", ["idefics3", "gemma3"])
+def test_a_shared_budget_gives_a_model_that_sees_one_context_before_and_after_a_picture(machine, family):
+    folder = seeing_folder(machine / "seeing", family, max_position_embeddings=1 << 20)
+    loader, contexts = BudgetLoader(Options(memory="300MB", draft="off", threads=1)), []
+    for sees in (True, False):
+        entry = entry_at(folder)
+        with loader.load(entry, loader.measure(entry)).model as engine:
+            assert engine.short_of_memory
+            contexts.append(engine.context)
+            if sees:
+                asked = Chat(engine).ask([{"role": "user", "content": [drawn(1), "So?"]}], None, None, {})
+                engine.generate(asked.request[0], SamplingParams(max_tokens=1))
+                contexts.append(engine.context)
+        (folder / "preprocessor_config.json").write_text("{")
+    assert contexts == contexts[:1] * 3
 
 
 def test_an_unknown_name_is_told_what_to_do(machine, tiny_gguf):

@@ -333,6 +333,7 @@ def test_props_needs_the_key(serve):
         *(({name: 2}, name) for name in ("dynatemp_range", "min_keep", "typical_p", "xtc_probability")),
         ({"lora": [{"id": 0, "scale": 1}]}, "lora"),
         ({"prompt": {"prompt_string": "a", "multimodal_data": ["AA=="]}}, "multimodal_data"),
+        ({"prompt": "[img-1]", "image_data": [{"data": "AA==", "id": 1}]}, "image_data"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"prompt": [9999]}, "9999"),
         ({"prompt": [1, [2]]}, "prompt"),

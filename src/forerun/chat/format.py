@@ -1,5 +1,6 @@
 """From a conversation to a prompt, a grammar and a reader for the answer."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,6 +27,8 @@ from forerun.sampling.thinking import Thinking
 
 if TYPE_CHECKING:
     from forerun.engine import Engine
+
+_log = logging.getLogger("forerun")
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class ChatFormat:
         self._template, self._variables = template, variables or {}
         self._response_template = response_template or {}
         self._engine = engine
+        self._warned = False
 
     @property
     def dialect(self) -> str:
@@ -115,6 +119,9 @@ class ChatFormat:
                     kind = part["type"] if isinstance(part, Mapping) else "image"
                     advice = f"a part of type {kind!r:.80} is not supported, so send text only"
                     raise ForerunError(f"{error}; {advice}") from error
+            if not self._warned:
+                self._warned = True
+                _log.warning("%s; those in tools' results are left out", error)
             return False
         return True
 

@@ -99,6 +99,10 @@ def _message(message: Message, index: int, other_roles: bool) -> Message:
     role = _OTHER_NAMES.get(message["role"], message["role"])
     if role not in ROLES and not other_roles:
         raise ForerunError(f"message {index} has the role {role!r:.40}; {ROLE_ADVICE}")
+    if role == "user" and message.get("images"):
+        raise ForerunError(
+            f"message {index} has images, which only Ollama's routes read; make them parts of its content"
+        )
     # Templates ask whether a key is there, not whether it holds anything.
     result = {key: value for key, value in message.items() if value is not None} | {"role": role}
     calls, old_call = result.pop("tool_calls", []), result.pop("function_call", None)

@@ -102,6 +102,10 @@ class Engine:
         """The model's vision half, with no weights read, or an error that says why it has none."""
         return self._pictures.vision()
 
+    def grant_tower(self, size: int) -> None:
+        """Before the first picture: the vision tower may take so many bytes on top of the budget."""
+        self._pictures.granted = size
+
     def encode(self, prompt: Prompt) -> list[int]:
         """Text or ids, as ids that the model knows and the context holds."""
         if isinstance(prompt, str):
@@ -121,6 +125,7 @@ class Engine:
             if len(tokens) > self._pictures.context:
                 raise self._overflow(len(tokens), context=self._pictures.context)
             return PicturePrompt(tokens, prompt.pictures, prompt.tower)
+        self._pictures.check_text(tokens)
         if len(tokens) > self.context:
             raise self._overflow(len(tokens))
         return tokens
@@ -130,7 +135,7 @@ class Engine:
         try:
             tokens = tokenize(self.context)
         except ContextOverflowError as error:
-            raise self._overflow(error.tokens, error.estimated) from None
+            raise self._overflow(error.tokens, error.estimated, error.context) from None
         return self.encode(tokens)
 
     def encode_pictures(self, quoted: str, pictures: Sequence[Viewable]) -> list[int]:

@@ -65,6 +65,8 @@ class BudgetLoader:
         self.room = sys.maxsize if alone else self._whole - self._process
         # The one that was measured last. Reading a tokenizer holds the GIL, so a load does not do that again.
         self._measured: dict[Hashable, Checkpoint] = {}
+        # Kept out of an engine's budget, or it would become context that the first picture takes away.
+        self._for_towers: dict[Hashable, int] = {}
 
     def measure(self, entry: ModelEntry) -> int:
         if self._alone:
@@ -87,8 +89,10 @@ class BudgetLoader:
         if stated < self._whole:
             return min(max(stated, least), room)
         share = needs.least + int((room - least) * _CACHE_SHARE)
-        for_text = min(max(share, needs.usual), needs.ample) + needs.outside
-        return min(for_text + _for_pictures(checkpoint, options), room)
+        for_text = min(min(max(share, needs.usual), needs.ample) + needs.outside, room)
+        for_tower = min(_for_pictures(checkpoint, options), room - for_text)
+        self._for_towers[engine_key(entry)] = for_tower
+        return for_text + for_tower
 
     def load(self, entry: ModelEntry, size: int) -> OpenModel:
         started = perf_counter()
@@ -99,11 +103,13 @@ class BudgetLoader:
             self._measured.clear()
             checkpoint = checkpoint or open_checkpoint(entry.source)
             options = self._options_of(entry, checkpoint)
-            outside = self._outside_of(checkpoint, options)
+            for_tower = self._for_towers.get(engine_key(entry), 0)
+            outside = self._outside_of(checkpoint, options) + for_tower
             memory = self._all_for(entry.name, checkpoint, options) if self._alone else size - outside
             model = open_engine(checkpoint, replace(options, memory=memory))
             opened = _opened(model, size or _resident())
         if isinstance(model, Engine):
+            model.grant_tower(for_tower)
             if self._parallel:
                 model.limit_running(self._parallel)
             if opened.format is None and not entry.notes:
@@ -206,7 +212,7 @@ class ReadyLoader:
 
 
 def _for_pictures(checkpoint: Checkpoint, options: Options) -> int:
-    """What an engine will take from its budget at the first picture, which is when a fault is told."""
+    """What an engine will need at the first picture, which is when a fault is told."""
     try:
         vision = record_vision(checkpoint, options.weights, options.mmproj, cached_only=True)
         return tower_bytes(vision, Model.of(checkpoint), options)

@@ -1,4 +1,4 @@
-"""Finds the vision half of a checkpoint, and has its family record it. Text alone never comes here."""
+"""Finds the vision half of a checkpoint, and has its family record it."""
 
 import hashlib
 import os

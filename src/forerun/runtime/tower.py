@@ -18,7 +18,7 @@ from forerun.plan.ops import Plan
 from forerun.plan.shapes import PAGE, pages_for
 from forerun.runtime.costs import GPU_PRICES
 from forerun.runtime.devices import Placement
-from forerun.runtime.memory import Footprint, divide
+from forerun.runtime.memory import CacheLimits, Footprint, divide
 from forerun.runtime.runner import MAX_SEQUENCES, Model, Runner
 
 if TYPE_CHECKING:
@@ -60,16 +60,18 @@ def longest_span(vision: Vision) -> int:
     return vision.most_patches // vision.merge if vision.bidirectional else 0
 
 
-def tower_room(vision: Vision, runner: Runner, name: str, options: Options) -> TowerRoom:
-    """Spare pages go first. The context is cut only if it was not asked for."""
+def tower_room(vision: Vision, runner: Runner, name: str, options: Options, granted: int = 0) -> TowerRoom:
+    """Past the bytes that it was `granted`, spare pages go, and then context, unless that was asked for."""
     options = replace(options, device="cuda" if runner.costs.prices is GPU_PRICES else "cpu")
     needed = tower_bytes(vision, Model(name, runner.plan, runner.context, runner.capacity.top_k), options)
     whole, *windowed = pools = runner.cache.pools
     held = sum(pool.limit * pool.page_bytes for pool in pools)
     at_once = [x.held_in(max(longest_span(vision), runner.capacity.rows)) for x in runner.cache.windows]
-    size = Footprint(needed, whole.page_bytes, sum(pool.page_bytes for pool in windowed), 0)
+    size = Footprint(needed - granted, whole.page_bytes, sum(pool.page_bytes for pool in windowed), 0)
     try:
-        left = divide(held, [size], max(at_once, default=0), runner.context, name, options)
+        left = CacheLimits(whole.limit, max((pool.limit for pool in windowed), default=0), 0)
+        if needed > granted:
+            left = divide(held, [size], max(at_once, default=0), runner.context, name, options)
     except ForerunError:
         limits, context = [], 0
     else:
@@ -81,7 +83,7 @@ def tower_room(vision: Vision, runner: Runner, name: str, options: Options) -> T
         beside = f" beside a context of {options.context}" if options.context else ""
         raise ForerunError(
             f"pictures need {format_size(needed)} of memory{beside}, and the budget leaves {name} "
-            f"{format_size(held)} for them and its cache; {remedy}, or try "
+            f"{format_size(held + granted)} for them and its cache; {remedy}, or try "
             + ("a smaller context" if options.context else "weights=q4")
         )
     return TowerRoom(limits, context)

@@ -44,7 +44,7 @@ class WrappedPrompt(Body):
 
 
 class CompletionBody(Sampled):
-    refused: ClassVar[Refusals] = {"response_format": CHAT_ONLY["response_format"]}
+    refused: ClassVar[Refusals] = {"response_format": CHAT_ONLY["response_format"], "image_data": ([],)}
 
     prompt: Mixed | WrappedPrompt | ListOf[Mixed | WrappedPrompt]
     n_predict: int = aliased(
