@@ -148,10 +148,10 @@ def api():
     """Rank 1 is signalled at each command, as torchrun signals both ranks."""
     obey = Follower._obey
 
-    def signalled(self, command):
+    def signalled(self, command, arrays):
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.raise_signal(number)
-        return obey(self, command)
+        return obey(self, command, arrays)
 
     try:
         with mock.patch.object(Follower, "_obey", signalled):
