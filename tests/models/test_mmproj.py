@@ -1,6 +1,7 @@
 """Towers in GGUF files: those of llama.cpp's own converter, and how each is found."""
 
 import shutil
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -10,7 +11,8 @@ from vision import CONVERTED, CONVERTED_CASES, drawn, last_logits, picture_rows
 
 from forerun import ForerunError
 from forerun.load.mmproj import mmproj_among
-from forerun.models import open_checkpoint, record_plan, record_vision, sees
+from forerun.models import open_checkpoint, record_plan, record_vision
+from forerun.models.sight import sees_at
 from forerun.plan.weights import QuantType
 
 
@@ -86,7 +88,7 @@ def test_a_file_in_ollamas_form_holds_its_own_tower(tmp_path, family):
         return renamer(OLLAMA_NAMES[family])(name, data)
 
     whole = rewritten(tmp_path / "blob", [family, f"mmproj-{family}"], keys, tensor)
-    assert sees(open_checkpoint(whole))
+    assert sees_at(Path(whole))
     assert np.array_equal(rows_of(whole), rows_of(CONVERTED / f"{family}.gguf"))
 
 
@@ -110,12 +112,12 @@ def test_a_companion_is_known_by_its_name(files, found):
 def test_a_companion_lies_beside_the_model_or_is_named(tmp_path):
     (tmp_path / "Q8_0").mkdir()
     model = shutil.copy(CONVERTED / "idefics3.gguf", tmp_path / "Q8_0" / "m-Q8_0.gguf")
-    assert not sees(open_checkpoint(model))
+    assert not sees_at(model)
     with pytest.raises(ForerunError, match=r"reads no pictures: no mmproj file .* name one with mmproj"):
         rows_of(model)
     named = rows_of(model, str(CONVERTED / "mmproj-idefics3.gguf"))
     shutil.copy(CONVERTED / "mmproj-idefics3.gguf", tmp_path / "mmproj-F16.gguf")
-    assert sees(open_checkpoint(model))
+    assert sees_at(model)
     assert np.array_equal(rows_of(model), named)
 
 

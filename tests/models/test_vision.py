@@ -10,7 +10,8 @@ from models.replay import checkpoint_of
 from vision import FAMILIES, drawn, last_logits, picture_rows, seeing_folder, their_inputs, their_processor
 
 from forerun import ForerunError
-from forerun.models import open_checkpoint, record_plan, record_vision, sees
+from forerun.models import open_checkpoint, record_plan, record_vision
+from forerun.models.sight import sees_at
 from forerun.models.tower import PIXELS
 from forerun.plan.weights import QuantType
 
@@ -143,8 +144,8 @@ def test_a_tower_that_cannot_run_says_why_and_leaves_the_text_half_alone(tmp_pat
 
 
 def test_a_model_of_text_alone_says_so(tiny_folder, tmp_path):
-    assert sees(open_checkpoint(seeing_folder(tmp_path)))
-    assert not sees(open_checkpoint(tiny_folder))
+    assert sees_at(seeing_folder(tmp_path))
+    assert not sees_at(tiny_folder)
     with pytest.raises(ForerunError, match="reads no pictures: it is a model of text alone"):
         record_vision(open_checkpoint(tiny_folder))
 

@@ -247,6 +247,7 @@ def test_a_suffix_makes_a_gap_to_fill(serve, tmp_path):
     ("route", "body", "cause"),
     [
         ("chat", {"messages": [HI[0] | {"images": ["aGk="]}]}, "tiny reads no pictures"),
+        ("chat", {"messages": HI, "images": ["aGk="]}, "images belong in the message"),
         ("generate", {"images": ["aGk="]}, "tiny reads no pictures"),
         ("generate", {"suffix": "b"}, "no fill-in-the-middle tokens"),
         ("generate", {"template": "[INST] {{ .Prompt }}"}, "template is not supported"),

@@ -170,7 +170,7 @@ def plain_message(message: object, index: int) -> dict[str, Any]:
     elif isinstance(content, list | tuple):
         content = "".join(_part_text(part, index) for part in content)
     elif not isinstance(content, str):
-        raise ForerunError(f"the content of message {index} must be a string or a list of text parts")
+        raise ForerunError(f"the content of message {index} must be a string or a list of parts")
     return {**message, "content": content}
 
 
@@ -186,4 +186,4 @@ def _part_text(part: object, index: int) -> str:
             return text
         case {"type": str(kind)} if kind != "text":
             raise ForerunError(f"message {index} has a part of type {kind!r}; only text is supported")
-    raise ForerunError(f'message {index} has a part that is not {{"type": "text", "text": ...}}')
+    raise ForerunError(f'message {index} has a part that is not {{"type": "text", "text": ...}} or a picture')

@@ -13,7 +13,7 @@ from forerun.models.head import Head
 from forerun.models.locate import open_checkpoint, task_at
 from forerun.models.registry import architecture_of, head_formats
 from forerun.models.rotation import rotated
-from forerun.models.sight import record_vision, sees
+from forerun.models.sight import record_vision
 from forerun.models.vision import Vision
 from forerun.plan.ops import Plan
 
@@ -26,7 +26,6 @@ __all__ = [
     "record_plan",
     "record_side_head",
     "record_vision",
-    "sees",
     "task_at",
     "trained_context",
     "wrong_task",

@@ -68,11 +68,6 @@ def record_vision(
     return replace(vision, identity=hashlib.sha256(identity.encode()).hexdigest())
 
 
-def sees(checkpoint: Checkpoint, mmproj: _Named = None) -> bool:
-    path = checkpoint.folder or checkpoint.path
-    return path is not None and sees_at(path, mmproj)
-
-
 def sees_at(path: Path, mmproj: _Named = None) -> bool:
     """Whether this machine has a tower of a known family for the model in this folder or GGUF file."""
     try:

@@ -52,6 +52,8 @@ class GenerateBody(Generating):
 def chat(host: Host, body: OllamaChatBody) -> Any:
     if not body.messages:
         return _load(host, body, chat_line)
+    if getattr(body, "images", None) and not any(message.images for message in body.messages):
+        raise ApiError(400, "in a chat, images belong in the message that shows them", "images")
     messages = chat_messages(body.messages)
     if body.system and all(message["role"] != "system" for message in messages):
         messages.insert(0, {"role": "system", "content": body.system})
