@@ -291,7 +291,7 @@ class EmbedSettings(LibrarySettings):
 
     only: Sequence[str] | None = _only(SECTIONS)
     texts: str | None = option(None, str, "A file with a text on each line. Default: some that ship.")
-    count: int = option(512, int, "Texts in the batch. The other sections take a quarter as many.", low=1)
+    count: int = option(128, int, "Texts in the batch. The other sections take a quarter as many.", low=1)
 
     def check(self, options: Options) -> None:
         super().check(options)
