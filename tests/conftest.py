@@ -1,4 +1,5 @@
 import gc
+import logging
 import signal
 from functools import partial
 
@@ -55,6 +56,13 @@ def _no_files_of_the_user(tmp_path_factory):
 def quick_closing(monkeypatch):
     """For tests that close many models, since each full collection would walk all of transformers."""
     monkeypatch.setattr(gc, "collect", partial(gc.collect, 0))
+
+
+@pytest.fixture(autouse=True)
+def _no_log_level_left():
+    """A command sets the level for its whole process, and here that goes on to other tests."""
+    yield
+    logging.getLogger("forerun").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

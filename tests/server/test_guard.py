@@ -94,7 +94,7 @@ def test_flags_are_spelled_as_requests_will_spell_them():
     )
 
 
-@pytest.mark.parametrize("path", ["/playground/..%2Fapp.py", "/playground/", "/docs", "/v1/embeddings"])
+@pytest.mark.parametrize("path", ["/playground/..%2Fapp.py", "/playground/", "/docs", "/v1/audio/speech"])
 def test_a_path_names_no_file(server, path):
     reply = server.http.get(path)
     assert reply.status_code == 404

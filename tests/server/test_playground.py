@@ -103,7 +103,7 @@ def test_text_and_speed_show_before_the_answer_ends_and_stop_cancels_it(scripted
         expect(page.locator("#speed")).to_have_text(re.compile(r"^\d+\.\d$"))
         page.get_by_role("button", name="Stop").click()
         expect(page.locator(".figures")).to_contain_text("stopped")
-        wait_for(lambda: not scripted.service.load)
+        wait_for(lambda: not scripted.workload.load)
     finally:
         allowed.release(1000)
 
