@@ -5,7 +5,7 @@ import pytest
 from forerun import LLM, SamplingParams
 
 pytestmark = [pytest.mark.timeout(1800)]
-GREEDY = SamplingParams(temperature=0, max_tokens=300)
+GREEDY = SamplingParams(temperature=0, max_tokens=500)
 QUESTION = [{"role": "user", "content": "What is 17 + 25? Answer in one sentence."}]
 
 
@@ -16,7 +16,7 @@ def llm():
 
 
 def test_reasoning_is_apart_from_the_answer_whole_and_streamed(llm):
-    asked = {"thinking": True, "thinking_budget": 48}
+    asked = {"thinking": True}
     out, pieces = llm.chat(QUESTION, GREEDY, **asked), list(llm.stream(QUESTION, GREEDY, **asked))
     print(out.message)
     assert "17" in out.reasoning
@@ -27,6 +27,13 @@ def test_reasoning_is_apart_from_the_answer_whole_and_streamed(llm):
         out.reasoning,
         out.text,
     )
+
+
+def test_a_budget_ends_the_reasoning(llm):
+    """Cut off in the middle of a sentence, this model goes on with its sum in the answer."""
+    out = llm.chat(QUESTION, SamplingParams(temperature=0, max_tokens=64), thinking=True, thinking_budget=48)
+    assert 40 < len(llm.tokenize(out.reasoning)) <= 48
+    assert out.text
 
 
 def test_with_no_keyword_the_reasoning_stays_in_the_text_too(llm):
