@@ -31,12 +31,7 @@ class LlamaEmbedder:
 
     def __init__(self, model: str, threads: int) -> None:
         api = self._api = import_module("llama_cpp")
-        api.llama_backend_init()
-        params = api.llama_model_default_params()
-        params.n_gpu_layers = 0
-        self._model = api.llama_model_load_from_file(os.fsencode(model), params)
-        if not self._model:
-            raise RuntimeError(f"llama.cpp could not load {model}")
+        self._model = import_module("llama_worker").load_model(api, model)  # beside the running script
         self.name = f"llama.cpp (llama_cpp {api.__version__}) on {os.path.basename(model)}"
         self.settings = [{"tokens": n, "flash": on} for n in (64, 128, 256, 512) for on in (False, True)]
         self._vocabulary, self._width = (

@@ -170,7 +170,7 @@ def _prompt_lookup(count: int) -> Callable[[list[int]], list[int]]:
     return lambda text: drafter(np.array(text, np.intc)).tolist()
 
 
-def _load(api: Any, file: str, mapped: bool = True) -> Any:
+def load_model(api: Any, file: str, mapped: bool = True) -> Any:
     api.llama_backend_init()
     params = api.llama_model_default_params()
     params.n_gpu_layers = 0
@@ -183,7 +183,7 @@ def _load(api: Any, file: str, mapped: bool = True) -> Any:
 
 
 def _measures(api: Any, setup: dict[str, Any], name: str) -> Iterator[dict[str, Any]]:
-    model = _load(api, setup["file"])
+    model = load_model(api, setup["file"])
     choices = (False, True) if setup["kv"][1] == "f16" else (True,)
     contexts = {flash: Context(api, model, setup, flash) for flash in choices}
     for context in contexts.values():
@@ -200,7 +200,7 @@ def _launch(api: Any, setup: dict[str, Any], name: str) -> Iterator[dict[str, An
     """One context and no warm-up. Flash attention needs the smaller buffers."""
     holding = runpy.run_path(_RESIDENT)["holding"]
     started = perf_counter()
-    context = Context(api, _load(api, setup["file"], setup["mapped"]), setup, flash=True)
+    context = Context(api, load_model(api, setup["file"], setup["mapped"]), setup, flash=True)
     loaded, after_loading = perf_counter(), holding()
     seconds = {"load_seconds": loaded - started, "prompt_seconds": context.prefill(setup["prompt"])[0]}
     yield {"name": name, **seconds, "loaded": after_loading, "held": holding()}

@@ -43,13 +43,9 @@ class LlamaAnswerer:
     """Through the C APIs of llama.cpp and of its mtmd. `model` has its tower beside it, as mmproj-NAME."""
 
     def __init__(self, model: str, threads: int) -> None:
-        api, self._mtmd = import_module("llama_cpp"), import_module("llama_cpp.mtmd_cpp")
-        api.llama_backend_init()
-        params = api.llama_model_default_params()
-        params.n_gpu_layers = 0
-        self._api, self._model = api, api.llama_model_load_from_file(os.fsencode(model), params)
-        if not self._model:
-            raise RuntimeError(f"llama.cpp could not load {model}")
+        api = self._api = import_module("llama_cpp")
+        self._mtmd = import_module("llama_cpp.mtmd_cpp")
+        self._model = import_module("llama_worker").load_model(api, model)  # beside the running script
         folder, name = os.path.split(model)
         self.name = f"llama.cpp (llama_cpp {api.__version__}) on {name}"
         self.settings = [{"flash": on} for on in (False, True)]
