@@ -1,4 +1,14 @@
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 3.19)
+
+# For Windows the compiler is the Clang in the `ziglang` package, which brings its own headers and libraries.
+if((CMAKE_HOST_WIN32 OR CMAKE_SYSTEM_NAME STREQUAL "Windows") AND NOT CMAKE_CXX_COMPILER AND NOT DEFINED ENV{CXX})
+  execute_process(COMMAND "${Python_EXECUTABLE}" -X utf8 -c "import ziglang; print(ziglang.__path__[0])"
+    OUTPUT_VARIABLE ziglang OUTPUT_STRIP_TRAILING_WHITESPACE ENCODING UTF8 COMMAND_ERROR_IS_FATAL ANY)
+  find_program(FORERUN_ZIG zig PATHS "${ziglang}" NO_DEFAULT_PATH REQUIRED)
+  set(CMAKE_CXX_COMPILER "${FORERUN_ZIG}" c++ --target=x86_64-windows-gnu)
+  set(CMAKE_AR "${FORERUN_ZIG}" CACHE FILEPATH "")
+endif()
+
 project(forerun LANGUAGES CXX)
 
 option(FORERUN_MODULE "Build the Python module" ON)
@@ -10,6 +20,20 @@ set(FORERUN_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
   message(FATAL_ERROR "forerun needs GCC 11 or later, or Clang; set CXX to one of those")
+endif()
+
+if(WIN32)
+  if(MSVC OR NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+    message(FATAL_ERROR "On Windows forerun needs Clang with GCC's flags: Visual C++ lacks the kernels' vector "
+      "types, and GCC misaligns them on the stack. Unset CXX and CMAKE_GENERATOR, and pip uses one that it fetches")
+  endif()
+  add_compile_definitions(NOMINMAX WIN32_LEAN_AND_MEAN MS_WIN64=) # Python 3.10 sets the last only for Visual C++
+endif()
+if(FORERUN_ZIG)
+  set(CMAKE_SYSTEM_PROCESSOR AMD64)
+  set(CMAKE_CXX_ARCHIVE_CREATE "<CMAKE_AR> ar qcs <TARGET> <OBJECTS>")
+  set(CMAKE_CXX_ARCHIVE_FINISH "")
+  add_compile_options(-g0 -fno-sanitize=undefined) # Zig turns both on
 endif()
 
 # Paths are cached relative to the source, so a build of the sdist or of another clone finds these objects.
@@ -46,9 +70,9 @@ endif()
 
 add_library(core STATIC
   csrc/arena.cpp csrc/attention.cpp csrc/cache.cpp csrc/coded.cpp csrc/draw.cpp csrc/exact.cpp csrc/experts.cpp
-  csrc/isa.cpp csrc/link.cpp csrc/mesh.cpp csrc/pool.cpp csrc/probe.cpp csrc/program.cpp csrc/program_rows.cpp
-  csrc/ranking.cpp csrc/recurrence.cpp csrc/scan.cpp csrc/sparse.cpp csrc/states.cpp csrc/step.cpp
-  csrc/suffixes.cpp csrc/weights.cpp)
+  csrc/isa.cpp csrc/link.cpp csrc/mesh.cpp csrc/numa.cpp csrc/pool.cpp csrc/probe.cpp csrc/program.cpp
+  csrc/program_rows.cpp csrc/ranking.cpp csrc/recurrence.cpp csrc/scan.cpp csrc/sparse.cpp csrc/states.cpp
+  csrc/step.cpp csrc/suffixes.cpp csrc/weights.cpp)
 target_include_directories(core PUBLIC csrc)
 target_compile_options(core PRIVATE ${own_options} ${hurry})
 target_link_libraries(core PUBLIC Threads::Threads)

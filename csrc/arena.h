@@ -1,4 +1,4 @@
-// Zeroed memory on huge pages, taken from the system when first touched and freed all at once.
+// Zeroed memory, taken from the system when first touched and freed all at once. Linux gives it huge pages.
 #pragma once
 
 #include <cstddef>
@@ -10,6 +10,8 @@ namespace forerun {
 class Arena {
  public:
   Arena() = default;
+  // Its pages come from this NUMA node if they can, or from any if that is negative.
+  explicit Arena(int node) : node_(node) {}
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
   ~Arena();
@@ -28,6 +30,7 @@ class Arena {
 
   void* take_bytes(size_t bytes);
 
+  int node_ = -1;
   std::vector<Block> blocks_;
   uint8_t* next_ = nullptr;
   size_t left_ = 0;
