@@ -99,7 +99,7 @@ void Experts::multiply(std::initializer_list<Stage> stages, Input input, Rows ou
   };
   pool_.run(int(choices_.size()), [&](int choice, int) {
     const Busy& it = all_[choices_[choice].expert];
-    kernels_.stage(leading[it.expert].form, input(choice), shape.columns,
+    kernels_.stage(leading[it.expert].form, input(choice), shape.columns, 0, shape.columns,
                    choices_[choice].place - it.first_place, it.rows, staged(it));
   });
   const int at_once = kTaskOutputs / kernels_.panel;

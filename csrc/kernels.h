@@ -158,8 +158,9 @@ struct MatmulKernels {
                const uint8_t* source);
   void (*unpack_row)(const Matrix& matrix, int row, float* out);
 
-  // Writes one of `rows` rows of activations as a matrix of this form reads them.
-  void (*stage)(Form form, const float* x, int columns, int row, int rows, void* staged);
+  // Writes one of `rows` rows of activations as a matrix of this form reads them. It reads and writes
+  // only columns [first, end), which start at a multiple of kMaxBlock, so threads may share a row.
+  void (*stage)(Form form, const float* x, int columns, int first, int end, int row, int rows, void* staged);
   void (*matmul)(const Product& product, int panel, const void* staged, int rows);
 
   // The machine's limits: a loop that only reads, and one that only multiplies (it returns how many times).

@@ -146,7 +146,8 @@ void Program::matmul(int x_index, std::optional<Norm> norm, const std::vector<Pa
       if (norm) normalize(*norm, x.row(row), x.width, input);
       const int first = row / block * block, count = std::min(block, rows - first);
       for (int head = 0; head < heads; ++head)
-        kernels_.stage(form, input + head * columns, columns, row - first, count, staged(head, first));
+        kernels_.stage(form, input + head * columns, columns, 0, columns, row - first, count,
+                       staged(head, first));
     });
     // Taking a task stalls the reads in flight, so small panels go several at a time. Among blocks, as many
     // go as stay in the cache for the thread's next task, which has the same panels and the next block.

@@ -91,29 +91,31 @@ FORERUN_INLINE void with_coding(const Coding& coding, Visitor visit) {
   }
 }
 
-void stage_coded(const Coding& coding, const float* x, int columns, int row, int rows, void* staged) {
+void stage_coded(const Coding& coding, const RowPart part, void* staged) {
   int run = 0, offset = 0;
   with_coding(coding, [&]<class C>(C) {
     run = C::kSub ? C::kRun : coding.span;
     offset = C::kTable ? level_offset(C::kPasses) : coding.offset;
   });
-  const Tiling tiling(rows);
-  const int tile = tiling.tile_of(row), first = tiling.first_row(tile), stride = tiling.rows(tile);
-  CodedGroup* out = static_cast<CodedGroup*>(staged) + size_t(first) * (columns / kGroup) + (row - first);
+  const Tiling tiling(part.rows);
+  const int tile = tiling.tile_of(part.row), first = tiling.first_row(tile), stride = tiling.rows(tile);
+  CodedGroup* out = static_cast<CodedGroup*>(staged) + size_t(first) * (part.columns / kGroup) +
+                    size_t(part.first / kGroup) * stride + (part.row - first);
   const Ints halves = (lane_numbers() & 2) == 0 ? splat(1) : splat(1 << 16);  // as a short sum parts them
-  for (const float* end = x + columns; x < end; x += coding.span, out += coding.span / kGroup * stride) {
+  for (const float *x = part.x + part.first, *end = part.x + part.end; x < end;
+       x += coding.span, out += coding.span / kGroup * stride) {
     const float largest = magnitude(x, coding.span), inverse = inverse_scale(largest);
     int lows[kMaxBlock / 16 + 1] = {}, highs[kMaxBlock / 16 + 1] = {};  // sums of all before each 16
     for (int at = 0; at < coding.span; at += kGroup) {
       int32_t integers[kGroup];
-      for (int part = 0; part < kGroup; part += 16) {
+      for (int half = 0; half < kGroup; half += 16) {
         Ints total = {};
-        for (int i = part; i < part + 16; i += kLanes) {
+        for (int i = half; i < half + 16; i += kLanes) {
           const Ints rounded = nearest_byte(load<Floats>(x + at + i) * inverse);
           store(integers + i, rounded);
           total += rounded;
         }
-        const int both = sum_of_lanes(total * halves), n = (at + part) / 16;
+        const int both = sum_of_lanes(total * halves), n = (at + half) / 16;
         lows[n + 1] = lows[n] + int16_t(both), highs[n + 1] = highs[n] + ((both - int16_t(both)) >> 16);
       }
       int8_t* const to = out[at / kGroup * stride].x;

@@ -25,11 +25,13 @@ static_assert(sizeof(IndexedGroup) <= kStagedBytes);
 
 // A group's inputs go in the order in which entries of this width give their codes.
 template <int kWidth>
-void stage_for_entries(const Coding& coding, const float* x, int columns, int row, int rows, void* staged) {
-  const Tiling tiling(rows);
-  const int tile = tiling.tile_of(row), first = tiling.first_row(tile), stride = tiling.rows(tile);
-  IndexedGroup* out = static_cast<IndexedGroup*>(staged) + first * kSpanGroups + (row - first);
-  for (const float* end = x + columns; x < end; x += kMaxBlock, out += rows * kSpanGroups) {
+void stage_for_entries(const Coding& coding, const RowPart part, void* staged) {
+  const Tiling tiling(part.rows);
+  const int tile = tiling.tile_of(part.row), first = tiling.first_row(tile), stride = tiling.rows(tile);
+  IndexedGroup* out = static_cast<IndexedGroup*>(staged) + size_t(part.first / kGroup) * part.rows +
+                      first * kSpanGroups + (part.row - first);
+  for (const float *x = part.x + part.first, *end = part.x + part.end; x < end;
+       x += kMaxBlock, out += part.rows * kSpanGroups) {
     const float largest = magnitude(x, kMaxBlock), inverse = inverse_scale(largest);
     out->scale = largest / 127 * coding.unit;
     for (int g = 0; g < kSpanGroups; ++g) {
@@ -51,9 +53,8 @@ void stage_for_entries(const Coding& coding, const float* x, int columns, int ro
   }
 }
 
-void stage_indexed(const Coding& coding, const float* x, int columns, int row, int rows, void* staged) {
-  (coding.codebook.width == 8 ? stage_for_entries<8> : stage_for_entries<4>)(coding, x, columns, row, rows,
-                                                                             staged);
+void stage_indexed(const Coding& coding, const RowPart part, void* staged) {
+  (coding.codebook.width == 8 ? stage_for_entries<8> : stage_for_entries<4>)(coding, part, staged);
 }
 
 // Expands the groups of a panel. It serves every form whose groups lie as kForm's do.

@@ -61,14 +61,15 @@ FORERUN_INLINE void stage_group(const float* x, Staged<typename F::Input>& out) 
   }
 }
 
-void stage_plain(Form form, const float* x, int columns, int row, int rows, void* staged) {
+void stage_plain(Form form, const RowPart part, void* staged) {
   with_form(form, [&]<class F>(F) {
     static_assert(sizeof(Staged<typename F::Input>) <= kStagedBytes);
-    const Tiling tiling(rows, kLoneTile<F>, kUsualTile<F>);
-    const size_t groups = columns / kGroup;
-    const int tile = tiling.tile_of(row), first = tiling.first_row(tile), stride = tiling.rows(tile);
-    auto* out = static_cast<Staged<typename F::Input>*>(staged) + first * groups + (row - first);
-    for (size_t g = 0; g < groups; ++g) stage_group<F>(x + g * kGroup, out[g * stride]);
+    const Tiling tiling(part.rows, kLoneTile<F>, kUsualTile<F>);
+    const size_t groups = part.columns / kGroup;
+    const int tile = tiling.tile_of(part.row), first = tiling.first_row(tile), stride = tiling.rows(tile);
+    auto* out = static_cast<Staged<typename F::Input>*>(staged) + first * groups + (part.row - first);
+    for (size_t g = part.first / kGroup, end = part.end / kGroup; g < end; ++g)
+      stage_group<F>(part.x + g * kGroup, out[g * stride]);
   });
 }
 

@@ -19,6 +19,12 @@ struct Tiling {
   int tiles, size, longer;
 };
 
+// Columns [first, end) of one of `rows` rows of activations.
+struct RowPart {
+  const float* x;  // column 0
+  int columns, first, end, row, rows;
+};
+
 FORERUN_INLINE float inverse_scale(float largest, float reach = 127) {
   return largest > 1e-30f ? reach / largest : 0;
 }

@@ -5,11 +5,12 @@
 namespace forerun {
 namespace {
 
-void stage(Form form, const float* x, int columns, int row, int rows, void* staged) {
+void stage(Form form, const float* x, int columns, int first, int end, int row, int rows, void* staged) {
+  const RowPart part = {x, columns, first, end, row, rows};
   const Coding& coding = kForms[int(form)].coding;
-  if (is_indexed(coding)) return stage_indexed(coding, x, columns, row, rows, staged);
-  if (is_coded(form)) return stage_coded(coding, x, columns, row, rows, staged);
-  stage_plain(form, x, columns, row, rows, staged);
+  if (is_indexed(coding)) return stage_indexed(coding, part, staged);
+  if (is_coded(form)) return stage_coded(coding, part, staged);
+  stage_plain(form, part, staged);
 }
 
 void matmul(const Product& product, int panel, const void* staged, int rows) {
