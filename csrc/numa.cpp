@@ -13,28 +13,6 @@
 
 namespace forerun {
 
-#if defined(__linux__) || defined(_WIN32)
-namespace {
-
-// The whole pages within a range.
-struct WholePages {
-  WholePages(void* data, size_t bytes, uintptr_t size)
-      : size(size),
-        first((uintptr_t(data) + size - 1) / size * size),
-        end((uintptr_t(data) + bytes) / size * size) {}
-
-  // One write to each, which changes nothing, makes the system find memory for it.
-  void touch() const {
-    for (uintptr_t at = first; at < end; at += size)
-      __atomic_fetch_or(reinterpret_cast<volatile uint8_t*>(at), 0, __ATOMIC_RELAXED);
-  }
-
-  const uintptr_t size, first, end;
-};
-
-}  // namespace
-#endif
-
 #if defined(__linux__)
 namespace {
 
@@ -71,17 +49,17 @@ std::vector<int> this_threads_cpus() {
 
 void prefer_fast_cores() {}
 
-// A policy that stayed would keep each range a mapping of its own. A process may have 65,530, and a mixture
-// has more ranges than that. So the pages are taken now, and the mappings join again.
 void bind_to_node(void* data, size_t bytes, int node) {
-  const WholePages pages(data, bytes, uintptr_t(sysconf(_SC_PAGESIZE)));
-  if (pages.first >= pages.end || node < 0 || node >= kMostNodes) return;
+  const uintptr_t page = uintptr_t(sysconf(_SC_PAGESIZE));
+  const uintptr_t first = (uintptr_t(data) + page - 1) / page * page,
+                  end = (uintptr_t(data) + bytes) / page * page;
+  if (first >= end || node < 0 || node >= kMostNodes) return;
+  int policy = kDefaultPolicy;
+  syscall(SYS_get_mempolicy, &policy, nullptr, 0L, nullptr, 0L);
+  if (policy != kDefaultPolicy) return;  // the user chose one, as with numactl
   KernelMask nodes;
   nodes.add(node);
-  const size_t length = pages.end - pages.first;
-  if (syscall(SYS_mbind, pages.first, length, kPreferredNode, &nodes, kMostNodes + 1L, 0L)) return;
-  pages.touch();
-  syscall(SYS_mbind, pages.first, length, kDefaultPolicy, nullptr, 0L, 0L);
+  syscall(SYS_mbind, first, end - first, kPreferredNode, &nodes, kMostNodes + 1L, 0L);
 }
 
 #elif defined(_WIN32)
@@ -118,15 +96,7 @@ void prefer_fast_cores() {
   SetThreadInformation(GetCurrentThread(), THREAD_INFORMATION_CLASS(3), &state, sizeof state);
 }
 
-// A page comes from the node of the thread that first touches it, so this thread goes there for a moment.
-void bind_to_node(void* data, size_t bytes, int node) {
-  const WholePages pages(data, bytes, 4096);
-  GROUP_AFFINITY there = {}, before = {};
-  if (pages.first >= pages.end || node < 0 || !GetNumaNodeProcessorMaskEx(USHORT(node), &there)) return;
-  if (!there.Mask || !SetThreadGroupAffinity(GetCurrentThread(), &there, &before)) return;
-  pages.touch();
-  SetThreadGroupAffinity(GetCurrentThread(), &before, nullptr);
-}
+void bind_to_node(void*, size_t, int) {}
 
 #else
 

@@ -17,8 +17,9 @@ std::vector<int> this_threads_cpus();
 // Tells macOS and Windows that a user waits for this thread, which keeps it off the efficiency cores.
 void prefer_fast_cores();
 
-// Takes the pages that lie wholly in this writable range from a NUMA node, or from another if that is full.
-// Pages that were touched before stay where they are. No other thread may write to the range meanwhile.
+// On Linux, the untouched pages wholly within this range will come from a NUMA node, unless that is full.
+// Each range becomes a mapping of its own, and a process may have 65,530, so bind large blocks.
+// Windows takes the node when memory is allocated.
 void bind_to_node(void* data, size_t bytes, int node);
 
 }  // namespace forerun
