@@ -6,6 +6,9 @@ import tiny
 def test_info_names_the_instruction_set_in_use(forerun):
     facts = json.loads(forerun("info", "--json").stdout)
     assert facts["threads"] >= 1
+    assert (
+        facts["threads"] <= facts["logical_cpus"] >= sum(facts["cores"].values()) >= facts["numa_nodes"] > 0
+    )
     assert facts["model"] is None
     slowest = facts["usable_instruction_sets"][-1]
     forced = forerun("info", env={"FORERUN_ISA": slowest}).stdout

@@ -1,8 +1,11 @@
 import os
+import sys
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
-from forerun.runtime.machine import free_memory, usable_threads
+from forerun.runtime.machine import free_memory, usable_cpus, usable_threads
 
 GB = 1 << 30
 
@@ -10,6 +13,8 @@ GB = 1 << 30
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     """Lays out the files of a machine with 64 cores and 100 GB free."""
+    if sys.platform != "linux":
+        pytest.skip("cgroups are Linux's")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
 
     def lay_out(membership, limits):
@@ -70,3 +75,17 @@ def test_free_memory_follows_the_limit(host, membership, limits, free):
 def test_a_system_without_proc_still_gives_answers(tmp_path):
     assert usable_threads(tmp_path) >= 1
     assert free_memory(tmp_path) > 0
+
+
+def test_without_proc_free_memory_is_what_is_available_and_not_the_total(tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=16 * GB, available=5 * GB))
+    assert free_memory(tmp_path) == 5 * GB
+
+
+@pytest.mark.parametrize(("limit", "threads", "cpus"), [("max", 32, 64), (4000000, 32, 40), (800000, 8, 8)])
+def test_hyper_threads_are_not_counted_under_any_quota(host, limit, threads, cpus):
+    root = host("0::/", {"cpu.max": f"{limit} 100000"})
+    for cpu in range(64):
+        (folder := root / f"sys/devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(f"{cpu % 32},{cpu % 32 + 32}\n")
+    assert (usable_threads(root), usable_cpus(root)) == (threads, cpus)

@@ -7,9 +7,10 @@ from engine.rig import core_of
 
 from forerun import LLM, ForerunError
 from forerun.models import open_checkpoint, record_plan
+from forerun.options import Options
 from forerun.plan.layout import Layouts
 from forerun.plan.weights import QuantType
-from forerun.runtime.profile import check_writable, profile_path, save_layouts, tuned_layouts
+from forerun.runtime.profile import check_writable, chosen_layouts, profile_path, save_layouts, tuned_layouts
 
 FIXTURE = (Path(__file__).parent / "fixtures" / "layouts-v1.json").read_text()
 TUNED = Layouts("0123", "0213", "0132")
@@ -50,6 +51,15 @@ def test_auto_takes_the_profile_and_a_named_layout_overrides_its_part(plan, tiny
     assert layouts() == TUNED
     assert layouts(kv_layout="tiled") == Layouts("0123", "tiled", "tiled")
     assert layouts(compute_layout="0213") == replace(TUNED, compute="0213")
+
+
+def test_a_profile_tuned_with_every_logical_cpu_serves_the_default_thread_count(plan, monkeypatch):
+    monkeypatch.setattr("forerun.runtime.profile.usable_cpus", lambda: 16)
+    save_layouts(plan, 16, TUNED)
+    assert chosen_layouts(plan, Options(), 8) == TUNED
+    assert chosen_layouts(plan, Options(threads=8), 8) == Layouts()
+    save_layouts(plan, 8, Layouts())
+    assert chosen_layouts(plan, Options(), 8) == Layouts()
 
 
 def test_another_shape_type_or_machine_has_a_profile_of_its_own(plan, monkeypatch, caplog):

@@ -30,14 +30,21 @@ def info(model: OptionalModel = None, *, as_json: Json = False, entry: ModelEntr
 def _machine(options: Options) -> dict[str, Any]:
     from forerun import _native
     from forerun.backends.cpu import chosen_isa
-    from forerun.runtime.machine import cpu_name, free_memory, usable_threads
+    from forerun.backends.cpu.topology import CoreKind, bind_threads, find_topology
+    from forerun.runtime.machine import cpu_name, free_memory, usable_cpus, usable_threads
 
+    machine, threads = find_topology(), options.threads or usable_threads()
     return {
         "version": __version__,
         "cpu": cpu_name(),
         "instruction_set": chosen_isa(),
         "usable_instruction_sets": _native.usable_isas(),
-        "threads": options.threads or usable_threads(),
+        "cores": {kind.name.lower(): machine.count(kind) for kind in CoreKind if machine.count(kind)},
+        "logical_cpus": len(machine.cpus),
+        "cpu_quota": quota if (quota := usable_cpus()) < len(machine.cpus) else None,
+        "numa_nodes": len(machine.nodes),
+        "threads": threads,
+        "thread_binding": [str(binding) for binding in bind_threads(machine, threads)],
         "free_memory_bytes": free_memory(),
     }
 
@@ -93,7 +100,9 @@ def _writer(entry: ModelEntry, checkpoint: "Checkpoint", plan: "Plan", options: 
 
 
 def _row(key: str, value: Any) -> tuple[str, str]:
-    if key.endswith("_bytes"):
+    if value is None:
+        text = "none"
+    elif key.endswith("_bytes"):
         text = format_size(value) if value >= 1000 else f"{value} bytes"
     elif isinstance(value, bool):
         text = "yes" if value else "no"

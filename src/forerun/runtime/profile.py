@@ -18,7 +18,7 @@ from forerun.load.text import read_text, write_atomically
 from forerun.options import CACHE_LAYOUTS, COMPUTE_LAYOUTS, Options, pair
 from forerun.plan.layout import Layouts
 from forerun.plan.ops import Attention, Plan
-from forerun.runtime.machine import cpu_name
+from forerun.runtime.machine import cpu_name, usable_cpus
 
 _VERSION = 1
 _log = logging.getLogger("forerun")
@@ -27,7 +27,11 @@ _log = logging.getLogger("forerun")
 def chosen_layouts(plan: Plan, options: Options, threads: int) -> Layouts:
     """What the options name, and for `auto` what was tuned, or else the defaults."""
     asks = "auto" in (options.kv_layout, options.compute_layout) and options.device in ("auto", "cpu")
-    return named_layouts(options, (asks and tuned_layouts(plan, threads)) or Layouts())
+    tuned = tuned_layouts(plan, threads) if asks else None
+    # Earlier releases ran, and so tuned, with a thread for each logical CPU.
+    if asks and not tuned and options.threads is None and (former := usable_cpus()) != threads:
+        tuned = tuned_layouts(plan, former)
+    return named_layouts(options, tuned or Layouts())
 
 
 def named_layouts(options: Options, auto: Layouts) -> Layouts:
