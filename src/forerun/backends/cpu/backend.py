@@ -27,6 +27,13 @@ def chosen_isa() -> str:
     return name
 
 
+def new_pool(threads: int) -> _native.Pool:
+    try:
+        return _native.Pool(threads)
+    except RuntimeError as error:
+        raise ForerunError(f"could not start {threads} threads ({error}); ask for fewer") from error
+
+
 class CpuBackend:
     def __init__(
         self,
@@ -41,10 +48,7 @@ class CpuBackend:
         """It packs only what `weights_of` lacks. Backends that share a cache must take turns."""
         self.isa = chosen_isa()
         self._threads, self._shape = threads, plan.cache
-        try:
-            self.pool = pool or _native.Pool(threads)
-        except RuntimeError as error:
-            raise ForerunError(f"could not start {threads} threads ({error}); ask for fewer") from error
+        self.pool = pool or new_pool(threads)
         self.weights: PackedWeights = weights_of.weights if weights_of else PackedWeights(self.isa)
         self.groups: list[_native.Cache] = (
             cache_of.groups if cache_of else [_new_group(self.isa, group) for group in plan.cache.paged]
