@@ -94,6 +94,7 @@ class Generation(Sequence):
                 request.prediction,
                 request.extras.use_cache,
                 request.picture_runs,
+                request.extras.cold,
             )
         self.tokens.append(token)
         self.sampler.observe(token)

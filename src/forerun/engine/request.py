@@ -31,6 +31,7 @@ class Extras:
     choices: int = option(1, int, "Answers, each with noise of its own.", low=1)
     prompt_logprobs: int | None = option(None, int, "Score the prompt, with this many top tokens.", low=0)
     use_cache: bool = True
+    cold: bool = False  # without `use_cache`: its drafting owes nothing to any other request
     draft: bool = True
     keep_special: Collection[str] = ()  # control tokens whose spelling stays in the text
     thinking: Thinking | None = None

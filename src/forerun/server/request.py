@@ -25,6 +25,7 @@ class Request:
     keep_special: Sequence[str] = ()  # control tokens whose spelling stays in the text
     speculate: bool = True
     cache_prompt: bool = True
+    cold_start: bool = False
 
 
 class PackedLogprob:

@@ -139,7 +139,8 @@ def _extras(request: Request, turn: Turn | None) -> Extras:
         keep_logprobs=False,
         choices=request.n,
         prompt_logprobs=request.params.logprobs if request.echo else None,
-        use_cache=request.cache_prompt,
+        use_cache=request.cache_prompt and not request.cold_start,
+        cold=request.cold_start,
         draft=request.speculate,
         keep_special=request.keep_special,
     )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from heapq import heappop, heappush
+from weakref import WeakKeyDictionary
 
 from forerun.options import MAX_GUESSES
 from forerun.speculate.budget import StepCost
@@ -10,7 +11,7 @@ from forerun.speculate.drafters.base import InstantProposer, Proposer
 from forerun.speculate.drafters.grammar import Forced
 from forerun.speculate.drafters.model_proposer import ModelProposer
 from forerun.speculate.model_scheduler import ModelDraftScheduler
-from forerun.speculate.tree import Node
+from forerun.speculate.tree import DraftContext, Node
 
 _LEAST_VALUE = 0.02  # a guess is never cheaper than this, for the Python that it takes
 _MOST_CERTAIN = 32  # rows in a step that go unpriced: they cannot lose, but the step must stay short
@@ -47,7 +48,8 @@ class Builder:
             for i, proposer in enumerate(proposers)
             if isinstance(proposer, ModelProposer)
         ]
-        self._calibration = Calibration([x.trust for x in proposers], {x.index for x in self.schedulers})
+        self._calibration = self._new_calibration()
+        self._cold_calibrations: WeakKeyDictionary[DraftContext, Calibration] = WeakKeyDictionary()
 
     def build(self, roots: list[Node], cost: StepCost) -> list[Node]:
         """The guesses to verify, likeliest first."""
@@ -79,7 +81,7 @@ class Builder:
     def learn(self, root: Node) -> None:
         for node, truth in root.committed():
             if node.proposals and not node.forced:
-                self._calibration.learn(node, truth)
+                self._calibration_of(node.context).learn(node, truth)
                 for scheduler in self.schedulers:
                     scheduler.learn(node, truth)
 
@@ -138,7 +140,17 @@ class Builder:
     def _rank(self, node: Node) -> list[tuple[float, int]]:
         if not node.proposals and not self._is_forced(node):
             node.proposals = {i: node.sift(proposer.propose(node)) for i, proposer in self._instant}
-        return [(1.0, node.forced[0])] if node.forced else self._calibration.rank(node)
+        return [(1.0, node.forced[0])] if node.forced else self._calibration_of(node.context).rank(node)
+
+    def _calibration_of(self, context: DraftContext) -> Calibration:
+        if not context.cold:
+            return self._calibration
+        if context not in self._cold_calibrations:
+            self._cold_calibrations[context] = self._new_calibration()
+        return self._cold_calibrations[context]
+
+    def _new_calibration(self) -> Calibration:
+        return Calibration([x.trust for x in self._proposers], {x.index for x in self.schedulers})
 
     def _is_forced(self, node: Node) -> bool:
         if node.context.sampler.constraint:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import fsum
 from time import perf_counter
 from typing import Protocol
+from weakref import WeakKeyDictionary
 
 from forerun.options import MAX_GUESSES, Options
 from forerun.plan.batch import Logits
@@ -45,7 +46,8 @@ class Speculator:
             options.draft_split,
         )
         self._verify = options.verify
-        self._budget = Budget(runner.costs)
+        self._shared_budget = self._budget = Budget(runner.costs)  # the second is this step's
+        self._cold_budgets: WeakKeyDictionary[DraftContext, Budget] = WeakKeyDictionary()
         self._lineup()
         self._contexts: set[DraftContext] = set()
         self._batch: list[DraftContext | None] = []
@@ -63,8 +65,21 @@ class Speculator:
         proposers = self.proposers
         self._builder = Builder(proposers, self._shape, coupled=self._verify == "coupled")
         self._sampled = SampledTrees(proposers, self._shape) if self._verify == "specinfer" else None
-        if any(proposer.vouched for proposer in proposers):
-            self._budget.vouch()
+        self._vouch(self._shared_budget)
+
+    def _vouch(self, budget: Budget) -> None:
+        if any(proposer.vouched for proposer in self.proposers):
+            budget.vouch()
+
+    def _budget_of(self, decoding: list[DraftContext]) -> Budget:
+        """A step has one budget, so a cold sequence has its own only while it decodes alone."""
+        context = decoding[0]
+        if len(decoding) > 1 or not context.cold:
+            return self._shared_budget
+        if context not in self._cold_budgets:
+            self._cold_budgets[context] = Budget(self._runner.costs)
+            self._vouch(self._cold_budgets[context])
+        return self._cold_budgets[context]
 
     @property
     def most_sequences(self) -> int:
@@ -83,6 +98,7 @@ class Speculator:
         self._rows, self._cost = {}, None
         if not decoding:
             return [NO_DRAFT] * len(work)
+        self._budget = self._budget_of(decoding)
         load = self._runner.costs.load([item.extent for item in work])
         cost = self._cost = self._budget.step_cost(load, [context.table.length for context in decoding])
         resting = self._budget.resting and not (self._sampled or self._shape.rows)

@@ -25,6 +25,7 @@ class DraftContext:
     prediction: list[int]
     shares: bool = True  # whether it may use, and add to, the memory of other requests' text
     picture_runs: Sequence[tuple[int, int]] = ()  # [start, stop) of the tokens that stand for pictures
+    cold: bool = False  # it also has a calibration and a budget of its own, as on an engine that just started
 
     @cached_property
     def picture_rows(self) -> int:

@@ -75,6 +75,7 @@ class Sampled(Body):
     grammar: str | None = aliased(None, "grammar", "guided_grammar", "grammar_string")
     speculate: bool = Field(True, description="False turns drafting off. The text is the same.")
     cache_prompt: bool = Field(True, description="False computes the whole prompt anew.")
+    cold_start: bool = Field(False, description="For timing: owes nothing to any earlier request.")
     # As text-generation-webui has them
     sampler_priority: str | ListOf[str] | None = Field(None, description="Those left out come last.")
     temperature_last: bool = False
@@ -94,6 +95,7 @@ class Sampled(Body):
             stated=self._stated(params, settings),
             speculate=self.speculate,
             cache_prompt=self.cache_prompt,
+            cold_start=self.cold_start,
             **more,
         )
 

@@ -52,7 +52,7 @@ class DraftModel(ModelProposer):
             return 0 if reading and length - reading.skipped >= half else half
         if reading and not reading.skipped:
             return length - reading.table.length
-        return length - runner.cache.held(root.context.text)
+        return length - runner.cache.held(root.context.text) if root.context.shares else length
 
     def catch_up(self, root: Node, window: int, most: int = CATCH_UP) -> bool:
         """Reads all but the last few tokens, of at most about `window`. False if it is not yet ready.
@@ -80,7 +80,7 @@ class DraftModel(ModelProposer):
         reading.text, table = text, reading.table
         if len(text) - table.length > _INLINE:
             read = table.length
-            cache.adopt(table, text, len(text) - 1)
+            cache.adopt(table, text, len(text) - 1 if context.shares else 0)
             start = table.length
             reading.adopted += start - read
             self.runner.prefill(table, text[start : min(len(text) - 1, start + most)])
