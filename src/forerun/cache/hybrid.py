@@ -1,4 +1,10 @@
-"""The cache of a model with recurrent layers: its pages are of use only where a state was kept too."""
+"""The cache of a model with recurrent layers: its pages are of use only where a state was kept too.
+
+States may take a quarter of what the weights leave of the budget, and requests wait when all are in use. The
+spare ones hold checkpoints, 16 at most unless `memory` is set: at the end of an answer, before a prompt's
+last token, and at its last three message boundaries. The first to go is the one that saves the fewest tokens
+over the checkpoint before it, for the time that it has lain unused.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress

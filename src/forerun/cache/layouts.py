@@ -1,4 +1,8 @@
-"""The pool for a cache whose prompt pages and decode pages have different layouts."""
+"""The pool for a cache whose prompt pages and decode pages have different layouts.
+
+A page keeps the layout that it was made with, so an answer that comes back in the next prompt is not
+rewritten. When memory runs short, a free page of either layout serves.
+"""
 
 from collections.abc import Sequence
 

@@ -2,6 +2,12 @@
 
 The prefix tree has a page for every 64 positions of a text. This gives some of those a page of the group's
 own pool: the ones that a sequence can still see, and the ones from which a later request is likely to go on.
+
+It keeps the last window of each text, for a conversation's next turn; two windows before the end of each
+prompt, so that its last message can change; and one before a place where two texts part, so that a long
+system prompt is computed twice and reused from then on. Without `memory`, about 16 idle windows are kept. If
+the budget cannot hold a whole context in every layer, the sliding ones get up to a third of it, and what the
+others do not need.
 """
 
 from collections import Counter

@@ -1,4 +1,10 @@
-"""A LoRA adapter as its files describe it: a PEFT folder, or a GGUF file. No weight is read."""
+"""A LoRA adapter as its files describe it: a PEFT folder, or a GGUF file. No weight is read.
+
+As in PEFT, an update to a tied embedding or head changes only the one that it names, and the model then holds
+both. Tensors in `modules_to_save` replace the model's; apart from the embedding, the head and biases, that
+needs the model and the adapter in one format. So do Nemotron-H's `q_proj` and `k_proj`, latent attention's
+`kv_b_proj`, and hyper-connections. Rotated weights take no adapter.
+"""
 
 import hashlib
 import logging

@@ -1,4 +1,7 @@
-"""PrismML's `prism.hadamard` metadata: which weights are stored in a rotated basis."""
+"""PrismML's `prism.hadamard` metadata: which weights are stored in a rotated basis.
+
+It has been checked by folding a tiny model of random weights, and not on Bonsai 2's published file.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

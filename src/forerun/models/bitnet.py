@@ -1,4 +1,8 @@
-"""BitNet b1.58 (Ma et al., 2025): Llama with ternary weights, ReLU², and a norm before each output."""
+"""BitNet b1.58 (Ma et al., 2025): Llama with ternary weights, ReLU², and a norm before each output.
+
+Activations get one 8-bit scale for each block of inputs, where transformers has one for each token, so logits
+differ slightly.
+"""
 
 from dataclasses import replace
 from typing import Any

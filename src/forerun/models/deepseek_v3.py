@@ -1,4 +1,8 @@
-"""DeepSeek V3 and R1 (DeepSeek-AI, 2024): latent attention, and routed experts beside shared ones."""
+"""DeepSeek V3 and R1 (DeepSeek-AI, 2024): latent attention, and routed experts beside shared ones.
+
+Older GGUF files do not state the groups of experts. They get 4 of 8, as in training, where llama.cpp picks
+among all.
+"""
 
 from typing import Any
 

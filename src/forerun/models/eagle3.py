@@ -1,4 +1,8 @@
-"""EAGLE-3 (Li et al., 2025): one Llama block that guesses from three of its target's layers."""
+"""EAGLE-3 (Li et al., 2025): one Llama block that guesses from three of its target's layers.
+
+More layers and parallel drafting are refused. llama.cpp's converter does not record `norm_output`, which the
+speculators library sets by default, so such a GGUF file guesses worse after its first token.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace

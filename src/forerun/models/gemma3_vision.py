@@ -1,4 +1,7 @@
-"""Gemma 3's vision half: SigLIP on the whole picture, and with pan and scan on strips of a long one too."""
+"""Gemma 3's vision half: SigLIP on the whole picture, and with pan and scan on strips of a long one too.
+
+`do_pan_and_scan` is taken from the processor's config, where transformers takes it only as an argument.
+"""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""How Gemma 4's 12B sees. It has no tower: each square of pixels becomes a row by itself."""
+"""How Gemma 4's 12B sees. It has no tower: each square of pixels becomes a row by itself.
+
+Only its sliding layers let a picture's tokens see each other, as in llama.cpp and in transformers'
+`generate`. A bare `forward` there lets all layers.
+"""
 
 from typing import TYPE_CHECKING
 

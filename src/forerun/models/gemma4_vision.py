@@ -1,4 +1,7 @@
-"""Gemma 4's tower, which reads a picture whole, scaled to a set number of rows and near its own shape."""
+"""Gemma 4's tower, which reads a picture whole, scaled to a set number of rows and near its own shape.
+
+An mmproj does not state `max_soft_tokens`, and gets 280. llama.cpp picks from 70 to 1,120 by the picture.
+"""
 
 import math
 from collections.abc import Callable

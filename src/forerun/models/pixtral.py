@@ -1,4 +1,7 @@
-"""Mistral 3's vision half: Pixtral's tower (Agrawal et al., 2024), which reads a picture in its own shape."""
+"""Mistral 3's vision half: Pixtral's tower (Agrawal et al., 2024), which reads a picture in its own shape.
+
+From GGUF, the limit on its size is the mmproj's image size. llama.cpp stops at 1,024 tokens.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

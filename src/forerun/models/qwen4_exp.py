@@ -2,6 +2,9 @@
 
 The streams lie side by side in one tensor. Hyper-connections, which take the place of the norms, mix them
 into a sublayer's input, and add its result to each by a gate.
+
+Its MTP head attends to every position, without the indexer. Past `indexer_budget` tokens, its guesses can
+therefore differ from the published code's.
 """
 
 import math

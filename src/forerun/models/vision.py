@@ -1,4 +1,22 @@
-"""What a model that sees does with a picture, whatever its family."""
+"""What a model that sees does with a picture, whatever its family.
+
+A tower is a plan with inputs, no logits, and one span in which all rows see each other. Its results reach the
+decoder as stand-ins, rows that take the place of some tokens' embeddings:
+
+- `Decoder` records `f.stand_in(x)` after the embedding, and `f.stand_in(x, k)` adds a stand-in's part `k`
+  after a layer, as in Qwen3-VL.
+- `f.embed(table, scale, stand_in_token)` keeps the picture from a second table, as in Gemma 4.
+- `Rope.axes` names the axis of each frequency. A `Segment` then has `positions` for each row, or one `shift`
+  for what follows a picture. Only ropes read those; masks and pages follow the slots.
+- `Mask(window, spans=True)` lets the tokens of a segment's `spans` see each other.
+
+A step has at most 16,384 rows. A matrix's columns are a multiple of 32 and a head's size one of 16, so
+loading pads other sizes with zeros. A tower is computed in q8, under `weights=q4` too, but the matrix that
+reads the pixels is never quantized.
+
+Resizing is Pillow's, as in transformers' `backend="pil"`; its torchvision backend and llama.cpp give slightly
+different pixels. A picture so thin that transformers would refuse it is read.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,9 @@
-"""Banned strings. A token that would complete one is never drawn, so no text is ever taken back."""
+"""Banned strings. A token that would complete one is never drawn, so no text is ever taken back.
+
+Only the answer is searched, so a string that starts in the prompt does not count. A token that ends the
+answer is never banned, and a marker that is a single token, such as `</think>`, only by a string that holds
+all of it. If a grammar can go on only with banned text, the request fails.
+"""
 
 import re
 from bisect import bisect_left, bisect_right

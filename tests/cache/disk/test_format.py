@@ -1,4 +1,4 @@
-"""The format as docs/disk-cache.md gives it. `version1.entry` was written by its first release."""
+"""The format as `forerun.cache.disk` gives it. `version1.entry` was written by its first release."""
 
 import hashlib
 import io

@@ -1,4 +1,9 @@
-"""Which conversation a request belongs to, and which replica should get it."""
+"""Which conversation a request belongs to, and which replica should get it.
+
+A chat is known by all its text before the first answer, so chats that share only a system prompt are spread.
+A raw prompt is known by the longest of the gateway's last 1,024 that it extends. A hash places a new
+conversation, alike on all gateways. One that moved from a full replica stays where it moved.
+"""
 
 import hashlib
 import threading
