@@ -248,3 +248,12 @@ def test_a_checkpoint_that_was_cached_without_its_processor_fetches_it(hub, mach
     put_in_cache(machine / "hub", "owner/seeing", {x: files[x] for x in files if "processor" not in x})
     assert record_vision(open_checkpoint("owner/seeing")).layout(60, 40).rows == 20
     assert hub.starts == []
+
+
+def test_where_links_are_not_allowed_a_model_is_stored_once_and_pulled_once(hub, machine, monkeypatch):
+    monkeypatch.setattr(file_download, "are_symlinks_supported", lambda cache_dir=None: False)
+    entry, _ = pull()
+    assert pull()[0] == entry
+    assert hub.starts == [0]
+    copies = [x for x in machine.rglob("*") if x.is_file() and x.read_bytes() == hub.weights]
+    assert list(map(str, copies)) == [entry.source]

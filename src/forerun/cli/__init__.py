@@ -1,5 +1,6 @@
 """The command line. Commands import NumPy and the engine only when they run, so that help is quick."""
 
+import errno
 import os
 import signal
 import sys
@@ -25,14 +26,11 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except KeyboardInterrupt:
         status = _INTERRUPTED
-    except BrokenPipeError:
-        _drop_output()
-        status = _PIPE_CLOSED
     except OSError as error:
+        closed = _is_closed_pipe(error)
         _drop_output()
-        status = _fail(
-            f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
-        )
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+        status = _PIPE_CLOSED if closed else _fail(cause)
     # Exit waits for the step in progress; Ctrl-C cuts that short.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     sys.exit(status)
@@ -63,6 +61,12 @@ def _dispatch(arguments: list[str]) -> int:
 def _fail(message: str, status: int = 1) -> int:
     note("forerun: " + " ".join(message.splitlines()))
     return status
+
+
+def _is_closed_pipe(error: OSError) -> bool:
+    if sys.platform == "win32" and error.errno == errno.EINVAL and not (error.filename or error.winerror):
+        return not sys.stdout.isatty()  # so its C library reports a write that nobody will read
+    return isinstance(error, BrokenPipeError)
 
 
 def _drop_output() -> None:

@@ -1,9 +1,9 @@
 """The prompt of `forerun run`: its argument, then the text of files, then that of standard input."""
 
-import fcntl
 import json
+import os
+import stat
 import sys
-import termios
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -73,6 +73,20 @@ def _text(stream: BinaryIO, name: str) -> str:
 def _input_waits() -> bool:
     """Whether a pipe or a file has bytes to read. It neither waits nor takes any."""
     try:
-        return not sys.stdin.isatty() and any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+        return not sys.stdin.isatty() and _has_bytes(sys.stdin.fileno())
     except OSError:  # a device that keeps no count, such as /dev/null
         return False
+
+
+def _has_bytes(descriptor: int) -> bool:
+    if sys.platform == "win32":
+        import _winapi
+        import msvcrt
+
+        if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
+            return status.st_size > os.lseek(descriptor, 0, os.SEEK_CUR)
+        return bool(_winapi.PeekNamedPipe(msvcrt.get_osfhandle(descriptor))[0])
+    import fcntl
+    import termios
+
+    return any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))

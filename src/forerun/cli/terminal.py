@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 _CLEAR_LINE = "\r\x1b[K"
+_VIRTUAL_TERMINAL = 4  # a flag of a Windows console
 _COLOURS = {"red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
 
 
@@ -22,9 +23,26 @@ def prepare_streams() -> None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
         if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
             stream.reconfigure(errors="replace")
+            if sys.platform == "win32" and mode == "w":
+                _as_on_posix(stream)
     logger = logging.getLogger("forerun")
     logger.setLevel(logging.INFO)
     logger.handlers, logger.propagate = [_Notices()], False
+
+
+if sys.platform == "win32":
+
+    def _as_on_posix(stream: io.TextIOWrapper) -> None:
+        """A console obeys escapes. A pipe or a file gets UTF-8 and the text's own line ends."""
+        import ctypes
+        import msvcrt
+
+        if stream.isatty():
+            console, mode = ctypes.c_void_p(msvcrt.get_osfhandle(stream.fileno())), ctypes.c_ulong()
+            if ctypes.windll.kernel32.GetConsoleMode(console, ctypes.byref(mode)):
+                ctypes.windll.kernel32.SetConsoleMode(console, mode.value | _VIRTUAL_TERMINAL)
+        else:
+            stream.reconfigure(encoding="utf-8", errors="replace", newline="\n")
 
 
 def write(text: str) -> None:

@@ -264,7 +264,7 @@ def _typed(model: str) -> ModelEntry:
         return replace(cached, name=spelled, source=spelled, origin="argument")
     if (HUB_NAME.fullmatch(spelled) and "/" in spelled) or HUB_GGUF.fullmatch(spelled):
         return with_files(ModelEntry(spelled, spelled), ())
-    if ":" in model and HUB_NAME.fullmatch(model.partition(":")[0]):
+    if ":" in os.path.splitdrive(model)[1] and HUB_NAME.fullmatch(model.partition(":")[0]):
         raise not_on_the_hub(model)
     return with_files(ModelEntry(model, model), ())
 

@@ -34,7 +34,10 @@ def pull_from_hub(name: str, progress: Callable[[PullProgress], None], cancelled
 
     from forerun.load.hub_download import Blob, ResumingDownload  # every command imports this module
 
+    blobs = set[Blob]()
+
     def report(blob: Blob, count: int) -> None:
+        blobs.add(blob)
         digest = blob.path.name
         progress(PullProgress(f"pulling {digest[:12]}", f"sha256:{digest}", blob.size, count, blob.file))
 
@@ -62,4 +65,7 @@ def pull_from_hub(name: str, progress: Callable[[PullProgress], None], cancelled
     if path.is_file():
         with suppress(hub.HubError):  # the model is here, and its first picture will ask again
             fetch_mmproj(path, download)
+    for blob in blobs:
+        if blob.is_copied and not any(x.is_symlink() for x in blob.path.parents[1].glob("snapshots/**/*")):
+            blob.path.unlink(missing_ok=True)  # or it would take its room twice, and outlast `rm`
     return path

@@ -36,6 +36,12 @@ class Blob:
     url: str
     size: int
     path: Path  # named by its SHA-256
+    link: Path  # in the snapshot
+
+    @property
+    def is_copied(self) -> bool:
+        """Where links are not allowed, as on Windows by default, the client makes a copy in place of one."""
+        return self.link.exists() and not self.link.is_symlink()
 
     @property
     def partial(self) -> Path:
@@ -54,7 +60,7 @@ class ResumingDownload:
     cancelled: Callable[[], bool]
 
     def __call__(self, name: str, revision: str, files: Sequence[str]) -> None:
-        blobs = [blob for file in files if (blob := _describe(name, revision, file))]
+        blobs = [blob for file in files if (blob := _describe(name, revision, file)) and not blob.is_copied]
         folder = repository_folder(name) / "blobs"
         folder.mkdir(parents=True, exist_ok=True)
         needed, free = sum(x.size - x.present() for x in blobs), shutil.disk_usage(folder).free
@@ -148,4 +154,6 @@ def _describe(name: str, revision: str, file: str) -> Blob | None:
     if not (found.size and found.etag and _SHA256.fullmatch(found.etag)):
         return None
     url = hf_hub_url(name, file, revision=found.commit_hash)  # and not where it led, which expires
-    return Blob(file, url, found.size, repository_folder(name) / "blobs" / found.etag)
+    folder = repository_folder(name)
+    link = folder / "snapshots" / (found.commit_hash or revision) / file
+    return Blob(file, url, found.size, folder / "blobs" / found.etag, link)

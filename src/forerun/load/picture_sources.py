@@ -104,9 +104,10 @@ def _path_in(source: object) -> str | None:
     if not isinstance(source, str) or _DATA_URL.match(source):
         return None
     if scheme := _SCHEME.match(source):
-        return (
-            unquote(source[scheme.end() :].removeprefix("localhost")) if scheme[1].lower() == "file" else None
-        )
+        if scheme[1].lower() != "file":
+            return None
+        path = unquote(source[scheme.end() :].removeprefix("localhost"))
+        return path[1:] if path[:1] == "/" and os.path.splitdrive(path[1:])[0] else path  # /C:/ on Windows
     return None if source.startswith(_SIGNATURES) or len(source) > 4096 else source
 
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from forerun.errors import ForerunError
 from forerun.load.derived import vector
 from forerun.load.quantization import unpacker
 from forerun.load.stored import StoredTensor, TensorTable
-from forerun.load.text import parse_json, read_json
+from forerun.load.text import leaves_folder, parse_json, read_json
 from forerun.load.weight_file import MAX_HEADER, WeightFile
 from forerun.plan.weights import Weight
 
@@ -41,8 +41,7 @@ def shard_names(folder: Path) -> list[str]:
         raise ForerunError(f"{index} has no weight_map from tensors to files")
     names = sorted(set(shards.values()))
     for name in names:
-        # By spelling, not by resolving: the hub's cache is made of links that leave the folder.
-        if name.startswith("/") or ".." in PurePosixPath(name).parts or not name.isprintable():
+        if leaves_folder(name):
             raise ForerunError(f"{index} names {name!r}, which is outside the model's folder")
         if not name.endswith(".safetensors"):
             raise ForerunError(f"{index} names {name!r}, which is not a safetensors file")

@@ -1,13 +1,18 @@
-"""The files that sentence-transformers saves beside a model, in its old layouts and its new."""
+"""The files that sentence-transformers saves beside a model, in its old layouts and its new.
+
+An encoder with no `modules.json` gets the mean of its tokens' vectors, not normalized, as in that library. A
+module that is not read here is refused by its name, as are a model's own code and embedding through a chat
+template.
+"""
 
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, TypeVar
 
 from forerun.errors import ForerunError
 from forerun.load.pipeline import POOLINGS, Pipeline, PipelineStep
 from forerun.load.safetensors import SINGLE, read_tensors
-from forerun.load.text import parse_json, read_file, read_json
+from forerun.load.text import leaves_folder, parse_json, read_file, read_json
 from forerun.plan.weights import Weight
 
 _T = TypeVar("_T")
@@ -98,8 +103,7 @@ def _modules(folder: Path) -> list[tuple[str, str]]:
         kind = name.rpartition(".")[2]
         if kind not in _KINDS or not name.startswith("sentence_transformers."):
             raise ForerunError(f"{file}: forerun lacks the module {name!r:.100}; it runs {', '.join(_KINDS)}")
-        # By spelling, not by resolving: the hub's cache is made of links that leave the folder.
-        if path.startswith("/") or ".." in PurePosixPath(path).parts or not path.isprintable():
+        if leaves_folder(path):
             raise ForerunError(f"{file} names {path!r:.100}, which is outside the model's folder")
         if kind != "Dropout":  # which only training uses
             modules.append((kind, path))

@@ -3,7 +3,7 @@
 import json
 import os
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from forerun.errors import ForerunError
@@ -57,13 +57,19 @@ def write_atomically(path: Path, text: str, mode: int = 0o666) -> None:
     """Whatever fails, the file holds its old text or the new."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with open(draft, "w", encoding="utf-8", opener=partial(os.open, mode=mode)) as file:
+        with open(draft, "w", encoding="utf-8", newline="", opener=partial(os.open, mode=mode)) as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def leaves_folder(name: str) -> bool:
+    """Whether a path that a file names leads out of its folder. Links may, as in the hub's cache."""
+    path = PurePath(name)
+    return bool(path.anchor) or ".." in path.parts or not name.isprintable()
 
 
 def refuse_lfs_pointer(head: bytes, path: Path) -> None:

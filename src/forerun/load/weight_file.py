@@ -2,6 +2,8 @@
 
 import math
 import os
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,15 +29,16 @@ class WeightFile:
         if not path.is_file():
             raise ForerunError(f"{path} is not a regular file")
         self.path = path
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self.size = os.fstat(self._descriptor).st_size
+        self._file = path.open("rb", buffering=0)
+        self._seeking = threading.Lock()
+        weakref.finalize(self, self._file.close)
+        self.size = os.fstat(self._file.fileno()).st_size
         self.opened_as = self.stamp()
         refuse_lfs_pointer(self.read(0, min(self.size, 64)).tobytes(), path)
 
     def stamp(self) -> tuple[int, ...]:
-        """It changes whenever the file's bytes do. No program can set a ctime back."""
-        status = os.fstat(self._descriptor)
+        """It changes whenever the file's bytes do. No program can set a ctime back, except on Windows."""
+        status = os.fstat(self._file.fileno())
         return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def damaged(self, cause: str) -> ForerunError:
@@ -56,13 +59,21 @@ class WeightFile:
         done = 0
         while done < count:
             try:
-                got = os.preadv(self._descriptor, [out.data[done : done + _MAX_READ]], offset + done)
+                got = self._read_into(out.data[done : done + _MAX_READ], offset + done)
             except OSError as error:
                 raise ForerunError(f"cannot read {self.path}: {error.strerror}") from error
             if not got:
                 raise ForerunError(f"{self.path} shrank while it was being read; load it again")
             done += got
         return out
+
+    def _read_into(self, buffer: memoryview, offset: int) -> int:
+        if sys.platform == "win32":
+            with self._seeking:
+                self._file.seek(offset)
+                return self._file.readinto(buffer) or 0
+        else:
+            return os.preadv(self._file.fileno(), [buffer], offset)
 
     def weight(
         self,

@@ -25,7 +25,7 @@ class Child:
     def ask(self, **question: Any) -> dict[str, Any]:
         assert self._process.stdin is not None
         assert self._process.stdout is not None
-        with suppress(BrokenPipeError):  # the missing answer is reported, with the child's last words
+        with suppress(OSError):  # the missing answer is reported, with the child's last words
             self._process.stdin.write(json.dumps(question).encode() + b"\n")
             self._process.stdin.flush()
         line = self._process.stdout.readline()
@@ -45,5 +45,5 @@ class Child:
 
     def close(self) -> None:
         self._process.kill()
-        with suppress(BrokenPipeError), self._log, self._process:
+        with suppress(OSError), self._log, self._process:
             pass

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import resource
 import sys
 from pathlib import Path
 
@@ -15,13 +14,30 @@ def holding() -> dict[str, int | None]:
 
 def resident_bytes() -> int:
     """Where the system reports only the peak, that stands in."""
+    if sys.platform == "win32":
+        return _working_set()[1]
     return _status("VmRSS") or _peak_bytes()
 
 
-def _peak_bytes() -> int:
-    # On Linux, getrusage's peak starts at that of the parent process, so it is the second choice.
-    unit = 1 if sys.platform == "darwin" else 1024
-    return _status("VmHWM") or unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+if sys.platform == "win32":
+    import ctypes
+
+    def _working_set() -> tuple[int, int]:
+        """Its peak, and its size now. The peer's Python may lack psutil."""
+        counters = (ctypes.c_uint64 * 9)()  # PROCESS_MEMORY_COUNTERS
+        ctypes.windll.psapi.GetProcessMemoryInfo(ctypes.c_void_p(-1), counters, ctypes.sizeof(counters))
+        return counters[1], counters[2]
+
+    def _peak_bytes() -> int:
+        return _working_set()[0]
+
+else:
+    import resource
+
+    def _peak_bytes() -> int:
+        # On Linux, getrusage's peak starts at that of the parent process, so it is the second choice.
+        unit = 1 if sys.platform == "darwin" else 1024
+        return _status("VmHWM") or unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _status(key: str) -> int:

@@ -20,6 +20,8 @@ class Apart:
 
     def from_caller(self) -> None:
         """Lets the thread run wherever the caller may, but for where the caller is now."""
+        if sys.platform != "linux":
+            return
         if self._own_core and self._thread.native_id and (core := self._own_core()) != self._avoided:
             self._avoided, allowed = core, os.sched_getaffinity(0)
             with suppress(OSError):  # a sandbox may forbid it

@@ -53,7 +53,7 @@ def _polite_threads() -> Iterator[None]:
     try:
         yield
     finally:
-        if changed:
+        if sys.platform == "linux" and changed:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 

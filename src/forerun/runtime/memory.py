@@ -1,6 +1,7 @@
 """How the one memory budget is divided among weights, pages and recurrent states."""
 
 import ctypes
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -64,5 +65,5 @@ def divide(
 
 def give_back_freed() -> None:
     """glibc would keep the tens of megabytes in which headers and tokenizers were parsed."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))

@@ -1,8 +1,9 @@
 """Follows a request's sequences through its grammar, on the engine's thread, under limits of CPU time."""
 
+import sys
 import threading
 from collections.abc import Callable
-from time import thread_time
+from time import perf_counter, thread_time
 from typing import TYPE_CHECKING, TypeVar
 
 from forerun.errors import ForerunError, UnavailableError
@@ -171,11 +172,12 @@ class Matcher:
             compiled = self._catch_up()
         except ForerunError:
             return None  # the next token meets it
-        started = thread_time()
+        started, began = thread_time(), perf_counter()
         if self._lookahead is None:
             self._lookahead = GrammarLookahead(self._parser, compiled.vocabulary)
             self._heard = len(self._tokens)
         lookahead, news, self._heard = self._lookahead, self._tokens[self._heard :], len(self._tokens)
         answer = ask(lookahead) if lookahead.go(news, guesses) else None
         slow = session.hints.charge(started) > _SUSPECT
+        slow |= sys.platform == "win32" and perf_counter() - began > _SUSPECT  # its CPU clock ticks at 64 Hz
         return None if slow and session.spoilt_it(compiled) else answer

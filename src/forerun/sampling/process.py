@@ -16,12 +16,12 @@ from forerun.errors import GrammarError, UnavailableError
 MOST_HELPERS = 3
 PAST_LIMIT = 24  # a helper's exit status, also if trying the grammar raised
 _SECONDS = 5.0  # of CPU time, for one grammar
-_MEMORY = 1 << 30  # bytes of address space
+_MEMORY = 1 << 30  # bytes: of address space on Linux, and resident elsewhere
 _PATIENCE = 120.0  # seconds, for a helper that has been suspended; one that runs meets its own limit first
 _MAIN = "import sys; sys.path[:] = sys.argv[1:]; from forerun.sampling.worker import main; main()"
 # The statuses of a helper that its grammar ended: by a limit, or by a crash on POSIX or on Windows.
 _CRASHES = {-x for x in signal.Signals if x.name in ("SIGABRT", "SIGBUS", "SIGILL", "SIGSEGV")}
-_CRASHES |= {PAST_LIMIT, 0xC00000FD, 0xC0000409}
+_CRASHES |= {PAST_LIMIT, 0xC0000005, 0xC00000FD, 0xC0000409}
 
 
 class Verdict(NamedTuple):
@@ -95,6 +95,7 @@ class _Helper:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             start_new_session=True,  # out of reach of the signals that are meant for ours
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # the same on Windows
         )
         self.close = weakref.finalize(self, _end, self._child, os.getpid())
         try:

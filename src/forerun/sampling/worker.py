@@ -82,11 +82,21 @@ def _try(source: str, specials: set[str]) -> str:
 
 
 def _limit(name: str, value: int) -> None:
-    with suppress(ImportError, ValueError, OSError):  # the system has no such limit, or a lower one
+    if sys.platform != "win32":
         import resource
 
         kind = getattr(resource, name)
-        resource.setrlimit(kind, (value, resource.getrlimit(kind)[1]))
+        with suppress(ValueError, OSError):  # the system has a lower one
+            resource.setrlimit(kind, (value, resource.getrlimit(kind)[1]))
+
+
+def _holds_over(memory: int) -> bool:
+    """Only Linux enforces a limit by itself."""
+    if sys.platform == "linux":
+        return False
+    import psutil
+
+    return psutil.Process().memory_info().rss > memory
 
 
 def main() -> None:
@@ -109,7 +119,8 @@ def main() -> None:
         deadline = process_time() + seconds  # CPU time, which a busy machine leaves be
         verdict = on_deep_stack(partial(judge, kind, text, own), STACK)
         while not wait([verdict], _TICK).done and process_time() < deadline:
-            pass
+            if _holds_over(memory):
+                os._exit(PAST_LIMIT)
         if process_time() >= deadline or verdict.exception():
             os._exit(PAST_LIMIT)
         send(tuple(verdict.result()))

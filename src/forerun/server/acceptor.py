@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import resource
 import socket
 import sys
 from collections.abc import Callable, Sized
@@ -14,6 +13,10 @@ _PAUSE = 0.05  # seconds
 
 
 def most_connections() -> int:
+    if sys.platform == "win32":
+        return 500  # its `select` watches 512 sockets at most
+    import resource
+
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if limit == resource.RLIM_INFINITY:
         return sys.maxsize

@@ -7,6 +7,7 @@ import ipaddress
 import logging
 import os
 import socket
+import sys
 from contextlib import suppress
 from functools import partial
 from time import monotonic
@@ -63,6 +64,8 @@ class Server(uvicorn.Server):
     def __init__(self, app: ASGIApp, host: Host, drain: float) -> None:
         config = uvicorn.Config(
             app,
+            # The usual loop of Windows cannot watch a listener without accepting from it.
+            loop="asyncio:SelectorEventLoop" if sys.platform == "win32" else "auto",
             http="h11",
             ws="none",
             lifespan="off",

@@ -2,6 +2,9 @@
 
 import logging
 import select
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from time import perf_counter
 
@@ -9,6 +12,7 @@ from starlette.types import Scope
 
 _KEY = "forerun.record"
 _LONGEST = 200  # characters
+_BACKLOG = 1000  # lines
 
 
 @dataclass
@@ -42,22 +46,35 @@ class RequestRecord:
 
 
 class UnreadLogFilter(logging.Filter):
-    """Drops lines while the descriptor is full. A program that starts a server may never read its log."""
+    """Drops lines while the descriptor is full. A program that starts a server may never read its log.
+
+    Windows cannot tell whether a write would wait, so there a thread writes the lines, from a short queue.
+    """
 
     def __init__(self, descriptor: int) -> None:
         super().__init__()
         self._descriptor, self._dropped = descriptor, 0
+        if sys.platform == "win32":
+            self._writer, self._places = ThreadPoolExecutor(1, "forerun-log"), threading.Semaphore(_BACKLOG)
 
     def filter(self, record: logging.LogRecord) -> bool:
-        poll = select.poll()
-        poll.register(self._descriptor, select.POLLOUT)
-        if not poll.poll(0):
+        if not self._has_room():
             self._dropped += 1
             return False
         if self._dropped:
             record.msg = f"({self._dropped} lines were dropped while the log was full) {record.msg}"
             self._dropped = 0
-        return True
+        if sys.platform == "win32":
+            written = self._writer.submit(logging.getLogger(record.name).callHandlers, record)
+            written.add_done_callback(lambda _: self._places.release())
+        return sys.platform != "win32"
+
+    def _has_room(self) -> bool:
+        if sys.platform == "win32":
+            return self._places.acquire(blocking=False)
+        poll = select.poll()
+        poll.register(self._descriptor, select.POLLOUT)
+        return bool(poll.poll(0))
 
 
 def _word(text: str) -> str:

@@ -62,6 +62,7 @@ def _run(kind: str, name: str, notice: str) -> str:
             stderr=subprocess.DEVNULL,
             check=False,
             start_new_session=True,  # Ctrl-C is meant for an answer
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # the same on Windows
         )
     except OSError as error:
         raise ForerunError(f"its download could not start: {error.strerror}") from error

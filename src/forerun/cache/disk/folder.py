@@ -8,6 +8,7 @@ import errno
 import os
 import re
 import stat
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -42,11 +43,12 @@ class DiskFolder:
 
     def make_private(self) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
-        status = self.path.stat()
-        if status.st_uid != os.geteuid():
-            raise PermissionError(errno.EPERM, "it belongs to another user")
-        if stat.S_IMODE(status.st_mode) & 0o077:
-            self.path.chmod(0o700)
+        if sys.platform != "win32":  # where the folder has the access list of the user's profile
+            status = self.path.stat()
+            if status.st_uid != os.geteuid():
+                raise PermissionError(errno.EPERM, "it belongs to another user")
+            if stat.S_IMODE(status.st_mode) & 0o077:
+                self.path.chmod(0o700)
 
     def has(self, name: str) -> bool:
         return os.path.exists(f"{self.path}/{name}")
@@ -137,8 +139,12 @@ class DiskFolder:
         for stamp, size, path in entries:
             if used <= goal or stamp > before:
                 break
-            with suppress(FileNotFoundError):
-                os.unlink(path)
+            try:
+                Path(path).unlink(missing_ok=True)
+            except PermissionError:
+                if sys.platform != "win32":
+                    raise
+                continue  # it is being read
             _remove_if_empty(os.path.dirname(path))
             used -= size
         return used
@@ -163,7 +169,7 @@ def charge(size: int) -> int:
 
 
 def _private(path: str | Path, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+    return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0), 0o600)
 
 
 def _remove_if_empty(folder: str) -> None:

@@ -1,6 +1,7 @@
 """A model's key in the disk cache: a digest of all that decides the bytes of its pages and states."""
 
 import hashlib
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
@@ -81,7 +82,8 @@ def _build() -> str:
         for path in (Path(_native.__file__), *sources):
             digest.update(path.read_bytes())
             # Or the pages of the old code, which is what runs, would be stored under the new code's key.
-            if _IMPORTED < path.stat().st_ctime_ns <= time.time_ns():
+            changed = path.stat().st_mtime_ns if sys.platform == "win32" else path.stat().st_ctime_ns
+            if _IMPORTED < changed <= time.time_ns():
                 raise ForerunError(f"{path} has changed since this process started; restart it")
     except OSError as error:
         raise ForerunError(f"cannot read {error.filename}: {error.strerror}") from error

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import shutil
+import stat
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -76,7 +77,8 @@ class Requests:
         return status.st_size, status.st_mtime_ns
 
     def _lines(self) -> Iterator[tuple[int, str]]:
-        encoding = json.detect_encoding(os.pread(self._file.fileno(), 4, 0))
+        os.lseek(self._file.fileno(), 0, os.SEEK_SET)
+        encoding = json.detect_encoding(os.read(self._file.fileno(), 4))
         # Either way a bad byte becomes a lone surrogate, and is the fault of its line alone.
         errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
         with open(self._file.fileno(), encoding=encoding, errors=errors, closefd=False) as text:
@@ -144,7 +146,8 @@ def open_requests(path: str) -> Iterator[Requests]:
             file: IO[bytes] = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
         except OSError as error:
             raise ForerunError(f"cannot read {path}: {error.strerror}") from error
-        if not file.seekable():  # a pipe can be read only once
+        # A pipe can be read only once, though on Windows it claims to be seekable.
+        if not file.seekable() or stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
             try:
                 pipe, file = file, stack.enter_context(tempfile.TemporaryFile(buffering=0))
                 with open(file.fileno(), "wb", closefd=False) as copy:

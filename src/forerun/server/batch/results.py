@@ -1,9 +1,9 @@
 """A batch's results: a file that is only appended to, and is its own record of what is done."""
 
-import fcntl
 import json
 import os
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Collection, Iterator
@@ -15,9 +15,15 @@ from forerun.errors import ForerunError
 from forerun.server.batch.requests import InputLine, Key, key_of
 from forerun.server.lazy_json import BlockEncoder
 
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+
 VERSION = 1
 _START = b'{"forerun": '  # of every record, so that a torn one can be told from another program's text
 _SYNC_SECONDS = 1.0
+_LOCKED_BYTE = 1 << 40  # past any file's end, since Windows keeps readers from the bytes that are locked
 _ENCODER = BlockEncoder(allow_nan=False)
 
 
@@ -40,8 +46,11 @@ class Results:
         self._synced = time.monotonic()
 
     def close(self) -> None:
+        if self._file.closed:  # by a rewrite that failed
+            return
         with self._writing(), self._file:
             if not self._existed and not os.fstat(self._file.fileno()).st_size:
+                self._let_go()
                 with suppress(OSError):
                     os.unlink(self._path)
             else:
@@ -57,8 +66,10 @@ class Results:
                 self._rewrite(without)
             elif self._end < os.fstat(self._file.fileno()).st_size:
                 self._file.truncate(self._end)
-            elif self._end and os.pread(self._file.fileno(), 1, self._end - 1) != b"\n":
-                self._write(b"\n")
+            elif self._end:
+                self._file.seek(self._end - 1)
+                if self._file.read(1) != b"\n":
+                    self._write(b"\n")
 
     def append(self, entry: InputLine, outcome: dict[str, Any]) -> None:
         mark = {"version": VERSION, "request": entry.digest, "settings": self._settings}
@@ -80,6 +91,11 @@ class Results:
         while data:
             data = data[os.write(self._file.fileno(), data) :]
 
+    def _let_go(self) -> None:
+        """Windows neither deletes nor replaces an open file. That also guards one that another run opens."""
+        if sys.platform == "win32":
+            self._file.close()
+
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
@@ -98,10 +114,10 @@ class Results:
         except OSError as error:
             raise ForerunError(f"cannot write {self.name}: {error.strerror}") from error
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock(file)
             if os.path.samestat(os.fstat(file.fileno()), os.stat(self._path)):  # not replaced meanwhile
                 return file
-        except (BlockingIOError, FileNotFoundError):
+        except (BlockingIOError, PermissionError, FileNotFoundError):
             pass
         file.close()
         raise ForerunError(f"another run is writing {self.name}; wait for it, or name another file")
@@ -152,13 +168,16 @@ class Results:
         descriptor, temporary = tempfile.mkstemp(dir=folder, prefix=f".{name}.")
         fresh = open(temporary, "a+b", buffering=0)  # noqa: SIM115 (it takes the old file's place)
         try:
-            fcntl.flock(fresh, fcntl.LOCK_EX)
+            _lock(fresh)
             with open(descriptor, "wb") as copy:
                 copy.writelines(
                     line.rstrip() + b"\n" for key, _, line in self._records() if key not in without
                 )
             shutil.copymode(self._path, temporary)
             os.fsync(fresh.fileno())
+            if sys.platform == "win32":
+                fresh.close()
+            self._let_go()
             os.replace(temporary, self._path)
         except BaseException:
             fresh.close()
@@ -166,4 +185,13 @@ class Results:
                 os.unlink(temporary)
             raise
         self._file.close()
-        self._file = fresh
+        self._file = self._locked() if fresh.closed else fresh
+
+
+def _lock(file: IO[bytes]) -> None:
+    """Until it is closed. Raises BlockingIOError, or on Windows PermissionError, if another has the lock."""
+    if sys.platform == "win32":
+        file.seek(_LOCKED_BYTE)
+        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+    else:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
