@@ -1,7 +1,8 @@
-"""The manual's examples run, its commands parse, its links lead somewhere, and it names every option."""
+"""The manual's examples run, its commands parse, its links lead somewhere, and it leaves nothing out."""
 
 import json
 import re
+import runpy
 import shlex
 from collections import Counter
 from dataclasses import fields
@@ -16,7 +17,8 @@ from markdown_it import MarkdownIt
 from typer.core import TyperCommand
 from vision import SMOLVLM, seeing_folder
 
-from forerun import Output, Piece, SamplingParams, Stats, cli
+from forerun import Output, Piece, Stats, cli
+from forerun.models.registry import architectures
 from forerun.options import Options
 
 ROOT = Path(__file__).parent.parent
@@ -104,7 +106,32 @@ def test_links_and_anchors_resolve(page):
     assert [link for link in links if not resolves(page, link)] == []
 
 
-@pytest.mark.parametrize("group", [Options, SamplingParams, Output, Piece, Stats], ids=lambda x: x.__name__)
-def test_the_manual_names_every_public_field(group):
-    text = "".join((ROOT / f"docs/{x}.md").read_text(encoding="utf-8") for x in ("python", "speculation"))
+def test_every_page_that_the_code_names_exists():
+    files = [*ROOT.glob("src/**/*.py"), *ROOT.glob("deploy/*"), ROOT / "Dockerfile"]
+    named = {name for x in files for name in re.findall(r"docs/[\w-]+\.md", x.read_text(encoding="utf-8"))}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_generated_pages_are_current():
+    pages = runpy.run_path(str(ROOT / "scripts/reference.py"))["pages"]()
+    stale = [path.name for path, text in pages.items() if path.read_text(encoding="utf-8") != text]
+    assert not stale, "run `python scripts/reference.py`"
+
+
+@pytest.mark.parametrize("group", [Output, Piece, Stats], ids=lambda x: x.__name__)
+def test_the_manual_names_every_field_of_a_result(group):
+    text = (ROOT / "docs/python.md").read_text(encoding="utf-8")
     assert [x.name for x in fields(group) if x.name[0] != "_" and f"`{x.name}`" not in text] == []
+
+
+def test_the_manual_names_every_family_that_generates():
+    text = (ROOT / "docs/models.md").read_text(encoding="utf-8")
+    families = [x for x in architectures().values() if x.plan]
+    names = {name for x in families for name in (x.model_type.removesuffix("_text"), *x.gguf)}
+    assert {name for name in names if f"`{name}`" not in text} == {"gemma-embedding"}  # in retrieval.md
