@@ -10,6 +10,8 @@ BAD = {
     "kv": ["f64", None],
     "kv_layout": ["0124", "0213-", "tiled-0213-0132", "auto-tiled", 213, None],
     "compute_layout": ["0132", "0123-0213", 213],
+    "gpu_layers": [-1, 2.5, "all"],
+    "cpu_experts": [-1, True],
     "context": [0, 1.5, "64", True],
     "threads": [0, -1, 2000, 2.0],
     "device": ["tpu", ["cpu"]],

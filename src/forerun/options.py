@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from itertools import permutations
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from forerun.errors import ForerunError
 
@@ -79,6 +79,13 @@ class Switches:
     alignment: bool = True  # cut attention's work at output tiles; read heads that share lines together
 
 
+class Budgets(NamedTuple):
+    """Bytes of the host's memory and of the GPU's."""
+
+    host: int
+    card: int
+
+
 @dataclass(frozen=True)
 class Options:
     """How a model is loaded and run: the keyword arguments of `LLM`."""
@@ -120,12 +127,13 @@ class Options:
         low=1,
     )
     threads: int | None = option(
-        None, int, "CPU threads. Default: the cores that affinity and the cgroup allow.", low=1, high=1024
+        None, int, "CPU threads. Default: the physical performance cores that it may use.", low=1, high=1024
     )
     device: str = option(
         "auto",
         str,
-        "Where to run. auto takes a usable NVIDIA GPU, and else the CPU. reference is slow NumPy.",
+        "Where to run. auto puts as much as fits on a usable NVIDIA GPU, and the rest on the CPU. "
+        "reference is slow NumPy.",
         choices=("auto", "cpu", "cuda", "reference"),
     )
     memory: int | str | None = option(
@@ -163,9 +171,11 @@ class Options:
         low=0,
         high=64,
     )
-    draft_depth: int | None = option(None, int, "Most guesses in a row.", low=1, high=64)
-    draft_branches: int | None = option(None, int, "Most guesses for one place.", low=1, high=64)
-    draft_split: float = option(0.0, float, "The chance that a place's second guess needs.", low=0, high=1)
+    draft_depth: int | None = option(None, int, "Most tokens to guess ahead.", low=1, high=64)
+    draft_branches: int | None = option(None, int, "Most rival guesses for one token.", low=1, high=64)
+    draft_split: float = option(
+        0.0, float, "Add a second guess for one place only if it is this likely.", low=0, high=1
+    )
     draft_costs: str | os.PathLike[str] | None = option(
         None,
         str,
@@ -212,7 +222,20 @@ class Options:
     mmproj: str | os.PathLike[str] | None = option(
         None, str, "The GGUF file that holds the model's vision tower. Default: the one beside the model."
     )
+    gpu_layers: int | None = option(
+        None,
+        int,
+        "Keep only the last so many layers on the GPU, and the others on the CPU. Default: as many as fit.",
+        low=0,
+    )
+    cpu_experts: int | None = option(
+        None,
+        int,
+        "Beside a GPU, keep the experts of the first so many layers on the CPU. Default: as few as fit.",
+        low=0,
+    )
     _switches: Switches = Switches()
+    _budgets: Budgets | None = None  # in place of what is free; `memory` still bounds their sum
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -235,6 +258,10 @@ class Options:
     def switches(self) -> Switches:
         """The field's own name is private, since it is no option of the public API."""
         return self._switches
+
+    @property
+    def budgets(self) -> Budgets | None:
+        return self._budgets
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":

@@ -8,7 +8,7 @@ from engine.rig import core_of
 from forerun import LLM, ForerunError
 from forerun.backends.cuda import choice
 from forerun.options import Options
-from forerun.runtime import devices
+from forerun.runtime import devices, split
 from forerun.runtime.gpus import settled, unless_asked
 
 
@@ -81,12 +81,13 @@ def test_auto_leaves_a_mesh_on_the_cpu(machine, options):
 
 
 @pytest.mark.parametrize("memory", [None, "1GB"])
-@pytest.mark.parametrize(("free", "words"), [(0, "budget is"), (1, "it holds a context of 64 tokens")])
+@pytest.mark.parametrize(("free", "words"), [(0, "its budget is 0 kB"), (1, "a share of")])
 def test_a_small_card_costs_auto_no_context(machine, monkeypatch, caplog, tiny_folder, memory, free, words):
     on_cpu = LLM(tiny_folder, device="cpu", memory=memory)
     plan = core_of(on_cpu).runner.plan
     machine()
     monkeypatch.setattr(devices, "cuda_activation_bytes", lambda *_: 0)
+    monkeypatch.setattr(split, "card_activation_bytes", lambda *_: 0)
     room = int((plan.weight_bytes + 1.5 * plan.cache.page_bytes) / 0.9)
     monkeypatch.setattr(choice, "free_bytes", lambda: free * room)
     assert LLM(tiny_folder, memory=memory).context == on_cpu.context

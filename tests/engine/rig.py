@@ -9,7 +9,7 @@ import pytest
 from forerun import LLM
 from forerun.engine.generation import Generation
 from forerun.engine.request import Extras
-from forerun.runtime import loading, memory
+from forerun.runtime import budget, memory
 from forerun.speculate.drafters.foreign import ForeignDraft
 from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.tree import NO_DRAFT, ROOT, DraftTree
@@ -37,13 +37,13 @@ def with_pages(model, pages, states=12, window_pages=None, **options):
     """An LLM whose budget holds exactly this many pages and states. It drafts only if asked to."""
     options, seen = {"draft": "off"} | options, []
 
-    def divide(budget, sizes, *rest):
+    def divide(_, sizes, *rest):
         """So that `auto` leaves out what it will later."""
         seen[:] = map(sum, zip(*sizes, strict=True))
         return memory.CacheLimits(pages, window_pages or pages, states if seen[3] else 0)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading, "divide", divide)
+        patch.setattr(budget, "divide", divide)
         llm = LLM(model, **options)
     fixed, page, window_page, state = seen
     llm = llm if state or window_page else LLM(model, memory=fixed + pages * page, **options)

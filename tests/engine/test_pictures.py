@@ -20,7 +20,7 @@ from forerun.load.hub import HubError
 from forerun.load.picture import Picture
 from forerun.models import open_checkpoint, record_vision
 from forerun.options import Options
-from forerun.runtime.loading import least_budget
+from forerun.runtime.budget import Demand
 from forerun.runtime.runner import Model
 from forerun.runtime.tower import VisionTower, tower_bytes
 
@@ -199,7 +199,7 @@ def budget_of(model, tokens):
     checkpoint, options = open_checkpoint(model), Options(draft="off")
     llm = load(model)
     target = replace(Model.of(checkpoint), plan=core_of(llm).runner.plan)
-    return least_budget([target], options, tokens), tower_bytes(record_vision(checkpoint), target, options)
+    return Demand([target], options).least(tokens), tower_bytes(record_vision(checkpoint), target, options)
 
 
 @pytest.mark.parametrize("name", ["idefics3", "gemma3"])

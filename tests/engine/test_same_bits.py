@@ -22,6 +22,7 @@ from engine.rig import (
     with_pages,
     write_costs,
 )
+from splits import cpu_as_card
 
 from forerun import LLM, SamplingParams, _native
 from forerun.engine.generation import Generation
@@ -229,6 +230,22 @@ def drafting(case, setting):
     assert sizing == "clock" or sum(x.stats.drafted for x in outputs) > 0
     settle()
     assert pages_in_use(llm) == 0
+    return outputs, scores
+
+
+@variant("auto+kin+window")
+def split(case, names):
+    """Between two CPU backends. The second engine gets each prompt from what the first left on disk."""
+    options = {"device": "cuda", "gpu_layers": 1, "disk_cache": "100MB", "draft_rows": 3}
+    options["draft"] = [{"kin": case.kin}.get(name, name) for name in names.split("+")]
+    with TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FORERUN_HOME", home)
+        cpu_as_card(patch)
+        with case.load(prefill_chunk=50, threads=2, **options) as llm:
+            case.check(*together(llm))
+        with case.load(**options) as llm:
+            outputs, scores = together(llm)
+    assert all(x.stats.cached_tokens == x.stats.prompt_tokens - 1 for x in outputs)
     return outputs, scores
 
 

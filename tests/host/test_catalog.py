@@ -294,7 +294,7 @@ def test_ollamas_layers_are_followed(machine, tiny_gguf):
     )
     entry = Catalog().get("m")
     assert (entry.system, list(entry.messages)) == ("Be brief.", turns)
-    assert entry.settings == {"context": 1024, "lora": str(blobs["adapter"])}
+    assert entry.settings == {"context": 1024, "gpu_layers": 9, "lora": str(blobs["adapter"])}
     assert entry.sampling == {"max_tokens": 7, "repeat_penalty": 1.1, "repeat_last_n": 64, "stop": ["a"]}
     assert entry.notes == tuple(
         f"m:latest sets {x}, which forerun does not follow" for x in ("tfs_z", "top_p")

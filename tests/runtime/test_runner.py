@@ -4,7 +4,7 @@ import pytest
 from engine.rig import bits, text, with_pages
 
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.runtime import loading
+from forerun.runtime import budget
 
 
 def test_a_model_too_large_for_the_budget_is_refused_with_both_sizes(tiny_folder):
@@ -13,7 +13,7 @@ def test_a_model_too_large_for_the_budget_is_refused_with_both_sizes(tiny_folder
 
 
 def test_a_model_too_large_for_the_machine_is_refused(tiny_folder, monkeypatch):
-    monkeypatch.setattr(loading, "free_memory", lambda: 10_000)
+    monkeypatch.setattr(budget, "free_memory", lambda: 10_000)
     with pytest.raises(ForerunError, match="budget is 9 kB; free some memory"):
         LLM(tiny_folder)
 

@@ -13,7 +13,7 @@ from engine.rig import bits, core_of, pages_in_use, settle, text, with_pages, wr
 from torch.nn.functional import cross_entropy
 
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.runtime import loading
+from forerun.runtime import budget
 from forerun.speculate.drafters.assistant import AssistantProposer
 
 GREEDY = SamplingParams(max_tokens=60, temperature=0, logprobs=2, ignore_eos=True)
@@ -171,8 +171,8 @@ def test_the_memory_budget_counts_an_assistants_weights_and_no_cache(pair, untra
         LLM(untrained[0], threads=1, draft=draft, draft_weights="q8")
         return [sum(column) for column in zip(*sizes[-1], strict=True)]
 
-    divide, sizes = loading.divide, []
-    monkeypatch.setattr(loading, "divide", lambda *given: sizes.append(given[1]) or divide(*given))
+    divide, sizes = budget.divide, []
+    monkeypatch.setattr(budget, "divide", lambda *given: sizes.append(given[1]) or divide(*given))
     kinds = ["sliding_attention"] * 3 + ["full_attention"]
     deeper = families.save(assistants.build(pair[0], num_hidden_layers=4, layer_types=kinds), tmp_path)
     alone, three, four = counted("off"), counted(untrained[1]), counted(deeper)

@@ -9,7 +9,7 @@ import tiny
 from engine.rig import bits, core_of, text
 
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.runtime import loading
+from forerun.runtime import budget
 
 GREEDY = SamplingParams(max_tokens=40, temperature=0, logprobs=2, ignore_eos=True)
 CHAIN = {"threads": 1, "draft": "window", "draft_rows": 4, "draft_branches": 1}
@@ -41,7 +41,7 @@ def test_auto_builds_it_only_at_a_depth_where_it_pays(tiny_folder, tmp_path):
 
 
 def test_its_activations_count_against_memory_and_auto_does_without_if_short(tiny_folder, monkeypatch):
-    needs, divide = [], loading.divide
+    needs, divide = [], budget.divide
 
     def recorded(budget, sizes, *rest):
         needs.append(sizes[0].fixed + 2 * sizes[0].page)
@@ -51,7 +51,7 @@ def test_its_activations_count_against_memory_and_auto_does_without_if_short(tin
         llm = LLM(tiny_folder, threads=1, context=128, memory=memory)
         return [proposer.name for proposer in core_of(llm).speculator.proposers]
 
-    monkeypatch.setattr(loading, "divide", recorded)
+    monkeypatch.setattr(budget, "divide", recorded)
     for draft in ("off", "window"):
         LLM(tiny_folder, threads=1, draft=draft)
     plain, windowed = needs

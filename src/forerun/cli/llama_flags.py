@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 HELP = (
-    "llama-server's flags are taken too, such as -m, -hf, -c, -n, -np, -t, -ub, -ctk and -md. One that "
-    "changes nothing here, such as -ngl or --mlock, gets a note. One that forerun cannot follow is refused."
+    "llama-server's flags are taken too, such as -m, -hf, -c, -n, -np, -t, -ub, -ctk, -ngl and -md. One "
+    "that changes nothing here, such as --mlock, gets a note. One that forerun cannot follow is refused."
 )
 
 
@@ -34,6 +34,7 @@ _RENAMED = _table(
         "-c --ctx-size=": "--context",
         "-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf=": "--draft",
         "-mm=": "--mmproj",
+        "-ncmoe --n-cpu-moe=": "--cpu-experts",
         "-np=": "--parallel",
         "-t=": "--threads",
         "-hft=": "--hf-token",
@@ -57,7 +58,7 @@ _AUTOMATIC = {
     "--seed": ("-1",),
 }
 
-_WHOLE = "--device says where the whole model runs"
+_PLACED = "--device, --gpu-layers and --cpu-experts say where a model lies"
 _COPIED = "the weights are repacked into ordinary memory, and are neither mapped nor locked"
 _THREADS = "forerun places its own threads, and --threads counts them"
 _PREFIXES = "the cache keeps every prefix that --memory has room for"
@@ -68,9 +69,9 @@ _NEEDLESS = _table(
     {
         "--jinja": "the chat template is always run as Jinja",
         "-fa --flash-attn": "attention always runs in tiles",
-        "-ngl --gpu-layers --n-gpu-layers -ncmoe --n-cpu-moe -ncffn --n-cpu-ffn=": _WHOLE,
-        "-sm --split-mode -ts --tensor-split -mg --main-gpu -ot --override-tensor --moe-cache-mib=": _WHOLE,
-        "-cmoe --cpu-moe -kvo --kv-offload -nkvo --no-kv-offload --op-offload --no-op-offload": _WHOLE,
+        "-ncffn --n-cpu-ffn=": _PLACED,
+        "-sm --split-mode -ts --tensor-split -mg --main-gpu -ot --override-tensor --moe-cache-mib=": _PLACED,
+        "-kvo --kv-offload -nkvo --no-kv-offload --op-offload --no-op-offload": _PLACED,
         "-fit --fit": "the context is always fitted to the memory",
         "-fitt --fit-target -fitc --fit-ctx=": "--memory and --context say what must fit",
         "-b --batch-size=": "a step takes --prefill-chunk tokens of prompts, which is -ub",
@@ -148,6 +149,7 @@ _LACKING: dict[str, tuple[bool, tuple[str, ...]]] = _table(
     }
 )
 
+_EVERY_LAYER = 999
 _CACHE_TYPES = {"f16": "f16", "q8_0": "q8", "q4_0": "q4"}
 _LOG_LEVELS = ("error", "error", "warning", "info", "debug", "debug")
 _THINKING = {"on": True, "off": False, "auto": None}
@@ -246,6 +248,13 @@ def _device(line: _Translation, value: str) -> None:
     line.add("--device", {"none": "cpu", "CUDA0": "cuda"}.get(value, value))
 
 
+def _gpu_layers(line: _Translation, value: str) -> None:
+    if value in ("all", "-2"):
+        line.add("--gpu-layers", _EVERY_LAYER)
+    elif value not in ("auto", "-1"):  # which take as many as fit
+        line.add("--gpu-layers", _count(value, _EVERY_LAYER))
+
+
 # Each raises ValueError with what its value must be.
 _CONVERTED: dict[str, tuple[bool, Callable[[_Translation, str], object]]] = _table(
     {
@@ -257,6 +266,8 @@ _CONVERTED: dict[str, tuple[bool, Callable[[_Translation, str], object]]] = _tab
         "-ub --ubatch-size=": lambda line, value: line.add("--prefill-chunk", _count(value, 4096)),
         "--draft-max --draft-n --spec-draft-n-max=": lambda line, x: line.add("--draft-depth", _count(x, 64)),
         "-dev --device=": _device,
+        "-ngl --gpu-layers --n-gpu-layers=": _gpu_layers,
+        "-cmoe --cpu-moe": lambda line, _: line.add("--cpu-experts", _EVERY_LAYER),
         "-l --logit-bias=": _bias,
         "--dry-sequence-breaker=": _breaker,
         "--grammar-file=": lambda line, path: line.add("--grammar", _text_of(path)),

@@ -70,7 +70,8 @@ def _asked(host: str, port: int, where: str, key: str) -> bytes:
 
 
 def _row(model: dict[str, Any]) -> tuple[str, ...]:
-    device = "GPU" if model["size_vram"] else "CPU"
+    share = round(100 * model["size_vram"] / max(model["size"], 1))
+    device = {0: "CPU", 100: "GPU"}.get(share, f"{100 - share}%/{share}% CPU/GPU")
     return (
         model["name"],
         format_size(model["size"]),

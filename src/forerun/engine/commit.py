@@ -1,8 +1,9 @@
 """The only place where a token becomes real: in its sequence, and then in the cache."""
 
+from forerun.backends.cuda.choice import GpuMemoryError
 from forerun.engine.rows import SequenceRows
 from forerun.engine.scheduler import Scheduler
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, UnavailableError
 from forerun.runtime.runner import KeptRows, Runner
 
 
@@ -13,7 +14,10 @@ def commit(rows: SequenceRows, runner: Runner, scheduler: Scheduler) -> None:
     except ForerunError as error:
         scheduler.finish(sequence, error)
         return
-    _store(rows, accepted, runner)
+    try:
+        _store(rows, accepted, runner)
+    except GpuMemoryError as error:
+        sequence.result = UnavailableError(str(error))
     if sequence.result is not None:
         scheduler.finish(sequence, sequence.result)
 

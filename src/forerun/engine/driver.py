@@ -60,6 +60,7 @@ class Driver(WorkThread):
             pages_used=used,
             pages_idle=max(pool.taken - used, 0),
             pages_limit=pool.limit,
+            placement=core.runner.placement,
             failure=str(self._failure) if self._failure else core.runner.failure,
         )
 

@@ -5,10 +5,12 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from concurrent.futures import CancelledError
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from forerun.backends.cuda.choice import GpuMemoryError
 from forerun.engine.encoder_queue import EncoderQueue
 from forerun.engine.encoder_runner import EncoderRunner, needed_bytes, wanted_context
 from forerun.engine.encoder_texts import EncoderIntake, EncoderText
@@ -17,6 +19,7 @@ from forerun.errors import ForerunError
 from forerun.load import Checkpoint, choose_forms
 from forerun.load.pair_prompt import pair_prompt
 from forerun.models import open_checkpoint, record_encoder, wrong_task
+from forerun.models.encoding import EncoderModel
 from forerun.models.lora import with_lora
 from forerun.options import Options, Spec
 from forerun.plan.blocks import Floats
@@ -63,7 +66,9 @@ class Encoder:
         self.vocabulary = recorded.vocabulary
         self.width = recorded.width
         try:
-            runner = EncoderRunner(recorded, self.name, options)
+            runner = _loaded(recorded, self.name, options)
+        except GpuMemoryError:
+            raise
         except MemoryError as error:
             raise ForerunError(
                 f"the system refused the memory for {self.name}; try a smaller context"
@@ -180,6 +185,16 @@ def encoder_bytes(checkpoint: Checkpoint, options: Options) -> int:
     """The most memory that an `Encoder` takes, if no budget cuts its context."""
     model = record_encoder(_in_its_types(checkpoint, options)[0])
     return needed_bytes(model, wanted_context(model, checkpoint.name, options), options)
+
+
+def _loaded(model: EncoderModel, name: str, options: Options) -> EncoderRunner:
+    try:
+        return EncoderRunner(model, name, options)
+    except GpuMemoryError:
+        if options.device != "auto":
+            raise
+    _log.warning("the GPU ran out of memory while %s loaded; running on the CPU", name)
+    return EncoderRunner(model, name, replace(options, device="cpu"))
 
 
 def _in_its_types(checkpoint: Checkpoint, options: Options) -> tuple[Checkpoint, str]:

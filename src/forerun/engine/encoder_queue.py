@@ -12,7 +12,7 @@ from forerun.engine.encoder_runner import BATCH_ROWS, BATCH_TEXTS, EncoderRunner
 from forerun.engine.encoder_texts import EncoderText
 from forerun.engine.results import Status
 from forerun.engine.work_thread import WorkThread
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, UnavailableError
 from forerun.plan.blocks import Floats
 
 
@@ -47,7 +47,8 @@ class EncoderQueue(WorkThread):
             return call.results
         try:
             self._submit(call)
-            call.done.wait()
+            while not call.done.wait(1):  # on Windows, Ctrl-C does not end a wait
+                pass
         finally:
             call.done.set()  # after Ctrl-C, this tells the thread to drop the rest
         if call.error:
@@ -125,6 +126,8 @@ class EncoderQueue(WorkThread):
             traceback.clear_frames(error.__traceback__)  # whoever hears of it would hold the runner
             for call in self._running:
                 failure = ForerunError(f"the encoder failed on {error!r}; try again")
+                if isinstance(error, UnavailableError):  # such as a GPU that is out of memory
+                    failure = UnavailableError(str(error))
                 failure.__cause__ = error
                 call.fail(failure)
             return

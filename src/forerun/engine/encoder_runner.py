@@ -19,9 +19,9 @@ from forerun.plan.layout import Layouts
 from forerun.plan.ops import HIDDEN, Embed, Input, Op, Plan
 from forerun.plan.shapes import PAGE, pages_for
 from forerun.plan.weights import QuantType, Weight
+from forerun.runtime.budget import memory_budget
 from forerun.runtime.devices import Placement
 from forerun.runtime.gpus import settled
-from forerun.runtime.loading import memory_budget
 from forerun.runtime.machine import usable_threads
 from forerun.runtime.memory import CacheLimits, give_back_freed
 

@@ -3,12 +3,14 @@
 import gc
 import logging
 import os
+import traceback
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
 from typing import cast
 
+from forerun.backends.cuda.choice import GpuMemoryError
 from forerun.cache.disk.tier import DiskTier
 from forerun.engine.driver import Driver
 from forerun.engine.generation import Generation
@@ -27,10 +29,12 @@ from forerun.models import Vision, open_checkpoint
 from forerun.models.lora import with_lora
 from forerun.options import Options, Spec, Switches
 from forerun.runtime.loading import load_runners
-from forerun.runtime.runner import MAX_SEQUENCES, Model
+from forerun.runtime.runner import MAX_SEQUENCES, ON_CPU, Model, Runner
+from forerun.runtime.sharing import placed, retreat
 from forerun.sampling.params import SamplingParams, check_tokens
 from forerun.speculate.memory import DrafterMemory
 from forerun.speculate.setup import DraftSetup
+from forerun.speculate.speculator import Speculator
 
 Prompt = str | Sequence[int]  # which may be a PicturePrompt
 
@@ -63,15 +67,16 @@ class Engine:
         )
         disk = DiskTier.open(options, adapter)
         try:
-            drafting = DraftSetup(checkpoint, Model.of(checkpoint), options)
-            runner, *others = load_runners(drafting.models, options)
-            speculator = drafting.speculator(runner, *others, disk=disk)
+            drafting, runner, speculator = _loaded(checkpoint, options, disk)
+        except GpuMemoryError:
+            raise
         except MemoryError as error:
             raise ForerunError(f"the system refused the memory for {self.name}; try weights=q4") from error
         self.vocabulary = runner.plan.vocabulary
         self.context = runner.context  # the most tokens in a prompt and its answer together
         self.short_of_memory = runner.short_of_memory  # the budget set the context
         self.threads = runner.threads
+        self.placement = runner.placement  # where it lies, as a phrase
 
         plans = [runner.plan, *drafting.head_plans]
         stored = disk.attach(plans, runner.backend, runner.cache) if disk else None
@@ -84,6 +89,8 @@ class Engine:
         self._intake = Intake(checkpoint, self.vocabulary, self.context, options.switches.prefilter)
         self._pictures = PictureIntake(checkpoint, options, self._driver)
         _log.info("%s: weights in %s", self.name, self.weights)
+        if self.placement != ON_CPU:
+            _log.info("running on %s", self.placement)
         if self.short_of_memory:
             _log.info("the memory budget holds a context of %d tokens", self.context)
 
@@ -244,6 +251,29 @@ class Engine:
         with closing(wait(self._driver, [partial(Generation, request)])) as events:
             for _, piece in events:
                 yield cast(Piece, piece)
+
+
+def _loaded(
+    checkpoint: Checkpoint, options: Options, disk: DiskTier | None
+) -> tuple[DraftSetup, Runner, Speculator | None]:
+    """If the card refuses what its budget allowed, `auto` asks it for less."""
+
+    def attempt(drafting: DraftSetup, where: Options) -> tuple[DraftSetup, Runner, Speculator | None]:
+        runner, *others = load_runners(drafting.models, where)
+        return drafting, runner, drafting.speculator(runner, *others, disk=disk)
+
+    target = Model.of(checkpoint)
+    where = placed(target, options)
+    while True:
+        drafting = DraftSetup(checkpoint, target, where)
+        try:
+            return attempt(drafting, where)
+        except GpuMemoryError as error:
+            traceback.clear_frames(error.__traceback__)  # they hold whatever had been loaded
+            if options.device != "auto" or options.attention_speculation is not None:
+                raise
+        gc.collect()
+        where = retreat(drafting.models, where, options)
 
 
 def _refuse_pictures(prompt: Prompt) -> None:

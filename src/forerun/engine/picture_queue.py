@@ -149,8 +149,8 @@ def _owner(sequence: Sequence) -> Sequence | None:
 
 
 def _failure(error: Exception) -> ForerunError:
-    if isinstance(error, MemoryError):
-        return UnavailableError("the system refused the memory to encode a picture; free some, and try again")
     if isinstance(error, ForerunError):
         return type(error)(str(error))  # without its frames, which hold the tower
+    if isinstance(error, MemoryError):
+        return UnavailableError("the system refused the memory to encode a picture; free some, and try again")
     return ForerunError(f"a picture could not be encoded: {error!r}")

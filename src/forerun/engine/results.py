@@ -96,4 +96,5 @@ class Status:
     pages_used: int = 0
     pages_idle: int = 0  # hold a prefix that no sequence is using
     pages_limit: int = 0
+    placement: str = ""  # where the model lies, as a phrase
     failure: str | None  # why the engine has stopped, if it has

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.cuda.choice import GpuMemoryError
 from forerun.cache.disk.restore import Restore, StepShare
 from forerun.cache.disk.tier import StoredCache
 from forerun.cache.prefix import PrefixCache
 from forerun.engine.picture_queue import PictureQueue
 from forerun.engine.sequence import Event, Sequence
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, UnavailableError
 from forerun.runtime.costs import CostCurve
 from forerun.runtime.runner import MAX_SEQUENCES
 from forerun.runtime.tower import longest_span
@@ -170,12 +171,15 @@ class Scheduler:
         for _ in range(2):
             try:
                 return take_pages()
+            except GpuMemoryError as error:
+                failure: ForerunError = UnavailableError(str(error))
             except MemoryError:
-                self.cache.clear()
-        sequence.result = ForerunError(
-            f"the system refused the memory to cache {len(sequence.tokens)} tokens; "
-            "free some memory, or send less at once"
-        )
+                failure = ForerunError(
+                    f"the system refused the memory to cache {len(sequence.tokens)} tokens; "
+                    "free some memory, or send less at once"
+                )
+            self.cache.clear()
+        sequence.result = failure
         return False
 
     def _preempt(self) -> Sequence:

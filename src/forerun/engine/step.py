@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter, sleep
 
+from forerun.backends.cuda.choice import GpuMemoryError
 from forerun.cache.disk.tier import DiskTier
 from forerun.engine.commit import commit
 from forerun.engine.results import Stats
 from forerun.engine.rows import SequenceRows, segment, share_out
 from forerun.engine.scheduler import Scheduler, Work
 from forerun.engine.sequence import Sequence
+from forerun.errors import UnavailableError
 from forerun.runtime.runner import Runner
 from forerun.speculate.speculator import Speculator
 from forerun.speculate.tree import NO_DRAFT, DraftTree
@@ -42,11 +44,7 @@ class EngineCore:
 
     def step(self) -> None:
         if work := self.scheduler.next():
-            trees = self._draft(work)
-            batch = self._run(work, trees)
-            for rows in batch:
-                commit(rows, self.runner, self.scheduler)
-            self._learn(batch)
+            self._advance(work)
         elif self.scheduler.waiting or (self.busy and not self.scheduler.running):
             sleep(_NAP)  # their grammars are compiling, or the disk is behind
         if self.speculator and not self.scheduler.running:
@@ -64,6 +62,18 @@ class EngineCore:
                 self.speculator.release()
                 if self.speculator.memory:
                     self.speculator.memory.save()
+
+    def _advance(self, work: list[Work]) -> None:
+        trees = self._draft(work)
+        try:
+            batch = self._run(work, trees)
+        except GpuMemoryError as error:  # it spoils only these sequences' own pages and states
+            for item in work:
+                self.scheduler.finish(item.sequence, UnavailableError(str(error)))
+            return
+        for rows in batch:
+            commit(rows, self.runner, self.scheduler)
+        self._learn(batch)
 
     def _draft(self, work: list[Work]) -> list[DraftTree]:
         trees = [NO_DRAFT] * len(work)

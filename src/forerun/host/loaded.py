@@ -30,8 +30,9 @@ class OpenModel(NamedTuple):
 
     model: Engine | Encoder
     format: ChatFormat | None  # if it has a chat template
-    size: int  # bytes of the budget
-    on_gpu: bool
+    size: int  # of the server's room
+    on_gpu: int  # bytes
+    held: int = 0  # bytes in all, if they differ from `size`
 
 
 class ModelLoader(Protocol):
@@ -54,7 +55,7 @@ class LoadedModel:
     entry: ModelEntry
     size: int
     context: int
-    on_gpu: bool
+    on_gpu: int  # bytes of `size`
     expires: float  # seconds since the epoch, or infinity
 
 
@@ -145,7 +146,7 @@ class LoadedModels:
             return [
                 LoadedModel(
                     x.entry,
-                    x.opened.size,
+                    x.opened.held or x.opened.size,
                     x.opened.model.context,
                     x.opened.on_gpu,
                     time.time() + x.idle_left(),

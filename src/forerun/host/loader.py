@@ -7,27 +7,33 @@ model has the same context each time, and a seed the same answer.
 import logging
 import sys
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
+from forerun.backends.cuda import choice
 from forerun.chat import Chat
 from forerun.engine import Encoder, Engine, open_engine
 from forerun.engine.encoder import encoder_bytes
 from forerun.errors import ForerunError
 from forerun.host.entry import ModelEntry
 from forerun.host.loaded import OpenModel, engine_key
+from forerun.host.rooms import Rooms
 from forerun.load import Checkpoint, choose_forms
 from forerun.models import open_checkpoint, record_encoder, record_vision, trained_context
 from forerun.models.lora import with_lora
-from forerun.options import Options, format_size, parse_size
-from forerun.runtime.costs import GPU_PRICES
-from forerun.runtime.loading import least_budget, memory_budget
+from forerun.options import Budgets, Options, format_size, parse_size
+from forerun.plan.split import Side
+from forerun.runtime.budget import Demand, cache_limits, measured_budgets, memory_budget
+from forerun.runtime.gpus import has_gpu
 from forerun.runtime.runner import Model
+from forerun.runtime.sharing import card_need, placed
+from forerun.runtime.split import split_share
 from forerun.runtime.tower import tower_bytes
 from forerun.speculate.setup import DraftSetup
 
@@ -55,28 +61,50 @@ class _Needs(NamedTuple):
     outside: int
 
 
+class _Grant(NamedTuple):
+    """What `measure` has settled for a model."""
+
+    tower: int = 0  # bytes kept out of its budget, or they would be context that the first picture takes away
+    changes: Mapping[str, Any] = {}  # to its options, where a GPU is in question
+    held: Budgets | None = None  # the most that it takes of each memory, if it uses a GPU
+
+
 class BudgetLoader:
     """With `alone`, the one model has the whole budget."""
 
     def __init__(self, options: Options, parallel: int | None = None, alone: bool = False) -> None:
         self._options, self._parallel, self._alone = options, parallel, alone
-        self._on_host = options.device != "cuda"  # or the budget is the card's
-        self._whole = 0 if alone else memory_budget(options)
+        self._on_host = options.device != "cuda" or options.gpu_layers == 0  # or the budget is the card's
+        self._whole = 0 if alone else memory_budget(options, Side(not self._on_host))
         self._process = PROCESS_BYTES if self._on_host else 0
         self.room = sys.maxsize if alone else self._whole - self._process
         # The one that was measured last. Reading a tokenizer holds the GIL, so a load does not do that again.
         self._measured: dict[Hashable, Checkpoint] = {}
-        # Kept out of an engine's budget, or it would become context that the first picture takes away.
-        self._for_towers: dict[Hashable, int] = {}
+        self._grants: dict[Hashable, _Grant] = {}
+
+    @cached_property
+    def _rooms(self) -> Rooms:
+        """Measured before any model is on the card, since a loaded one has yet to take most of its cache."""
+        options = self._options
+        host = max((self._whole if self._on_host else memory_budget(options, Side.HOST)) - self._process, 1)
+        card = 0 if choice.obstacle() else measured_budgets(options).card
+        both = host + card if options.memory is None else parse_size(options.memory) - self._process
+        return Rooms(max(self.room, 1), host, card, both)
 
     def measure(self, entry: ModelEntry) -> int:
         if self._alone:
             return 0
-        stated = parse_size(entry.settings.get("memory") or self._whole)
+        stated, grant = parse_size(entry.settings.get("memory") or self._whole), _Grant()
         with _giving_way():
             self._measured.clear()
             checkpoint = _checkpoint_of(entry)
             options = self._options_of(entry, checkpoint)
+            if options.device == "cuda" or (options.device == "auto" and has_gpu()):
+                if found := self._measure_on_gpu(entry, checkpoint, options):
+                    self._measured[engine_key(entry)] = checkpoint
+                    size, self._grants[engine_key(entry)] = found
+                    return size
+                options, grant = replace(options, device="cpu"), _Grant(changes={"device": "cpu"})
             budget = min(stated, self.room) - self._outside_of(checkpoint, options)
             needs = self._needs(checkpoint, options, max(budget, 1))
         least, room = needs.least + needs.outside, self.room
@@ -86,14 +114,56 @@ class BudgetLoader:
                 f"and the budget is {format_size(self._whole)}; raise --memory, or take a smaller "
                 + ("context or model" if options.context else "model")
             )
-        self._measured[engine_key(entry)] = checkpoint
+        self._measured[engine_key(entry)], self._grants[engine_key(entry)] = checkpoint, grant
         if stated < self._whole:
             return min(max(stated, least), room)
-        share = needs.least + int((room - least) * _CACHE_SHARE)
-        for_text = min(min(max(share, needs.usual), needs.ample) + needs.outside, room)
+        for_text = _share(needs, room)
         for_tower = min(_for_pictures(checkpoint, options), room - for_text)
-        self._for_towers[engine_key(entry)] = for_tower
+        self._grants[engine_key(entry)] = grant._replace(tower=for_tower)
         return for_text + for_tower
+
+    def _measure_on_gpu(
+        self, entry: ModelEntry, checkpoint: Checkpoint, options: Options
+    ) -> tuple[int, _Grant] | None:
+        """None if it runs on the CPU. It is placed as if alone, and given enough to be placed so again."""
+        rooms, outside = self._rooms, self._outside_of(checkpoint, options)
+        memory = parse_size(entry.settings.get("memory") or max(rooms.both - outside, 1))
+        options = replace(options, memory=memory, _budgets=Budgets(rooms.host - outside, rooms.card))
+        if checkpoint.task != "generate":
+            if options.gpu_layers == 0 or (options.device == "auto" and not rooms.card):
+                return None
+            host, card = (self._needs(checkpoint, replace(options, device=x), 0) for x in ("cpu", "cuda"))
+            # The host's room is for the case that `auto` finds fault with the card.
+            held = [Budgets(a * (options.device == "auto"), b) for a, b in zip(host, card, strict=True)][:3]
+            tower = Budgets(0, 0)
+        else:
+            checkpoint, target = _generator(checkpoint, options)
+            if (where := placed(target, options)).device != "cuda":
+                return None
+            cache_limits([target], where)
+            with _unlogged():  # the engine will say it all again
+                demand = Demand(DraftSetup(checkpoint, target, where).models, where)
+            floor = card_need([target], where) if options.device == "auto" else 0
+            held = [
+                Budgets(demand.least(*x, Side.HOST), max(demand.least(*x, Side.CARD), floor))
+                for x in self._uses(target, options)
+            ]
+            split = split_share(target.plan, where) is not None
+            for_tower = _for_pictures(checkpoint, replace(where, device="cpu" if split else "cuda"))
+            tower = Budgets(for_tower, 0) if split else Budgets(0, for_tower)
+        least, usual, ample = (rooms.size(x.host + outside, x.card) for x in held)
+        size = _share(_Needs(least, usual, ample, 0), rooms.room)
+        if entry.settings.get("memory"):
+            size = min(max(least, rooms.size(0, memory)), rooms.room)
+        given = rooms.budgets(size)
+        given = given._replace(host=given.host - outside)
+        changes = {"_budgets": given, "memory": min(memory, rooms.together(size) - outside)}
+        if size + rooms.size(*tower) > rooms.room:
+            tower = Budgets(0, 0)
+        taken = Budgets(*(min(a, b) + c for a, b, c in zip(given, held[-1], tower, strict=True)))
+        return size + rooms.size(*tower), _Grant(
+            sum(tower), changes, taken._replace(host=taken.host + outside)
+        )
 
     def load(self, entry: ModelEntry, size: int) -> OpenModel:
         started = perf_counter()
@@ -104,13 +174,13 @@ class BudgetLoader:
             self._measured.clear()
             checkpoint = checkpoint or _checkpoint_of(entry)
             options = self._options_of(entry, checkpoint)
-            for_tower = self._for_towers.get(engine_key(entry), 0)
-            outside = self._outside_of(checkpoint, options) + for_tower
+            grant = self._grants.get(engine_key(entry), _Grant())
+            outside = self._outside_of(checkpoint, options) + grant.tower
             memory = self._all_for(entry.name, checkpoint, options) if self._alone else size - outside
-            model = open_engine(checkpoint, replace(options, memory=memory))
-            opened = _opened(model, size or _resident())
+            model = open_engine(checkpoint, replace(options, **{"memory": memory, **grant.changes}))
+            opened = _opened(model, size or _resident(), grant.held)
         if isinstance(model, Engine):
-            model.grant_tower(for_tower)
+            model.grant_tower(grant.tower)
             if self._parallel:
                 model.limit_running(self._parallel)
             if opened.format is None and not entry.notes:
@@ -125,7 +195,7 @@ class BudgetLoader:
             "loaded %s in %.1f s, with %s and a context of %d",
             entry.name,
             seconds,
-            format_size(size),
+            format_size(opened.held or size),
             model.context,
         )
         return opened
@@ -181,20 +251,23 @@ class BudgetLoader:
                 for x in (1, usual, None)
             )
             return _Needs(least, min(most, whole), whole, outside)
-        checkpoint = with_lora(*choose_forms(checkpoint, options.weights), options.lora)[0]
-        checkpoint = replace(checkpoint, context=options.context)
-        target = Model.of(checkpoint)
-        models = [target]
-        if least_budget(models, options, options.context or 1) <= budget:
+        checkpoint, target = _generator(checkpoint, options)
+        demand = Demand([target], options)
+        if demand.least(options.context or 1) <= budget:
             with _unlogged():  # the engine will say it all again
                 models = DraftSetup(checkpoint, target, replace(options, memory=budget)).models
+            demand = Demand(models, options)
+        least, most, whole = (demand.least(*use) for use in self._uses(target, options))
+        return _Needs(least, most, whole, outside)
+
+    def _uses(self, target: Model, options: Options) -> list[tuple[int, int]]:
+        """The tokens and the recurrent states of the least, the usual and an ample cache."""
         context = options.context or target.context
-        return _Needs(
-            least_budget(models, options, options.context or 1),
-            least_budget(models, options, options.context or min(context, _LEAST_CONTEXT)),
-            least_budget(models, options, context * max(self._parallel or 0, _CONTEXTS), _STATES),
-            outside,
-        )
+        return [
+            (options.context or 1, 1),
+            (options.context or min(context, _LEAST_CONTEXT), 1),
+            (context * max(self._parallel or 0, _CONTEXTS), _STATES),
+        ]
 
 
 class ReadyLoader:
@@ -217,6 +290,18 @@ class ReadyLoader:
             opened.model.close()
 
 
+def _share(needs: _Needs, room: int) -> int:
+    share = needs.least + int((room - needs.least - needs.outside) * _CACHE_SHARE)
+    return min(min(max(share, needs.usual), needs.ample) + needs.outside, room)
+
+
+def _generator(checkpoint: Checkpoint, options: Options) -> tuple[Checkpoint, Model]:
+    """As the engine will open it."""
+    checkpoint = with_lora(*choose_forms(checkpoint, options.weights), options.lora)[0]
+    checkpoint = replace(checkpoint, context=options.context)
+    return checkpoint, Model.of(checkpoint)
+
+
 def _checkpoint_of(entry: ModelEntry) -> Checkpoint:
     checkpoint = open_checkpoint(entry.source)
     if entry.as_generator:
@@ -234,12 +319,13 @@ def _for_pictures(checkpoint: Checkpoint, options: Options) -> int:
         return 0
 
 
-def _opened(model: Engine | Encoder, size: int) -> OpenModel:
+def _opened(model: Engine | Encoder, size: int, held: Budgets | None = None) -> OpenModel:
     if not isinstance(model, Engine):
-        return OpenModel(model, None, size, on_gpu=False)
+        return OpenModel(model, None, size, 0, sum(held or ()))
     with model.paused() as core:
-        on_gpu = core.runner.costs.prices is GPU_PRICES
-    return OpenModel(model, Chat(model).format, size, on_gpu)
+        on_gpu = core.runner.on_gpu
+    held = (held or Budgets(size, on_gpu)) if on_gpu else Budgets(size, 0)
+    return OpenModel(model, Chat(model).format, size, held.card, sum(held))
 
 
 def _resident() -> int:

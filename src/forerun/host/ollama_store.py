@@ -32,7 +32,7 @@ _PENALTIES = {"repeat_penalty", "presence_penalty", "frequency_penalty"}
 _UNSET: dict[str, tuple[Any, ...]] = {"num_predict": (-2, -1, 0), "seed": (-1,), "tfs_z": (1,), "stop": ([],)}
 # These say how Ollama uses the machine, or what it keeps of a context that is full.
 _NEEDLESS = (
-    *("num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "num_gqa", "numa", "low_vram", "f16_kv"),
+    *("num_keep", "num_batch", "main_gpu", "num_thread", "num_gqa", "numa", "low_vram", "f16_kv"),
     *("use_mmap", "use_mlock", "penalize_newline"),
 )
 
@@ -99,6 +99,8 @@ def _read(name: str, path: Path) -> ModelEntry:
         settings["mmproj"] = str(layers["projector"][0])
     if type(context := params.pop("num_ctx", None)) is int and context > 0:
         settings["context"] = min(context, own.context or context)  # as Ollama does
+    if type(layers_on_gpu := params.pop("num_gpu", None)) is int and layers_on_gpu >= 0:
+        settings["gpu_layers"] = layers_on_gpu
     sampling, ignored = _sampling(params)
     notes = [f"{name} sets {printable(key)}, which forerun does not follow" for key in ignored]
     if own.template is None and "completion" in own.capabilities and (go := _go_template(layers)):

@@ -1,14 +1,14 @@
 """What a step costs on this machine, learnt from the steps themselves."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from forerun._native import Kalman
-from forerun.plan.ops import Attention, Experts, Plan
+from forerun.plan.ops import Attention, Experts, Op, Plan, Recurrent, Tensor
 from forerun.plan.shapes import PAGE
 
 _OVERHEAD = 2e-4  # seconds of Python around a pass
@@ -40,6 +40,7 @@ class Prices(NamedTuple):
 
 # To start from. They differ most in how cheap a further row is.
 CPU_PRICES, GPU_PRICES = Prices(), Prices(1 / 800e9, 1 / 40e12)
+_FULL, _DISCOUNT = Prices(1, 1), Prices(GPU_PRICES.read / CPU_PRICES.read, GPU_PRICES.work / CPU_PRICES.work)
 
 
 class CostCurve:
@@ -49,28 +50,37 @@ class CostCurve:
     curve steps, so each small count of rows has a factor too. One Kalman filter follows prices and factors.
     """
 
-    def __init__(self, plan: Plan, prices: Prices = CPU_PRICES) -> None:
+    def __init__(self, plan: Plan, prices: Prices = CPU_PRICES, on_card: Container[Tensor] = ()) -> None:
+        """A split model has the CPU's prices. Its ops `on_card` count for as much less as a GPU's are."""
+
+        def worth(op: Op) -> Prices:
+            return _DISCOUNT if op.out in on_card else _FULL
+
         self.prices = prices
         self.pinned = False
         self.clocked = self.priced = 0.0  # seconds in all passes so far: by the clock, and by the curve
-        self._weight_bytes = _weight_bytes(plan)
+        self._weight_bytes = _weight_bytes(plan, worth)
         self._row_work, self._logits_work = (
-            sum(w.rows * w.columns for op in plan.ops if op.out.selected == selected for w in op.matrices())
+            sum(
+                worth(op).work * w.rows * w.columns
+                for op in plan.ops
+                if op.out.selected == selected
+                for w in op.matrices()
+            )
             for selected in (False, True)
         )
         # For layers that are alike: the most positions that a row sees, and a position's bytes and work.
         self._reaches: list[tuple[float, float, float]] = []
-        alike = Counter((op.cache.group, op.reach, op.out.width) for op in plan.ops_of(Attention))
-        for (number, reach, width), layers in alike.items():
+        alike = Counter((op.cache.group, op.reach, op.out.width, worth(op)) for op in plan.ops_of(Attention))
+        for (number, reach, width, share), layers in alike.items():
             group = plan.cache.paged[number]
             read = layers * group.page_bytes / PAGE / group.layers
-            self._reaches.append((reach, read, layers * _ATTENTION * 2 * width))
-        self._state_bytes = 0
-        if state := plan.cache.state:
-            self._state_bytes = 2 * plan.cache.state_bytes  # read, and written back
-            self._row_work += (
-                _RECURRENCE * state.layers * state.value_heads * state.key_size * state.value_size
-            )
+            self._reaches.append((reach, share.read * read, share.work * layers * _ATTENTION * 2 * width))
+        self._state_bytes = 0.0
+        for op in plan.ops_of(Recurrent):
+            state, share = plan.cache.states[op.group], worth(op)
+            self._state_bytes += share.read * 2 * (state.nbytes // state.layers)  # read, and written back
+            self._row_work += share.work * _RECURRENCE * state.value_heads * state.key_size * state.value_size
         self._filter, self._state = _new_filter(), [0.0] * (2 + _COUNTS)
 
     def load(self, segments: Iterable[tuple[int, int, int]]) -> Load:
@@ -140,13 +150,13 @@ def _new_filter() -> Kalman:
     return Kalman(prior.tolist(), kept.tolist(), drift.tolist(), _NOISE)
 
 
-def _weight_bytes(plan: Plan) -> list[float]:
+def _weight_bytes(plan: Plan, worth: Callable[[Op], Prices]) -> list[float]:
     """By the count of rows. A row is taken to pick its experts at random, and each is read once."""
-    mixtures: Counter[float] = Counter()  # a row's bytes, by the share of the experts that it leaves alone
+    mixtures: dict[float, float] = defaultdict(float)  # a row's bytes, by the share of experts that it skips
     for op in plan.ops_of(Experts):
-        mixtures[1 - op.active / len(op.ups)] += sum(weight.nbytes for weight in op.matrices())
-    totals = [float(sum(weight.nbytes for weight in plan.matrices))] * 2
-    added: dict[float, float] = dict(mixtures)
+        mixtures[1 - op.active / len(op.ups)] += worth(op).read * sum(x.nbytes for x in op.matrices())
+    totals = [float(sum(worth(op).read * x.nbytes for op in plan.ops for x in op.matrices()))] * 2
+    added = dict(mixtures)
     while added and len(totals) <= _MOST_ROWS:
         added = {left: size * left for left, size in added.items()}
         totals.append(totals[-1] + math.fsum(added.values()))

@@ -1,6 +1,7 @@
 """Settles `device`, and sizes what a GPU holds. Nothing here imports torch unless a GPU is in question."""
 
 import ctypes
+import gc
 import logging
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,32 +17,64 @@ from forerun.runtime.machine import usable_threads
 _log = logging.getLogger("forerun")
 
 
-def settled(options: Options, plan: Plan, rows: int, held: Callable[[Options], int]) -> Options:
-    """With `auto` replaced. `held` gives the context on a device, and raises if the models do not fit it."""
+def settled(
+    options: Options,
+    plan: Plan,
+    rows: int,
+    held: Callable[[Options], int],
+    fitted: Callable[[Options], Options] = lambda options: options,
+    *,
+    tried: bool = True,
+) -> Options:
+    """With `auto` replaced. `held` gives the context on a device, and raises if the model does not fit it.
+
+    `fitted` may leave part of the model on the CPU.
+    """
     on_gpu, named = replace(options, device="cuda"), options.devices or ""
+    if options.gpu_layers == 0 and options.device in ("auto", "cuda"):
+        return replace(options, device="cpu")
     if options.device == "cuda" or (options.device == "auto" and named.startswith("cuda")):
         _require_gpu()
         return on_gpu
     if options.device != "auto":
         return options
-    if choice.has_driver() and not choice.interpreted() and not named.startswith("cpu"):
+    if has_gpu() and not named.startswith("cpu"):
         if options.attention_speculation is not None:  # the trial has no mesh, and two ranks must agree
-            reason: str | None = "attention speculation takes a GPU only with device=cuda"
-        elif (reason := choice.obstacle() or _failure(on_gpu, plan, rows, held)) is None:
-            return on_gpu
-        _log.warning("running on the CPU and not the GPU: %s (device=cpu turns this notice off)", reason)
+            found: Options | str = "attention speculation takes a GPU only with device=cuda"
+        else:
+            found = choice.obstacle() or _on_gpu(on_gpu, plan, rows, held, fitted, tried)
+        if isinstance(found, Options):
+            return found
+        _log.warning("running on the CPU and not the GPU: %s (device=cpu turns this notice off)", found)
     return replace(options, device="cpu")
 
 
-def _failure(options: Options, plan: Plan, rows: int, held: Callable[[Options], int]) -> str | None:
+def has_gpu() -> bool:
+    """Whether `auto` has a card to consider."""
+    return choice.has_driver() and not choice.interpreted()
+
+
+def _on_gpu(
+    options: Options,
+    plan: Plan,
+    rows: int,
+    held: Callable[[Options], int],
+    fitted: Callable[[Options], Options],
+    tried: bool,
+) -> Options | str:
+    """Or why not."""
     try:
-        context = held(options)
+        context = held(options := fitted(options))
         with suppress(ForerunError):  # the host may have no room at all
             if context < (on_cpu := held(replace(options, device="cpu"))):
                 return f"it holds a context of {context} tokens, and the CPU {on_cpu}; set a smaller context"
+        if not tried:
+            return options
         from forerun.backends.cuda.trial import fault
 
-        return fault(plan, rows, options.threads or usable_threads())
+        found = fault(plan, rows, options.threads or usable_threads(), bool(options.cpu_experts))
+        gc.collect()  # the trial's memory is part of the budget
+        return found or options
     except Exception as error:  # whatever torch, Triton or the driver raise, the CPU still works
         if "CUDA" in str(error):
             # After a kernel's fault, freeing pinned memory aborts the process. The error's frames keep it.

@@ -14,6 +14,7 @@ from forerun.plan.ops import Plan
 from forerun.runtime.costs import CostCurve
 
 MAX_SEQUENCES = 64  # that run at once; more wait their turn
+ON_CPU = "the CPU"
 TOP_K = 64  # candidates a row: room for the usual top_k of 40 or 50, and for a few that penalties push out
 
 
@@ -58,6 +59,10 @@ class Runner:
     short_of_memory: bool  # the budget set the context, not the model or the user
     layouts: Layouts
     readers: list[Callable[[KeptRows], None]] = field(default_factory=list)  # of the plan's named outputs
+    placement: str = ON_CPU  # as a phrase
+    on_gpu: int = 0  # bytes of weights and activations there, with those of the models beside it
+    drafts_on: str = "cpu"  # the device of whatever is loaded beside it
+    spare: int = 0  # bytes of a split model's budget on the host that its own cache cannot fill
 
     @property
     def failure(self) -> str | None:

@@ -16,7 +16,6 @@ from forerun.plan.batch import Backend, Capacity, Outputs, Segment
 from forerun.plan.blocks import Floats
 from forerun.plan.ops import Plan
 from forerun.plan.shapes import PAGE, pages_for
-from forerun.runtime.costs import GPU_PRICES
 from forerun.runtime.devices import Placement
 from forerun.runtime.memory import CacheLimits, Footprint, divide
 from forerun.runtime.runner import MAX_SEQUENCES, Model, Runner
@@ -62,7 +61,7 @@ def longest_span(vision: Vision) -> int:
 
 def tower_room(vision: Vision, runner: Runner, name: str, options: Options, granted: int = 0) -> TowerRoom:
     """Past the bytes that it was `granted`, spare pages go, and then context, unless that was asked for."""
-    options = replace(options, device="cuda" if runner.costs.prices is GPU_PRICES else "cpu")
+    options, granted = replace(options, device=runner.drafts_on), granted + runner.spare
     needed = tower_bytes(vision, Model(name, runner.plan, runner.context, runner.capacity.top_k), options)
     whole, *windowed = pools = runner.cache.pools
     held = sum(pool.limit * pool.page_bytes for pool in pools)

@@ -13,9 +13,11 @@ from forerun.models import Head
 from forerun.options import Options
 from forerun.plan.ops import Plan
 from forerun.plan.shapes import pages_for
-from forerun.runtime.loading import cache_limits, memory_budget
+from forerun.plan.split import Side
+from forerun.runtime.budget import cache_limits, memory_budget
 from forerun.runtime.pinned_costs import pin_costs
 from forerun.runtime.runner import Model, Runner
+from forerun.runtime.split import split_share
 from forerun.speculate.draft_models import SmallModel, allowance, published_for
 from forerun.speculate.drafters import assistant, block, head
 from forerun.speculate.drafters.base import Proposer
@@ -39,6 +41,7 @@ _HEADS = {"mtp": head, "eagle": head, "assistant": assistant, "dflash": block, "
 class DraftSetup:
     """Who will guess for a target. Load `models`, the target first, and give `speculator` their runners.
 
+    The options' device is settled, so a draft takes only the room that the target leaves there.
     With `patient`, a small model that `auto` takes is among them. Otherwise it may come later.
     """
 
@@ -129,8 +132,9 @@ class DraftSetup:
         published = published_for(self._checkpoint, target, any_family=exact)
         if patient:
             return self._first(self._finder.small_models([x.name for x in published]))
+        budget = memory_budget(options, Side.HOST if split_share(target.plan, options) else None)
         for i, small in enumerate(published):  # the later ones are smaller, and fit where this does
-            self._target = replace(target, reserved=allowance(small, memory_budget(options)))
+            self._target = replace(target, reserved=allowance(small, budget))
             if self._roomy([]):
                 self._late = [x.name for x in published[i:]]
                 break

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ import triton
 from numpy.typing import NDArray
 
 from forerun.backends.cuda.cache import DeviceCache, require
+from forerun.backends.cuda.choice import GpuMemoryError
 from forerun.backends.cuda.compiler import CudaProgram
 from forerun.backends.cuda.gpu import Gpu, PinnedBuffer
 from forerun.backends.cuda.graphs import Replayer
@@ -20,6 +22,8 @@ from forerun.options import Switches
 from forerun.plan.batch import NO_LOGITS, Batch, Capacity, Outputs
 from forerun.plan.mesh_ops import MeshOp
 from forerun.plan.ops import LOGITS, Op, Plan
+
+_Backend = TypeVar("_Backend", bound="CudaBackend")
 
 
 class CudaBackend:
@@ -38,11 +42,11 @@ class CudaBackend:
         self._begun: Batch | None = None
         self.ngrams: NgramFeed = NgramFeed(plan, cache_of.ngrams if cache_of else None)
         named = {name: x for name, x in plan.outputs.items() if name != LOGITS}
-        with self.gpu.working():
+        with self.gpu.working(GpuMemoryError):
             self.weights: DeviceWeights = weights_of.weights if weights_of else DeviceWeights(self.gpu)
             self.cache: DeviceCache = cache_of.cache if cache_of else DeviceCache(self.gpu, plan.cache)
             program = self.program = CudaProgram(plan, capacity, self.weights, self.cache)
-            self.replayer = MeshReplayer(program) if plan.ops_of(MeshOp) else Replayer(program)
+            self.replayer = self._new_replayer(plan)
             self.replayer.instructions(Bucket(8, 8, False))  # loads the remaining weights
             self._copies = {
                 x: PinnedBuffer(self.gpu, capacity.rows * x.width, torch.float32) for x in named.values()
@@ -60,20 +64,16 @@ class CudaBackend:
             raise ValueError("this plan is not one for two devices")
         return self.replayer
 
-    def companion(self, plan: Plan, capacity: Capacity, *, own_cache: bool) -> "CudaBackend":
-        other = CudaBackend(plan, capacity, self.gpu, weights_of=self, cache_of=None if own_cache else self)
+    def companion(self: _Backend, plan: Plan, capacity: Capacity, *, own_cache: bool) -> _Backend:
+        other = type(self)(plan, capacity, self.gpu, weights_of=self, cache_of=None if own_cache else self)
         if self._settings:
             other.configure(*self._settings)
         return other
 
     def run(self, batch: Batch) -> Outputs:
         program, step, self._begun = self.program, self.program.step, None
-        with self.gpu.working():
-            bucket = step.prepare(self.ngrams.fed(batch))
-            for recurrence in program.recurrences.values():
-                recurrence.prepare(batch)
-            if program.sparse:
-                program.sparse.prepare(batch)
+        with self.gpu.working(GpuMemoryError):
+            bucket = self._prepare(self.ngrams.fed(batch))
             cold = step.rows > 0 and self.replayer.run(bucket)
             if program.ranking:
                 program.ranking.pull(step.selected)
@@ -92,7 +92,7 @@ class CudaBackend:
         return self.run(self._begun)
 
     def add_pages(self, count: int, layout: str = "tiled", groups: Sequence[int] | None = None) -> None:
-        with self.gpu.working(MemoryError):
+        with self.gpu.working(GpuMemoryError):
             for group in self._chosen(groups):
                 self.groups[group].add(count, layout)
 
@@ -115,7 +115,7 @@ class CudaBackend:
         """The sources may lie in another backend's cache, on the same card."""
         other = source or self
         foreign = other.gpu is not self.gpu
-        with self.gpu.working():
+        with self.gpu.working(GpuMemoryError):
             if foreign:
                 other.gpu.wait()
             for group in self._chosen(groups):
@@ -124,18 +124,18 @@ class CudaBackend:
                 self.gpu.wait()
 
     def add_states(self, count: int) -> None:
-        with self.gpu.working(MemoryError):
+        with self.gpu.working(GpuMemoryError):
             self.cache.add_states(count)
 
     def copy_state(self, source: int, target: int) -> None:
-        with self.gpu.working():
+        with self.gpu.working(GpuMemoryError):
             self.cache.state(target).copy_(self.cache.state(source))
         self.ngrams.copy_state(source, target)
 
     def accept(self, state: int, nodes: list[int]) -> None:
         if not self.program.recurrences:
             raise ValueError("this model has no recurrent state")
-        with self.gpu.working():
+        with self.gpu.working(GpuMemoryError):
             for recurrence in self.program.recurrences.values():
                 recurrence.accept(state, nodes)
         self.ngrams.accept(state, nodes)
@@ -146,19 +146,19 @@ class CudaBackend:
         return f"cuda {card}, torch {torch.__version__}, triton {triton.__version__}"
 
     def read_page(self, group: int, page: int, count: int) -> NDArray[np.uint8]:
-        with self.gpu.working(MemoryError):
+        with self.gpu.working(GpuMemoryError):
             return self.groups[group].read(page, count)
 
     def write_page(self, group: int, page: int, count: int, data: NDArray[np.uint8]) -> None:
-        with self.gpu.working():
+        with self.gpu.working(GpuMemoryError):
             self.groups[group].write(page, count, data)
 
     def read_state(self, state: int) -> list[NDArray[np.uint8]]:
-        with self.gpu.working():
+        with self.gpu.working(GpuMemoryError):
             return [self.cache.state(state).to("cpu", copy=True).numpy(), *self.ngrams.read_state(state)]
 
     def write_state(self, state: int, parts: list[NDArray[np.uint8]]) -> None:
-        with self.gpu.working():
+        with self.gpu.working(GpuMemoryError):
             self.cache.state(state).copy_(torch.from_numpy(parts[0]))
         self.ngrams.write_state(state, parts[1:])
 
@@ -168,6 +168,18 @@ class CudaBackend:
     def timeline(self) -> list[tuple[Op | None, float, float]]:
         """What ran in the last step, if that was traced."""
         return self.replayer.timeline
+
+    def _new_replayer(self, plan: Plan) -> Replayer:
+        return MeshReplayer(self.program) if plan.ops_of(MeshOp) else Replayer(self.program)
+
+    def _prepare(self, batch: Batch) -> Bucket:
+        program = self.program
+        bucket = program.step.prepare(batch)
+        for recurrence in program.recurrences.values():
+            recurrence.prepare(batch)
+        if program.sparse:
+            program.sparse.prepare(batch)
+        return bucket
 
     def _chosen(self, groups: Sequence[int] | None) -> Sequence[int]:
         every = range(len(self.groups))

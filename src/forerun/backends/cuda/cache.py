@@ -138,7 +138,10 @@ class DevicePages:
         """They are taken several at a time, since torch gives 20 MB to each one or two of the usual size."""
         if not (spare := self._spare.setdefault(words, [])):
             count = min(len(self.slabs) + 1, divide_up(_TAKEN_BYTES, 2 * words))
-            spare += self.gpu.zeros(count * words, torch.int16).view(count, words).unbind()
+            try:
+                spare += self.gpu.zeros(count * words, torch.int16).view(count, words).unbind()
+            except torch.OutOfMemoryError:  # the one that is needed may still fit
+                return self.gpu.zeros(words, torch.int16)
         return spare.pop()
 
     def _add(self, count: int, order: str, layers: int) -> list[int]:

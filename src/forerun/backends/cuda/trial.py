@@ -7,9 +7,12 @@ from numpy.typing import NDArray
 
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.cuda.backend import CudaBackend
+from forerun.backends.cuda.relay import RelayBackend
+from forerun.backends.split import SplitBackend
 from forerun.plan import ops
 from forerun.plan.batch import Backend, Capacity, Logits, Segment
 from forerun.plan.ops import LOGITS, Plan, Tensor
+from forerun.plan.split import Division
 from forerun.plan.weights import Weight
 
 _TOKENS = 40  # so many take the prefill tile
@@ -17,12 +20,17 @@ _BEST = 8
 _TOLERANCE = 0.05  # sums in another order flip some roundings to 8 bits; a fault gives errors near 1
 
 
-def fault(plan: Plan, rows: int, threads: int) -> str | None:
+def fault(plan: Plan, rows: int, threads: int, split: bool = False) -> str | None:
+    """With `split`, the embedding and the experts stay on the CPU, which tries the crossings too."""
     short, capacity = _first_layers(plan), Capacity(max(rows, _TOKENS), _BEST)
     *trunk, last = range(_TOKENS)
     text = Segment([*trunk, last], 0, [0], [], 1, state=0)
     expected = _row(_run(CpuBackend(short, capacity, threads), short, [text]))
-    gpu = CudaBackend(short, capacity)
+    if split:
+        division = Division.with_ops(short, (op for op in short.ops if not isinstance(op, ops.Experts)))
+        gpu: Backend = SplitBackend.of(short, capacity, division, threads, RelayBackend.of)
+    else:
+        gpu = CudaBackend(short, capacity)
     whole = _row(found := _run(gpu, short, [text]))
     error = np.linalg.norm(whole - expected) / np.linalg.norm(expected)
     if not error <= _TOLERANCE:
