@@ -26,6 +26,7 @@ def test_info_describes_a_model_that_would_not_fit_in_memory(forerun, folder):
 
 
 def test_info_prints_a_model_as_text(forerun, model):
-    text = forerun("info", model).stdout
+    text = forerun("info", model, "--device", "cpu").stdout
     assert "q8, as stored" in text
     assert "2: <|im_end|>" in text
+    assert ["placement", "the", "CPU"] in [line.split() for line in text.splitlines()]

@@ -80,7 +80,10 @@ def _model(entry: ModelEntry, options: Options) -> dict[str, Any]:
 
 def _writer(entry: ModelEntry, checkpoint: "Checkpoint", plan: "Plan", options: Options) -> dict[str, Any]:
     from forerun.load import template_source
+    from forerun.models import trained_context
     from forerun.plan.shapes import PAGE
+    from forerun.runtime.runner import Model
+    from forerun.runtime.sharing import planned_placement
 
     cache = plan.cache.stored_as(options.kv, options.recurrent_state)
     return {
@@ -90,6 +93,7 @@ def _writer(entry: ModelEntry, checkpoint: "Checkpoint", plan: "Plan", options: 
         "vocabulary": plan.vocabulary,
         "cache_per_token_bytes": cache.page_bytes // PAGE,
         "recurrent_state_bytes": cache.state_bytes,
+        "placement": planned_placement(Model(checkpoint.name, plan, trained_context(checkpoint)), options),
         "chat_template": template_source(checkpoint, options.chat_template) is not None,
         "end_tokens": {
             token: checkpoint.tokenizer.token_bytes(token).decode(errors="replace")
