@@ -4,7 +4,7 @@
 
 FOLDER holds files named ggml-vocab-*.gguf, as llama.cpp's `models` does, with or without .inp and .out files.
 A file NAME.gguf.json beside one is the publisher's tokenizer.json, which is compared too.
-PYTHON is an interpreter that has llama-cpp-python. Some differences are meant: docs/models.md lists
+PYTHON is an interpreter that has llama-cpp-python. Some differences are meant: gguf_vocabulary.py lists
 where forerun follows the publisher instead.
 """
 

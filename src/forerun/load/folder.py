@@ -15,6 +15,7 @@ from forerun.load.safetensors import Renames, read_tensors
 from forerun.load.template import stated_template
 from forerun.load.text import one_line, read_file, read_json
 from forerun.load.tokenizer import Tokenizer
+from forerun.load.tokenizer_library import added_tokens, parse
 from forerun.plan.weights import Weight, decode
 
 MODELOPT = "hf_quant_config.json"  # NVIDIA's checkpoints may have this in place of a quantization_config
@@ -153,13 +154,7 @@ def _sampling_defaults(generation: dict[str, Any], path: Path) -> dict[str, floa
 def _tokenizer(path: Path, settings: dict[str, Any], pipeline: Pipeline | None) -> Tokenizer:
     if not path.exists():
         raise ForerunError(f"{path} is missing; save the tokenizer with transformers, which writes it")
-    text = read_file(path)
-    try:
-        backend = tokenizers.Tokenizer.from_str(text)
-    except (KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # the library raises nothing narrower, and its panics are no Exception
-        raise ForerunError(f"{path} is not a valid tokenizer: {one_line(error)}") from error
+    backend = parse(read_file(path), str(path))
     try:
         named = _add_configured_tokens(backend, settings)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -174,7 +169,7 @@ def _tokenizer(path: Path, settings: dict[str, Any], pipeline: Pipeline | None) 
 
 def _add_configured_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
     """Add the tokens that only tokenizer_config.json lists. Returns those that have roles."""
-    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    known = {token["content"] for token in added_tokens(backend)}
     listed = settings.get("added_tokens_decoder") or {}
     for entry in (listed[key] for key in sorted(listed, key=int)):
         if entry["content"] not in known:

@@ -7,8 +7,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from forerun.errors import ForerunError
 from forerun.load.gguf_file import Metadata
-from forerun.load.text import one_line
 from forerun.load.tokenizer import SPACE_MARK
+from forerun.load.tokenizer_library import Step, assemble, reported
 
 _CHARSMAP = "tokenizer.ggml.precompiled_charsmap"
 
@@ -29,7 +29,9 @@ def word_piece_tokenizer(
 ) -> tokenizers.Tokenizer:
     """Older files do not say whether text is lowercased. It is, if the vocabulary has no capital."""
     lowercase = metadata.get("tokenizer.ggml.normalizer.lowercase", bool)
-    backend = tokenizers.Tokenizer(models.WordPiece(vocabulary, unk_token=unknown))
+    backend = tokenizers.Tokenizer(
+        models.WordPiece(vocabulary, unk_token=unknown, max_input_chars_per_word=100)
+    )
     backend.normalizer = normalizers.BertNormalizer(
         lowercase="A" not in vocabulary if lowercase is None else lowercase,
         strip_accents=metadata.get("tokenizer.ggml.normalizer.strip_accents", bool),
@@ -46,9 +48,20 @@ def unigram_tokenizer(metadata: Metadata, tokens: list[str], unknown: int | None
         raise ForerunError(f"{metadata.path} has {len(tokens)} tokens but {len(scores)} scores")
     # An unknown character scores less than the worst piece, which must not be one of the converter's fillers.
     pieces = [(text, 0.0 if score <= -10000 else score) for text, score in zip(tokens, scores, strict=True)]
-    backend = tokenizers.Tokenizer(models.Unigram(pieces, unknown, False))
+    # XLM-RoBERTa's tokenizer splits at any run of white space, whatever remove_extra_whitespaces says.
+    spaced = metadata.get("tokenizer.ggml.add_space_prefix", bool) is not False
+    scheme = "always" if spaced else "never"
+    metaspace: Step = {
+        "type": "Metaspace",
+        "replacement": SPACE_MARK,
+        "prepend_scheme": scheme,
+        "split": True,
+    }
+    words = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace]}
+    model = models.Unigram(pieces, unknown, False)
+    backend = assemble(model, pre_tokenizer=words if spaced else metaspace, decoder=metaspace)
     if stated := metadata.get(_CHARSMAP, list):
-        try:
+        with reported(f"{metadata.path} is damaged: its {_CHARSMAP}"):
             # Ollama's converter has written it as the letters of its base64.
             rules = (
                 base64.b64decode("".join(stated))
@@ -56,15 +69,4 @@ def unigram_tokenizer(metadata: Metadata, tokens: list[str], unknown: int | None
                 else bytes(x & 255 for x in stated)
             )
             backend.normalizer = normalizers.Precompiled(rules)
-        except (KeyboardInterrupt, SystemExit):
-            raise
-        except BaseException as error:  # the library raises nothing narrower, and its panics are no Exception
-            raise ForerunError(f"{metadata.path} is damaged: its {_CHARSMAP}: {one_line(error)}") from error
-    # XLM-RoBERTa's tokenizer splits at any run of white space, whatever remove_extra_whitespaces says.
-    spaced = metadata.get("tokenizer.ggml.add_space_prefix", bool) is not False
-    metaspace = pre_tokenizers.Metaspace(SPACE_MARK, prepend_scheme="always" if spaced else "never")
-    backend.pre_tokenizer = (
-        pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), metaspace]) if spaced else metaspace
-    )
-    backend.decoder = decoders.Metaspace(SPACE_MARK)
     return backend

@@ -1,16 +1,30 @@
-"""The tokenizer that a GGUF file's metadata describes."""
+"""The tokenizer that a GGUF file's metadata describes.
+
+Where llama.cpp and a model's publisher differ, this follows the publisher:
+
+- SentencePiece text that has a space after a control token keeps that one, and llama.cpp adds a second.
+- Qwen composes a letter and a combining accent (NFC), against three of llama.cpp's `qwen35` test cases.
+- Granite 3, whose files name `refact`, keeps digits together.
+- Kimi K2 splits scripts with combining marks by its own pattern.
+- Phi-3, Phi-4 and Phi-4-mini drop whitespace after a control token, and Phi-4 before one too. llama.cpp does
+  so only if the model's name says Phi-3.
+
+The splitting rules were compared with llama.cpp's test cases or the publishers' tokenizers, but for `default`
+and `roberta-bpe`, which have met only small test vocabularies.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import models
 
 from forerun.errors import ForerunError
 from forerun.load.gguf_controls import control_rules
 from forerun.load.gguf_encoder_vocabulary import unigram_tokenizer, word_piece_tokenizer, word_pieces
 from forerun.load.gguf_file import Metadata
 from forerun.load.tokenizer import SPACE_MARK, Tokenizer
+from forerun.load.tokenizer_library import BYTE_LEVEL, Step, assemble
 
 LLAMA3_BOS = "<|begin_of_text|>"  # by which that vocabulary is known
 
@@ -116,7 +130,7 @@ def read_tokenizer(metadata: Metadata, own: Mapping[str, PreTokenizer], writes: 
     controls = rules.always_control
     kinds = [_CONTROL if text in controls else kind for text, kind in zip(tokens, kinds, strict=True)]
 
-    adds_eos = False
+    adds_eos = spaced = False
     # Ollama's converter gives this name as the pre-tokenizer's.
     if "gemma4" in (model, metadata.get("tokenizer.ggml.pre", str)):
         # Early files say that it takes no BOS, and the model's text is nonsense without one.
@@ -125,7 +139,11 @@ def read_tokenizer(metadata: Metadata, own: Mapping[str, PreTokenizer], writes: 
     elif model == "gpt2":
         backend, adds_bos = _byte_level(metadata, vocabulary, own)
     elif model == "llama":
-        backend, adds_bos = _sentencepiece(metadata, vocabulary, kinds), True
+        spaced = metadata.get("tokenizer.ggml.add_space_prefix", bool) is not False
+        backend, adds_bos = (
+            _pieces(vocabulary, _scored_merges(metadata, vocabulary, kinds), kinds, spaced),
+            True,
+        )
     elif word_piece:  # as in llama.cpp, it gets its marks whatever the file says
         marked = dict.fromkeys(("tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"), True)
         metadata = replace(metadata, values=metadata.values | marked)
@@ -149,16 +167,29 @@ def read_tokenizer(metadata: Metadata, own: Mapping[str, PreTokenizer], writes: 
         ]
     )
 
-    def added(key: str, default: bool) -> list[tuple[str, int]]:
+    def added(key: str, default: bool) -> list[int]:
         wanted, token = metadata.get(f"tokenizer.ggml.add_{key}_token", bool), ids[f"{key}_token"]
-        return [(key, token)] if (default if wanted is None else wanted) and token is not None else []
+        return [token] if (default if wanted is None else wanted) and token is not None else []
 
-    before, after = added("bos", adds_bos), added("eos", adds_eos)
-    single, ends = [*dict(before), "$A", *dict(after)], list(dict(after))
-    # A pair's second text has its own token type in BERT, and comes after a second mark in RoBERTa.
-    second = [f"{part}:1" for part in ("$B", *ends)] if word_piece else [*ends, "$B", *ends]
-    backend.post_processor = processors.TemplateProcessing(single, single + second, before + after)
-    return Tokenizer(backend, named, str(metadata.path), max(vocabulary.values(), default=-1) + 1, writes)
+    marks = _marks(added("bos", adds_bos), added("eos", adds_eos), word_piece)
+    backend.post_processor = assemble(models.BPE(), post_processor=marks).post_processor
+    size = max(vocabulary.values(), default=-1) + 1
+    return Tokenizer(backend, named, str(metadata.path), size, writes, spaced)
+
+
+def _marks(before: list[int], after: list[int], typed: bool) -> Step:
+    """A pair's second text is `typed` apart in BERT, and comes after a second mark in RoBERTa."""
+
+    def template(parts: list[int | str], type_id: int) -> list[Step]:
+        return [
+            {"Sequence" if isinstance(part, str) else "SpecialToken": {"id": str(part), "type_id": type_id}}
+            for part in parts
+        ]
+
+    single = template([*before, "A", *after], 0)
+    second = template(["B", *after], 1) if typed else template([*after, "B", *after], 0)
+    tokens = {str(token): {"id": str(token), "ids": [token], "tokens": [""]} for token in before + after}
+    return {"type": "TemplateProcessing", "single": single, "pair": single + second, "special_tokens": tokens}
 
 
 def _word_piece_roles(metadata: Metadata, tokens: list[str]) -> dict[str, int | None]:
@@ -222,34 +253,34 @@ def _byte_level(
             f"{metadata.path}: the pre-tokenizer {name!r} is not supported; use the original checkpoint"
         )
     merges = _merges(metadata, vocabulary)
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
-    steps: list[pre_tokenizers.PreTokenizer] = []
-    if splitting.single_digits:
-        steps.append(pre_tokenizers.Digits(individual_digits=True))
+    steps: list[Step] = [{"type": "Digits", "individual_digits": True}] if splitting.single_digits else []
     for pattern in filter(None, (*splitting.isolated, splitting.pattern)):
-        steps.append(pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"))
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern))
-    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    if splitting.composed:
-        backend.normalizer = normalizers.NFC()
-    backend.decoder = decoders.ByteLevel()
+        steps.append(
+            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        )
+    spelling = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    steps.append(spelling | {"use_regex": not splitting.pattern})
+    backend = assemble(
+        models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words, **BYTE_LEVEL),
+        normalizer={"type": "NFC"} if splitting.composed else None,
+        pre_tokenizer={"type": "Sequence", "pretokenizers": steps},
+        decoder=spelling,
+    )
     return backend, splitting.adds_bos
 
 
-def _sentencepiece(metadata: Metadata, vocabulary: dict[str, int], kinds: list[int]) -> tokenizers.Tokenizer:
+def _scored_merges(metadata: Metadata, vocabulary: dict[str, int], kinds: list[int]) -> list[tuple[str, str]]:
     """SentencePiece joins the neighbours that make the best-scored piece: every cut of a piece is a merge."""
     scores = metadata.list_of("tokenizer.ggml.scores", float)
     if len(scores) != len(kinds):
         raise ForerunError(f"{metadata.path} has {len(kinds)} tokens but {len(scores)} scores")
     pieces = [text for text, token in vocabulary.items() if kinds[token] == _NORMAL and len(text) <= 512]
-    merges = [
+    return [
         (piece[:cut], piece[cut:])
         for piece in sorted(pieces, key=lambda piece: -scores[vocabulary[piece]])
         for cut in range(1, len(piece))
         if piece[:cut] in vocabulary and piece[cut:] in vocabulary
     ]
-    spaced = metadata.get("tokenizer.ggml.add_space_prefix", bool) is not False
-    return _pieces(vocabulary, merges, kinds, spaced)
 
 
 def _pieces(
@@ -261,13 +292,11 @@ def _pieces(
     control token alone, so it gets one too, unless it has one: a template that writes it means that space.
     """
     unknown = next((text for text, token in vocabulary.items() if kinds[token] == _UNKNOWN), None)
-    model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    backend = tokenizers.Tokenizer(model)
-    backend.normalizer = normalizers.Replace(" ", SPACE_MARK)
-    if spaced:
-        # Metaspace adds its character only where that is missing, and no plain space is left by now.
-        at_start = pre_tokenizers.Metaspace(" ", prepend_scheme="first", split=False)
-        after_controls = pre_tokenizers.Metaspace(SPACE_MARK, prepend_scheme="always", split=False)
-        backend.pre_tokenizer = pre_tokenizers.Sequence([at_start, after_controls])
-    backend.decoder = decoders.Sequence([decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback()])
-    return backend
+    metaspace = {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": "always", "split": False}
+    unmark = {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "}
+    return assemble(
+        models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True),
+        normalizer={"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK},
+        pre_tokenizer=metaspace if spaced else None,
+        decoder={"type": "Sequence", "decoders": [unmark, {"type": "ByteFallback"}]},
+    )

@@ -5,7 +5,8 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import normalizers
@@ -13,13 +14,15 @@ from tokenizers import normalizers
 from forerun.errors import ForerunError
 from forerun.load.long_text import encode_in_windows, refuse_if_far_over
 from forerun.load.quoting import Quoting
-from forerun.load.text import one_line, well_formed
+from forerun.load.text import well_formed
+from forerun.load.tokenizer_library import KEEPS_OFFSETS, added_tokens, encode_many, finish, reported
 
 SPACE_MARK = "\u2581"  # SentencePiece's spelling of a space
 
 # Byte-level BPE spells a visible Latin-1 byte as itself, and the others in order from U+0100.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN1 = {0x100 + n: byte for n, byte in enumerate(_INVISIBLE)}
+_SPACES = (" ", SPACE_MARK)
 _LONG, _VERY_LONG = 8192, 1 << 19  # characters
 _TAG = re.compile(r"<\S+>|\[/?[A-Z_]+\]")
 _UNMARKED_ROLES = ("<｜User｜>", "<｜Assistant｜>")  # DeepSeek starts turns with these ordinary tokens
@@ -41,10 +44,12 @@ class Tokenizer:
         source: str,
         size: int | None = None,
         writes: bool = True,
+        spaced: bool = False,
     ) -> None:
         """Takes `backend` over. `named` spells the tokens that have roles, such as "bos_token".
 
-        Only a model that `writes` text needs tokens that spell it exactly.
+        Only a model that `writes` text needs tokens that spell it exactly. With `spaced`, a text that starts
+        with a space gets another, as in SentencePiece; the backend adds one only where there is none.
         """
         decoder = backend.decoder.__getstate__().decode() if backend.decoder is not None else ""
         self._byte_level = '"ByteLevel"' in decoder
@@ -55,54 +60,46 @@ class Tokenizer:
                 f"{source}: a {type(backend.model).__name__} tokenizer that is neither byte-level nor "
                 "SentencePiece is not supported"
             )
-        added = backend.get_added_tokens_decoder()
-        if roles := [_matched_early(token) for token in added.values() if token.content in _UNMARKED_ROLES]:
-            backend.add_special_tokens(roles)
-            added = backend.get_added_tokens_decoder()
-        self.size: int = size or max(backend.get_vocab_size(False), max(added, default=-1) + 1)
-        self.named = dict(named)
-        self.controls: Mapping[str, int] = {
-            token.content: id_ for id_, token in added.items() if token.special and token.content
-        }
-        self._control_ids = frozenset(self.controls.values())
-        tags = [t for t in added.values() if not t.special and _TAG.fullmatch(t.content)]
-        self._quoting = Quoting(self.controls, [tag.content for tag in tags])
-        # Filled as tokens are asked for. An added token is spelled plainly, not in the byte alphabet.
-        self._bytes = {id_: t.content.encode() for id_, t in added.items() if t.special or self._byte_level}
+        added = added_tokens(backend)
+        specials = [token for token in added if token["special"] or token["content"] in _UNMARKED_ROLES]
+        controls = dict.fromkeys(token["content"] for token in specials if token["content"])
+        tags = [t for t in added if t["content"] not in controls and _TAG.fullmatch(t["content"])]
+        self._quoting = Quoting(controls, [tag["content"] for tag in tags])
+        self._spaced = spaced
+        self._spaced_tokens = tuple(t["content"] for t in added if t["content"].startswith(_SPACES))
 
-        backend.no_truncation()
-        backend.no_padding()
-        # Quoting needs control tokens to be matched before the text is normalized, as nearly all are.
-        late = [token for token in added.values() if token.special and token.normalized]
-        backend.add_special_tokens([_matched_early(token) for token in late])
-        # And tags. Under SentencePiece's normalizer that would change how the text beside them splits.
-        if self._byte_level and (late_tags := {tag.content for tag in tags if tag.normalized}):
-            backend = _with_early_tags(backend, late_tags)
-        steps = [
-            normalizers.Replace(stand_in, opener) for opener, stand_in in self._quoting.stand_ins.items()
-        ]
-        own = [] if backend.normalizer is None else [backend.normalizer]
-        backend.normalizer = normalizers.Sequence([*steps, *own])
-        self._backend = backend
+        with reported(f"{source}: tokenizers {tokenizers.__version__} cannot use this tokenizer"):
+            # Quoting needs control tokens to be matched before the text is normalized, as nearly all are.
+            late = [token for token in specials if token["normalized"] or not token["special"]]
+            backend.add_special_tokens([_matched_early(token) for token in late])
+            # And tags. Under SentencePiece's normalizer that would change how the text beside them splits.
+            if self._byte_level and (late_tags := {tag["content"] for tag in tags if tag["normalized"]}):
+                backend = _with_early_tags(backend, late_tags)
+            steps = [normalizers.Replace(new, opener) for opener, new in self._quoting.stand_ins.items()]
+            own = [] if backend.normalizer is None else [backend.normalizer]
+            backend.normalizer = normalizers.Sequence([*steps, *own])
+            self._backend = finish(backend)
+
+        ids = {t["content"]: self._backend.token_to_id(t["content"]) for t in added if t["content"]}
+        self.size: int = size or max(self._backend.get_vocab_size(False), max(ids.values(), default=-1) + 1)
+        self.named = dict(named)
+        self.controls: Mapping[str, int] = {text: ids[text] for text in controls}
+        self._control_ids = frozenset(self.controls.values())
+        # Filled as tokens are asked for. An added token is spelled plainly, not in the byte alphabet.
+        self._bytes = {
+            id_: text.encode() for text, id_ in ids.items() if text in controls or self._byte_level
+        }
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         """A raw prompt: control tokens in it are parsed, and BOS is added if the model wants it.
 
         A text far over `limit` tokens raises `ContextOverflowError`, after work in proportion to the limit.
         """
-        text = self._quoting.verbatim(text)
-        if limit is not None:
-            refuse_if_far_over(self._encode, text, limit)
-        whole = limit is not None or len(text) <= _VERY_LONG
-        encoding = self._encode(text if whole else text[: _VERY_LONG // 8], add_special_tokens=True)
-        ids: list[int] = encoding.ids
-        added: list[int] = encoding.special_tokens_mask
-        if not whole:  # its start has shown what goes around it
-            before = added.index(0) if 0 in added else len(ids)
-            ids[before : before + added.count(0)] = encode_in_windows(self._encode, text)
-        if len(ids) > 1 and ids[0] == ids[1] and added[:2] == [1, 0]:
-            return ids[1:]  # the text has its own BOS
-        return ids
+        ids = self.encode_bare(text, limit)
+        before, after = self._around
+        if len(before) == 1 and ids[:1] == before:  # the text has its own BOS
+            return ids + after
+        return before + ids + after
 
     def encode_bare(self, text: str, limit: int | None = None) -> list[int]:
         """As `encode`, with nothing added."""
@@ -117,16 +114,17 @@ class Tokenizer:
 
     def encode_quoted(self, text: str, limit: int | None = None) -> list[int]:
         """A template's output, with quoted text in it. Nothing is added."""
+        text = self._with_space(text)
         if limit is not None:
             refuse_if_far_over(self._encode, text, limit)
-        elif len(text) > _VERY_LONG:
+        elif len(text) > _VERY_LONG and KEEPS_OFFSETS:
             return encode_in_windows(self._encode, text)
         return list(self._encode(text).ids)
 
     def encode_many(self, quoted: list[str]) -> list[list[int]]:
         """As `encode_quoted`, for many texts of a bounded length at once."""
-        with _reported(quoted):
-            return [x.ids for x in self._backend.encode_batch_fast(quoted, add_special_tokens=False)]
+        with _encoding(quoted):
+            return encode_many(self._backend, list(map(self._with_space, quoted)))
 
     def verbatim(self, text: str) -> str:
         """Mark text so that `encode_quoted` reads it as `encode` does, control tokens and all."""
@@ -134,20 +132,23 @@ class Tokenizer:
 
     def frame(self, texts: int) -> TokenFrame:
         """What the tokenizer puts around one text, or around a pair."""
-        with _reported([]):
-            probe = self._backend.encode("a", "a" if texts == 2 else None)
-        places = [i for i, added in enumerate(probe.special_tokens_mask) if not added]
-        if not places:
+        word = self._encode("a").ids
+        if not word:
             raise ForerunError("the model's tokenizer makes no token of the text 'a'")
-        size, ids = len(places) // texts, probe.ids
-        starts = places[::size]
-        runs = zip([0, *(start + size for start in starts)], [*starts, len(ids)], strict=True)
-        second = probe.type_ids.index(1) - size if texts == 2 and 1 in probe.type_ids[size:] else None
-        return TokenFrame([ids[start:end] for start, end in runs], second)
+        with _encoding([]):
+            probe = self._backend.encode("a") if texts == 1 else self._backend.encode_batch([("a", "a")])[0]
+            marks, rest = [], probe.ids
+            for _ in range(texts):
+                start = rest.index(word[0])
+                marks.append(rest[:start])
+                rest = rest[start + len(word) :]
+        typed = texts == 2 and 1 in probe.type_ids[len(word) :]
+        return TokenFrame([*marks, rest], probe.type_ids.index(1) - len(word) if typed else None)
 
     def token_id(self, spelling: str) -> int | None:
         """The id of a token as the vocabulary spells it."""
-        return self._backend.token_to_id(spelling)
+        found: int | None = self._backend.token_to_id(spelling)
+        return found
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the text, which may be part of a character. Padding ids add nothing."""
@@ -161,7 +162,7 @@ class Tokenizer:
 
     def named_id(self, role: str) -> int | None:
         """The id of "bos_token", "eos_token" and the like."""
-        return self._backend.token_to_id(self.named[role]) if role in self.named else None
+        return self.token_id(self.named[role]) if role in self.named else None
 
     def spellings(self) -> list[bytes]:
         """Every token's bytes, by its id."""
@@ -174,12 +175,25 @@ class Tokenizer:
             table.pop()
         return hashlib.sha256(b"".join(len(data).to_bytes(4, "little") + data for data in table)).hexdigest()
 
-    def _encode(self, text: str, add_special_tokens: bool = False) -> tokenizers.Encoding:
-        with _reported([text]):
+    @cached_property
+    def _around(self) -> list[list[int]]:
+        """The tokens that go before a text, and those that go after it."""
+        if self._encode("a").ids:
+            return self.frame(1).marks
+        with _encoding([]):
+            return [self._backend.encode("").ids, []]
+
+    def _with_space(self, text: str) -> str:
+        if not self._spaced or text.startswith(self._spaced_tokens):
+            return text
+        return SPACE_MARK + text if self.unquote(text[:2]).startswith(_SPACES) else text
+
+    def _encode(self, text: str) -> Any:
+        with _encoding([text]):
             if len(text) < _LONG:
-                return self._backend.encode(text, add_special_tokens=add_special_tokens)
-            # Unlike `encode`, this lets go of the GIL, so a long text holds up no other thread.
-            return self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+                return self._backend.encode(text, add_special_tokens=False)
+            # This lets go of the GIL in every version, so a long text holds up no other thread.
+            return self._backend.encode_batch([text], add_special_tokens=False)[0]
 
     def _spell(self, token: int) -> bytes:
         piece: str | None = self._backend.id_to_token(token) if 0 <= token < self.size else None
@@ -198,7 +212,7 @@ class Tokenizer:
 
 
 @contextmanager
-def _reported(texts: list[str]) -> Iterator[None]:
+def _encoding(texts: list[str]) -> Iterator[None]:
     """Turns what the library raises while it encodes these texts into our own errors."""
     try:
         for text in texts:
@@ -207,12 +221,8 @@ def _reported(texts: list[str]) -> Iterator[None]:
         raise ForerunError(
             f"the text holds a lone surrogate, U+{ord(text[error.start]):04X}; send valid Unicode"
         ) from error
-    try:
+    with reported("the model's tokenizer cannot encode the text"):
         yield
-    except (KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # the library raises nothing narrower, and its panics are no Exception
-        raise ForerunError(f"the model's tokenizer cannot encode the text: {one_line(error)}") from error
 
 
 def _with_early_tags(backend: tokenizers.Tokenizer, tags: set[str]) -> tokenizers.Tokenizer:
@@ -223,6 +233,6 @@ def _with_early_tags(backend: tokenizers.Tokenizer, tags: set[str]) -> tokenizer
     return tokenizers.Tokenizer.from_str(json.dumps(state))
 
 
-def _matched_early(token: tokenizers.AddedToken) -> tokenizers.AddedToken:
-    edges = {"single_word": token.single_word, "lstrip": token.lstrip, "rstrip": token.rstrip}
-    return tokenizers.AddedToken(token.content, **edges, normalized=False, special=True)
+def _matched_early(token: dict[str, Any]) -> tokenizers.AddedToken:
+    edges = {edge: token[edge] for edge in ("single_word", "lstrip", "rstrip")}
+    return tokenizers.AddedToken(token["content"], **edges, normalized=False, special=True)
