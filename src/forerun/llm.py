@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.arguments import public, reading
 from forerun.chat import Chat
 from forerun.chat.keywords import ChatKeywords, checked
 from forerun.chat.question import Question
@@ -35,14 +36,17 @@ _Request = tuple[Prompt, _Params, Extras]
 _Variables = Mapping[str, Any] | None
 
 
+@public
 class LLM:
     """A loaded model. Any thread may call it, and calls that overlap share batches.
 
-    `model` is a hub name, a folder of safetensors or a GGUF file. The options are listed in docs/python.md.
+    `model` is a hub name, a folder of safetensors or a GGUF file. The options are listed in docs/flags.md.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._engine = open_engine(model, Options.from_keywords(options))
+        with reading("LLM"):
+            settings = Options.from_keywords(options)
+        self._engine = open_engine(model, settings)
         self._source, self._opening = model, threading.Lock()
         self._writer = (self._engine, Chat(self._engine)) if isinstance(self._engine, Engine) else None
 

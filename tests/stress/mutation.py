@@ -10,6 +10,7 @@ from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 from forerun import ForerunError
+from forerun.arguments import ArgumentError
 
 MOST_BYTES = 64 << 20  # that Python may hold for one tiny document
 
@@ -33,6 +34,8 @@ def answered_or_refused():
         with warnings.catch_warnings():
             warnings.simplefilter("error", RuntimeWarning)
             yield
+    except ArgumentError:  # no check of ours foresaw it
+        raise
     except ForerunError as error:
         message = str(error)
         if not message.isprintable() or "the engine stopped" in message:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Protocol
 
+from forerun.arguments import public, reading
 from forerun.errors import ForerunError
 from forerun.options import Spec, check_fields, option
 from forerun.sampling.order import checked_order
@@ -29,6 +30,7 @@ class _SchemaModel(Protocol):
     def model_json_schema(cls) -> dict[str, Any]: ...
 
 
+@public
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """One request's settings. Those left as None come from the checkpoint's generation config."""
@@ -128,6 +130,7 @@ class SamplingParams:
     regex: str | None = option(None, str, "Answer with text that this regular expression matches whole.")
     grammar: str | None = option(None, str, "Answer with text that this GBNF or Lark grammar allows.")
 
+    @reading("SamplingParams")
     def __post_init__(self) -> None:
         check_fields(self)
         for name in ("prediction", "regex", "grammar"):
