@@ -2,6 +2,10 @@
 
 Every change depends on a message and those next to it, never on how the conversation goes on. So one turn's
 prompt is the start of the next one's, as far as the template allows.
+
+A few templates still leave things out, as they do in transformers. Mistral Nemo's and Mistral Small 3.2's
+skip text beside calls, and gpt-oss's does in finished turns. Nemo's shows the system message only when a
+user's message comes last.
 """
 
 import hashlib

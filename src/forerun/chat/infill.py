@@ -1,4 +1,8 @@
-"""Fill-in-the-middle: the code before and after a gap, as the prompt from which a model writes the gap."""
+"""Fill-in-the-middle: the code before and after a gap, as the prompt from which a model writes the gap.
+
+The tokens that mark the gap are those that a GGUF file names, or else are found by their spellings. Code that
+spells one stays text. Unlike llama-server, nothing is cut while the context has room.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

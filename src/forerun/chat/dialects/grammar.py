@@ -1,4 +1,17 @@
-"""The grammar that holds a model to its dialect. It allows any valid answer, however it is spaced."""
+"""The grammar that holds a model to its dialect. It allows any valid answer, however it is spaced.
+
+A model may write:
+
+- arguments in any order, and up to 8 spaces, or 4 line breaks and an indent, in one place;
+- text before, between and after calls;
+- a call without its outer tag: anywhere if what is left starts with a tag, and otherwise first or straight
+  after another call. GLM's always need the tag;
+- a last call without its closing tag;
+- after the opening tag, a name alone for a tool that needs no arguments, and `"arguments"` before `"name"`
+  unless the schemas have over about 200 properties.
+
+Gemma 4 writes keys without quotes, so there a key cannot hold a colon.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
