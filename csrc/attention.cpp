@@ -48,46 +48,46 @@ float* AttentionOps::room_for_partials(size_t floats) {
   return partials_;
 }
 
-void AttentionOps::rope_cache(Rows out, Rows q, Rows k, Rows v, const Turns& turns, int group, CacheLayer at,
-                              bool selected) const {
+void AttentionOps::rope_cache(Rows out, Rows q, Rows k, Rows v, const HeadNorms& norms, const Turns& turns,
+                              int group, CacheLayer at, bool selected) const {
   const Cache& cache = *groups_[at.group];
   const size_t size = cache.shape.size;
   const int rows = int(rows_of(selected)), blocks = (rows + kRowsAtOnce - 1) / kRowsAtOnce;
   const QueryOrder order = query_order(out, size, selected);
-  pool_.run(cache.kv_heads * blocks, [&](int task, int) {
-    const int head = task % cache.kv_heads, first = task / cache.kv_heads * kRowsAtOnce;
-    const int end = std::min(first + kRowsAtOnce, rows);
+  // A task is one head of a few rows. A KV head's keys come first, as the slowest to write; then its values
+  // and its queries.
+  const int sides = !!k.data + !!v.data, each = sides + group;
+  const auto visit = [&](int task, int) {
+    const int part = task % each, kv_head = task / each % cache.kv_heads;
+    const int first = task / each / cache.kv_heads * kRowsAtOnce, end = std::min(first + kRowsAtOnce, rows);
+    const bool queries = part >= sides;
+    const size_t head = queries ? kv_head * group + part - sides : kv_head;
+    const Rows from = queries ? q : part == kKeys ? k : v;
     for (int row = first; row < end; ++row) {  // short pieces, far apart, and often in another core's cache
-      fetch(q.data + row * q.stride + head * group * size, group * size);
-      if (k.data) fetch(k.data + row * k.stride + head * size, size);
-      if (v.data) fetch(v.data + row * v.stride + head * size, size);
-      for (int i = head * group; i < (head + 1) * group; ++i)
-        fetch(out.data + row * order.row + i * order.head, size);
+      fetch(from.data + row * from.stride + head * size, size);
+      if (queries) fetch(out.data + row * order.row + head * order.head, size);
     }
     for (int row = first; row < end; ++row) {
       const int in_step = selected ? step_.selected[row] : row;
-      const auto turn = [&](const float* from, float* to) {
-        kernels_.rope(from, turns.data + in_step * turns.size, int(turns.size), to);
-        std::copy(from + turns.size, from + size, to + turns.size);
-      };
-      for (int i = head * group; i < (head + 1) * group; ++i) {
-        float* const turned = out.data + row * order.row + i * order.head;
-        turn(q.data + row * q.stride + i * size, turned);
-        if (turns.factors)
-          kernels_.elementwise(Finish::scale, turns.factors[in_step], turned, nullptr, nullptr, int(size),
-                               turned);
+      const float* x = from.data + row * from.stride + head * size;
+      float normed[kMaxHeadSize], written[kMaxHeadSize];
+      float* const to = queries ? out.data + row * order.row + head * order.head : written;
+      size_t turned = 0;
+      if (queries || part == kKeys) {
+        if (const auto& norm = norms[!queries]) norm->apply(kernels_, x, 0, int(size), normed), x = normed;
+        kernels_.rope(x, turns.data + in_step * turns.size, int(turned = turns.size), to);
       }
-      if (!k.data) continue;
-      const Step::Row& place = step_.rows[row];
-      const Tile tile = {step_.pages[at.group][place.page], at.layer, head};
-      float x[kMaxHeadSize];
-      turn(k.data + row * k.stride + head * size, x);
-      kernels_.write_slot(cache.shape, kKeys, x, tile, place.offset);
-      if (!v.data) continue;
-      std::memcpy(x, v.data + row * v.stride + head * size, size * sizeof(float));
-      kernels_.write_slot(cache.shape, kValues, x, tile, place.offset);
+      std::copy(x + turned, x + size, to + turned);
+      if (!queries) {
+        const Step::Row& place = step_.rows[row];
+        const Tile tile = {step_.pages[at.group][place.page], at.layer, kv_head};
+        kernels_.write_slot(cache.shape, Side(part), to, tile, place.offset);
+      } else if (turns.factors) {
+        kernels_.elementwise(Finish::scale, turns.factors[in_step], to, nullptr, nullptr, int(size), to);
+      }
     }
-  });
+  };
+  pool_.run(blocks * cache.kv_heads * each, visit, {each});
 }
 
 void AttentionOps::attend(Rows out, Rows q, Scan& scan, int layer, float scale, const float* sinks) {
@@ -140,11 +140,13 @@ void AttentionOps::attend(Rows out, Rows q, Scan& scan, int layer, float scale, 
             .role = piece.role,
             .partials = partials + piece.partials * partial_size};
   };
-  pacer_.run(pool_, int(scan.shares.size()) - 1, [&](int share, int thread) {
-    Query queries[kMaxQueries];
-    for (int piece = scan.shares[share]; piece < scan.shares[share + 1]; ++piece)
-      kernels_.attend(describe(scan.pieces[piece], queries), scratch_[thread]);
-  });
+  pacer_.run(pool_, int(scan.shares.size()) - 1,
+             [&](int share, int thread) {
+               Query queries[kMaxQueries];
+               for (int piece = scan.shares[share]; piece < scan.shares[share + 1]; ++piece)
+                 kernels_.attend(describe(scan.pieces[piece], queries), scratch_[thread]);
+             },
+             {.bytes = scan.bytes});
   if (pacer_.unfinished()) return;
   pool_.run(int(scan.fix_ups.size()), [&](int fix_up, int) {
     Query queries[kMaxQueries];

@@ -1,8 +1,11 @@
 // The ops that touch the cache: writing a step's keys and values, picking among them, and attending to them.
 #pragma once
 
+#include <array>
 #include <deque>
+#include <optional>
 
+#include "norm.h"
 #include "pacer.h"
 #include "scan.h"
 
@@ -21,6 +24,8 @@ struct Turns {
   float* factors;  // [row], of its queries; or null
   size_t size;     // the first dimensions of a head, which are turned
 };
+
+using HeadNorms = std::array<std::optional<Norm>, 2>;  // of each head of the queries, and of the keys
 
 // A paged group, and a layer of that group.
 struct CacheLayer {
@@ -45,8 +50,8 @@ class AttentionOps {
 
   // Leaves the turned queries in `out` in the compute layout's order, which only `attend` reads. `k` and `v`
   // may be null, and then the buffers may be `selected`.
-  void rope_cache(Rows out, Rows q, Rows k, Rows v, const Turns& turns, int group, CacheLayer at,
-                  bool selected) const;
+  void rope_cache(Rows out, Rows q, Rows k, Rows v, const HeadNorms& norms, const Turns& turns, int group,
+                  CacheLayer at, bool selected) const;
   void attend(Rows out, Rows q, Scan& scan, int layer, float scale, const float* sinks);
   // These two are in sparse.cpp.
   void pick(Picks out, Rows q, int heads, CacheLayer at);

@@ -20,9 +20,13 @@ std::vector<float> copied(const Input<float>& values) {
   return {values.data(), values.data() + values.size()};
 }
 
-Program::Norm norm_of(const NormTuple& norm) {
+Norm norm_of(const NormTuple& norm) {
   const auto& [gain, eps, groups] = norm;
   return {copied(gain), eps, groups};
+}
+
+std::optional<Norm> norm_of(const std::optional<NormTuple>& norm) {
+  return norm ? std::optional(norm_of(*norm)) : std::nullopt;
 }
 
 std::vector<std::vector<float>> copied(const std::vector<Input<float>>& vectors) {
@@ -57,6 +61,8 @@ void bind_parts(nb::module_& m) {
       .value("Mamba2", Recurrence::Rule::mamba2);
   nb::class_<Weights>(m, "Weights")
       .def("__init__", [](Weights* self, const std::string& isa) { new (self) Weights(kernels_named(isa)); })
+      .def("__init__", [](Weights* self, const std::string& isa,
+                          const Pool& pool) { new (self) Weights(kernels_named(isa), pool.nodes()); })
       .def("set_codebook",
            [](Weights& self, Form form, const Input<uint8_t>& codes) {
              self.set_codebook(form, {codes.data(), codes.size()});
@@ -131,7 +137,7 @@ void bind_instructions(nb::class_<Program>& program) {
             std::vector<Program::Part> parts;
             for (const auto& [out, matrix, finish, other] : tuples)
               parts.push_back({out, matrix, finish, other});
-            self.matmul(x, norm ? std::optional(norm_of(*norm)) : std::nullopt, parts, heads);
+            self.matmul(x, norm_of(norm), parts, heads);
           },
           nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("route",
@@ -142,8 +148,14 @@ void bind_instructions(nb::class_<Program>& program) {
       .def("experts", [](Program& self, int out, int x, int routes,
                          const std::vector<std::vector<int>>& stacks, const std::vector<Input<float>>& biases,
                          Finish function) { self.experts(out, x, routes, stacks, copied(biases), function); })
-      .def("rope_cache", [](Program& self, int out, int q, const std::vector<int>& written, Pair at,
-                            int rope) { self.rope_cache(out, q, written, {at.first, at.second}, rope); })
+      .def(
+          "rope_cache",
+          [](Program& self, int out, int q, const std::vector<int>& written, Pair at, int rope,
+             const std::optional<NormTuple>& q_norm, const std::optional<NormTuple>& k_norm) {
+            self.rope_cache(out, q, written, {at.first, at.second}, rope, {norm_of(q_norm), norm_of(k_norm)});
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none() = nb::none(),
+          nb::arg().none() = nb::none())
       .def("attention",
            [](Program& self, int out, int q, Pair at, float scale,
               std::tuple<std::optional<int>, int, bool, bool> mask, const Input<float>& sinks) {

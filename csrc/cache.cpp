@@ -39,6 +39,15 @@ Cache::Cache(const Kernels& kernels, int layers, int kv_heads, HeadShape shape, 
   }
 }
 
+size_t Cache::slot_bytes() const {
+  size_t bytes = 0;
+  for (const Form form : std::span(shape.forms, shape.latent ? 1 : 2)) {
+    for (const Cell cell : {scales_of(form, shape.size), numbers_of(form, shape.size)})
+      bytes += cell.elements * cell.element_bytes;
+  }
+  return bytes;
+}
+
 Geometry Cache::geometry_of(int count, std::span<const int> order, int& heads_in_line) const {
   Geometry geometry = {};
   geometry.tiled = order.empty();

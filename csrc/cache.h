@@ -30,6 +30,7 @@ class Cache {
   void write_page(int64_t index, int count, std::span<const uint8_t> bytes, Pool& pool);
 
   Page page(int64_t index) const;
+  size_t slot_bytes() const;  // of one head in one layer
   // The fewest neighbouring KV heads that share no cache line with the next ones, in any slab.
   int heads_in_line() const { return heads_in_line_; }
 

@@ -129,7 +129,7 @@ struct CodedPanel {
   uint8_t* header(size_t span) const { return data + first_header + span * header_bytes; }
   // Groups are counted through the whole matrix.
   uint8_t* words(size_t group) const {
-    return data + (group & (streams - 1)) * stream_bytes + (group >> __builtin_ctzl(streams)) * group_bytes;
+    return data + (group & (streams - 1)) * stream_bytes + (group >> __builtin_ctzll(streams)) * group_bytes;
   }
 
   Coding coding;

@@ -4,12 +4,11 @@
 #include <cmath>
 
 #include "exact.h"
+#include "share.h"
 
 namespace forerun {
 
 namespace {
-
-constexpr int kTaskOutputs = 128;  // with more, a thread idles while the other ends its last task
 
 // Writes the places of the `count` largest, best first, ties going to the lower place.
 template <class Merit>
@@ -62,19 +61,33 @@ void Router::route(std::span<const float> scores, int active, float* out) const 
     out[active + i] = float(odds(int(out[i])) / total * (factors.empty() ? 1 : factors[int(out[i])]));
 }
 
-void Experts::make_room(const Mixture& mixture) {
-  const Matrix first = mixture.stacks[0].matrices[0];
-  const size_t width = std::max(first.rows, first.columns);
-  if (size_t(mixture.active) <= most_active_ && width <= widest_) return;
-  most_active_ = std::max<size_t>(most_active_, mixture.active), widest_ = std::max(widest_, width);
-  const size_t places = most_rows_ * most_active_, stride = widest_ + 16;
-  inner_ = {arena_.take<float>(places * stride), stride};
-  outer_ = {arena_.take<float>(places * stride), stride};
-  staged_ = arena_.take<uint8_t>(places * (widest_ / kGroup) * kStagedBytes);
+Stack::Stack(const std::vector<const ShardedMatrix*>& matrices, std::vector<float> given)
+    : rows(matrices[0]->rows),
+      columns(matrices[0]->columns),
+      nodes(matrices[0]->shards.size()),
+      biases(std::move(given)) {
+  for (const ShardedMatrix* matrix : matrices) {
+    forms.push_back(matrix->form);
+    shards.insert(shards.end(), matrix->shards.begin(), matrix->shards.end());
+  }
+  if (!biases.empty()) biases.resize(biases.size() + kMaxPanel);
+}
+
+Mixture Experts::plan(std::vector<Stack> stacks, int active, Finish function) {
+  const size_t width = std::max(stacks[0].rows, stacks[0].columns);
+  if (size_t(active) > most_active_ || width > widest_) {
+    most_active_ = std::max<size_t>(most_active_, active), widest_ = std::max(widest_, width);
+    const size_t places = most_rows_ * most_active_, stride = widest_ + 16;
+    inner_ = {arena_.take<float>(places * stride), stride};
+    outer_ = {arena_.take<float>(places * stride), stride};
+    staged_ = arena_.take<uint8_t>(places * (widest_ / kGroup) * kStagedBytes);
+  }
+  const bool paired = stacks.size() == 3 && stacks[0].forms == stacks[1].forms;
+  return {std::move(stacks), active, function, paired};
 }
 
 void Experts::sort(const Mixture& mixture, int rows, Rows routes) {
-  all_.assign(mixture.stacks[0].matrices.size(), {});
+  all_.assign(mixture.stacks[0].forms.size(), {});
   choices_.clear(), busy_.clear();
   for (int row = 0; row < rows; ++row) {
     for (const float number : std::span(routes.data + row * routes.stride, mixture.active)) {
@@ -90,35 +103,45 @@ void Experts::sort(const Mixture& mixture, int rows, Rows routes) {
 }
 
 template <class Input>
-void Experts::multiply(std::initializer_list<Stage> stages, Input input, Rows out) {
-  const std::vector<Matrix>& leading = stages.begin()->stack.matrices;
-  const Matrix shape = leading[0];
-  const int panels = (shape.rows + kernels_.panel - 1) / kernels_.panel;
+void Experts::multiply(std::initializer_list<Stage> stages, Input input, bool one_input, Rows out) {
+  const Stack& leading = stages.begin()->stack;
+  const int columns = leading.columns, busy = int(busy_.size());
+  const auto form_of = [&](const Busy& it) { return leading.forms[it.expert]; };
+  const auto as_first = [&](const Busy& it) { return it.rows == 1 && form_of(it) == form_of(busy_[0]); };
+  const bool staged_once = one_input && std::ranges::all_of(busy_, as_first);
   const auto staged = [&](const Busy& it) {
-    return staged_ + size_t(it.first_place) * (shape.columns / kGroup) * kStagedBytes;
+    return staged_ + size_t(staged_once ? 0 : it.first_place) * (columns / kGroup) * kStagedBytes;
   };
-  pool_.run(int(choices_.size()), [&](int choice, int) {
-    const Busy& it = all_[choices_[choice].expert];
-    kernels_.stage(leading[it.expert].form, input(choice), shape.columns, 0, shape.columns,
-                   choices_[choice].place - it.first_place, it.rows, staged(it));
-  });
-  const int at_once = kTaskOutputs / kernels_.panel;
-  const int runs = (panels + at_once - 1) / at_once;
-  pool_.run(int(busy_.size()) * runs, [&](int task, int) {
-    const Busy& it = busy_[task / runs];
+  share_rows(pool_, staged_once ? 1 : int(choices_.size()), columns, 1,
+             [&](int choice, int first, int end, int) {
+               const Busy& it = all_[choices_[choice].expert];
+               kernels_.stage(form_of(it), input(choice), columns, first, end,
+                              choices_[choice].place - it.first_place, it.rows, staged(it));
+             });
+
+  // A task is a panel. They go node by node, as the pool's threads do, and then expert by expert.
+  const auto panels_on = [&](size_t node) { return divide_up(leading.shard(0, node).rows, kernels_.panel); };
+  const auto visit = [&](int task, int) {
+    size_t node = 0;
+    for (; task >= busy * panels_on(node); ++node) task -= busy * panels_on(node);
+    const Busy& it = busy_[task / panels_on(node)];
     const Rows own = {out.data + it.first_place * out.stride, out.stride};
-    const int first = task % runs * at_once;
-    for (int panel = first; panel < std::min(first + at_once, panels); ++panel) {
-      for (const auto& [stack, finish] : stages) {
-        const float* const bias =
-            stack.biases.empty() ? nullptr : &stack.biases[size_t(it.expert) * shape.rows];
-        kernels_.matmul({stack.matrices[it.expert], finish, own, own, bias}, panel, staged(it), it.rows);
-      }
+    for (const auto& [stack, finish] : stages) {
+      const float* const bias =
+          stack.biases.empty() ? nullptr : &stack.biases[size_t(it.expert) * stack.rows];
+      kernels_.matmul(stack.shard(it.expert, node).product(finish, own, own, bias), task % panels_on(node),
+                      staged(it), it.rows);
     }
-  });
+  };
+  const FormFacts& facts = kForms[int(form_of(busy_[0]))];
+  const double bytes =
+      double(leading.rows) * columns / facts.block * facts.block_bytes * stages.size() * busy;
+  const int at_once = panels_at_once(int64_t{columns} * kernels_.panel * choices_.size() / busy);
+  pool_.run(busy * divide_up(leading.rows, kernels_.panel), visit, {at_once, bytes});
 }
 
 void Experts::run(const Mixture& mixture, int rows, Rows out, Rows x, Rows routes) {
+  if (!rows) return;
   const size_t active = mixture.active;
   sort(mixture, rows, routes);
   const auto own_row = [&](int choice) { return x.data + choice / active * x.stride; };
@@ -126,24 +149,24 @@ void Experts::run(const Mixture& mixture, int rows, Rows out, Rows x, Rows route
   const Stack& downs = mixture.stacks.back();
   const Stage gates = {mixture.stacks[0], Finish::store}, ups = {mixture.stacks[1], mixture.function};
   if (mixture.stacks.size() == 2) {
-    multiply({gates}, own_row, inner_);
+    multiply({gates}, own_row, rows == 1, inner_);
     pool_.run(int(choices_.size()), [&](int choice, int) {
       float* const y = inner_row(choice);
-      kernels_.elementwise(mixture.function, 1, y, nullptr, nullptr, downs.matrices[0].columns, y);
+      kernels_.elementwise(mixture.function, 1, y, nullptr, nullptr, downs.columns, y);
     });
-  } else if (std::ranges::equal(gates.stack.matrices, ups.stack.matrices, {}, &Matrix::form, &Matrix::form)) {
-    multiply({gates, ups}, own_row, inner_);
+  } else if (mixture.paired) {
+    multiply({gates, ups}, own_row, rows == 1, inner_);
   } else {
-    multiply({gates}, own_row, inner_), multiply({ups}, own_row, inner_);
+    multiply({gates}, own_row, rows == 1, inner_), multiply({ups}, own_row, rows == 1, inner_);
   }
-  multiply({{downs, Finish::store}}, inner_row, outer_);
+  multiply({{downs, Finish::store}}, inner_row, false, outer_);
 
-  pool_.run(rows, [&](int row, int) {
-    float* const sum = out.data + row * out.stride;
+  share_rows(pool_, rows, downs.rows, mixture.active, [&](int row, int first, int end, int) {
+    float* const sum = out.data + row * out.stride + first;
     for (size_t i = 0; i < active; ++i) {
-      const float* const y = outer_.data + choices_[row * active + i].place * outer_.stride;
+      const float* const y = outer_.data + choices_[row * active + i].place * outer_.stride + first;
       const float share = routes.data[row * routes.stride + active + i];
-      kernels_.elementwise(Finish::scale, share, y, nullptr, i ? sum : nullptr, downs.matrices[0].rows, sum);
+      kernels_.elementwise(Finish::scale, share, y, nullptr, i ? sum : nullptr, end - first, sum);
     }
   });
 }

@@ -4,9 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "arena.h"
-#include "kernels.h"
-#include "pool.h"
+#include "weights.h"
 
 namespace forerun {
 
@@ -24,7 +22,14 @@ struct Router {
 
 // One matrix of every expert, all of one shape.
 struct Stack {
-  std::vector<Matrix> matrices;
+  Stack(const std::vector<const ShardedMatrix*>& matrices, std::vector<float> biases);
+
+  const Shard& shard(int expert, size_t node) const { return shards[expert * nodes + node]; }
+
+  int rows, columns;
+  size_t nodes;
+  std::vector<Form> forms;    // by expert
+  std::vector<Shard> shards;  // [expert][node]
   std::vector<float> biases;  // [expert][output], and then a panel of padding; or none
 };
 
@@ -32,6 +37,7 @@ struct Mixture {
   std::vector<Stack> stacks;  // the gates, if any, the ups and the downs
   int active;
   Finish function;
+  bool paired;  // there are gates, and each has the form of its up
 };
 
 class Experts {
@@ -39,7 +45,7 @@ class Experts {
   Experts(const Kernels& kernels, Pool& pool, int most_rows)
       : kernels_(kernels), pool_(pool), most_rows_(most_rows) {}
 
-  void make_room(const Mixture& mixture);
+  Mixture plan(std::vector<Stack> stacks, int active, Finish function);
   void run(const Mixture& mixture, int rows, Rows out, Rows x, Rows routes);
 
  private:
@@ -60,9 +66,10 @@ class Experts {
   };
 
   void sort(const Mixture& mixture, int rows, Rows routes);
-  // `input(choice)` is the row that the choice with that number multiplies. An expert's stages share a form.
+  // `input(choice)` is the row that the choice with that number multiplies, and `one_input` says that it is
+  // the same for all. An expert's stages share a form.
   template <class Input>
-  void multiply(std::initializer_list<Stage> stages, Input input, Rows out);
+  void multiply(std::initializer_list<Stage> stages, Input input, bool one_input, Rows out);
 
   const Kernels& kernels_;
   Pool& pool_;

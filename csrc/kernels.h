@@ -181,7 +181,8 @@ struct CacheKernels {
 };
 
 struct RowKernels {
-  void (*norm)(const float* x, const float* gain, float eps, int width, float* out);
+  // Writes only the columns from `first` to `end`.
+  void (*norm)(const float* x, const float* gain, float eps, int width, int first, int end, float* out);
   void (*layer_norm)(const float* x, const float* gain, const float* bias, float eps, int width, float* out);
   // `how` of x and `times`, and then `plus`; either may be null. It works on whole vectors, so it may run on
   // into the rows' padding.
@@ -202,8 +203,8 @@ struct RowKernels {
 
   // Returns the largest of the row, and writes the largest of each chunk.
   float (*maxima)(const float* row, int count, float* maxima);
-  // The sum of exp((x - largest) * scale).
-  double (*sum_exp)(const float* row, int count, float largest, float scale);
+  // For each chunk, writes 16 partial sums of exp((x - largest) * scale).
+  void (*sum_exp)(const float* row, int count, float largest, float scale, float* sums);
 };
 
 struct Kernels : MatmulKernels, CacheKernels, RowKernels {

@@ -78,7 +78,16 @@ NB_MODULE(_native, m) {
     for (const Kernels* kernels : usable_kernels()) names.emplace_back(kernels->name);
     return names;
   });
-  nb::class_<Pool>(m, "Pool").def(nb::init<int>());
+  nb::class_<TracedJob>(m, "TracedJob")
+      .def_ro("start", &TracedJob::start)
+      .def_ro("ends", &TracedJob::ends)
+      .def_ro("at_once", &TracedJob::at_once)
+      .def_ro("bytes", &TracedJob::bytes);
+  using Numbers = std::vector<int>;
+  nb::class_<Pool>(m, "Pool")
+      .def(nb::init<int, std::vector<Numbers>, const Numbers&>(), nb::arg("threads"),
+           nb::arg("cpus") = std::vector<Numbers>(), nb::arg("nodes") = Numbers())
+      .def("trace", &Pool::trace, Unlocked());
   nb::class_<Probe>(m, "Probe")
       .def("__init__", [](Probe* self, const std::string& isa, std::shared_ptr<Pool> pool,
                           size_t bytes) { new (self) Probe(kernels_named(isa), std::move(pool), bytes); })

@@ -2,18 +2,12 @@
 #pragma once
 
 #include <algorithm>
-#include <chrono>
 #include <optional>
 #include <vector>
 
 #include "pool.h"
 
 namespace forerun {
-
-// Seconds on the steady clock.
-inline double steady_seconds() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
 
 class Pacer {
  public:
@@ -24,8 +18,8 @@ class Pacer {
 
   // As Pool::run, but past the deadline it starts no task besides the first that is left.
   template <class Task>
-  void run(Pool& pool, int count, const Task& task) {
-    if (!deadline) return pool.run(count, task);
+  void run(Pool& pool, int count, const Task& task, JobHints hints) {
+    if (!deadline) return pool.run(count, task, hints);
     done_.resize(count);
     const int first = int(std::ranges::find(done_, 0) - done_.begin());
     pool.run(count, [&](int index, int thread) {

@@ -9,23 +9,7 @@
 namespace forerun {
 namespace {
 
-constexpr int64_t kTaskProducts = 1 << 18;
-constexpr int64_t kBlockBytes = 160 << 10;  // of activations, and of weights: together they fit an L2 cache
-constexpr int kBlockStep = 40;              // rows; whole tiles on every instruction set
-
-int divide_up(int count, int size) { return (count + size - 1) / size; }
-
-int64_t bytes_of(Form form, int64_t weights) {
-  return weights * kForms[int(form)].block_bytes / kForms[int(form)].block;
-}
-
-// How many rows meet a panel at a time. All of them do, if they are few.
-int rows_in_block(Form form, int rows, int columns) {
-  if (rows <= 4 * kBlockStep) return rows;
-  const int staged = form == Form::q8 ? 2 : form < Form::q8 ? 4 : 1;  // bytes for an input, at most
-  const int most = std::max(int(kBlockBytes / (int64_t{columns} * staged)) / kBlockStep, 1) * kBlockStep;
-  return divide_up(divide_up(rows, divide_up(rows, most)), kBlockStep) * kBlockStep;
-}
+constexpr int kRankedAlone = 1 << 14;  // logits; a longer row repays the two barriers of sharing it out
 
 template <class T>
 std::shared_ptr<T> present(std::shared_ptr<T> part) {
@@ -43,6 +27,7 @@ Program::Program(std::shared_ptr<Pool> pool, int most_rows, std::shared_ptr<Weig
       kernels_(weights_->kernels),
       limits_{most_rows},
       attention_(kernels_, *pool_, groups_, step_, pacer_),
+      matmuls_(kernels_, *pool_, pacer_, most_rows),
       experts_(kernels_, *pool_, most_rows) {
   require(most_rows > 0 && most_rows <= 16384, "a program has 1 to 16384 rows");
   for (const auto& group : groups_)
@@ -100,74 +85,25 @@ Program::Buffer Program::buffer_like(int index, const Buffer& other) const {
 }
 
 void Program::matmul(int x_index, std::optional<Norm> norm, const std::vector<Part>& parts, int heads) {
-  struct Chain {
-    std::vector<Product> products;
-    int first_panel;  // counted over all chains
-  };
   const Buffer x = buffer(x_index);
   require(!parts.empty(), "a matmul needs a matrix");
-  if (norm) check_norm(*norm, x.width);
-  const Form form = weights_->matrix(parts[0].matrix).form;
-  std::vector<Chain> chains;
-  int panels = 0;
+  if (norm) norm->check(x.width);
+  std::vector<Matmuls::Part> checked;
   for (size_t i = 0; i < parts.size(); ++i) {
     const Part& part = parts[i];
-    const Matrix weights = weights_->matrix(part.matrix);
+    const ShardedMatrix& weights = weights_->matrix(part.matrix);
     const Buffer out = buffer(part.out), other = part.finish == Finish::store ? out : buffer(part.other);
-    require(weights.form == form && int64_t{weights.columns} * heads == x.width,
-            "a matmul's matrices must match its input");
+    require(int64_t{weights.columns} * heads == x.width, "a matmul's matrices must match its input");
     require(heads == 1 || (parts.size() == 1 && weights.rows % (int64_t{heads} * kMaxPanel) == 0),
             "a matmul by heads has one matrix, and whole panels for each head");
     require(out.width == weights.rows && other.width == out.width && out.selected == x.selected &&
                 other.selected == x.selected,
             "a matmul's output must match its matrix");
-    if (i == 0 || part.finish == Finish::store || part.other != parts[i - 1].out) {
-      chains.push_back({{}, panels});
-      panels += panels_of(weights);
-    }
-    chains.back().products.push_back({weights, part.finish, out, other});
+    const bool follows = i && part.finish != Finish::store && part.other == parts[i - 1].out;
+    checked.push_back({weights, part.finish, out, other, follows});
   }
-  if (x.width > staged_width_) {
-    staged_ = activations_.take<uint8_t>(size_t(most_rows()) * (x.width / kGroup) * kStagedBytes);
-    normed_ = activations_.take<float>(size_t(pool_->threads()) * x.width);
-    staged_width_ = x.width;
-  }
-
-  append([this, x, norm, form, chains, panels, heads] {
-    const int rows = rows_of(x);
-    if (!rows) return;
-    const int columns = x.width / heads;
-    const int block = rows_in_block(form, rows, columns), blocks = divide_up(rows, block);
-    const auto staged = [&](size_t head, int first) {
-      return staged_ + (head * rows + first) * (columns / kGroup) * kStagedBytes;
-    };
-    pool_->run(pacer_.unfinished() ? 0 : rows, [&](int row, int thread) {
-      float* const input = norm ? normed_ + size_t(thread) * staged_width_ : x.row(row);
-      if (norm) normalize(*norm, x.row(row), x.width, input);
-      const int first = row / block * block, count = std::min(block, rows - first);
-      for (int head = 0; head < heads; ++head)
-        kernels_.stage(form, input + head * columns, columns, 0, columns, row - first, count,
-                       staged(head, first));
-    });
-    // Taking a task stalls the reads in flight, so small panels go several at a time. Among blocks, as many
-    // go as stay in the cache for the thread's next task, which has the same panels and the next block.
-    const int64_t weights = int64_t{columns} * kernels_.panel;
-    const int64_t wanted =
-        blocks == 1 ? kTaskProducts / (rows * weights) : kBlockBytes / bytes_of(form, weights);
-    const int size = std::max(int(std::min<int64_t>(wanted, panels * blocks / (4 * pool_->threads()))), 1);
-    pacer_.run(*pool_, divide_up(panels, size) * blocks, [&](int task, int) {
-      const int first = task % blocks * block, count = std::min(block, rows - first), run = task / blocks;
-      for (int panel = run * size; panel < std::min((run + 1) * size, panels); ++panel) {
-        const Chain* chain = &chains.back();
-        while (chain->first_panel > panel) --chain;
-        for (Product product : chain->products) {
-          for (Rows* own : {&product.out, &product.other}) own->data += first * own->stride;
-          kernels_.matmul(product, panel - chain->first_panel, staged(panel / (panels / heads), first),
-                          count);
-        }
-      }
-    });
-  });
+  const Matmuls::Job job = matmuls_.plan(x, x.width, std::move(norm), checked, heads);
+  append([=, this] { matmuls_.run(job, rows_of(x)); });
 }
 
 Cache& Program::cache(int group) const {
@@ -185,8 +121,8 @@ int Program::group_of(const Buffer& out, const Buffer& q, CacheLayer at) const {
   return q.width / kv_width;
 }
 
-void Program::rope_cache(int out_index, int q_index, const std::vector<int>& written, CacheLayer at,
-                         int rope) {
+void Program::rope_cache(int out_index, int q_index, const std::vector<int>& written, CacheLayer at, int rope,
+                         HeadNorms norms) {
   const Buffer out = buffer(out_index), q = buffer(q_index);
   const int group = group_of(out, q, at), size = cache(at.group).shape.size;
   require(written.empty() || written.size() == size_t(2 - cache(at.group).shape.latent),
@@ -198,7 +134,11 @@ void Program::rope_cache(int out_index, int q_index, const std::vector<int>& wri
   require(out.data != k.data && out.data != v.data, "turned queries need a buffer of their own");
   require(rope >= 0 && size_t(rope) < ropes_.size(), "no such rope");
   require(ropes_[rope].turns.size <= size_t(size), "a rope is wider than a head");
-  append([=, this] { attention_.rope_cache(out, q, k, v, ropes_[rope].turns, group, at, q.selected); });
+  for (const auto& norm : norms) {
+    if (norm) norm->check(size);
+  }
+  append(
+      [=, this] { attention_.rope_cache(out, q, k, v, norms, ropes_[rope].turns, group, at, q.selected); });
 }
 
 void Program::attention(int out_index, int q_index, CacheLayer at, float scale, Mask mask,
@@ -270,21 +210,20 @@ void Program::experts(int out_index, int x_index, int routes_index,
   require((stacks.size() == 2 || stacks.size() == 3) && routes.width % 2 == 0 &&
               size_t(routes.width / 2) <= stacks[0].size() && routes.selected == x.selected,
           "a mixture has experts, and routes to some of them");
-  Mixture mixture = {{}, routes.width / 2, function};
   const int inner = weights_->matrix(stacks[0][0]).rows;
   biases.resize(stacks.size());
+  std::vector<Stack> checked;
   for (size_t i = 0; i < stacks.size(); ++i) {
-    const auto [rows, columns] =
-        i + 1 < stacks.size() ? std::pair(inner, x.width) : std::pair(x.width, inner);
-    Stack& stack = mixture.stacks.emplace_back(Stack{{}, std::move(biases[i])});
-    for (const int index : stacks[i]) stack.matrices.push_back(weights_->matrix(index));
-    const auto fits = [=](const Matrix& matrix) { return matrix.rows == rows && matrix.columns == columns; };
-    require(stacks[i].size() == stacks[0].size() && std::ranges::all_of(stack.matrices, fits) &&
-                (stack.biases.empty() || stack.biases.size() == stacks[0].size() * rows),
+    const int rows = i + 1 < stacks.size() ? inner : x.width, columns = inner + x.width - rows;
+    std::vector<const ShardedMatrix*> matrices;
+    for (const int index : stacks[i]) matrices.push_back(&weights_->matrix(index));
+    const auto fits = [=](const ShardedMatrix* it) { return it->rows == rows && it->columns == columns; };
+    require(stacks[i].size() == stacks[0].size() && std::ranges::all_of(matrices, fits) &&
+                (biases[i].empty() || biases[i].size() == stacks[0].size() * rows),
             "experts must match each other and their input");
-    if (!stack.biases.empty()) stack.biases.resize(stack.biases.size() + kMaxPanel);
+    checked.emplace_back(matrices, std::move(biases[i]));
   }
-  experts_.make_room(mixture);
+  const Mixture mixture = experts_.plan(std::move(checked), routes.width / 2, function);
   append([=, this] { experts_.run(mixture, rows_of(x), out, x, routes); });
 }
 
@@ -320,12 +259,20 @@ void Program::softmax(int logits_index, int k) {
               activations_.take<float>(entries),
               activations_.take<double>(most_rows())};
   append([this, logits, k] {
-    pool_->run(rows_of(logits), [&](size_t row, int thread) {
+    const int rows = rows_of(logits);
+    // Picking the best is a quarter of the work, and one thread's, so more rows do better side by side.
+    const bool shared = rows <= 2 && 2 * rows <= pool_->threads() && logits.width >= kRankedAlone;
+    const auto rank = [&](size_t row, int thread) {
       Ranker& ranker = rankers_[thread];
-      ranker.scan({logits.row(row), size_t(logits.width)});
-      ranker.top(k, results_.top_ids + row * k, results_.top_values + row * k);
-      results_.log_sums[row] = ranker.log_sum_exp(1);
-    });
+      const std::span<const float> own(logits.row(row), logits.width);
+      int32_t* const ids = results_.top_ids + row * k;
+      float* const values = results_.top_values + row * k;
+      if (shared) return ranker.rank(*pool_, own, k, ids, values);
+      ranker.scan(own), ranker.top(k, ids, values);
+      return ranker.log_sum_exp(1);
+    };
+    for (int row = 0; shared && row < rows; ++row) results_.log_sums[row] = rank(row, 0);
+    pool_->run(shared ? 0 : rows, [&](int row, int thread) { results_.log_sums[row] = rank(row, thread); });
   });
 }
 
@@ -395,9 +342,9 @@ void Program::prepare(std::span<const Segment> batch) {
   step_.prepare(batch, groups_, limits_);
   for (Recurrence& recurrence : recurrences_) recurrence.begin_step(batch);
   attention_.begin_step();
-  for (const Rope& rope : ropes_) {
-    for (size_t row = 0; row < step_.rows.size(); ++row) fill_turns(rope, row);
-  }
+  pool_->run(int(step_.rows.size()), [&](int row, int) {
+    for (const Rope& rope : ropes_) fill_turns(rope, row);
+  });
   times_.assign(tracing_ ? instructions_.size() : 0, {});
 }
 

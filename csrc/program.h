@@ -10,8 +10,10 @@
 
 #include "attention.h"
 #include "experts.h"
+#include "matmuls.h"
 #include "ranking.h"
 #include "recurrence.h"
+#include "share.h"
 #include "states.h"
 #include "weights.h"
 
@@ -19,12 +21,6 @@ namespace forerun {
 
 class Program {
  public:
-  struct Norm {
-    std::vector<float> gain;
-    float eps;
-    int groups = 1;
-  };
-
   // One matrix of a matmul. `other` is the buffer that `finish` reads, if it reads one.
   struct Part {
     int out;
@@ -78,11 +74,12 @@ class Program {
   // The pieces side by side, which serves both Concat and Slice.
   void concat(int out, const std::vector<Columns>& pieces);
   void hadamard(int out, int x, int block, std::vector<float> signs, bool inverse);
-  // The parts share one form and read the same x, normed first if asked. A part that reads what the part
+  // The parts read the same x, normed first if asked. A part that reads what the part
   // before it wrote follows it panel by panel, in the same task.
   void matmul(int x, std::optional<Norm> norm, const std::vector<Part>& parts, int heads = 1);
-  // `written` is k and v, or only k in a latent group, or nothing.
-  void rope_cache(int out, int q, const std::vector<int>& written, CacheLayer at, int rope);
+  // `written` is k and v, or only k in a latent group, or nothing. `norms` come first, for q and k.
+  void rope_cache(int out, int q, const std::vector<int>& written, CacheLayer at, int rope,
+                  HeadNorms norms = {});
   // `q` is what rope_cache wrote.
   void attention(int out, int q, CacheLayer at, float scale, Mask mask, std::vector<float> sinks = {});
   void indexer(int out, int q, CacheLayer at, int block);
@@ -153,11 +150,16 @@ class Program {
   void for_rows(Buffer buffer, Visitor visit) {
     append([=, this] { pool_->run(rows_of(buffer), [&](int row, int) { visit(row); }); });
   }
-  int panels_of(const Matrix& matrix) const { return (matrix.rows + kernels_.panel - 1) / kernels_.panel; }
+  // The same with pieces of rows, as `share_rows` cuts them.
+  template <class Visitor>
+  void for_pieces(Buffer buffer, int passes, Visitor visit) {
+    append([=, this] {
+      share_rows(*pool_, rows_of(buffer), buffer.width, passes,
+                 [&](int row, int first, int end, int) { visit(row, first, end); });
+    });
+  }
   // Checks a pair of buffers that hold query heads, and returns how many share a KV head.
   int group_of(const Buffer& out, const Buffer& q, CacheLayer at) const;
-  static void check_norm(const Norm& norm, int width);
-  void normalize(const Norm& norm, const float* x, int width, float* out) const;
   Picks picks_in(int index, int block, CacheLayer at) const;
   const std::vector<std::shared_ptr<States>>& states() const;
   Cache& cache(int group) const;
@@ -182,11 +184,9 @@ class Program {
   std::optional<size_t> next_;            // the instruction that an unfinished step runs next
   std::vector<std::vector<float>> held_;  // its inputs and stand-ins
   AttentionOps attention_;
+  Matmuls matmuls_;
   Experts experts_;
   std::deque<Recurrence> recurrences_;  // one for each group of states
-  int staged_width_ = 0;                // the widest input of any matmul
-  uint8_t* staged_ = nullptr;           // a matmul's input, as its form reads it
-  float* normed_ = nullptr;             // [thread][staged_width_]
   std::vector<Ranker> rankers_;         // [thread]
   Results results_;
 

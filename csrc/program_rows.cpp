@@ -9,7 +9,7 @@ namespace forerun {
 
 void Program::embed(int out_index, int table_index, float scale, std::optional<int> stand_in_token) {
   const Buffer out = buffer(out_index);
-  const Matrix table = weights_->matrix(table_index);
+  const ShardedMatrix table = weights_->matrix(table_index);
   require(out.width == table.columns && !out.selected, "an embedding must match its buffer");
   require(!stand_in_token || (*stand_in_token >= 0 && *stand_in_token < table.rows),
           "a token id is out of range");
@@ -17,7 +17,9 @@ void Program::embed(int out_index, int table_index, float scale, std::optional<i
   for_rows(out, [=, this](int row) {
     float* const to = out.row(row);
     const Step::Row& own = step_.rows[row];
-    kernels_.unpack_row(table, own.stand_in ? stand_in_token.value_or(own.token) : own.token, to);
+    const int token = own.stand_in ? stand_in_token.value_or(own.token) : own.token;
+    const Shard& shard = table.shard_of(token);
+    kernels_.unpack_row(shard, token - shard.first_row, to);
     for (int i = 0; i < out.width; ++i) to[i] *= scale;
   });
 }
@@ -45,28 +47,19 @@ void Program::input(int out_index) {
   for_rows(out, [=, this](int row) { std::copy_n(step_.inputs[number][row], out.width, out.row(row)); });
 }
 
-void Program::check_norm(const Norm& norm, int width) {
-  require(!norm.gain.empty() && norm.groups > 0 && norm.gain.size() % (size_t{16} * norm.groups) == 0 &&
-              width % norm.gain.size() == 0,
-          "a norm's gain must come in sixteens, and divide the width");
-}
-
-void Program::normalize(const Norm& norm, const float* x, int width, float* out) const {
-  const int run = int(norm.gain.size()), size = run / norm.groups;
-  for (int at = 0; at < width; at += size)
-    kernels_.norm(x + at, &norm.gain[at % run], norm.eps, size, out + at);
-}
-
 void Program::norm(int out_index, int x_index, Norm norm) {
   const Buffer x = buffer(x_index), out = buffer_like(out_index, x);
-  check_norm(norm, x.width);
-  for_rows(x, [=, this](int row) { normalize(norm, x.row(row), x.width, out.row(row)); });
+  norm.check(x.width);
+  require(out.data != x.data, "a norm needs a buffer of its own");
+  for_pieces(x, 1, [=, this](int row, int first, int end) {
+    norm.apply(kernels_, x.row(row), first, end, out.row(row));
+  });
 }
 
 void Program::layer_norm(int out_index, int x_index, Norm norm, std::vector<float> bias) {
   const Buffer x = buffer(x_index), out = buffer_like(out_index, x);
   const int size = int(norm.gain.size());
-  check_norm(norm, x.width);
+  norm.check(x.width);
   require(bias.size() == norm.gain.size(), "a norm's bias is as long as its gain");
   for_rows(x, [=, this](int row) {
     for (int at = 0; at < x.width; at += size)
@@ -77,17 +70,20 @@ void Program::layer_norm(int out_index, int x_index, Norm norm, std::vector<floa
 void Program::elementwise(int out_index, int x_index, Finish how, float constant,
                           std::optional<int> times_index, std::optional<int> plus_index) {
   const Buffer x = buffer(x_index), out = buffer(out_index);
-  const Buffer times = times_index ? buffer_like(*times_index, out) : Buffer{};  // whose every row is null
+  const Buffer times = times_index ? buffer_like(*times_index, out) : Buffer{};
   const Buffer plus = plus_index ? buffer_like(*plus_index, out) : Buffer{};
   const bool spreads = x.width != out.width;
   const int run = out.width / x.width;
   require(x.selected == out.selected && (!spreads || (out.width % x.width == 0 && times.data &&
                                                       out.data != times.data && out.data != plus.data)),
           "this op keeps its input's shape, or spreads each number over a run of a buffer of its own");
-  for_rows(x, [=, this](int row) {
-    for (int i = 0; spreads && i < x.width; ++i) std::fill_n(out.row(row) + i * run, run, x.row(row)[i]);
-    kernels_.elementwise(how, constant, (spreads ? out : x).row(row), times.row(row), plus.row(row),
-                         out.width, out.row(row));
+  for_pieces(out, 1, [=, this](int row, int first, int end) {
+    const auto piece = [&](const Buffer& it) { return it.data ? it.row(row) + first : nullptr; };
+    for (int i = first / run; spreads && i * run < end; ++i)
+      std::fill(out.row(row) + std::max(i * run, first), out.row(row) + std::min((i + 1) * run, end),
+                x.row(row)[i]);
+    kernels_.elementwise(how, constant, piece(spreads ? out : x), piece(times), piece(plus), end - first,
+                         piece(out));
   });
 }
 
@@ -128,9 +124,8 @@ void Program::hadamard(int out_index, int x_index, int block, std::vector<float>
 void Program::select(int out_index, int x_index) {
   const Buffer out = buffer(out_index), x = buffer(x_index);
   require(out.width == x.width && out.selected && !x.selected, "select goes from all rows to the selected");
-  append([=, this] {
-    for (int row = 0; row < rows_of(out); ++row)
-      std::copy_n(x.row(step_.selected[row]), x.width, out.row(row));
+  for_pieces(out, 1, [=, this](int row, int first, int end) {
+    std::copy_n(x.row(step_.selected[row]) + first, end - first, out.row(row) + first);
   });
 }
 

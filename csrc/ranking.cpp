@@ -10,6 +10,9 @@
 namespace forerun {
 namespace {
 
+constexpr int kSumLanes = 16;
+constexpr int kTaskChunks = 32;
+
 int chunks_in(size_t count) { return int((count + kChunk - 1) / kChunk); }
 
 // Sorts as the ranking does: larger values first, then lower ids.
@@ -20,9 +23,14 @@ uint64_t key_of(float value, int id) {
 
 }  // namespace
 
-Ranker::Ranker(const Kernels& kernels, int longest_row) : kernels_(kernels), maxima_(chunks_in(longest_row)) {
+Ranker::Ranker(const Kernels& kernels, int longest_row)
+    : kernels_(kernels), maxima_(chunks_in(longest_row)), sums_(maxima_.size() * kSumLanes) {
   sorted_maxima_.reserve(maxima_.size());
   keys_.reserve(longest_row);
+}
+
+std::span<const float> Ranker::chunks(int first, int end) const {
+  return row_.first(std::min(size_t(end) * kChunk, row_.size())).subspan(size_t(first) * kChunk);
 }
 
 void Ranker::scan(std::span<const float> row) {
@@ -30,9 +38,38 @@ void Ranker::scan(std::span<const float> row) {
   largest_ = kernels_.maxima(row.data(), int(row.size()), maxima_.data());
 }
 
-double Ranker::log_sum_exp(double scale) const {
-  return largest_ * scale +
-         exact::log(kernels_.sum_exp(row_.data(), int(row_.size()), largest_, float(scale)));
+void Ranker::find_sums(int first, int end, float scale) {
+  const auto own = chunks(first, end);
+  kernels_.sum_exp(own.data(), int(own.size()), largest_, scale, &sums_[size_t(first) * kSumLanes]);
+}
+
+// A long float sum would lose the tail beside a likely token, so chunks are added up as doubles.
+double Ranker::total(double scale) const {
+  double lanes[kSumLanes] = {}, sum = 0;
+  for (size_t at = 0, end = size_t(chunks_in(row_.size())) * kSumLanes; at < end; at += kSumLanes) {
+    for (int i = 0; i < kSumLanes; ++i) lanes[i] += sums_[at + i];
+  }
+  for (const double lane : lanes) sum += lane;
+  return largest_ * scale + exact::log(sum);
+}
+
+double Ranker::log_sum_exp(double scale) {
+  find_sums(0, chunks_in(row_.size()), float(scale));
+  return total(scale);
+}
+
+double Ranker::rank(Pool& pool, std::span<const float> row, int k, int32_t* ids, float* values) {
+  row_ = row;
+  const int all = chunks_in(row.size()), tasks = divide_up(all, kTaskChunks);
+  pool.run(tasks, [&](int task, int) {
+    const auto own = chunks(task * kTaskChunks, (task + 1) * kTaskChunks);
+    kernels_.maxima(own.data(), int(own.size()), &maxima_[task * kTaskChunks]);
+  });
+  largest_ = kernels_.maxima(maxima_.data(), all, sums_.data());
+  pool.run(1 + tasks, [&](int task, int) {
+    task ? find_sums((task - 1) * kTaskChunks, task * kTaskChunks, 1) : top(k, ids, values);
+  });
+  return total(1);
 }
 
 void Ranker::top(int k, int32_t* ids, float* values) {

@@ -11,8 +11,6 @@ constexpr int kReadCost = 3;    // reading a tile takes about as long as multipl
 constexpr size_t kMostPartialBytes = 32 << 20;
 constexpr int64_t kSliceProducts = 1 << 28;  // about 10 ms of one core
 
-int divide_up(int count, int size) { return (count + size - 1) / size; }
-
 // Of the output's live tiles between two positions.
 int64_t cost(const Scan::Output& output, int first, int end) {
   const int tiles = divide_up(std::min(end, output.end), kPage) - std::max(first, output.first) / kPage;
@@ -25,6 +23,10 @@ void Scan::build(const Step& step, const Cache& cache, const Schedule& schedule,
   const int64_t longest = sliced ? kSliceProducts / (2 * kPage * cache.shape.size) : INT64_MAX;
   outputs.clear();
   list_outputs(step, cache, schedule, threads);
+  bytes = 0;
+  for (const Output& it : outputs) {
+    if (!it.first_query) bytes += double(it.end - it.first) * it.heads * cache.slot_bytes();
+  }
   // Partials grow as queries times depth. So many queries make enough outputs to be shared out whole.
   for (const bool splits : {true, false}) {
     pieces.clear(), shares.clear(), fix_ups.clear();
@@ -38,10 +40,20 @@ void Scan::list_outputs(const Step& step, const Cache& cache, const Schedule& sc
   const int in_line = schedule.alignment ? cache.heads_in_line() : 1;
   // With positions outermost, a thread takes its part of the heads at each tile.
   const int together = schedule.heads_outermost ? 1 : divide_up(cache.kv_heads, threads);
+  // A span is the least that a thread can take. If there are too few, each KV head's queries are divided too.
+  int64_t spans = 0;
+  for (const Step::Sequence& sequence : step.sequences) {
+    const Step::Run run = sequence.run(key.selected);
+    if (!run.rows) continue;
+    const Step::Row& row = step.rows[run.first_row];
+    const int seen = key.mask.last_seen(row) + 1 - key.mask.first_seen(row);
+    spans += int64_t{cache.kv_heads} * (key.mask.prefix ? 1 : std::max(seen / kSpan, 1));
+  }
   for (int number = 0; number < int(step.sequences.size()); ++number) {
     const Step::Run run = step.sequences[number].run(key.selected);
     if (!run.rows) continue;
-    const int queries = run.rows * key.group, block = divide_up(queries, divide_up(queries, kMaxQueries));
+    const int queries = run.rows * key.group, wanted = int((threads + spans - 1) / spans);
+    const int block = divide_up(queries, std::max(divide_up(queries, kMaxQueries), wanted));
     const int blocks = divide_up(queries, block), room = kMaxHeld / block;
     const int heads =
         std::min(divide_up(together, in_line) * in_line, room < in_line ? room : room / in_line * in_line);

@@ -68,6 +68,7 @@ struct Scan {
   std::vector<int> shares;     // share i is pieces shares[i] to shares[i + 1]
   std::vector<Piece> fix_ups;  // their spans count rows of partials
   size_t partials = 0;
+  double bytes = 0;  // of the keys and values that one layer reads
 
  private:
   void list_outputs(const Step& step, const Cache& cache, const Schedule& schedule, int threads);

@@ -11,8 +11,6 @@ namespace {
 
 constexpr int kTilesAtOnce = 16;
 
-int divide_up(int count, int size) { return (count + size - 1) / size; }
-
 }  // namespace
 
 const Step::Sequence& AttentionOps::sequence_of(int row) const {

@@ -28,6 +28,8 @@ class Shape:
 
 
 SHAPES = {
+    "qwen3-0.6b": Shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, 40960, True),
+    "qwen3-8b": Shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, 40960, False),
     "bitnet-2b": Shape("bitnet-b1.58", 30, 2560, 6912, 20, 5, 128, 128256, 4096, True),
     "qwen3.5-2b": Shape("qwen35", 24, 2048, 6144, 8, 2, 256, 248320, 262144, True, 16, 16),
     "bonsai-2-27b": Shape("qwen35", 64, 5120, 17408, 24, 4, 256, 248320, 262144, False, 16, 48, 1024),
@@ -127,7 +129,7 @@ def _others(shape: Shape, rng: np.random.Generator) -> dict[str, Tensor]:
         case "bitnet-b1.58":
             own: dict[str, Tensor] = {"attn_sub_norm": ones, "ffn_sub_norm": np.ones(shape.inner)}
             return own | {"attn_norm": ones, "ffn_norm": ones}
-        case "qwen3moe":
+        case "qwen3" | "qwen3moe":
             return {"attn_norm": ones, "ffn_norm": ones}
         case "gemma4":
             own = {"inp_gate": (_OWN_INPUT, shape.width), "proj": (shape.width, _OWN_INPUT)}

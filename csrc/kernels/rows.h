@@ -17,11 +17,12 @@ FORERUN_INLINE float sum_of_squares(const float* x, int width) {
   return squares.total();
 }
 
-void norm(const float* x, const float* gain, float eps, int width, float* out) {
+void norm(const float* x, const float* gain, float eps, int width, int first, int end, float* out) {
+  for (int i = first; i < end; i += 16) __builtin_prefetch(gain + i);  // read once a step, so never cached
   const float mean = sum_of_squares(x, width) / float(width);
   // Squares that overflow would silently zero the row; mean - mean makes it NaN.
   const float scale = 1 / __builtin_sqrtf(mean + eps) + (mean - mean);
-  for (int i = 0; i < width; i += kLanes)
+  for (int i = first; i < end; i += kLanes)
     store(out + i, load<Floats>(x + i) * scale * load<Floats>(gain + i));
 }
 
@@ -32,7 +33,7 @@ void layer_norm(const float* x, const float* gain, const float* bias, float eps,
   }
   const float mean = sum.total() / float(width);
   for (int i = 0; i < width; i += kLanes) store(out + i, load<Floats>(x + i) - mean);
-  norm(out, gain, eps, width, out);
+  norm(out, gain, eps, width, 0, width, out);
   for (int i = 0; i < width; i += kLanes) store(out + i, load<Floats>(out + i) + load<Floats>(bias + i));
 }
 
@@ -91,22 +92,15 @@ float maxima(const float* row, int count, float* out) {
   return largest;
 }
 
-// A long float sum would lose the tail beside a likely token, so chunks are added up as doubles.
-double sum_exp(const float* row, int count, float largest, float scale) {
-  double lanes[16] = {};
+void sum_exp(const float* row, int count, float largest, float scale, float* sums) {
   for_chunks(row, count, [&](const float* chunk) {
     Sum16 sum;
     FORERUN_UNROLL
     for (int v = 0; v < kChunk / kLanes; ++v) {
       sum.parts[v % Sum16::kParts] += exp((load<Floats>(chunk + v * kLanes) - largest) * scale);
     }
-    float parts[16];
-    store(parts, sum);
-    for (int i = 0; i < 16; ++i) lanes[i] += parts[i];
+    store(sums, sum), sums += 16;
   });
-  double total = 0;
-  for (const double lane : lanes) total += lane;
-  return total;
 }
 
 }  // namespace

@@ -77,8 +77,24 @@ class MeshOps:
     @property
     def is_sender(self) -> bool: ...
 
+class TracedJob:
+    @property
+    def start(self) -> float: ...
+    @property
+    def ends(self) -> list[float]:
+        """By task."""
+    @property
+    def at_once(self) -> int:
+        """The most tasks that a thread takes together."""
+    @property
+    def bytes(self) -> float:
+        """That it read from memory."""
+
 class Pool:
-    def __init__(self, threads: int, /) -> None: ...
+    def __init__(self, threads: int, cpus: Sequence[Sequence[int]] = (), nodes: Sequence[int] = ()) -> None:
+        """For each thread, the CPUs that it may run on, and their NUMA node."""
+    def trace(self, on: bool, /) -> list[TracedJob]:
+        """While on, the caller runs every task and times it. Gives the jobs since the last call."""
 
 class Probe:
     def __init__(self, isa: str, pool: Pool, size: int, /) -> None: ...
@@ -98,7 +114,8 @@ class SuffixIndex:
     def successors(self, text: Sequence[int], count: int, /) -> tuple[list[int], list[float]]: ...
 
 class Weights:
-    def __init__(self, isa: str, /) -> None: ...
+    def __init__(self, isa: str, pool: Pool = ..., /) -> None:
+        """Each matrix is divided among the NUMA nodes of the pool's threads."""
     @property
     def size(self) -> int:
         """The bytes that its matrices and codebooks take."""
@@ -191,7 +208,17 @@ class Program:
         function: Finish,
         /,
     ) -> None: ...
-    def rope_cache(self, out: int, q: int, written: Sequence[int], cache: _Pair, rope: int, /) -> None: ...
+    def rope_cache(
+        self,
+        out: int,
+        q: int,
+        written: Sequence[int],
+        cache: _Pair,
+        rope: int,
+        q_norm: _Norm | None = None,
+        k_norm: _Norm | None = None,
+        /,
+    ) -> None: ...
     def attention(
         self,
         out: int,

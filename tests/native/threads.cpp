@@ -32,12 +32,14 @@ void chain_jobs(Pool& pool, int jobs, int count) {
   std::vector<int> from(count), to(count), by_thread(pool.threads());
   for (int job = 0; job < jobs; ++job) {
     std::atomic<int> begun{0};
-    pool.run(count, [&](int index, int thread) {
-      begun.fetch_add(1, std::memory_order_relaxed);
-      await(begun, std::min({2, count, pool.threads()}));
-      to[index] = from[(index + job) % count] + 1;
-      ++by_thread[thread];
-    });
+    pool.run(count,
+             [&](int index, int thread) {
+               begun.fetch_add(1, std::memory_order_relaxed);
+               await(begun, std::min({2, count, pool.threads()}));
+               to[index] = from[(index + job) % count] + 1;
+               ++by_thread[thread];
+             },
+             {1 + job % 3});
     from.swap(to);
   }
   int tasks = 0;
@@ -69,7 +71,9 @@ void rush(Pool& pool) {
 }
 
 void use_one_pool(int threads) {
-  Pool pool(threads);
+  std::vector<int> nodes(threads);
+  for (int i = 0; i < threads; ++i) nodes[i] = i / 3;
+  Pool pool(threads, {}, nodes);
   rush(pool);
   for (const int count : {0, 1, 2, threads, threads + 1, 97}) chain_jobs(pool, 10, count);
   for (int naps = 0; naps < 3; ++naps) {
@@ -131,6 +135,7 @@ void use_link() {
 
 int main() {
   for (int threads = 1; threads <= 8; ++threads) use_one_pool(threads), destroy_pools(threads);
+  use_one_pool(66);  // more than one word of bits
   use_two_pools();
   use_link();
 }

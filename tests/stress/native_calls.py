@@ -147,14 +147,16 @@ class Case:
         size, kv_heads = random.choice([(16, 2), (32, 4), (64, 1), (128, 1), (128, 2)])
         forms = random.choices([Form.F16, Form.F16, Form.Q8, Form.Q4] if size > 16 else [Form.F16], k=2)
         self.state = random.choice([None, (1, 2, 4, 32, 64, 4, random.choice([Form.F16, Form.F32]), False)])
-        self.weights = call(native.Weights, self.isa)
+        threads = random.randint(1, 3)
+        nodes = random.choice([[], random.choices([0, 1], k=threads)])
+        pool = self.pool = call(native.Pool, threads, random.choice([[], [[]] * threads]), nodes)
+        self.weights = call(native.Weights, self.isa, pool)
         window, latent = random.choice([None, None, 100]), forms == [Form.F16] * 2 and random.random() < 0.5
         self.cache = call(native.Cache, self.isa, 2, kv_heads, size, *forms, window, latent)
         self.page_bytes = PagedGroup(
             2, kv_heads, size, None, *(Stored[x.name] for x in forms), latent
         ).page_bytes
         states = self.state and call(native.States, *self.state)
-        pool = self.pool = call(native.Pool, random.randint(1, 3))
         program = self.program = call(native.Program, pool, ROWS, self.weights, [self.cache], states)
         if program is None:
             return
@@ -176,14 +178,15 @@ class Case:
         call(program.layer_norm, both, x, norm, self.floats(WIDTH))
         call(program.hadamard, q, x, 64, [1.0] * WIDTH, random.random() < 0.5)
         for layer in range(2):
-            own = [random.choice(list(Form))]
+            own = random.choices(list(Form), k=2)
             parts = [
                 (out, self.matrix(n, WIDTH, own), Finish.STORE, 0)
                 for out, n in ((k, size * kv_heads), (few, 4))
             ]
             call(program.matmul, x, random.choice([norm, None]), parts, 1)
             rope = call(program.add_rope, [0.5] * 4, 1.0, 0.1 * layer, 7, [0, 1, 2, 1] * layer)
-            call(program.rope_cache, turned, q, [k] * (2 - latent), (0, layer), rope)
+            norms = (random.choice([None, (self.floats(size), 1e-5, 1)]) for _ in "qk")
+            call(program.rope_cache, turned, q, [k] * (2 - latent), (0, layer), rope, *norms)
             mask = (
                 random.choice([None, 5, 100]),
                 random.choice([0, 4]),
@@ -262,6 +265,8 @@ class Case:
         call, program, random = self.call, self.program, self.random
         call(program.schedule, *random.choices([False, True], k=3))
         call(program.trace, random.random() < 0.5)
+        if self.pool:
+            call(self.pool.trace, random.random() < 0.2)
         call(program.run, [self.segment(state) for state in range(random.randint(0, 3))], errs=0.5)
         for _ in range(3 if self.errs else 0):  # or each field of a segment would seldom get its turn
             call(program.run, [wrong(self.segment(0), random)], errs=0)

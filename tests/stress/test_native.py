@@ -30,6 +30,7 @@ def functions():
     return (
         names
         - {"Finish", "Form", "LinkError", "LocalLink", "MeshOps", "Rule", "is_sender", "size", "usable_isas"}
+        - {"TracedJob"}
         - TIMED_LOOPS
     )
 

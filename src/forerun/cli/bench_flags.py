@@ -15,6 +15,7 @@ from forerun.options import Options, option
 BENCHMARKS: dict[str, tuple[type[BenchSettings], str]] = {
     "speed": (settings.SpeedSettings, "speed"),
     "depth": (settings.DepthSettings, "depth"),
+    "cores": (settings.CoresSettings, "cores"),
     "drafting": (settings.DraftingSettings, "drafting.bench"),
     "first-token": (settings.FirstTokenSettings, "drafting.first_token"),
     "grammar": (settings.GrammarSettings, "grammar"),

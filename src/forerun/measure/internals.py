@@ -66,6 +66,17 @@ class _WatchedBackend:
         return getattr(self.backend, name)
 
 
+@contextmanager
+def without_drafts(engine: Engine) -> Iterator[None]:
+    with engine.paused() as core:
+        speculator, core.speculator = core.speculator, None
+    try:
+        yield
+    finally:
+        with engine.paused():
+            core.speculator = speculator
+
+
 def forget(engine: Engine) -> None:
     """Empties the cache, and the drafters' memory of any text."""
     with engine.paused() as core:

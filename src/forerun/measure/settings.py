@@ -252,6 +252,31 @@ class RestartSettings(BenchSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CoresSettings(BenchSettings):
+    """A simulation of many cores, from the times of real steps' tasks."""
+
+    OPTIONS = _OPTIONS - _MESH - {"threads"}
+
+    cores: Sequence[str] | None = _list("The numbers of threads", "8,16,64")
+    bandwidth: float = option(100.0, float, "GB/s that they can read together.", low=1, high=100_000)
+    depth: Sequence[str] | None = option(None, list[str], "Tokens in the cache. Default: 256.")
+
+    def check(self, options: Options) -> None:
+        _ = self.counts, self.tokens
+
+    @property
+    def counts(self) -> list[int]:
+        counts = listed(self.cores or ["8,16,64"])
+        if not counts or not all(re.fullmatch("[0-9]{1,4}", x) and 1 <= int(x) <= 1024 for x in counts):
+            raise ForerunError("--cores takes numbers from 1 to 1024, such as 8,16,64")
+        return list(dict.fromkeys(map(int, counts)))
+
+    @property
+    def tokens(self) -> int:
+        return one_depth(self.depth or ["256"]) or 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class LibrarySettings(BenchSettings):
     """What the benchmarks share whose peers are given texts or pictures, and not tokens."""
 

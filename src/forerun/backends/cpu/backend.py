@@ -49,7 +49,7 @@ class CpuBackend:
         self.isa = chosen_isa()
         self._threads, self._shape = threads, plan.cache
         self.pool = pool or new_pool(threads)
-        self.weights: PackedWeights = weights_of.weights if weights_of else PackedWeights(self.isa)
+        self.weights: PackedWeights = weights_of.weights if weights_of else PackedWeights(self.isa, self.pool)
         self.groups: list[_native.Cache] = (
             cache_of.groups if cache_of else [_new_group(self.isa, group) for group in plan.cache.paged]
         )

@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from itertools import groupby
 
 import numpy as np
 
 from forerun import _native
 from forerun._native import Finish
 from forerun.backends.buffers import assign_buffers
+from forerun.backends.cpu.head_norms import Instruction, NormedRope, fuse_head_norms
 from forerun.backends.cpu.mesh import lower_mesh_op
-from forerun.backends.cpu.packing import packed_form
 from forerun.backends.fusion import Fused, fuse, heads_of, parts_of
 from forerun.options import MAX_GUESSES
 from forerun.plan import ops
@@ -26,16 +25,20 @@ class CpuCompiler:
         self._program, self._matrix = program, matrix
         self._ropes: dict[ops.Rope | None, int] = {}
         self.origins: list[Op] = []  # by instruction: the op that it stands for, or the first of those fused
-        instructions = fuse(plan)
+        instructions = _instructions(plan)
         self.buffer, shapes = _buffers_of(instructions, plan)
         for shape in shapes:
             program.add_buffer(shape.width, shape.selected)
         for each in instructions:
             if isinstance(each, Fused):
+                origin: Op = each.products[0]
                 self._multiply(each)
+            elif isinstance(each, NormedRope):
+                origin = each.rope
+                self._turn(each)
             else:
+                origin = each
                 self._lower(each, self.buffer.get(each.out, -1), [self.buffer[x] for x in each.inputs()])
-            origin = each.products[0] if isinstance(each, Fused) else each
             self.origins += [origin] * (program.size - len(self.origins))
 
     @cached_property
@@ -77,8 +80,6 @@ class CpuCompiler:
             case ops.Experts():
                 stacks = [[matrix[weight] for weight in stack] for stack in op.stacks]
                 program.experts(out, x[0], x[1], stacks, [*map(_values, op.biases)], Finish[op.function.name])
-            case ops.RopeCache():
-                program.rope_cache(out, x[0], x[1:], op.cache, self._rope(op.rope))
             case ops.Indexer():
                 program.indexer(out, x[0], op.cache, op.block)
             case ops.Attention() if op.picks:
@@ -95,15 +96,18 @@ class CpuCompiler:
                 raise NotImplementedError(f"the CPU backend lacks {type(op).__name__}")
 
     def _multiply(self, fused: Fused) -> None:
-        norm = _norm(fused.norm) if fused.norm else None
-        every = [
-            (weight, self.buffer[op.out], Finish[how.upper()], self._operand(other, op.out))
+        parts = [
+            (self.buffer[op.out], self._matrix[weight], Finish[how.upper()], self._operand(other, op.out))
             for op in fused.products
             for weight, how, other in parts_of(op)
         ]
-        for _, alike in groupby(every, key=lambda part: packed_form(part[0])):
-            parts = [(out, self._matrix[weight], how, other) for weight, out, how, other in alike]
-            self._program.matmul(self.buffer[fused.x], norm, parts, heads_of(fused.products[0]))
+        norm = _norm(fused.norm) if fused.norm else None
+        self._program.matmul(self.buffer[fused.x], norm, parts, heads_of(fused.products[0]))
+
+    def _turn(self, fused: NormedRope) -> None:
+        q, *written = (self.buffer[x] for x in fused.inputs())
+        rope, norms = self._rope(fused.rope.rope), (_norm(x) if x else None for x in (fused.q, fused.k))
+        self._program.rope_cache(self.buffer[fused.out], q, written, fused.rope.cache, rope, *norms)
 
     def _operand(self, x: Tensor | Weight, out: Tensor) -> int:
         """The buffer of a tensor, or of a bias that is added to `out`."""
@@ -129,14 +133,18 @@ def _values(vector: Weight | None) -> Floats:
 
 def activation_bytes(plan: Plan, capacity: Capacity) -> int:
     """The most that a full batch touches: the buffers, and what ops hold beside them."""
-    _, shapes = _buffers_of(fuse(plan), plan)
+    _, shapes = _buffers_of(_instructions(plan), plan)
     staged = max((weight.columns for weight in plan.matrices), default=0)
     chosen = max((3 * op.active * max(op.ups[0].shape) for op in plan.ops_of(ops.Experts)), default=0)
     logged = sum(x.channels * (capacity.rows + x.layers * MAX_GUESSES) for x in plan.cache.states)
     return 4 * (capacity.rows * (sum(shape.width for shape in shapes) + staged + chosen) + logged)
 
 
-def _buffers_of(instructions: list[Op | Fused], plan: Plan) -> tuple[dict[Tensor, int], list[Tensor]]:
+def _instructions(plan: Plan) -> list[Instruction]:
+    return fuse_head_norms(fuse(plan), plan)
+
+
+def _buffers_of(instructions: list[Instruction], plan: Plan) -> tuple[dict[Tensor, int], list[Tensor]]:
     steps = [
         (each.inputs(), [op.out for op in each.products] if isinstance(each, Fused) else [each.out])
         for each in instructions

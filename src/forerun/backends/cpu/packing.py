@@ -12,8 +12,8 @@ _LOADERS = 8
 
 
 class PackedWeights:
-    def __init__(self, isa: str) -> None:
-        self.native = _native.Weights(isa)
+    def __init__(self, isa: str, pool: _native.Pool) -> None:
+        self.native = _native.Weights(isa, pool)
         self.matrices: dict[Weight, int] = {}
         self._forms: set[QuantType] = set()  # that it has met
 
