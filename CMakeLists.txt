@@ -5,7 +5,9 @@ if((CMAKE_HOST_WIN32 OR CMAKE_SYSTEM_NAME STREQUAL "Windows") AND NOT CMAKE_CXX_
   execute_process(COMMAND "${Python_EXECUTABLE}" -X utf8 -c "import ziglang; print(ziglang.__path__[0])"
     OUTPUT_VARIABLE ziglang OUTPUT_STRIP_TRAILING_WHITESPACE ENCODING UTF8 COMMAND_ERROR_IS_FATAL ANY)
   find_program(FORERUN_ZIG zig PATHS "${ziglang}" NO_DEFAULT_PATH REQUIRED)
-  set(CMAKE_CXX_COMPILER "${FORERUN_ZIG}" c++ --target=x86_64-windows-gnu)
+  # Zig compiles its C++ library anew for each mode, so CMake's probes get that of the build.
+  set(CMAKE_CXX_COMPILER "${FORERUN_ZIG}" c++ --target=x86_64-windows-gnu -O3 -g0 -fno-sanitize=undefined)
+  set(CMAKE_TRY_COMPILE_CONFIGURATION Release)
   set(CMAKE_AR "${FORERUN_ZIG}" CACHE FILEPATH "")
 endif()
 
@@ -33,7 +35,6 @@ if(FORERUN_ZIG)
   set(CMAKE_SYSTEM_PROCESSOR AMD64)
   set(CMAKE_CXX_ARCHIVE_CREATE "<CMAKE_AR> ar qcs <TARGET> <OBJECTS>")
   set(CMAKE_CXX_ARCHIVE_FINISH "")
-  add_compile_options(-g0 -fno-sanitize=undefined) # Zig turns both on
 endif()
 
 # Paths are cached relative to the source, so a build of the sdist or of another clone finds these objects.
@@ -70,7 +71,7 @@ endif()
 
 add_library(core STATIC
   csrc/arena.cpp csrc/attention.cpp csrc/cache.cpp csrc/coded.cpp csrc/draw.cpp csrc/exact.cpp csrc/experts.cpp
-  csrc/isa.cpp csrc/link.cpp csrc/mesh.cpp csrc/numa.cpp csrc/pool.cpp csrc/probe.cpp csrc/program.cpp
+  csrc/isa.cpp csrc/link.cpp csrc/matmuls.cpp csrc/mesh.cpp csrc/numa.cpp csrc/pool.cpp csrc/probe.cpp csrc/program.cpp
   csrc/program_rows.cpp csrc/ranking.cpp csrc/recurrence.cpp csrc/scan.cpp csrc/sparse.cpp csrc/states.cpp
   csrc/step.cpp csrc/suffixes.cpp csrc/weights.cpp)
 target_include_directories(core PUBLIC csrc)
@@ -100,6 +101,9 @@ function(add_isa name)
   endif()
   target_compile_definitions(core PRIVATE FORERUN_HAS_${upper})
   set(tables csrc/tables/cache.cpp csrc/tables/matmul.cpp csrc/tables/rows.cpp)
+  if(name STREQUAL "i8mm")
+    set(tables csrc/tables/paired.cpp) # the rest is neon's
+  endif()
   if(FORERUN_REUSE AND name MATCHES "^(avx2|portable)$")
     list(TRANSFORM tables REPLACE ".+" "${FORERUN_REUSE}/CMakeFiles/${name}.dir/\\0.o")
     target_sources(core PRIVATE ${tables})
@@ -128,8 +132,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     add_isa(avx512bw ${avx512})
     add_isa(avx512vnni ${avx512} -mavx512vnni)
   endif()
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
+  # GCC's first scheduling pass hoists a tile's loads, and then spills them.
+  list(APPEND own_options $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   add_isa(neon -march=armv8.2-a+dotprod)
+  add_isa(i8mm -march=armv8.2-a+dotprod+i8mm)
 endif()
 
 if(FORERUN_MODULE)

@@ -1,8 +1,9 @@
 # `make demo` and `make test` need Python 3.10+, make and a C++ compiler. CONTRIBUTING.md lists the rest.
 PYTHON ?= python3
 VENV ?= .venv
-MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
-PROMPT ?= Why is the sky blue?
+MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Write a Python class for a stack, with push, pop, peek and is_empty.
 
 BIN := $(abspath $(VENV))/bin
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
@@ -17,10 +18,10 @@ build = PATH="$(BIN):$$PATH" cmake -S . -B $@ -G Ninja -DCMAKE_BUILD_TYPE=Releas
 	-DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING $(1) && $(NICE) $(BIN)/ninja --quiet -C $@
 
 .PHONY: demo test test-all test-trained lint format test-isas test-emulated test-digests test-sanitizers test-threads
-.PHONY: test-package clean build/simde build/neon build/sanitized build/threads
+.PHONY: test-package test-windows clean build/simde build/neon build/sanitized build/threads build/windows
 
 demo: $(VENV)/.installed
-	@$(BIN)/forerun run "$(MODEL)" "$(PROMPT)" --max-tokens 200
+	@$(BIN)/python scripts/demo.py "$(MODEL)" "$(DRAFT)" "$(PROMPT)"
 
 test: $(TESTED)
 	$(PYTEST) -n auto -m "not slow" --ignore tests/trained
@@ -49,18 +50,31 @@ format: $(VENV)/.group-dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(filter csrc/%,$(NATIVE)) tests/native/*.cpp
 
-# On x86-64 Linux: the VNNI sets through SIMDe, and NEON under qemu.
+# On x86-64 Linux: the VNNI sets through SIMDe, and Arm's sets under qemu.
 test-isas: test-emulated test-digests
 
 # The cases of one native set are `make test`'s. Those that compare sets still run all four.
 test-emulated: build/simde $(TESTED)
 	FORERUN_TEST_BUILD=build/simde $(KERNEL_TESTS) -k "not ([avx2 or -avx2 or [portable or -portable)"
 
+# Each Arm CPU must choose the best set that it has, and stops at any instruction that it lacks.
 test-digests: build/simde build/neon
+	nm $(patsubst %,build/neon/CMakeFiles/%.dir/csrc/tables/*.o,neon i8mm) > build/neon/symbols
+	! grep ' W ' build/neon/symbols
 	build/simde/digest avx512vnni avxvnni avx2 portable > build/digests
-	qemu-aarch64 -cpu max build/neon/digest neon portable >> build/digests
+	qemu-aarch64 -cpu max build/neon/digest --default i8mm >> build/digests
+	qemu-aarch64 -cpu neoverse-n1 build/neon/digest --default neon >> build/digests
+	qemu-aarch64 -cpu cortex-a72 build/neon/digest --default portable >> build/digests
 	cat build/digests
 	test "$$(cut -d' ' -f1 build/digests | sort -u | wc -l)" = 1
+
+# On x86-64 Linux, with Wine: each set of the Windows build gives Linux's bits.
+test-windows: build/simde build/windows
+	build/simde/digest > build/windows/digests
+	WINEPREFIX=$(abspath build/wine) WINEDEBUG=-all WINEDLLOVERRIDES=mscoree,mshtml= \
+		wine build/windows/digest.exe avx2 portable >> build/windows/digests
+	cat build/windows/digests
+	test "$$(cut -d' ' -f1 build/windows/digests | sort -u | wc -l)" = 1
 
 # With GCC on Linux. Python frees little at exit, so leaks are not counted.
 test-sanitizers: build/sanitized $(TESTED)
@@ -79,6 +93,9 @@ build/simde: $(VENV)/.installed $(VENV)/.group-dev
 build/neon: $(VENV)/.group-dev
 	$(call build,-DFORERUN_MODULE=OFF -DFORERUN_DIGEST=ON -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static)
+
+build/windows: $(VENV)/.group-dev $(VENV)/.group-windows
+	$(call build,-DFORERUN_MODULE=OFF -DFORERUN_DIGEST=ON -DCMAKE_SYSTEM_NAME=Windows)
 
 build/sanitized: $(VENV)/.group-dev
 	$(call build,-DFORERUN_SANITIZE="address$(COMMA)undefined")

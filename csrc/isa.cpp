@@ -6,6 +6,10 @@
 #include <cpuid.h>
 #elif defined(FORERUN_HAS_NEON) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(FORERUN_HAS_NEON) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(FORERUN_HAS_NEON) && defined(_WIN32)
+#include <windows.h>
 #endif
 
 namespace forerun {
@@ -28,12 +32,59 @@ FORERUN_TABLES(avx2)
 FORERUN_TABLES(neon)
 FORERUN_TABLES(portable)
 
+namespace tables::i8mm {
+void stage(Form form, const float* x, int columns, int first, int end, int row, int rows, void* staged);
+void matmul(const Product& product, int panel, const void* staged, int rows);
+double multiply(Form form, int rounds);
+
+inline const Kernels* all() {
+  static const Kernels kernels = [] {
+    Kernels own = *neon::all();
+    own.stage = stage, own.matmul = matmul, own.multiply = multiply, own.name = "i8mm";
+    return own;
+  }();
+  return &kernels;
+}
+}  // namespace tables::i8mm
+
 namespace {
 
 #ifdef FORERUN_SIMDE
 [[maybe_unused]] constexpr bool kEmulated = true;
 #else
 [[maybe_unused]] constexpr bool kEmulated = false;
+#endif
+
+#ifdef FORERUN_HAS_NEON
+struct ArmFeatures {
+  bool dot_product = false, i8mm = false;
+  // Arm's own cores multiply matrices at twice the rate of dot products. Apple's and Qualcomm's do not.
+  bool fast_i8mm = false;
+};
+
+// The systems' constants are spelled as numbers, since older headers lack them.
+ArmFeatures arm_features() {
+#if defined(__linux__)
+  constexpr uint64_t kCpuId = 1 << 11, kDotProduct = 1 << 20, kI8mm = 1 << 13;
+  constexpr uint8_t kApple = 0x61, kQualcomm = 0x51;
+  uint64_t id = 0;
+  if (getauxval(AT_HWCAP) & kCpuId) asm volatile("mrs %0, midr_el1" : "=r"(id));
+  const uint8_t maker = uint8_t(id >> 24);
+  return {(getauxval(AT_HWCAP) & kDotProduct) != 0, (getauxval(AT_HWCAP2) & kI8mm) != 0,
+          maker != kApple && maker != kQualcomm};
+#elif defined(__APPLE__)
+  int i8mm = 0;
+  size_t size = sizeof i8mm;
+  sysctlbyname("hw.optional.arm.FEAT_I8MM", &i8mm, &size, nullptr, 0);
+  return {true, i8mm != 0};  // every Arm Mac has the dot product
+#elif defined(_WIN32)
+  constexpr DWORD kDotProduct = 43, kI8mm = 66;
+  // Nearly all of these machines are Qualcomm's.
+  return {IsProcessorFeaturePresent(kDotProduct) != 0, IsProcessorFeaturePresent(kI8mm) != 0};
+#else
+  return {};
+#endif
+}
 #endif
 
 std::vector<const Kernels*> detect() {
@@ -59,10 +110,13 @@ std::vector<const Kernels*> detect() {
     usable.push_back(tables::avx2::all());
   }
 #endif
-#if defined(FORERUN_HAS_NEON) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(tables::neon::all());
-#elif defined(FORERUN_HAS_NEON) && defined(__APPLE__)
-  usable.push_back(tables::neon::all());  // every Arm Mac has the dot product
+#ifdef FORERUN_HAS_NEON
+  if (const ArmFeatures arm = arm_features(); arm.dot_product) {
+    usable.push_back(tables::neon::all());
+#ifdef FORERUN_HAS_I8MM
+    if (arm.i8mm) usable.insert(arm.fast_i8mm ? usable.begin() : usable.end(), tables::i8mm::all());
+#endif
+  }
 #endif
   usable.push_back(tables::portable::all());
   return usable;

@@ -66,7 +66,8 @@ struct Coded {
     Words codes = {};
     FORERUN_UNROLL
     for (int p = 0; p < pieces.count; ++p)
-      codes |= load<Words>(words + pieces.of[p].word * 4 * kPanel) >> pieces.of[p].shift & pieces.of[p].mask;
+      codes |= bit_field(load<Words>(words + pieces.of[p].word * 4 * kPanel), pieces.of[p].shift,
+                         pieces.of[p].mask);
     return kTable ? look_up(levels, Ints(codes)) : Ints(codes);
   }
 };

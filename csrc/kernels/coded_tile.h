@@ -29,6 +29,30 @@ FORERUN_INLINE void widen_sub_scales(const uint8_t* nibbles, uint8_t* to) {
   }
 }
 
+// Returns a span's sub-scales, which may lie in `widened`, and fetches a later header.
+template <class C>
+FORERUN_INLINE const uint8_t* read_header(const CodedPanel& panel, const uint8_t* header, uint8_t* widened) {
+  for (size_t at = 0; at < (C::kSub ? panel.header_bytes : 1); at += 64)
+    Prefetcher::fetch(header, kHeadersAhead + at);
+  const uint8_t* sub_scales = panel.subs ? header + panel.sub_scales : kOnes.of;
+  if (C::kSub && C::kTable && C::kPasses == 1 && has_codebook(panel.coding)) {
+    widen_sub_scales<kSpanGroups>(sub_scales, widened);
+    sub_scales = widened;
+  }
+  return sub_scales;
+}
+
+// Returns a group's words, and fetches those at `lead`, which counts bytes over all streams.
+template <class C>
+FORERUN_INLINE const uint8_t* read_group(const CodedPanel& panel, size_t group, size_t lead, size_t hop) {
+  constexpr size_t kGroupBytes = 4 * C::kBits * kPanel;
+  const uint8_t* const stream = panel.data + group % kStreams * panel.stream_bytes;
+  const uint8_t* const words = stream + group / kStreams * kGroupBytes;
+  for (size_t line = 0; line * 64 < kGroupBytes; ++line)
+    Prefetcher::fetch(stream, lead / kStreams + line * hop);
+  return words;
+}
+
 // Adds the products of a group's steps [first, first + kRun / 4).
 template <class C, int kRows>
 FORERUN_INLINE void add_run(const uint8_t* words, const uint8_t* levels, const CodedGroup* x, int first,
@@ -40,7 +64,7 @@ FORERUN_INLINE void add_run(const uint8_t* words, const uint8_t* levels, const C
     for (int v = 0; v < kVectors; ++v) weights[v] = C::weights(words + v * sizeof(Ints), first + i, levels);
     FORERUN_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Ints inputs = splat(load<int32_t>(x[r].x + 4 * (first + i)));
+      const auto inputs = NarrowDot::inputs(x[r].x, first + i);
       for (int v = 0; v < kVectors; ++v) sums[r][v] = NarrowDot::add(sums[r][v], weights[v], inputs);
     }
   }
@@ -117,14 +141,8 @@ template <class C, int kRows>
   Floats totals[kRows][kVectors] = {};
   const uint8_t* header = panel.header(0);
   for (int span = 0; span < panel.spans; ++span, header += panel.header_bytes) {
-    for (size_t at = 0; at < (C::kSub ? panel.header_bytes : 1); at += 64)
-      ahead.fetch(header, kHeadersAhead + at);
-    const uint8_t* sub_scales = panel.subs ? header + panel.sub_scales : kOnes.of;
-    alignas(64) uint8_t widened[kMaxBlock / kGroup * kPanel];
-    if (C::kSub && C::kTable && C::kPasses == 1 && has_codebook(panel.coding)) {
-      widen_sub_scales<kMaxBlock / kGroup>(sub_scales, widened);
-      sub_scales = widened;
-    }
+    alignas(64) uint8_t widened[kSpanGroups * kPanel];
+    const uint8_t* sub_scales = read_header<C>(panel, header, widened);
     const CodedGroup* const first = x;
     Ints sums[kRows][kVectors];
     FORERUN_UNROLL
@@ -134,10 +152,7 @@ template <class C, int kRows>
     FORERUN_ROLLED
     for (const size_t end = group + groups; group < end;
          ++group, x += kRows, lead += ahead.hop * kGroupBytes / 64) {
-      const uint8_t* const stream = panel.data + group % kStreams * panel.stream_bytes;
-      const uint8_t* const words = stream + group / kStreams * kGroupBytes;
-      for (size_t line = 0; line * 64 < kGroupBytes; ++line)
-        ahead.fetch(stream, lead / kStreams + line * ahead.hop);
+      const uint8_t* const words = read_group<C>(panel, group, lead, ahead.hop);
       if constexpr (C::kSub) {
         add_scaled_group<C>(words, levels, sub_scales, x, sums);
         sub_scales += kGroup / C::kSub * kPanel;

@@ -43,12 +43,12 @@ struct Quantized {
 
   static int32_t seed(int32_t total) { return Dot::seed(-kOffset * total); }
   static Sum start(const Staged<Input>& x) { return kOffset ? splat(x.seed) : Sum{}; }
-  static Ints inputs(const Input* x) { return splat(load<int32_t>(x)); }
-  static Ints weights(const uint8_t* from, int field) {
-    const Ints bytes = Dot::weights(from);
-    return kFields == 1 ? bytes : Ints(Words(bytes) >> (4 * field)) & 0x0f0f0f0f;
+  static auto inputs(const Input* group, int step) { return Dot::inputs(group, step); }
+  static Ints field_of(Ints bytes, int field) {
+    return kFields == 1 ? bytes : Ints(bit_field(Words(bytes), 4 * field, 0x0f0f0f0f));
   }
-  static Sum add(Sum sum, Ints w, Ints x) { return Dot::add(sum, w, x); }
+  static Ints weights(const uint8_t* from, int field) { return field_of(Dot::weights(from), field); }
+  FORERUN_INLINE static Sum add(Sum sum, Ints w, auto x) { return Dot::add(sum, w, x); }
   static Floats finish(Sum sum) { return __builtin_convertvector(Dot::finish(sum), Floats); }
 };
 
@@ -68,7 +68,7 @@ struct Floating {
   static constexpr int kGroupBytes = kGroup * kUnit;
 
   static Sum start(const Staged<Input>&) { return Sum{}; }
-  static Floats inputs(const Input* x) { return splat(*x); }
+  static Floats inputs(const Input* group, int step) { return splat(group[step]); }
   static Floats weights(const uint8_t* from, int) {
     if constexpr (kForm == Form::f32) return load<Floats>(from);
     if constexpr (kForm == Form::f16) return load_half(from);

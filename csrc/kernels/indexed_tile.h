@@ -185,7 +185,7 @@ FORERUN_INLINE void add_expanded_run(const uint8_t* levels, const uint8_t* sub_s
     for (int v = 0; v < kVectors; ++v) parts[v] = level_offset(1) ? splat(x[r].seeds[run]) : Ints{};
     FORERUN_UNROLL
     for (int i = 0; i < kRunSteps; ++i) {
-      const Ints inputs = splat(load<int32_t>(x[r].x + run * kRun + 4 * i));
+      const auto inputs = NarrowDot::inputs(x[r].x, run * kRunSteps + i);
       for (int v = 0; v < kVectors; ++v) parts[v] = NarrowDot::add(parts[v], weights[i][v], inputs);
     }
     for (int v = 0; v < kVectors; ++v) sums[r][v] = NarrowDot::add_scaled(sums[r][v], parts[v], factors[v]);

@@ -104,12 +104,11 @@ template <class F, int kRows>
       }
       FORERUN_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const auto* const own = x[r].x + (field * kUnits + unit) * F::kStep;
-        const auto inputs = F::inputs(own);
+        const auto inputs = F::inputs(x[r].x, field * kUnits + unit);
         for (int v = 0; v < kVectors; ++v) {
           if constexpr (kTwoSteps<F>) {
             sums[r][v] =
-                F::Dot::add_two(sums[r][v], earlier[v], F::inputs(own - F::kStep), weights[v], inputs);
+                F::Dot::add_two(sums[r][v], earlier[v], F::inputs(x[r].x, unit - 1), weights[v], inputs);
           } else {
             sums[r][v] = F::add(sums[r][v], weights[v], inputs);
           }

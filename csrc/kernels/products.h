@@ -183,7 +183,7 @@ template <class F, int kQueries>
           w[v] = F::weights(numbers + unit * kRow + (column + v * kLanes) * F::kUnit, field);
         FORERUN_UNROLL
         for (int q = 0; q < kQueries; ++q) {
-          const Ints inputs = F::inputs(own[q * groups].x + (field * kUnits + unit) * F::kStep);
+          const auto inputs = F::inputs(own[q * groups].x, field * kUnits + unit);
           FORERUN_UNROLL
           for (int v = 0; v < kWide; ++v) sums[q][v] = F::add(sums[q][v], w[v], inputs);
         }

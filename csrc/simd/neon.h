@@ -14,7 +14,9 @@ FORERUN_INLINE Floats fma(Floats a, Floats b, Floats c) {
   return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 }
 FORERUN_INLINE Floats load_half(const void* from) { return Floats(vcvt_f32_f16(load<float16x4_t>(from))); }
-FORERUN_INLINE Floats load_bfloat(const void* from) { return Floats(widen(from) << 16); }
+FORERUN_INLINE Floats load_bfloat(const void* from) {
+  return Floats(vshll_n_u16(load<uint16x4_t>(from), 16));
+}
 FORERUN_INLINE void store_half(Half* to, Floats x) { store(to, vcvt_f16_f32(float32x4_t(x))); }
 FORERUN_INLINE Shorts load_bytes(const void* from) { return Shorts(vmovl_s8(load<int8x8_t>(from))); }
 FORERUN_INLINE Ints load_signed(const void* from) {
@@ -22,6 +24,10 @@ FORERUN_INLINE Ints load_signed(const void* from) {
 }
 FORERUN_INLINE Ints look_up(const uint8_t* table, Ints codes) {
   return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(codes)));
+}
+// Bytes shift by themselves, so a field at their top needs no mask.
+FORERUN_INLINE Words bit_field(Words words, int shift, uint32_t mask) {
+  return uint8_t(mask) == 0xff >> shift ? Words(uint8x16_t(words) >> uint8_t(shift)) : words >> shift & mask;
 }
 FORERUN_INLINE Shorts narrow(Ints a, Ints b) { return Shorts(vuzp1q_s16(int16x8_t(a), int16x8_t(b))); }
 
@@ -32,9 +38,22 @@ FORERUN_INLINE Ints dot_pairs(Ints sum, Shorts w, Ints x) {
 }
 
 struct NarrowDot : ByteDot {
-  static Ints add(Ints sum, Ints w, Ints x) {
-    return Ints(vdotq_s32(int32x4_t(sum), int8x16_t(w), int8x16_t(x)));
+  // A dot product picks its lane of the inputs, so one load serves four steps and none needs a broadcast.
+  struct Lane {
+    Ints of;
+    int index;
+  };
+  FORERUN_INLINE static Lane inputs(const void* group, int word) {
+    return {load<Ints>(static_cast<const int32_t*>(group) + word / 4 * 4), word % 4};
   }
+  FORERUN_INLINE static Ints add(Ints sum, Ints w, Lane x) {
+    const int8x16_t a = int8x16_t(w), b = int8x16_t(x.of);
+    if (x.index == 0) return Ints(vdotq_laneq_s32(int32x4_t(sum), a, b, 0));
+    if (x.index == 1) return Ints(vdotq_laneq_s32(int32x4_t(sum), a, b, 1));
+    if (x.index == 2) return Ints(vdotq_laneq_s32(int32x4_t(sum), a, b, 2));
+    return Ints(vdotq_laneq_s32(int32x4_t(sum), a, b, 3));
+  }
+  static Ints add(Ints sum, Ints w, Ints x) { return add(sum, w, Lane{x, 0}); }  // with all its lanes alike
 };
 
 using WideDot = NarrowDot;

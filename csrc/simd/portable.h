@@ -8,8 +8,21 @@ constexpr int kVectors = 2;
 constexpr int kTileRows = 2;
 constexpr int kAccumulators = 4;
 
+#ifdef _WIN32
+// Its C libraries' fmaf can round twice. The product is exact as a double, and the sum is rounded to odd.
+inline float fused(float a, float b, float c) {
+  const double product = double(a) * b, sum = product + c, part = sum - product;
+  const double error = (product - (sum - part)) + (c - part);
+  uint64_t bits = __builtin_bit_cast(uint64_t, sum);
+  if ((error < 0 || error > 0) && bits % 2 == 0) bits += (error > 0) == (sum > 0) ? 1 : -1;
+  return float(__builtin_bit_cast(double, bits));
+}
+#else
+inline float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+#endif
+
 inline Floats fma(Floats a, Floats b, Floats c) {
-  const auto lane = [&](int i) { return __builtin_fmaf(a[i], b[i], c[i]); };
+  const auto lane = [&](int i) { return fused(a[i], b[i], c[i]); };
   return Floats{lane(0), lane(1), lane(2), lane(3)};
 }
 
@@ -42,6 +55,7 @@ inline Ints look_up(const uint8_t* table, Ints codes) {
   for (uint8_t& byte : bytes) byte = table[byte];
   return load<Ints>(bytes);
 }
+inline Words bit_field(Words words, int shift, uint32_t mask) { return words >> shift & mask; }
 inline Shorts narrow(Ints a, Ints b) { return low_halves(a, b); }
 
 inline Ints dot_pairs(Ints sum, Shorts w, Ints x) {

@@ -7,6 +7,7 @@
 //   load_bytes, dot_pairs        signed bytes as 16-bit integers, and exact dot products of pairs of those
 //   load_signed, look_up         signed bytes as lanes; each byte's entry in a table of 16
 //   Indices                      a vector of indices into a table of 2^kBits halves, as SingleIndices is
+//   bit_field                    `words >> shift & mask`, where every byte has the same mask
 //   narrow                       two vectors whose lanes fit 16 bits, as one
 //   NarrowDot, WideDot           exact dot products of int8 activations with 4-bit and 8-bit weights
 //   HeadroomDot                  as WideDot, for activations with headroom; it may take two steps at once
@@ -112,6 +113,10 @@ struct ByteDot {
   static constexpr int kStep = 4;  // inputs a lane
   static constexpr int kBias = 0;  // added to an 8-bit weight when it is packed
   static Ints weights(const uint8_t* from) { return load<Ints>(from); }
+  // The four bytes at this place in a group, as every lane meets them.
+  static Ints inputs(const void* group, int word) {
+    return splat(load<int32_t>(static_cast<const int32_t*>(group) + word));
+  }
   static int32_t seed(int32_t start) { return start; }
   static Ints finish(Ints sum) { return sum; }
 
@@ -126,7 +131,7 @@ struct ByteDot {
 
 #if defined(FORERUN_AVX512) || defined(FORERUN_AVX2) || defined(FORERUN_AVXVNNI)
 #include "simd/x86.h"
-#elif defined(FORERUN_NEON)
+#elif defined(FORERUN_NEON) || defined(FORERUN_I8MM)
 #include "simd/neon.h"
 #else
 #include "simd/portable.h"

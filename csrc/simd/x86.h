@@ -35,6 +35,8 @@ FORERUN_INLINE Ints pinned(Ints sum) {
   return sum;
 }
 
+FORERUN_INLINE Words bit_field(Words words, int shift, uint32_t mask) { return words >> shift & mask; }
+
 #ifdef FORERUN_AVX512
 
 constexpr int kTileRows = 8;

@@ -1,6 +1,7 @@
 // Runs small seeded models in every form of weights and cache on every usable instruction set, and prints a
 // hash for each set. It needs no Python, so it also runs under an emulator: equal hashes there and here carry
 // the NumPy tests over to that CPU. With names as arguments, it fails unless those sets are among the usable.
+// With `--default NAME`, it fails unless that is the set that this CPU chooses, and runs it alone.
 #include <array>
 #include <bit>
 #include <cstdio>
@@ -58,7 +59,7 @@ void build(Program& program, Weights& weights, const Model& model, Random& rando
     return index;
   };
   const auto buffer = [&](int width, bool selected = false) { return program.add_buffer(width, selected); };
-  const Program::Norm norm = {random.floats(kWidth, 2), 1e-5f};
+  const Norm norm = {random.floats(kWidth, 2), 1e-5f};
   const int head = model.head_size;
   const int x = buffer(kWidth), q = buffer(kWidth), k = buffer(head), v = buffer(head);
   const int turned = buffer(kWidth), inner = buffer(kInner), last = buffer(kWidth, true);
@@ -139,11 +140,12 @@ void build(Program& program, Weights& weights, const Model& model, Random& rando
 
 // Every form, from stored blocks of random bytes.
 uint64_t digest_forms(const Kernels& kernels, int threads) {
-  constexpr int kOutputs = 45, kInputs = 512;
+  constexpr int kOutputs = 45;  // which ends within a panel
   uint64_t hash = 0;
   for (size_t form = 0; form < std::size(kForms); ++form) {
     Random random;
-    std::vector<uint8_t> stored(kOutputs * kInputs / kForms[form].block * kForms[form].block_bytes);
+    const int inputs = 512 + kForms[form].block % kMaxBlock;
+    std::vector<uint8_t> stored(kOutputs * inputs / kForms[form].block * kForms[form].block_bytes);
     // Any float among them stays under 2.
     for (size_t i = 0; i < stored.size(); ++i) stored[i] = uint8_t(random.below(256) & (i % 2 ? 0xbf : 0xff));
     for (size_t i = 0; Form(form) == Form::mxfp4 && i < stored.size(); i += kForms[form].block_bytes)
@@ -154,13 +156,13 @@ uint64_t digest_forms(const Kernels& kernels, int threads) {
       for (uint8_t& code : codes) code = uint8_t(random.below(shape.width == 8 ? 3 : 8));
       weights->set_codebook(Form(form), codes);
     }
-    const int matrix = weights->add(Form(form), kOutputs, kInputs);
+    const int matrix = weights->add(Form(form), kOutputs, inputs);
     weights->pack(matrix, 0, Form(form), stored);
     Program program(std::make_shared<Pool>(threads), 2 * kRows, weights, {}, nullptr);
-    const int x = program.add_buffer(kInputs, false), out = program.add_buffer(kOutputs, false);
+    const int x = program.add_buffer(inputs, false), out = program.add_buffer(kOutputs, false);
     program.embed(x, matrix, 1);
     program.matmul(x, {}, {{out, matrix, Finish::store, 0}});
-    for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 19, 2 * kRows}) {
+    for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 19, 65, 2 * kRows}) {
       Segment segment = {{}, 0, {}, {}, 0};
       for (int i = 0; i < rows; ++i) segment.tokens.push_back(random.below(kOutputs));
       program.run({&segment, 1});
@@ -219,9 +221,16 @@ uint64_t digest(const Kernels& kernels, int threads) {
 }  // namespace
 
 int main(int count, char** arguments) {
-  for (int i = 1; i < count; ++i) kernels_named(arguments[i]);
+  std::vector<const Kernels*> sets = usable_kernels();
+  if (count == 3 && arguments[1] == std::string("--default")) {
+    sets.resize(1);
+    if (sets[0] != &kernels_named(arguments[2]))
+      return std::fprintf(stderr, "this CPU chooses %s\n", sets[0]->name), 1;
+  } else {
+    for (int i = 1; i < count; ++i) kernels_named(arguments[i]);
+  }
   int threads = 0;
-  for (const Kernels* kernels : usable_kernels()) {
+  for (const Kernels* kernels : sets) {
     std::printf("%016llx %s\n", static_cast<unsigned long long>(digest(*kernels, 3 - threads++ % 3)),
                 kernels->name);
   }
