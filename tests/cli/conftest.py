@@ -1,5 +1,4 @@
 import os
-import pty
 import select
 import subprocess
 import sys
@@ -52,7 +51,9 @@ def start():
 
 class Terminal:
     def __init__(self, start, arguments, streams):
-        self.screen, side = pty.openpty()
+        if sys.platform == "win32":
+            pytest.skip("Windows has no pseudo-terminal of this kind")
+        self.screen, side = os.openpty()
         self.process = start(*arguments, **{"stdin": side, "stdout": side, "stderr": side} | streams)
         os.close(side)
         self._unread = b""
