@@ -28,7 +28,8 @@ _LEFT = 499  # as nginx marks a client that left before the reply
 _MEDIA = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _PAGE_HEADERS = {
     "content-security-policy": (
-        "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; object-src 'none'"
+        "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'none'; object-src 'none'"
     ),
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
@@ -109,6 +110,6 @@ class _Gate:
         # A path that is no route is a user's text, and a probe every few seconds would bury the rest.
         route = str(getattr(scope.get("route"), "path", label)).replace(":path}", "}")
         outcome = record.ending or (status if ended else _LEFT)
-        probe = path in BY_PATH and BY_PATH[path].instant and outcome in (200, 503)
+        probe = path in BY_PATH and BY_PATH[path].quiet and outcome in (200, 503)
         _log.log(logging.DEBUG if probe else logging.INFO, "%s", record.line(scope["method"], route, outcome))
         return None

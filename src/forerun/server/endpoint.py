@@ -92,6 +92,7 @@ class Endpoint:
     method: str | None = None  # in place of GET or POST
     ndjson: bool = False  # its streams are lines of JSON, and not server-sent events
     instant: bool = False  # it runs on the event loop, and so answers however busy the workers are
+    quiet: bool = False  # it is called so often that the log shows only its failures
 
     @cached_property
     def body(self) -> type[Body] | None:

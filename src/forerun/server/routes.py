@@ -32,8 +32,9 @@ ENDPOINTS = [
         ("/v1/health",),
         public=True,
         instant=True,
+        quiet=True,
     ),
-    Endpoint("/metrics", _metrics, openai.error_body, "Metrics for Prometheus", instant=True),
+    Endpoint("/metrics", _metrics, openai.error_body, "Metrics for Prometheus", instant=True, quiet=True),
 ]
 BY_PATH = {path: endpoint for endpoint in ENDPOINTS for path in (endpoint.path, *endpoint.aliases)}
 

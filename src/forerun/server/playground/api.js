@@ -1,53 +1,54 @@
-// The server, through the same routes that any OpenAI client uses.
+// The server. All but Markdown goes through the same routes that any OpenAI client uses.
 
-export class Refusal extends Error {
-  constructor(message, status) {
+import { setting } from "./settings.js";
+
+export const BAD_KEY = "invalid_api_key";
+export const OVERFLOW = "context_length_exceeded";
+
+class Refusal extends Error {
+  constructor(message, code = null) {
     super(message);
-    this.status = status;
+    this.code = code;
   }
 }
 
-async function call(path, key, options = {}) {
-  if (/[^\x20-\x7e]/.test(key)) throw new Refusal("An API key can hold only ASCII characters.", 401);
+async function call(path, body, signal) {
+  const key = setting("key").trim();
+  if (/[^\x20-\x7e]/.test(key)) throw new Refusal("An API key can hold only ASCII characters.", BAD_KEY);
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers }).catch((error) => {
-    throw error.name === "AbortError" ? error : new Refusal("The server does not answer. Is it running?");
+  const posted = body && { method: "POST", body: JSON.stringify(body) };
+  const response = await fetch(path, { ...posted, headers, signal }).catch(() => {
+    throw new Refusal("The server does not answer. Is it running?");
   });
   if (response.ok) return response;
   if (response.status === 401) {
-    throw new Refusal(key ? "The server refused this API key." : "This server needs an API key.", 401);
+    throw new Refusal(key ? "The server refused this API key." : "This server needs an API key.", BAD_KEY);
   }
-  const body = await response.json().catch(() => null);
-  throw new Refusal(body?.error?.message ?? `The server answered ${response.status}.`, response.status);
+  const error = (await response.json().catch(() => null))?.error;
+  throw new Refusal(error?.message ?? `The server answered ${response.status}.`, error?.code);
 }
 
-export async function modelName(key) {
-  const asked = new URLSearchParams(location.search).get("model");
-  if (asked) return (await (await call(`v1/models/${encodeURIComponent(asked)}`, key)).json()).id;
-  const models = (await (await call("v1/models", key)).json()).data.filter((x) => x.task === "generate");
-  if (!models.length) throw new Refusal("This server has no chat model; get one with `forerun pull`.");
-  return (models.find((x) => x.status.value === "loaded") ?? models[0]).id;
-}
+const json = async (path, body) => (await call(path, body)).json();
 
-export async function* chatChunks(request, key, signal) {
+export const listModels = async () => (await json("v1/models")).data;
+export const findModel = (name) => json(`v1/models/${encodeURIComponent(name)}`);
+export const parseMarkdown = async (text) => (await json("playground/markdown", { text })).blocks;
+
+export async function* chatChunks(request, signal) {
   const extras = { stream: true, logprobs: true, top_logprobs: 5, return_guesses: true, timings: true };
-  const body = JSON.stringify({ ...request, ...extras, return_token_ids: true });
-  const response = await call("v1/chat/completions", key, { method: "POST", body, signal });
+  const response = await call("v1/chat/completions", { ...request, ...extras }, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (;;) {
-    const { value, done } = await reader.read().catch((error) => {
-      if (signal.aborted) throw error;
-      return { done: true };
-    });
-    if (done) throw new Refusal("The connection closed before the answer ended.");
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    if (done) throw new Refusal("The connection to the server broke before the answer ended.");
     const lines = (unfinished + value).split("\n");
     unfinished = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data:"))) {
       const data = line.slice(5).trim();
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new Refusal(chunk.error.message);
+      if (chunk.error) throw new Refusal(chunk.error.message, chunk.error.code);
       yield chunk;
     }
   }

@@ -1,129 +1,96 @@
-// The conversation, and the controls that drive it.
+// Ties the parts together: what the user does, the chats, the server and the page.
 
-import { Answer } from "./answer.js";
-import { chatChunks, modelName } from "./api.js";
-import { Comparison } from "./comparison.js";
-import { byId, element } from "./dom.js";
-import { showLegend } from "./legend.js";
+import { anyAnswering, ask, isAnswering, stop } from "./ask.js";
+import { showVersion } from "./chat.js";
+import { focusMessage, onSend, showBusy } from "./composer.js";
+import { byId } from "./dom.js";
+import { download } from "./download.js";
+import { current, onCurrent, save, startChat } from "./library.js";
+import { chosenModel, refreshModels } from "./models.js";
+import { dismiss, notify } from "./notices.js";
+import { uncover } from "./panels.js";
+import { setFollowing } from "./scrolling.js";
+import { onSetting, setting, settingsAreValid } from "./settings.js";
+import { Thread } from "./thread.js";
 
-const NEAR_END = 60; // pixels: a reader who has scrolled farther up is left there
-const message = byId("message");
-let history = [];
-let running = null; // the AbortController of the turn in progress
+const TICK = 1000; // milliseconds between two readings of a waiting answer's clock
+const SAVE_EVERY = 5000; // milliseconds, while an answer grows
 
-const key = () => byId("key").value.trim();
-const numberIn = (id) => (byId(id).value === "" ? undefined : byId(id).valueAsNumber);
+const thread = new Thread({
+  startChat,
+  again(turn, changes = {}) {
+    return begin({ ...turn, compare: Boolean(turn.plain), ...changes });
+  },
+  showVersion(turn) {
+    showVersion(current, turn);
+    save(current);
+    show();
+    thread.viewOf(turn).focusVersions();
+  },
+});
 
-function showError(error) {
-  byId("error").hidden = !error;
-  byId("error").textContent = error?.message ?? "";
+function show(anew = false) {
+  thread.show(current, anew);
+  showBusy(isAnswering(current), anyAnswering());
+  byId("download").disabled = !current.turns.length;
 }
 
-function showProgress(answer) {
-  byId("speed").textContent = answer?.speed?.toFixed(1) ?? "–";
-  showLegend(answer?.counts);
+async function answer(chat, wish) {
+  const timers = [setInterval(() => thread.update(), TICK), setInterval(() => save(chat), SAVE_EVERY)];
+  const ended = ask(chat, chosenModel(), wish, () => thread.update());
+  save(chat);
+  show();
+  setFollowing(true);
+  focusMessage();
+  const turn = await ended;
+  timers.forEach(clearInterval);
+  save(chat);
+  show();
+  if (!turn.answer.error) refreshModels(); // it may have loaded one, and pushed another out
 }
 
-function setRunning(controller) {
-  running = controller;
-  byId("send").hidden = byId("compare").disabled = byId("clear").disabled = Boolean(controller);
-  byId("stop").hidden = !controller;
-}
-
-function following(change) {
-  const scroller = byId("scroller");
-  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END;
-  change();
-  if (atEnd) scroller.scrollTop = scroller.scrollHeight;
-}
-
-function requestFor(content) {
-  const system = byId("system").value;
-  return {
-    model: byId("model").textContent || "default",
-    messages: [...(system.trim() ? [{ role: "system", content: system }] : []), ...history, { role: "user", content }],
-    temperature: numberIn("temperature"),
-    max_tokens: numberIn("max-tokens"),
-    seed: numberIn("seed") ?? Math.floor(Math.random() * 1e6),
-  };
-}
-
-async function fill(answer, request, speculate) {
-  for await (const chunk of chatChunks({ ...request, speculate }, key(), running.signal)) {
-    following(() => answer.add(chunk));
-    showProgress(answer);
+// Says whether the turn has begun. If not, the page says why.
+function begin(wish) {
+  dismiss("busy");
+  if (wish.compare ? anyAnswering() : isAnswering(current)) {
+    notify("busy", "An answer is still being written. Stop it, or wait for its end.");
+    return false;
   }
-  following(() => answer.end());
+  if (!chosenModel()) refreshModels();
+  if (!chosenModel() || !settingsAreValid()) return false;
+  answer(current, wish);
+  return true;
 }
 
-async function takeTurn(comparing) {
-  const content = message.value;
-  // Drafters that remember an earlier answer would make a comparison unfair.
-  const request = { ...requestFor(content), ...(comparing && { cache_prompt: false }) };
-  const reply = comparing ? new Comparison(request.seed) : new Answer(request.seed);
-  const answer = comparing ? reply.on : reply;
-  const turn = element("article", "", element("div", "question", content), reply.view);
-  byId("thread").append(turn);
-  turn.scrollIntoView({ block: "end" });
-  message.value = "";
-  message.focus();
-  showError(null);
-  setRunning(new AbortController());
-  try {
-    await fill(answer, request, comparing || byId("speculate").checked);
-    if (comparing) await fill(reply.off, request, false);
-  } catch (error) {
-    if (!running.signal.aborted) showError(error);
-    if (error.status === 401) byId("key").focus();
-  }
-  setRunning(null);
-  if (!answer.ids.length) {
-    turn.remove();
-    message.value = [content, message.value].filter(Boolean).join("\n");
-    return;
-  }
-  following(() => (comparing ? [reply.on, reply.off, reply] : [reply]).forEach((part) => part.end()));
-  showProgress(answer);
-  history.push({ role: "user", content }, { role: "assistant", content: answer.text });
+function showColours() {
+  document.body.classList.toggle("colourless", !setting("colours"));
 }
 
-async function connect() {
-  const asked = key();
-  const outcome = await modelName(asked).catch((error) => error);
-  if (asked !== key()) return;
-  if (outcome instanceof Error) return showError(outcome);
-  byId("model").textContent = outcome;
-  showError(null);
-}
+onSend((wish) => begin({ ...wish, parent: current.last, skipped: current.turns[current.last]?.skipped ?? 0 }));
+byId("stop").addEventListener("click", () => stop(current));
+byId("download").addEventListener("click", () => download(current));
+byId("new-chat").addEventListener("click", startChat);
+onCurrent("replace", () => show());
+onCurrent("open", () => {
+  uncover();
+  show();
+  setFollowing(true);
+  focusMessage();
+});
+onSetting("colours", showColours);
+onSetting("markdown", () => show(true));
+onSetting("key", () => show()); // Markdown needs it too
 
-byId("composer").addEventListener("submit", (event) => {
-  event.preventDefault();
-  if (!running && message.value.trim() && byId("settings").reportValidity()) {
-    takeTurn(event.submitter === byId("compare"));
-  }
-});
-message.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  if (!running) byId("composer").requestSubmit();
-});
-byId("stop").addEventListener("click", () => {
-  running?.abort();
-  message.focus();
-});
-byId("clear").addEventListener("click", () => {
-  history = [];
-  byId("thread").replaceChildren();
-  showError(null);
-  showProgress(null);
-  message.focus();
-});
-byId("examples").addEventListener("click", (event) => {
-  if (event.target.matches("button")) message.value = event.target.textContent;
-  message.focus();
-});
-byId("settings").addEventListener("submit", (event) => event.preventDefault());
-byId("key").addEventListener("change", connect);
+// By the second click of a double click, another button may have taken the first one's place.
+addEventListener(
+  "click",
+  (event) => {
+    if (event.detail < 2 || !event.target.closest("button") || event.target.closest(".versions")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  },
+  true,
+);
 
-showLegend();
-connect();
+showColours();
+show();

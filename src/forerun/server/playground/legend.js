@@ -1,24 +1,28 @@
-// Who can guess a token, and how many each has guessed in the latest answer.
+// Who can guess a token, in plain words, and how many each has guessed in the latest answer.
 
 import { byId, element } from "./dom.js";
 
+const HEAD = { style: "self", label: "Drafting head", how: "A few extra layers of the model guessed it." };
 const GUESSERS = new Map([
-  [null, { style: "nobody", label: "Nobody", how: "Drawn by the model, in a step of its own" }],
-  ["lookup", { style: "lookup", label: "Lookup", how: "Found earlier in the text" }],
-  ["suffix", { style: "lookup", label: "Memory", how: "Found in an earlier request" }],
-  ["recycle", { style: "recycle", label: "Recycle", how: "Ranked high after this token before" }],
-  ["model", { style: "model", label: "Draft model", how: "Written by a smaller model" }],
-  ["self", { style: "self", label: "Self", how: "Written by a coarser copy of the model" }],
-  ["grammar", { style: "grammar", label: "Grammar", how: "Forced by the grammar" }],
+  [null, { style: "nobody", label: "Not guessed", how: "The model took a whole step to write it." }],
+  ["lookup", { style: "lookup", label: "Seen in this chat", how: "The same words came earlier in this chat." }],
+  ["suffix", { style: "suffix", label: "Seen in an earlier request", how: "The server has met the same words before." }],
+  ["recycle", { style: "recycle", label: "A usual next word", how: "The model ranked it high after the same word before." }],
+  ["model", { style: "model", label: "A smaller model", how: "A small, fast model guessed it." }],
+  ["self", { style: "self", label: "A rougher copy", how: "A smaller copy of the same model guessed it." }],
+  ["window", { style: "self", label: "A quick look", how: "The model guessed it from the end of the text alone." }],
+  ["grammar", { style: "grammar", label: "The format", how: "The required format left no other choice." }],
+  ...["mtp", "eagle", "dflash", "dspark", "assistant"].map((name) => [name, HEAD]),
 ]);
 
-export const guesser = (name) => GUESSERS.get(name) ?? { style: "other", label: name, how: "" };
+// A second draft model is "model 2".
+export const guesser = (name) =>
+  GUESSERS.get(name?.replace(/ \d+$/, "") ?? null) ?? { style: "other", label: name, how: "A custom drafter guessed it." };
 
-export function showLegend(counts = new Map()) {
-  const rows = [...new Set([...GUESSERS.keys(), ...counts.keys()])].map((name) => {
+export function showLegend(counts) {
+  const rows = [...counts].sort(([, a], [, b]) => b - a).map(([name, count]) => {
     const { style, label, how } = guesser(name);
-    const count = element("span", "count", counts.size ? String(counts.get(name) ?? 0) : "");
-    const row = element("li", "", element("span", `token by-${style}`, label), count);
+    const row = element("li", "", element("span", `token by-${style}`, label), element("span", "count", String(count)));
     row.title = how;
     return row;
   });

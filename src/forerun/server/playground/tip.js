@@ -1,35 +1,34 @@
-// The likeliest tokens at a place, shown under the pointer or the keyboard's focus.
+// Who guessed a token and what else was likely, shown under the pointer or the keyboard's focus.
 
 import { bar, byId, element } from "./dom.js";
 import { guesser } from "./legend.js";
+import { setting } from "./settings.js";
 
 const MARGIN = 8;
+const BLANKS = { " ": "␣", "\n": "↵", "\r": "␍", "\t": "⇥" };
 const tokensOf = new WeakMap(); // a span has several if they share a character
 const tip = byId("tip");
 let owner = null;
 
 export const explain = (span, tokens) => tokensOf.set(span, tokens);
 
-function spelled({ token, bytes }) {
-  try {
-    const strict = new TextDecoder("utf-8", { fatal: true, ignoreBOM: true });
-    return JSON.stringify(bytes ? strict.decode(Uint8Array.from(bytes)) : token);
-  } catch {
-    return bytes.map((byte) => `\\x${byte.toString(16).padStart(2, "0")}`).join("");
-  }
-}
+const visible = (text) => text.replace(/[ \n\r\t]/g, (blank) => BLANKS[blank]);
+const percent = (chance) => (chance < 0.001 ? "<0.1%" : `${(100 * chance).toFixed(1)}%`);
 
-function table({ by, scores }) {
-  const { style, label } = guesser(by);
-  const caption = by === null ? ["Not guessed"] : ["Guessed by ", element("span", `token by-${style}`, label)];
-  const listed = scores?.top_logprobs ?? [];
-  const chosen = (entry) => spelled(entry) === spelled(scores);
-  const rows = (!scores || listed.some(chosen) ? listed : [...listed, scores]).map((entry) => {
-    const chance = Math.exp(entry.logprob);
-    const cells = [spelled(entry), bar(chance), `${(100 * chance).toFixed(1)}%`, entry.logprob.toFixed(2)];
-    return element("tr", chosen(entry) ? "chosen" : "", ...cells.map((cell) => element("td", "", cell)));
+function table({ by, chosen, top }) {
+  const { style, label, how } = guesser(by);
+  const name = element("span", `token by-${style}`, label);
+  const caption = element("caption", "", element("strong", "", by && "Guessed right: ", name), element("p", "", how));
+  const heads = [element("th", "", "Choices here"), element("th", "", "Chance"), element("th", "", "Log-probability")];
+  heads[1].colSpan = 2;
+  const isChosen = ([spelling]) => spelling === chosen[0];
+  const rows = (top.some(isChosen) ? top : [...top, chosen]).map((entry) => {
+    const [spelling, logprob] = entry;
+    const chance = Math.exp(logprob);
+    const cells = [visible(spelling), bar(chance), percent(chance), logprob.toFixed(2).replace("-0.00", "0.00")];
+    return element("tr", isChosen(entry) ? "chosen" : "", ...cells.map((cell) => element("td", "", cell)));
   });
-  return element("table", "", element("caption", "", ...caption), ...rows);
+  return element("table", "", caption, element("tr", "", ...heads), ...rows);
 }
 
 function show(span) {
@@ -43,6 +42,7 @@ function show(span) {
 }
 
 function place() {
+  if (!owner.isConnected) return show(null);
   const at = owner.getBoundingClientRect();
   const { width, height } = tip.getBoundingClientRect();
   const fitsBelow = at.bottom + height + 2 * MARGIN < innerHeight;
@@ -50,21 +50,25 @@ function place() {
   tip.style.top = `${fitsBelow ? at.bottom + MARGIN : Math.max(MARGIN, at.top - height - MARGIN)}px`;
 }
 
-// An answer is one stop for Tab, and the arrow keys walk its tokens.
+// A text is one stop for Tab, and the arrow keys walk its tokens.
 function walk(event) {
   if (event.key === "Escape") return show(null);
-  if (!tokensOf.has(event.target)) return;
-  const spans = [...event.target.closest(".answer").querySelectorAll(".token")];
+  if (!event.target.matches(".prose, .prose .token") || event.shiftKey || event.altKey || event.metaKey) return;
+  const spans = [...event.target.closest(".prose").querySelectorAll(".token")];
   const at = spans.indexOf(event.target);
   const next = spans[{ ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: spans.length - 1 }[event.key]];
   if (!next) return;
   event.preventDefault();
-  for (const span of spans) span.tabIndex = span === next ? 0 : -1;
+  next.tabIndex = -1;
   next.focus();
 }
 
-document.addEventListener("pointerover", (event) => show(event.target));
-document.addEventListener("focusin", (event) => show(event.target));
-document.addEventListener("focusout", () => show(null));
+// Whoever hides the colours wants to read in peace, and so does whoever is selecting text.
+document.addEventListener("pointerover", (event) => {
+  const selecting = event.pointerType === "mouse" && event.buttons;
+  show(setting("colours") && !selecting ? event.target : null);
+});
+document.addEventListener("focusin", ({ target }) => (owner && target.contains(owner)) || show(target));
+document.addEventListener("focusout", ({ target }) => target === owner && show(null));
 document.addEventListener("keydown", walk);
 document.addEventListener("scroll", () => owner && place(), true);

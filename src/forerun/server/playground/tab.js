@@ -1,0 +1,17 @@
+// What one tab keeps over a reload: its open chat and its unsent message. The browser may refuse either.
+
+export function keepForTab(name, text) {
+  try {
+    sessionStorage.setItem(`forerun.${name}`, text);
+  } catch {
+    // It is still on the page.
+  }
+}
+
+export function keptForTab(name) {
+  try {
+    return sessionStorage.getItem(`forerun.${name}`);
+  } catch {
+    return null;
+  }
+}

@@ -1,0 +1,1 @@
+"""What the playground asks of the server, besides OpenAI's routes."""
