@@ -8,6 +8,9 @@ Microsoft's description of SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX.
 import struct
 from dataclasses import dataclass, field, replace
 
+from forerun.backends.cpu.topology import Topology, find_topology
+from forerun.backends.cpu.topology.cores import PhysicalCore
+
 
 def span(first, last):
     return list(range(first, last + 1))
@@ -78,6 +81,14 @@ class RecordedMachine:
 def listed(cpus):
     starts, ends = [x for x in cpus if x - 1 not in cpus], [x for x in cpus if x + 1 not in cpus]
     return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
+
+
+def pretend_two_nodes(patch):
+    """Pools will take this machine's first and last CPU for a node each. Returns those CPUs."""
+    cpus = find_topology().cpus
+    cores = PhysicalCore((cpus[0],), node=0), PhysicalCore((cpus[-1],), node=1)
+    patch.setattr("forerun.backends.cpu.backend.find_topology", lambda: Topology(cores))
+    return cpus[0], cpus[-1]
 
 
 # hwloc. Two of its performance cores are favoured. The recording has the clocks, and not cpu_atom.

@@ -1,10 +1,14 @@
 import os
+import sys
+import time
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 from backends import machines
 from backends.machines import RecordedMachine, pairs, singles, span
 
+from forerun import LLM
 from forerun.backends.cpu.topology import (
     CoreKind,
     bind_threads,
@@ -167,3 +171,26 @@ def test_speeds_that_some_cpu_lacks_are_not_used(on_linux, capacity):
 def test_this_machine_has_the_cpus_that_python_counts():
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     assert len(set(find_topology().cpus)) == cpus
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads each thread's affinity from Linux")
+def test_a_models_workers_are_bound_and_no_other_thread_stays_so(tiny_folder, monkeypatch):
+    everywhere, before = os.sched_getaffinity(0), set(os.listdir("/proc/self/task"))
+    if len(everywhere) < 2:
+        pytest.skip("it needs two CPUs")
+    first, last = machines.pretend_two_nodes(monkeypatch)
+
+    def narrowed():
+        found = []
+        for thread in set(os.listdir("/proc/self/task")) - before:
+            with suppress(ProcessLookupError):  # one of the loader's has just ended
+                found.append(os.sched_getaffinity(int(thread)))
+        return sorted(sorted(cpus) for cpus in found if cpus != everywhere)
+
+    with LLM(tiny_folder, threads=5, draft="off") as llm:
+        llm.score([3, 4, 5, 6])
+        wanted, deadline = [[first]] * 2 + [[last]] * 2, time.monotonic() + 30
+        while narrowed() != wanted and time.monotonic() < deadline:  # a worker binds itself as it starts
+            time.sleep(0.01)
+        assert narrowed() == wanted
+        assert os.sched_getaffinity(0) == everywhere

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 import families
 import pytest
 import tiny
+from backends.machines import pretend_two_nodes
 from engine.rig import (
     Knowing,
     Listener,
@@ -108,6 +109,14 @@ def variant(*settings):
 @variant(2, 3)
 def threads(case, count):
     return together(case.load(threads=count))
+
+
+@variant(5)
+def two_numa_nodes(case, threads):
+    with pytest.MonkeyPatch.context() as patch:
+        pretend_two_nodes(patch)
+        llm = case.load(threads=threads)
+    return together(llm)
 
 
 @variant(1, 7, 64, 65, 1024)

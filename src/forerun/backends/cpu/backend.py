@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from forerun import _native
 from forerun.backends.cpu.compiler import CpuCompiler
 from forerun.backends.cpu.packing import PackedWeights
+from forerun.backends.cpu.topology import bind_threads, find_topology
 from forerun.backends.ngrams import NgramFeed
 from forerun.errors import ForerunError
 from forerun.options import Switches
@@ -28,8 +29,12 @@ def chosen_isa() -> str:
 
 
 def new_pool(threads: int) -> _native.Pool:
+    """Its threads are bound to cores and NUMA nodes, on a machine where that helps."""
+    bindings = bind_threads(find_topology(), threads)
+    each = [binding for binding in bindings for _ in range(binding.threads)]
+    nodes = [x.node for x in each] if len({x.node for x in bindings}) > 1 else []
     try:
-        return _native.Pool(threads)
+        return _native.Pool(threads, [list(x.cpus) for x in each], nodes)
     except RuntimeError as error:
         raise ForerunError(f"could not start {threads} threads ({error}); ask for fewer") from error
 
