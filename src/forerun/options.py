@@ -249,6 +249,8 @@ class Options:
             raise ForerunError(f"mmproj must be the path of a file, not {self.mmproj!r}")
         if not isinstance(self.draft_costs, str | os.PathLike | None):
             raise ForerunError(f"draft_costs must be the path of a file, not {self.draft_costs!r}")
+        if "\0" in str(self.draft_costs):
+            raise ValueError("draft_costs holds a null character")
         if not isinstance(self.chat_template, str | None):
             raise ForerunError(f"chat_template must be a string, not {self.chat_template!r}")
         if not isinstance(self.chat_template_kwargs, Mapping | None):

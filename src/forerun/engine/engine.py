@@ -227,6 +227,8 @@ class Engine:
         context = context or self.context
         short = self.short_of_memory or context < self.context
         remedy = "shorten it or raise memory" if short else "shorten it"
+        if short and self.placement != ON_CPU and self.options.device == "auto":
+            remedy = "shorten it, or set a larger context, for which more of the model moves to the CPU"
         return context_overflow(tokens, context, estimated, remedy)
 
     def _enlist_tower(self) -> None:
@@ -273,7 +275,7 @@ def _loaded(
             if options.device != "auto" or options.attention_speculation is not None:
                 raise
         gc.collect()
-        where = retreat(drafting.models, where, options)
+        where = retreat(target, drafting.models, where, options)
 
 
 def _refuse_pictures(prompt: Prompt) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -110,7 +111,7 @@ class Weight:
     def takes_headroom(self) -> bool:
         return self.headroom and self.form is QuantType.Q8
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         """The memory that it takes once packed."""
         return self.rows * int(self.columns * self.form.bits) // 8

@@ -56,7 +56,7 @@ class CostCurve:
         def worth(op: Op) -> Prices:
             return _DISCOUNT if op.out in on_card else _FULL
 
-        self.prices = prices
+        self.prices, self.on_card = prices, on_card
         self.pinned = False
         self.clocked = self.priced = 0.0  # seconds in all passes so far: by the clock, and by the curve
         self._weight_bytes = _weight_bytes(plan, worth)

@@ -61,13 +61,13 @@ def planned_placement(target: Model, options: Options) -> str:
         return f"none: {error}"
 
 
-def retreat(models: Sequence[Model], failed: Options, options: Options) -> Options:
+def retreat(target: Model, models: Sequence[Model], failed: Options, options: Options) -> Options:
     """The next placement to try, once the card has refused these models what its budget allowed."""
     needed = card_need(models, failed)
     budgets = measured_budgets(options)
     card = min(budgets.card, int(_RETREAT * min(needed, memory_budget(failed))))
-    _log.warning("the GPU ran out of memory while %s loaded; trying %s", models[0].name, format_size(card))
-    return placed(models[0], replace(options, _budgets=budgets._replace(card=card)))
+    _log.warning("the GPU ran out of memory while %s loaded; trying %s", target.name, format_size(card))
+    return placed(target, replace(options, _budgets=budgets._replace(card=card)))
 
 
 def card_need(models: Sequence[Model], options: Options) -> int:

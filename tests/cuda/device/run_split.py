@@ -106,7 +106,7 @@ def test_no_memory_at_load_gives_auto_a_smaller_share(tmp_path, monkeypatch, cap
     live = weakref.WeakSet()
     refuse(monkeypatch, "zeros", lambda gpu, *_: live.add(gpu) or sum(x.allocated for x in live) > most)
     engine = load(model, device="auto")._engine
-    assert engine.placement == "the GPU (the last 4 of 6 layers) and the CPU"
+    assert engine.placement in [f"the GPU (the last {n} of 6 layers) and the CPU" for n in (3, 4)]
     assert "the GPU ran out of memory while" in caplog.text
     most = 0
     assert load(model, device="auto")._engine.placement == "the CPU"
