@@ -18,3 +18,17 @@ def test_a_tag_that_is_an_ordinary_token_is_spelt_out_in_quoted_text(tag, normal
     ids = tokenizer.encode_quoted(tokenizer.quote(text, tags=True))
     assert token not in ids
     assert b"".join(map(tokenizer.token_bytes, ids)).decode() == text
+
+
+@pytest.mark.parametrize("text", ["<s>a", "a<s>", "\u2e0e<s>", "\u2e0e\ua000"])
+def test_quoted_text_gets_sentencepieces_first_space_as_any_other(text):
+    def build():
+        backend = tokenizers.Tokenizer(models.BPE({x: n for n, x in enumerate("▁<s>a\u2e0e\ua000")}, []))
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        backend.decoder = decoders.Metaspace()
+        return backend
+
+    backend = build()
+    backend.add_special_tokens(["<s>"])
+    tokenizer = Tokenizer(backend, {}, "a test")
+    assert tokenizer.encode_quoted(tokenizer.quote(text)) == build().encode(text).ids

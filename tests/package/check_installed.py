@@ -16,14 +16,14 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
 FORERUN = Path(sysconfig.get_path("scripts")) / "forerun"
 PLAYGROUND = Path(__file__).parents[2] / "src/forerun/server/playground"
-X86, ARM = ("avx512vnni", "avxvnni", "avx512bw", "avx2", "portable"), ("neon", "portable")
+X86, ARM = ("avx512vnni", "avxvnni", "avx512bw", "avx2", "portable"), ("i8mm", "neon", "portable")
 
 
 def check_module():
     module = Path(_native.__file__)
     assert module.is_relative_to(sys.prefix), module
     # A set's name is linked in only with its tables, and this CPU may be unable to run them.
-    for name in X86 if platform.machine() == "x86_64" else ARM:
+    for name in X86 if platform.machine() in ("x86_64", "AMD64") else ARM:
         assert f"{name}\0".encode() in module.read_bytes(), f"no {name} kernels"
 
 

@@ -12,6 +12,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import tiny
+from package import vocabularies
 
 from forerun import LLM
 
@@ -109,6 +111,17 @@ def test_the_wheel_gives_the_same_bits_on_an_old_cpu(python, tiny_folder, tmp_pa
     text = "The same bits on every machine."
     printed = run("qemu-x86_64", "-cpu", cpu, python, "-c", SCORE, tiny_folder, text, cwd=tmp_path)
     assert json.loads(printed) == [sets, LLM(tiny_folder, threads=1, draft="off").score(text)]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="tokenizers 1 needs Python 3.11")
+def test_tokenizers_1_gives_the_same_ids_as_the_version_that_transformers_takes(python, tmp_path):
+    """The other tests run beside transformers, and hold the ids to its own."""
+    command = [ROOT / "tests/package/token_facts.py", tiny.REAL, *vocabularies.write_all(tmp_path)]
+    _, expected = json.loads(run(sys.executable, *command, cwd=tmp_path))
+    version, found = json.loads(run(python, *command, cwd=tmp_path))
+    assert version.startswith("1.")
+    for model, facts in expected.items():
+        assert found[model] == facts, model
 
 
 def test_a_git_url_installs(clone, python, tmp_path):

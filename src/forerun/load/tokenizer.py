@@ -15,7 +15,14 @@ from forerun.errors import ForerunError
 from forerun.load.long_text import encode_in_windows, refuse_if_far_over
 from forerun.load.quoting import Quoting
 from forerun.load.text import well_formed
-from forerun.load.tokenizer_library import KEEPS_OFFSETS, added_tokens, encode_many, finish, reported
+from forerun.load.tokenizer_library import (
+    KEEPS_OFFSETS,
+    added_ids,
+    added_tokens,
+    encode_many,
+    finish,
+    reported,
+)
 
 SPACE_MARK = "\u2581"  # SentencePiece's spelling of a space
 
@@ -75,12 +82,12 @@ class Tokenizer:
             # And tags. Under SentencePiece's normalizer that would change how the text beside them splits.
             if self._byte_level and (late_tags := {tag["content"] for tag in tags if tag["normalized"]}):
                 backend = _with_early_tags(backend, late_tags)
-            steps = [normalizers.Replace(new, opener) for opener, new in self._quoting.stand_ins.items()]
+            steps = list(_unquoting(backend, self._quoting.stand_ins))
             own = [] if backend.normalizer is None else [backend.normalizer]
             backend.normalizer = normalizers.Sequence([*steps, *own])
             self._backend = finish(backend)
 
-        ids = {t["content"]: self._backend.token_to_id(t["content"]) for t in added if t["content"]}
+        ids = self._added = added_ids(self._backend)
         self.size: int = size or max(self._backend.get_vocab_size(False), max(ids.values(), default=-1) + 1)
         self.named = dict(named)
         self.controls: Mapping[str, int] = {text: ids[text] for text in controls}
@@ -147,8 +154,7 @@ class Tokenizer:
 
     def token_id(self, spelling: str) -> int | None:
         """The id of a token as the vocabulary spells it."""
-        found: int | None = self._backend.token_to_id(spelling)
-        return found
+        return self._added.get(spelling, self._backend.token_to_id(spelling))
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the text, which may be part of a character. Padding ids add nothing."""
@@ -223,6 +229,21 @@ def _encoding(texts: list[str]) -> Iterator[None]:
         ) from error
     with reported("the model's tokenizer cannot encode the text"):
         yield
+
+
+def _unquoting(backend: tokenizers.Tokenizer, stand_ins: Mapping[str, str]) -> Iterator[normalizers.Replace]:
+    """The steps that turn each stand-in back into its character.
+
+    Before tokenizers 1, a replacement has the offset of the last character that it replaces, and Metaspace's
+    `first` adds its space only at offset 0. There, the character takes the place of the stand-in's first.
+    """
+    splitting = backend.pre_tokenizer
+    by_offset = splitting is not None and b'"first"' in splitting.__getstate__()
+    for opener, stand_in in stand_ins.items():
+        if by_offset:
+            mark, syllable = stand_in
+            yield normalizers.Replace(tokenizers.Regex(f"{mark}(?={syllable})"), opener + mark)
+        yield normalizers.Replace(stand_in, "" if by_offset else opener)
 
 
 def _with_early_tags(backend: tokenizers.Tokenizer, tags: set[str]) -> tokenizers.Tokenizer:

@@ -73,6 +73,12 @@ def finish(backend: Any) -> Any:
     return backend
 
 
+def added_ids(finished: Any) -> dict[str, int]:
+    """By their spellings. Version 1's `token_to_id` misses one that the normalizer changes."""
+    added = finished.added_tokens if _VERSION_1 else finished.get_added_tokens_decoder()
+    return {token.content: id_ for id_, token in added.items()}
+
+
 def encode_many(finished: Any, texts: list[str]) -> list[list[int]]:
     encode = finished.encode_batch_fast if KEEPS_OFFSETS else finished.encode_batch
     return [encoding.ids for encoding in encode(texts, add_special_tokens=False)]
