@@ -12,8 +12,11 @@ from engine.rig import Oracle, bits, core_of, text
 from splits import cpu_as_card
 
 from forerun import LLM, ForerunError, SamplingParams
+from forerun.host.catalog import Catalog
+from forerun.host.loaded import LoadedModels
+from forerun.host.loader import BudgetLoader
 from forerun.models import open_checkpoint, record_plan
-from forerun.options import Budgets
+from forerun.options import Budgets, Options
 from forerun.plan.ops import Experts
 from forerun.plan.split import Division, GpuShare, Side
 from forerun.runtime.costs import CPU_PRICES, GPU_PRICES, CostCurve
@@ -88,7 +91,7 @@ def test_a_head_guesses_as_it_does_on_one_device(kind, deep, tmp_path, caplog):
     assert not [x for x in caplog.records if x.levelname == "WARNING"]
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4_large"])
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4_small", "gemma4_large"])
 def test_pictures_keep_their_bits(name, tmp_path):
     model = seeing.write(name, tmp_path)
     whole, split = load(model, device="cpu"), load(model, gpu_layers=1, prefill_chunk=2)
@@ -180,3 +183,18 @@ def test_the_log_names_the_placement(deep, caplog):
 def test_attention_speculation_refuses_a_split(deep):
     with pytest.raises(ForerunError, match="needs the whole model on each device; leave out gpu_layers"):
         load(deep, gpu_layers=2, attention_speculation=0.1)
+
+
+def test_a_server_unloads_a_split_model_when_the_card_is_short(deep, tmp_path, monkeypatch):
+    """The host has room for many, and the card for one."""
+    cpu_as_card(monkeypatch, free=int(1.6 * core_of(load(deep, gpu_layers=3)).runner.on_gpu))
+    models = LoadedModels(BudgetLoader(Options(device="cuda", gpu_layers=3, threads=1, draft="off")))
+    try:
+        for folder in (deep, tiny.write_folder(tmp_path, num_hidden_layers=4)):
+            lease = models.acquire(Catalog().resolve(str(folder)))
+            assert "the last 3 of 4" in lease.granted.result(60).model.status().placement
+            models.release(lease)
+            [listed] = models.listed()
+            assert (listed.entry, 0 < listed.on_gpu < listed.size) == (lease.entry, True)
+    finally:
+        models.close()
