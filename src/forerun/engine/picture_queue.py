@@ -1,4 +1,14 @@
-"""Which picture is encoded in which step, and how its rows reach the chunks of a prompt."""
+"""Which picture is encoded in which step, and how its rows reach the chunks of a prompt.
+
+- A picture is encoded when a chunk lacks it, after the cache has given what it can, and once for all requests
+  that lack it. The latest pictures' rows are kept, in case one comes again after other text.
+- Encoding takes the place of a chunk, for as long as one would and at most half a second. It alternates with
+  other prompts' chunks, and is dropped once no request waits for it.
+- A chunk never ends inside a span whose rows see each other: it stops before, or grows and runs on a wider
+  companion of the model. A cached prefix may end inside one, since its rows saw the whole picture.
+- A chunk with pictures states each row's position. After them, a page table's `shift` carries the difference
+  from the slots into decoding and trees.
+"""
 
 from collections.abc import Hashable
 from concurrent.futures import Future, wait

@@ -1,4 +1,9 @@
-"""A prompt with pictures: its tokens, and which of them stand for whose rows."""
+"""A prompt with pictures: its tokens, and which of them stand for whose rows.
+
+To the cache, each of a picture's rows is a 128-bit digest of all its pixels and of the tower. So two pictures
+differ from their first row, and the prefix tree, checkpoints and the disk need to know no more. Samplers and
+draft models read the text without those rows.
+"""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence

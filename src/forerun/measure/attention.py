@@ -1,4 +1,9 @@
-"""The benchmark of the attention op, beside the limits of memory and of arithmetic."""
+"""The benchmark of the attention op, beside the limits of memory and of arithmetic.
+
+A step is one layer's, and includes turning and writing the new rows. Successive steps read different
+stretches of a cache that is far larger than the CPU's. The limit is the time that bandwidth or arithmetic
+alone would need, whichever is longer; quantized values multiply at the int16 peak.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial

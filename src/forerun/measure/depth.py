@@ -1,4 +1,10 @@
-"""Decode and prefill with a deep cache. Each arm fills its cache once, and every round rolls back."""
+"""Decode and prefill with a deep cache. Each arm fills its cache once, and every round rolls back.
+
+Each arm fills its cache once with the repeated passage, and the rounds roll it back, so a run costs little
+more than its fills. Without a fill, the cache is copies of one block, over which attention takes as long. A
+server needs one slot and no other prompt cache; the run stops if it computes another count of tokens than it
+was asked to.
+"""
 
 from collections.abc import Mapping
 from functools import partial

@@ -1,4 +1,9 @@
-"""Texts embedded a second, beside other libraries on the same cores."""
+"""Texts embedded a second, beside other libraries on the same cores.
+
+Every arm is timed from text to vector, on the same texts and threads: many sentences in one call, a quarter
+as many paragraphs, and a call for each sentence. A peer first tries its batch sizes and keeps the fastest.
+sentence-transformers computes in f32, so the cosine to its vectors shows what a weight type costs.
+"""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""What a schema or tools cost in decoding: the same tokens, with their grammar and without it."""
+"""What a schema or tools cost in decoding: the same tokens, with their grammar and without it.
+
+Nothing is drafted, so forced tokens gain nothing. A step is overruled if the model would have drawn another
+token with no grammar. What a grammar adds shows with least noise in the time outside the backend.
+"""
 
 import itertools
 from dataclasses import replace

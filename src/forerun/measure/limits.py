@@ -7,6 +7,7 @@ from pathlib import Path
 
 from forerun import _native
 from forerun.backends.cpu import CpuBackend, chosen_isa
+from forerun.backends.cpu.backend import new_pool
 from forerun.plan.batch import Backend
 from forerun.plan.weights import QuantType
 from forerun.runtime.machine import free_memory
@@ -25,7 +26,7 @@ class MachineLimits:
         if isinstance(backend, CpuBackend):
             self._isa, self._pool = backend.isa, backend.pool
         else:
-            self._isa, self._pool = chosen_isa(), _native.Pool(threads)
+            self._isa, self._pool = chosen_isa(), new_pool(threads)
 
     def bandwidth(self) -> float:
         """Bytes a second. Which loop is fastest differs between CPUs, so all are tried."""

@@ -1,4 +1,9 @@
-"""The time from a picture's file to the first token about it, beside other libraries on the same cores."""
+"""The time from a picture's file to the first token about it, beside other libraries on the same cores.
+
+Every arm starts from the picture's file, with its tower loaded and no memory of the picture. llama.cpp's
+tower is the file that has `mmproj-` before the model's name. A peer first tries its settings on a narrow
+strip.
+"""
 
 from contextlib import ExitStack, closing
 from functools import partial

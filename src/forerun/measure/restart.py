@@ -1,6 +1,9 @@
 """The first token of a new process, with and without its prompt in the disk cache.
 
 Run as a module, this is that process.
+
+Each round launches one with an empty cache, one that finds what the first left, and on Linux one for which
+the system has dropped those files from memory. The cache is the benchmark's own, and is deleted afterwards.
 """
 
 import json

@@ -1,4 +1,14 @@
-"""The benchmark of one sequence: its sections, in an order in which none disturbs another."""
+"""The benchmark of one sequence: its sections, in an order in which none disturbs another.
+
+All but start-up and memory are undrafted, and the prompts are the passage that ships with forerun.
+
+- decode: greedy tokens as a stream. The matrices and cache that they read are set against the best of 12 read
+  loops over a buffer far larger than the CPU's caches.
+- prefill: from the request to the first token. The matmuls' multiply-adds are set against the same
+  instructions on registers; attention, and rows that are never computed, are no work.
+- rows: one step of 1 to 32 rows, all with logits. A server gives no such curve.
+- python: the part of a decoding step that is outside the backend.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial

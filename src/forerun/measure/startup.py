@@ -1,4 +1,12 @@
-"""What a new process takes: the time to its first token, and memory. Only one holds the model at a time."""
+"""What a new process takes: the time to its first token, and memory. Only one holds the model at a time.
+
+A launch loads what `LLM` does and sends token ids, with the given draft and again with none. Pages of mapped
+files count as resident, and are also given apart, since the system can drop them. A peer runs with its file
+mapped and with it read, and the ratio is to the faster.
+
+forerun repacks its weights, so its load includes the system's time to provide that memory. That is far longer
+in a virtual machine that gives idle memory back to its host.
+"""
 
 import sys
 from collections.abc import Callable

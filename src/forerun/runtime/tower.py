@@ -1,4 +1,10 @@
-"""A model's vision tower: the memory that it takes from the cache, its loading, and its runs in slices."""
+"""A model's vision tower: the memory that it takes from the cache, its loading, and its runs in slices.
+
+Its weights, the largest tile's activations and the kept rows come out of the cache's memory at the first
+picture, spare pages first. If that is too little, the context is cut with a warning, once no running request
+is longer. A context that was asked for is never cut; the picture is refused. A server of several models
+grants a tower its bytes on top of the engine's budget, where it has them.
+"""
 
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor

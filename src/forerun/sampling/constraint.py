@@ -1,4 +1,10 @@
-"""Which tokens one sequence may draw next, under its grammar and its block of thinking."""
+"""Which tokens one sequence may draw next, under its grammar and its block of thinking.
+
+A sequence follows a copy of the compiled parser, and its guesses a second copy. All copies share one lexer.
+When that meets a limit, the request that was using it replays its tokens on a lexer of its own, with no
+guesses, and the others on a new shared one. So neither a guess nor a neighbour decides whether a request
+fails.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,9 @@
-"""From a request's schema, regex or grammar to a parser: a helper tries it, and this process compiles it."""
+"""From a request's schema, regex or grammar to a parser: a helper tries it, and this process compiles it.
+
+Compiling can run away and cannot be interrupted, so a helper process tries it first, with no model's tokens.
+The helper also bounds from the grammar's text what one byte or one row of the parser can cost, since
+llguidance's limits notice that only afterwards. The caller's thread then compiles it in process.
+"""
 
 import threading
 import weakref

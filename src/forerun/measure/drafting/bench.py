@@ -1,4 +1,13 @@
-"""The benchmark of drafting: every arm answers the same prompts, and only decoding is timed."""
+"""The benchmark of drafting: every arm answers the same prompts, and only decoding is timed.
+
+The target is loaded once. After a warm-up on a prompt of its own, each prompt is prefilled once, and the arms
+decode it in rotated order. A draft model's reading of the prompt counts as decoding time. The cost curves and
+each arm's calibration carry over, as they do in a running engine. Sampling is from the whole distribution,
+and each round adds one to the seed. A server's steps are taken to be its tokens less those accepted.
+
+To compare the ways to verify, all have one drafter and a chain of 3, or the given shape. A draft model then
+guesses alone, as it must under `specinfer`, and the text of `naive` must equal that of `coupled`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace

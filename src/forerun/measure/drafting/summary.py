@@ -1,4 +1,9 @@
-"""From raw trials to figures for each task and arm: ratios of sums, with bootstrap intervals."""
+"""From raw trials to figures for each task and arm: ratios of sums, with bootstrap intervals.
+
+A figure is a ratio of sums, so a long answer weighs more. Its 95% interval is a seeded bootstrap over
+prompts, in which all arms take the same resamples. Times are resampled by batch, so a task that shared its
+batches has none of its own. A single prompt or batch is resampled by round.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence

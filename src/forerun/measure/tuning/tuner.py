@@ -1,4 +1,10 @@
-"""Sweeps, confirms and saves."""
+"""Sweeps, confirms and saves.
+
+The sweep times the attention op on the model's cache shape, for a chunk and for a decoding step, likeliest
+layouts first, until its time is up. The finalists then run through the whole engine, loaded anew for each
+turn: one deep sequence, and four of half that depth. If a layout changes a token or a log-probability,
+nothing is saved.
+"""
 
 from dataclasses import replace
 
