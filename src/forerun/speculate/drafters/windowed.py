@@ -42,7 +42,7 @@ class Windowed(ModelProposer):
     def runner(self) -> Runner:  # type: ignore[override]
         """Made on first use."""
         target, plan = self._target, windowed(self._target.plan, self._window)
-        costs = CostCurve(plan, target.costs.prices)
+        costs = CostCurve(plan, target.costs.prices, target.costs.on_card)
         costs.pinned = target.costs.pinned
         return replace(target.companion(plan, GUESSING), costs=costs)
 

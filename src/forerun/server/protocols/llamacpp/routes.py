@@ -67,6 +67,7 @@ def _props(service: Service) -> Json:
         "total_slots": service.engine.status().slots,
         "model_alias": service.name,
         "model_path": service.name,  # clients show it; where the file lies is none of their business
+        "placement": service.engine.placement,
         "modalities": {"vision": service.sees, "audio": False},
         "endpoint_slots": False,
         "endpoint_props": False,

@@ -44,7 +44,7 @@ def running(host: Host) -> Json:
             _listing(model.entry)
             | {
                 "size": model.size,
-                "size_vram": model.size if model.on_gpu else 0,
+                "size_vram": model.on_gpu,
                 "expires_at": timestamp(min(model.expires, time.time() + _FOR_EVER)),
                 "context_length": model.context,
             }
