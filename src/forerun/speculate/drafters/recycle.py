@@ -1,6 +1,8 @@
 """Guesses from what the target thought likely the last time that it saw the same token or two.
 
 The idea is Token Recycling's (Luo et al., 2024): the candidates come with every row, rejected ones too.
+
+It does not learn from the prompt, whose logits would add a tenth to a small model's prefill.
 """
 
 import math
