@@ -86,6 +86,7 @@ class _Gate:
     def __init__(self, app: ASGIApp, host: Host, guard: AccessGuard, pages: Sequence[str]) -> None:
         self._app, self._metrics, self._guard = app, host.workload.metrics, guard
         self._public = {*pages, *(path for path, x in BY_PATH.items() if x.public)}
+        self._quiet = {*pages, *(path for path, x in BY_PATH.items() if x.quiet)} - {"/"}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -110,6 +111,6 @@ class _Gate:
         # A path that is no route is a user's text, and a probe every few seconds would bury the rest.
         route = str(getattr(scope.get("route"), "path", label)).replace(":path}", "}")
         outcome = record.ending or (status if ended else _LEFT)
-        probe = path in BY_PATH and BY_PATH[path].quiet and outcome in (200, 503)
+        probe = path in self._quiet and outcome in (200, 503)
         _log.log(logging.DEBUG if probe else logging.INFO, "%s", record.line(scope["method"], route, outcome))
         return None

@@ -126,7 +126,7 @@ def test_a_full_storage_is_reported_and_the_chat_stays_on_the_page(server, visit
 def test_a_browser_that_forbids_storage_can_still_chat(scripted, visit, context):
     context.add_init_script(
         """for (const name of ["localStorage", "sessionStorage", "indexedDB"])
-          Object.defineProperty(window, name, { get() { throw new DOMException("denied", "SecurityError"); } })"""
+          Object.defineProperty(window, name, { get() { throw new DOMException("denied"); } })"""
     )
     scripted.say("one")
     page = visit(scripted, seed=1)

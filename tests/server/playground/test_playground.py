@@ -45,7 +45,7 @@ def test_a_chat_shows_the_librarys_text_and_keeps_its_history(server, visit):
         assert send(page, question).locator(".content").text_content() == expected
         messages.append({"role": "assistant", "content": expected})
     expect(page.locator(".figures").last).to_contain_text("seed 5")
-    expect(page.locator(".ending").last).to_have_text("Cut at 12 tokens, the limit in the settings.")
+    expect(page.locator(".ending").last).to_have_text("Cut at 12 tokens. A larger Max tokens allows more.")
 
 
 def test_a_stopped_answer_can_be_retried_or_its_question_edited_and_each_version_stays(
@@ -94,6 +94,11 @@ def test_no_click_loses_text_or_does_the_opposite(scripted, steps, visit):
     expect(page.locator(".ending")).to_have_text("You stopped this answer.")
     expect(message(page)).to_have_value("A draft")
     assert len(asked) == 1
+
+    button(page, "Edit the question").click()
+    page.get_by_label("Your question").fill("An edit")
+    button(page, "New chat").click()
+    expect(message(page)).to_have_value("A draft\nAn edit")
 
 
 def test_a_paused_server_is_waited_for_and_a_lost_one_is_a_failure(scripted, steps, visit):
@@ -173,10 +178,11 @@ def test_a_model_is_chosen_among_those_that_chat_and_its_loading_shows(
     serve_many, tiny_folder, kin_folder, tmp_path, visit
 ):
     encoders.write("bert", tmp_path)
-    server = serve_many({"encoder": tmp_path, "first": tiny_folder, "org/kin": kin_folder})
-    page, held = visit(server, max_tokens=2), []
+    kin = {"source": kin_folder, "sampling": {"max_tokens": 2}}
+    server = serve_many({"encoder": tmp_path, "first": tiny_folder, "org/kin": kin})
+    page, held = visit(server, temperature=0), []
     menu = page.get_by_label("Model", exact=True)
-    expect(menu.locator("option")).to_have_text(["first", "org/kin"])
+    expect(menu.locator("option")).to_have_text(["first", "kin"])
     menu.select_option("org/kin")
     page.route("**/completions", lambda route: held.append(route))
     begin(page, "Hi")
@@ -185,8 +191,9 @@ def test_a_model_is_chosen_among_those_that_chat_and_its_loading_shows(
     expect(page.locator(".waiting")).to_contain_text("Loading org/kin…")
     held.pop().continue_()
     expect(ended(page).locator(".figures")).to_contain_text("kin")
+    expect(page.locator(".ending")).to_contain_text("Cut at 2 tokens")  # and not by the context
     assert [x.entry.name for x in server.host.loaded()] == ["org/kin"]
-    expect(menu.locator("[label=Loaded]")).to_have_text("org/kin")
+    expect(menu.locator("[label=Loaded]")).to_have_text("kin")
     page.goto(f"{server.url}/?model=first")
     expect(menu).to_have_value("first")
 

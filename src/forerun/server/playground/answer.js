@@ -41,5 +41,8 @@ export function addChunk(answer, chunk) {
   });
 }
 
+// Of the prompt and the answer together.
+export const totalTokens = ({ timings }) => timings.cache_n + timings.prompt_n + timings.predicted_n;
+
 // Tokens a second, from the first token to the last, by the server's clock.
 export const finalSpeed = (answer) => answer.timings?.predicted_per_second || null;

@@ -3,6 +3,7 @@
 import { finalSpeed } from "./answer.js";
 import { progressOf } from "./ask.js";
 import { counted, element } from "./dom.js";
+import { shortName } from "./models.js";
 import { Prose } from "./prose.js";
 
 const PATIENCE = 3; // seconds without a token, after which the page says that it waits
@@ -39,13 +40,17 @@ export class AnswerView {
   get speed() {
     const [answer, progress] = [this.#answer, progressOf(this.#answer)];
     const seconds = (progress?.heard - progress?.first) / 1000;
-    return finalSpeed(answer) ?? (seconds && answer.tokens.length > 1 ? (answer.tokens.length - 1) / seconds : null);
+    return (
+      finalSpeed(answer) ??
+      (seconds && answer.tokens.length > 1 ? (answer.tokens.length - 1) / seconds : null)
+    );
   }
 
   // While it is `timed`, the server is spared the Markdown.
   update(timed = false) {
     const [answer, progress] = [this.#answer, progressOf(this.#answer)];
-    for (const { by } of answer.tokens.slice(this.#counted)) this.counts.set(by, (this.counts.get(by) ?? 0) + 1);
+    for (const { by } of answer.tokens.slice(this.#counted))
+      this.counts.set(by, (this.counts.get(by) ?? 0) + 1);
     this.#counted = answer.tokens.length;
     const reasoning = Boolean(progress && answer.reasoning && !answer.content);
     if (reasoning !== this.#wasReasoning) this.#fold.open = this.#wasReasoning = reasoning;
@@ -68,7 +73,7 @@ export class AnswerView {
       this.speed && `${this.speed.toFixed(1)} tokens/s`,
       timings && `first after ${(timings.prompt_ms / 1000).toFixed(2)} s`,
       `seed ${seed}`,
-      model.split("/").at(-1),
+      shortName(model),
     ];
     this.#figures.replaceChildren(...figures.filter(Boolean).map((figure) => element("span", "", figure)));
     this.#figures.hidden = !tokens.length;

@@ -14,7 +14,7 @@ import { onSetting, setting, settingsAreValid } from "./settings.js";
 import { Thread } from "./thread.js";
 
 const TICK = 1000; // milliseconds between two readings of a waiting answer's clock
-const SAVE_EVERY = 5000; // milliseconds, while an answer grows
+const SAVE_EVERY = 15_000; // milliseconds, while an answer grows
 
 const thread = new Thread({
   startChat,
@@ -36,7 +36,8 @@ function show(anew = false) {
 }
 
 async function answer(chat, wish) {
-  const timers = [setInterval(() => thread.update(), TICK), setInterval(() => save(chat), SAVE_EVERY)];
+  const timers = [setInterval(() => thread.update(), TICK)];
+  if (!wish.compare) timers.push(setInterval(() => save(chat), SAVE_EVERY)); // it would slow one side
   const ended = ask(chat, chosenModel(), wish, () => thread.update());
   save(chat);
   show();
@@ -66,7 +67,9 @@ function showColours() {
   document.body.classList.toggle("colourless", !setting("colours"));
 }
 
-onSend((wish) => begin({ ...wish, parent: current.last, skipped: current.turns[current.last]?.skipped ?? 0 }));
+onSend((wish) =>
+  begin({ ...wish, parent: current.last, skipped: current.turns[current.last]?.skipped ?? 0 }),
+);
 byId("stop").addEventListener("click", () => stop(current));
 byId("download").addEventListener("click", () => download(current));
 byId("new-chat").addEventListener("click", startChat);

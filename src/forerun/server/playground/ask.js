@@ -1,7 +1,7 @@
 // Has the server answer a turn. Each chat may have one under way, which goes on while another chat is open.
 
-import { addChunk, newAnswer } from "./answer.js";
-import { chatChunks, OVERFLOW } from "./api.js";
+import { addChunk, newAnswer, totalTokens } from "./answer.js";
+import { chatChunks, findModel, OVERFLOW } from "./api.js";
 import { addTurn, halved, historyOf, messagesFor } from "./chat.js";
 import { isLoaded } from "./models.js";
 import { sampling, setting } from "./settings.js";
@@ -14,6 +14,12 @@ export const anyAnswering = () => controllers.size > 0;
 export const progressOf = (answer) => underWay.get(answer);
 export const stop = (chat) => controllers.get(chat)?.abort();
 
+// The server has one name for every limit, and a model may have a limit of its own.
+async function filledContext(answer, { model, max_tokens: most }) {
+  if (answer.tokens.length === most) return false;
+  return totalTokens(answer) >= ((await findModel(model).catch(() => null))?.max_model_len ?? 0);
+}
+
 async function fill(answer, request, signal, changed) {
   const progress = Object.assign(underWay.get(answer), { asked: performance.now() });
   changed();
@@ -25,9 +31,12 @@ async function fill(answer, request, signal, changed) {
       progress.first ??= progress.heard;
       changed();
     }
-    if (answer.ending === "length" && answer.tokens.length < (request.max_tokens ?? Infinity)) answer.ending = "context";
+    if (answer.ending === "length" && (await filledContext(answer, request))) answer.ending = "context";
   } catch ({ message, code = null }) {
-    Object.assign(answer, signal.aborted ? { ending: "stopped" } : { ending: "failed", error: { message, code } });
+    Object.assign(
+      answer,
+      signal.aborted ? { ending: "stopped" } : { ending: "failed", error: { message, code } },
+    );
   }
 }
 
@@ -40,9 +49,21 @@ async function compare(turn, request, signal, changed) {
 
 // Adds the turn at once, calls `changed` as it grows, and gives it back when it has ended.
 // With `makeRoom`, the oldest turns are left out until the rest fits the context.
-export async function ask(chat, model, { parent, question, pictures, skipped, compare: comparing, makeRoom }, changed) {
+export async function ask(
+  chat,
+  model,
+  { parent, question, pictures, skipped, compare: comparing, makeRoom },
+  changed,
+) {
   const [request, system] = [{ model: model.id, ...sampling() }, setting("system")];
-  const turn = { parent, question, pictures, skipped, answer: newAnswer(request), plain: comparing ? newAnswer(request) : null };
+  const turn = {
+    parent,
+    question,
+    pictures,
+    skipped,
+    answer: newAnswer(request),
+    plain: comparing ? newAnswer(request) : null,
+  };
   const asked = () => ({ ...request, messages: messagesFor(chat, turn, system) });
   const { signal } = controllers.set(chat, new AbortController()).get(chat);
   underWay.set(turn.answer, { loading: !isLoaded(model) });

@@ -10,9 +10,18 @@ export const VERSION = 1;
 const TITLE = 80; // characters
 
 // `crypto.randomUUID` is missing over plain http.
-export const newId = () => Array.from(crypto.getRandomValues(new Uint32Array(3)), (x) => x.toString(36)).join("");
+export const newId = () =>
+  Array.from(crypto.getRandomValues(new Uint32Array(3)), (x) => x.toString(36)).join("");
 
-export const newChat = () => ({ version: VERSION, id: newId(), title: "", updated: 0, revision: 0, last: null, turns: [] });
+export const newChat = () => ({
+  version: VERSION,
+  id: newId(),
+  title: "",
+  updated: 0,
+  revision: 0,
+  last: null,
+  turns: [],
+});
 
 export function addTurn(chat, turn) {
   chat.last = chat.turns.push(turn) - 1;
@@ -32,12 +41,17 @@ export const versionsOf = (chat, turn) => chat.turns.filter((other) => other.par
 // Shows this turn, and the newest of what followed it.
 export function showVersion(chat, turn) {
   chat.last = chat.turns.indexOf(turn);
-  for (let next; (next = chat.turns.findLastIndex((other) => other.parent === chat.last)) >= 0; ) chat.last = next;
+  for (let next; (next = chat.turns.findLastIndex((other) => other.parent === chat.last)) >= 0;)
+    chat.last = next;
 }
 
 // The earlier turns that the model reads. In a comparison there are none: the drafters would copy from them.
 export function historyOf(chat, turn) {
-  return turn.plain ? [] : pathTo(chat, turn.parent).slice(turn.skipped).filter(({ answer }) => answer.tokens.length);
+  return turn.plain
+    ? []
+    : pathTo(chat, turn.parent)
+        .slice(turn.skipped)
+        .filter(({ answer }) => answer.tokens.length);
 }
 
 // The `skipped` that leaves out the older half of that history.
@@ -54,7 +68,10 @@ function userMessage({ question, pictures }) {
 export function messagesFor(chat, turn, system) {
   return [
     ...(system.trim() ? [{ role: "system", content: system }] : []),
-    ...historyOf(chat, turn).flatMap((x) => [userMessage(x), { role: "assistant", content: x.answer.content }]),
+    ...historyOf(chat, turn).flatMap((x) => [
+      userMessage(x),
+      { role: "assistant", content: x.answer.content },
+    ]),
     userMessage(turn),
   ];
 }
@@ -63,8 +80,10 @@ export function messagesFor(chat, turn, system) {
 export function checked(chat) {
   if (chat.version > VERSION) throw new Error("a newer forerun wrote it");
   const before = (index, end) => index === null || (Number.isInteger(index) && index >= 0 && index < end);
-  const isAnswer = (x) => typeof x?.content === "string" && typeof x.reasoning === "string" && Array.isArray(x.tokens);
-  const isTurn = (x, i) => before(x?.parent, i) && Array.isArray(x.pictures) && [x.answer, x.plain ?? x.answer].every(isAnswer);
+  const isAnswer = (x) =>
+    typeof x?.content === "string" && typeof x.reasoning === "string" && Array.isArray(x.tokens);
+  const isTurn = (x, i) =>
+    before(x?.parent, i) && Array.isArray(x.pictures) && [x.answer, x.plain ?? x.answer].every(isAnswer);
   if (!Array.isArray(chat.turns) || !chat.turns.every(isTurn) || !before(chat.last, chat.turns.length)) {
     throw new Error("it is damaged");
   }

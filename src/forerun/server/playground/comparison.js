@@ -6,16 +6,22 @@ import { progressOf } from "./ask.js";
 import { bar, counted, element } from "./dom.js";
 
 const COLD = "Both started cold: from this message alone, with nothing cached or remembered.";
-const DISTURBED = " That is more than the saved steps explain, so something else was using the machine. Try again.";
+const DISTURBED =
+  " That is more than the saved steps explain, so something else was using the machine. Try again.";
 const NOISE = 1.05;
 
-// After the first token, where the clock starts. A step ends with a token that was not guessed, or with the answer.
-const steps = ({ tokens }) => tokens.filter(({ by }, i) => i > 0 && (by === null || i === tokens.length - 1)).length;
+// From the first token, as the clock. A step ends with a token that was not guessed, or with the answer.
+const steps = ({ tokens }) =>
+  tokens.filter(({ by }, i) => i > 0 && (by === null || i === tokens.length - 1)).length;
 
 function verdict(on, off) {
   const ids = ({ tokens }) => tokens.map(({ id }) => id).join();
   const same = on.content === off.content && ids(on) === ids(off);
-  const finding = element("strong", same ? "same" : "different", same ? "The same text, token for token." : "The texts differ.");
+  const finding = element(
+    "strong",
+    same ? "same" : "different",
+    same ? "The same text, token for token." : "The texts differ.",
+  );
   if (!finalSpeed(on) || !finalSpeed(off)) return [element("p", "", finding)];
   const longest = Math.max(on.timings.predicted_ms, off.timings.predicted_ms);
   const times = Object.entries({ on, off }).map(([name, answer]) => {
@@ -49,6 +55,7 @@ export class Comparison {
     const timed = Boolean(progressOf(plain));
     this.on.update(timed);
     this.#off.update(timed);
-    if (answer.timings && plain.timings && !this.#verdict.firstChild) this.#verdict.append(...verdict(answer, plain));
+    if (answer.timings && plain.timings && !this.#verdict.firstChild)
+      this.#verdict.append(...verdict(answer, plain));
   }
 }

@@ -12,6 +12,8 @@ function write(text) {
   keepForTab("draft", text);
 }
 
+export const addToDraft = (text) => write([message.value, text].filter(Boolean).join("\n"));
+
 // A keyboard that came up unasked would cover half of a phone.
 export function focusMessage() {
   if (!matchMedia("(pointer: coarse)").matches) message.focus();
@@ -44,7 +46,7 @@ onEnter(message, () => byId("send").click());
 message.addEventListener("input", () => keepForTab("draft", message.value));
 byId("examples").addEventListener("click", ({ target }) => {
   if (!target.matches("button")) return;
-  write([message.value, target.textContent].filter(Boolean).join("\n"));
+  addToDraft(target.textContent);
   focusMessage();
 });
 message.value ||= keptForTab("draft") ?? "";

@@ -44,14 +44,17 @@ export function bar(share) {
 export function setChildren(parent, children) {
   const kept = new Set(children);
   for (const child of [...parent.children]) if (!kept.has(child)) child.remove();
-  children.forEach((child, i) => parent.children[i] === child || parent.insertBefore(child, parent.children[i] ?? null));
+  children.forEach(
+    (child, i) => parent.children[i] === child || parent.insertBefore(child, parent.children[i] ?? null),
+  );
 }
 
 // On a touch screen, and while an input method composes a word, Enter belongs to the text.
 export function onEnter(field, action) {
   field.addEventListener("keydown", (event) => {
     const composing = event.isComposing || event.keyCode === 229; // Safari ends the composition first
-    if (event.key !== "Enter" || event.shiftKey || composing || matchMedia("(pointer: coarse)").matches) return;
+    if (event.key !== "Enter" || event.shiftKey || composing || matchMedia("(pointer: coarse)").matches)
+      return;
     event.preventDefault();
     action();
   });

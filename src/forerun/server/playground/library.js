@@ -1,4 +1,4 @@
-// The list of chats, and the one that is open. A chat stays in memory while it is answered, or is not yet saved.
+// The list of chats, and the one that is open. A chat is held in memory until it is answered and saved.
 
 import { isAnswering, stop } from "./ask.js";
 import { newChat } from "./chat.js";
@@ -19,12 +19,14 @@ function inTurn(failure, work) {
   queue = queue
     .then(work)
     .catch((error) => {
-      const cause = error?.name === "QuotaExceededError" ? "its storage is full; delete some chats" : error?.message;
+      const cause =
+        error?.name === "QuotaExceededError" ? "its storage is full; delete some chats" : error?.message;
       notify("chats", `${failure}: ${cause}.`.replace(/\.\.$/, "."));
     })
     .then(showList);
 }
 
+const relist = () => (queue = queue.then(showList));
 const heldChat = (id) => [...held].find((chat) => chat.id === id);
 
 function row({ id, title }) {
@@ -71,7 +73,7 @@ function discard(id) {
 
 export function startChat() {
   show(newChat(), "open");
-  inTurn("", () => {});
+  relist();
 }
 
 export function save(chat) {
@@ -80,7 +82,8 @@ export function save(chat) {
   inTurn("This browser cannot save the chat", async () => {
     if (deleted.has(chat)) return;
     const finished = !isAnswering(chat);
-    if (await saveChat(chat)) notify("copy", "Another tab changed this chat too, so the list now has both versions.");
+    const copied = await saveChat(chat);
+    if (copied) notify("copy", "Another tab changed this chat too, so the list now has both versions.");
     if (chat === current) keepForTab("chat", chat.id);
     if (finished && !isAnswering(chat)) held.delete(chat);
     if (![...held].some((other) => !isAnswering(other))) dismiss("chats");
@@ -100,6 +103,9 @@ function reload(id) {
   });
 }
 
-onChangeElsewhere((id) => (id === current.id ? reload(id) : inTurn("", () => {})));
-addEventListener("beforeunload", (event) => held.size && event.preventDefault());
+onChangeElsewhere((id) => (id === current.id ? reload(id) : relist()));
+addEventListener("beforeunload", (event) => {
+  [...held].filter(isAnswering).forEach(save);
+  if (held.size) event.preventDefault();
+});
 reload(keptForTab("chat") ?? current.id);

@@ -3,11 +3,18 @@
 import { copyButton } from "./clipboard.js";
 import { element } from "./dom.js";
 
-const TAGS = new Set("p h1 h2 h3 h4 h5 h6 ul ol li blockquote hr br em strong s code a table thead tbody tr th td".split(" "));
+const TAGS = new Set(
+  "p h1 h2 h3 h4 h5 h6 ul ol li blockquote hr br em strong s code a table thead tbody tr th td".split(" "),
+);
 
 function codeBlock(language, children) {
   const code = element("code", "", children);
-  const caption = element("figcaption", "", element("span", "", language), copyButton("Copy the code", () => code.textContent));
+  const caption = element(
+    "figcaption",
+    "",
+    element("span", "", language),
+    copyButton("Copy the code", () => code.textContent),
+  );
   return element("figure", "", caption, element("pre", "", code));
 }
 
@@ -18,7 +25,8 @@ export function build(node, painted) {
   for (const child of node.children) children.append(build(child, painted));
   if (node.tag === "pre") return codeBlock(node.language, children);
   const made = element(TAGS.has(node.tag) ? node.tag : "span", "", children);
-  if (node.href) Object.assign(made, { href: node.href, title: node.href, target: "_blank", rel: "noreferrer" });
+  if (node.href)
+    Object.assign(made, { href: node.href, title: node.href, target: "_blank", rel: "noreferrer" });
   if (node.start !== undefined) made.start = node.start;
   if (node.style) made.style.textAlign = node.style.replace("text-align:", "");
   return made;

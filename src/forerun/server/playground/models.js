@@ -15,8 +15,14 @@ export const chosenModel = () => models.find((model) => model.id === select.valu
 export const isLoaded = (model) => model.status.value === "loaded";
 export const sees = (model) => Boolean(model?.architecture.input_modalities.includes("image"));
 
+export const shortName = (id) => id.split("/").at(-1);
+
+// Without its publisher, who would fill a phone's menu, unless two models would then look alike.
+const nameOf = ({ id }) =>
+  models.filter((other) => shortName(other.id) === shortName(id)).length > 1 ? id : shortName(id);
+
 function group(label, members) {
-  const made = element("optgroup", "", ...members.map((model) => new Option(model.id, model.id)));
+  const made = element("optgroup", "", ...members.map((model) => new Option(nameOf(model), model.id)));
   made.label = label;
   return members.length ? [made] : [];
 }

@@ -14,6 +14,15 @@ export function notify(topic, text, action = null) {
   dismiss(topic);
   const words = element("span", "", text);
   words.role = "alert";
-  shown.set(topic, element("div", "notice", words, action, iconButton("close", "Dismiss", () => dismiss(topic))));
+  shown.set(
+    topic,
+    element(
+      "div",
+      "notice",
+      words,
+      action,
+      iconButton("close", "Dismiss", () => dismiss(topic)),
+    ),
+  );
   byId("notices").append(shown.get(topic));
 }

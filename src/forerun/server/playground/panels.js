@@ -1,4 +1,4 @@
-// The two side panels. In a wide window they stand beside the conversation, and in a narrow one they cover it.
+// The two side panels. They stand beside the conversation, or in a narrow window cover it.
 
 import { byId } from "./dom.js";
 
@@ -36,7 +36,10 @@ const arrange = () => show(...(narrow.matches ? [] : PANELS));
 for (const id of PANELS) {
   byId(`${id}-toggle`).addEventListener("click", () => (byId(id).hidden ? openPanel(id) : close(id)));
 }
-document.addEventListener("keydown", (event) => event.key === "Escape" && narrow.matches && opened().forEach(close));
+document.addEventListener(
+  "keydown",
+  (event) => event.key === "Escape" && narrow.matches && opened().forEach(close),
+);
 byId("scrim").addEventListener("click", uncover);
 narrow.addEventListener("change", arrange);
 arrange();

@@ -22,12 +22,16 @@ export function setFollowing(value) {
 
 scroller.addEventListener("scroll", () => {
   const [top, end] = [scroller.scrollTop, scroller.scrollHeight - scroller.clientHeight];
-  if (top < before && top < end - 1) following = false; // text that shrinks moves it too, but only to the end
+  if (top < before && top < end - 1)
+    following = false; // text that shrinks moves it too, but only to the end
   else if (top > before && atEnd()) following = true;
   before = top;
   byId("to-end").hidden = following || atEnd();
 });
-scroller.addEventListener("click", ({ target }) => target.closest("summary, .asked button") && setFollowing(false));
+scroller.addEventListener(
+  "click",
+  ({ target }) => target.closest("summary, .asked button") && setFollowing(false),
+);
 byId("to-end").addEventListener("click", () => setFollowing(true));
 const sizes = new ResizeObserver(follow);
 sizes.observe(byId("thread"));

@@ -28,9 +28,15 @@ function readable() {
 
 export function remember(name, value) {
   try {
-    localStorage.setItem(NAME, JSON.stringify({ version: VERSION, values: { ...readable(), [name]: value } }));
+    localStorage.setItem(
+      NAME,
+      JSON.stringify({ version: VERSION, values: { ...readable(), [name]: value } }),
+    );
   } catch (error) {
-    notify("settings", `This browser cannot save the settings (${error.message}). They last until the page closes.`);
+    notify(
+      "settings",
+      `This browser cannot save the settings (${error.message}). They last until the page closes.`,
+    );
   }
 }
 

@@ -74,4 +74,5 @@ export async function deleteChat(id) {
   otherTabs.postMessage(id);
 }
 
-export const onChangeElsewhere = (action) => otherTabs.addEventListener("message", (event) => action(event.data));
+export const onChangeElsewhere = (action) =>
+  otherTabs.addEventListener("message", (event) => action(event.data));

@@ -1,6 +1,7 @@
 // The open chat on the page, and the figures of its latest answer.
 
 import { pathTo } from "./chat.js";
+import { addToDraft } from "./composer.js";
 import { byId, element, setChildren } from "./dom.js";
 import { showLegend } from "./legend.js";
 import { TurnView } from "./turn_view.js";
@@ -23,8 +24,10 @@ export class Thread {
 
   // With `anew`, even the turns that are shown already are drawn again.
   show(chat, anew = false) {
-    const path = pathTo(chat, chat.last);
-    this.#views = new Map(path.map((turn) => [turn, (!anew && this.viewOf(turn)) || new TurnView(chat, turn, this.#actions)]));
+    const [path, before] = [pathTo(chat, chat.last), this.#views];
+    const viewFor = (turn) => (!anew && before.get(turn)) || new TurnView(chat, turn, this.#actions);
+    this.#views = new Map(path.map((turn) => [turn, viewFor(turn)]));
+    for (const [turn, view] of before) if (view !== this.viewOf(turn) && view.unsent) addToDraft(view.unsent);
     const parts = [...this.#views.values()].map(({ view }) => view);
     if (path.at(-1)?.skipped) parts.splice(path.at(-1).skipped, 0, this.#cut);
     setChildren(byId("thread"), parts);

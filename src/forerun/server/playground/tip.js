@@ -18,14 +18,28 @@ const percent = (chance) => (chance < 0.001 ? "<0.1%" : `${(100 * chance).toFixe
 function table({ by, chosen, top }) {
   const { style, label, how } = guesser(by);
   const name = element("span", `token by-${style}`, label);
-  const caption = element("caption", "", element("strong", "", by && "Guessed right: ", name), element("p", "", how));
-  const heads = [element("th", "", "Choices here"), element("th", "", "Chance"), element("th", "", "Log-probability")];
+  const caption = element(
+    "caption",
+    "",
+    element("strong", "", by && "Guessed right: ", name),
+    element("p", "", how),
+  );
+  const heads = [
+    element("th", "", "Choices here"),
+    element("th", "", "Chance"),
+    element("th", "", "Log-probability"),
+  ];
   heads[1].colSpan = 2;
   const isChosen = ([spelling]) => spelling === chosen[0];
   const rows = (top.some(isChosen) ? top : [...top, chosen]).map((entry) => {
     const [spelling, logprob] = entry;
     const chance = Math.exp(logprob);
-    const cells = [visible(spelling), bar(chance), percent(chance), logprob.toFixed(2).replace("-0.00", "0.00")];
+    const cells = [
+      visible(spelling),
+      bar(chance),
+      percent(chance),
+      logprob.toFixed(2).replace("-0.00", "0.00"),
+    ];
     return element("tr", isChosen(entry) ? "chosen" : "", ...cells.map((cell) => element("td", "", cell)));
   });
   return element("table", "", caption, element("tr", "", ...heads), ...rows);
@@ -53,7 +67,8 @@ function place() {
 // A text is one stop for Tab, and the arrow keys walk its tokens.
 function walk(event) {
   if (event.key === "Escape") return show(null);
-  if (!event.target.matches(".prose, .prose .token") || event.shiftKey || event.altKey || event.metaKey) return;
+  if (!event.target.matches(".prose, .prose .token") || event.shiftKey || event.altKey || event.metaKey)
+    return;
   const spans = [...event.target.closest(".prose").querySelectorAll(".token")];
   const at = spans.indexOf(event.target);
   const next = spans[{ ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: spans.length - 1 }[event.key]];

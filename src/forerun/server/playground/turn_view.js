@@ -17,6 +17,7 @@ export class TurnView {
   #asked;
   #edit = iconButton("edit", "Edit the question", () => this.#startEditing());
   #retry = iconButton("retry", "Retry", () => this.#actions.again(this.#turn));
+  #copy = copyButton("Copy the answer", () => this.#turn.answer.content);
   #versions = element("span", "versions");
   #tools;
   #ended = false;
@@ -27,12 +28,18 @@ export class TurnView {
     this.#reply = turn.plain ? new Comparison(turn) : new AnswerView(turn.answer);
     const pictures = element("div", "pictures", ...turn.pictures.map(thumbnail));
     this.#asked = element("div", "asked", this.#edit, element("div", "question", pictures, turn.question));
-    this.#tools = element("div", "tools", this.#versions, copyButton("Copy the answer", () => turn.answer.content), this.#retry);
+    this.#tools = element("div", "tools", this.#versions, this.#copy, this.#retry);
     this.view = element("article", "", this.#asked, this.#reply.view, this.#tools);
   }
 
   get answerView() {
     return this.#reply.on ?? this.#reply;
+  }
+
+  // An edited question that was neither sent nor cancelled.
+  get unsent() {
+    const text = this.view.querySelector(".editor textarea")?.value;
+    return text === this.#turn.question ? "" : (text ?? "");
   }
 
   update() {
@@ -41,6 +48,7 @@ export class TurnView {
     this.#tools.hidden = underWay;
     if (underWay || this.#ended) return;
     this.#ended = true;
+    this.#copy.hidden = !this.#turn.answer.content;
     this.#tools.before(endingOf(this.#chat, this.#turn, this.#actions) ?? "");
   }
 
@@ -53,8 +61,13 @@ export class TurnView {
       made.disabled = !other || isAnswering(this.#chat);
       return made;
     };
-    const [earlier, later] = [step("back", "Earlier version", versions[at - 1]), step("next", "Later version", versions[at + 1])];
-    this.#versions.replaceChildren(...(versions.length > 1 ? [earlier, `${at + 1} of ${versions.length}`, later] : []));
+    const [earlier, later] = [
+      step("back", "Earlier version", versions[at - 1]),
+      step("next", "Later version", versions[at + 1]),
+    ];
+    this.#versions.replaceChildren(
+      ...(versions.length > 1 ? [earlier, `${at + 1} of ${versions.length}`, later] : []),
+    );
   }
 
   focusVersions() {
@@ -62,16 +75,27 @@ export class TurnView {
   }
 
   #startEditing() {
-    const field = Object.assign(element("textarea"), { value: this.#turn.question, ariaLabel: "Your question" });
+    const field = Object.assign(element("textarea"), {
+      value: this.#turn.question,
+      ariaLabel: "Your question",
+    });
     const close = () => {
       editor.replaceWith(this.#asked);
       this.#edit.focus();
     };
     const submit = () => {
       const empty = !field.value.trim() && !this.#turn.pictures.length;
-      if (!empty && this.#actions.again(this.#turn, { question: field.value })) editor.replaceWith(this.#asked);
+      if (empty) return;
+      editor.replaceWith(this.#asked);
+      if (!this.#actions.again(this.#turn, { question: field.value })) this.#asked.replaceWith(editor);
     };
-    const editor = element("div", "editor", field, button("Cancel", close), button("Ask again", submit, "primary"));
+    const editor = element(
+      "div",
+      "editor",
+      field,
+      button("Cancel", close),
+      button("Ask again", submit, "primary"),
+    );
     onEnter(field, submit);
     field.addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && close());
     this.#asked.replaceWith(editor);
