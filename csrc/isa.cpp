@@ -87,25 +87,40 @@ ArmFeatures arm_features() {
 }
 #endif
 
+#ifdef FORERUN_HAS_AVX2
+struct X86Features {
+  bool avx2 = false, avxvnni = false, avx512 = false, avx512vnni = false;
+};
+
+// Not by __builtin_cpu_supports, to which Zig's runtime always answers no.
+X86Features x86_features() {
+  const auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  unsigned a = 0, b = 0, c = 0, d = 0, saved = 0;  // the last: which registers the system saves
+  if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return {};
+  asm volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+  constexpr unsigned kYmm = 0x06, kZmm = 0xe0, kAvxVnni = 1 << 4;
+#ifdef __APPLE__
+  saved |= kZmm;  // from a thread's first use of them
+#endif
+  if (!has(saved, kYmm) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, bit_AVX2)) return {};
+  const bool avx512 = has(saved, kZmm) && has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512VL | bit_AVX512DQ);
+  const bool avx512vnni = avx512 && has(c, bit_AVX512VNNI);
+  return {true, __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, kAvxVnni), avx512, avx512vnni};
+}
+#endif
+
 std::vector<const Kernels*> detect() {
   std::vector<const Kernels*> usable;
 #ifdef FORERUN_HAS_AVX2
-  unsigned a = 0, b = 0, c = 0, d = 0;
-  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-  if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    [[maybe_unused]] const bool avx512 = __builtin_cpu_supports("avx512bw") &&
-                                         __builtin_cpu_supports("avx512vl") &&
-                                         __builtin_cpu_supports("avx512dq");
+  if (const X86Features x86 = x86_features(); x86.avx2) {
 #ifdef FORERUN_HAS_AVX512VNNI
-    if (kEmulated || (avx512 && __builtin_cpu_supports("avx512vnni")))
-      usable.push_back(tables::avx512vnni::all());
+    if (kEmulated || x86.avx512vnni) usable.push_back(tables::avx512vnni::all());
 #endif
 #ifdef FORERUN_HAS_AVXVNNI
-    if (kEmulated || (__get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1)))
-      usable.push_back(tables::avxvnni::all());
+    if (kEmulated || x86.avxvnni) usable.push_back(tables::avxvnni::all());
 #endif
 #ifdef FORERUN_HAS_AVX512BW
-    if (avx512) usable.push_back(tables::avx512bw::all());
+    if (x86.avx512) usable.push_back(tables::avx512bw::all());
 #endif
     usable.push_back(tables::avx2::all());
   }
