@@ -24,10 +24,10 @@ int read(const uint8_t* data, size_t bytes, int streams, int ahead) {
 
 template <class Sum, class Add>
 FORERUN_INLINE double repeat(int rounds, int step, Add add) {
-  int32_t zeros[3] = {};
+  int32_t zeros[4] = {};
   const auto unknown = [&](int i) {  // read afresh, so that no product can be kept for the next round
     asm volatile("" : "+m"(zeros));
-    return Sum(splat(zeros[i]));
+    return Sum(kLanes == 4 ? load<Ints>(zeros) : splat(zeros[i]));  // Arm's broadcasts take a vector pipe
   };
   Sum sums[kAccumulators / 2][2] = {};
   const Sum weights[] = {unknown(0), unknown(1)};

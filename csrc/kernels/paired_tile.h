@@ -32,11 +32,12 @@ struct PairedGroup {
 };
 static_assert(sizeof(PairedGroup) <= kStagedBytes);  // so a tile starts at its first row's place
 
-// Whether pairs beat NEON's tile. They do not where there are too few to pay for the shuffles, or where each
-// group has minima of its own.
+// Whether pairs beat NEON's tile. They need four rows, or two where decoding the weights costs as much as
+// shuffling them. They never do where each group has minima of its own.
 bool is_paired(Form form, int rows) {
   const Coding& coding = kForms[int(form)].coding;
-  return rows >= 4 && form >= Form::q8 && !(coding.minima && !coding.sub);
+  if (form < Form::q8 || (coding.minima && !coding.sub)) return false;
+  return rows >= (form == Form::q4 || (coding.bits >= 4 && !is_indexed(coding)) ? 2 : 4);
 }
 
 // Where each group is a whole span, its product starts at these bits, and so is a float as it stands.

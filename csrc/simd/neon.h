@@ -20,7 +20,11 @@ FORERUN_INLINE Floats load_bfloat(const void* from) {
 FORERUN_INLINE void store_half(Half* to, Floats x) { store(to, vcvt_f16_f32(float32x4_t(x))); }
 FORERUN_INLINE Shorts load_bytes(const void* from) { return Shorts(vmovl_s8(load<int8x8_t>(from))); }
 FORERUN_INLINE Ints load_signed(const void* from) {
+#ifdef __clang__  // each compiler takes twice the instructions for the other's spelling
+  return widen_signed(from);
+#else
   return Ints(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from))))));
+#endif
 }
 FORERUN_INLINE Ints look_up(const uint8_t* table, Ints codes) {
   return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(codes)));

@@ -139,13 +139,13 @@ void build(Program& program, Weights& weights, const Model& model, Random& rando
 }
 
 // Every form, from stored blocks of random bytes.
-uint64_t digest_forms(const Kernels& kernels, int threads) {
-  constexpr int kOutputs = 45;  // which ends within a panel
+uint64_t digest_forms(const Kernels& kernels, int threads, int outputs, int least_inputs,
+                      std::initializer_list<int> counts) {
   uint64_t hash = 0;
   for (size_t form = 0; form < std::size(kForms); ++form) {
     Random random;
-    const int inputs = 512 + kForms[form].block % kMaxBlock;
-    std::vector<uint8_t> stored(kOutputs * inputs / kForms[form].block * kForms[form].block_bytes);
+    const int inputs = least_inputs + kForms[form].block % kMaxBlock;
+    std::vector<uint8_t> stored(outputs * inputs / kForms[form].block * kForms[form].block_bytes);
     // Any float among them stays under 2.
     for (size_t i = 0; i < stored.size(); ++i) stored[i] = uint8_t(random.below(256) & (i % 2 ? 0xbf : 0xff));
     for (size_t i = 0; Form(form) == Form::mxfp4 && i < stored.size(); i += kForms[form].block_bytes)
@@ -156,25 +156,28 @@ uint64_t digest_forms(const Kernels& kernels, int threads) {
       for (uint8_t& code : codes) code = uint8_t(random.below(shape.width == 8 ? 3 : 8));
       weights->set_codebook(Form(form), codes);
     }
-    const int matrix = weights->add(Form(form), kOutputs, inputs);
+    const int matrix = weights->add(Form(form), outputs, inputs);
     weights->pack(matrix, 0, Form(form), stored);
     Program program(std::make_shared<Pool>(threads), 2 * kRows, weights, {}, nullptr);
-    const int x = program.add_buffer(inputs, false), out = program.add_buffer(kOutputs, false);
+    const int x = program.add_buffer(inputs, false), out = program.add_buffer(outputs, false);
     program.embed(x, matrix, 1);
     program.matmul(x, {}, {{out, matrix, Finish::store, 0}});
-    for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 19, 65, 2 * kRows}) {
+    for (const int rows : counts) {
       Segment segment = {{}, 0, {}, {}, 0};
-      for (int i = 0; i < rows; ++i) segment.tokens.push_back(random.below(kOutputs));
+      for (int i = 0; i < rows; ++i) segment.tokens.push_back(random.below(outputs));
       program.run({&segment, 1});
-      for (int i = 0; i < rows * kOutputs; ++i)
-        hash = next_key(hash, std::bit_cast<uint32_t>(program.buffer(out).row(i / kOutputs)[i % kOutputs]));
+      for (int i = 0; i < rows * outputs; ++i)
+        hash = next_key(hash, std::bit_cast<uint32_t>(program.buffer(out).row(i / outputs)[i % outputs]));
     }
   }
   return hash;
 }
 
 uint64_t digest(const Kernels& kernels, int threads) {
-  uint64_t hash = digest_forms(kernels, threads);
+  // The outputs end within a panel. The long rows are staged in pieces, by several threads.
+  uint64_t hash =
+      next_key(digest_forms(kernels, threads, 45, 512, {1, 2, 3, 4, 5, 6, 7, 8, 19, 65, 2 * kRows}),
+               digest_forms(kernels, threads, 5, 6144, {1, 2}));
   for (const Model& model : kModels) {
     Random random;
     const auto weights = std::make_shared<Weights>(kernels);
