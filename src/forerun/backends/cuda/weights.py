@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from forerun.backends.cuda.gpu import Gpu, divide_up
 from forerun.backends.cuda.kernels import records
 from forerun.backends.cuda.kernels.records import Packing
+from forerun.backends.cuda.wiring import BlockWiring
 from forerun.errors import ForerunError
 from forerun.plan.blocks import Blocks
 from forerun.plan.weights import GROUP, QuantType, Weight, decode, encode, split
@@ -27,6 +28,7 @@ _PIECE = 1 << 23  # weights that a thread packs at a time
 _LOADERS = 8
 _FLOATS = {QuantType.F32: "fp32", QuantType.F16: "fp16", QuantType.BF16: "bf16"}
 _SCALES = {1: "uint8", 2: "fp16", 4: "fp32"}  # by their size
+_UNWIRED = QuantType.TQ1_0, QuantType.PTQ1_0, QuantType.IQ3_S  # digits in base 3, and a table's entries
 
 
 class PackedMatrix:
@@ -46,19 +48,21 @@ class PackedMatrix:
         shape = len(stack), divide_up(first.rows, _TILE), self.records, self.packing.size
         self.data = gpu.zeros(math.prod(shape), torch.uint8).view(shape)
 
-    def load(self) -> None:
+    def load(self, wiring: BlockWiring | None) -> None:
+        """With a wiring, the host only reads the bytes."""
         rows = divide_up(_PIECE, self.groups * GROUP * _TILE) * _TILE
         pieces = [(i, start) for i in range(len(self._stack)) for start in range(0, self.outputs, rows)]
 
         def pack(piece: tuple[int, int]) -> None:
             index, start = piece
             weight = self._stack[index]
-            planes = _planes(
-                _converted(weight.read(start, min(start + rows, self.outputs)), weight), self.form
-            )
+            raw = _converted(weight.read(start, min(start + rows, self.outputs)), weight)
             with self._gpu.active():
-                uploaded = {name: self._gpu.upload(x) for name, x in planes.items()}
-                packed = torch.cat([*_packed(uploaded, self.form, self.groups).values()], 2)
+                if wiring:
+                    planes = wiring.planes(self._gpu.upload(raw))
+                else:
+                    planes = {name: self._gpu.upload(x) for name, x in _planes(raw, self.form).items()}
+                packed = torch.cat([*_packed(planes, self.form, self.groups).values()], 2)
                 self.data[index, start // _TILE :][: len(packed)] = packed
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _LOADERS)) as loaders:
@@ -73,12 +77,13 @@ class DeviceWeights:
         self._matrices: dict[tuple[Weight, ...], PackedMatrix] = {}
         self._vectors: dict[Weight, torch.Tensor] = {}
         self._tables: dict[QuantType, torch.Tensor] = {}
+        self._wirings: dict[QuantType, BlockWiring] = {}
 
     def matrix(self, *stack: Weight) -> PackedMatrix:
         if stack not in self._matrices:
             packed = PackedMatrix(self._gpu, stack, self._table(stack[0].form))
             if not self._gpu.abstract:
-                packed.load()
+                packed.load(self._wiring(packed.form))
             self._matrices[stack] = packed
         return self._matrices[stack]
 
@@ -86,6 +91,11 @@ class DeviceWeights:
         if weight not in self._vectors:
             self._vectors[weight] = self._gpu.upload(weight.floats())
         return self._vectors[weight]
+
+    def _wiring(self, form: QuantType) -> BlockWiring | None:
+        if form not in self._wirings and form.quantized and form not in _UNWIRED:
+            self._wirings[form] = BlockWiring(self._gpu, partial(_planes, form=form), form.nbytes(form.block))
+        return self._wirings.get(form)
 
     def _table(self, form: QuantType) -> torch.Tensor | None:
         """The levels of each entry of its codebook, if it keeps one."""
