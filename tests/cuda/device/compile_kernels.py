@@ -43,7 +43,11 @@ def test_kernels_fit_without_spilling(architecture):
         assert cubin.shared_bytes <= SHARED_BYTES[architecture], cubin
         assert 0 < cubin.code_bytes < 128 << 10, cubin
         assert all(x.startswith("mma.sync") for x in cubin.instructions), cubin
+        if cubin.name.startswith("matmul"):  # no shared memory, barrier or division in the loop
+            assert not cubin.loop.keys() & {"STS", "LDS", "LDSM", "BAR", "MUFU", "I2F", "I2FP"}, cubin
     assert cubins["attend"].pipelined
+    assert cubins["attend prefill"].pipelined
+    assert cubins["attend prefill"].instructions == cubins["attend"].instructions != []
     # Weights and inputs go straight to registers. Shared memory serves only the sum of the parts.
     assert all(cubins[name].barriers == 1 for name in ("matmul", "matmul bf16"))
     assert cubins["matmul bf16"].instructions == cubins["matmul bf16 prefill"].instructions != []

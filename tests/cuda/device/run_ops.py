@@ -9,13 +9,13 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
-from forerun.backends.cuda import gpu, trial
+from forerun.backends.cuda import compiler, gpu, trial
 from forerun.backends.cuda.attention import worker_count
 from forerun.backends.cuda.backend import CudaBackend
 from forerun.backends.cuda.kernels import attention, matmul, records
 from forerun.backends.cuda.ranking import Ranking
 from forerun.backends.cuda.step import Bucket, bucket_rows
-from forerun.backends.cuda.weights import DeviceWeights
+from forerun.backends.cuda.weights import DeviceWeights, PackedMatrix
 from forerun.backends.reference import ReferenceBackend
 from forerun.cli import _dispatch
 from forerun.errors import ForerunError
@@ -73,7 +73,7 @@ def test_the_command_checks_every_op_and_times_it(tmp_path, capsys, monkeypatch)
     found = json.loads(capsys.readouterr().out)
     assert list(found) == ["device", "versions", "bandwidth", "checks", "figures", "left_out"]
     assert list(found["figures"][0]) == ["name", "seconds", "spread", "share", "note"]
-    assert len(found["checks"]) == 27
+    assert len(found["checks"]) == 29
     assert not found["left_out"]
     text = (tmp_path / "report.md").read_text()
     for words in (
@@ -83,6 +83,8 @@ def test_the_command_checks_every_op_and_times_it(tmp_path, capsys, monkeypatch)
         "scan_once off",
         "prefilter off",
         "random",
+        "layers on the CPU: 1",
+        "tiny experts on the CPU",
     ):
         assert words in text
 
@@ -93,6 +95,15 @@ def test_a_matrix_takes_the_memory_that_the_budget_counts(form):
     before, matrix = device.allocated, plans.Random(form).matrix(256, 512)
     DeviceWeights(device).matrix(matrix)
     assert device.allocated - before == matrix.nbytes <= 1.25 * form.nbytes(256 * 512)
+
+
+@pytest.mark.parametrize("form", [x for x in QuantType if x.quantized])
+def test_the_card_splits_blocks_as_numpy_does(form):
+    device, weight = gpu.Gpu(), plans.Random(form).matrix(40, 512)
+    with device.active():
+        by_numpy = PackedMatrix(device, [weight], None)
+        by_numpy.load(None)
+        assert torch.equal(DeviceWeights(device).matrix(weight).data, by_numpy.data)
 
 
 def test_each_expert_reads_its_own_indices_signs_and_scales():
@@ -116,8 +127,49 @@ def test_matmuls_of_one_input_share_a_launch_where_they_are_alike():
     backend = made(plan)
     found, expected = (each.run(batch).whole[:9] for each in (backend, cases.backend(plan, "reference")))
     np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
-    launches = [x for each in backend.replayer.instructions(Bucket(8, 8, False))[0] for x in each.launches]
+    launches = launches_of(backend, Bucket(8, 8, False))
     assert [len(x.arguments[1]) for x in launches if x.kernel is matmul.matmul] == [3, 1, 2, 2, 1, 1]
+
+
+def launches_of(backend, bucket):
+    return [x for each in backend.replayer.instructions(bucket)[0] for x in each.launches]
+
+
+@pytest.mark.parametrize(
+    ("form", "changes", "saved"),
+    [
+        (QuantType.Q4, {"head_size": 96}, 2 * 4 - 1),
+        (QuantType.F16, {"experts": 3, "active": 2}, 2 * 3 - 1),
+        (QuantType.Q4_K, {"width": 256, "inner": 256, "head_size": 128}, 2 * 3 - 1),
+    ],
+)
+def test_a_kernel_that_does_its_neighbours_work_gives_the_same_bits(monkeypatch, form, changes, saved):
+    """Two norms and two stagings a layer; but the last attention's rows are first selected."""
+    plan = plans.transformer(
+        replace(plans.TOY, layers=2, heads=2, kv_heads=1, normed_heads=True, **changes), form
+    )
+    backend, bucket = made(plan), Bucket(8, 8, False)
+    fused, fewer = cases.outputs(backend, cases.text(range(3))), len(launches_of(backend, bucket))
+    monkeypatch.setattr(compiler, "_span_read", lambda *_: 0)
+    monkeypatch.setattr(compiler, "_head_norms", lambda _: {})
+    backend = made(plan)
+    assert len(launches_of(backend, bucket)) - fewer == saved
+    rows = 33 if "experts" in changes else 3  # experts stage their own results, but not in prefill
+    cases.assert_same_bits(fused, cases.outputs(backend, cases.text(range(rows)))[:3])
+
+
+def test_prefills_tile_is_taken_where_it_is_less_work_and_changes_no_bit():
+    backend = made(plans.attention(replace(plans.TOY, heads=3, kv_heads=1), "f16", 70), 4)
+    prompt, tree = cases.text(range(130)), Segment([1, 2, 3], 0, [3], [-1, 0, 0], 3)
+    prefills = [backend.program.step.prepare(x).prefills for x in ([prompt, tree], [tree] * 12, [tree])]
+    assert prefills == [True, False, False]
+    tiles = [x.constants["QUERIES"] for x in launches_of(backend, Bucket(256, 256, True, True)) if x.ampere]
+    assert tiles == [128]
+    together = cases.outputs(backend, prompt, tree)
+    for start in (0, 60, 120):
+        rows = range(start, start + 10)
+        cases.assert_same_bits(cases.outputs(backend, cases.text(rows, start)), together[rows])
+    cases.assert_same_bits(cases.outputs(backend, tree), together[130:])
 
 
 def test_a_kernel_starts_early_only_after_one_that_expects_it():
@@ -265,7 +317,7 @@ def test_out_of_memory_is_one_line(monkeypatch, kind):
     monkeypatch.setattr(gpu.Gpu, "zeros", refuse)
     with pytest.raises(MemoryError):
         backend.add_pages(1)
-    with pytest.raises(ForerunError, match=r"^the GPU is out of memory; try weights=q4.*$"):
+    with pytest.raises(ForerunError, match=r"^the GPU is out of memory; try a smaller context.*weights=q4$"):
         CudaBackend(plan, CAPACITY)
 
 

@@ -1,6 +1,7 @@
 """The launches of rope, the cache's write and attention."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from forerun.backends.cuda.step import Bucket, Count, Step
 from forerun.options import Switches
 from forerun.plan import ops
 from forerun.plan.shapes import PAGE
+from forerun.plan.weights import GROUP
 
 _SHARED_BYTES = 96 << 10  # that every supported card gives a processor
 _REGISTERS = 1 << 16
@@ -53,9 +55,15 @@ class PagedAttention:
         return [self._scan(view, bucket) for view in self._scans] if self.switches.scan_once else []
 
     def write(
-        self, op: ops.RopeCache, tensors: list[torch.Tensor], rows: int, count: torch.Tensor
+        self,
+        op: ops.RopeCache,
+        tensors: list[torch.Tensor],
+        rows: int,
+        count: torch.Tensor,
+        gains: Sequence[torch.Tensor],
+        eps: float,
     ) -> KernelLaunch:
-        """`tensors` are the result and the op's inputs."""
+        """`tensors` are the result and the op's inputs. With `gains`, q and k are normed by head."""
         step, cache = self._step, self._pages(op.cache)
         shape, size = cache.shape, cache.shape.head_size
         heads, each = (op.q.width // size, shape.kv_heads if op.k else 0), self._heads_taken(size)
@@ -69,8 +77,8 @@ class PagedAttention:
             step.field("selected") if op.out.selected else None,
             step.field(("slots", op.cache.group)),
         )
-        arguments = (*tensors, *unread, turns, sources, cache.table, slots, count)
-        numbers = (op.cache.layer, *heads, half, programs[0])
+        arguments = (*tensors, *unread, tuple(gains), turns, sources, cache.table, slots, count)
+        numbers = (op.cache.layer, *heads, half, programs[0], size, float(eps))
         constants = {**cache.constants, "ROWS": each, "LEVELS": cache.levels}
         return KernelLaunch(rope_cache, (sum(programs),), arguments + numbers, constants)
 
@@ -82,42 +90,59 @@ class PagedAttention:
         sinks: torch.Tensor | None,
         bucket: Bucket,
         counts: torch.Tensor,
+        staged: torch.Tensor | None,
+        span: int,
     ) -> list[KernelLaunch]:
+        """Unless `staged` is None, the result goes there too, as a matmul with this `span` reads it."""
         step, cache, (group, layer) = self._step, self._pages(op.cache), op.cache
         view, shape, wide = view_of(op, step.cache.shape), cache.shape, cache.constants["WIDE"]
         scan, count = self._scans[view], counts[step.views[view] :]
+        large = (queries := step.tiled(view, bucket.prefills).queries) > view.queries
         blocks, *seen = (step.field((name, view)) for name in VIEW_FIELDS)
         size, kv_heads = shape.head_size, shape.kv_heads * view.repeats
         heads, rows = (kv_heads, view.heads), (blocks, *seen, scan.pieces, scan.total, count)
         scale, part = op.scale * kernels.LOG2_E.value, wide if size <= _WHOLE_HEAD else math.gcd(size, 128)
         numbers = (layer, scale, op.mask.prefix, *heads, view.repeats, int(self.heads_outermost))
-        tile = {"QUERIES": view.queries, "SPAN": self._gpu.tiles.span, "DENSE": cache.dense, "WIDE": part}
+        tile = {"QUERIES": queries, "SPAN": self._gpu.tiles.span, "DENSE": cache.dense, "WIDE": part}
         launches = [] if self.switches.scan_once else [self._scan(view, bucket)]
         if bucket.branches:
             moves = step.moves[group].device, counts[Count.MOVES :]
             launches.append(cache.copying(cache, *moves, self._programs(bucket), range(layer, layer + 1)))
 
         tile_bytes = 2 * 2 * PAGE * wide
-        warps = 8 if wide * view.queries > 2048 or not cache.dense else 4
+        warps = 8 if wide * queries > 2048 or large or not cache.dense else 4
         # A visit leads to a page's entry and that to the tile, so three stages read one tile ahead.
-        ahead = min(_SHARED_BYTES // 3 * 2 // tile_bytes, 2) if cache.dense else 0
+        unpacks = large and (shape.keys.quantized or shape.values.quantized)  # which leaves no registers
+        ahead = min(_SHARED_BYTES // 3 * 2 // tile_bytes, 2) if cache.dense and not unpacks else 0
         stages = 1 + 3 * ahead
         # The count of registers is taken to be the most that a thread may have.
         resident = min(_REGISTERS // (256 * 32 * warps), max(_SHARED_BYTES // tile_bytes, 1))
         held = self._gpu.processors * resident
         workers = worker_count(held, kv_heads) if self.switches.alignment else held
         arguments = (*self._partials, q, cache.table, step.visits[group].device, *rows, *numbers)
-        main = KernelLaunch(kernels.attend, (workers,), arguments, cache.constants | tile, warps, stages, 255)
+        constants = cache.constants | tile
+        main = KernelLaunch(
+            kernels.attend, (workers,), arguments, constants, warps, stages, 255, ampere=large
+        )
 
         taken = self._heads_taken(size)
-        sizes = {"QUERIES": view.queries, "TAKEN": taken, "SIZE": size, "WIDE": wide}
+        sizes = {"QUERIES": queries, "TAKEN": taken, "SIZE": size, "WIDE": wide}
         fix_up = KernelLaunch(
             kernels.fix_up,
-            (self._programs(bucket), divide_up(kv_heads * view.queries, taken)),
-            (out, sinks, *self._partials, blocks, scan.extents, count, *heads),
-            sizes | {"LEVELS": cache.levels * shape.values.quantized},
+            (divide_up(self._programs(bucket) * view.queries, queries), divide_up(kv_heads * queries, taken)),
+            (out, staged, sinks, *self._partials, blocks, scan.extents, count, *heads),
+            sizes | {"LEVELS": cache.levels * shape.values.quantized, "STAGED_SPAN": span},
         )
         return [*launches, main, fix_up]
+
+    def can_stage(self, op: ops.Attention, span: int) -> bool:
+        """Whether a program that folds its results holds whole spans of a row."""
+        shapes = self._step.cache.shape
+        size, heads = shapes.paged[op.cache.group].head_size, view_of(op, shapes).heads
+        together = math.gcd(heads, self._heads_taken(size))
+        return size % max(span, GROUP) == 0 or (
+            span > size == power_of_two(size) and together * size % span == 0
+        )
 
     def _heads_taken(self, size: int) -> int:
         """By one program, in the kernels that hold whole heads."""
@@ -131,7 +156,9 @@ class PagedAttention:
     def _scan(self, view: CacheView, bucket: Bucket) -> KernelLaunch:
         step = self._step
         blocks = step.field(("blocks", view)), step.counts[step.views[view] :]
-        arguments = (*self._scans[view], *blocks, view.mask.prefix)
+        scan = self._scans[view]
+        room = scan.room * view.queries // step.tiled(view, bucket.prefills).queries
+        arguments = (scan.pieces, scan.extents, scan.total, room, *blocks, view.mask.prefix)
         constants = {"SPAN": self._gpu.tiles.span, "BLOCKS": power_of_two(step.room)}
         return KernelLaunch(kernels.scan, (self._programs(bucket),), arguments, constants)
 

@@ -1,5 +1,6 @@
 """Turns a plan's ops into launches, for a bucket of rows."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -15,7 +16,8 @@ from forerun.backends.cuda.kernels import rows
 from forerun.backends.cuda.kernels.embedding import embed
 from forerun.backends.cuda.kernels.experts import route
 from forerun.backends.cuda.kernels.shared import FINISHES
-from forerun.backends.cuda.products import Products, staging
+from forerun.backends.cuda.kernels.staging import PLAIN
+from forerun.backends.cuda.products import MatmulInput, Products, span_of
 from forerun.backends.cuda.ranking import Ranking
 from forerun.backends.cuda.recurrence import Recurrence
 from forerun.backends.cuda.sparse import SparseAttention
@@ -25,12 +27,31 @@ from forerun.backends.fusion import Fused, Product, fuse, heads_of
 from forerun.plan import ops
 from forerun.plan.batch import Capacity
 from forerun.plan.ops import LOGITS, Op, Plan, Tensor
-from forerun.plan.weights import Weight
 
 
 class Instruction(NamedTuple):
     op: Op | None  # None for the opening scans and the closing softmax
     launches: list[KernelLaunch]
+
+
+def _span_read(x: Tensor, op: Op | None) -> int:
+    """How x is staged for this op, or 0 if it is no matmul of x's rows."""
+    if isinstance(op, Product) and op.x is x and heads_of(op) == 1:
+        return span_of(op.matrices()[0].form)
+    return 0
+
+
+def _head_norms(plan: Plan) -> dict[Tensor, ops.Norm]:
+    """The norms of q's and k's heads that come just before their rope, which then does them."""
+    reads = Counter([*plan.outputs.values(), *(x for op in plan.ops for x in op.inputs())])
+    found = {}
+    for q, k, rope in zip(plan.ops, plan.ops[1:], plan.ops[2:], strict=False):
+        if isinstance(q, ops.Norm) and isinstance(k, ops.Norm) and isinstance(rope, ops.RopeCache):
+            wanted = plan.cache.paged[rope.cache.group].head_size, 1, q.eps, 1
+            alike = all((x.gain.columns, x.groups, x.eps, reads[x.out]) == wanted for x in (q, k))
+            if alike and (q.out, k.out) == (rope.q, rope.k):
+                found |= {q.out: q, k.out: k}
+    return found
 
 
 class CudaProgram:
@@ -43,6 +64,7 @@ class CudaProgram:
         norms = [each.norm for each in fuse(plan) if isinstance(each, Fused) and each.norm]
         # Staging does these, if they are of whole rows.
         self._fused = {x.out: x for x in norms if x.gain.columns == x.out.width and x.groups == 1}
+        self._fused |= _head_norms(plan)
         self.ops = [op for op in plan.ops if op.out not in self._fused]
         reads = [[self._fused[x].x if x in self._fused else x for x in op.inputs()] for op in self.ops]
         steps = [(own, [op.out]) for own, op in zip(reads, self.ops, strict=True)]
@@ -64,7 +86,6 @@ class CudaProgram:
             for op in plan.ops_of(ops.Hadamard)
             if not op.signs
         }
-        self._staged: tuple[Tensor, int, int] | None = None
 
     @property
     def version(self) -> tuple[object, ...]:
@@ -84,14 +105,18 @@ class CudaProgram:
 
     def lowered(self, run: Sequence[Op], bucket: Bucket, counts: torch.Tensor) -> list[Instruction]:
         """Ops that run one after another, on the rows that `counts` gives them."""
-        self._staged = None
+        self._products.forget()
         together: list[list[Op]] = []
         for op in (op for op in run if bucket.selected or not op.out.selected):
             if together and self._joins(together[-1], op):
                 together[-1].append(op)
             else:
                 together.append([op])
-        return [Instruction(own[0], self._launches(own, bucket, counts)) for own in together]
+        following = [*(own[0] for own in together), None][1:]
+        return [
+            Instruction(own[0], self._launches(own, bucket, counts, _span_read(own[0].out, after)))
+            for own, after in zip(together, following, strict=True)
+        ]
 
     def closing(self, bucket: Bucket, counts: torch.Tensor) -> list[Instruction]:
         if not (self.ranking and bucket.selected):
@@ -113,13 +138,16 @@ class CudaProgram:
             and all(self.buffer[x.out] is not self.buffer[op.out] for x in others)
         )
 
-    def _launches(self, together: list[Op], bucket: Bucket, counts: torch.Tensor) -> list[KernelLaunch]:
+    def _launches(
+        self, together: list[Op], bucket: Bucket, counts: torch.Tensor, span: int
+    ) -> list[KernelLaunch]:
+        """A `span` is that of a matmul which reads the result next. Some kernels stage it themselves."""
         op = together[0]
         size = bucket.selected if op.out.selected else bucket.rows
         count = counts[Count.SELECTED :] if op.out.selected else counts
         if isinstance(op, Product):
-            return self._product(op, together[1:], size, count)
-        out, width, x = self.buffer[op.out], op.out.width, [self.buffer[x] for x in op.inputs()]
+            return self._product(op, together[1:], size, count, span)
+        out, width, x = self.buffer[op.out], op.out.width, [self._unnormed(x) for x in op.inputs()]
         step, tiles, vector = self.step, self.gpu.tiles, self._weights.vector
 
         def on_rows(
@@ -171,7 +199,7 @@ class CudaProgram:
             case ops.Slice():
                 return [place(out, x[0][op.start :], op.stop - op.start, op.x.width // op.heads, op.heads)]
             case ops.Norm():
-                run, plain = op.gain.columns // op.groups, rows.PLAIN.value
+                run, plain = op.gain.columns // op.groups, PLAIN.value
                 return [self._products.stage(x[0], run, op, plain, size, count, out, width // run)]
             case ops.LayerNorm():
                 run, runs = op.gain.columns, width // op.gain.columns
@@ -203,10 +231,11 @@ class CudaProgram:
                 )
                 return on_rows(route, *own, warps=1, SIGMOID=op.sigmoid, WIDE=power_of_two(experts))
             case ops.Experts():
-                self._staged = None
-                return self._products.mixture(op, [out, *x], size, count)
+                return self._products.mixture(op, MatmulInput(op.x, x[0], size, count), out, x[1])
             case ops.RopeCache():
-                return [self.attention.write(op, [out, *x], size, count)]
+                norms = [self._fused[x] for x in op.inputs() if x in self._fused]
+                gains, eps = [vector(norm.gain) for norm in norms], norms[0].eps if norms else 0.0
+                return [self.attention.write(op, [out, *x], size, count, gains, eps)]
             case ops.Indexer():
                 assert self.sparse is not None
                 return self.sparse.pick(op, out, x[0], size, count)
@@ -214,39 +243,36 @@ class CudaProgram:
                 assert self.sparse is not None
                 return [self.sparse.attend(op, [out, *x], size, count)]
             case ops.Attention():
-                return self.attention.attend(
-                    op, out, x[0], vector(op.sinks) if op.sinks else None, bucket, counts
-                )
+                span = span if span and self.attention.can_stage(op, span) else 0
+                staged = self._products.staging_area(op.out, span) if span else None
+                sinks = vector(op.sinks) if op.sinks else None
+                return self.attention.attend(op, out, x[0], sinks, bucket, counts, staged, span)
             case ops.Recurrent():
                 held: dict[object, torch.Tensor] = {each: vector(each) for each in op.weights()}
                 held.update(zip(op.inputs(), x, strict=True))
                 return self.recurrences[op.group].launches(op, out, held, bucket, counts)
         raise NotImplementedError(f"the CUDA backend lacks {type(op).__name__}")
 
-    def _product(self, op: Product, joined: list[Op], size: int, count: torch.Tensor) -> list[KernelLaunch]:
-        products, weights, norm, heads = self._products, self._weights, self._fused.get(op.x), heads_of(op)
-        x, out, launches = self.buffer[norm.x if norm else op.x], self.buffer[op.out], []
+    def _unnormed(self, x: Tensor) -> torch.Tensor:
+        """The buffer of x, or of its norm's input if the reader does that norm."""
+        return self.buffer[self._fused[x].x if x in self._fused else x]
 
-        def multiply(outs: list[torch.Tensor], own: list[Weight], *finish: Any, **more: Any) -> None:
-            if self._staged != (wanted := (op.x, staging(own[0].form), heads)):
-                self._staged = wanted
-                launches.append(products.stage(x, own[0].columns, norm, wanted[1], size, count, runs=heads))
-            matrices = [weights.matrix(weight) for weight in own]
-            launches.append(products.multiply(outs, matrices, size, count, *finish, heads=heads, **more))
-
-        if isinstance(op, ops.Matmul):
-            every = [each for each in (op, *joined) if isinstance(each, ops.Matmul)]
-            biases = [weights.vector(each.bias) for each in every if each.bias]
-            finish = ("add", self.buffer[op.residual]) if op.residual else ()
-            multiply(
-                [self.buffer[each.out] for each in every],
-                [each.weight for each in every],
-                *finish,
-                biases=biases,
+    def _product(
+        self, op: Product, joined: list[Op], size: int, count: torch.Tensor, span: int
+    ) -> list[KernelLaunch]:
+        products, weights = self._products, self._weights
+        x = MatmulInput(op.x, self._unnormed(op.x), size, count, self._fused.get(op.x), heads_of(op))
+        if isinstance(op, ops.GatedMatmul):
+            matrices = [weights.matrix(op.gate), weights.matrix(op.up)]
+            return products.gated(
+                x, self.buffer[op.out], matrices, op.function, (op.out, span, 1) if span else None
             )
-        elif op.gate.form is op.up.form:
-            multiply([out], [op.gate, op.up], op.function.value)
-        else:
-            multiply([out], [op.gate])
-            multiply([out], [op.up], op.function.value, out)
-        return launches
+        every = [each for each in (op, *joined) if isinstance(each, ops.Matmul)]
+        outs, matrices = (
+            [self.buffer[each.out] for each in every],
+            [weights.matrix(each.weight) for each in every],
+        )
+        how, other = ("add", self.buffer[op.residual]) if op.residual else ("store", None)
+        return products.multiply(
+            x, outs, matrices, how, other, biases=[weights.vector(each.bias) for each in every if each.bias]
+        )

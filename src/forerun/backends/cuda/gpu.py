@@ -16,7 +16,9 @@ from forerun.backends.cuda import choice
 from forerun.backends.cuda.kernels.shared import INTERPRETED
 from forerun.errors import ForerunError
 
-_NO_MEMORY = "the GPU is out of memory; try weights=q4, a smaller context or prefill_chunk, or device=cpu"
+_NO_MEMORY = (
+    "the GPU is out of memory; try a smaller context or prefill_chunk, fewer gpu_layers, or weights=q4"
+)
 OVERLAPS_FROM = (9, 0)  # the first cards on which a kernel can start before the last has ended
 _ALONE = threading.RLock()  # a process captures one graph at a time, and the interpreter has global state
 
@@ -59,6 +61,7 @@ class KernelLaunch:
     warps: int = 4
     stages: int = 1
     registers: int | None = None  # unless told, the assembler may spill a little to fit one more block
+    ampere: bool = False  # keeps later cards to Ampere's tensor-core instruction, which small tiles use
 
     @property
     def overlaps(self) -> bool:
@@ -72,6 +75,7 @@ class KernelLaunch:
         return {
             **self.constants,
             **overlapping,
+            **({"arch": "sm80"} if self.ampere else {}),
             "num_warps": self.warps,
             "num_stages": self.stages,
             "maxnreg": self.registers,
@@ -110,7 +114,7 @@ class Gpu:
                 yield
 
     @contextmanager
-    def working(self, shortage: type[Exception] = ForerunError) -> Iterator[None]:
+    def working(self, shortage: type[Exception] = choice.GpuMemoryError) -> Iterator[None]:
         """As `active`, and the device's faults become errors of one line."""
         try:
             with self.active():

@@ -10,13 +10,16 @@ from numpy.typing import NDArray
 
 from forerun.backends.cuda.cache import DeviceCache, require
 from forerun.backends.cuda.gpu import PinnedBuffer, divide_up, power_of_two
-from forerun.backends.cuda.paths import VIEW_FIELDS, RowPaths, view_of
+from forerun.backends.cuda.paths import VIEW_FIELDS, CacheView, RowPaths, view_of
 from forerun.plan import ops
 from forerun.plan.batch import Batch, Segment
 from forerun.plan.ops import Plan
 from forerun.plan.shapes import PAGE
 
 _MOST_NODES = 256
+MOST_DECODED = 32  # rows
+_PREFILL_QUERIES, _PREFILL_HEAD = 128, 128  # in prefill's tile of attention, and the widest head that it fits
+_PREFILL_COST = 64  # that tile takes about the instructions that so many queries take in decoding's
 
 
 class Count(IntEnum):
@@ -35,11 +38,12 @@ class Bucket(NamedTuple):
     rows: int
     selected: int
     branches: bool
+    prefills: bool = False  # whether attention takes prefill's tile
 
 
 def bucket_rows(rows: int) -> int:
     """Programs past the count leave at once, so few sizes do: three decode tiles, then prefill's."""
-    return max(power_of_two(rows), 8 if rows <= 32 else 128) if rows else 0
+    return max(power_of_two(rows), 8 if rows <= MOST_DECODED else 128) if rows else 0
 
 
 class Step:
@@ -78,6 +82,12 @@ class Step:
     def field(self, name: Hashable) -> torch.Tensor:
         return self._fixed.device[self._starts[name] :]
 
+    def tiled(self, view: CacheView, prefills: bool) -> CacheView:
+        """With the tile that such a step takes. A view of the rows that want logits has few, as a rule."""
+        pages = self.cache.groups[view.group]
+        fits = pages.dense and pages.shape.head_size <= _PREFILL_HEAD and not view.selected
+        return view._replace(queries=_PREFILL_QUERIES) if prefills and fits else view
+
     def prepare(self, batch: Batch) -> Bucket:
         """Checks it, and sends all of it but the counts, so that a graph can still be warmed up unseen."""
         tokens, selected = list[int](), list[int]()
@@ -99,8 +109,9 @@ class Step:
             self._put(("slots", group), slots)
             self.visits[group].fill(visits)
             self.moves[group].fill(moves)
+        prefills = self.rows > MOST_DECODED and self._prefills(batch)
         for view, count in self.views.items():
-            fields = paths.seen_by(view)
+            fields = paths.seen_by(self.tiled(view, prefills))
             host[count] = len(fields["blocks"]) // VIEW_FIELDS["blocks"]
             for name, values in fields.items():
                 self._put((name, view), values)
@@ -113,10 +124,21 @@ class Step:
             turns.push(own.size)
         for name, rows in self.inputs.items():
             rows.fill(np.concatenate([segment.inputs[name].reshape(-1) for segment in batch]))
-        return Bucket(bucket_rows(self.rows), bucket_rows(self.selected), bool(branches))
+        return Bucket(bucket_rows(self.rows), bucket_rows(self.selected), bool(branches), prefills)
 
     def begin(self) -> None:
         self._fixed.push(len(self._fixed.host))
+
+    def _prefills(self, batch: Batch) -> bool:
+        """Whether prefill's tile is less work, and its results have room. A decoding row hardly fills it."""
+        rows, ends = np.array([(len(x.tokens), x.start + len(x.tokens)) for x in batch]).T
+        saved = 0
+        for view in (view for view in self.views if self.tiled(view, True) != view):
+            small, large = (-(-rows // (n // view.heads)) for n in (view.queries, _PREFILL_QUERIES))
+            if large.sum() > self.room * view.queries // _PREFILL_QUERIES:
+                return False
+            saved += int((small * view.queries - large * _PREFILL_COST) @ ends)
+        return saved > 0
 
     def _put(self, name: Hashable, values: list[int]) -> None:
         start = self._starts[name]

@@ -1,6 +1,7 @@
 """Runs every check and benchmark, and lays the results out. Under the interpreter it takes toy sizes."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -43,6 +44,7 @@ def run(model: None, options: Options, settings: GpuSettings, progress: Progress
         sections[f"{form.value} decoding"] = partial(speeds.decoding, shape, form)
     for kv in ("f16",) if toy else ("f16", "q8", "q4"):
         sections[f"{kv} attention"] = partial(speeds.attending, shape, kv, depths)
+    sections["a split with the CPU"] = partial(speeds.splitting, replace(shape, layers=2) if toy else shape)
     figures, left_out = list[Finding](), []
     for name, section in sections.items():
         progress(f"timing {name}")

@@ -9,13 +9,16 @@ from numpy.typing import NDArray
 
 from forerun.backends.cuda.backend import CudaBackend
 from forerun.backends.cuda.gpu import Gpu
+from forerun.backends.cuda.relay import RelayBackend
 from forerun.backends.reference import ReferenceBackend
+from forerun.backends.split import SplitBackend
 from forerun.measure.gpu import plans
 from forerun.measure.gpu.plans import TOY
 from forerun.options import Switches
 from forerun.plan.batch import Backend, Capacity, Segment
 from forerun.plan.ops import Mamba2, Plan, ShortConvolution
 from forerun.plan.shapes import PAGE, StateGroup, addresses, pages_for
+from forerun.plan.split import Division, GpuShare
 from forerun.plan.weights import QuantType
 
 _CAPACITY = Capacity(rows=128, top_k=5)
@@ -29,6 +32,7 @@ class Case:
     plan: Callable[[], Plan]
     tolerance: float  # of the largest error, as a share of the largest result
     depth: int = 33  # of the text before the rows that are compared
+    share: GpuShare | None = None  # of the card, if the CPU runs the rest
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ def cases(span: int) -> dict[str, Case]:
     narrow = replace(TOY, heads=2, kv_heads=1)
     wide, latent = replace(narrow, head_size=512), replace(narrow, heads=20, head_size=576)
     headless = StateGroup(layers=2, key_heads=1, value_heads=1, key_size=0, value_size=96, taps=3)
+    normed = replace(narrow, layers=2, normed_heads=True)
+    mixture = replace(narrow, layers=2, experts=4, active=2)
     return {
         **{f"matmul {form.value}": Case(partial(plans.product, form), 1e-4) for form in QuantType},
         "matmul q5_0 in uneven parts": Case(partial(plans.product, QuantType.Q5_0, 1376), 1e-4),
@@ -61,23 +67,35 @@ def cases(span: int) -> dict[str, Case]:
         "short convolution": Case(partial(plans.recurrent, headless, ShortConvolution), 1e-4, 2),
         "experts and row ops": Case(plans.other_ops, 1e-4),
         "transformer": Case(partial(plans.transformer, TOY, QuantType.BF16), 5e-3),
+        "transformer q8 with normed heads": Case(partial(plans.transformer, normed, QuantType.Q8), 5e-2),
+        "a mixture split with the CPU": Case(
+            partial(plans.transformer, mixture, QuantType.BF16), 5e-3, share=GpuShare(1, 2)
+        ),
     }
+
+
+def split(plan: Plan, capacity: Capacity, share: GpuShare, threads: int) -> SplitBackend:
+    return SplitBackend.of(plan, capacity, Division.of(plan, share), threads, RelayBackend.of)
 
 
 def check(name: str, case: Case) -> Check:
     plan, faults = case.plan(), []
     tokens = np.random.default_rng(1).integers(TOY.vocabulary, size=case.depth + len(_PATH) + 1).tolist()
     expected = _as_text(ReferenceBackend(plan, _CAPACITY), plan, tokens)
-    backend = CudaBackend(plan, _CAPACITY)
+    backend = split(plan, _CAPACITY, case.share, 2) if case.share else CudaBackend(plan, _CAPACITY)
     found = _as_text(backend, plan, tokens)
     error = float(np.abs(found - expected).max() / np.abs(expected).max())
     if not error <= case.tolerance:
         faults.append(f"it differs from the reference by {error:.1e}")
-    backend = backend.companion(plan, _CAPACITY, own_cache=True)
-    backend.configure("0213", Switches(scan_once=False, alignment=False))
-    if _as_tree(backend, plan, tokens, faults).tobytes() != found.tobytes():
+    other = (
+        split(plan, _CAPACITY, case.share, 1)
+        if case.share
+        else backend.companion(plan, _CAPACITY, own_cache=True)
+    )
+    other.configure("0213", Switches(scan_once=False, alignment=False))
+    if _as_tree(other, plan, tokens, faults).tobytes() != found.tobytes():
         faults.append("a tree in another layout gave other bits than the same text")
-    if (overlapping := Gpu(overlap=True)).overlaps:
+    if isinstance(backend, CudaBackend) and (overlapping := Gpu(overlap=True)).overlaps:
         again = CudaBackend(plan, _CAPACITY, overlapping, weights_of=backend)
         if _as_tree(again, plan, tokens, []).tobytes() != found.tobytes():
             faults.append("overlapping kernels gave other bits")

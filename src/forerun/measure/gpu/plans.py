@@ -22,6 +22,9 @@ class Shape:
     kv_heads: int
     head_size: int
     vocabulary: int
+    normed_heads: bool = False
+    experts: int = 0
+    active: int = 0
 
 
 EIGHT_BILLION = Shape(32, 4096, 14336, 32, 8, 128, 128256)
@@ -70,14 +73,22 @@ def transformer(shape: Shape, form: QuantType) -> Plan:
     random, size, width = Random(form), shape.head_size, shape.width
     f, rope, heads = Recorder(), _rope(size), (shape.heads, shape.kv_heads, shape.kv_heads)
     x = f.embed(random.matrix(shape.vocabulary, width))
-    for _ in range(shape.layers):
-        h = f.norm(x, random.vector(width), 1e-5)
+    for layer in range(shape.layers):
+        h = f.norm(f.mark(f"layer {layer}", x), random.vector(width), 1e-5)
         q, k, v = (f.matmul(h, random.matrix(n * size, width)) for n in heads)
+        if shape.normed_heads:
+            q, k = (f.norm(each, random.vector(size), 1e-6) for each in (q, k))
         x = f.matmul(f.attention(q, k, v, size, size**-0.5, rope), random.matrix(width, q.width), x)
         h = f.norm(x, random.vector(width), 1e-5)
-        h = f.gated_matmul(h, random.matrix(shape.inner, width), random.matrix(shape.inner, width))
-        x = f.matmul(h, random.matrix(width, shape.inner), x)
-    logits = f.matmul(f.norm(x, random.vector(width), 1e-5), random.matrix(shape.vocabulary, width))
+        sizes = (shape.inner, width), (shape.inner, width), (width, shape.inner)
+        gates, ups, downs = (tuple(random.matrix(*n) for _ in range(shape.experts or 1)) for n in sizes)
+        if shape.experts:
+            routes = f.route(f.matmul(h, random.matrix(shape.experts, width)), shape.active, True)
+            x = f.add(x, f.experts(h, routes, gates, ups, downs, Activation.SILU))
+        else:
+            x = f.matmul(f.gated_matmul(h, gates[0], ups[0]), downs[0], x)
+    final = f.mark("final", f.norm(x, random.vector(width), 1e-5))
+    logits = f.matmul(final, random.matrix(shape.vocabulary, width))
     return f.finish(logits)
 
 

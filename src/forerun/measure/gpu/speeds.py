@@ -4,24 +4,29 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
+from typing import TypeVar
 
 import torch
 
 from forerun.backends.cuda.backend import CudaBackend
 from forerun.backends.cuda.gpu import Gpu
 from forerun.measure.gpu import plans
+from forerun.measure.gpu.checks import split
 from forerun.measure.gpu.plans import Shape
 from forerun.measure.rounds import Figure, Finding, Rounds
 from forerun.measure.synthetic import TREE
 from forerun.options import Switches
-from forerun.plan.batch import Capacity, Segment
+from forerun.plan.batch import Backend, Capacity, Segment
 from forerun.plan.shapes import PAGE, pages_for
+from forerun.plan.split import GpuShare
 from forerun.plan.weights import QuantType
+from forerun.runtime.machine import usable_threads
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler
 
 _CAPACITY = Capacity(rows=128, top_k=64)
 _Call = Callable[[], object]
+_Backend = TypeVar("_Backend", bound=Backend)
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ def _figure(name: str, times: Figure, least: float | None = None, note: str = ""
     return Finding(name=name, seconds=median, spread=spread, share=least and least / median, note=note)
 
 
-def _filled(backend: CudaBackend, depth: int) -> CudaBackend:
+def _filled(backend: _Backend, depth: int) -> _Backend:
     """Every page is a copy of the first, which holds seeded text."""
     pages = pages_for(depth)
     for first in range(0, pages, 16):
@@ -101,6 +106,23 @@ def decoding(shape: Shape, form: QuantType, timer: Timer, bandwidth: float) -> I
         apart, overlapping = timer.times([partial(each.run, one) for each in (backend, other)])
         note = f"{overlapping.median / apart.median - 1:+.1%}; {'the same' if same else 'OTHER'} bits"
         yield _figure(f"{form.value} decode, 1 row, overlapping kernels", overlapping, least, note)
+
+
+def splitting(shape: Shape, timer: Timer, bandwidth: float) -> Iterator[Finding]:
+    """Steps in q4 with part of a model on the CPU, each against the whole model on the card."""
+    layers, threads = shape.layers, usable_threads()
+    moved = max(layers // 8, 1)
+    tiny_experts = replace(shape, inner=32, experts=4, active=1)  # so the time is that of going to and fro
+    for name, own, share, count in (
+        ("layers", shape, GpuShare(layers - moved), moved),
+        ("layers with their tiny experts", tiny_experts, GpuShare(layers, layers), layers),
+    ):
+        plan = plans.transformer(own, QuantType.Q4)
+        backends = CudaBackend(plan, _CAPACITY), split(plan, _CAPACITY, share, threads)
+        whole, parted = timer.times([partial(_filled(x, PAGE).run, _step(PAGE, 1)) for x in backends])
+        note = f"{1e6 * (parted.median - whole.median) / count:+.0f} us for each; threads: {threads}"
+        yield _figure(f"q4 decode, 1 row, {name} on the CPU: {count}", parted, note=note)
+        del backends
 
 
 def attending(

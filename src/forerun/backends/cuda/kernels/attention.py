@@ -12,10 +12,13 @@ from triton.language import tensor as Value
 
 from forerun.backends.cuda.kernels.cache import ENTRY, PLANE, read_tile, spoilt_latents
 from forerun.backends.cuda.kernels.shared import PAGE, follow, kernel, lead, product, turned, when
+from forerun.backends.cuda.kernels.staging import put_staged
 
 BLOCK = tl.constexpr(9)  # numbers in a block's record: see paths.py
 UNSEEN = tl.constexpr(-1e30)  # the peak of no scores. It is finite, so that folding nothing changes nothing
 LOG2_E = tl.constexpr(1.4426950408889634)  # the softmax is in base 2
+_MOST_FOLDED = tl.constexpr(4096)  # numbers at a time
+_TO_BITS = tl.constexpr(2.0**-125)  # n * 2⁻²⁴ becomes the float whose bits are n, with no slow conversion
 
 
 @kernel()
@@ -65,19 +68,57 @@ def scan(
 
 
 @kernel()
+def _rescaled(peak: Value, mass: Value, next_peak: Value, next_mass: Value) -> tuple[Value, ...]:
+    """The peak and the mass of two results together, and the factor of each one's value."""
+    top = tl.maximum(peak, next_peak)
+    old, new = tl.exp2(peak - top), tl.exp2(next_peak - top)
+    return top, mass * old + next_mass * new, old, new
+
+
+@kernel()
 def _fold(
     peak: Value, mass: Value, value: Value, next_peak: Value, next_mass: Value, next_value: Value
 ) -> tuple[Value, Value, Value]:
-    top = tl.maximum(peak, next_peak)
-    old, new = tl.exp2(peak - top), tl.exp2(next_peak - top)
-    return top, mass * old + next_mass * new, value * old[:, None] + next_value * new[:, None]
+    peak, mass, old, new = _rescaled(peak, mass, next_peak, next_mass)
+    return peak, mass, value * old[:, None] + next_value * new[:, None]
+
+
+@kernel()
+def _fold_stored(
+    rows: Value,
+    later: Value,
+    live: Value,
+    old: Value,
+    new: Value,
+    value: Value,
+    FIRST: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    """Folds `value` into these rows from dimension FIRST on. A large tile goes by halves, for registers."""
+    WIDE: tl.constexpr = value.shape[1]
+    if value.numel > _MOST_FOLDED:
+        early, late = tl.split(tl.permute(tl.reshape(value, [value.shape[0], 2, WIDE // 2]), 0, 2, 1))
+        _fold_stored(rows, later, live, old, new, early, FIRST, SIZE)
+        _fold_stored(rows, later, live, old, new, late, FIRST + WIDE // 2, SIZE)
+    else:
+        lane = FIRST + tl.arange(0, WIDE)[None, :]
+        so_far = tl.load(rows[:, None] + lane, later[:, None] & (lane < SIZE), 0.0)
+        folded = so_far * old[:, None] + value * new[:, None]
+        tl.debug_barrier()  # several threads may read a number, and one writes it
+        tl.store(rows[:, None] + lane, folded, live[:, None] & (lane < SIZE))
 
 
 @kernel()
 def _place(block: Value, head: Value, query: Value, kv_heads: Value, group: Value) -> Value:
-    """[queries, 1]: which of the heads of q, or of the result, each is."""
+    """Which of the heads of q, or of the result, each is."""
     row = (tl.load(block + 8) + query // group).to(tl.int64)
-    return ((row * kv_heads + head) * group + query % group)[:, None]
+    return (row * kv_heads + head) * group + query % group
+
+
+@kernel()
+def _queries(span: Value, QUERIES: tl.constexpr) -> Value:
+    """0 to QUERIES. They seem to depend on `span`, or all that follows from them would wait in registers."""
+    return tl.arange(0, QUERIES) + tl.minimum(span, 0)
 
 
 @kernel()
@@ -131,23 +172,23 @@ def attend(
     lead(OVERLAP)
     PARTS: tl.constexpr = (SIZE + WIDE - 1) // WIDE
     listed = tl.where(tl.load(count) > 0, tl.load(total), 0)
-    query, lane, offset = tl.arange(0, QUERIES), tl.arange(0, WIDE)[None, :], tl.arange(0, PAGE)[None, :]
+    lane, offset = tl.arange(0, WIDE)[None, :], tl.arange(0, PAGE)[None, :]
     for item in range(tl.program_id(0), listed * kv_heads, tl.num_programs(0)):
         piece = tl.where(heads_outermost != 0, item % listed, item // kv_heads)
         head = tl.where(heads_outermost != 0, item // listed, item % kv_heads)
         block = blocks + tl.load(pieces + 3 * piece) * BLOCK
         first_span = tl.load(pieces + 3 * piece + 1)
         early, gap, early_spans, span_gap, _ = _reach(block, True, prefix, SPAN)
-        row, live = tl.load(block) + query // group, query // group < tl.load(block + 1)
+        query = _queries(first_span, QUERIES)
+        row, live = tl.load(block) + query // group, query < tl.load(block + 1) * group
         first_seen, end = tl.load(firsts + row, live, 0), tl.load(ends + row, live, 0)
         shared_end = tl.load(shared_ends + row, live, 0)
 
         inside = live[:, None] & (lane < SIZE)
-        queries = q + _place(block, head, query, kv_heads, group) * SIZE + lane
+        queries = q + _place(block, head, query, kv_heads, group)[:, None] * SIZE + lane
         follow(OVERLAP)
         narrow, size = narrowed(queries, inside, PARTS)
         factor, stored = size * scale, head // repeats
-        slot = (piece * kv_heads + head) * QUERIES + query
 
         for listed_span in range(first_span, tl.load(pieces + 3 * piece + 2)):
             start = (listed_span + tl.where(listed_span < early_spans, 0, span_gap)) * SPAN
@@ -163,11 +204,6 @@ def attend(
                 common = first_shared + first_live + step + tl.where(first_live + step < early, 0, gap)
                 visit = visits + 3 * tl.where(step < shared, common, first_private + step - shared)
                 page, tile, owner = pages + tl.load(visit) * ENTRY, tl.load(visit + 1), tl.load(visit + 2)
-                own = (row == owner) & (tile >= start) & (tile < stop)
-                bound = tl.where(owner < 0, shared_end, tl.where(own, end, 0))
-                position = tile * PAGE + offset
-                seen = (position < bound[:, None]) & ((position >= first_seen[:, None]) | (position < prefix))
-
                 scores = tl.full([QUERIES, PAGE], 0.0, tl.float32)
                 for i in tl.static_range(PARTS):
                     keys = read_tile(page, layer, stored, i * WIDE, KEY_BITS, SIZE, WIDE, DENSE)
@@ -175,10 +211,22 @@ def attend(
                 scores *= factor
                 if VALUE_BITS == 0:
                     scores = tl.where(spoilt_latents(page, layer, stored), float("nan"), scores)
-                top = tl.maximum(peak, tl.max(tl.where(seen, scores, UNSEEN), 1))
-                shares = tl.where(seen, tl.exp2(scores - top[:, None]), 0.0).to(tl.float16)
+
+                own = (row == owner) & (tile >= start) & (tile < stop)
+                bound = tl.where(owner < 0, shared_end, tl.where(own, end, 0))
+                # With a prefix, a window starts at a tile. So a row sees one run of any tile's positions.
+                before = when(prefix > 0, tile * PAGE < first_seen)
+                low, high = (
+                    tl.where(before, 0, first_seen),
+                    tl.where(before, tl.minimum(bound, prefix), bound),
+                )
+                length = tl.maximum(high - low, 0).to(tl.uint32)[:, None]
+                seen = ((tile * PAGE - low)[:, None] + offset).to(tl.uint32) < length
+                scores = tl.where(seen, scores, float("-inf"))
+                top = tl.maximum(peak, tl.max(scores, 1))
+                shares = tl.exp2(scores - top[:, None]).to(tl.float16)
                 # An f16 of at most 1 is a whole number of 2⁻²⁴, so this sum is exact in any order.
-                whole = tl.sum((shares.to(tl.float32) * 16777216.0).to(tl.int32), 1)
+                whole = tl.sum((shares.to(tl.float32) * _TO_BITS).to(tl.int32, bitcast=True), 1)
                 kept = tl.exp2(peak - top)
                 mass = mass * kept + whole.to(tl.float32) * (1 / 16777216.0)
                 added = []
@@ -190,14 +238,13 @@ def attend(
                     added += [product(shares, held, value[i] * kept[:, None])]
                 value, peak = added, top
 
+            query = _queries(listed_span, QUERIES)
+            slot, live = (piece * kv_heads + head) * QUERIES + query, query < tl.load(block + 1) * group
             later = when(listed_span > first_span, live)
             old_peak, old_mass = tl.load(peaks + slot, later, UNSEEN), tl.load(masses + slot, later, 0.0)
+            new_peak, new_mass, old, new = _rescaled(old_peak, old_mass, peak, mass)
             for i in tl.static_range(PARTS):
-                at = values + slot[:, None] * SIZE + (i * WIDE + lane)
-                so_far = tl.load(at, later[:, None] & inside, 0.0)
-                new_peak, new_mass, folded = _fold(old_peak, old_mass, so_far, peak, mass, value[i])
-                tl.debug_barrier()  # several threads may read a number, and one writes it
-                tl.store(at, folded, inside)
+                _fold_stored(values + slot * SIZE, later, live, old, new, value[i], i * WIDE, SIZE)
             tl.store(peaks + slot, new_peak, live)
             tl.store(masses + slot, new_mass, live)
             tl.debug_barrier()
@@ -208,6 +255,7 @@ def attend(
 @kernel("kv_heads", "group")
 def fix_up(
     out: Value,
+    staged: Value,
     sinks: Value,
     peaks: Value,
     masses: Value,
@@ -222,11 +270,13 @@ def fix_up(
     SIZE: tl.constexpr,
     WIDE: tl.constexpr,
     LEVELS: tl.constexpr,
+    STAGED_SPAN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """The grid is (blocks, queries): a program takes TAKEN of the queries of all a block's output tiles.
 
     `sinks` may be None. They fold in last, since a piece that starts the text may hold any count of spans.
+    The result is also `staged` for a matmul, unless that is None.
     """
     lead(OVERLAP)
     item, lane = tl.program_id(1) * TAKEN + tl.arange(0, TAKEN), tl.arange(0, WIDE)[None, :]
@@ -238,7 +288,7 @@ def fix_up(
         mass = tl.full([TAKEN], 0.0, tl.float32)
         value = tl.full([TAKEN, WIDE], 0.0, tl.float32)
         first, end = tl.load(extents + 2 * block), tl.load(extents + 2 * block + 1)
-        at = _place(blocks + block * BLOCK, head, query, kv_heads, group) * SIZE + lane
+        at = _place(blocks + block * BLOCK, head, query, kv_heads, group)[:, None] * SIZE + lane
         follow(OVERLAP)
         for piece in tl.range(first, end, num_stages=8):
             slot = tl.where(piece == first, block, piece) * kv_heads * QUERIES + item
@@ -254,5 +304,15 @@ def fix_up(
         if sinks is not None:
             sink = tl.load(sinks + head * group + query % group, live, 0.0) * LOG2_E
             peak, mass, value = _fold(peak, mass, value, sink, 1.0, tl.full([TAKEN, WIDE], 0.0, tl.float32))
-        tl.store(out + at, turned(value / mass[:, None], LEVELS), inside)
+        result = turned(value / mass[:, None], LEVELS)
+        tl.store(out + at, result, inside)
+        if staged is not None:
+            JOINED: tl.constexpr = max(STAGED_SPAN // SIZE, 1)  # neighbouring heads that share a step
+            leader = tl.program_id(1) * TAKEN + tl.arange(0, TAKEN // JOINED)[:, None] * JOINED
+            row = leader % QUERIES // group
+            column = (leader // QUERIES * group + leader % QUERIES % group) * SIZE
+            held = (leader // QUERIES < kv_heads) & (row < tl.load(blocks + block * BLOCK + 1))
+            lines = tl.reshape(result, [TAKEN // JOINED, JOINED * WIDE])
+            row, width = row + tl.load(blocks + block * BLOCK + 8), kv_heads * group * SIZE
+            put_staged(staged, lines, row, column, tl.where(held, JOINED * SIZE, 0), width, STAGED_SPAN)
     follow(OVERLAP)

@@ -7,11 +7,13 @@ A latent is its own value, so its values have 0 bits.
 
 import triton.language as tl
 from triton.language import tensor as Value
+from triton.language import tuple as Values
 
 from forerun.backends.cuda.kernels.shared import (
     GROUP,
     PAGE,
     begin,
+    inverse_rms,
     kernel,
     magnitude,
     nearest,
@@ -175,6 +177,7 @@ def rope_cache(
     q: Value,
     k: Value,
     v: Value,
+    gains: Values,
     turns: Value,
     sources: Value,
     pages: Value,
@@ -185,6 +188,8 @@ def rope_cache(
     kv_heads: Value,
     half: Value,
     query_programs: Value,
+    size: Value,
+    eps: Value,
     ROWS: tl.constexpr,
     KEY_BITS: tl.constexpr,
     VALUE_BITS: tl.constexpr,
@@ -196,7 +201,7 @@ def rope_cache(
     """A program takes ROWS heads: of the queries at first, and then of the keys and values.
 
     A row of `turns`, which may be None, is cosines, sines and a factor for queries. If there are `sources`,
-    they list the rows of the batch that q holds.
+    they list the rows of the batch that q holds. Heads are normed first, if q and k have `gains`.
     """
     begin(OVERLAP)
     asks = tl.program_id(0) < query_programs
@@ -209,8 +214,16 @@ def rope_cache(
     at, inside, turning = item.to(tl.int64) * SIZE + lane, live & (lane < SIZE), live & (lane < 2 * half)
     source = q if asks else k
     x = tl.load(source + at, inside, 0.0)
+    if len(gains):
+        gain, factor = gains[0] if asks else gains[1], inverse_rms(x * x, size, eps)
+        x = tl.where(inside, x * factor * tl.load(gain + lane, lane < SIZE, 0.0), 0.0)
     if turns is not None:
-        partner = tl.load(source + at + tl.where(lane < half, half, -half), turning, 0.0)
+        across = tl.where(lane < half, half, -half)
+        partner = tl.load(source + at + across, turning, 0.0)
+        if len(gains):
+            partner = tl.where(
+                turning, partner * factor * tl.load(gain + lane + across, lane < 2 * half, 0.0), 0.0
+            )
         own = turns + (row if sources is None else tl.load(sources + row, live, 0)) * (2 * half + 1)
         angle = own + tl.where(lane < half, lane, lane - half)
         sine = tl.load(angle + half, turning, 0.0)

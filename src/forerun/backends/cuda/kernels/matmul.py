@@ -35,6 +35,7 @@ from forerun.backends.cuda.kernels.shared import (
     lead,
     product,
 )
+from forerun.backends.cuda.kernels.staging import put_staged
 
 _LINE = tl.constexpr(128)  # bytes
 _PREFETCH = tl.constexpr("{ .reg .pred p; setp.gt.s32 p, $2, 0; @p prefetch.global.L2 [$1]; }")
@@ -105,7 +106,9 @@ def _in_order(total: Value, parts: Value) -> Value:
 def _row(pairs: Value, place: Value, rows: Value) -> Value:
     """A place past the last row stands for that one, so that no load needs a mask."""
     place = tl.minimum(place, rows - 1)
-    return place if pairs is None else tl.load(pairs + place)
+    if pairs is not None:  # on one axis, or the loop would pass its inputs through shared memory
+        place = tl.reshape(tl.load(pairs + tl.reshape(place, [place.numel])), place.shape)
+    return place
 
 
 @kernel()
@@ -125,7 +128,7 @@ def _inputs(
     found: Values = ()
     for i in tl.static_range(3):
         row = _row(pairs, band + (lane // 4 if i == 0 else lane % 4 * 2 + i - 1), rows)
-        source = row * heads + head if pairs is None else row // fan
+        source = row // fan if pairs is not None else row if heads is None else row * heads + head
         within = (source % BAND * 4 + lane % 4) * (8 if FORM.scales else 16) if i == 0 else source % BAND * 4
         found += (x + (source // BAND * groups).to(tl.int64) * FORM.staged + within,)
     return found
@@ -134,7 +137,7 @@ def _inputs(
 @kernel()
 def _finish(
     out: Value, parts: Value, biases: Values, other: Value, at: Value, inside: Value, HOW: tl.constexpr
-) -> None:
+) -> Value:
     """`parts` is [rows, outputs, sides, ways], and each of `biases` is [1, outputs]."""
     SUMMED: tl.constexpr = parts.numel // parts.shape[3]
     total = _in_order(tl.full([SUMMED], 0.0, tl.float32), tl.reshape(parts, [SUMMED, parts.shape[3]]))
@@ -152,6 +155,7 @@ def _finish(
         elif HOW != 0:
             total = activated(HOW, total, 1.0, tl.full(at.shape, 1.0, tl.float32))
     tl.store(out + at, total, inside)
+    return total
 
 
 @kernel("groups", "heads", "per_part", "runs", "fan", "room", "ahead")
@@ -165,6 +169,7 @@ def matmul(
     levels: Value,
     count: Value,
     pairs: Value,
+    onward: Value,
     groups: Value,
     heads: Value,
     per_part: Value,
@@ -180,6 +185,7 @@ def matmul(
     BANDS: tl.constexpr,
     RUN: tl.constexpr,
     WHOLE: tl.constexpr,
+    ONWARD_SPAN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """The grid is (rows, outputs, experts). The outputs of several matrices follow each other along it.
@@ -189,6 +195,7 @@ def matmul(
 
     With `pairs`, each expert has a count and a list of the rows that it writes; `fan` of those come from one
     row of x. With `heads`, a row of x is that many staged rows, and a warp reads one of them.
+    With `onward`, the result is also staged there for the next matmul. Each of the three may be None.
 
     A warp takes TILES by BANDS, and WAYS warps take a part each. A part takes up to `runs` of RUN groups,
     which start at a record; WHOLE says that they hold no group of another part. A warp asks for its weights
@@ -229,7 +236,8 @@ def matmul(
     for run in range(ahead):
         wanted = way * per_part // FORM.groups + run * RECORDS
         _prefetch(weights, lane, wanted * FORM.size, last * FORM.size, RECORDS * FORM.size)
-    band, head = first_row + tl.arange(0, BANDS)[:, None] * BAND, first_tile * TILE // (outputs // heads)
+    band = first_row + tl.arange(0, BANDS)[:, None] * BAND
+    head = 0 if heads is None else first_tile * TILE // (outputs // heads)
     inputs = _inputs(x, pairs, band, lane, rows, groups, fan, heads, head, FORM)
     follow(OVERLAP)
     lead(OVERLAP)  # not before, or several matmuls would fetch weights at once and crowd each other's out
@@ -262,6 +270,9 @@ def matmul(
     for i in tl.static_range(SIDES if len(biases) else 0):
         added += (tl.load((biases[1] if i else bias) + expert * outputs + output, output < outputs, 0.0),)
     parts = tl.permute(tl.reshape(total, [TEAMS, SIDES, WAYS, TILES * TILE, ROWS]), 4, 0, 3, 1, 2)
-    written = _row(pairs, place, rows).to(tl.int64) * outputs + output
-    inside = (place < rows) & (output < outputs)
-    _finish(out, tl.reshape(parts, [ROWS, OUTPUTS, SIDES, WAYS]), added, other, written, inside, HOW)
+    row, inside = _row(pairs, place, rows), (place < rows) & (output < outputs)
+    written = row.to(tl.int64) * outputs + output
+    result = _finish(out, tl.reshape(parts, [ROWS, OUTPUTS, SIDES, WAYS]), added, other, written, inside, HOW)
+    if onward is not None:
+        held = tl.where(place < rows, outputs - block * OUTPUTS, 0)
+        put_staged(onward, result, row, block * OUTPUTS, held, outputs, ONWARD_SPAN)

@@ -3,34 +3,8 @@
 import triton.language as tl
 from triton.language import tensor as Value
 
-from forerun.backends.cuda.kernels.records import (
-    BAND,
-    FLOAT_BYTES,
-    HALF_SUMS,
-    INTEGER_BYTES,
-    SHEET,
-    STEPS,
-    SUMS,
-)
-from forerun.backends.cuda.kernels.shared import (
-    GROUP,
-    activated,
-    begin,
-    follow,
-    kernel,
-    lead,
-    quantized,
-    steady_sum,
-    turned,
-)
-
-# What `stage` writes, where SPAN is no count of inputs: a tensor's rows, or a matmul's floats.
-PLAIN, FLOATS, HALVES = tl.constexpr(0), tl.constexpr(-1), tl.constexpr(-2)
-
-
-@kernel()
-def _put(at: Value, values: Value, inside: Value) -> None:
-    tl.store(at.to(tl.pointer_type(values.dtype)), values, inside)
+from forerun.backends.cuda.kernels.shared import activated, begin, follow, inverse_rms, kernel, lead, turned
+from forerun.backends.cuda.kernels.staging import PLAIN, put_staged
 
 
 @kernel("runs", "gains")
@@ -51,7 +25,6 @@ def stage(
 ) -> None:
     """The norm of each of a row's `runs`, unless `gain` is None, in the form that a matmul reads.
 
-    That is floats; or two bf16 whose sum keeps 16 bits; or int8, with a step and sums for each group.
     The runs take turns at so many `gains`, which lie end to end. A program writes TAKEN columns.
     """
     lead(OVERLAP)
@@ -70,38 +43,12 @@ def stage(
         for start in range(0, width, WIDE):
             part = tl.load(x + start_of_row + start + lane, (row < rows) & (start + lane < width), 0.0)
             squares = tl.fma(part, part, squares)
-        y = y * (1 / tl.sqrt(steady_sum(squares) / width + eps))[:, None] * own_gain
-    band, place = (row // BAND).to(tl.int64) * (width // GROUP), column % GROUP
+        y = y * inverse_rms(squares, width, eps) * own_gain
     if SPAN == PLAIN:
         tl.store(out + start_of_row + column, y, inside)
-    elif SPAN < 0:
-        at = out + (band + column // GROUP) * FLOAT_BYTES + row % BAND * 64
-        if SPAN == FLOATS:
-            _put(at + place // 16 * SHEET + place % 4 * 16 + place // 4 % 4 * 4, y, inside)
-        else:
-            high = y.to(tl.int32, bitcast=True) >> 16
-            rest = y - (high << 16).to(tl.float32, bitcast=True)
-            at += place // 2 % 4 * 16 + place // 8 * 4 + place % 2 * 2
-            _put(at, high.to(tl.int16), inside)
-            _put(at + SHEET, ((rest.to(tl.int32, bitcast=True) + 0x8000) >> 16).to(tl.int16), inside)
     else:
-        integers, scales = quantized(tl.reshape(y, [ROWS, TAKEN // SPAN, SPAN]))
-        at = out + (band + column // GROUP) * INTEGER_BYTES + row % BAND * GROUP + place
-        _put(at, tl.reshape(integers, [ROWS, TAKEN]).to(tl.int8), inside)
-        spread = tl.broadcast_to(scales[:, :, None], [ROWS, TAKEN // SPAN, SPAN // GROUP])
-        step = tl.reshape(spread, [ROWS, TAKEN // GROUP])
-        early, late = tl.split(
-            tl.sum(tl.reshape(integers, [ROWS, TAKEN // GROUP, 2, 16]), 3) * step[:, :, None]
-        )
-        group = tl.program_id(1) * (TAKEN // GROUP) + tl.arange(0, TAKEN // GROUP)[None, :]
-        floats, held = (
-            out + (band + group) * INTEGER_BYTES + row % BAND * 4,
-            (row < rows) & (group < width // GROUP),
-        )
-        _put(floats + STEPS, step, held)
-        _put(floats + SUMS, early + late, held)
-        _put(floats + HALF_SUMS, early, held)
-        _put(floats + HALF_SUMS + 4 * BAND, late, held)
+        first = tl.program_id(1) * TAKEN
+        put_staged(out, y, row, first, tl.where(row < rows, width - first, 0), width, SPAN)
 
 
 @kernel("runs")

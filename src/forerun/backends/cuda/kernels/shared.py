@@ -102,6 +102,12 @@ def steady_sum(squares: Value) -> Value:
 
 
 @kernel()
+def inverse_rms(squares: Value, width: Value, eps: Value) -> Value:
+    """[rows, 1]. `width` must be no constant, or the compiler would divide by it in another way."""
+    return (1 / tl.sqrt(steady_sum(squares) / width + eps))[:, None]
+
+
+@kernel()
 def nearest(x: Value) -> Value:
     """Rounds to even, below 2²²."""
     return x + 12582912.0 - 12582912.0
