@@ -274,11 +274,14 @@ def streamed(case, _):
     return outputs, [llm.score(x) for x in SCORED]
 
 
-@variant("choices", "use_cache", "draft", "prompt_logprobs")
+@variant("choices", "use_cache", "draft", "prompt_logprobs", "cold")
 def jobs(case, name):
     """As a server sends them, twice over and in tight memory."""
     llm = with_pages(case.model, 12, weights=case.weights, threads=1, draft="auto", draft_rows=3)
-    extras = {name: {"choices": 3, "use_cache": False, "draft": False, "prompt_logprobs": 1}[name]}
+    extras = {
+        name: {"choices": 3, "use_cache": False, "draft": False, "prompt_logprobs": 1, "cold": True}[name]
+    }
+    extras |= {"use_cache": False} if name == "cold" else {}
     listeners = start_together(llm, [Listener(llm, *request, **extras) for request in REQUESTS * 2])
     return [x.outputs[0] for x in listeners[len(REQUESTS) :]], [llm.score(x) for x in SCORED]
 

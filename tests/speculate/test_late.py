@@ -12,8 +12,10 @@ import pytest
 import tiny
 from engine.rig import bits, core_of, draft_runners, text, write_costs
 from huggingface_hub import constants
+from splits import cpu_as_card
 
 from forerun import LLM, SamplingParams
+from forerun.backends.cpu import CpuBackend
 from forerun.speculate import download, draft_models, late
 
 PARAMS = SamplingParams(max_tokens=30, temperature=0, logprobs=1, ignore_eos=True)
@@ -118,6 +120,14 @@ def test_a_draft_that_joins_later_has_its_pages_on_disk_too(tiny_folder, hub):
             llm.generate(text(100), PARAMS)
             read.append(core_of(llm).speculator.proposers[-1].tokens_read)
     assert read == [100, 0]
+
+
+def test_a_draft_joins_a_split_model_on_the_cpu(llm, tiny_folder, hub, monkeypatch):
+    cpu_as_card(monkeypatch)
+    split = started(tiny_folder, device="cuda", gpu_layers=1)
+    assert [type(x.backend) for x in draft_runners(split)] == [CpuBackend]
+    output = split.generate(text(20), PARAMS)
+    assert (bits(output), "model" in output.guessed_by) == (bits(llm.generate(text(20), PARAMS)), True)
 
 
 def test_a_download_is_given_up_at_its_deadline(tiny_folder, hub, monkeypatch, caplog):

@@ -24,7 +24,7 @@ from forerun.plan.split import Side
 from forerun.runtime import budget
 from forerun.runtime.budget import Demand, cache_limits, placements
 from forerun.runtime.runner import Model
-from forerun.runtime.sharing import placed
+from forerun.runtime.sharing import placed, planned_placement
 from forerun.runtime.split import SplitPlacement, described
 from forerun.speculate.setup import DraftSetup
 
@@ -170,7 +170,9 @@ def test_a_mixture_that_leaves_no_room_for_all_its_attention_gives_up_layers_too
 def test_a_share_that_was_asked_for_is_a_ceiling_under_auto(folders, machine, caplog):
     machine(8)
     _, target = opened(folders["8B"], "q8")
-    assert placed(target, Options(gpu_layers=10)).gpu_layers == 10
+    assert (
+        planned_placement(target, Options(gpu_layers=10)) == "the GPU (the last 10 of 32 layers) and the CPU"
+    )
     assert not caplog.text
     assert 10 < placed(target, Options(gpu_layers=99)).gpu_layers < 32
     assert "so it takes a smaller one" in caplog.text
