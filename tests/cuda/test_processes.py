@@ -17,7 +17,14 @@ pytestmark = [
 
 @pytest.mark.parametrize(
     ("name", "interpreted"),
-    [("run_ops.py", True), ("run_plans.py", True), ("run_models.py", True), ("compile_kernels.py", False)],
+    [
+        ("run_ops.py", True),
+        ("run_plans.py", True),
+        ("run_models.py", True),
+        ("run_split.py", True),
+        ("fit_cards.py", False),
+        ("compile_kernels.py", False),
+    ],
 )
 def test_in_a_process(name, interpreted, tmp_path):
     settings = {"TRITON_INTERPRET": str(int(interpreted)), "TRITON_CACHE_DIR": str(tmp_path)}
