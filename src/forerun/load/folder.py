@@ -15,7 +15,7 @@ from forerun.load.safetensors import Renames, read_tensors
 from forerun.load.template import stated_template
 from forerun.load.text import one_line, read_file, read_json
 from forerun.load.tokenizer import Tokenizer
-from forerun.load.tokenizer_library import added_tokens, parse
+from forerun.load.tokenizer_library import TOKEN_FLAGS, added_tokens, parse
 from forerun.plan.weights import Weight, decode
 
 MODELOPT = "hf_quant_config.json"  # NVIDIA's checkpoints may have this in place of a quantization_config
@@ -29,7 +29,6 @@ _SAMPLING = {
     "repetition_penalty": "repeat_penalty",
 }
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def read_config(folder: Path, name: str) -> dict[str, Any]:
@@ -169,11 +168,11 @@ def _tokenizer(path: Path, settings: dict[str, Any], pipeline: Pipeline | None) 
 
 def _add_configured_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
     """Add the tokens that only tokenizer_config.json lists. Returns those that have roles."""
-    known = {token["content"] for token in added_tokens(backend)}
+    known = {token.content for token in added_tokens(backend)}
     listed = settings.get("added_tokens_decoder") or {}
     for entry in (listed[key] for key in sorted(listed, key=int)):
         if entry["content"] not in known:
-            flags = {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
+            flags = {flag: entry[flag] for flag in TOKEN_FLAGS if flag in entry}
             backend.add_tokens([tokenizers.AddedToken(entry["content"], **flags)])
             known.add(entry["content"])
 

@@ -68,19 +68,19 @@ class Tokenizer:
                 "SentencePiece is not supported"
             )
         added = added_tokens(backend)
-        specials = [token for token in added if token["special"] or token["content"] in _UNMARKED_ROLES]
-        controls = dict.fromkeys(token["content"] for token in specials if token["content"])
-        tags = [t for t in added if t["content"] not in controls and _TAG.fullmatch(t["content"])]
-        self._quoting = Quoting(controls, [tag["content"] for tag in tags])
+        specials = [token for token in added if token.special or token.content in _UNMARKED_ROLES]
+        controls = dict.fromkeys(token.content for token in specials if token.content)
+        tags = [t for t in added if t.content not in controls and _TAG.fullmatch(t.content)]
+        self._quoting = Quoting(controls, [tag.content for tag in tags])
         self._spaced = spaced
-        self._spaced_tokens = tuple(t["content"] for t in added if t["content"].startswith(_SPACES))
+        self._spaced_tokens = tuple(t.content for t in added if t.content.startswith(_SPACES))
 
         with reported(f"{source}: tokenizers {tokenizers.__version__} cannot use this tokenizer"):
             # Quoting needs control tokens to be matched before the text is normalized, as nearly all are.
-            late = [token for token in specials if token["normalized"] or not token["special"]]
+            late = [token for token in specials if token.normalized or not token.special]
             backend.add_special_tokens([_matched_early(token) for token in late])
             # And tags. Under SentencePiece's normalizer that would change how the text beside them splits.
-            if self._byte_level and (late_tags := {tag["content"] for tag in tags if tag["normalized"]}):
+            if self._byte_level and (late_tags := {tag.content for tag in tags if tag.normalized}):
                 backend = _with_early_tags(backend, late_tags)
             steps = list(_unquoting(backend, self._quoting.stand_ins))
             own = [] if backend.normalizer is None else [backend.normalizer]
@@ -254,6 +254,6 @@ def _with_early_tags(backend: tokenizers.Tokenizer, tags: set[str]) -> tokenizer
     return tokenizers.Tokenizer.from_str(json.dumps(state))
 
 
-def _matched_early(token: dict[str, Any]) -> tokenizers.AddedToken:
-    edges = {edge: token[edge] for edge in ("single_word", "lstrip", "rstrip")}
-    return tokenizers.AddedToken(token["content"], **edges, normalized=False, special=True)
+def _matched_early(token: tokenizers.AddedToken) -> tokenizers.AddedToken:
+    edges = {"single_word": token.single_word, "lstrip": token.lstrip, "rstrip": token.rstrip}
+    return tokenizers.AddedToken(token.content, **edges, normalized=False, special=True)

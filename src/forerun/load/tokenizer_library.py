@@ -17,6 +17,8 @@ from forerun.load.text import one_line
 
 Step = dict[str, Any]  # a normalizer, pre-tokenizer, post-processor or decoder, as in tokenizer.json
 
+TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
 _VERSION_1 = hasattr(tokenizers.Tokenizer, "compile")
 # Before version 1, each token has its place in the text, at a cost of hundreds of bytes a character.
 KEEPS_OFFSETS = not _VERSION_1
@@ -44,7 +46,9 @@ def parse(text: str, source: str) -> tokenizers.Tokenizer:
             'run `pip install "tokenizers>=1"`'
         )
     with reported(f"{source} is not a valid tokenizer"):
-        return tokenizers.Tokenizer.from_str(text)
+        backend = tokenizers.Tokenizer.from_str(text)
+        added_tokens(backend)  # version 1 has not checked them yet
+    return backend
 
 
 def assemble(model: models.Model, **steps: Step | None) -> tokenizers.Tokenizer:
@@ -55,12 +59,13 @@ def assemble(model: models.Model, **steps: Step | None) -> tokenizers.Tokenizer:
     return backend
 
 
-def added_tokens(backend: tokenizers.Tokenizer) -> list[dict[str, Any]]:
-    """Their entries in tokenizer.json, whose ids mean nothing. The model is set aside, since it is large."""
+def added_tokens(backend: tokenizers.Tokenizer) -> list[tokenizers.AddedToken]:
+    """Version 1 shows them only in the tokenizer's JSON. The model is left out of that, since it is large."""
     model, backend.model = backend.model, models.BPE()
     described = backend.to_str()
     backend.model = model
-    return list(json.loads(described)["added_tokens"])
+    entries = json.loads(described)["added_tokens"]
+    return [tokenizers.AddedToken(x["content"], **{flag: x[flag] for flag in TOKEN_FLAGS}) for x in entries]
 
 
 def finish(backend: Any) -> Any:
