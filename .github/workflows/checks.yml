@@ -41,3 +41,19 @@ jobs:
           python-version: "3.12"
       - name: Test, skipping what needs network namespaces
         run: env -u CI make test
+
+  windows:
+    name: An install and the portable tests, on Windows
+    runs-on: windows-2025
+    timeout-minutes: 60
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: python -m pip install . hypothesis pytest pytest-timeout pytest-xdist safetensors torch transformers
+      - run: python tests/package/check_installed.py
+      - run: python -m pytest -n auto -m "not slow" tests/backends tests/cli/test_batch.py

@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 import time
 import tracemalloc
 from contextlib import suppress
@@ -167,8 +168,8 @@ def test_after_sigkill_the_same_command_loses_and_doubles_nothing(files, start, 
         time.sleep(0.01)
     with pytest.raises(ForerunError, match="another run is writing"):
         files.run()
-    process.send_signal(signal.SIGKILL)
-    assert process.wait() == -signal.SIGKILL
+    process.kill()
+    assert process.wait() == (1 if sys.platform == "win32" else -signal.SIGKILL)
 
     kept = files.target.read_bytes().rpartition(b"\n")[0]
     files.write(endless | {"max_tokens": 2}, *prompts(40))
@@ -181,6 +182,7 @@ def test_after_sigkill_the_same_command_loses_and_doubles_nothing(files, start, 
     assert len(resumed) == 41
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="SIGINT cannot be sent to one process")
 def test_ctrl_c_ends_the_run_quietly_and_keeps_what_is_done(files, start):
     files.write("a", *[{"prompt": "a", "max_tokens": 10**6, "ignore_eos": True}] * 30)
     process = start("batch", files.model, files.source, files.target, *FLAGS)
