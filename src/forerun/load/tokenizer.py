@@ -241,7 +241,7 @@ def _unquoting(backend: tokenizers.Tokenizer, stand_ins: Mapping[str, str]) -> I
     by_offset = splitting is not None and b'"first"' in splitting.__getstate__()
     for opener, stand_in in stand_ins.items():
         if by_offset:
-            mark, syllable = stand_in
+            mark, syllable = stand_in[0], stand_in[1]
             yield normalizers.Replace(tokenizers.Regex(f"{mark}(?={syllable})"), opener + mark)
         yield normalizers.Replace(stand_in, "" if by_offset else opener)
 
