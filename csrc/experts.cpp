@@ -73,17 +73,20 @@ Stack::Stack(const std::vector<const ShardedMatrix*>& matrices, std::vector<floa
   if (!biases.empty()) biases.resize(biases.size() + kMaxPanel);
 }
 
-Mixture Experts::plan(std::vector<Stack> stacks, int active, Finish function) {
-  const size_t width = std::max(stacks[0].rows, stacks[0].columns);
-  if (size_t(active) > most_active_ || width > widest_) {
-    most_active_ = std::max<size_t>(most_active_, active), widest_ = std::max(widest_, width);
-    const size_t places = most_rows_ * most_active_, stride = widest_ + 16;
-    inner_ = {arena_.take<float>(places * stride), stride};
-    outer_ = {arena_.take<float>(places * stride), stride};
-    staged_ = arena_.take<uint8_t>(places * (widest_ / kGroup) * kStagedBytes);
-  }
-  const bool paired = stacks.size() == 3 && stacks[0].forms == stacks[1].forms;
-  return {std::move(stacks), active, function, paired};
+Mixture::Mixture(std::vector<Stack> given, int active, Finish function)
+    : stacks(std::move(given)),
+      active(active),
+      function(function),
+      paired(stacks.size() == 3 && stacks[0].forms == stacks[1].forms) {}
+
+void Experts::lay_out(const Mixture& mixture) {
+  const size_t inner = mixture.stacks[0].rows, outer = mixture.stacks[0].columns;
+  const size_t places = size_t(most_rows_) * mixture.active, floats = places * (inner + outer + 32);
+  uint8_t* const room =
+      pool_.scratch(floats * sizeof(float) + places * (std::max(inner, outer) / kGroup) * kStagedBytes);
+  inner_ = {reinterpret_cast<float*>(room), inner + 16};
+  outer_ = {inner_.data + places * inner_.stride, outer + 16};
+  staged_ = room + floats * sizeof(float);
 }
 
 void Experts::sort(const Mixture& mixture, int rows, Rows routes) {
@@ -143,6 +146,7 @@ void Experts::multiply(std::initializer_list<Stage> stages, Input input, bool on
 void Experts::run(const Mixture& mixture, int rows, Rows out, Rows x, Rows routes) {
   if (!rows) return;
   const size_t active = mixture.active;
+  lay_out(mixture);
   sort(mixture, rows, routes);
   const auto own_row = [&](int choice) { return x.data + choice / active * x.stride; };
   const auto inner_row = [&](int choice) { return inner_.data + choices_[choice].place * inner_.stride; };

@@ -34,6 +34,8 @@ struct Stack {
 };
 
 struct Mixture {
+  Mixture(std::vector<Stack> stacks, int active, Finish function);
+
   std::vector<Stack> stacks;  // the gates, if any, the ups and the downs
   int active;
   Finish function;
@@ -45,7 +47,6 @@ class Experts {
   Experts(const Kernels& kernels, Pool& pool, int most_rows)
       : kernels_(kernels), pool_(pool), most_rows_(most_rows) {}
 
-  Mixture plan(std::vector<Stack> stacks, int active, Finish function);
   void run(const Mixture& mixture, int rows, Rows out, Rows x, Rows routes);
 
  private:
@@ -65,6 +66,7 @@ class Experts {
     Finish finish;
   };
 
+  void lay_out(const Mixture& mixture);
   void sort(const Mixture& mixture, int rows, Rows routes);
   // `input(choice)` is the row that the choice with that number multiplies, and `one_input` says that it is
   // the same for all. An expert's stages share a form.
@@ -74,9 +76,7 @@ class Experts {
   const Kernels& kernels_;
   Pool& pool_;
   const int most_rows_;
-  Arena arena_;
-  size_t most_active_ = 0, widest_ = 0;
-  Rows inner_ = {}, outer_ = {};  // by place
+  Rows inner_ = {}, outer_ = {};  // by place, in the pool's scratch
   uint8_t* staged_ = nullptr;
   std::vector<Choice> choices_;   // [row][rank]
   std::vector<Busy> all_, busy_;  // by expert; and those with rows

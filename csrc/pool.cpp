@@ -115,6 +115,14 @@ Pool::Claim Pool::claim() {
   return Claim(*this);
 }
 
+uint8_t* Pool::scratch(size_t bytes) {
+  if (bytes > scratch_.size()) {
+    scratch_ = {};
+    scratch_ = {scratch_arena_.emplace().take<uint8_t>(bytes), bytes};
+  }
+  return scratch_.data();
+}
+
 std::vector<TracedJob> Pool::trace(bool on) {
   const auto held = claim();
   std::vector<TracedJob> jobs;

@@ -6,8 +6,12 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <span>
 #include <thread>
 #include <vector>
+
+#include "arena.h"
 
 namespace forerun {
 
@@ -89,6 +93,9 @@ class Pool {
     tracing_ ? rehearse(count, &task, call, hints) : dispatch(count, &task, call, hints.at_once);
   }
 
+  // Working memory for whoever holds the claim, until the next call. So the pool's programs need only one.
+  uint8_t* scratch(size_t bytes);
+
   // While it traces, the caller runs all tasks and times each. They are still cut for all the threads, so a
   // machine with few cores can show how a step would share out on many. Returns the jobs since the last call.
   std::vector<TracedJob> trace(bool on);
@@ -116,6 +123,8 @@ class Pool {
   std::vector<Word> stocked_;  // a bit for each range that has tasks left, so that a thief looks at no other
   std::unique_ptr<std::vector<std::thread>> workers_;
   std::atomic<bool> stopping_{false};
+  std::optional<Arena> scratch_arena_;
+  std::span<uint8_t> scratch_;
   bool tracing_ = false;
   // Flat, and kept from one trace to the next, so that tracing a step allocates nothing.
   std::vector<std::pair<JobHints, int>> traced_jobs_;  // with their counts

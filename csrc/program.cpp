@@ -223,7 +223,7 @@ void Program::experts(int out_index, int x_index, int routes_index,
             "experts must match each other and their input");
     checked.emplace_back(matrices, std::move(biases[i]));
   }
-  const Mixture mixture = experts_.plan(std::move(checked), routes.width / 2, function);
+  const Mixture mixture(std::move(checked), routes.width / 2, function);
   append([=, this] { experts_.run(mixture, rows_of(x), out, x, routes); });
 }
 

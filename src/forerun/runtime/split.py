@@ -55,7 +55,8 @@ class SplitPlacement(Placement):
 
     def holdings(self) -> dict[Side, Holding]:
         host, card = self.division.split(self.plan).parts
-        on_host = sum(activation_bytes(plan, self.capacity) for plan, _ in host.as_plans())
+        plans = [plan for plan, _ in host.as_plans()]
+        on_host = activation_bytes(plans[0], self.capacity, *plans[1:]) if plans else 0
         on_card = card_activation_bytes(card, self.capacity) if card.stretches else 0
         return {
             Side.CARD: Holding(card.weights, cache_footprint(on_card, card.cache)),

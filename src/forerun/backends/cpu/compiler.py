@@ -131,13 +131,21 @@ def _values(vector: Weight | None) -> Floats:
     return vector.floats() if vector else np.empty(0, np.float32)
 
 
-def activation_bytes(plan: Plan, capacity: Capacity) -> int:
-    """The most that a full batch touches: the buffers, and what ops hold beside them."""
+def activation_bytes(plan: Plan, capacity: Capacity, *others: Plan) -> int:
+    """The most that a full batch touches: the buffers, and what ops hold beside them.
+
+    `others` run on the same threads, which have one scratch for all experts.
+    """
+    mixtures = [op for each in (plan, *others) for op in each.ops_of(ops.Experts)]
+    chosen = max((3 * op.active * max(op.ups[0].shape) for op in mixtures), default=0)
+    return 4 * (capacity.rows * chosen + sum(_own_floats(each, capacity.rows) for each in (plan, *others)))
+
+
+def _own_floats(plan: Plan, rows: int) -> int:
     _, shapes = _buffers_of(_instructions(plan), plan)
     staged = max((weight.columns for weight in plan.matrices), default=0)
-    chosen = max((3 * op.active * max(op.ups[0].shape) for op in plan.ops_of(ops.Experts)), default=0)
-    logged = sum(x.channels * (capacity.rows + x.layers * MAX_GUESSES) for x in plan.cache.states)
-    return 4 * (capacity.rows * (sum(shape.width for shape in shapes) + staged + chosen) + logged)
+    logged = sum(x.channels * (rows + x.layers * MAX_GUESSES) for x in plan.cache.states)
+    return rows * (sum(shape.width for shape in shapes) + staged) + logged
 
 
 def _instructions(plan: Plan) -> list[Instruction]:
