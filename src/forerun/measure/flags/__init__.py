@@ -1,0 +1,1 @@
+"""The classes that `measure.settings` offers, by kind. `--help` loads them, so they import nothing heavy."""
