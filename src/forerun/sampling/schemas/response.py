@@ -14,9 +14,10 @@ from pydantic_core import SchemaError
 
 from forerun.errors import GrammarError
 from forerun.sampling.schemas.reading import Schema, Unenforceable
+from forerun.sampling.schemas.rules import UNSUPPORTED, Check
 from forerun.sampling.schemas.shapes import Shapes
 from forerun.sampling.schemas.syntax import JSON
-from forerun.sampling.schemas.values import UNSUPPORTED, Check, RuleWriter
+from forerun.sampling.schemas.values import RuleWriter
 from forerun.sampling.schemas.widths import TOO_WIDE, Widths
 
 MAX_SCHEMA = 256_000  # characters
