@@ -42,6 +42,27 @@ def test_saving_writes_that_format_and_leaves_nothing_else(plan, profiles):
     assert list(profiles.iterdir()) == [path]
 
 
+def test_forerun_home_moves_profiles_and_those_in_the_old_place_are_still_found(plan, tmp_path, monkeypatch):
+    monkeypatch.setattr("platformdirs.user_data_path", lambda name: tmp_path / "data" / name)
+    monkeypatch.delenv("FORERUN_PROFILES")
+    monkeypatch.delenv("FORERUN_HOME")
+    old = save_layouts(plan, 1, TUNED)
+    assert old == tmp_path / "data" / "forerun" / "profiles" / "layouts-30de617f.json"
+
+    monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "home"))
+    assert tuned_layouts(plan, 1) == TUNED
+    check_writable()
+    assert (tmp_path / "home" / "profiles").is_dir()
+    assert tuned_layouts(plan, 1) == TUNED
+    assert save_layouts(plan, 1, Layouts()) == tmp_path / "home" / "profiles" / old.name
+    assert tuned_layouts(plan, 1) == Layouts()
+    assert old.read_text() == FIXTURE
+
+    monkeypatch.setenv("FORERUN_PROFILES", str(tmp_path / "named"))
+    assert tuned_layouts(plan, 1) is None
+    assert save_layouts(plan, 1, TUNED) == tmp_path / "named" / old.name
+
+
 def test_auto_takes_the_profile_and_a_named_layout_overrides_its_part(plan, tiny_folder):
     def layouts(**options):
         return core_of(LLM(tiny_folder, threads=1, draft="off", **options)).runner.layouts

@@ -13,6 +13,7 @@ import platformdirs
 from forerun.errors import ForerunError
 from forerun.host.entry import Overrides, parse_keep_alive
 from forerun.host.names import key_of
+from forerun.load.home import home_or
 from forerun.load.text import read_file
 from forerun.options import Options
 from forerun.sampling.params import SamplingParams
@@ -34,10 +35,7 @@ class NamedModel:
 
 
 def default_config() -> Path:
-    home = os.environ.get("FORERUN_HOME")
-    return (
-        Path(os.path.expanduser(home)) if home else platformdirs.user_config_path("forerun")
-    ) / "models.toml"
+    return home_or(platformdirs.user_config_path("forerun")) / "models.toml"
 
 
 def read_named_models(path: Path) -> dict[str, NamedModel]:

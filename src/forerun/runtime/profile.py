@@ -14,6 +14,7 @@ import platformdirs
 
 from forerun.backends.cpu.backend import chosen_isa
 from forerun.errors import ForerunError
+from forerun.load.home import home_or
 from forerun.load.text import read_text, write_atomically
 from forerun.options import CACHE_LAYOUTS, COMPUTE_LAYOUTS, Options, pair
 from forerun.plan.layout import Layouts
@@ -42,17 +43,16 @@ def named_layouts(options: Options, auto: Layouts) -> Layouts:
 
 def tuned_layouts(plan: Plan, threads: int) -> Layouts | None:
     """None if the model was not tuned here. A profile that cannot be used is ignored, with a warning."""
-    if not os.path.isdir(_folder()):
-        return None
-    path = profile_path(plan, threads)
-    try:
-        return _parse(read_text(path.read_bytes(), "it"), _subject(plan, threads))
-    except FileNotFoundError:
-        pass
-    except OSError as error:
-        _warn(path, error.strerror)
-    except ForerunError as error:
-        _warn(path, str(error).partition(";")[0])
+    for folder in filter(os.path.isdir, _folders()):
+        path = folder / profile_path(plan, threads).name
+        try:
+            return _parse(read_text(path.read_bytes(), "it"), _subject(plan, threads))
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            _warn(path, error.strerror)
+        except ForerunError as error:
+            _warn(path, str(error).partition(";")[0])
     return None
 
 
@@ -69,11 +69,12 @@ def save_layouts(plan: Plan, threads: int, layouts: Layouts) -> Path:
 
 def check_writable() -> None:
     """Finds before minutes of tuning what would fail after them."""
+    folder = _folders()[0]
     try:
-        _folder().mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=_folder()).close()
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise _unwritable(_folder(), error) from error
+        raise _unwritable(folder, error) from error
 
 
 def query_heads(plan: Plan) -> int:
@@ -83,12 +84,15 @@ def query_heads(plan: Plan) -> int:
 def profile_path(plan: Plan, threads: int) -> Path:
     """Named by what it is for, so that machines which share a home folder keep their own."""
     subject = json.dumps(_subject(plan, threads), sort_keys=True)
-    return _folder() / f"layouts-{zlib.crc32(subject.encode()):08x}.json"
+    return _folders()[0] / f"layouts-{zlib.crc32(subject.encode()):08x}.json"
 
 
-def _folder() -> Path:
-    named = os.environ.get("FORERUN_PROFILES")
-    return Path(os.path.expanduser(named)) if named else platformdirs.user_data_path("forerun") / "profiles"
+def _folders() -> list[Path]:
+    """Where to look, in order. Profiles are saved in the first; earlier releases ignored FORERUN_HOME."""
+    if named := os.environ.get("FORERUN_PROFILES"):
+        return [Path(os.path.expanduser(named))]
+    usual = platformdirs.user_data_path("forerun")
+    return [home_or(usual) / "profiles", usual / "profiles"]
 
 
 def _subject(plan: Plan, threads: int) -> dict[str, dict[str, Any]]:

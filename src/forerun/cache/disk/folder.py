@@ -19,6 +19,7 @@ import platformdirs
 
 from forerun.cache.disk.entries import entry_bytes, parse_entry, write_entry
 from forerun.cache.portable import Bytes
+from forerun.load.home import home_or
 
 _BLOCK = 4096
 _LOCK_SECONDS = 10
@@ -28,10 +29,7 @@ _OURS = re.compile("[0-9a-f]{32}")  # nothing outside such folders is ever evict
 
 def cache_home() -> Path:
     """Where forerun keeps what it can make again."""
-    home = os.environ.get("FORERUN_HOME")
-    return (
-        Path(os.path.abspath(os.path.expanduser(home))) if home else platformdirs.user_cache_path("forerun")
-    )
+    return home_or(platformdirs.user_cache_path("forerun"))
 
 
 class DiskFolder:
