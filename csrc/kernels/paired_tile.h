@@ -32,12 +32,12 @@ struct PairedGroup {
 };
 static_assert(sizeof(PairedGroup) <= kStagedBytes);  // so a tile starts at its first row's place
 
-// Whether pairs beat NEON's tile. They need four rows, or two where decoding the weights costs as much as
-// shuffling them. They never do where each group has minima of its own.
+// Whether pairs beat NEON's tile, by LLVM's models of the Neoverse cores. It takes four rows to pay for the
+// shuffles, or two in q4, which has half as many. They never do where each group has minima of its own.
 bool is_paired(Form form, int rows) {
   const Coding& coding = kForms[int(form)].coding;
   if (form < Form::q8 || (coding.minima && !coding.sub)) return false;
-  return rows >= (form == Form::q4 || (coding.bits >= 4 && !is_indexed(coding)) ? 2 : 4);
+  return rows >= (form == Form::q4 ? 2 : 4);
 }
 
 // Where each group is a whole span, its product starts at these bits, and so is a float as it stands.
