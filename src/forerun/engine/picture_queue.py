@@ -10,7 +10,7 @@
   from the slots into decoding and trees.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from time import perf_counter
@@ -18,12 +18,13 @@ from typing import Any
 
 import numpy as np
 
+from forerun.cache.prefix import PrefixCache
 from forerun.engine.pictures import PlacedPicture
 from forerun.engine.sequence import Sequence
 from forerun.errors import ForerunError, UnavailableError
 from forerun.plan.batch import Segment
 from forerun.plan.blocks import Floats
-from forerun.runtime.tower import Slices, TowerRoom, VisionTower, kept_rows
+from forerun.runtime.tower import Slices, TowerRoom, VisionTower, kept_rows, longest_span
 
 _PATIENCE = 0.02  # seconds that a step with nothing else to do waits for the tower's other thread
 
@@ -43,7 +44,7 @@ class PictureQueue:
 
     def __init__(self, tower: VisionTower, room: TowerRoom, chunk: int) -> None:
         self.tower, self.room = tower, room
-        self.has_room = False  # the scheduler sets it, once the cache has shrunk
+        self._has_room = False  # until the cache has shrunk
         self._chunk = chunk
         self._rows: dict[_Name, Floats] = {}  # the least recently used first
         self._job: _PictureJob | None = None
@@ -56,6 +57,25 @@ class PictureQueue:
     def forget(self) -> None:
         """Drops the rows that it has kept, so that a benchmark can start cold."""
         self._rows.clear()
+
+    def make_room(
+        self,
+        cache: PrefixCache,
+        running: list[Sequence],
+        waiting: list[Sequence],
+        preempt: Callable[[], object],
+    ) -> None:
+        """Shrinks the cache for the tower, once no running sequence is longer than the context left."""
+        if not self._has_room and all(len(x.tokens) <= self.room.context for x in running):
+            while not cache.shrink(self.room.limits, longest_span(self.tower.vision)):
+                preempt()
+            self._has_room = True
+            for sequence in running + waiting:
+                self.confine(sequence)
+
+    def confine(self, sequence: Sequence) -> None:
+        if self._has_room:
+            sequence.confine(self.room.context)
 
     def keep_for(self, sequences: list[Sequence]) -> None:
         """Drops the work, and the unshared rows, of those who have left. These have prompts to run."""
@@ -140,7 +160,7 @@ class PictureQueue:
     def _start(self, sequences: list[Sequence], ready: list[Sequence]) -> _PictureJob | None:
         """For the oldest that lacks a picture. It waits while the room for rows is full of unread ones."""
         sequence = next(filter(self.lacks, sequences), None)
-        if not (self.has_room and sequence and (picture := self._upcoming(sequence))):
+        if not (self._has_room and sequence and (picture := self._upcoming(sequence))):
             return None
         unread = {(own.key, _owner(x)) for x in ready if (own := self._upcoming(x))}
         excess = sum(map(len, self._rows.values())) + picture.layout.rows - kept_rows(self.tower.vision)

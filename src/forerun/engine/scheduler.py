@@ -9,15 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.cuda.choice import GpuMemoryError
-from forerun.cache.disk.restore import Restore, StepShare
 from forerun.cache.disk.tier import StoredCache
 from forerun.cache.prefix import PrefixCache
 from forerun.engine.picture_queue import PictureQueue
+from forerun.engine.restores import RestoreQueue
 from forerun.engine.sequence import Event, Sequence
 from forerun.errors import ForerunError, UnavailableError
 from forerun.runtime.costs import CostCurve
 from forerun.runtime.runner import MAX_SEQUENCES
-from forerun.runtime.tower import longest_span
 from forerun.speculate.tree import DraftContext
 
 _SHARED = 8  # tokens in common that make it cheaper to wait a step for another sequence than to compute them
@@ -26,8 +25,6 @@ _TURN = 4  # in one of this many steps, the oldest prompt goes before the shorte
 _PAUSE = 0.5  # seconds that a step may take while a prompt runs beside sequences that are decoding
 _SLOWDOWN = 1.5  # or this many times their own step, if that is longer
 _LEAST_CHUNK = 8  # rows, whatever they cost, so that the prompt ends
-_IDLE_WAIT = 0.02  # seconds that a step waits for the disk, if it has no rows to run
-_BUSY_WAIT = 0.001  # and if it has some
 
 
 class Work(NamedTuple):
@@ -64,8 +61,7 @@ class Scheduler:
         self._chunk = prefill_chunk
         self.most_running = most_running
         self._costs = costs
-        self._disk = disk
-        self._restores: dict[Sequence, Restore | None] = {}  # None once it is over
+        self._restores = RestoreQueue(disk, cache) if disk else None
         self._overtakes = 0
         self._ranks: dict[Sequence, int] = {}
         self._arrivals, self._prefills = itertools.count(), itertools.count(1)
@@ -73,13 +69,13 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self._ranks[sequence] = next(self._arrivals)
         self.waiting.append(sequence)
-        if self.pictures and self.pictures.has_room:
-            sequence.confine(self.pictures.room.context)
+        if self.pictures:
+            self.pictures.confine(sequence)
 
     def next(self) -> list[Work]:
         """One row for each sequence that is decoding, and a chunk's worth for those with prompts to run."""
-        if self.pictures and not self.pictures.has_room:
-            self._make_room_for_tower(self.pictures)
+        if self.pictures:
+            self.pictures.make_room(self.cache, self.running, self.waiting, self._preempt)
         for sequence in self.running + self.waiting:
             if sequence.cancelled:
                 self.finish(sequence, None)
@@ -95,8 +91,8 @@ class Scheduler:
                 work.append(Work(sequence, 1, 1))
         if self.pictures:
             self.pictures.keep_for(prefilling)
-        if self._disk:
-            prefilling = self._restored(self._disk, prefilling)
+        if self._restores:
+            prefilling = self._restores.advance(prefilling, len(self.running), self._adopt)
         return work + self._prefill(prefilling, work) if prefilling else work
 
     def finish(self, sequence: Sequence, result: Event | None) -> None:
@@ -109,13 +105,11 @@ class Scheduler:
             sequence.deliver(result)
 
     def release(self, sequence: Sequence, *, keep: bool = True) -> None:
-        """Gives back its pages. If they are kept, the disk gets them too."""
-        if restore := self._restores.pop(sequence, None):
-            restore.close()
-        text = sequence.table.text if self._disk and keep and sequence.stored else []
-        self.cache.release(sequence.table, keep=keep)
-        if self._disk and text:
-            self._disk.save(text, sequence.stats.cached_tokens)
+        """Gives back its pages."""
+        if self._restores:
+            self._restores.release(sequence, keep)
+        else:
+            self.cache.release(sequence.table, keep=keep)
 
     def _held(self, sequence: Sequence) -> bool:
         """Whether its leader has yet to put their prompt in the cache."""
@@ -153,16 +147,6 @@ class Scheduler:
                 return False
         return True
 
-    def _make_room_for_tower(self, pictures: PictureQueue) -> None:
-        """Shrinks the cache, once no running sequence is longer than the context that will be left."""
-        limits, context = pictures.room
-        if all(len(x.tokens) <= context for x in self.running):
-            while not self.cache.shrink(limits, longest_span(pictures.tower.vision)):
-                self._preempt()
-            for sequence in self.running + self.waiting:
-                sequence.confine(context)
-            pictures.has_room = True
-
     def _reserve(self, sequence: Sequence, slots: int) -> bool:
         return bool(self._allocating(sequence, lambda: self.cache.reserve(sequence.table, slots)))
 
@@ -188,20 +172,6 @@ class Scheduler:
         self.release(sequence)
         insort(self.waiting, sequence, key=self._ranks.__getitem__)
         return sequence
-
-    def _restored(self, disk: StoredCache, sequences: list[Sequence]) -> list[Sequence]:
-        """Those that have all that the disk can give them. Of the others, the shortest go first."""
-        for sequence in sequences:
-            if sequence not in self._restores:
-                most = min(sequence.reusable, self.cache.exact_length(sequence.table))
-                self._restores[sequence] = disk.restore(sequence.keys[:most])
-        restoring = {x: restore for x in sequences if (restore := self._restores[x])}
-        share = StepShare(_IDLE_WAIT if len(restoring) == len(self.running) else _BUSY_WAIT)
-        for sequence in sorted(restoring, key=lambda x: x.pending):
-            if restoring[sequence].advance(share):
-                self._restores[sequence] = None
-                self._adopt(sequence)  # before anything can evict it
-        return [x for x in sequences if not self._restores[x]]
 
     def _prefill(self, sequences: list[Sequence], decoding: list[Work]) -> list[Work]:
         """The shortest go first, so none waits behind a long prompt; the oldest has its turns, so it ends."""
