@@ -269,7 +269,7 @@ def test_a_call_in_reasoning_is_made_only_if_the_model_stops_there(family):
 def test_open_reasoning_may_end_only_after_calls_that_are_valid(tiny_folder):
     llm = LLM(tiny_folder, threads=1, draft="off", chat_template=templates.XML)
     turn = llm._chat.format.prepare(Conversation(messages=HI, tools=TOOLS), SamplingParams())
-    request = llm._engine._intake.request([1], turn.params, Extras(thinking=turn.thinking))
+    request = llm._engine._request([1], turn.params, Extras(thinking=turn.thinking))
 
     def may_end(text):
         constraint = request.sampler(0).constraint

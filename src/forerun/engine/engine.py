@@ -3,7 +3,6 @@
 import gc
 import logging
 import os
-import traceback
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
@@ -29,6 +28,7 @@ from forerun.models import Vision, open_checkpoint
 from forerun.models.lora import with_lora
 from forerun.options import Options, Spec, Switches
 from forerun.runtime.loading import load_runners
+from forerun.runtime.memory import give_back_after, give_back_freed
 from forerun.runtime.runner import MAX_SEQUENCES, ON_CPU, Model, Runner
 from forerun.runtime.sharing import placed, retreat
 from forerun.sampling.params import SamplingParams, check_tokens
@@ -86,7 +86,7 @@ class Engine:
         scheduler = Scheduler(runner.cache, options.prefill_chunk, most_running, runner.costs, stored)
         self._late = speculator.late if speculator else None
         self._driver = Driver(EngineCore(runner, scheduler, speculator, disk))
-        self._intake = Intake(checkpoint, self.vocabulary, self.context, options.switches.prefilter)
+        self._intake = Intake(checkpoint, self.vocabulary, options.switches.prefilter)
         self._pictures = PictureIntake(checkpoint, options, self._driver)
         _log.info("%s: weights in %s", self.name, self.weights)
         if self.placement != ON_CPU:
@@ -129,12 +129,12 @@ class Engine:
         if not tokens:
             raise ForerunError("the prompt is empty; give at least one token")
         if isinstance(prompt, PicturePrompt):
-            if len(tokens) > self._pictures.context:
-                raise self._overflow(len(tokens), context=self._pictures.context)
-            return PicturePrompt(tokens, prompt.pictures, prompt.tower)
-        self._pictures.check_text(tokens)
-        if len(tokens) > self.context:
-            raise self._overflow(len(tokens))
+            tokens, context = PicturePrompt(tokens, prompt.pictures, prompt.tower), self._pictures.context
+        else:
+            self._pictures.check_text(tokens)
+            context = self.context
+        if len(tokens) > context:
+            raise self._overflow(len(tokens), context=context)
         return tokens
 
     def encode_with(self, tokenize: Callable[[int], Sequence[int]]) -> list[int]:
@@ -222,6 +222,7 @@ class Engine:
         if self._late:
             self._late.stop()
         gc.collect()  # the runner's parts refer to each other
+        give_back_freed()
 
     def _overflow(self, tokens: int, estimated: bool = False, context: int = 0) -> ContextOverflowError:
         context = context or self.context
@@ -234,7 +235,7 @@ class Engine:
     def _enlist_tower(self) -> None:
         self._pictures.enlist()
         if (context := self._pictures.context) < self.context:
-            self.context = self._intake.context = context
+            self.context = context
             self.short_of_memory = True
             _log.warning("beside the vision tower, the memory budget holds a context of %d tokens", context)
 
@@ -245,7 +246,7 @@ class Engine:
                 _refuse_pictures(prompt)
             if isinstance(tokens := self.encode(prompt), PicturePrompt):
                 self._enlist_tower()
-            return self._intake.request(tokens, params, extras)
+            return self._intake.request(tokens, params, extras, self.context)
         finally:
             self._driver.check_open()  # or a grammar would be blamed when closing ends its compilation
 
@@ -271,10 +272,9 @@ def _loaded(
         try:
             return attempt(drafting, where)
         except GpuMemoryError as error:
-            traceback.clear_frames(error.__traceback__)  # they hold whatever had been loaded
+            give_back_after(error)
             if options.device != "auto" or options.attention_speculation is not None:
                 raise
-        gc.collect()
         where = retreat(target, drafting.models, where, options)
 
 

@@ -73,8 +73,8 @@ class GenerationRequest:
 class Intake:
     """Makes one model's requests. It shares nothing with the engine, so any thread may call it."""
 
-    def __init__(self, checkpoint: Checkpoint, vocabulary: int, context: int, prefilter: bool) -> None:
-        self.prefilter, self.context = prefilter, context
+    def __init__(self, checkpoint: Checkpoint, vocabulary: int, prefilter: bool) -> None:
+        self.prefilter = prefilter
         self._tokenizer, self._end_tokens = checkpoint.tokenizer, checkpoint.end_tokens
         self._defaults = checkpoint.sampling_defaults
         self._banned = {token: -math.inf for token in checkpoint.suppressed if 0 <= token < vocabulary}
@@ -83,24 +83,26 @@ class Intake:
         self._tags = lru_cache(16)(partial(Tags, lexicon=self._lexicon))
         self._banned_strings = lru_cache(8)(BannedStrings)
 
-    def request(self, prompt: list[int], params: SamplingParams | None, extras: Extras) -> GenerationRequest:
+    def request(
+        self, prompt: list[int], params: SamplingParams | None, extras: Extras, context: int
+    ) -> GenerationRequest:
         tokenizer, vocabulary = self._tokenizer, self._lexicon.size
         params = complete(SamplingParams() if params is None else params, self._defaults, vocabulary)
         if self._banned:
             biases = {**self._banned, **(params.logit_bias or {})}
             params = complete(replace(params, logit_bias=biases), {}, vocabulary)
         # The engine searches it in every step, and no answer could use more. The text is the same.
-        predicted = (params.prediction or "")[: _CHARACTERS_PER_TOKEN * self.context]
+        predicted = (params.prediction or "")[: _CHARACTERS_PER_TOKEN * context]
         prediction = tokenizer.encode_quoted(tokenizer.quote(predicted)) if predicted else []
         ends = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._end_tokens)}
         # A control token adds no text, so a stop string that spells one could never match.
         ends.update(tokenizer.controls[stop] for stop in params.stop or () if stop in tokenizer.controls)
-        room = self.context if params.max_tokens is None else len(prompt) + params.max_tokens
+        room = context if params.max_tokens is None else len(prompt) + params.max_tokens
         return GenerationRequest(
             prompt=prompt,
             params=params,
             extras=extras,
-            limit=min(room, self.context),
+            limit=min(room, context),
             prediction=[token for token in prediction if token < vocabulary],
             end_tokens=ends,
             shown=self._shown(extras),
