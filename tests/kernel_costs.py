@@ -18,7 +18,7 @@ LATENCY = 0.7e-6  # assumed, of a read from memory under load
 LAUNCH = 2e-6  # assumed: for so long each launch in a graph leaves the memory idle
 
 
-class Card(NamedTuple):
+class CardFigures(NamedTuple):
     name: str
     architecture: int
     processors: int
@@ -28,9 +28,9 @@ class Card(NamedTuple):
 
 
 CARDS = [
-    Card("A100", 80, 108, 1.41e9, 2.039e12, 64),
-    Card("H100", 90, 132, 1.755e9, 3.35e12, 64),
-    Card("RTX 4090", 89, 128, 2.52e9, 1.008e12, 48),
+    CardFigures("A100", 80, 108, 1.41e9, 2.039e12, 64),
+    CardFigures("H100", 90, 132, 1.755e9, 3.35e12, 64),
+    CardFigures("RTX 4090", 89, 128, 2.52e9, 1.008e12, 48),
 ]
 
 

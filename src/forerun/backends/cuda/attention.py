@@ -112,9 +112,9 @@ class PagedAttention:
         tile_bytes = 2 * 2 * PAGE * wide
         warps = 8 if wide * queries > 2048 or large or not cache.dense else 4
         # A visit leads to a page's entry and that to the tile, so three stages read one tile ahead.
-        unpacks = large and (shape.keys.quantized or shape.values.quantized)  # which leaves no registers
-        ahead = min(_SHARED_BYTES // 3 * 2 // tile_bytes, 2) if cache.dense and not unpacks else 0
-        stages = 1 + 3 * ahead
+        ahead = min(_SHARED_BYTES // 3 * 2 // tile_bytes, 2) if cache.dense else 0
+        unpacks = shape.keys.quantized or shape.values.quantized
+        stages = 2 if large and unpacks else 1 + 3 * ahead  # a large tile has no registers for both
         # The count of registers is taken to be the most that a thread may have.
         resident = min(_REGISTERS // (256 * 32 * warps), max(_SHARED_BYTES // tile_bytes, 1))
         held = self._gpu.processors * resident

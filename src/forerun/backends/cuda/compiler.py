@@ -44,7 +44,7 @@ def _span_read(x: Tensor, op: Op | None) -> int:
 def _head_norms(plan: Plan) -> dict[Tensor, ops.Norm]:
     """The norms of q's and k's heads that come just before their rope, which then does them."""
     reads = Counter([*plan.outputs.values(), *(x for op in plan.ops for x in op.inputs())])
-    found = {}
+    found: dict[Tensor, ops.Norm] = {}
     for q, k, rope in zip(plan.ops, plan.ops[1:], plan.ops[2:], strict=False):
         if isinstance(q, ops.Norm) and isinstance(k, ops.Norm) and isinstance(rope, ops.RopeCache):
             wanted = plan.cache.paged[rope.cache.group].head_size, 1, q.eps, 1

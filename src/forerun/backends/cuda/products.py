@@ -40,7 +40,7 @@ class MatmulInput(NamedTuple):
     name: Tensor
     buffer: torch.Tensor
     bucket: int
-    count: torch.Tensor
+    rows: torch.Tensor  # their count, on the device
     norm: ops.Norm | None = None
     runs: int = 1
 
@@ -133,7 +133,7 @@ class Products:
         if (wanted := (x.name, span, x.runs)) not in self._held:
             self._held[0], width = wanted, first.groups * GROUP
             launches.append(
-                self.stage(x.buffer, width, x.norm, span, bucket, x.count, self._staged[0], x.runs)
+                self.stage(x.buffer, width, x.norm, span, bucket, x.rows, self._staged[0], x.runs)
             )
         source, target, onward_span = self._held.index(wanted), None, 0
         if onward and onward[1] <= GROUP and bucket <= MOST_DECODED:  # no program holds a longer span
@@ -149,7 +149,7 @@ class Products:
         taken = tiling.warps // tiling.ways // sides * tiling.tiles * _TILE
         grid = divide_up(bucket, tiling.bands * _BAND), sum(divide_up(x, taken) for x in widths), number
         each = tuple(outs), tuple(matrix.data for matrix in matrices), tuple(biases), widths
-        lists = (self._sizes, self._pairs) if mixture else (x.count, None)
+        lists = (self._sizes, self._pairs) if mixture else (x.rows, None)
         tensors = other, self._staged[source], first.levels, *lists, target
         heads = None if mixture or x.runs == 1 else x.runs
         numbers = first.groups, heads, per_part, runs, fan, self._room, tiling.ahead
@@ -187,16 +187,14 @@ class Products:
         tiles, number, width = self._gpu.tiles, len(op.ups), op.out.width
         *firsts, downs = (self._weights.matrix(*stack) for stack in op.stacks)
         biases = [*map(self._weights.vector, op.biases)]
-        listed = (self._pairs, self._sizes, routes, x.count, op.active, self._room)
-        inner = MatmulInput(
-            Tensor(op.active * op.ups[0].rows), self._inner, x.bucket, x.count, runs=op.active
-        )
+        listed = (self._pairs, self._sizes, routes, x.rows, op.active, self._room)
+        inner = MatmulInput(Tensor(op.active * op.ups[0].rows), self._inner, x.bucket, x.rows, runs=op.active)
         onward, fanned = (
             (inner.name, span_of(downs.form), inner.runs),
             _ExpertRows(number, op.active, op.active),
         )
         grid = divide_up(x.bucket, tiles.rows), divide_up(width, tiles.columns)
-        mixed = (out, self._results, routes, x.count, op.active, width)
+        mixed = (out, self._results, routes, x.rows, op.active, width)
         return [
             KernelLaunch(experts.list_pairs, (number,), listed, {"WIDE": 256}),
             *self.gated(x, self._inner, firsts, op.function, onward, biases[:-1], fanned),

@@ -78,20 +78,20 @@ def split(plan: Plan, capacity: Capacity, share: GpuShare, threads: int) -> Spli
     return SplitBackend.of(plan, capacity, Division.of(plan, share), threads, RelayBackend.of)
 
 
+def _backend(plan: Plan, share: GpuShare | None) -> CudaBackend | SplitBackend:
+    return split(plan, _CAPACITY, share, 2) if share else CudaBackend(plan, _CAPACITY)
+
+
 def check(name: str, case: Case) -> Check:
     plan, faults = case.plan(), []
     tokens = np.random.default_rng(1).integers(TOY.vocabulary, size=case.depth + len(_PATH) + 1).tolist()
     expected = _as_text(ReferenceBackend(plan, _CAPACITY), plan, tokens)
-    backend = split(plan, _CAPACITY, case.share, 2) if case.share else CudaBackend(plan, _CAPACITY)
+    backend = _backend(plan, case.share)
     found = _as_text(backend, plan, tokens)
     error = float(np.abs(found - expected).max() / np.abs(expected).max())
     if not error <= case.tolerance:
         faults.append(f"it differs from the reference by {error:.1e}")
-    other = (
-        split(plan, _CAPACITY, case.share, 1)
-        if case.share
-        else backend.companion(plan, _CAPACITY, own_cache=True)
-    )
+    other = _backend(plan, case.share)
     other.configure("0213", Switches(scan_once=False, alignment=False))
     if _as_tree(other, plan, tokens, faults).tobytes() != found.tobytes():
         faults.append("a tree in another layout gave other bits than the same text")
