@@ -1,9 +1,12 @@
 """A model on two devices. Here both are the CPU; tests/cuda/device/run_split.py has the GPU's kernels."""
 
 import json
+import sys
+from types import SimpleNamespace
 
 import assistants
 import block_heads
+import encoders
 import families
 import pytest
 import tiny
@@ -19,6 +22,7 @@ from forerun.models import open_checkpoint, record_plan
 from forerun.options import Budgets, Options
 from forerun.plan.ops import Experts
 from forerun.plan.split import Division, GpuShare, Side
+from forerun.runtime import budget, devices, gpus, split
 from forerun.runtime.costs import CPU_PRICES, GPU_PRICES, CostCurve
 
 PARAMS = SamplingParams(max_tokens=8, temperature=1.1, seed=5, logprobs=3, ignore_eos=True)
@@ -198,3 +202,43 @@ def test_a_server_unloads_a_split_model_when_the_card_is_short(deep, tmp_path, m
             assert (listed.entry, 0 < listed.on_gpu < listed.size) == (lease.entry, True)
     finally:
         models.close()
+
+
+@pytest.mark.parametrize(
+    ("layers", "experts", "splits"),
+    [(4, 0, [False]), (4, 2, [True, False]), (2, 0, [True, False]), (4, 4, [True]), (2, 4, [True])],
+)
+def test_auto_tries_both_the_crossings_and_any_experts_on_the_card(
+    tmp_path, monkeypatch, layers, experts, splits
+):
+    plan, tried = record_plan(open_checkpoint(families.write("qwen3_moe", tmp_path, **FOUR_MIXTURES))), []
+    monkeypatch.setattr(gpus, "has_gpu", lambda: True)
+    trial = SimpleNamespace(fault=lambda *arguments: tried.append(arguments[-1]))
+    monkeypatch.setitem(sys.modules, "forerun.backends.cuda.trial", trial)
+    options = gpus.settled(Options(gpu_layers=layers, cpu_experts=experts), plan, 1, lambda _: 4096)
+    assert (options.device, tried) == ("cuda", splits)
+
+
+def test_a_share_that_has_no_meaning_gets_a_note(deep, tmp_path, caplog):
+    caplog.set_level("INFO", "forerun")
+    load(deep, gpu_layers=2, cpu_experts=3)
+    assert "cpu_experts changes nothing, since" in caplog.text
+    LLM(encoders.write("bert", tmp_path), gpu_layers=1, threads=1)
+    assert "since only a generator is split" in caplog.text
+
+
+def test_a_whole_model_that_does_not_fit_the_card_is_told_of_the_split(deep, monkeypatch):
+    cpu_as_card(monkeypatch, free=1000)
+    monkeypatch.setattr(devices, "cuda_activation_bytes", lambda *_: 0)
+    with pytest.raises(ForerunError, match=r"needs .* or fewer gpu_layers$"):
+        load(deep)
+
+
+def test_the_hosts_spare_memory_counts_the_weights_once(deep, monkeypatch):
+    """What is free falls as they load."""
+    free, backend = [1 << 30], split.card_backend
+    monkeypatch.setattr(budget, "free_memory", lambda: free[-1])
+    cpu_as_card(monkeypatch, free=1 << 22)
+    steady = core_of(load(deep, gpu_layers=1)).runner.spare
+    monkeypatch.setattr(split, "card_backend", lambda *x: free.append(1 << 29) or backend(*x))
+    assert core_of(load(deep, gpu_layers=1)).runner.spare == steady > 0

@@ -23,7 +23,7 @@ from forerun.models.encoding import EncoderModel
 from forerun.models.lora import with_lora
 from forerun.options import Options, Spec
 from forerun.plan.blocks import Floats
-from forerun.runtime.memory import give_back_freed
+from forerun.runtime.memory import give_back_after, give_back_freed
 
 _T = TypeVar("_T")
 Cancelled = Callable[[], bool] | None
@@ -188,9 +188,13 @@ def encoder_bytes(checkpoint: Checkpoint, options: Options) -> int:
 
 
 def _loaded(model: EncoderModel, name: str, options: Options) -> EncoderRunner:
+    if options.gpu_layers or options.cpu_experts:
+        _log.info("gpu_layers and cpu_experts change nothing for %s, since only a generator is split", name)
+        options = replace(options, gpu_layers=options.gpu_layers and None, cpu_experts=None)
     try:
         return EncoderRunner(model, name, options)
-    except GpuMemoryError:
+    except GpuMemoryError as error:
+        give_back_after(error)
         if options.device != "auto":
             raise
     _log.warning("the GPU ran out of memory while %s loaded; running on the CPU", name)

@@ -100,7 +100,7 @@ class BudgetLoader:
             checkpoint = _checkpoint_of(entry)
             options = self._options_of(entry, checkpoint)
             if options.device == "cuda" or (options.device == "auto" and has_gpu()):
-                if found := self._measure_on_gpu(entry, checkpoint, options):
+                if options.gpu_layers != 0 and (found := self._measure_on_gpu(entry, checkpoint, options)):
                     self._measured[engine_key(entry)] = checkpoint
                     size, self._grants[engine_key(entry)] = found
                     return size
@@ -130,7 +130,7 @@ class BudgetLoader:
         memory = parse_size(entry.settings.get("memory") or max(rooms.both - outside, 1))
         options = replace(options, memory=memory, _budgets=Budgets(rooms.host - outside, rooms.card))
         if checkpoint.task != "generate":
-            if options.gpu_layers == 0 or (options.device == "auto" and not rooms.card):
+            if options.device == "auto" and not rooms.card:
                 return None
             host, card = (self._needs(checkpoint, replace(options, device=x), 0) for x in ("cpu", "cuda"))
             # The host's room is for the case that `auto` finds fault with the card.
@@ -138,7 +138,9 @@ class BudgetLoader:
             tower = Budgets(0, 0)
         else:
             checkpoint, target = _generator(checkpoint, options)
-            if (where := placed(target, options)).device != "cuda":
+            # Beside other models the trial could lack memory. The load makes it again, once they have gone.
+            empty = options.device == "auto" and 0 < rooms.card <= choice.free_bytes()
+            if (where := placed(target, options, tried=empty)).device != "cuda":
                 return None
             cache_limits([target], where)
             with _unlogged():  # the engine will say it all again

@@ -135,14 +135,16 @@ class Demand:
         sizes = [Footprint(*map(sum, zip(*own, strict=True))) for own in zip(*sides, strict=True)]
         if not any(x.page or x.window_page for x in sizes):
             sizes[0] = sizes[0]._replace(page=1)
-        if side is None or len(self.sizes) == 1:
-            return divide(budget, sizes, self._window, self._context, self._name, self._options)
-        device, remedy = ("GPU", "fewer") if side is Side.CARD else ("CPU", "more")
-        name = f"the {device}'s part of {self._name}"
+        name, remedy = self._name, ""
+        if side is not None and len(self.sizes) > 1:
+            device, way = ("GPU", "fewer") if side is Side.CARD else ("CPU", "more")
+            name, remedy = f"the {device}'s part of {name}", f", or {way} gpu_layers"
+        elif self.beside is Side.CARD and self._options.attention_speculation is None:
+            remedy = ", or fewer gpu_layers"
         try:
             return divide(budget, sizes, self._window, self._context, name, self._options)
         except ForerunError as error:
-            raise ForerunError(f"{error}, or {remedy} gpu_layers") from None
+            raise ForerunError(f"{error}{remedy}") from None
 
 
 def cache_limits(models: Sequence[Model], options: Options) -> CacheLimits:

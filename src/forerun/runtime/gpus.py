@@ -11,7 +11,8 @@ from forerun.backends.cuda import choice
 from forerun.errors import ForerunError
 from forerun.options import Options
 from forerun.plan.batch import Capacity
-from forerun.plan.ops import Plan
+from forerun.plan.ops import Experts, Plan
+from forerun.plan.split import layer_starts
 from forerun.runtime.machine import usable_threads
 
 _log = logging.getLogger("forerun")
@@ -72,14 +73,28 @@ def _on_gpu(
             return options
         from forerun.backends.cuda.trial import fault
 
-        found = fault(plan, rows, options.threads or usable_threads(), bool(options.cpu_experts))
-        gc.collect()  # the trial's memory is part of the budget
-        return found or options
+        for split in _trials(plan, options):
+            found = fault(plan, rows, options.threads or usable_threads(), split)
+            gc.collect()  # the trial's memory is part of the budget
+            if found:
+                return found
+        return options
     except Exception as error:  # whatever torch, Triton or the driver raise, the CPU still works
         if "CUDA" in str(error):
             # After a kernel's fault, freeing pinned memory aborts the process. The error's frames keep it.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(error))
         return choice.first_line(error)
+
+
+def _trials(plan: Plan, options: Options) -> list[bool]:
+    """Whether each is of a split. That tries the crossings, but leaves all experts on the CPU."""
+    if options.gpu_layers is None:
+        return [False]
+    starts = layer_starts(plan)
+    if options.gpu_layers == len(starts) - 1 and not options.cpu_experts:
+        return [False]
+    whole_layers = plan.ops[max(starts[-1 - options.gpu_layers], starts[options.cpu_experts or 0]) :]
+    return [True, False] if any(isinstance(op, Experts) for op in whole_layers) else [True]
 
 
 def unless_asked(options: Options) -> Options:

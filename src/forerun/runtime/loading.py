@@ -33,6 +33,7 @@ def load_runners(models: Sequence[Model], options: Options) -> list[Runner]:
     """
     context, demand = options.context or models[0].context, Demand(models, options)
     limits, threads = demand.limits(), options.threads or usable_threads()
+    spare = demand.spare(limits)  # before the weights have taken their part of the free memory
 
     runners: list[Runner] = []
     for model, place in zip(models, placements(models, options), strict=True):
@@ -50,7 +51,7 @@ def load_runners(models: Sequence[Model], options: Options) -> list[Runner]:
         placement=described(models[0].plan, options),
         on_gpu=sum(x.fixed for x in demand.sizes.get(Side.CARD, ())),
         drafts_on="cuda" if demand.beside else "cpu",
-        spare=demand.spare(limits),
+        spare=spare,
     )
     give_back_freed()
     return runners

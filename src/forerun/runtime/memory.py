@@ -1,7 +1,9 @@
 """How the one memory budget is divided among weights, pages and recurrent states."""
 
 import ctypes
+import gc
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -67,3 +69,14 @@ def give_back_freed() -> None:
     """glibc would keep the tens of megabytes in which headers and tokenizers were parsed."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))
+    if release := getattr(sys.modules.get("forerun.backends.cuda.gpu"), "release_unused", None):
+        release()  # only where a GPU has been used, since that module imports torch
+
+
+def give_back_after(error: BaseException | None) -> None:
+    """The frames of a failed load, and of its causes, hold all that had been loaded."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.with_traceback(None).__cause__  # a cleared frame still holds its closure
+    gc.collect()
+    give_back_freed()

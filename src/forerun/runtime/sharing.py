@@ -11,6 +11,7 @@ from functools import cache
 
 from forerun.errors import ForerunError
 from forerun.options import Options, format_size
+from forerun.plan.ops import Experts
 from forerun.plan.shapes import PAGE
 from forerun.plan.split import Side
 from forerun.runtime.budget import Demand, cache_limits, measured_budgets, memory_budget, placements
@@ -50,6 +51,8 @@ def placed(target: Model, options: Options, *, tried: bool = True) -> Options:
                 "set a smaller context, or device=cuda",
                 _wanted(target, options),
             )
+    if options.cpu_experts and chosen.device == "cuda" and not place.plan.ops_of(Experts):
+        _log.info("cpu_experts changes nothing, since %s has no experts", target.name)
     return chosen
 
 

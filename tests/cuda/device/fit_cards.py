@@ -216,3 +216,12 @@ def test_a_server_counts_a_split_model_in_both_memories(folders, machine, monkey
     assert given["70B"].card <= 0.9 * (24 * GIB - TAKEN)
     assert 2 * sizes["8B"] <= host.room  # and two such would fit the card
     assert 2 * given["8B"].card <= 0.9 * (24 * GIB - TAKEN)
+
+
+def test_a_server_does_not_judge_the_card_while_other_models_fill_it(folders, machine, monkeypatch):
+    machine(24)
+    host = loader.BudgetLoader(Options(weights="q4", draft="off", context=4096))
+    alone = host.measure(entry := Catalog().resolve(str(folders["8B"])))
+    machine(1)
+    monkeypatch.setattr(trial, "fault", lambda *_: "the GPU is out of memory")
+    assert host.measure(entry) == alone

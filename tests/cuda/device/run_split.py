@@ -2,7 +2,11 @@
 
 import gc
 import weakref
+from collections import defaultdict
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count
+from unittest.mock import MagicMock, Mock
 
 import families
 import numpy as np
@@ -13,7 +17,7 @@ from engine.rig import bits, core_of, pages_in_use, settle
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.backends.cuda import choice, trial
-from forerun.backends.cuda.gpu import Gpu
+from forerun.backends.cuda.gpu import Gpu, PinnedBuffer
 from forerun.errors import UnavailableError
 from forerun.models import open_checkpoint, record_plan
 from forerun.runtime import gpus, sharing
@@ -150,3 +154,52 @@ def test_a_slab_is_taken_alone_if_its_lot_is_refused(small, monkeypatch):
     refuse(monkeypatch, "zeros", lambda gpu, count, *_: count > words)
     backend.add_pages(1)
     assert len(backend.groups[0].slabs) == 2
+
+
+def test_a_refused_load_holds_nothing_while_its_error_lives(small, monkeypatch):
+    """So a handler can load again with fewer layers. The driver gets the memory back, as after `close`."""
+    live, held = weakref.WeakSet(), []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: held.append(len(live)))
+    refuse(monkeypatch, "zeros", lambda gpu, *_: live.add(gpu) or gpu.allocated > most)
+    most = 1 << 40
+    llm = load(small)
+    most = core_of(llm).runner.on_gpu // 2
+    llm.close()
+    with pytest.raises(ForerunError, match=NO_MEMORY) as refused:
+        load(small)
+    assert (held, bool(refused.value.__cause__)) == ([1, 0, 0], True)
+
+
+def test_a_buffer_whose_pinned_half_is_refused_stays_where_the_graphs_read_it(monkeypatch):
+    gpu = Gpu()
+    with gpu.working():
+        buffer = PinnedBuffer(gpu, 4, torch.int32)
+        known = buffer.device
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "empty", Mock(side_effect=RuntimeError("CUDA error: out of memory")))
+            with pytest.raises(choice.GpuMemoryError), gpu.working():
+                buffer.fill(np.arange(9))
+        buffer.fill(np.arange(4))
+        assert (known.tolist(), buffer.moves) == ([0, 1, 2, 3], 0)
+
+
+def test_no_model_works_on_a_stream_that_is_being_captured(monkeypatch):
+    """Streams and graphs are simulated: as in torch, each priority has 32 streams, handed out in turn."""
+    turns, current, captured = defaultdict(count), [], set()
+
+    @contextmanager
+    def on(stream):
+        current.append(stream)
+        yield
+        current.pop()
+
+    models = [Gpu() for _ in range(40)]
+    graph = Mock(capture_begin=lambda **_: captured.add(current[-1]))
+    monkeypatch.setattr(torch.cuda, "Stream", lambda _, priority=0: (priority, next(turns[priority]) % 32))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
+    monkeypatch.setattr(torch.cuda, "stream", on)
+    for gpu in models:
+        gpu.stream = torch.cuda.Stream(gpu.device)
+        with on(gpu.stream):
+            gpu.capture([MagicMock()])
+    assert (len(captured), captured & {gpu.stream for gpu in models}) == (32, set())

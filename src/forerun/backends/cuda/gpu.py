@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -161,14 +161,23 @@ class Gpu:
         if self.stream is None or not launches:
             return lambda: self.run(launches)
         graph = torch.cuda.CUDAGraph()
+        # Torch hands out 32 streams in turn, so another model may share ours, and its work would be captured.
+        # Those of high priority are another 32.
+        apart = torch.cuda.Stream(self.device, priority=-1)  # type: ignore[no-untyped-call]
         # Not `torch.cuda.graph`, which waits for the whole device, where a peer's stream may wait for ours.
-        with _ALONE, _no_collection():
+        with _ALONE, _no_collection(), torch.cuda.stream(apart):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 self.run(launches)
             finally:
                 graph.capture_end()
         return graph.replay
+
+
+def release_unused() -> None:
+    """Torch would keep freed memory from the driver, which needs some for graphs, and from other programs."""
+    with _ALONE, suppress(RuntimeError):  # a card that has failed refuses this too
+        torch.cuda.empty_cache()
 
 
 @contextmanager
@@ -207,6 +216,7 @@ class PinnedBuffer:
             self._pinned[:count].copy_((self.device if source is None else source)[:count], non_blocking=True)
 
     def _allocate(self, count: int, dtype: torch.dtype) -> None:
-        self.device = self._gpu.zeros(count, dtype)
-        self._pinned = torch.empty(count, dtype=dtype, device="cpu", pin_memory=self._gpu.stream is not None)
+        """If either half is refused, both stay as the graphs know them."""
+        pinned = torch.empty(count, dtype=dtype, device="cpu", pin_memory=self._gpu.stream is not None)
+        self.device, self._pinned = self._gpu.zeros(count, dtype), pinned
         self.host: NDArray[Any] = self._pinned.numpy()
