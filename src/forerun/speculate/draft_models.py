@@ -7,7 +7,6 @@ from forerun.load import Checkpoint, choose_forms
 from forerun.load.forms import no_larger
 from forerun.models.architecture import PublishedDraft
 from forerun.models.registry import architecture_of
-from forerun.plan.ops import Embed
 from forerun.plan.passes import lm_head, with_lm_head
 from forerun.plan.weights import QuantType
 from forerun.runtime.runner import Model, Runner
@@ -55,7 +54,7 @@ class SmallModel:
 
     def proposer(self, label: str, runner: Runner, disk: DiskTier | None) -> ModelProposer:
         stored = disk.attach([runner.plan], runner.backend, runner.cache) if disk else None
-        own = DraftModel(label, runner, min(op.table.rows for op in runner.plan.ops_of(Embed)), stored)
+        own = DraftModel(label, runner, stored)
         return ForeignDraft(own, self.bridge) if self.bridge else own
 
 

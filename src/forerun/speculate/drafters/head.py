@@ -10,7 +10,7 @@ from forerun.errors import ForerunError
 from forerun.models import Head
 from forerun.options import MAX_GUESSES, Options
 from forerun.plan.batch import Segment
-from forerun.plan.ops import HIDDEN, Embed
+from forerun.plan.ops import HIDDEN
 from forerun.plan.passes import expose
 from forerun.runtime.runner import Model, Runner
 from forerun.speculate.drafters.model_proposer import (
@@ -21,6 +21,7 @@ from forerun.speculate.drafters.model_proposer import (
     Asked,
     ModelProposer,
     answers,
+    readable_tokens,
 )
 from forerun.speculate.head_cache import ShiftedHeadCache
 from forerun.speculate.tree import ROOT, DraftContext, Node
@@ -88,7 +89,7 @@ class HeadProposer(ModelProposer):
 
 def models(name: str, head: Head, target: Model) -> list[Model]:
     """The target, which now gives back the hidden states that the head reads, and the head."""
-    if (readable := min(op.table.rows for op in head.plan.ops_of(Embed))) < target.plan.vocabulary:
+    if (readable := readable_tokens(head.plan)) < target.plan.vocabulary:
         raise ForerunError(
             f"the head {name} reads {readable} tokens, and {target.name} has {target.plan.vocabulary}; "
             "pick a head that was made for it"

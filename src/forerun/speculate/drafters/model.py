@@ -8,7 +8,7 @@ from forerun.cache.prefix import PageTable
 from forerun.options import MAX_GUESSES
 from forerun.plan.batch import Logits, Segment
 from forerun.runtime.runner import Runner
-from forerun.speculate.drafters.model_proposer import CATCH_UP, Asked, ModelProposer
+from forerun.speculate.drafters.model_proposer import CATCH_UP, Asked, ModelProposer, readable_tokens
 from forerun.speculate.tree import ROOT, DraftContext, Node
 
 LEAST_WINDOW = 64  # tokens of text that the draft reads, however little time there is
@@ -28,10 +28,10 @@ class _Reading:
 
 
 class DraftModel(ModelProposer):
-    def __init__(self, name: str, runner: Runner, vocabulary: int, disk: StoredCache | None = None) -> None:
+    def __init__(self, name: str, runner: Runner, disk: StoredCache | None = None) -> None:
         self.name = name
         self.runner = runner
-        self._vocabulary = vocabulary  # ids that it can read; the target may have more, as padding
+        self._vocabulary = readable_tokens(runner.plan)  # the target may have more, as padding
         self._readings: dict[DraftContext, _Reading] = {}
         self._disk = disk
         self._restores: dict[DraftContext, Restore | None] = {}  # None once it is over

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from forerun.options import MAX_GUESSES
 from forerun.plan.batch import Capacity, Logits, Segment
+from forerun.plan.ops import Embed, Plan
 from forerun.runtime.runner import Runner
 from forerun.speculate.drafters.base import Proposer
 from forerun.speculate.tree import ROOT, DraftContext, Node
@@ -19,6 +20,11 @@ GUESSING = Capacity(MAX_GUESSES, DRAFT_TOP_K)  # of a plan that runs nothing but
 CATCH_UP = 2048  # tokens in one step, so that a step stays short
 
 Answer = tuple[Node, NDArray[np.int32], NDArray[np.float32]]  # the best ids and logits after a node
+
+
+def readable_tokens(plan: Plan) -> int:
+    """How many ids it has embeddings for."""
+    return min(op.table.rows for op in plan.ops_of(Embed))
 
 
 @dataclass
