@@ -10,25 +10,15 @@ import pytest
 import torch
 from assistants import saved
 from engine.rig import bits, core_of, pages_in_use, settle, text, with_pages, write_costs
+from speculate.drafting import GREEDY, SEEDED, record_answers, toy, toy_texts
 from torch.nn.functional import cross_entropy
 
-from forerun import LLM, ForerunError, SamplingParams
+from forerun import LLM, ForerunError
 from forerun.runtime import budget
 from forerun.speculate.drafters.assistant import AssistantProposer
 
-GREEDY = SamplingParams(max_tokens=60, temperature=0, logprobs=2, ignore_eos=True)
-SEEDED = replace(GREEDY, temperature=1.0, seed=2)
 NARROW = replace(SEEDED, max_tokens=24, logit_bias=dict.fromkeys(range(70, 74), 20.0))  # so that guesses hit
-LETTERS, FIRST = 5, 70
 CHAIN = {"threads": 1, "draft_rows": 3, "draft_branches": 1}
-
-
-def toy(a, b, length):
-    """Each letter is the sum of the two before, so the last token alone says nothing of the next."""
-    letters = [a, b]
-    while len(letters) < length:
-        letters.append((letters[-1] + letters[-2]) % LETTERS)
-    return [FIRST + x for x in letters]
 
 
 def fit(model, steps, loss):
@@ -48,7 +38,7 @@ def trained(tmp_path_factory):
     """A target that writes the toy language, and an assistant that has then learnt three guesses in a row."""
     layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
     target = families.build("gemma4_unified_text", sliding_window=2, final_logit_softcapping=None, **layers)
-    tokens = torch.tensor([toy(a, b, 8) for a in range(LETTERS) for b in range(LETTERS) if a or b])
+    tokens = torch.tensor(toy_texts(8))
     fit(target, 60, lambda _: cross_entropy(target(tokens[:, :4]).logits[:, 1:].mT, tokens[:, 2:5]))
     assistant, reading = assistants.build(target, **layers), assistants.read(target, tokens)
 
@@ -73,16 +63,7 @@ def untrained(pair, tmp_path_factory):
 
 @pytest.fixture
 def answers(monkeypatch):
-    """Gains the text, the path, and the best ids and logits of each node that the assistant answers."""
-    ask, found = AssistantProposer.ask, []
-
-    def recorded(self, nodes):
-        for node, ids, values in ask(self, nodes):
-            found.append((list(node.context.tokens), node.path, ids.tolist(), values.tolist()))
-            yield node, ids, values
-
-    monkeypatch.setattr(AssistantProposer, "ask", recorded)
-    return found
+    return record_answers(monkeypatch, AssistantProposer)
 
 
 @pytest.mark.parametrize("verify", ["coupled", "specinfer"])

@@ -10,28 +10,18 @@ import pytest
 import torch
 from block_heads import CASES, Case
 from engine.rig import Listener, bits, core_of, pages_in_use, settle, text, watch, with_pages, write_costs
+from speculate.drafting import GREEDY, SEEDED, check_failing_head, record_answers, toy, toy_texts
 from torch.nn.functional import cross_entropy
 
-from forerun import LLM, SamplingParams
+from forerun import LLM
 from forerun.speculate.drafters.block import BlockProposer
 
-GREEDY = SamplingParams(max_tokens=60, temperature=0, logprobs=2, ignore_eos=True)
-SEEDED = replace(GREEDY, temperature=1.0, seed=2)
-LETTERS, FIRST = 5, 70
 TOYS = {
     "dflash": Case(reads=(1,), depth=2, sliding=(True,), window=6, causal=False),
     "dspark": Case(
         "DeepSpec", size=4, reads=(1,), depth=2, sliding=(True,), window=5, causal=False, markov="vanilla"
     ),
 }
-
-
-def toy(a, b, length):
-    """Each letter is the sum of the two before, so a block's anchor alone says nothing of what follows."""
-    letters = [a, b]
-    while len(letters) < length:
-        letters.append((letters[-1] + letters[-2]) % LETTERS)
-    return [FIRST + x for x in letters]
 
 
 def fit(parameters, steps, loss):
@@ -47,7 +37,7 @@ def trained(tmp_path_factory):
     """A hybrid that writes the toy language, and then a head of each kind that has learnt from its states."""
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     model = families.build(families.HYBRID, linear_num_value_heads=2, **layers)
-    tokens = torch.tensor([toy(a, b, 15) for a in range(LETTERS) for b in range(LETTERS) if a or b])
+    tokens = torch.tensor(toy_texts(15))
     with torch.no_grad():  # so that it leans on the convolution, which works at any depth
         model.model.layers[1].self_attn.o_proj.weight.zero_().requires_grad_(False)
         model.model.layers[0].linear_attn.A_log.fill_(1)
@@ -81,16 +71,7 @@ def pair(tmp_path_factory):
 
 @pytest.fixture
 def heard(monkeypatch):
-    """Gains the text, the path, the ids and the logits of each answer that a head gives."""
-    ask, answers = BlockProposer.ask, []
-
-    def recorded(self, nodes):
-        for node, ids, values in ask(self, nodes):
-            answers.append((list(node.context.tokens), node.path, ids.tolist(), values.tolist()))
-            yield node, ids, values
-
-    monkeypatch.setattr(BlockProposer, "ask", recorded)
-    return answers
+    return record_answers(monkeypatch, BlockProposer)
 
 
 @pytest.mark.parametrize("verify", ["coupled", "specinfer"])
@@ -213,19 +194,4 @@ def test_a_gemma_head_drafts_beside_sliding_windows(tmp_path, heard):
 
 @pytest.mark.parametrize("passes", [0, 2])  # in the prompt, and in drafting
 def test_a_head_that_fails_is_dropped_and_costs_no_request(pair, tmp_path, passes, caplog):
-    llm, calls = LLM(pair[1], threads=1, draft=block_heads.write(tmp_path, CASES["z-lab"]), draft_rows=1), []
-    backend = core_of(llm).runner.cache.pool.observer.backend
-    run = backend.run
-
-    def failing(batch):
-        calls.append(batch)
-        if len(calls) > passes:
-            raise MemoryError
-        return run(batch)
-
-    backend.run = failing
-    params = replace(SEEDED, max_tokens=10)
-    expected = bits(LLM(pair[1], threads=1, draft="off").generate(text(20), params))
-    assert [bits(llm.generate(text(20), params)) for _ in range(2)] == [expected] * 2
-    assert len(calls) == passes + 1
-    assert caplog.text.count("going on without it") == 1
+    check_failing_head(pair[1], block_heads.write(tmp_path, CASES["z-lab"]), text(20), passes, caplog)

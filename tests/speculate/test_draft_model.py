@@ -8,10 +8,10 @@ import pytest
 import random_gguf
 import tiny
 from engine.rig import bits, draft_runners, pages_in_use, settle, text, watch, with_pages
+from speculate.drafting import record_draft_model
 
 from forerun import LLM, SamplingParams
 from forerun.plan.batch import Segment
-from forerun.speculate.drafters.model import DraftModel
 
 GREEDY = SamplingParams(max_tokens=90, temperature=0, logprobs=2, ignore_eos=True)
 SEEDED = replace(GREEDY, temperature=1.0, seed=2)
@@ -39,15 +39,7 @@ def test_a_draft_that_shares_the_noise_is_accepted_more_often(tiny_folder):
 def test_the_drafts_logits_are_those_of_a_fresh_reading(tiny_folder, tmp_path, monkeypatch, context, pages):
     """Across kept branches, shared pages, preemption, and the windows of a short context."""
     folder = tiny.write_folder(tmp_path, max_position_embeddings=context)
-    ask, answers = DraftModel.ask, []
-
-    def recorded(self, nodes):
-        for node, ids, values in ask(self, nodes):
-            skipped, tokens = self._readings[node.context].skipped, node.context.tokens
-            answers.append(([*tokens[:4], *tokens[4 + skipped :], *node.path], values.tolist()))
-            yield node, ids, values
-
-    monkeypatch.setattr(DraftModel, "ask", recorded)
+    answers = record_draft_model(monkeypatch)
     llm = with_pages(tiny_folder, pages, threads=1, draft=[folder, "recycle"], draft_rows=9)
     outputs = llm.generate_many([text(40), text(60), text(120, 1)], SEEDED)
     settle()
@@ -57,7 +49,8 @@ def test_the_drafts_logits_are_those_of_a_fresh_reading(tiny_folder, tmp_path, m
     [fresh] = draft_runners(LLM(tiny_folder, threads=1, draft=tiny_folder))
     own = [fresh.cache.pool.take() for _ in range(4)]
     assert len(answers) > 200
-    for tokens, values in answers[::3]:
+    for read, path, _, values in answers[::3]:
+        tokens = [*read, *path]
         passes = [Segment(tokens[i : i + 128], i, own, [], 1) for i in range(0, len(tokens), 128)]
         assert [fresh.run([x]).top_values[0].tolist() for x in passes][-1] == values
 

@@ -14,16 +14,15 @@ import tiny
 from engine.rig import bits, core_of, draft_runners, pages_in_use, settle, text, with_pages
 from hypothesis import given
 from hypothesis import strategies as st
+from speculate.drafting import GREEDY, SEEDED, record_draft_model
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from forerun import LLM, SamplingParams
+from forerun import LLM
 from forerun.models import open_checkpoint
 from forerun.plan.batch import Segment
 from forerun.speculate.drafters.model import DraftModel
 from forerun.speculate.retokenizing import Retemplating, Splitter
 
-GREEDY = SamplingParams(max_tokens=60, temperature=0, logprobs=2, ignore_eos=True)
-SEEDED = replace(GREEDY, temperature=1.0, seed=2)
 TEXTS = {
     "words": "The harbourmaster counted the unloaded ferries.\n\nThen the harbour closed.\n\nNobody sailed.",
     "digits": "Berth 1204 costs 35000 a year, and berth 77 costs 1250.",
@@ -165,15 +164,7 @@ def test_the_text_stays_and_the_draft_reads_it_as_if_afresh(
     size = json.loads((folders[draft] / "config.json").read_text())["vocab_size"]
     folder = tiny.write_folder(tmp_path, vocab_size=size, max_position_embeddings=context)
     (folder / "tokenizer.json").write_bytes((folders[draft] / "tokenizer.json").read_bytes())
-    ask, answers, prompts = DraftModel.ask, [], [text(1), text(60), text(120, 1)]
-
-    def recorded(self, nodes):
-        for node, ids, values in ask(self, nodes):
-            skipped, tokens = self._readings[node.context].skipped, node.context.tokens
-            answers.append(([*tokens[:4], *tokens[4 + skipped :], *node.path], values.tolist()))
-            yield node, ids, values
-
-    monkeypatch.setattr(DraftModel, "ask", recorded)
+    answers, prompts = record_draft_model(monkeypatch), [text(1), text(60), text(120, 1)]
     drafted = with_pages(tiny_folder, pages, threads=1, draft=[folder, "recycle"], draft_rows=6)
     assert [*map(bits, drafted.generate_many(prompts, SEEDED))] == [
         *map(bits, llm.generate_many(prompts, SEEDED))
@@ -185,7 +176,8 @@ def test_the_text_stays_and_the_draft_reads_it_as_if_afresh(
     [fresh] = draft_runners(LLM(tiny_folder, threads=1, draft=folders[draft]))
     own = [fresh.cache.pool.take() for _ in range(6)]
     assert len(answers) > 200
-    for tokens, values in answers[::9]:
+    for read, path, _, values in answers[::9]:
+        tokens = [*read, *path]
         passes = [Segment(tokens[i : i + 128], i, own, [], 1) for i in range(0, len(tokens), 128)]
         assert [fresh.run([x]).top_values[0].tolist() for x in passes][-1] == values
 

@@ -9,8 +9,9 @@ import pytest
 import tiny
 import torch
 from engine.rig import Listener, bits, core_of, pages_in_use, settle, text, watch, with_pages, write_costs
+from speculate.drafting import GREEDY, SEEDED, check_failing_head, record_answers, toy, toy_texts
 
-from forerun import LLM, ForerunError, SamplingParams
+from forerun import LLM, ForerunError
 from forerun.backends.cpu import CpuBackend
 from forerun.load import choose_forms
 from forerun.models import open_checkpoint, record_head, record_plan, record_side_head
@@ -18,20 +19,7 @@ from forerun.plan.batch import Capacity, Segment
 from forerun.plan.passes import expose
 from forerun.speculate.drafters.head import HeadProposer
 
-GREEDY = SamplingParams(max_tokens=60, temperature=0, logprobs=2, ignore_eos=True)
-SEEDED = replace(GREEDY, temperature=1.0, seed=2)
-LETTERS, FIRST = 5, 70
-
-
-def toy(a, b, length):
-    """Each letter is the sum of the two before, so the last token alone says nothing of the next."""
-    letters = [a, b]
-    while len(letters) < length:
-        letters.append((letters[-1] + letters[-2]) % LETTERS)
-    return [FIRST + x for x in letters]
-
-
-TEXTS = torch.tensor([toy(a, b, 10) for a in range(LETTERS) for b in range(LETTERS) if a or b])
+TEXTS = torch.tensor(toy_texts(10))
 
 
 def train(parameters, logits, steps=50):
@@ -173,25 +161,18 @@ def test_a_heads_logits_are_those_of_a_fresh_reading(kind, random_hybrid, tiny_f
     """Across chunks, batches, page edges, accepted branches, and steps in which it was not asked."""
     settings = eagle_head.SPECULATORS if kind == "sliding eagle" else {}
     eagle = families.write_eagle(tmp_path, **settings) if kind != "mtp" else None
-    folder, ask, answers = tiny_folder if eagle else random_hybrid, HeadProposer.ask, []
-
-    def recorded(self, nodes):
-        for node, ids, values in ask(self, nodes):
-            answers.append((list(node.context.tokens), node.path, (ids.tolist(), values.tolist())))
-            yield node, ids, values
-
-    monkeypatch.setattr(HeadProposer, "ask", recorded)
+    folder, answers = tiny_folder if eagle else random_hybrid, record_answers(monkeypatch, HeadProposer)
     monkeypatch.setattr(HeadProposer, "suits", lambda self, context: not 70 < len(context.tokens) < 110)
     options = {"draft_rows": 9, "draft_weights": "q8", "prefill_chunk": 40}
     llm = LLM(folder, threads=1, draft=[eagle or "mtp", "recycle"], **options)
     narrow = replace(SEEDED, logit_bias=dict.fromkeys(range(70, 74), 20.0))
     outputs = llm.generate_many([text(1), text(60, 1), text(120, 2)], narrow)
     assert sum(x.stats.accepted for x in outputs) > 5
-    assert sum(len(path) > 1 for _, path, _ in answers) > 10
+    assert sum(len(path) > 1 for _, path, _, _ in answers) > 10
 
     read = fresh_reader(folder, eagle)
-    for tokens, path, answer in answers[:: len(answers) // 60]:
-        assert read(tokens, path) == answer
+    for tokens, path, ids, values in answers[:: len(answers) // 60]:
+        assert read(tokens, path) == (ids, values)
 
 
 def test_a_head_finds_its_own_keys_in_a_cached_prefix(random_hybrid, monkeypatch):
@@ -210,19 +191,13 @@ def headed(request, random_hybrid, tiny_folder, tmp_path):
 
 
 def test_under_specinfer_a_heads_logits_do_not_depend_on_the_cache(headed, monkeypatch):
-    (folder, head), ask, answers = headed, HeadProposer.ask, []
-
-    def recorded(self, nodes):
-        for node, ids, values in ask(self, nodes):
-            answers.append(values.tolist())
-            yield node, ids, values
+    (folder, head), answers = headed, record_answers(monkeypatch, HeadProposer)
 
     def run(prompt):
         answers.clear()
         output = llm.generate(prompt, replace(SEEDED, max_tokens=12))
         return output, (bits(output), list(answers))
 
-    monkeypatch.setattr(HeadProposer, "ask", recorded)
     llm, prompt = LLM(folder, threads=1, draft=head, verify="specinfer"), text(60)
     prompt += [*run(prompt)[0].token_ids, 9, 9]  # its first page was filled by the answer
     (next_turn, first), (repeat, second) = run(prompt), run(prompt)
@@ -251,23 +226,7 @@ def test_a_head_finds_its_keys_in_an_answer_that_is_under_way(tiny_folder, tmp_p
 
 @pytest.mark.parametrize("passes", [0, 3])  # in the prompt, and in drafting
 def test_a_head_that_fails_is_dropped_and_costs_no_request(headed, passes, caplog):
-    folder, head = headed
-    llm, calls = LLM(folder, threads=1, draft=head, draft_rows=1), []
-    backend = core_of(llm).runner.cache.pool.observer.backend
-    run = backend.run
-
-    def failing(batch):
-        calls.append(batch)
-        if len(calls) > passes:
-            raise MemoryError
-        return run(batch)
-
-    backend.run = failing
-    params = replace(SEEDED, max_tokens=10)
-    expected = bits(LLM(folder, threads=1, draft="off").generate(text(60), params))
-    assert [bits(llm.generate(text(60), params)) for _ in range(2)] == [expected] * 2
-    assert len(calls) == passes + 1
-    assert caplog.text.count("going on without it") == 1
+    check_failing_head(*headed, text(60), passes, caplog)
 
 
 def test_a_head_goes_on_after_preemption(trained):

@@ -6,12 +6,11 @@ from dataclasses import replace
 import pytest
 import tiny
 from engine.rig import Knowing, bits, core_of, draft_runners, text, with_pages, write_costs
+from speculate.drafting import GREEDY, SEEDED
 
-from forerun import LLM, SamplingParams
+from forerun import LLM
 from forerun.speculate.tree import ROOT
 
-GREEDY = SamplingParams(max_tokens=60, temperature=0, logprobs=2, ignore_eos=True)
-SEEDED = replace(GREEDY, temperature=1.0, seed=2)
 PROMPTS = [text(30, seed) for seed in range(8)]
 
 
