@@ -1,5 +1,6 @@
 """Ways to watch a real engine, to squeeze it, and to feed it guesses."""
 
+import itertools
 import json
 import random
 import threading
@@ -72,6 +73,19 @@ def watch(llm, before=lambda step: None):
 
     backend.run = counted
     return rows
+
+
+def preempt_at(llm, step):
+    """The youngest sequence gives its pages back before that step, counted from now."""
+    scheduler, steps = core_of(llm).scheduler, itertools.count()
+    schedule = scheduler.next
+
+    def preempting():
+        if next(steps) == step:
+            scheduler._preempt()
+        return schedule()
+
+    scheduler.next = preempting
 
 
 def settle():

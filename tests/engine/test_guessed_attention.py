@@ -1,10 +1,9 @@
 """The engine's side of attention speculation: which rows guess, and that no guess outlives its request."""
 
 from dataclasses import replace
-from itertools import count
 
 import pytest
-from engine.rig import Oracle, bits, core_of, text
+from engine.rig import Oracle, bits, core_of, preempt_at, text
 
 from forerun import LLM, SamplingParams
 
@@ -42,15 +41,7 @@ def test_a_preempted_sequence_repeats_though_exact_pages_hold_its_answer(tiny_fo
     alone = LLM(tiny_folder, **LOSSY).generate(prompt, PARAMS)
     llm = LLM(tiny_folder, **LOSSY)
     llm.generate(prompt + alone.token_ids[:40], replace(PARAMS, max_tokens=1))
-    scheduler, steps = core_of(llm).scheduler, count()
-    schedule = scheduler.next
-
-    def preempting():
-        if next(steps) == 60:
-            scheduler._preempt()
-        return schedule()
-
-    scheduler.next = preempting
+    preempt_at(llm, 60)
     output = llm.generate(prompt, PARAMS)
     assert output.stats.preemptions == 1
     assert summary(output) == summary(alone)

@@ -1,8 +1,6 @@
 """Two devices under the engine and the server, where pages are shared, freed and written again."""
 
-from itertools import count
-
-from engine.rig import bits, core_of, text
+from engine.rig import bits, preempt_at, text
 from server.rig import Server, read_metrics
 
 from forerun import LLM, SamplingParams
@@ -17,15 +15,7 @@ def test_a_batch_with_a_shared_prefix_and_a_preemption_gives_one_devices_bits(ti
     expected = [one.generate(prompt, PARAMS) for prompt in prompts]
     two = LLM(tiny_folder, **LOSSY, prefill_chunk=64)
     two.generate(prompts[0], SamplingParams(max_tokens=1))
-    scheduler, steps = core_of(two).scheduler, count()
-    schedule = scheduler.next
-
-    def preempting():
-        if next(steps) == 15:
-            scheduler._preempt()
-        return schedule()
-
-    scheduler.next = preempting
+    preempt_at(two, 15)
     found = two.generate_many(prompts, PARAMS)
     assert sum(x.stats.preemptions for x in found) == 1
     assert all(x.stats.cached_tokens >= 128 for x in found)
