@@ -7,6 +7,7 @@ from engine.rig import core_of
 
 from forerun import LLM, ForerunError
 from forerun.backends.cuda import choice
+from forerun.measure.flags.tuning import TuneSettings
 from forerun.options import Options
 from forerun.runtime import devices, split
 from forerun.runtime.gpus import settled, unless_asked
@@ -72,6 +73,10 @@ def test_auto_says_why_not(machine, caplog, state, words):
 def test_benchmarks_take_a_gpu_only_if_asked(machine):
     machine()
     assert [unless_asked(Options(device=x)).device for x in ("auto", "cuda")] == ["cpu", "cuda"]
+    shares = Options(gpu_layers=0), Options(gpu_layers=9), Options(cpu_experts=9)
+    assert [unless_asked(x).device for x in shares] == ["cpu", "cuda", "cuda"]
+    with pytest.raises(ForerunError, match="--gpu-layers"):
+        TuneSettings().check(shares[1])
 
 
 @pytest.mark.parametrize("options", [{}, {"devices": "torchrun"}])

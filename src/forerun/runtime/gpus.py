@@ -100,7 +100,8 @@ def _trials(plan: Plan, options: Options) -> list[bool]:
 def unless_asked(options: Options) -> Options:
     """For what is measured against the CPU's limits, or saved as its profile: there `auto` is the CPU."""
     unasked = options.device == "auto" and not (options.devices or "").startswith("cuda")
-    return replace(options, device="cpu") if unasked and choice.has_driver() else options
+    device = "cuda" if options.gpu_layers or options.cpu_experts else "cpu"  # a share asks for the card
+    return replace(options, device=device) if unasked and choice.has_driver() else options
 
 
 def free_gpu_memory(options: Options) -> int | None:

@@ -26,4 +26,5 @@ class TuneSettings:
     def check(self, options: Options) -> None:
         if options.device in ("reference", "cuda"):
             raise ForerunError(f"the {options.device} backend has no layouts to tune; leave out --device")
-        refuse(unused(options, UNDRAFTED - MESH - LAYOUTS - {"device_timeout"}, undrafted=True), "on tune")
+        used = UNDRAFTED - MESH - LAYOUTS - {"device_timeout", "gpu_layers", "cpu_experts"}
+        refuse(unused(options, used, undrafted=True), "on tune")
