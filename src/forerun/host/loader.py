@@ -37,10 +37,10 @@ from forerun.runtime.split import split_share
 from forerun.runtime.tower import tower_bytes
 from forerun.speculate.setup import DraftSetup
 
-# Bytes that an engine's own budget leaves out. docs/server.md says what they hold.
-PROCESS_BYTES = 200_000_000
+# Bytes that an engine's own budget leaves out.
+PROCESS_BYTES = 200_000_000  # Python, its libraries, requests and replies, and the grammars' helpers
 _TOKEN_BYTES = 900  # for each token of a vocabulary: the tokenizer, and the tables that grammars read
-_DRAFTER_BYTES = 35_000_000
+_DRAFTER_BYTES = 35_000_000  # their memory of earlier text
 _DISK_CACHE_BYTES = 70_000_000  # entries that wait to be written, and those that are read ahead
 
 _LEAST_CONTEXT = 4096  # tokens that sharing never takes from a model

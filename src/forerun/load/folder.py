@@ -1,4 +1,8 @@
-"""A folder as transformers saves it."""
+"""A folder as transformers saves it.
+
+Its token ids are those of transformers' `PreTrainedTokenizerFast`. `AutoTokenizer` can differ, since some
+classes replace the file's splitting rules: for SmolLM2, version 5 drops the rule for digits.
+"""
 
 import math
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""What a `quantization_config` asks for: the reader of its matrices, or a refusal that names the setting."""
+"""What a `quantization_config` asks for: the reader of its matrices, or a refusal that names the setting.
+
+The readers were compared bit for bit with AutoGPTQ, AutoAWQ, compressed-tensors and transformers, on tiny
+checkpoints.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,7 @@
-"""Mistral (Jiang et al., 2023): Llama, perhaps with a sliding window."""
+"""Mistral (Jiang et al., 2023): Llama, perhaps with a sliding window.
+
+Its GGUF files usually state no window, and then have none.
+"""
 
 from forerun.models import llama
 from forerun.models.architecture import Architecture

@@ -1,4 +1,7 @@
-"""The samplers that leave tokens out. Each keeps what llama.cpp's sampler of that name keeps."""
+"""The samplers that leave tokens out. Each keeps what llama.cpp's sampler of that name keeps.
+
+The exception is the very edge of `top_p` and `typ_p`, where llama.cpp's 32-bit sums may end sooner or later.
+"""
 
 import math
 

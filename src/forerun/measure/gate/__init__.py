@@ -11,4 +11,7 @@ Activations are rounded to 8 bits before each matmul, so a last bit that changes
 enough to reorder near ties. That is why `--bound` helps only for a change after the last layer, and why no
 bound makes one device's record serve another. A model is known by the first row of its embedding and of each
 layer's matrices, and a draft model by its name alone.
+
+On SmolLM2-135M, unfusing the matmul's multiply-add changed tokens in every arm. Summing the last softmax in a
+`float` moved only log-probabilities, by at most 2.3e-7.
 """
