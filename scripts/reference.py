@@ -4,8 +4,9 @@ python scripts/reference.py
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from forerun.cli.app import build_app
 from forerun.cli.llama_flags import _CONVERTED, _LACKING, _RENAMED
 from forerun.options import Options
 from forerun.sampling.params import SamplingParams
+from forerun.server.endpoint import Endpoint
 from forerun.server.routes import ENDPOINTS
 
 _DOCS = Path(__file__).parent.parent / "docs"
@@ -60,8 +62,10 @@ def _names(group: type) -> list[str]:
     return [item.name for item in fields(group) if "spec" in item.metadata]
 
 
-def _spellings(*tables: Iterable[str]) -> str:
-    return " ".join(f"`{flag}`" for table in tables for flag in table)
+def _synonyms(table: Mapping[str, tuple[bool, object]]) -> Iterator[str]:
+    """Each flag with all its spellings, and with our name for it if it is only renamed."""
+    for (_, ours), flags in groupby(table, table.__getitem__):
+        yield f"`{'/'.join(flags)}`" + (f" (`{ours}`)" if isinstance(ours, str) else "")
 
 
 def _flag_parts() -> Iterator[str]:
@@ -88,20 +92,22 @@ def _flag_parts() -> Iterator[str]:
         yield from _section(title, lead, (of_run[name] for name in names))
     yield "## llama-server's flags"
     yield "Besides the flags that have the same name in both, `forerun serve` follows these:"
-    yield _spellings(_CONVERTED, _RENAMED)
+    yield ", ".join([*_synonyms(_CONVERTED), "`--offline`", "`--pooling`", *_synonyms(_RENAMED)]) + "."
     yield "It refuses these, unless their value means off:"
-    yield _spellings(_LACKING)
+    yield ", ".join(f"`{flag}`" for flag in _LACKING) + "."
     yield "Most of the others [change nothing](llama-server.md#flags), and a note says why."
+
+
+def _route(route: Endpoint) -> str:
+    aliases = f" ({', '.join(f'`{alias}`' for alias in route.aliases)})" if route.aliases else ""
+    return f"`{route.methods[0]} {route.path.replace(':path', '')}`{aliases}"
 
 
 def _route_parts() -> Iterator[str]:
     yield _ROUTES
     yield "\n".join(
-        f"- `{x.methods[0]} {x.path.replace(':path}', '}')}`"
-        + (f" ({', '.join(f'`{alias}`' for alias in x.aliases)})" if x.aliases else "")
-        + f": {_sentence(x.summary)}"
-        + " It needs no key." * x.public
-        for x in ENDPOINTS
+        f"- {', '.join(map(_route, routes))}: {_sentence(summary)}" + " It needs no key." * public
+        for (summary, public), routes in groupby(ENDPOINTS, lambda x: (x.summary, x.public))
     )
 
 

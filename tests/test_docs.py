@@ -17,12 +17,14 @@ from markdown_it import MarkdownIt
 from typer.core import TyperCommand
 from vision import SMOLVLM, seeing_folder
 
-from forerun import Output, Piece, Stats, cli
+from forerun import ForerunError, Output, Piece, Stats, cli
+from forerun.cli.llama_flags import translate
 from forerun.models.registry import architectures
 from forerun.options import Options
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+FOLLOWED = (ROOT / "README.md", ROOT / "docs/tutorial.md")  # test_tutorial.py runs their programs
 
 
 @cache
@@ -30,10 +32,10 @@ def parsed(page):
     return MarkdownIt("commonmark").enable("table").parse(page.read_text(encoding="utf-8"))
 
 
-def blocks(language):
+def blocks(language, pages=PAGES):
     return [
         pytest.param(block.content, id=f"{page.name}:{block.map[0] + 1}")
-        for page in PAGES
+        for page in pages
         for block in parsed(page)
         if block.type == "fence" and block.info == language
     ]
@@ -67,7 +69,7 @@ def resolves(page, link):
     return target.exists() and (not address.fragment or address.fragment in anchors(target))
 
 
-@pytest.mark.parametrize("code", blocks("python"))
+@pytest.mark.parametrize("code", blocks("python", [x for x in PAGES if x not in FOLLOWED]))
 def test_an_example_runs_and_prints_something(code, capsys, tmp_path):
     if SMOLVLM in code:
         code = code.replace(SMOLVLM, str(seeing_folder(tmp_path)))
@@ -111,6 +113,20 @@ def test_every_page_that_the_code_names_exists():
     named = {name for x in files for name in re.findall(r"docs/[\w-]+\.md", x.read_text(encoding="utf-8"))}
     assert named
     assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+@pytest.mark.parametrize("treatment", ["is followed", "changes nothing", "is refused"])
+def test_llama_servers_flags_are_treated_as_its_page_says(treatment):
+    def treated(flag):
+        try:
+            _, notes = translate([flag, "f16" if flag.startswith("-ct") else "1"], ["--lora"])
+        except ForerunError:
+            return "is refused"
+        return "changes nothing" if notes else "is followed"
+
+    items = re.split(r"\n+- \*\*It |\n\n", (ROOT / "docs/llama-server.md").read_text(encoding="utf-8"))
+    [item] = [x for x in items if x.startswith(treatment)]
+    assert {treated(flag) for flag in re.findall(r"`(-[\w-]+)`", item)} == {treatment}
 
 
 def test_the_readme_leads_to_every_page():

@@ -1,6 +1,6 @@
 """The README's and the tutorial's commands, run in order by a real shell, and their programs by Python.
 
-SmolLM2-135M stands in for the larger model, answers are cut short, and the server takes a free port.
+SmolLM2-135M stands in for the larger model, answers are short and seeded, and the server takes a free port.
 FORERUN_TEST_BIN names the `bin` folder of another installation to run them on.
 """
 
@@ -43,7 +43,8 @@ class Reader(ExitStack):
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
             "HF_HUB_CACHE": str(folder / "hub"),
             "HF_HUB_OFFLINE": "1",
-            "FORERUN_MAX_TOKENS": "24",
+            "FORERUN_MAX_TOKENS": "12",
+            "FORERUN_SEED": "1",
             "FORERUN_THREADS": "1",
             "FORERUN_PORT": "0",
             "no_proxy": "127.0.0.1",
