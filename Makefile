@@ -39,10 +39,13 @@ test-package: $(TESTED)
 	$(PYTEST) tests/package
 
 # mypy reads the types of torch and Ray, which are in the test group.
+# Its second run, a quick one with no packages, finds calls that Windows lacks.
 lint: $(TESTED) $(VENV)/.group-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	! $(BIN)/mypy --config-file= --platform win32 --no-site-packages --cache-dir .mypy_cache/win32 src \
+		| grep 'Module has no attribute'
 	$(BIN)/lint-imports
 	@$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(NATIVE)) tests/native/*.cpp
 
