@@ -227,7 +227,8 @@ class Products:
         warps, roomy = max(ways * sides, 2), 1 if packing.sub_scales else 2  # bands that fit 128 registers
         if onward_span > 0:  # a program must hold a group of outputs
             warps, tiles = (2 * ways * sides, 1) if ways * sides <= 8 else (warps, 2)
-            run, roomy = (run, roomy) if tiles == 1 else (max(run // 2, packing.groups), 1)
+            roomy = roomy if tiles == 1 else 1
+            run = run if tiles * bands == 1 else max(run // 2, packing.groups)  # to fit the registers
         bands = min(bands, roomy) if warps > 8 else bands
         return Tiling(warps, ways, tiles, bands, run, 2, 128 if bands <= roomy else 255)
 
