@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -74,6 +75,31 @@ def test_deep_nesting_keeps_its_text_in_a_shallow_tree():
     text = "*" * 3000 + "a" + "*" * 3000
     assert places(text) == [("a", 3000)]
     assert json.dumps(blocks(text)).count("tag") < 30
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ">" * 40 + " deep\n\nafter",
+        "".join(f"{'  ' * i}- item{i}\n" for i in range(20)) + "\nafter",
+        "| a | b |\n|-|-|\n| `c | d` | e |\n| f | g\\|h |\n| i |",
+        "> a|b\n> -|-\n> c||d|e",
+        "```py print(a)\n```",
+    ],
+    ids=["deep quotes", "deep lists", "a bar in a cell's code", "a wide row", "code on a fence's line"],
+)
+def test_no_word_is_dropped(text):
+    shown = " ".join(x.get("text") or x.get("language", "") for x in walk(blocks(text)))
+    assert re.findall(r"\w+", shown) == re.findall(r"\w+", text)
+
+
+def test_a_product_keeps_its_stars_and_emphasis_still_works():
+    text = "2*3*4, x**2 + y**2, (a+b)*(c+d)*e"
+    assert "".join(leaf for leaf, _ in places(text)) == text
+    marked = [
+        x["children"][0]["text"] for x in walk(blocks("**A**nd *b*, 是**c**的")[0]["children"]) if "tag" in x
+    ]
+    assert marked == ["A", "b", "c"]
 
 
 def test_a_small_text_cannot_make_a_vast_table():
