@@ -9,7 +9,9 @@ from server.playground.page import LAN
 
 from forerun.engine.step import EngineCore
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+# The first is the same engine without the browser's own windows, which cost more than the page does.
+NAMES = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
+CHROMIUM = next(filter(None, map(shutil.which, NAMES)), None)
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 FLAGS += ["--disable-component-update", "--disable-sync", "--no-proxy-server"]
 FLAGS += [f"--host-resolver-rules=MAP {LAN} 127.0.0.1"]
@@ -33,7 +35,7 @@ def device():
 
 @pytest.fixture
 def context(browser, device):
-    context = browser.new_context(**device)
+    context = browser.new_context(reduced_motion="reduce", **device)  # each frame is drawn in software
     context.set_default_timeout(PATIENCE)
     yield context
     context.close()

@@ -2,6 +2,7 @@
 
 from playwright.sync_api import expect
 
+ALPHABET = "abcdefghijklmnopqrstuvwxyz"
 LAN = "lan.test"  # the browser finds the test's own server under this name, which is no secure context
 
 
@@ -30,6 +31,18 @@ def send(page, text, name="Send"):
     return ended(page)
 
 
+def under_way(visit, scripted, steps):
+    """A page whose answer has got as far as "a"."""
+    scripted.say(ALPHABET, "second", "third")
+    page = visit(scripted)
+    page.get_by_label("Speculation").uncheck()
+    begin(page, "Hi")
+    expect(page.locator(".waiting")).to_contain_text("Waiting for the first token")
+    steps.release()
+    expect(page.locator(".content")).to_have_text("a")
+    return page
+
+
 def copied(page, within, name):
     """What that button puts on the clipboard, as pasting gives it."""
     button(within, name).click()
@@ -52,5 +65,4 @@ def texts(body):
 
 def saved(page):
     """Waits until the page would let itself be closed without a warning."""
-    while not page.evaluate("dispatchEvent(new Event('beforeunload', {cancelable: true}))"):
-        page.wait_for_timeout(50)
+    page.wait_for_function("() => dispatchEvent(new Event('beforeunload', {cancelable: true}))", polling=50)

@@ -8,7 +8,7 @@ import pytest
 import tiny
 from engine.rig import write_costs
 from playwright.sync_api import expect
-from server.playground.page import LAN, button, copied, posts, send, texts
+from server.playground.page import LAN, begin, button, copied, ended, message, posts, send, texts
 from server.rig import HERMES
 
 from forerun import LLM, SamplingParams
@@ -54,6 +54,7 @@ def test_code_and_lists_are_rendered_whole_and_can_be_copied_over_plain_http(ser
     expect(turn.locator("ol[start='3'] > li")).to_have_text(["one", "two"])
     expect(turn.get_by_role("link")).to_have_attribute("rel", "noreferrer")
     expect(turn.locator(".content > p")).to_contain_text("end")
+    expect(turn.locator(".content .raw")).to_be_empty()  # no block will be drawn again under a click
     assert int(turn.locator(".figures").text_content().split()[0]) > 256
     assert copied(page, turn, "Copy the code") == CODE
     assert copied(page, turn, "Copy the answer") == text
@@ -154,6 +155,15 @@ def test_one_prompt_compared_three_times_takes_the_same_steps(serve, tiny_folder
     assert [(texts(x), x["cold_start"]) for x in asked] == [([prompt], True)] * 6
 
 
-def test_the_comparison_would_say_if_the_texts_differed(scripted, visit):
+def test_a_comparison_has_the_server_to_itself_and_would_say_if_the_texts_differed(scripted, steps, visit):
     scripted.say("one", "two")
-    expect(send(visit(scripted), "Hi", "Compare").locator(".verdict")).to_contain_text("The texts differ.")
+    page = visit(scripted)
+    begin(page, "Hi", "Compare")
+    button(page, "New chat").click()
+    message(page).fill("Meanwhile")
+    button(page, "Send").click()
+    expect(page.get_by_role("alert")).to_contain_text("An answer is still being written")
+    expect(message(page)).to_have_value("Meanwhile")
+    button(page, "Hi").click()
+    steps.release(1000)
+    expect(ended(page).locator(".verdict")).to_contain_text("The texts differ.")

@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 from playwright.sync_api import expect
-from server.playground.page import begin, button, message, saved, send
+from server.playground.page import begin, button, message, saved, send, under_way
 
 FIXTURE = json.loads((Path(__file__).parent / "fixtures/storage-v1.json").read_text(encoding="utf-8"))
 # Puts these records in the database, and gives all that it then holds.
@@ -18,6 +18,7 @@ RECORDS = """(records) => new Promise((resolve) => {
     records.forEach((record) => transaction.objectStore("chats").put(record));
     const all = transaction.objectStore("chats").getAll();
     transaction.oncomplete = () => resolve(all.result);
+    opening.result.close();
   };
 })"""
 SETTINGS = "text => localStorage.setItem('forerun.settings', text)"
@@ -55,6 +56,17 @@ def test_chats_settings_and_the_draft_survive_a_reload_and_a_chat_can_be_deleted
     assert [chat["title"] for chat in page.evaluate(RECORDS, [])] == ["Second"]
 
 
+def test_a_reload_keeps_as_much_of_an_answer_as_was_written(scripted, steps, visit):
+    page = under_way(visit, scripted, steps)
+    while not page.evaluate(RECORDS, []):  # the save that began the turn
+        page.wait_for_timeout(50)
+    page.evaluate("() => { IDBObjectStore.prototype.put = () => {}; }")  # no later one ends in time
+    page.reload()
+    expect(shown(page)).to_have_text(["Hi", "a"])
+    expect(page.locator(".ending")).to_contain_text("Unfinished")
+    assert page.evaluate(RECORDS, [])[0]["turns"][0]["answer"]["content"] == "a"
+
+
 def test_what_version_1_stored_still_opens(server, visit):
     page = visit(server)
     page.evaluate(RECORDS, FIXTURE["chats"])
@@ -88,6 +100,9 @@ def test_what_cannot_be_read_is_named_and_left_as_it_is(server, visit):
     saved(page)
     assert [x for x in page.evaluate(RECORDS, []) if x["title"] != "Hi"] == odd
     assert page.evaluate("localStorage.getItem('forerun.settings')") == newer
+    page.evaluate("new Promise((resolve) => { indexedDB.open('forerun', 2).onsuccess = resolve; })")
+    expect(send(page, "More").locator(".figures")).to_contain_text("1 token")
+    expect(page.locator(".notice").last).to_contain_text("a newer forerun has taken over its storage")
 
 
 def test_two_tabs_follow_each_other_and_neither_overwrites_the_other(scripted, steps, visit):

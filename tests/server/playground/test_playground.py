@@ -2,18 +2,19 @@
 
 import base64
 import io
+import os
 import re
+import shutil
 
 import encoders
 import pytest
 from playwright.sync_api import expect
-from server.playground.page import begin, button, ended, message, posts, send, texts
+from server.playground.page import ALPHABET, begin, button, ended, message, posts, send, texts, under_way
 from server.rig import HERMES, wait_for
 from vision import drawn, seeing_folder
 
 from forerun import LLM, SamplingParams
 
-ALPHABET = "abcdefghijklmnopqrstuvwxyz"
 PHONE = {"viewport": {"width": 390, "height": 664}, "is_mobile": True, "has_touch": True}
 HAND_OVER = """(field, [kind, data, type]) => {
   const files = new DataTransfer();
@@ -21,18 +22,6 @@ HAND_OVER = """(field, [kind, data, type]) => {
   const init = { clipboardData: files, dataTransfer: files, bubbles: true, cancelable: true };
   field.dispatchEvent(kind === "paste" ? new ClipboardEvent(kind, init) : new DragEvent(kind, init));
 }"""
-
-
-def under_way(visit, scripted, steps):
-    """A page whose answer has got as far as "a"."""
-    scripted.say(ALPHABET, "second", "third")
-    page = visit(scripted)
-    page.get_by_label("Speculation").uncheck()
-    begin(page, "Hi")
-    expect(page.locator(".waiting")).to_contain_text("Waiting for the first token")
-    steps.release()
-    expect(page.locator(".content")).to_have_text("a")
-    return page
 
 
 def test_a_chat_shows_the_librarys_text_and_keeps_its_history(server, visit):
@@ -174,17 +163,19 @@ def test_enter_sends_unless_it_comes_with_shift_or_ends_a_composition(server, vi
     expect(message(page)).to_be_focused()
 
 
-def test_a_model_is_chosen_among_those_that_chat_and_its_loading_shows(
+def test_a_model_is_chosen_among_those_that_chat_and_its_loading_or_its_damage_shows(
     serve_many, tiny_folder, kin_folder, tmp_path, visit
 ):
     encoders.write("bert", tmp_path)
     kin = {"source": kin_folder, "sampling": {"max_tokens": 2}}
-    server = serve_many({"encoder": tmp_path, "first": tiny_folder, "org/kin": kin})
+    damaged = shutil.copytree(tiny_folder, tmp_path / "damaged")
+    os.truncate(damaged / "model.safetensors", 20_000)
+    server = serve_many({"damaged": damaged, "encoder": tmp_path, "first": tiny_folder, "org/kin": kin})
     page, held = visit(server, temperature=0), []
     menu = page.get_by_label("Model", exact=True)
-    expect(menu.locator("option")).to_have_text(["first", "kin"])
+    expect(menu.locator("option")).to_have_text(["first", "kin", "damaged"])
     menu.select_option("org/kin")
-    page.route("**/completions", lambda route: held.append(route))
+    page.route("**/completions", lambda route: held.append(route), times=1)
     begin(page, "Hi")
     while not held:
         page.wait_for_timeout(20)
@@ -194,6 +185,8 @@ def test_a_model_is_chosen_among_those_that_chat_and_its_loading_shows(
     expect(page.locator(".ending")).to_contain_text("Cut at 2 tokens")  # and not by the context
     assert [x.entry.name for x in server.host.loaded()] == ["org/kin"]
     expect(menu.locator("[label=Loaded]")).to_have_text("kin")
+    menu.select_option("damaged")
+    expect(send(page, "Hi").get_by_role("alert")).to_contain_text("model.safetensors is truncated")
     page.goto(f"{server.url}/?model=first")
     expect(menu).to_have_value("first")
 

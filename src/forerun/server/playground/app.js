@@ -1,6 +1,6 @@
 // Ties the parts together: what the user does, the chats, the server and the page.
 
-import { anyAnswering, ask, isAnswering, stop } from "./ask.js";
+import { anyAnswering, anyComparing, ask, isAnswering, stop } from "./ask.js";
 import { showVersion } from "./chat.js";
 import { focusMessage, onSend, showBusy } from "./composer.js";
 import { byId } from "./dom.js";
@@ -53,7 +53,8 @@ async function answer(chat, wish) {
 // Says whether the turn has begun. If not, the page says why.
 function begin(wish) {
   dismiss("busy");
-  if (wish.compare ? anyAnswering() : isAnswering(current)) {
+  // A comparison has the server to itself, or one of its sides would be slowed.
+  if (isAnswering(current) || anyComparing() || (wish.compare && anyAnswering())) {
     notify("busy", "An answer is still being written. Stop it, or wait for its end.");
     return false;
   }

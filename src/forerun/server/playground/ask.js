@@ -11,6 +11,7 @@ const underWay = new WeakMap(); // by answer: {asked, first, heard, loading}, wi
 
 export const isAnswering = (chat) => controllers.has(chat);
 export const anyAnswering = () => controllers.size > 0;
+export const anyComparing = () => [...controllers.keys()].some((chat) => chat.turns.at(-1).plain);
 export const progressOf = (answer) => underWay.get(answer);
 export const stop = (chat) => controllers.get(chat)?.abort();
 

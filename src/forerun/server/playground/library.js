@@ -6,6 +6,7 @@ import { button, byId, element, iconButton, setChildren } from "./dom.js";
 import { dismiss, notify } from "./notices.js";
 import { deleteChat, listChats, loadChat, onChangeElsewhere, saveChat } from "./store.js";
 import { keepForTab, keptForTab } from "./tab.js";
+import { keepUnfinished, saveUnfinished } from "./unfinished.js";
 
 const held = new Set();
 const deleted = new WeakSet();
@@ -105,7 +106,9 @@ function reload(id) {
 
 onChangeElsewhere((id) => (id === current.id ? reload(id) : relist()));
 addEventListener("beforeunload", (event) => {
-  [...held].filter(isAnswering).forEach(save);
+  [...held].filter(isAnswering).forEach(save); // for a tab that closes, if there is time
   if (held.size) event.preventDefault();
 });
+addEventListener("pagehide", () => keepUnfinished([...held].filter(isAnswering)));
+inTurn("The end of an unfinished answer cannot be saved", saveUnfinished);
 reload(keptForTab("chat") ?? current.id);

@@ -37,7 +37,9 @@ function show(listed) {
 }
 
 async function list() {
-  const listed = (await listModels()).filter((model) => model.task === "generate");
+  const all = await listModels();
+  // A damaged model has no task. It comes last, and says what is wrong when it is asked.
+  const listed = ["generate", null].flatMap((task) => all.filter((model) => model.task === task));
   if (!listed.length) throw new Error("This server has no chat model. Get one with `forerun pull`.");
   if (asked) {
     const found = await findModel(asked).catch(() => null);

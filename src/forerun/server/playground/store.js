@@ -18,7 +18,10 @@ async function connect() {
     // The list is read from this index alone.
     opening.result.createObjectStore("chats", { keyPath: "id" }).createIndex("listing", ["updated", "title"]);
   });
-  const opened = await result(opening);
+  const opened = await result(opening).catch((error) => {
+    database = null; // the next use tries again
+    throw error.name === "VersionError" ? new Error("a newer forerun has taken over its storage") : error;
+  });
   for (const event of ["versionchange", "close"]) {
     opened.addEventListener(event, () => {
       opened.close();

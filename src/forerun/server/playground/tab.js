@@ -1,4 +1,4 @@
-// What one tab keeps over a reload: its open chat and its unsent message. The browser may refuse either.
+// What one tab keeps over a reload, such as its open chat and its unsent message. The browser may refuse it.
 
 export function keepForTab(name, text) {
   try {
