@@ -158,7 +158,7 @@ def _loop(sass: str) -> Counter[str]:
     code = [
         (int(at, 16), *x) for at, *x in re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(?:@\S+ )?(\w+)(.*?);", sass)
     ]
-    jumps = ((int(rest.split("0x")[-1], 16), at) for at, name, rest in code if name == "BRA")
+    jumps = ((int(rest.split("0x")[-1].split()[0], 16), at) for at, name, rest in code if name == "BRA")
     loops = (Counter(name for at, name, _ in code if start <= at <= end) for start, end in jumps)
     return min((x for x in loops if x["IMMA"] or x["HMMA"]), key=Counter.total, default=Counter())
 
