@@ -72,12 +72,14 @@ def test_free_memory_follows_the_limit(host, membership, limits, free):
     assert free_memory(host(membership, limits)) == free * GB
 
 
-def test_a_system_without_proc_still_gives_answers(tmp_path):
+def test_a_system_without_proc_still_gives_answers(tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path / "proc"), raising=False)
     assert usable_threads(tmp_path) >= 1
     assert free_memory(tmp_path) > 0
 
 
-def test_without_proc_free_memory_is_what_is_available_and_not_the_total(tmp_path, monkeypatch):
+def test_on_a_mac_free_memory_is_what_is_available_and_not_the_total(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=16 * GB, available=5 * GB))
     assert free_memory(tmp_path) == 5 * GB
 

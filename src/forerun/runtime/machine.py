@@ -1,7 +1,9 @@
 """What this process may use: cores and memory, as affinity and cgroups limit them."""
 
+import os
 import platform
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,8 +26,10 @@ def usable_cpus(root: Path = _ROOT) -> int:
 
 def free_memory(root: Path = _ROOT) -> int:
     """Bytes that can be had without swapping. The page cache counts as free."""
-    free = 1024 * _entry(root / "proc/meminfo", "MemAvailable:")
-    if not free:
+    if sys.platform == "linux":
+        free = 1024 * _entry(root / "proc/meminfo", "MemAvailable:")
+        free = free or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # a sandbox may hide /proc
+    else:
         import psutil  # slow to import, and Linux does without
 
         free = psutil.virtual_memory().available
