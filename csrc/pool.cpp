@@ -22,6 +22,8 @@ constexpr auto kAwake = std::chrono::milliseconds(2);  // long enough for Python
 
 constexpr auto kBetweenMoves = std::chrono::milliseconds(20);
 
+constexpr int kMostThreads = 1024;
+
 constexpr uint32_t kTaper = 3;  // no thread takes more than this part of what a range has left
 
 int current_core() {
@@ -45,7 +47,7 @@ void leave_core([[maybe_unused]] int core, [[maybe_unused]] int threads) {
 }
 
 int checked(int threads) {
-  require(threads >= 1 && threads <= 1024, "a pool has 1 to 1024 threads");
+  require(threads >= 1 && threads <= kMostThreads, "a pool has 1 to 1024 threads");
   return threads;
 }
 
@@ -142,22 +144,24 @@ void Pool::rehearse(int count, const void* task, Call call, JobHints hints) {
 }
 
 void Pool::dispatch(int count, const void* task, Call call, int at_once) {
+  uint64_t cuts[kMostThreads + 1];  // found once, since all threads wait while this one divides
+  for (int thread = 0; thread <= threads_; ++thread)
+    cuts[thread] = (uint64_t(thread) * count + threads_ - 1) / threads_;
   at_once_.store(at_once, std::memory_order_relaxed);
   task_ = task;
   call_ = call;
   core_.store(current_core(), std::memory_order_relaxed);
   unfinished_.store(count, std::memory_order_relaxed);
-  const auto cut = [&](uint64_t thread) { return (thread * count + threads_ - 1) / threads_; };
   // The bits come before the ranges, since a thread that is still about may empty a range at once.
   for (int first = 0; first < threads_; first += 64) {
     uint64_t bits = 0;
     for (int thread = first; thread < std::min(first + 64, threads_); ++thread)
-      bits |= uint64_t{cut(thread) < cut(thread + 1)} << thread % 64;
+      bits |= uint64_t{cuts[thread] < cuts[thread + 1]} << thread % 64;
     stocked_[first / 64].bits.store(bits, std::memory_order_relaxed);
   }
   for (int thread = 0; thread < threads_; ++thread) {
-    if (cut(thread) < cut(thread + 1))
-      ranges_[thread].bits.store(cut(thread + 1) << 32 | cut(thread), std::memory_order_release);
+    if (cuts[thread] < cuts[thread + 1])
+      ranges_[thread].bits.store(cuts[thread + 1] << 32 | cuts[thread], std::memory_order_release);
   }
   ++job_;
   job_.notify_all();
