@@ -95,7 +95,10 @@ def traced_steps(engine: Engine, pool: _native.Pool, prompt: list[int], room: in
 
 
 def replayed(steps: Sequence[TracedStep], threads: int, bandwidth: float) -> Finding:
-    """Their mean. Whatever is in no job takes as long as it did, and all of that counts as lost."""
+    """Their mean. Whatever is in no job takes as long as it did, and all of that counts as lost.
+
+    `drafting` is the part of the work that is a draft model's, so it adds to `lost` with no overlap.
+    """
     total: Counter[str] = Counter()
     for step in steps:
         target_start = step.jobs[-1].ends[-1] - step.target_seconds
@@ -106,7 +109,7 @@ def replayed(steps: Sequence[TracedStep], threads: int, bandwidth: float) -> Fin
             time, drafts = replay(tasks, job.bytes, job.at_once, threads, bandwidth), job.start < target_start
             parts["python" if drafts else "serial"] -= sum(tasks)
             total.update({"work": time.least, "barrier": time.barrier, "idle": time.idle})
-            drafting += drafts * (time.least + time.idle + time.barrier)
+            drafting += drafts * time.least
         total.update(parts | {"drafting": drafting})
     lost = sum(total[name] for name in _LOSSES)
     seconds = lost + total["work"]
