@@ -24,7 +24,7 @@ _VERSION_1 = hasattr(tokenizers.Tokenizer, "compile")
 KEEPS_OFFSETS = not _VERSION_1
 # Version 1 spells bytes in the model, and no longer in the pre-tokenizer.
 BYTE_LEVEL: dict[str, Any] = {"byte_level": True} if _VERSION_1 else {}
-_SAVED_BY_VERSION_1 = re.compile(r'\s*\{\s*"version"\s*:\s*"2\.')
+_SAVED_BY_VERSION_1 = re.compile(r'"version"\s*:\s*"2\.')  # the first key or the last
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def reported(what: str) -> Iterator[None]:
 
 def parse(text: str, source: str) -> tokenizers.Tokenizer:
     """A tokenizer from the text of a tokenizer.json."""
-    if not _VERSION_1 and _SAVED_BY_VERSION_1.match(text):
+    if not _VERSION_1 and _SAVED_BY_VERSION_1.search(text[:64] + text[-64:]):
         raise ForerunError(
             f"{source} was saved by tokenizers 1, which {tokenizers.__version__} cannot read; "
             'run `pip install "tokenizers>=1"`'
