@@ -109,6 +109,11 @@ def test_sentencepiece_puts_a_space_before_the_text_and_after_a_control_token(re
     assert "".join(pieces(read(*vocabulary, model="llama", add_space_prefix=False), text)) == text
 
 
+@pytest.mark.parametrize(("added", "text"), [("▁▁", "▁a"), ("▁ ", " a"), ("▁▁a", "▁a")])
+def test_sentencepieces_first_space_is_no_part_of_an_added_token(read, added, text):
+    assert pieces(read([added], ["▁a", "▁", "a"], USER_DEFINED, model="llama"), text) == [" ", " a"]
+
+
 def test_a_control_token_spelled_in_a_message_gets_no_space(read):
     tokenizer = read(["</s>"], ["▁a", *"▁a</s>"], model="llama").tokenizer
     template = ChatTemplate("{{ messages[0].content }}</s>a", tokenizer)

@@ -21,12 +21,15 @@ _ESCAPED_STAND_IN = re.compile(r"\\u2e0e\\u(a[0-4][0-9a-f]{2})")
 
 
 class Quoting:
-    def __init__(self, spellings: Collection[str], tags: Collection[str] = ()) -> None:
-        """`tags` are tokens such as <tool_call> and [THINK] that are not control tokens."""
+    def __init__(self, spellings: Collection[str], tags: Collection[str] = (), extra: str = "") -> None:
+        """`tags` are tokens such as <tool_call> and [THINK] that are not control tokens.
+
+        The `extra` characters get stand-ins too, though quoting writes none for them.
+        """
         self._spellings, self._tags = sorted(spellings), sorted(tags)
         self._longest = max(map(len, spellings), default=0)
         # The mark comes last, so that undoing the stand-ins in order never makes a new one.
-        openers = [*sorted({spelling[0] for spelling in (*spellings, *tags)} - {_MARK}), _MARK]
+        openers = [*sorted({spelling[0] for spelling in (*spellings, *tags, *extra)} - {_MARK}), _MARK]
         if len(openers) > _MOST_OPENERS:
             raise ForerunError(
                 f"the tokenizer's control tokens start with {len(openers):,} different characters, "

@@ -71,7 +71,7 @@ class Tokenizer:
         specials = [token for token in added if token.special or token.content in _UNMARKED_ROLES]
         controls = dict.fromkeys(token.content for token in specials if token.content)
         tags = [t for t in added if t.content not in controls and _TAG.fullmatch(t.content)]
-        self._quoting = Quoting(controls, [tag.content for tag in tags])
+        self._quoting = Quoting(controls, [tag.content for tag in tags], SPACE_MARK if spaced else "")
         self._spaced = spaced
         self._spaced_tokens = tuple(t.content for t in added if t.content.startswith(_SPACES))
 
@@ -192,7 +192,8 @@ class Tokenizer:
     def _with_space(self, text: str) -> str:
         if not self._spaced or text.startswith(self._spaced_tokens):
             return text
-        return SPACE_MARK + text if self.unquote(text[:2]).startswith(_SPACES) else text
+        space = self._quoting.stand_ins[SPACE_MARK]  # so that it becomes no part of an added token
+        return space + text if self.unquote(text[:2]).startswith(_SPACES) else text
 
     def _encode(self, text: str) -> Any:
         with _encoding([text]):
