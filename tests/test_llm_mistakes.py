@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 
 import encoders
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.chat.keywords import ChatKeywords
+from forerun.chat.question import Question
 from forerun.options import Options
 
 ONE = SamplingParams(max_tokens=1)
@@ -157,6 +159,17 @@ def test_an_error_in_the_callers_own_code_stays_as_it_is(llm):
         with pytest.raises(ValueError, match="mine") as raised:
             call()
         assert type(raised.value) is ValueError
+
+
+@pytest.mark.parametrize("method", ["chat", "chat_many", "achat", "astream", "close"])
+def test_a_fault_in_foreruns_own_work_is_not_put_down_to_an_argument(llm, monkeypatch, method):
+    fault = partial(int, "ours")  # it leaves no frame of the caller's in the traceback
+    with monkeypatch.context() as patch:
+        for owner, name in ((Question, "output"), (Question, "piece"), (llm._engine, "close")):
+            patch.setattr(owner, name, staticmethod(fault))
+        with pytest.raises((TypeError, ValueError), match=r"integer|ours") as raised:
+            finish(getattr(llm, method)(**({} if method == "close" else arguments(method)[1])))
+    assert not isinstance(raised.value, ForerunError)
 
 
 def test_frameworks_can_tell_the_async_methods():

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from forerun.errors import ForerunError
 
 _Class = TypeVar("_Class", bound=type)
+_Result = TypeVar("_Result")
 _COMPLAINTS = (TypeError, ValueError, OverflowError, RecursionError)
 _NOT_THE_CALLERS = {"forerun", *sys.stdlib_module_names}
 
@@ -44,13 +45,23 @@ def reading(title: str) -> Iterator[None]:
     try:
         yield
     except _COMPLAINTS as error:
-        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
-        if type(error) not in _COMPLAINTS or any(
-            x.partition(".")[0] not in _NOT_THE_CALLERS for x in modules
-        ):
+        if type(error) not in _COMPLAINTS or not _while_reading(error):
             raise
         cause = str(error).partition("\n")[0]
         raise ArgumentError(f"{title} cannot use one of its arguments: {cause}") from error
+
+
+def own_work(function: Callable[..., _Result], *values: Any) -> _Result:
+    """Calls what reads no argument of the caller's, so that `reading` lets its faults pass as they are."""
+    return function(*values)
+
+
+def _while_reading(error: BaseException) -> bool:
+    return all(
+        frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_CALLERS
+        and frame.f_code is not own_work.__code__
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
 
 
 def _explaining(function: Callable[..., Any], title: str) -> Callable[..., Any]:

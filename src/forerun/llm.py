@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.arguments import public, reading
+from forerun.arguments import own_work, public, reading
 from forerun.chat import Chat
 from forerun.chat.keywords import ChatKeywords, checked
 from forerun.chat.question import Question
@@ -95,7 +95,7 @@ class LLM:
         or a Pillow image, or a part such as `{"type": "image", "image": "cat.jpg"}`.
         """
         question = self._chat.ask(messages, params, chat_template_kwargs, keywords)
-        return question.output(self._all([question.request])[0])
+        return own_work(question.output, self._all([question.request])[0])
 
     def chat_many(
         self,
@@ -117,7 +117,7 @@ class LLM:
                 error.args = (f"conversation {index}: {error}",)
                 raise
         outputs = self._all([question.request for question in questions], progress)
-        return [question.output(output) for question, output in zip(questions, outputs, strict=True)]
+        return [own_work(asked.output, output) for asked, output in zip(questions, outputs, strict=True)]
 
     def stream(
         self,
@@ -147,7 +147,7 @@ class LLM:
     ) -> Output:
         """As `chat`. Cancelling the task stops the work."""
         question = await self._asked(messages, params, chat_template_kwargs, keywords)
-        return await _off_loop(partial(question.output, await self._awaited(question.request)))
+        return await _off_loop(partial(own_work, question.output, await self._awaited(question.request)))
 
     async def astream(
         self,
@@ -164,7 +164,7 @@ class LLM:
         tokens, params, extras = question.request if question else (cast(Prompt, prompt), params, Extras())
         async with aclosing(await self._results((tokens, params, replace(extras, stream=True)))) as pieces:
             async for piece in pieces:
-                yield question.piece(piece) if question else piece
+                yield own_work(question.piece, piece) if question else piece
 
     def score(self, text: Prompt) -> list[float]:
         """The log-probability of each token after the first."""
@@ -225,9 +225,9 @@ class LLM:
 
     def close(self) -> None:
         """Frees the model's memory, threads and processes. Running calls fail, and so do later ones."""
-        self._engine.close()
+        own_work(self._engine.close)
         if self._writer and self._writer[0] is not self._engine:
-            self._writer[0].close()
+            own_work(self._writer[0].close)
 
     @property
     def _generator(self) -> Engine:
@@ -247,8 +247,8 @@ class LLM:
                 raise ForerunError(failure)
             with self._opening:
                 if self._writer is None:
-                    engine = Engine(self._source, encoder.options)
-                    self._writer = engine, Chat(engine)
+                    engine = own_work(Engine, self._source, encoder.options)
+                    self._writer = engine, own_work(Chat, engine)
         return self._writer
 
     def _encoder(self, task: str) -> Encoder:
