@@ -88,6 +88,11 @@ def test_no_click_loses_text_or_does_the_opposite(scripted, steps, visit):
     page.get_by_label("Your question").fill("An edit")
     button(page, "New chat").click()
     expect(message(page)).to_have_value("A draft\nAn edit")
+    page.locator("#chat-list .quiet").click()
+    button(page, "Edit the question").click()
+    page.get_by_label("Your question").fill("Another")
+    page.reload()
+    expect(message(page)).to_have_value("A draft\nAn edit\nAnother")
 
 
 def test_a_paused_server_is_waited_for_and_a_lost_one_is_a_failure(scripted, steps, visit):

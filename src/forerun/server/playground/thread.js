@@ -8,6 +8,8 @@ import { TurnView } from "./turn_view.js";
 
 const CUT = "The model no longer reads the messages above this line.";
 
+const keepEdit = ({ unsent }) => unsent && addToDraft(unsent);
+
 export class Thread {
   #actions;
   #views = new Map(); // by turn, in their order
@@ -16,6 +18,7 @@ export class Thread {
 
   constructor(actions) {
     this.#actions = actions;
+    addEventListener("pagehide", () => this.#views.forEach(keepEdit));
   }
 
   viewOf(turn) {
@@ -27,7 +30,7 @@ export class Thread {
     const [path, before] = [pathTo(chat, chat.last), this.#views];
     const viewFor = (turn) => (!anew && before.get(turn)) || new TurnView(chat, turn, this.#actions);
     this.#views = new Map(path.map((turn) => [turn, viewFor(turn)]));
-    for (const [turn, view] of before) if (view !== this.viewOf(turn) && view.unsent) addToDraft(view.unsent);
+    for (const [turn, view] of before) if (view !== this.viewOf(turn)) keepEdit(view);
     const parts = [...this.#views.values()].map(({ view }) => view);
     if (path.at(-1)?.skipped) parts.splice(path.at(-1).skipped, 0, this.#cut);
     setChildren(byId("thread"), parts);
