@@ -6,7 +6,7 @@ include Makefile
 checks: lint test-all test-isas test-sanitizers test-threads test-package
 
 packages:
-	bash .ci/install chromium fish g++-aarch64-linux-gnu git iproute2 libsimde-dev qemu-user zsh
+	bash .ci/install chromium-headless-shell fish g++-aarch64-linux-gnu git iproute2 libsimde-dev qemu-user zsh
 
 test-all test-package build/simde build/neon: | packages
 
