@@ -168,7 +168,9 @@ def restart(case, setting):
                 outputs, scores = together(llm)
                 settle()
                 assert pages_in_use(llm) == 0
-    assert all(x.stats.cached_tokens == x.stats.prompt_tokens - 1 or x.stats.preemptions for x in outputs)
+    whole = [x.stats.cached_tokens == x.stats.prompt_tokens - 1 for x in outputs]
+    # With so few pages, the disk's pace decides which are evicted before they are written, or find no room.
+    assert any(whole) if squeezed else all(whole)
     return outputs, scores
 
 
