@@ -46,13 +46,14 @@ def test_a_cold_start_neither_wipes_nor_adds_to_what_other_requests_have_taught(
 
 
 def test_a_draft_model_reads_a_cold_prompt_anew(start, monkeypatch):
-    adopted, stop = [], DraftModel._stop_reading
+    adopted, catch_up = [], DraftModel.catch_up
 
-    def noting(self, context):
-        adopted.extend(x.adopted for own, x in self._readings.items() if own is context)
-        stop(self, context)
+    def noting(self, root, *more):
+        ready = catch_up(self, root, *more)
+        adopted.append(self._readings[root.context].adopted)
+        return ready
 
-    monkeypatch.setattr(DraftModel, "_stop_reading", noting)
+    monkeypatch.setattr(DraftModel, "catch_up", noting)
     ask = start()
     ask(), ask()
     assert any(adopted)
