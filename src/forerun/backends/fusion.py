@@ -26,8 +26,13 @@ class Fused:
         return [self.x, *(op.residual for op in self.products if isinstance(op, ops.Matmul) and op.residual)]
 
 
+def count_reads(plan: Plan) -> Counter[Tensor]:
+    """By ops, and by the caller. Only a tensor that nothing else reads can be fused away."""
+    return Counter([*plan.outputs.values(), *(x for op in plan.ops for x in op.inputs())])
+
+
 def fuse(plan: Plan) -> list[Op | Fused]:
-    reads = Counter([*plan.outputs.values(), *(x for op in plan.ops for x in op.inputs())])
+    reads = count_reads(plan)
     instructions: list[Op | Fused] = []
     for x, run in groupby(plan.ops, key=_shared_input):
         members = list(run)

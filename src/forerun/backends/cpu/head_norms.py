@@ -1,10 +1,9 @@
 """Folds the norms of each head's query and key into the instruction that turns them."""
 
-from collections import Counter
 from dataclasses import dataclass
 from itertools import takewhile
 
-from forerun.backends.fusion import Fused
+from forerun.backends.fusion import Fused, count_reads
 from forerun.plan.ops import Norm, Op, Plan, RopeCache, Tensor
 
 
@@ -28,7 +27,7 @@ Instruction = Op | Fused | NormedRope
 
 def fuse_head_norms(instructions: list[Op | Fused], plan: Plan) -> list[Instruction]:
     """Takes the norms that come just before a rope, if nothing else reads their results."""
-    reads = Counter([*plan.outputs.values(), *(x for op in plan.ops for x in op.inputs())])
+    reads = count_reads(plan)
     fused: list[Instruction] = []
     for each in instructions:
         if not isinstance(each, RopeCache):

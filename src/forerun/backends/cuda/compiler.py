@@ -1,6 +1,5 @@
 """Turns a plan's ops into launches, for a bucket of rows."""
 
-from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ from forerun.backends.cuda.recurrence import Recurrence
 from forerun.backends.cuda.sparse import SparseAttention
 from forerun.backends.cuda.step import Bucket, Count, Step
 from forerun.backends.cuda.weights import DeviceWeights
-from forerun.backends.fusion import Fused, Product, fuse, heads_of
+from forerun.backends.fusion import Fused, Product, count_reads, fuse, heads_of
 from forerun.plan import ops
 from forerun.plan.batch import Capacity
 from forerun.plan.ops import LOGITS, Op, Plan, Tensor
@@ -43,7 +42,7 @@ def _span_read(x: Tensor, op: Op | None) -> int:
 
 def _head_norms(plan: Plan) -> dict[Tensor, ops.Norm]:
     """The norms of q's and k's heads that come just before their rope, which then does them."""
-    reads = Counter([*plan.outputs.values(), *(x for op in plan.ops for x in op.inputs())])
+    reads = count_reads(plan)
     found: dict[Tensor, ops.Norm] = {}
     for q, k, rope in zip(plan.ops, plan.ops[1:], plan.ops[2:], strict=False):
         if isinstance(q, ops.Norm) and isinstance(k, ops.Norm) and isinstance(rope, ops.RopeCache):
