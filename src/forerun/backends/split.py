@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.ngrams import NgramFeed
+from forerun.backends.unsliced import UnslicedBackend
 from forerun.options import Switches
 from forerun.plan.batch import NO_LOGITS, Backend, Batch, Capacity, Outputs, Segment
 from forerun.plan.blocks import Floats
@@ -111,7 +112,7 @@ def for_stretch(segment: Segment, inputs: dict[str, Floats], stand_in_width: int
     return segment._replace(inputs=inputs, stand_ins=stand_ins)
 
 
-class SplitBackend:
+class SplitBackend(UnslicedBackend):
     def __init__(
         self,
         plan: Plan,
@@ -123,7 +124,6 @@ class SplitBackend:
         self._plan, self._division, self._split, self._sides = plan, division, split, sides
         self._inputs, self._stand_in_width = plan.ops_of(Input), plan.stand_in_width
         self._ngrams = NgramFeed(plan, ngrams)
-        self._begun: Batch | None = None
         # The card is asked first, since it is the likelier to refuse. Should the host refuse instead, the
         # card is left with pages to spare.
         self._parts = [(split.parts[x], sides[x]) for x in (Side.CARD, Side.HOST)]
@@ -172,15 +172,6 @@ class SplitBackend:
             ranked, cold = outputs if outputs.top_ids.size else ranked, cold or outputs.cold
         named = {name: crossed[x] for name, x in self._plan.outputs.items() if name != LOGITS}
         return replace(ranked, named=named, cold=cold)
-
-    def begin(self, batch: Batch) -> None:
-        self._begun = batch
-
-    def resume(self, seconds: float) -> Outputs | None:
-        """A step is one slice."""
-        if self._begun is None:
-            raise ValueError("no step has begun")
-        return self.run(self._begun)
 
     def configure(self, compute_layout: str, switches: Switches) -> None:
         for side in self._sides:

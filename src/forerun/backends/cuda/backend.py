@@ -18,6 +18,7 @@ from forerun.backends.cuda.mesh import MeshReplayer
 from forerun.backends.cuda.step import Bucket
 from forerun.backends.cuda.weights import DeviceWeights
 from forerun.backends.ngrams import NgramFeed
+from forerun.backends.unsliced import UnslicedBackend
 from forerun.options import Switches
 from forerun.plan.batch import NO_LOGITS, Batch, Capacity, Outputs
 from forerun.plan.mesh_ops import MeshOp
@@ -26,7 +27,7 @@ from forerun.plan.ops import LOGITS, Op, Plan
 _Backend = TypeVar("_Backend", bound="CudaBackend")
 
 
-class CudaBackend:
+class CudaBackend(UnslicedBackend):
     def __init__(
         self,
         plan: Plan,
@@ -39,7 +40,6 @@ class CudaBackend:
         """It packs only what `weights_of` lacks. Backends that share a cache must share their `gpu`."""
         self.gpu = gpu or Gpu()
         self._settings: tuple[str, Switches] | None = None
-        self._begun: Batch | None = None
         self.ngrams: NgramFeed = NgramFeed(plan, cache_of.ngrams if cache_of else None)
         named = {name: x for name, x in plan.outputs.items() if name != LOGITS}
         with self.gpu.working(GpuMemoryError):
@@ -81,15 +81,6 @@ class CudaBackend:
                 copy.pull(len(rows := program.written(x)), rows)
             self.gpu.wait()
         return replace(self._outputs, cold=True) if cold else self._outputs
-
-    def begin(self, batch: Batch) -> None:
-        self._begun = batch
-
-    def resume(self, seconds: float) -> Outputs | None:
-        """A step is one graph, and so one slice."""
-        if self._begun is None:
-            raise ValueError("no step has begun")
-        return self.run(self._begun)
 
     def add_pages(self, count: int, layout: str = "tiled", groups: Sequence[int] | None = None) -> None:
         with self.gpu.working(GpuMemoryError):
