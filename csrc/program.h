@@ -152,9 +152,9 @@ class Program {
   }
   // The same with pieces of rows, as `share_rows` cuts them.
   template <class Visitor>
-  void for_pieces(Buffer buffer, int passes, Visitor visit) {
+  void for_pieces(Buffer buffer, Visitor visit) {
     append([=, this] {
-      share_rows(*pool_, rows_of(buffer), buffer.width, passes,
+      share_rows(*pool_, rows_of(buffer), buffer.width, 1,
                  [&](int row, int first, int end, int) { visit(row, first, end); });
     });
   }

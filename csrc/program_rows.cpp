@@ -51,7 +51,7 @@ void Program::norm(int out_index, int x_index, Norm norm) {
   const Buffer x = buffer(x_index), out = buffer_like(out_index, x);
   norm.check(x.width);
   require(out.data != x.data, "a norm needs a buffer of its own");
-  for_pieces(x, 1, [=, this](int row, int first, int end) {
+  for_pieces(x, [=, this](int row, int first, int end) {
     norm.apply(kernels_, x.row(row), first, end, out.row(row));
   });
 }
@@ -77,7 +77,7 @@ void Program::elementwise(int out_index, int x_index, Finish how, float constant
   require(x.selected == out.selected && (!spreads || (out.width % x.width == 0 && times.data &&
                                                       out.data != times.data && out.data != plus.data)),
           "this op keeps its input's shape, or spreads each number over a run of a buffer of its own");
-  for_pieces(out, 1, [=, this](int row, int first, int end) {
+  for_pieces(out, [=, this](int row, int first, int end) {
     const auto piece = [&](const Buffer& it) { return it.data ? it.row(row) + first : nullptr; };
     for (int i = first / run; spreads && i * run < end; ++i)
       std::fill(out.row(row) + std::max(i * run, first), out.row(row) + std::min((i + 1) * run, end),
@@ -124,7 +124,7 @@ void Program::hadamard(int out_index, int x_index, int block, std::vector<float>
 void Program::select(int out_index, int x_index) {
   const Buffer out = buffer(out_index), x = buffer(x_index);
   require(out.width == x.width && out.selected && !x.selected, "select goes from all rows to the selected");
-  for_pieces(out, 1, [=, this](int row, int first, int end) {
+  for_pieces(out, [=, this](int row, int first, int end) {
     std::copy_n(x.row(step_.selected[row]) + first, end - first, out.row(row) + first);
   });
 }

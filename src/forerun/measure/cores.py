@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import pairwise
 from time import perf_counter
 
@@ -62,22 +61,21 @@ def _measure(engine: Engine, settings: CoresSettings, rounds: Rounds, drafts: bo
         raise ForerunError("only the CPU's threads can be traced; leave out --device")
     require_context(settings.tokens + 2 * _STEPS * _TREE, engine.context, "lower --depth")
     prompt = passage_tokens(engine.tokenizer, settings.tokens)
-    steps = partial(traced_steps, engine, backend.pool, prompt)
 
-    def tree() -> Finding:
-        return replayed(steps(_STEPS * _TREE), engine.threads, settings.bandwidth * 1e9)
+    def measured() -> Finding:
+        return replayed(_traced_steps(engine, backend.pool, prompt), engine.threads, settings.bandwidth * 1e9)
 
-    def one_row() -> Finding:
+    def undrafted() -> Finding:
         with without_drafts(engine):
-            return tree()
+            return measured()
 
     backend.pool.trace(True)  # from the start, since so many threads would only crowd the real cores
     with planted(engine, [prompt], len(prompt)):
-        arms = {"one row": one_row, "a tree": tree} if drafts else {"one row": one_row}
+        arms = {"one row": undrafted} | ({"a tree": measured} if drafts else {})
         return rounds.findings(f"{engine.threads} threads", arms)
 
 
-def traced_steps(engine: Engine, pool: _native.Pool, prompt: list[int], room: int) -> list[TracedStep]:
+def _traced_steps(engine: Engine, pool: _native.Pool, prompt: list[int]) -> list[TracedStep]:
     """A few steps of an answer, past its first two: in those, the prompt ends and a draft model reads it."""
     steps: list[TracedStep] = []
     since = perf_counter()
@@ -88,7 +86,7 @@ def traced_steps(engine: Engine, pool: _native.Pool, prompt: list[int], room: in
         since = perf_counter()
 
     with watching(engine, watch):
-        for _ in engine.stream(prompt, greedy(room)):
+        for _ in engine.stream(prompt, greedy(_STEPS * _TREE)):
             if len(steps) >= 2 + _STEPS:
                 break
     return steps[2 : 2 + _STEPS]
