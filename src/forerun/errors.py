@@ -24,6 +24,10 @@ class UnavailableError(ForerunError):
     """The system refused something that it may grant later."""
 
 
+class GpuMemoryError(UnavailableError, MemoryError):
+    """The card is out of memory. What it holds is unharmed."""
+
+
 def context_overflow(
     tokens: int, context: int, estimated: bool = False, remedy: str = "shorten it"
 ) -> ContextOverflowError:

@@ -1,9 +1,8 @@
 """The only place where a token becomes real: in its sequence, and then in the cache."""
 
-from forerun.backends.cuda.choice import GpuMemoryError
 from forerun.engine.rows import SequenceRows
 from forerun.engine.scheduler import Scheduler
-from forerun.errors import ForerunError, UnavailableError
+from forerun.errors import ForerunError, GpuMemoryError, UnavailableError
 from forerun.runtime.runner import KeptRows, Runner
 
 

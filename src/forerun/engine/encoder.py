@@ -10,12 +10,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from forerun.backends.cuda.choice import GpuMemoryError
 from forerun.engine.encoder_queue import EncoderQueue
 from forerun.engine.encoder_runner import EncoderRunner, needed_bytes, wanted_context
 from forerun.engine.encoder_texts import EncoderIntake, EncoderText
 from forerun.engine.results import Status
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, GpuMemoryError
 from forerun.load import Checkpoint, choose_forms
 from forerun.load.pair_prompt import pair_prompt
 from forerun.models import open_checkpoint, record_encoder, wrong_task

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
-from forerun.backends.cuda.choice import GpuMemoryError
 from forerun.cache.disk.tier import DiskTier
 from forerun.engine.driver import Driver
 from forerun.engine.generation import Generation
@@ -21,7 +20,7 @@ from forerun.engine.results import Output, Piece, Status
 from forerun.engine.scheduler import Scheduler
 from forerun.engine.scoring import Scoring
 from forerun.engine.step import EngineCore
-from forerun.errors import ContextOverflowError, ForerunError, context_overflow
+from forerun.errors import ContextOverflowError, ForerunError, GpuMemoryError, context_overflow
 from forerun.load import Checkpoint, choose_forms, template_source
 from forerun.load.template import end_tokens
 from forerun.models import Vision, open_checkpoint

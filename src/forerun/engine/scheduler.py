@@ -8,13 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.cuda.choice import GpuMemoryError
 from forerun.cache.disk.tier import StoredCache
 from forerun.cache.prefix import PrefixCache
 from forerun.engine.picture_queue import PictureQueue
 from forerun.engine.restores import RestoreQueue
 from forerun.engine.sequence import Event, Sequence
-from forerun.errors import ForerunError, UnavailableError
+from forerun.errors import ForerunError, GpuMemoryError, UnavailableError
 from forerun.runtime.costs import CostCurve
 from forerun.runtime.runner import MAX_SEQUENCES
 from forerun.speculate.tree import DraftContext

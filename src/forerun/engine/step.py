@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter, sleep
 
-from forerun.backends.cuda.choice import GpuMemoryError
 from forerun.cache.disk.tier import DiskTier
 from forerun.engine.commit import commit
 from forerun.engine.results import Stats
 from forerun.engine.rows import SequenceRows, segment, share_out
 from forerun.engine.scheduler import Scheduler, Work
 from forerun.engine.sequence import Sequence
-from forerun.errors import UnavailableError
+from forerun.errors import GpuMemoryError, UnavailableError
 from forerun.runtime.runner import Runner
 from forerun.speculate.speculator import Speculator
 from forerun.speculate.tree import NO_DRAFT, DraftTree

@@ -16,9 +16,9 @@ import torch
 from engine.rig import bits, core_of, pages_in_use, settle
 
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.backends.cuda import choice, trial
+from forerun.backends.cuda import trial
 from forerun.backends.cuda.gpu import Gpu, PinnedBuffer
-from forerun.errors import UnavailableError
+from forerun.errors import GpuMemoryError, UnavailableError
 from forerun.models import open_checkpoint, record_plan
 from forerun.runtime import gpus, sharing
 
@@ -138,7 +138,7 @@ def test_no_memory_while_guesses_are_kept_fails_only_the_request(small, plain, m
     with monkeypatch.context() as patch:
 
         def refused(*_):
-            raise choice.GpuMemoryError("the GPU is out of memory; try less")
+            raise GpuMemoryError("the GPU is out of memory; try less")
 
         patch.setattr(core_of(llm).runner.cache, "gather", refused)
         with pytest.raises(UnavailableError, match=NO_MEMORY):
@@ -177,7 +177,7 @@ def test_a_buffer_whose_pinned_half_is_refused_stays_where_the_graphs_read_it(mo
         known = buffer.device
         with monkeypatch.context() as patch:
             patch.setattr(torch, "empty", Mock(side_effect=RuntimeError("CUDA error: out of memory")))
-            with pytest.raises(choice.GpuMemoryError), gpu.working():
+            with pytest.raises(GpuMemoryError), gpu.working():
                 buffer.fill(np.arange(9))
         buffer.fill(np.arange(4))
         assert (known.tolist(), buffer.moves) == ([0, 1, 2, 3], 0)

@@ -10,7 +10,6 @@ import triton
 from numpy.typing import NDArray
 
 from forerun.backends.cuda.cache import DeviceCache, require
-from forerun.backends.cuda.choice import GpuMemoryError
 from forerun.backends.cuda.compiler import CudaProgram
 from forerun.backends.cuda.gpu import Gpu, PinnedBuffer
 from forerun.backends.cuda.graphs import Replayer
@@ -42,7 +41,7 @@ class CudaBackend(UnslicedBackend):
         self._settings: tuple[str, Switches] | None = None
         self.ngrams: NgramFeed = NgramFeed(plan, cache_of.ngrams if cache_of else None)
         named = {name: x for name, x in plan.outputs.items() if name != LOGITS}
-        with self.gpu.working(GpuMemoryError):
+        with self.gpu.working():
             self.weights: DeviceWeights = weights_of.weights if weights_of else DeviceWeights(self.gpu)
             self.cache: DeviceCache = cache_of.cache if cache_of else DeviceCache(self.gpu, plan.cache)
             program = self.program = CudaProgram(plan, capacity, self.weights, self.cache)
@@ -72,7 +71,7 @@ class CudaBackend(UnslicedBackend):
 
     def run(self, batch: Batch) -> Outputs:
         program, step, self._begun = self.program, self.program.step, None
-        with self.gpu.working(GpuMemoryError):
+        with self.gpu.working():
             bucket = self._prepare(self.ngrams.fed(batch))
             cold = step.rows > 0 and self.replayer.run(bucket)
             if program.ranking:
@@ -83,7 +82,7 @@ class CudaBackend(UnslicedBackend):
         return replace(self._outputs, cold=True) if cold else self._outputs
 
     def add_pages(self, count: int, layout: str = "tiled", groups: Sequence[int] | None = None) -> None:
-        with self.gpu.working(GpuMemoryError):
+        with self.gpu.working():
             for group in self._chosen(groups):
                 self.groups[group].add(count, layout)
 
@@ -106,7 +105,7 @@ class CudaBackend(UnslicedBackend):
         """The sources may lie in another backend's cache, on the same card."""
         other = source or self
         foreign = other.gpu is not self.gpu
-        with self.gpu.working(GpuMemoryError):
+        with self.gpu.working():
             if foreign:
                 other.gpu.wait()
             for group in self._chosen(groups):
@@ -115,18 +114,18 @@ class CudaBackend(UnslicedBackend):
                 self.gpu.wait()
 
     def add_states(self, count: int) -> None:
-        with self.gpu.working(GpuMemoryError):
+        with self.gpu.working():
             self.cache.add_states(count)
 
     def copy_state(self, source: int, target: int) -> None:
-        with self.gpu.working(GpuMemoryError):
+        with self.gpu.working():
             self.cache.state(target).copy_(self.cache.state(source))
         self.ngrams.copy_state(source, target)
 
     def accept(self, state: int, nodes: list[int]) -> None:
         if not self.program.recurrences:
             raise ValueError("this model has no recurrent state")
-        with self.gpu.working(GpuMemoryError):
+        with self.gpu.working():
             for recurrence in self.program.recurrences.values():
                 recurrence.accept(state, nodes)
         self.ngrams.accept(state, nodes)
@@ -137,19 +136,19 @@ class CudaBackend(UnslicedBackend):
         return f"cuda {card}, torch {torch.__version__}, triton {triton.__version__}"
 
     def read_page(self, group: int, page: int, count: int) -> NDArray[np.uint8]:
-        with self.gpu.working(GpuMemoryError):
+        with self.gpu.working():
             return self.groups[group].read(page, count)
 
     def write_page(self, group: int, page: int, count: int, data: NDArray[np.uint8]) -> None:
-        with self.gpu.working(GpuMemoryError):
+        with self.gpu.working():
             self.groups[group].write(page, count, data)
 
     def read_state(self, state: int) -> list[NDArray[np.uint8]]:
-        with self.gpu.working(GpuMemoryError):
+        with self.gpu.working():
             return [self.cache.state(state).to("cpu", copy=True).numpy(), *self.ngrams.read_state(state)]
 
     def write_state(self, state: int, parts: list[NDArray[np.uint8]]) -> None:
-        with self.gpu.working(GpuMemoryError):
+        with self.gpu.working():
             self.cache.state(state).copy_(torch.from_numpy(parts[0]))
         self.ngrams.write_state(state, parts[1:])
 

@@ -6,16 +6,10 @@ import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
-from forerun.errors import UnavailableError
-
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 _LEAST_CAPABILITY = (8, 0)
 _LEAST_TORCH = (2, 11)
 _INSTALL = 'in the source of forerun, run `pip install ".[cuda]"`'
-
-
-class GpuMemoryError(UnavailableError, MemoryError):
-    """The card is out of memory. What it holds is unharmed."""
 
 
 def has_driver() -> bool:

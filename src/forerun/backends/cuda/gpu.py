@@ -14,7 +14,7 @@ from triton.runtime.errors import OutOfResources
 
 from forerun.backends.cuda import choice
 from forerun.backends.cuda.kernels.shared import INTERPRETED
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, GpuMemoryError
 
 _NO_MEMORY = (
     "the GPU is out of memory; try a smaller context or prefill_chunk, fewer gpu_layers, or weights=q4"
@@ -114,20 +114,20 @@ class Gpu:
                 yield
 
     @contextmanager
-    def working(self, shortage: type[Exception] = choice.GpuMemoryError) -> Iterator[None]:
+    def working(self) -> Iterator[None]:
         """As `active`, and the device's faults become errors of one line."""
         try:
             with self.active():
                 yield
         except torch.OutOfMemoryError as error:
-            raise shortage(_NO_MEMORY) from error
+            raise GpuMemoryError(_NO_MEMORY) from error
         except OutOfResources as error:
             raise ForerunError(
                 f"this GPU has too little {error.name} for the model; use device=cpu"
             ) from error
         except RuntimeError as error:  # the driver's own, as when it has no room for a graph or a kernel
             if "out of memory" in str(error):
-                raise shortage(_NO_MEMORY) from error
+                raise GpuMemoryError(_NO_MEMORY) from error
             if "CUDA" in str(error):
                 raise ForerunError(f"the GPU failed ({choice.first_line(error)}); use device=cpu") from error
             raise

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 
 from forerun.backends.cuda.backend import CudaBackend
-from forerun.backends.cuda.choice import GpuMemoryError
 from forerun.backends.cuda.compiler import CudaProgram, Instruction
 from forerun.backends.cuda.gpu import Gpu
 from forerun.backends.cuda.graphs import Replayer
@@ -71,12 +70,12 @@ class RelayBackend(CudaBackend):
 
     def stretches(self, batch: Batch, crossed: Crossed) -> Iterator[Outputs]:
         program, replayer, (coming, going) = self.program, self.replayer, self._pinned
-        with self.gpu.working(GpuMemoryError):
+        with self.gpu.working():
             bucket = self._prepare([for_stretch(x, {}, program.step.stand_in_width) for x in batch])
             outputs = replace(self._outputs, cold=replayer.run(bucket))
             graphs = replayer.graphs(bucket)
         for stretch, graph in zip(replayer.stretches, graphs, strict=True):
-            with self.gpu.working(GpuMemoryError):
+            with self.gpu.working():
                 for x, on_card, pinned in self._twins(stretch.imports, coming):
                     pinned.numpy()[:] = crossed[x].reshape(-1)
                     on_card.copy_(pinned, non_blocking=True)
