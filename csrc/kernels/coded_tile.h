@@ -42,15 +42,19 @@ FORERUN_INLINE const uint8_t* read_header(const CodedPanel& panel, const uint8_t
   return sub_scales;
 }
 
-// Returns a group's words, and fetches those at `lead`, which counts bytes over all streams.
-template <class C>
+// Returns a group's words, and fetches as many at `lead`, which counts bytes over all streams. Zen 3 reads
+// a tenth faster if the streams take turns `kByLine`. That does not help a tile that waits for arithmetic.
+template <class C, bool kByLine = false>
 FORERUN_INLINE const uint8_t* read_group(const CodedPanel& panel, size_t group, size_t lead, size_t hop) {
-  constexpr size_t kGroupBytes = 4 * C::kBits * kPanel;
-  const uint8_t* const stream = panel.data + group % kStreams * panel.stream_bytes;
-  const uint8_t* const words = stream + group / kStreams * kGroupBytes;
-  for (size_t line = 0; line * 64 < kGroupBytes; ++line)
-    Prefetcher::fetch(stream, lead / kStreams + line * hop);
-  return words;
+  constexpr size_t kGroupBytes = 4 * C::kBits * kPanel, kLines = (kGroupBytes + 63) / 64;
+  const auto stream = [&](size_t turn) { return panel.data + turn % kStreams * panel.stream_bytes; };
+  for (size_t line = 0; line < kLines; ++line) {
+    if constexpr (kByLine)
+      Prefetcher::fetch(stream(group * kLines + line), (lead + line * hop) / kStreams);
+    else
+      Prefetcher::fetch(stream(group), lead / kStreams + line * hop);
+  }
+  return stream(group) + group / kStreams * kGroupBytes;
 }
 
 // Adds the products of a group's steps [first, first + kRun / 4).
@@ -152,7 +156,7 @@ template <class C, int kRows>
     FORERUN_ROLLED
     for (const size_t end = group + groups; group < end;
          ++group, x += kRows, lead += ahead.hop * kGroupBytes / 64) {
-      const uint8_t* const words = read_group<C>(panel, group, lead, ahead.hop);
+      const uint8_t* const words = read_group<C, kRows <= 3>(panel, group, lead, ahead.hop);
       if constexpr (C::kSub) {
         add_scaled_group<C>(words, levels, sub_scales, x, sums);
         sub_scales += kGroup / C::kSub * kPanel;
