@@ -133,6 +133,7 @@ def test_a_server_answers_the_prompts_by_its_own_clock_and_reports_its_guesses(m
     asked = [request for _, request in server.requests[-3:]]
     assert [len(x["prompt"]) for x in asked] == [prompt.tokens for prompt in report.prompts]
     assert all(x["cache_prompt"] and x["temperature"] == 0.5 and "ignore_eos" not in x for x in asked)
+    assert all(x["logit_bias"] == [] for x in asked)
     *_, own, peer = report.summaries
     assert (peer.tokens_per_second.value, peer.acceptance.value, peer.tokens_a_step.value) == (16, 0.5, 2)
     assert set(own.speedups) == {"off", "peer 1"}

@@ -71,6 +71,7 @@ class ServerPeer:
             "n_predict": request.max_tokens,
             "temperature": request.temperature,
             "seed": request.seed,
+            "logit_bias": [],  # or ik_llama.cpp keeps an earlier request's ignore_eos
             "cache_prompt": True,
             "stream": True,
         }
