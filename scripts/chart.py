@@ -54,7 +54,7 @@ def draw(panels: dict[str, dict[str, Bar]], title: str, path: Path) -> None:
     height = 0.5 + rows * (0.6 + 0.25 * max(map(len, panels.values())))
     fastest = max(bar.speed for bars in panels.values() for bar in bars.values())
     with matplotlib.rc_context(_STYLE):
-        figure = Figure((5 * columns, height), layout=ConstrainedLayoutEngine(h_pad=0.08))
+        figure = Figure((5.5 * columns, height), layout=ConstrainedLayoutEngine(h_pad=0.08))
         figure.suptitle(title, fontsize=12)
         for place, (heading, bars) in enumerate(panels.items(), 1):
             _panel(figure.add_subplot(rows, columns, place), heading, bars, fastest)
