@@ -42,8 +42,8 @@ FORERUN_INLINE const uint8_t* read_header(const CodedPanel& panel, const uint8_t
   return sub_scales;
 }
 
-// Returns a group's words, and fetches as many at `lead`, which counts bytes over all streams. Zen 3 reads
-// a tenth faster if the streams take turns `kByLine`. That does not help a tile that waits for arithmetic.
+// Returns a group's words, and fetches as many at `lead`, which counts bytes over all streams. With kByLine
+// the streams take turns line by line, which Zen 3 reads a tenth faster. Tiles of many rows gain nothing.
 template <class C, bool kByLine = false>
 FORERUN_INLINE const uint8_t* read_group(const CodedPanel& panel, size_t group, size_t lead, size_t hop) {
   constexpr size_t kGroupBytes = 4 * C::kBits * kPanel, kLines = (kGroupBytes + 63) / 64;
